@@ -1,0 +1,37 @@
+"""What every later stage needs to know of a model, without opening its graph."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qiln.lora import Site
+
+# "plain": one cache row per batch row. "slots": `batch_index` picks the cache row.
+# "cacheless": `input_ids` and a left-padded `attention_mask` in, no KV.
+GraphForm = Literal["plain", "slots", "cacheless"]
+
+
+@dataclass(frozen=True)
+class KvShape:
+    heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class BakedAdapter:
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    vocab_size: int
+    trained_context: int  # the length that the checkpoint advertises
+    max_context: int | None  # a hard limit, as with learned positions or dynamic RoPE
+    kv: tuple[KvShape, ...]  # one per layer
+    sites: tuple[Site, ...]
+    parameters: int
+    weight_type: str  # the type that holds most of the checkpoint's weights
+    form: GraphForm = "plain"
+    adapters: tuple[BakedAdapter, ...] = ()  # `lora_ids` 1, 2, ...
+    stop_ids: tuple[int, ...] = ()

@@ -1,0 +1,1 @@
+"""Exports and packages on disk: cache keys, locks, atomic publishing and manifests."""

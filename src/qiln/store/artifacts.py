@@ -1,0 +1,26 @@
+"""An export and a package, as their manifests describe them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qiln.info import ModelInfo
+from qiln.options import Options
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    onnx: Path
+    key: str  # covers everything that the export was made from
+    info: ModelInfo
+
+
+@dataclass(frozen=True)
+class Package:
+    folder: Path
+    key: str
+    info: ModelInfo
+    options: Options  # as the target settled them at compile time
+    details: Mapping[str, Any]  # what the target's `compile` returned

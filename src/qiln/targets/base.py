@@ -1,0 +1,43 @@
+"""What a target offers: it compiles an export, and runs the package."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from qiln.info import GraphForm, ModelInfo
+from qiln.options import Options
+from qiln.runner import Runner
+from qiln.store.artifacts import Export, Package
+
+
+class LinkPart(Protocol):
+    """Puts into the package files that are costly to make and that other packages can share.
+
+    `build` fills an empty folder, unless this export already has a part with the same `key`.
+    The part's files are then hard-linked, or copied, into the package.
+    """
+
+    def __call__(self, key: Mapping[str, str], build: Callable[[Path], None]) -> None: ...
+
+
+class Target(Protocol):
+    """Importing a target is cheap: only `compile` and `open` import its libraries."""
+
+    # Options that do not change the compiled files, so that `open` may be given other values.
+    run_options: frozenset[str]
+
+    def graph_form(self, options: Options) -> GraphForm:
+        """The form to export when the caller starts from a checkpoint."""
+
+    def settle(self, options: Options, info: ModelInfo) -> Options:
+        """Fills in defaults and refuses what cannot be honoured. Settling twice changes nothing.
+
+        Defaults that depend on the machine (threads, kv_memory) stay None until `open`.
+        """
+
+    def compile(
+        self, export: Export, folder: Path, options: Options, link_part: LinkPart
+    ) -> Mapping[str, Any]:
+        """Fills the package's staging folder, and returns JSON for `Package.details`."""
+
+    def open(self, package: Package, options: Options) -> Runner: ...
