@@ -89,8 +89,10 @@ def _enlarged(module, name, weight, noise):
     kind = type(module).__name__
     if name == "bias":
         return 0.1 * noise
-    if weight.ndim == 1:  # a norm's gain, which starts at 1, or at 0 where 1 is added to it
-        return weight + 0.2 * noise
+    if weight.ndim == 1:
+        # A norm's gain, which starts at 0 where 1 is added to it. Without the mixed signs, a model
+        # with a tied head would do nothing but repeat its last token.
+        return noise.sign() * (0.8 + 0.25 * noise.abs()) + (weight - 1)
     if "Embedding" in kind:
         return 0.2 * noise
     inputs = weight.shape[0] if kind == "Conv1D" else weight.shape[-1]

@@ -54,21 +54,10 @@ def reference_logits(folder, ids, adapter=None):
 
 def reference_greedy(folder, ids, n, adapter=None):
     """The next `n` greedy tokens. A stop token does not end them."""
-    import torch
-
-    model = reference_model(folder, adapter)
-    tokens, fresh, cache = [], [int(token) for token in ids], None
-    with torch.no_grad():
-        while len(tokens) < n:
-            output = model(
-                input_ids=torch.tensor([fresh]),
-                attention_mask=torch.ones(1, len(ids) + len(tokens), dtype=torch.long),
-                past_key_values=cache,
-                use_cache=True,
-            )
-            fresh, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
-            tokens += fresh
-    return tokens
+    model, tokens = reference_model(folder, adapter), list(ids)
+    for _ in range(n):
+        tokens.append(int(model_logits(model, tokens)[-1].argmax()))
+    return tokens[len(ids) :]
 
 
 def logit_error(got, want):
