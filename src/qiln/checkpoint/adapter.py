@@ -1,0 +1,139 @@
+"""Reads a PEFT LoRA adapter from a folder, the hub or memory, without peft or torch."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from qiln.checkpoint.adapter_config import parse_settings
+from qiln.checkpoint.adapter_fit import fit_to_sites
+from qiln.checkpoint.hub import Hub, locate
+from qiln.checkpoint.weights import read_safetensors
+from qiln.errors import AdapterError, CheckpointError, UnsupportedError
+from qiln.lora import Adapter, LoraPair, Site
+from qiln.tensor import Tensor
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+MAX_CONFIG_BYTES = 1 << 20
+
+_DEFAULT_HUB = Hub()
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterTensors:
+    """An adapter in memory, as PEFT would save it."""
+
+    config: Mapping[str, Any]  # what `LoraConfig.to_dict()` gives; the LoraConfig itself will do
+    tensors: Mapping[str, Any]  # numpy arrays or torch tensors, under PEFT's names
+
+    def __post_init__(self) -> None:
+        if hasattr(self.config, "to_dict"):
+            object.__setattr__(self, "config", self.config.to_dict())
+        if not isinstance(self.config, Mapping) or not isinstance(self.tensors, Mapping):
+            raise AdapterError("an adapter in memory is a LoRA config and a dict of named tensors")
+
+
+AdapterSource = str | os.PathLike[str] | AdapterTensors
+
+
+def read_adapter(
+    source: AdapterSource,
+    sites: Sequence[Site],
+    *,
+    hub: Hub = _DEFAULT_HUB,
+    drop_missing_layers: bool = False,
+) -> Adapter:
+    """The result owns its memory, so later changes to the source do not reach it.
+
+    `drop_missing_layers` allows tensors for layers that were cut from the end of the model.
+    """
+    fetched = fetch_adapter(source, hub=hub)
+    try:
+        settings = parse_settings(fetched.config)
+        arrays = {str(name): _as_array(name, value) for name, value in fetched.tensors.items()}
+        pairs = fit_to_sites(settings, arrays, sites, drop_missing_layers)
+    except AdapterError as error:
+        raise _about(source, error) from None
+    return Adapter(_digest(pairs), pairs)
+
+
+def fetch_adapter(source: AdapterSource, *, hub: Hub = _DEFAULT_HUB) -> AdapterTensors:
+    """The adapter's config and tensors, not yet checked against any model."""
+    if isinstance(source, AdapterTensors):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise AdapterError(
+            f"an adapter is a folder, a hub id or AdapterTensors, not {type(source).__name__}"
+        )
+    try:
+        folder = _find_folder(source, hub)
+        config = _read_config(folder / CONFIG_FILE)
+        return AdapterTensors(config, _read_tensors(folder))
+    except (AdapterError, CheckpointError, UnsupportedError, OSError) as error:
+        raise _about(source, error) from None
+
+
+def _about(source: AdapterSource, error: Exception) -> AdapterError:
+    name = "in memory" if isinstance(source, AdapterTensors) else repr(os.fspath(source))
+    return AdapterError(f"Cannot load the adapter {name}: {error}")
+
+
+def _find_folder(source: str | os.PathLike[str], hub: Hub) -> Path:
+    path = Path(source)
+    if path.name in (CONFIG_FILE, WEIGHTS_FILE) and path.is_file():
+        return path.parent
+    return locate(os.fspath(source), [CONFIG_FILE, WEIGHTS_FILE], hub)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        inner = sorted(path.parent.glob(f"*/{CONFIG_FILE}"))
+        advice = f"try {inner[-1].parent}" if inner else "name the folder that PEFT saved"
+        raise AdapterError(f"it has no {CONFIG_FILE}; {advice}")
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise AdapterError(f"{CONFIG_FILE} is over the limit of {MAX_CONFIG_BYTES} bytes")
+    try:
+        config = json.loads(path.read_bytes())  # given bytes, json detects a BOM and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise AdapterError(f"{CONFIG_FILE} is not JSON ({error}); save it again") from None
+    if not isinstance(config, dict):
+        raise AdapterError(f"{CONFIG_FILE} must hold a JSON object; save it again")
+    return config
+
+
+def _read_tensors(folder: Path) -> dict[str, NDArray[Any]]:
+    if not (folder / WEIGHTS_FILE).is_file():
+        raise AdapterError(
+            f"it has no {WEIGHTS_FILE}; if it has adapter_model.bin, a pickle that Qiln never "
+            "opens, load it with PEFT and call save_pretrained() again"
+        )
+    return {name: tensor.read() for name, tensor in read_safetensors(folder / WEIGHTS_FILE).items()}
+
+
+def _as_array(name: object, value: Any) -> NDArray[Any]:
+    if isinstance(value, Tensor):
+        return value.read()
+    if hasattr(value, "detach"):  # torch, whose bfloat16 has no numpy form
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() else value).numpy()
+    if not isinstance(value, np.ndarray):
+        raise AdapterError(f"{name} is a {type(value).__name__}, not a numpy or torch tensor")
+    return value
+
+
+def _digest(pairs: Mapping[str, LoraPair]) -> str:
+    state = xxhash.xxh3_128()
+    for site in sorted(pairs):
+        pair = pairs[site]
+        state.update(f"{site} {pair.scale!r}".encode())
+        for matrix in (pair.a, pair.b):
+            state.update(f" {matrix.dtype.type.__name__} {matrix.shape} ".encode())
+            state.update(matrix.view(np.uint8).data)
+    return state.hexdigest()

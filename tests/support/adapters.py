@@ -1,0 +1,36 @@
+"""Adapters made by PEFT itself, with factors large enough to change the model's answers."""
+
+import warnings
+from pathlib import Path
+
+
+def tiny_adapter(base_folder, folder, *, seed=0, dtype="float32", **lora_config):
+    """Saves a random LoRA adapter for a checkpoint. Keywords go to `LoraConfig`."""
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PEFT remarks on tied, transposed and saved weights
+        model = random_peft_model(base_folder, seed=seed, **lora_config)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(getattr(torch, dtype))
+        model.save_pretrained(folder)
+    return Path(folder)
+
+
+def random_peft_model(base_folder, *, seed=0, **lora_config):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(base_folder, dtype=torch.float32)
+    settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **lora_config}
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **settings))
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_" in name and parameter.ndim == 2:
+                # Both factors are drawn, since PEFT starts one of them at zero.
+                spread = 0.5 if "embedding" in name else 0.5 / parameter.shape[1] ** 0.5
+                parameter.copy_(torch.randn(parameter.shape, generator=generator) * spread)
+    return model.eval()
