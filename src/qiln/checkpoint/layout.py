@@ -1,0 +1,24 @@
+"""The names of a checkpoint's small files. Only these, and the weights, are ever downloaded."""
+
+from collections.abc import Collection
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+NAMED_TEMPLATES = "additional_chat_templates"
+SAVED_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")  # in exports and packages
+
+_TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
+
+
+def tokenizer_files(offered: Collection[str]) -> list[str]:
+    vocabulary = ("tokenizer.json",) if "tokenizer.json" in offered else _OLDER_VOCABULARIES
+    names = [name for name in (*vocabulary, *_TOKENIZER_SETTINGS) if name in offered]
+    templates = (f for f in offered if f.startswith(f"{NAMED_TEMPLATES}/") and f.endswith(".jinja"))
+    return names + sorted(templates)

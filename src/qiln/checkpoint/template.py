@@ -1,0 +1,108 @@
+"""Renders a checkpoint's chat template in a sandbox, with the names that transformers offers it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+from qiln.errors import CheckpointError, RequestError
+from qiln.wording import first_line
+
+
+class _Refusal(TemplateError):
+    """The template itself has turned the conversation down."""
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def render(
+    source: str,
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]] | None,
+    variables: Mapping[str, Any],
+) -> str:
+    template = _compiled(source)
+    conversation = _plain_messages(messages)
+    try:
+        return template.render(
+            {"documents": None, **variables, "messages": conversation, "tools": _plain(tools)}
+        )
+    except _Refusal as error:
+        raise RequestError(f"the chat template refuses this conversation: {error}") from error
+    except SecurityError as error:
+        raise CheckpointError(f"the chat template is unsafe: {first_line(error)}") from error
+    except Exception as error:  # a template is a program, and fails in any way on odd messages
+        raise RequestError(
+            f"the chat template cannot render these messages: {first_line(error)}"
+        ) from error
+
+
+@lru_cache(maxsize=16)
+def _compiled(source: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    helpers: dict[str, Callable[[str], str]] = {"raise_exception": _refuse, "strftime_now": _now}
+    try:
+        return environment.from_string(source, globals=helpers)
+    except (TemplateError, SyntaxError, RecursionError) as error:
+        raise CheckpointError(
+            f"the model's chat template is damaged ({first_line(error)}); use a raw prompt"
+        ) from error
+
+
+def _refuse(message: str) -> str:
+    raise _Refusal(message)
+
+
+def _now(layout: str) -> str:
+    from datetime import datetime
+
+    return datetime.now().strftime(layout)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _plain(value: Any) -> Any:
+    """Leaves only JSON's types, so that a template can call no method of a caller's object."""
+
+    def unpack(other: Any) -> Any:
+        return dict(other) if isinstance(other, Mapping) else other.model_dump()
+
+    try:
+        return json.loads(json.dumps(value, default=unpack))
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise RequestError(
+            f"messages and tools may hold only JSON values: {first_line(error)}"
+        ) from error
+
+
+def _plain_messages(messages: Any) -> list[dict[str, Any]]:
+    conversation = _plain(messages)
+    if not isinstance(conversation, list) or not conversation:
+        raise RequestError("a conversation is a list of at least one {'role', 'content'} message")
+    for number, message in enumerate(conversation, 1):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise RequestError(f"message {number} has no role, such as 'user' or 'assistant'")
+        if message.get("content") is None and not message.get("tool_calls"):
+            raise RequestError(f"message {number} has no content")
+    # A template would print a null as "None", but copes with a missing key.
+    return [{k: v for k, v in message.items() if v is not None} for message in conversation]

@@ -1,0 +1,205 @@
+"""A checkpoint's tokenizer and chat template, without transformers."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from qiln.checkpoint.files import read_json, read_text
+from qiln.checkpoint.layout import NAMED_TEMPLATES, SAVED_TOKENIZER_FILES
+from qiln.errors import CheckpointError, OptionError, RequestError
+from qiln.wording import first_line
+
+Messages = Sequence[Mapping[str, Any]]
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str] | None = None,
+        templates: Mapping[str, str] | None = None,
+    ) -> None:
+        # Limits left over from training would cut prompts short without a word.
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend = backend
+        self.special_tokens = dict(special_tokens or {})  # such as {"bos_token": "<s>"}
+        self.templates = dict(templates or {})  # "default", and perhaps "tool_use"
+        self.bos_id, self.eos_id, self.pad_id = map(self._special_id, ("bos", "eos", "pad"))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return "default" in self.templates
+
+    def encode(self, text: str, add_special: bool = True) -> list[int]:
+        """Adds the tokenizer's BOS unless the text already begins with it."""
+        try:
+            # Unlike `encode`, this skips the offsets and lets other threads run.
+            encoding = self.backend.encode_batch_fast([text], add_special_tokens=add_special)[0]
+        except Exception as error:  # the library raises no narrower type
+            raise RequestError(
+                f"the text cannot be tokenised; is it valid Unicode? ({first_line(error)})"
+            ) from error
+        ids: list[int] = encoding.ids
+        if add_special and len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]:
+            return ids[1:]
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        text: str = self.backend.decode(list(ids), skip_special_tokens=skip_special)
+        return text
+
+    def render_chat(
+        self,
+        messages: Messages,
+        tools: Messages | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
+        """Further keywords, such as `enable_thinking`, are the template's variables."""
+        from qiln.checkpoint.template import render
+
+        name = "tool_use" if tools and "tool_use" in self.templates else "default"
+        if name not in self.templates:
+            raise RequestError("this model has no chat template; give it a plain prompt instead")
+        if tools and "tools" not in self.templates[name]:
+            raise RequestError("this model's chat template has no place for tools; leave them out")
+        variables["add_generation_prompt"] = add_generation_prompt
+        return render(self.templates[name], messages, tools, {**self.special_tokens, **variables})
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        tools: Messages | None = None,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> list[int]:
+        """The template alone writes the special tokens, as in transformers."""
+        text = self.render_chat(messages, tools, add_generation_prompt, **variables)
+        return self.encode(text, add_special=False)
+
+    def as_files(self) -> dict[str, str]:
+        """The whole tokenizer as two files, which transformers can load too."""
+        config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        config.update(sorted(self.special_tokens.items()))
+        if self.templates:
+            named = [{"name": k, "template": v} for k, v in sorted(self.templates.items())]
+            alone = list(self.templates) == ["default"]
+            config["chat_template"] = self.templates["default"] if alone else named
+        texts = (self.backend.to_str(), json.dumps(config, indent=1))
+        return dict(zip(SAVED_TOKENIZER_FILES, texts, strict=True))
+
+    def _special_id(self, role: str) -> int | None:
+        token = self.special_tokens.get(f"{role}_token")
+        return None if token is None else self.backend.token_to_id(token)
+
+
+def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer | None:
+    """Reads a checkpoint's, export's or package's tokenizer. None: the folder has none."""
+    folder = Path(folder)
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    if "added_tokens_decoder" not in config:  # the older layout
+        config.update(read_json(folder / "special_tokens_map.json", optional=True))
+    try:
+        if (folder / "tokenizer.json").exists():
+            backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+            _add_tokens(backend, folder, config)
+        else:
+            from qiln.checkpoint import vocabularies
+
+            converted = vocabularies.convert(folder, config)
+            if converted is None:
+                return None
+            backend, config = converted
+            _add_tokens(backend, folder, config)
+            vocabularies.add_bos_and_eos(backend, config, _special_tokens(config))
+        return Tokenizer(backend, _special_tokens(config), _templates(folder, config))
+    except Exception as error:
+        # The library raises bare Exceptions; the other types come from a config of the wrong shape.
+        if type(error) not in (Exception, AttributeError, KeyError, TypeError, ValueError):
+            raise
+        raise CheckpointError(
+            f"the tokenizer in {folder} is damaged ({first_line(error)}); fetch its files again"
+        ) from error
+
+
+def wrap_tokenizer(tokenizer: Any) -> Tokenizer:
+    """Takes a caller's transformers or tokenizers object, or a folder. It is left unchanged."""
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
+    if isinstance(tokenizer, str | os.PathLike):
+        loaded = load_tokenizer(tokenizer)
+        if loaded is None:
+            raise OptionError(f"tokenizer={str(tokenizer)!r} is not a folder with tokenizer files")
+        return loaded
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if isinstance(backend, tokenizers.Tokenizer):
+        return Tokenizer(
+            tokenizers.Tokenizer.from_str(backend.to_str()),
+            _special_tokens(getattr(tokenizer, "special_tokens_map", {})),
+            _named_templates(getattr(tokenizer, "chat_template", None)),
+        )
+    if hasattr(tokenizer, "save_pretrained"):  # one of transformers' pure Python tokenizers
+        from tempfile import TemporaryDirectory
+
+        with TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            return wrap_tokenizer(folder)
+    raise OptionError(
+        f"tokenizer must come from transformers or tokenizers, not be a {type(tokenizer).__name__}"
+    )
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    extra = config.get("extra_special_tokens")
+    named = {**config, **extra} if isinstance(extra, dict) else config
+    texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
+    return {k: v for k, v in texts.items() if k.endswith("_token") and v and isinstance(v, str)}
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Mapping[str, Any]) -> None:
+    """Adds the tokens that only the config files know of."""
+    declared = {int(k): v for k, v in config.get("added_tokens_decoder", {}).items()}
+    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
+    special = [*_special_tokens(config).values()]
+    if isinstance(listed, list):
+        special += [token if isinstance(token, str) else token["content"] for token in listed]
+    if not declared:
+        for text, token_id in read_json(folder / "added_tokens.json", optional=True).items():
+            declared[token_id] = {"content": text, "special": text in special}
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for token_id, entry in sorted(declared.items()):
+        text = entry["content"]
+        if text not in present:
+            flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+            backend.add_tokens([tokenizers.AddedToken(text, **flags)])
+            present.add(text)
+            if backend.token_to_id(text) != token_id:
+                raise ValueError(f"its files disagree on the id of {text!r}")
+    if absent := [text for text in dict.fromkeys(special) if text not in present]:
+        backend.add_special_tokens(absent)
+
+
+def _templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob(f"{NAMED_TEMPLATES}/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    older = read_json(folder / "chat_template.json", optional=True)
+    return _named_templates(config.get("chat_template") or older.get("chat_template"))
+
+
+def _named_templates(value: Any) -> dict[str, str]:
+    if isinstance(value, list):
+        value = {entry["name"]: entry["template"] for entry in value}
+    templates = {"default": value} if value and isinstance(value, str) else dict(value or {})
+    if not all(isinstance(text, str) for text in (*templates, *templates.values())):
+        raise TypeError("chat_template is not text")
+    return templates

@@ -1,0 +1,154 @@
+"""Builds a tokenizer for checkpoints that have no tokenizer.json.
+
+They have either a SentencePiece model, or a byte-level vocabulary with its merges.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from qiln.checkpoint.files import read_bytes, read_json, read_text
+from qiln.checkpoint.layout import CONFIG
+from qiln.errors import CheckpointError, UnsupportedError
+
+Config = dict[str, Any]
+
+_SPACE = "\u2581"  # how SentencePiece writes a space
+_END_OF_TEXT = "<|endoftext|>"
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_GPT2_CLASSES = ("GPT2Tokenizer", "CodeGenTokenizer", "GPTNeoXTokenizer")
+_CONVERT_ADVICE = "save a tokenizer.json into the folder with AutoTokenizer's save_pretrained"
+
+
+def convert(folder: Path, config: Config) -> tuple[Tokenizer, Config] | None:
+    """Returns the tokenizer, and the config with the defaults of its kind filled in."""
+    if (folder / "tokenizer.model").exists():
+        return _from_sentencepiece(folder / "tokenizer.model", config)
+    if (folder / "vocab.json").exists() or (folder / "merges.txt").exists():
+        return _from_merges(folder, config)
+    return None
+
+
+def add_bos_and_eos(backend: Tokenizer, config: Config, special: Mapping[str, str]) -> None:
+    ends = {}
+    for role in ("bos_token", "eos_token"):
+        if config.get(f"add_{role}") and role in special:
+            token = special[role]
+            ends[role] = {"id": role, "ids": [backend.token_to_id(token)], "tokens": [token]}
+    if ends:
+        backend.post_processor = processors.TemplateProcessing(
+            single=[part for part in ("bos_token", "$A", "eos_token") if part in (*ends, "$A")],
+            special_tokens=list(ends.values()),
+        )
+
+
+def _from_merges(folder: Path, config: Config) -> tuple[Tokenizer, Config]:
+    family = str(read_json(folder / CONFIG, optional=True).get("model_type"))
+    usual = "Qwen2Tokenizer" if family.startswith("qwen") else "GPT2Tokenizer"
+    kind = (config.get("tokenizer_class") or usual).removesuffix("Fast")
+    lines = read_text(folder / "merges.txt").split("\n")
+    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    backend = Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))
+    backend.decoder = decoders.ByteLevel()
+    prefix = bool(config.get("add_prefix_space"))
+    if kind == "Qwen2Tokenizer":
+        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+        roles = ("eos_token", "unk_token", "pad_token")
+    elif kind in _GPT2_CLASSES:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+        roles = ("eos_token", "unk_token", "bos_token")
+    else:
+        raise UnsupportedError(f"{folder} needs a {kind}, which Qiln lacks; {_CONVERT_ADVICE}")
+    if kind in ("Qwen2Tokenizer", "GPTNeoXTokenizer"):
+        backend.normalizer = normalizers.NFC()
+    known = backend.token_to_id(_END_OF_TEXT) is not None
+    return backend, {**dict.fromkeys(roles if known else (), _END_OF_TEXT), **config}
+
+
+def _from_sentencepiece(path: Path, config: Config) -> tuple[Tokenizer, Config]:
+    proto = _read_proto(path)
+    trainer, pieces = proto.trainer_spec, proto.pieces
+    prefix = config.get("add_prefix_space")
+    prefix = proto.normalizer_spec.add_dummy_prefix if prefix is None else prefix
+
+    backend = Tokenizer(_piece_model(proto, path))
+    backend.normalizer = _piece_normalizer(proto.normalizer_spec)
+    # "legacy" also puts the dummy space after each special token, as SentencePiece users did.
+    scheme = "never" if not prefix else "always" if config.get("legacy") else "first"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefix else steps)
+    backend.add_tokens(
+        [
+            AddedToken(piece.piece, normalized=False, special=piece.type == piece.CONTROL)
+            for piece in pieces
+            if piece.type in (piece.CONTROL, piece.USER_DEFINED)
+        ]
+    )
+    ids = {role: getattr(trainer, f"{role}_id") for role in ("bos", "eos", "unk", "pad")}
+    usual = {f"{role}_token": pieces[i].piece for role, i in ids.items() if 0 <= i < len(pieces)}
+    return backend, {"add_bos_token": True, **usual, **config}
+
+
+def _read_proto(path: Path) -> Any:
+    try:
+        from google.protobuf.message import DecodeError
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    except ImportError as error:
+        raise UnsupportedError(
+            "this model has only a SentencePiece tokenizer; run: pip install 'qiln[sentencepiece]'"
+        ) from error
+    try:
+        proto = ModelProto.FromString(read_bytes(path))
+    except DecodeError:
+        proto = ModelProto()
+    if not 0 <= proto.trainer_spec.unk_id < len(proto.pieces):
+        raise CheckpointError(f"{path} is damaged, or not a SentencePiece model; {_CONVERT_ADVICE}")
+    return proto
+
+
+def _piece_model(proto: Any, path: Path) -> Any:
+    trainer = proto.trainer_spec
+    scored = [(piece.piece, piece.score) for piece in proto.pieces]
+    if trainer.model_type == trainer.UNIGRAM:
+        return models.Unigram(scored, trainer.unk_id, trainer.byte_fallback)
+    if trainer.model_type != trainer.BPE:
+        raise UnsupportedError(f"{path} is neither a BPE nor a unigram model; {_CONVERT_ADVICE}")
+    ids = {text: index for index, (text, _) in enumerate(scored)}
+    # SentencePiece joins whichever neighbours make the piece with the highest score.
+    ordinary = (piece for piece in proto.pieces if piece.type == piece.NORMAL)
+    merges = [
+        (piece.piece[:cut], piece.piece[cut:])
+        for piece in sorted(ordinary, key=lambda piece: -piece.score)
+        for cut in range(len(piece.piece) - 1, 0, -1)
+        if piece.piece[:cut] in ids and piece.piece[cut:] in ids
+    ]
+    unknown = scored[trainer.unk_id][0]
+    return models.BPE(
+        ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback
+    )
+
+
+def _piece_normalizer(spec: Any) -> Any:
+    steps: list[Any] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
+    return normalizers.Sequence(steps)
