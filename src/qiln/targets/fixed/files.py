@@ -1,0 +1,19 @@
+"""Puts the exported graph into a package, for the targets that load it as it is."""
+
+import shutil
+from pathlib import Path
+
+from qiln.store.artifacts import Export
+from qiln.targets.base import LinkPart
+
+
+def link_graph(export: Export, link_part: LinkPart) -> dict[str, str]:
+    """Returns the package's details."""
+
+    def copy(folder: Path) -> None:
+        # Copies, since ONNX's checker refuses an export whose data files have other hard links.
+        for file in (export.onnx, *export.onnx.parent.glob("*.data")):
+            shutil.copyfile(file, folder / file.name)
+
+    link_part({"part": "onnx"}, copy)
+    return {"graph": export.onnx.name}

@@ -1,0 +1,37 @@
+"""The export on ONNX Runtime, with any execution provider."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qiln.options import Options
+from qiln.runner import Runner
+from qiln.store.artifacts import Export, Package
+from qiln.targets.base import LinkPart
+from qiln.targets.fixed.files import link_graph
+from qiln.targets.fixed.signature import signature_for
+from qiln.targets.fixed.target import FixedTarget, import_library
+from qiln.targets.fixed.window import runner_for
+
+
+class OnnxRuntimeTarget(FixedTarget):
+    name = "onnxruntime"
+    own_options = frozenset({"providers", "threads"})
+    run_options = frozenset({"providers", "threads"})
+    kv_formats = ("float32",)
+
+    def compile(
+        self, export: Export, folder: Path, options: Options, link_part: LinkPart
+    ) -> Mapping[str, Any]:
+        return link_graph(export, link_part)
+
+    def open(self, package: Package, options: Options) -> Runner:
+        import_library("onnxruntime", self.name)
+        from qiln.targets.onnxruntime.session import OrtSession
+
+        graph = package.folder / package.details["graph"]
+        signature = signature_for(package.info, options)
+        return runner_for(OrtSession(graph, signature, options.providers, options.threads))
+
+
+TARGET = OnnxRuntimeTarget()

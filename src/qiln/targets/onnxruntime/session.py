@@ -1,0 +1,102 @@
+"""An ONNX Runtime session whose KV stays bound, in the provider's memory, between runs."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from qiln.errors import OptionError, TargetError
+from qiln.targets.fixed.session import Session
+from qiln.targets.fixed.signature import RETAINED, Array, Signature
+
+CPU = "CPUExecutionProvider"
+_ON_CUDA = {"CUDAExecutionProvider", "TensorrtExecutionProvider"}
+_FATAL_ONLY = 4  # failures reach the caller as exceptions, so they need no logging
+
+
+class OrtSession(Session):
+    def __init__(
+        self,
+        graph: Path,
+        signature: Signature,
+        providers: Sequence[str] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        super().__init__(signature)
+        providers = providers or (CPU,)
+        self._session = _load(graph, providers, threads)
+        self._device = "cuda" if providers[0] in _ON_CUDA else "cpu"
+        self._caches = self._new_caches()
+        # The CPU's scatter works in place, which saves copying the whole cache at every step.
+        # Other providers promise no such thing, so they write to a second set, and the sets swap.
+        self._spares = self._caches if set(providers) == {CPU} else self._new_caches()
+        self._bound = self._bind(self._caches, self._spares)
+        self._bound_next = self._bind(self._spares, self._caches)
+
+    def _new_caches(self) -> dict[str, Any]:
+        return {
+            name: ort.OrtValue.ortvalue_from_numpy(
+                np.zeros(self.signature.dims(name), np.float32), self._device
+            )
+            for name in self.signature.states
+        }
+
+    def _bind(self, sources: Mapping[str, Any], results: Mapping[str, Any]) -> Any:
+        bound = self._session.io_binding()
+        for name in sources:
+            bound.bind_ortvalue_input(name, sources[name])
+            bound.bind_ortvalue_output(name + RETAINED, results[name])
+        return bound
+
+    def _run(
+        self, specialisation: int, inputs: Mapping[str, Array], outputs: Collection[str]
+    ) -> dict[str, Array]:
+        for name, array in inputs.items():
+            if name in self._caches:
+                self._caches[name].update_inplace(array)
+            else:
+                self._bound.bind_cpu_input(name, array)
+        logits = np.empty(self.signature.dims("logits", specialisation), np.float32)
+        self._bound.bind_ortvalue_output("logits", ort.OrtValue.ortvalue_from_numpy(logits))
+        try:
+            self._session.run_with_iobinding(self._bound)
+        except Exception as error:  # its exception classes have no other base in common
+            raise TargetError(f"ONNX Runtime failed in a step: {_summary(error)}") from error
+        self._caches, self._spares = self._spares, self._caches
+        self._bound, self._bound_next = self._bound_next, self._bound
+        return {name: logits if name == "logits" else self._copy_cache(name) for name in outputs}
+
+    def _copy_cache(self, output: str) -> Array:
+        return np.array(self._caches[output.removesuffix(RETAINED)].numpy())
+
+    def _release(self) -> None:
+        del self._bound, self._bound_next, self._caches, self._spares, self._session
+
+
+def _load(graph: Path, providers: Sequence[str], threads: int | None) -> Any:
+    available = ort.get_available_providers()
+    if missing := [name for name in providers if name not in available]:
+        raise OptionError(
+            f"providers names {', '.join(missing)}, which this build of ONNX Runtime lacks; "
+            f"it has {', '.join(available)}"
+        )
+    settings = ort.SessionOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    settings.intra_op_num_threads = threads or 0
+    try:
+        session = ort.InferenceSession(graph, settings, providers, enable_fallback=False)
+    except Exception as error:
+        raise TargetError(f"ONNX Runtime cannot load {graph}: {_summary(error)}") from error
+    # A provider whose libraries are missing is dropped with no more than a line in the log.
+    if dropped := [name for name in providers if name not in session.get_providers()]:
+        raise TargetError(
+            f"ONNX Runtime could not start {', '.join(dropped)}; install the driver and "
+            "libraries that it needs, or leave it out of providers"
+        )
+    return session
+
+
+def _summary(error: Exception) -> str:
+    return " ".join(str(error).split())[:400]

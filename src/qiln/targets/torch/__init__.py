@@ -1,0 +1,40 @@
+"""The block graph as a PyTorch module, on the CPU or on CUDA."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qiln.options import Options
+from qiln.runner import Runner
+from qiln.store.artifacts import Export, Package
+from qiln.targets.base import LinkPart
+from qiln.targets.fixed.files import link_graph
+from qiln.targets.fixed.target import FixedTarget, import_library
+from qiln.targets.fixed.window import runner_for
+
+
+class TorchTarget(FixedTarget):
+    name = "torch"
+    own_options = frozenset({"torch_device", "threads"})
+    run_options = frozenset({"torch_device", "threads"})
+    kv_formats = (None, "float32", "float16")
+    # Idle rows and unused context are nearly free here, so the defaults can be generous.
+    default_batch = 8
+    default_context = 2048
+    default_chunk = 256
+
+    def compile(
+        self, export: Export, folder: Path, options: Options, link_part: LinkPart
+    ) -> Mapping[str, Any]:
+        return link_graph(export, link_part)
+
+    def open(self, package: Package, options: Options) -> Runner:
+        import_library("torch", self.name)
+        from qiln.graph.reader import read_onnx
+        from qiln.targets.torch.session import TorchSession
+
+        graph = read_onnx(package.folder / package.details["graph"])
+        return runner_for(TorchSession(graph, options))
+
+
+TARGET = TorchTarget()

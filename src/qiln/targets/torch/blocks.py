@@ -1,0 +1,152 @@
+"""The block ops that work on each token alone. Values are [rows, length, width]."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from qiln.graph import ops
+from qiln.targets.torch.step import Step
+from qiln.targets.torch.weights import Lora, Projection, Weights
+
+ACTIVATIONS: dict[ops.ActivationKind, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+}
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else torch.tanh(x / cap) * cap
+
+
+class Embed(nn.Module):
+    def __init__(self, op: ops.Embed, weights: Weights) -> None:
+        super().__init__()
+        self.table, self.scale = weights.load(op.table), op.scale
+        self.lora = Lora(op.lora, weights) if op.lora else None
+
+    def forward(self, step: Step) -> Tensor:
+        x = functional.embedding(step.tokens, self.table)
+        if self.lora is not None and step.adapters is not None:
+            x += self.lora.look_up(step.tokens, step.adapters)
+        return x if self.scale == 1 else x * self.scale
+
+
+class AddPositions(nn.Module):
+    def __init__(self, op: ops.AddPositions, weights: Weights) -> None:
+        super().__init__()
+        self.table, self.offset = weights.load(op.table), op.offset
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        return x + functional.embedding(step.positions.clamp(min=0) + self.offset, self.table)
+
+
+class Norm(nn.Module):
+    def __init__(self, op: ops.Norm, weights: Weights) -> None:
+        super().__init__()
+        self.kind, self.size, self.eps = op.kind, op.size, op.eps
+        # 1 + weight has more digits than a 16-bit type holds, so such a norm works in float32.
+        dtype = torch.float32 if op.weight_offset else weights.dtype
+        gain = op.weight.as_float32() if op.weight else torch.ones(op.size).numpy()
+        offset = op.weight_offset if op.weight else 0.0
+        self.weight = weights.keep(gain + offset, dtype)
+        self.bias = weights.keep(op.bias.as_float32().copy(), dtype) if op.bias else None
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        runs = x.unflatten(-1, (-1, self.size)).to(self.weight.dtype)
+        if self.kind == "layer":
+            y = functional.layer_norm(runs, [self.size], self.weight, self.bias, self.eps)
+        else:
+            y = functional.rms_norm(runs, [self.size], self.weight, self.eps)
+            y = y if self.bias is None else y + self.bias
+        return y.flatten(-2).to(x.dtype)
+
+
+class Linear(nn.Module):
+    def __init__(self, op: ops.Linear, weights: Weights) -> None:
+        super().__init__()
+        self.projection = Projection(op.projection, weights)
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        y: Tensor = self.projection(x, step.adapters)
+        return y
+
+
+class Rope(nn.Module):
+    """x * cos + (each column's partner) * sin, over a whole head; unrotated columns get 1 and 0."""
+
+    def __init__(self, op: ops.Rope, weights: Weights) -> None:
+        super().__init__()
+        self.op = op
+        pairs = len(op.rotation.frequencies)
+        first = torch.arange(pairs) * (2 if op.interleaved else 1)
+        second = first + (1 if op.interleaved else pairs)
+        partners = torch.arange(op.head_dim)
+        partners[first], partners[second] = second, first
+        # A column's frequency is signed, which gives the first of a pair its -sin.
+        frequencies, gains = torch.zeros(2, op.head_dim), torch.ones(2, op.head_dim)
+        for row, rotation in enumerate((op.rotation, op.long_rotation or op.rotation)):
+            frequencies[row, second] = torch.tensor(rotation.frequencies)
+            frequencies[row, first] = -frequencies[row, second]
+            gains[row, : 2 * pairs] = rotation.scale
+        self.partners = weights.keep(partners, torch.int64)
+        self.frequencies = weights.keep(frequencies, torch.float32)
+        self.gains = weights.keep(gains, torch.float32)
+        self._kind = repr((op.head_dim, op.interleaved, op.rotation, op.long_rotation))
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        row = int(self.op.rotation_for(step.ctx_len) is not self.op.rotation)
+        cos, sin = step.shared((self._kind, row), lambda: self._tables(step, row, x.dtype))
+        heads = x.unflatten(-1, (-1, self.op.head_dim))
+        return torch.addcmul(heads * cos, heads.index_select(-1, self.partners), sin).flatten(-2)
+
+    def _tables(self, step: Step, row: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        angles = step.positions[:, :, None, None] * self.frequencies[row]
+        gains = self.gains[row]
+        return (angles.cos() * gains).to(dtype), (angles.sin() * gains).to(dtype)
+
+
+class Activate(nn.Module):
+    def __init__(self, op: ops.Activate, weights: Weights) -> None:
+        super().__init__()
+        self.kind = op.kind
+
+    def forward(self, step: Step, x: Tensor, factor: Tensor | None = None) -> Tensor:
+        y = ACTIVATIONS[self.kind](x)
+        return y if factor is None else y * factor
+
+
+class AddResidual(nn.Module):
+    def __init__(self, op: ops.AddResidual, weights: Weights) -> None:
+        super().__init__()
+        self.scale = op.scale
+
+    def forward(self, step: Step, x: Tensor, branch: Tensor) -> Tensor:
+        return torch.add(x, branch, alpha=self.scale)
+
+
+class Adjust(nn.Module):
+    def __init__(self, op: ops.Adjust, weights: Weights) -> None:
+        super().__init__()
+        self.op = op
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        x = x if self.op.scale == 1 else x * self.op.scale
+        x = x if self.op.bounds is None else x.clamp(*self.op.bounds)
+        return soft_cap(x, self.op.soft_cap)
+
+
+class SelectRows(nn.Module):
+    def __init__(self, op: ops.SelectRows, weights: Weights) -> None:
+        super().__init__()
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        if x.shape[1] == 1:
+            return x
+        return x.take_along_dim(step.positions.argmax(1)[:, None, None], 1)

@@ -1,0 +1,100 @@
+"""A block graph as a `torch.nn.Module`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qiln.errors import RequestError
+from qiln.graph import ops
+from qiln.targets.torch import blocks
+from qiln.targets.torch.attention import Attention
+from qiln.targets.torch.experts import Experts
+from qiln.targets.torch.step import Step
+from qiln.targets.torch.weights import Weights
+
+BLOCKS: dict[type, Callable[[Any, Weights], nn.Module]] = {
+    ops.Embed: blocks.Embed,
+    ops.AddPositions: blocks.AddPositions,
+    ops.Norm: blocks.Norm,
+    ops.Linear: blocks.Linear,
+    ops.Rope: blocks.Rope,
+    ops.Attention: Attention,
+    ops.Activate: blocks.Activate,
+    ops.Experts: Experts,
+    ops.AddResidual: blocks.AddResidual,
+    ops.Adjust: blocks.Adjust,
+    ops.SelectRows: blocks.SelectRows,
+}
+
+
+class Output(dict[str, Any]):
+    """`logits` and `past_key_values`, by key or by attribute."""
+
+    def __init__(self, logits: Tensor, past_key_values: Sequence[Sequence[Tensor]] | None) -> None:
+        super().__init__(logits=logits, past_key_values=past_key_values)
+        self.logits, self.past_key_values = logits, past_key_values
+
+
+class GraphModule(nn.Module):
+    """Takes the ONNX graph's inputs, in any shape, and gives float32 [rows, 1, vocab] logits."""
+
+    def __init__(
+        self,
+        graph: ops.BlockGraph,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        self.info = graph.info
+        weights = Weights(torch.device(device), dtype)
+        self.blocks = nn.ModuleList(BLOCKS[type(op)](op, weights) for op in graph.ops)
+        last_reader = {name: op.out for op in graph.ops for name in ops.inputs_of(op)}
+        self._wiring = [
+            (op.out, reads, {name for name in reads if last_reader[name] == op.out})
+            for op, reads in zip(graph.ops, map(ops.inputs_of, graph.ops), strict=True)
+        ]
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        past_key_values: Sequence[Sequence[Tensor]] | None = None,
+        batch_index: Tensor | None = None,
+        lora_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> Output:
+        """Updates the caches in place. Without them, `attention_mask` may stand for positions."""
+        if position_ids is None:
+            if past_key_values is not None:
+                raise RequestError("past_key_values needs position_ids, with -1 for padding")
+            mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+            position_ids = mask.cumsum(1) * mask - 1
+        elif attention_mask is not None:
+            position_ids = position_ids.masked_fill(attention_mask == 0, -1)
+        ctx_len = input_ids.shape[1] if past_key_values is None else past_key_values[0][0].shape[2]
+        span = max(int(position_ids.max()) + 1, 1)
+        if past_key_values is not None and span > ctx_len:
+            raise RequestError(f"position {span - 1} is beyond the cache's {ctx_len} rows")
+        step = Step(
+            input_ids,
+            position_ids,
+            past_key_values,
+            slots=None if batch_index is None else batch_index.flatten(),
+            adapters=None if lora_ids is None else lora_ids.flatten(),
+            ctx_len=ctx_len,
+            span=span,
+            static=False,
+        )
+        caches = None if past_key_values is None else tuple(map(tuple, past_key_values))
+        return Output(self.run(step), caches)
+
+    @torch.no_grad()
+    def run(self, step: Step) -> Tensor:
+        values: dict[str, Tensor] = {}
+        for block, (out, reads, finished) in zip(self.blocks, self._wiring, strict=True):
+            values[out] = block.forward(step, *(values[name] for name in reads))
+            for name in finished:
+                del values[name]
+        return values[self._wiring[-1][0]].float()

@@ -1,0 +1,142 @@
+"""The module and its static KV cache, behind the graph's named tensors."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qiln.errors import CapacityError, OptionError, TargetError
+from qiln.graph.ops import BlockGraph
+from qiln.options import Options
+from qiln.targets.fixed.session import Session
+from qiln.targets.fixed.signature import RETAINED, Array, cache_names, signature_for
+from qiln.targets.torch.module import GraphModule
+from qiln.targets.torch.replay import Replayer
+from qiln.targets.torch.step import Step
+
+SHORTEST_RECORDED_SPAN = 256  # each doubling from here has its own CUDA graph
+
+
+class TorchSession(Session):
+    def __init__(self, graph: BlockGraph, options: Options) -> None:
+        super().__init__(signature_for(graph.info, options))
+        assert options.ctx_len is not None
+        self._ctx_len, self._threads = options.ctx_len, options.threads
+        self.device = _choose_device(options.torch_device)
+        on_cuda = self.device.type == "cuda"
+        narrow = on_cuda and options.kv != "float32"
+        self.dtype: torch.dtype = getattr(torch, graph.info.weight_type if narrow else "float32")
+        kv_type = getattr(torch, options.kv) if options.kv else self.dtype
+        with self._working():
+            self.module = GraphModule(graph, self.device, self.dtype)
+            self._caches = {name: self._zeros(name, kv_type) for name in self.signature.states}
+        layers = range(len(self._caches) // 2)
+        self._pairs = [[self._caches[name] for name in cache_names(layer)] for layer in layers]
+        self.replayer = Replayer(self.device) if on_cuda else None  # None runs op by op
+
+    def _zeros(self, name: str, dtype: torch.dtype) -> Tensor:
+        dims = self.signature.dims(name)
+        if self.device.type == "cpu":  # numpy's zeros take no memory until they are written
+            return torch.from_numpy(np.zeros(dims, f"f{dtype.itemsize}"))
+        return torch.zeros(dims, dtype=dtype, device=self.device)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        if self._threads not in (None, threads):
+            torch.set_num_threads(self._threads or threads)
+        try:
+            yield
+        except (torch.cuda.OutOfMemoryError, MemoryError) as error:
+            raise CapacityError(
+                f"{self.device} has too little memory; lower max_batch, ctx_len or prefill_chunk"
+            ) from error
+        finally:
+            if self._threads not in (None, threads):
+                torch.set_num_threads(threads)
+
+    def _run(
+        self, specialisation: int, inputs: Mapping[str, Array], outputs: Collection[str]
+    ) -> dict[str, Array]:
+        with self._working():
+            for name in inputs.keys() & self._caches.keys():
+                self._caches[name].copy_(torch.tensor(inputs[name]))
+            logits = self._logits(inputs)
+            return {
+                name: logits if name == "logits" else self._copy_cache(name) for name in outputs
+            }
+
+    def _copy_cache(self, output: str) -> Array:
+        cache = self._caches[output.removesuffix(RETAINED)]
+        return cache.to("cpu", torch.float32, copy=True).numpy()
+
+    def _logits(self, inputs: Mapping[str, Array]) -> Array:
+        """Computes only as much of the fixed shape as holds tokens; idle rows give zeros."""
+        tokens = inputs["input_ids"]
+        if self._caches:
+            positions = inputs["position_ids"]
+        else:
+            positions = inputs["attention_mask"].cumsum(1) * inputs["attention_mask"] - 1
+        logits = np.zeros((len(tokens), 1, self.module.info.vocab_size), np.float32)
+        live_rows, live_columns = np.nonzero(positions >= 0)
+        if not len(live_rows):
+            return logits
+        rows: Array = np.unique(live_rows)
+        length, span = int(live_columns.max()) + 1, int(positions.max()) + 1
+        if self.replayer is not None:  # round up, so that few graphs need recording
+            rows = np.arange(min(_power_of_two(int(rows[-1]) + 1), len(tokens)))
+            length = tokens.shape[1]
+            span = min(_power_of_two(max(span, SHORTEST_RECORDED_SPAN)), self._ctx_len)
+        slots = inputs["batch_index"][rows] if "batch_index" in inputs else rows[:, None]
+        adapters = inputs["lora_ids"][rows] if "lora_ids" in inputs else np.zeros_like(slots)
+        columns = [tokens[rows, :length], positions[rows, :length], slots, adapters]
+        packed = torch.from_numpy(np.concatenate(columns, axis=1))  # one transfer to the device
+        in_order = np.array_equal(slots[:, 0], np.arange(len(rows)))
+        adapted = bool(adapters.any())
+
+        def work(given: Tensor) -> Tensor:
+            step = Step(
+                tokens=given[:, :length],
+                positions=given[:, length:-2],
+                caches=self._pairs or None,
+                slots=None if in_order else given[:, -2],
+                adapters=given[:, -1] if adapted else None,
+                ctx_len=self._ctx_len,
+                span=span,
+                static=self.replayer is not None,
+            )
+            return self.module.run(step)
+
+        if self.replayer is None:
+            result = work(packed.to(self.device))
+        else:
+            result = self.replayer.run((packed.shape, span, in_order, adapted), work, packed)
+        logits[rows] = result.cpu().numpy()
+        return logits
+
+    def _release(self) -> None:
+        self.replayer = None
+        del self.module, self._caches, self._pairs
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _choose_device(name: str | None) -> torch.device:
+    if name == "cpu" or (name is None and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    kind, colon, index = (name or "cuda").partition(":")
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        raise OptionError(f"torch_device must be cpu, cuda or cuda:N, not {name!r}")
+    count = torch.cuda.device_count()
+    if int(index or 0) >= count:
+        raise TargetError(
+            f"torch_device={name!r} is not there: PyTorch {torch.__version__} sees {count} CUDA "
+            "devices; install a CUDA build and its driver, or use torch_device='cpu'"
+        )
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())

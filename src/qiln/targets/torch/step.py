@@ -1,0 +1,29 @@
+"""What every block op may know of the run that it is part of."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass
+class Step:
+    tokens: Tensor  # [rows, length]
+    positions: Tensor  # [rows, length]; -1 is padding
+    caches: Sequence[Sequence[Tensor]] | None  # per layer, two [slots, heads, ctx_len, head_dim]
+    slots: Tensor | None  # [rows]; None when row n uses slot n
+    adapters: Tensor | None  # [rows]; None when every row runs the base model
+    ctx_len: int
+    span: int  # no position reaches this, so attention reads no further
+    static: bool  # no shape may depend on a tensor's values, as inside a CUDA graph
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Makes a mask or table once, for all the layers that need it."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        value: T = self._shared[key]
+        return value
