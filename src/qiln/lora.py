@@ -35,3 +35,5 @@ class Site:
     module_outputs: int
     rows: tuple[tuple[int, int], ...]  # [start, stop) runs of the module's outputs, in our order
     embedding: bool = False
+    # Of the base weight, for the embedding and the head: PEFT saves a copy, which must be equal.
+    fingerprint: str = ""
