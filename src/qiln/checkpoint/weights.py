@@ -81,7 +81,9 @@ def read_safetensors(path: str | os.PathLike[str]) -> "dict[str, Tensor]":
             shape, offset = tuple(entry["shape"]), start + entry["data_offsets"][0]
             if 0 in shape or len(shape) > 8:
                 raise CheckpointError(f"{path} is damaged: {name} has the shape {list(shape)}")
-            tensors[name] = Tensor(name, shape, dtype, partial(_view, mapping, offset, shape, dtype))
+            tensors[name] = Tensor(
+                name, shape, dtype, partial(_view, mapping, offset, shape, dtype)
+            )
     return tensors
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from qiln.cli import main
+
+sys.exit(main())

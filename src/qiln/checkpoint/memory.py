@@ -1,0 +1,74 @@
+"""Views a transformers model in memory as a checkpoint, without copying its weights."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from qiln.checkpoint.source import Checkpoint
+from qiln.checkpoint.weights import float_type, numpy_type
+from qiln.errors import CheckpointError, UnsupportedError
+from qiln.tensor import FloatType, Tensor
+
+
+def from_transformers(model: Any) -> Checkpoint:
+    kind = type(model).__name__
+    if not hasattr(model, "state_dict") or not hasattr(getattr(model, "config", 0), "to_dict"):
+        raise CheckpointError(
+            f"a model is a hub id, a path or a transformers model, not an object of type {kind}"
+        )
+    if hasattr(model, "peft_config"):
+        raise UnsupportedError(
+            f"this {kind} holds PEFT adapters; pass the base model with adapters=, "
+            "or the result of merge_and_unload()"
+        )
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    origin = str(getattr(model, "name_or_path", "") or kind)
+    name = Path(origin).resolve().name if Path(origin).is_dir() else origin
+    for incidental in ("_name_or_path", "transformers_version"):
+        config.pop(incidental, None)
+    state = model.state_dict()
+    config["tie_word_embeddings"] = _drop_tied_head(model, state)
+    tensors = {}
+    for key, value in _as_saved(model, state).items():
+        if value.is_meta:
+            raise CheckpointError(f"{key} of this {kind} is not loaded; give its folder or hub id")
+        dtype = float_type(key, str(value.dtype).removeprefix("torch."), f"this {kind}")
+        if dtype is not None:
+            tensors[key] = Tensor(key, tuple(value.shape), dtype, partial(_values, value, dtype))
+    stop = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return Checkpoint(name, config, tensors, {"eos_token_id": stop})
+
+
+def _drop_tied_head(model: Any, state: dict[str, Any]) -> bool:
+    """Goes by the weights themselves, which a caller may have tied or untied by hand."""
+    head = model.get_output_embeddings()
+    if head is None:
+        return bool(getattr(model.config, "tie_word_embeddings", False))
+    if head.weight is not model.get_input_embeddings().weight:
+        return False
+    for path, module in model.named_modules():
+        if module is head:
+            state.pop(f"{path}.weight", None)
+    return True
+
+
+def _as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Since version 5, transformers renames and fuses some weights as it loads them."""
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:
+        return state
+    return dict(revert_weight_conversion(model, state))
+
+
+def _values(tensor: Any, dtype: FloatType) -> NDArray[Any]:
+    import torch
+
+    tensor = tensor.detach().cpu()
+    bits = tensor.view(torch.int16) if dtype == "bfloat16" else tensor  # numpy lacks bfloat16
+    values: NDArray[Any] = bits.numpy().view(numpy_type(dtype))
+    values.flags.writeable = False
+    return values

@@ -1,0 +1,120 @@
+"""The `qiln` command. Each command is a module here, imported only when it is chosen."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from qiln.errors import OptionError, QilnError
+from qiln.version import VERSION
+from qiln.wording import suggestion
+
+COMMANDS = {
+    "run": "Generate text for a prompt, or for a file of prompts.",
+    "chat": "Talk with a model in the terminal.",
+    "serve": "Serve a model over an OpenAI-compatible HTTP interface.",
+    "export": "Write a checkpoint as ONNX.",
+    "compile": "Compile a checkpoint or export into a package for one target.",
+    "bench": "Measure how fast a model runs on this machine.",
+    "check": "Measure what each weight format costs in accuracy.",
+    "inspect": "Describe a checkpoint, export or package.",
+    "cache": "List or remove cached exports and packages.",
+}
+REFUSED = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message} (see `{self.prog} --help`)")
+
+
+def build_parser(command: str) -> argparse.ArgumentParser:
+    parser = _Parser(f"qiln {command}", description=COMMANDS[command], allow_abbrev=False)
+    parser.add_argument("-q", "--quiet", action="store_true", help="hide notices and progress bars")
+    import_module(f"qiln.cli.{command}").add_arguments(parser)
+    if parser.usage is None:  # argparse's own would list every flag a second time
+        names = [_usage_of(action) for action in parser._actions if not action.option_strings]
+        parser.usage = " ".join(["%(prog)s", *names, "[options]"])
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parses a command and its arguments. The result's `command` names the command."""
+    command, *rest = argv
+    if command not in COMMANDS:
+        hint = suggestion(command, COMMANDS) or f"; choose from {', '.join(COMMANDS)}"
+        raise OptionError(f"unknown command {command!r}{hint}")
+    parser = build_parser(command)
+    # Intermixed parsing lets flags stand between MODEL and PROMPT, but it mishandles `--`.
+    split = parser.parse_known_args if "--" in rest else parser.parse_known_intermixed_args
+    args, unknown = split(rest)
+    if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+        known = [flag for action in parser._actions for flag in action.option_strings]
+        hint = suggestion(flags[0], known) or f"; see `qiln {command} --help`"
+        raise OptionError(f"unknown option {flags[0]}{hint}")
+    if unknown:
+        raise OptionError(f"unexpected argument {unknown[0]!r}; put quotes around text with spaces")
+    args.command = command
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        argv = sys.argv[1:]
+        # Qiln never calls BLAS, whose threads take long to start and then spin on our cores.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        status = _dispatch(argv)
+        sys.stdout.flush()
+    except QilnError as error:
+        print(f"qiln: error: {error}", file=sys.stderr)
+        return REFUSED
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more on the way out, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    return status
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        if len(argv) > 1:
+            return _dispatch([argv[1], "--help"])
+        print(_overview(), file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else REFUSED
+    if argv[0] in ("-V", "--version"):
+        print(f"qiln {VERSION}")
+        return 0
+    args = parse(argv)
+    from qiln.progress import logger
+
+    level = logger.level
+    logger.setLevel("WARNING" if args.quiet else level)
+    try:
+        status: int = import_module(f"qiln.cli.{args.command}").run(args)
+    finally:
+        logger.setLevel(level)
+    return status
+
+
+def _usage_of(action: argparse.Action) -> str:
+    name = action.metavar or action.dest.upper()
+    return {"?": f"[{name}]", "*": f"[{name} ...]"}.get(str(action.nargs), str(name))
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: qiln COMMAND [options]\n\n"
+        "Compile a Hugging Face language model once, then run it fast.\n\n"
+        f"commands:\n{commands}\n\n"
+        'example:\n  qiln run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"\n\n'
+        "`qiln COMMAND --help` lists a command's options, and `qiln --version` the release."
+    )

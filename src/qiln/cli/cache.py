@@ -1,0 +1,96 @@
+"""`qiln cache`"""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from qiln.errors import OptionError
+from qiln.progress import notice
+from qiln.store import entries
+from qiln.store.entries import Entry
+from qiln.store.home import KINDS, Home
+from qiln.wording import size_text, suggestion
+
+SHORTEST_KEY = 6
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [list | remove | path] [MODEL|KEY ...] [options]"
+    parser.epilog = (
+        "The cache is $QILN_HOME, or else the user's cache folder. Downloads lie in the Hugging "
+        "Face cache, which this leaves alone. Example: qiln cache remove gpt2 --kind export"
+    )
+    add = parser.add_argument
+    add(
+        "action",
+        nargs="?",
+        choices=("list", "remove", "path"),
+        default="list",
+        help="list the entries (the default), remove some, or print the cache's folder",
+    )
+    add("names", nargs="*", metavar="MODEL|KEY", help="a model's name, or the start of a key")
+    add("--kind", choices=KINDS, help="only this kind; a part is weights that packages share")
+    add("--all", action="store_true", help="choose every model")
+    add("--json", action="store_true", help="list one JSON object a line")
+
+
+def run(args: Namespace) -> int:
+    home = Home()
+    if args.action == "path":
+        print(home.root)
+        return 0
+    if args.action == "remove" and bool(args.names) == args.all:
+        raise OptionError("say what to remove: either names and keys from `qiln cache`, or --all")
+    cached = entries.list_entries(home)
+    chosen = [entry for entry in _named(cached, args.names) if args.kind in (None, entry.kind)]
+    if args.action == "remove":
+        for entry in chosen:
+            entries.remove_entry(home, entry)
+        entries.sweep_staging(home)
+        if args.all and not args.kind:
+            entries.remove_notes(home)
+        freed = entries.disk_use(cached) - entries.disk_use(entries.list_entries(home))
+        notice(f"removed {len(chosen)} of {len(cached)} entries, which frees {size_text(freed)}")
+    elif args.json:
+        for entry in chosen:
+            print(json.dumps(_facts(entry)))
+    else:
+        _print_table(chosen)
+        notice(f"{size_text(entries.disk_use(chosen))} in {home.root}")
+    return 0
+
+
+def _named(cached: list[Entry], names: list[str]) -> list[Entry]:
+    def matches(entry: Entry, name: str) -> bool:
+        model = entry.manifest.model if entry.manifest else ""
+        by_key = len(name) >= SHORTEST_KEY and entry.key.startswith(name)
+        return by_key or (bool(name) and name in (model, model.rpartition("/")[2]))
+
+    for name in names:
+        if not any(matches(entry, name) for entry in cached):
+            hint = suggestion(name, {e.manifest.model for e in cached if e.manifest})
+            raise OptionError(f"{name!r} is not in the cache{hint or '; `qiln cache` lists it'}")
+    return [entry for entry in cached if not names or any(matches(entry, n) for n in names)]
+
+
+def _facts(entry: Entry) -> dict[str, Any]:
+    content = entry.manifest.content if entry.manifest else {}
+    return {
+        "model": content.get("model"),
+        "kind": entry.kind,
+        "key": entry.key,
+        "size": entries.disk_use([entry]),
+        "options": content.get("options", {}),
+        "path": str(entry.folder),
+    }
+
+
+def _print_table(chosen: list[Entry]) -> None:
+    rows = [["MODEL", "KIND", "FOR", "SIZE", "KEY"]] if chosen else []
+    for facts in map(_facts, chosen):
+        purpose = " ".join(filter(None, map(facts["options"].get, ("target", "weights"))))
+        model = facts["model"] or "(unreadable)"
+        rows.append([model, facts["kind"], purpose, size_text(facts["size"]), facts["key"]])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

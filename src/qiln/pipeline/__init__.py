@@ -1,0 +1,168 @@
+"""From a checkpoint to an export to a package, starting at the latest stage that is cached.
+
+A model is a hub id, the path of a checkpoint, export or package, a `Checkpoint`, or a transformers
+model in memory. `cache_dir` is where the hub's downloads go; for Qiln's own cache, see `Home`.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qiln.checkpoint.hub import Hub
+from qiln.errors import OptionError
+from qiln.info import GraphForm
+from qiln.options import Options
+from qiln.pipeline.exporting import ONNX_NAME, Exporter, FinishedExport, Origin
+from qiln.pipeline.packaging import obtain_package
+from qiln.pipeline.recipe import Recipe
+from qiln.store.artifacts import Package
+from qiln.store.home import Home, Kind, StrPath
+from qiln.store.manifest import manifest_name, read_export, read_package
+from qiln.targets import get_target
+
+__all__ = ["compile", "export", "prepare", "recipe_for", "stage_of"]
+
+
+def export(
+    model: Any,
+    out: StrPath | None = None,
+    *,
+    continuous_batching: bool = False,
+    kv_cache: bool = True,
+    adapters: Mapping[str, Any] | None = None,
+    config_overrides: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
+    token: str | None = None,
+    revision: str | None = None,
+    cache_dir: StrPath | None = None,
+    offline: bool | None = None,
+) -> Path:
+    """Writes the model as ONNX, and returns the .onnx file.
+
+    `out` is a folder, or a path that ends in .onnx. Without it, the export goes into the cache.
+    """
+    if stage := stage_of(model):
+        raise OptionError(f"{model} is already a Qiln {stage}; export takes a checkpoint or hub id")
+    folder, onnx_name = _folder(out), ONNX_NAME
+    if folder is not None and folder.suffix == ".onnx" and not folder.is_dir():
+        folder, onnx_name = folder.parent, folder.name
+    form = _form(continuous_batching, kv_cache)
+    hub = Hub(token, revision, cache_dir, offline)
+    recipe = Recipe(model, form, hub, Home(), adapters, config_overrides, tokenizer)
+    return Exporter(recipe, folder, onnx_name).obtain().onnx
+
+
+def recipe_for(
+    model: Any,
+    *,
+    continuous_batching: bool = False,
+    kv_cache: bool = True,
+    adapters: Mapping[str, Any] | None = None,
+    config_overrides: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
+    hub: Hub | None = None,
+) -> Recipe:
+    """What `export` would work from, for callers that want its key or graph but no files."""
+    form = _form(continuous_batching, kv_cache)
+    return Recipe(model, form, hub or Hub(), Home(), adapters, config_overrides, tokenizer)
+
+
+def compile(
+    onnx: Any,
+    out: StrPath | None = None,
+    *,
+    adapters: Mapping[str, Any] | None = None,
+    config_overrides: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
+    token: str | None = None,
+    revision: str | None = None,
+    cache_dir: StrPath | None = None,
+    offline: bool | None = None,
+    **options: Any,
+) -> Path:
+    """Compiles an export, or any model, into `out` or the cache. Returns the package's folder."""
+    if stage_of(onnx) == "package":
+        raise OptionError(f"{onnx} is already a package; compile takes an export or a checkpoint")
+    package, _ = prepare(
+        onnx,
+        Options.parse(**options),
+        hub=Hub(token, revision, cache_dir, offline),
+        adapters=adapters,
+        config_overrides=config_overrides,
+        tokenizer=tokenizer,
+        out=out,
+    )
+    return package.folder
+
+
+def prepare(
+    model: Any,
+    options: Options,
+    *,
+    hub: Hub | None = None,
+    adapters: Mapping[str, Any] | None = None,
+    config_overrides: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
+    out: StrPath | None = None,
+    form: GraphForm | None = None,
+) -> tuple[Package, Options]:
+    """Returns a package, and the options to open it with. `adapters` are baked into it.
+
+    `tokenizer` replaces a checkpoint's own. An export or package keeps the one that it has.
+    """
+    hub, cache, stage = hub or Hub(), Home(), stage_of(model)
+    given = {"adapters": adapters, "config_overrides": config_overrides, "revision": hub.revision}
+    for name, value in given.items():
+        if stage and value:
+            raise OptionError(f"{model} is a finished {stage}; for {name}, give its checkpoint")
+    if stage == "package":
+        package = read_package(model)
+        return package, _options_for(package, options)
+    origin: Origin
+    if stage == "export":
+        origin = FinishedExport(read_export(model))
+    else:
+        form = form or get_target(options.target).graph_form(options)
+        origin = Exporter(Recipe(model, form, hub, cache, adapters, config_overrides, tokenizer))
+    return obtain_package(origin, options, cache, _folder(out))
+
+
+def stage_of(model: Any) -> Kind | None:
+    """Whether a path holds an export or a package. None: it may be a checkpoint."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        return None
+    path = os.path.expanduser(model)
+    kinds: tuple[Kind, ...] = ("package", "export")
+    if not os.path.exists(os.path.join(path, "config.json")):
+        for kind in kinds:
+            marks = (manifest_name(kind), f".qiln-{kind}.files")
+            if any(os.path.exists(os.path.join(path, mark)) for mark in marks):
+                return kind
+    return "export" if path.endswith(".onnx") and not os.path.isdir(path) else None
+
+
+def _options_for(package: Package, requested: Options) -> Options:
+    target, chosen = get_target(package.options.target), requested.chosen()
+    for name, value in chosen.items():
+        compiled = getattr(package.options, name)
+        if name not in target.run_options and value != compiled:
+            had = f"without {name}" if compiled is None else f"with {name}={compiled!r}"
+            raise OptionError(
+                f"the package in {package.folder} was compiled {had}; "
+                f"leave {name} out, or compile it again with {name}={value!r}"
+            )
+    return target.settle(replace(package.options, **chosen), package.info)
+
+
+def _form(continuous_batching: bool, kv_cache: bool) -> GraphForm:
+    if continuous_batching and not kv_cache:
+        raise OptionError("continuous batching needs the KV cache; leave one of the two out")
+    return "slots" if continuous_batching else "plain" if kv_cache else "cacheless"
+
+
+def _folder(out: StrPath | None) -> Path | None:
+    if out is not None and not os.fspath(out):
+        raise OptionError("out is empty; name a folder, or leave it out to use the cache")
+    return None if out is None else Path(out).expanduser().absolute()

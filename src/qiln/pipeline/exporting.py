@@ -1,0 +1,122 @@
+"""The export stage: finds the export of a recipe, or writes it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from qiln.errors import PackageError
+from qiln.info import ModelInfo
+from qiln.pipeline.lookup import find_intact
+from qiln.pipeline.recipe import Recipe
+from qiln.progress import notice
+from qiln.store.artifacts import Export
+from qiln.store.codec import encode
+from qiln.store.manifest import Manifest, as_export, read_manifest, write_manifest
+
+ONNX_NAME = "model.onnx"
+
+
+class Origin(Protocol):
+    """Where a package's export comes from."""
+
+    def key(self) -> str: ...
+
+    def key_without_download(self) -> str | None: ...
+
+    def info(self) -> ModelInfo:
+        """Known before the export is written, so that bad options are refused early."""
+
+    def export(self) -> Export:
+        """The caller holds the lock that the key names."""
+
+
+@dataclass(frozen=True)
+class FinishedExport:
+    finished: Export
+
+    def key(self) -> str:
+        return self.finished.key
+
+    def key_without_download(self) -> str:
+        return self.finished.key
+
+    def info(self) -> ModelInfo:
+        return self.finished.info
+
+    def export(self) -> Export:
+        notice(f"starting from the export of {self.finished.info.name}")
+        return self.finished
+
+
+class Exporter:
+    def __init__(self, recipe: Recipe, out: Path | None = None, onnx_name: str = ONNX_NAME) -> None:
+        self._recipe, self._home = recipe, recipe.home
+        self._out, self._onnx_name = out, onnx_name
+        self._key: str | None = None
+
+    def obtain(self) -> Export:
+        if export := self._find(self.key()):
+            return export
+        from qiln.store.entries import sweep_staging
+
+        sweep_staging(self._home)
+        with self._home.lock(self.key()):
+            return self.export()
+
+    def key(self) -> str:
+        if self._key is None:
+            known = self.key_without_download()
+            self._key = known if known and self._intact(known) else self._recipe.key
+        return self._key
+
+    def key_without_download(self) -> str | None:
+        return self._recipe.key_without_download()
+
+    def info(self) -> ModelInfo:
+        with suppress(PackageError):
+            return as_export(read_manifest(self._folder(self.key()), "export")).info
+        return self._recipe.graph.info
+
+    def export(self) -> Export:
+        from qiln.store.publish import publish_at, publish_in_cache
+
+        key = self.key()
+        if export := self._find(key, report=True):
+            return export
+        if key != self._recipe.key:
+            raise PackageError(
+                f"the export of {self._recipe.name} has just been removed; try again"
+            )
+        notice(f"starting from the checkpoint: exporting {self._recipe.graph.info.name}")
+        if self._out is None:
+            publish_in_cache(self._home, "export", key, self._fill)
+        else:
+            publish_at(self._out, self._home, "export", self._fill)
+        return as_export(read_manifest(self._folder(key), "export"))
+
+    def _folder(self, key: str) -> Path:
+        return self._out or self._home.shelf("export") / key
+
+    def _intact(self, key: str, report: bool = False) -> Manifest | None:
+        manifest = find_intact(self._folder(key), "export", key, self._home, report=report)
+        return manifest if manifest and manifest.content.get("onnx") == self._onnx_name else None
+
+    def _find(self, key: str, report: bool = False) -> Export | None:
+        manifest = self._intact(key, report)
+        if manifest is None:
+            return None
+        notice(f"starting from the cached export of {manifest.model}")
+        return as_export(manifest)
+
+    def _fill(self, folder: Path) -> None:
+        from qiln.graph.writer import write_onnx
+
+        recipe = self._recipe
+        tokenizer = recipe.checkpoint.tokenizer
+        for name, text in (tokenizer.as_files() if tokenizer else {}).items():
+            (folder / name).write_text(text, encoding="utf-8")
+        write_onnx(recipe.graph, folder / self._onnx_name)
+        recipe.refuse_if_changed()
+        fields = {"onnx": self._onnx_name, "info": encode(recipe.graph.info)}
+        write_manifest(folder, "export", recipe.key, recipe.name, fields, self._home)

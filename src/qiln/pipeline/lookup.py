@@ -1,0 +1,24 @@
+"""Looks for finished work, in the cache or in a caller's folder."""
+
+from pathlib import Path
+
+from qiln.errors import PackageError
+from qiln.progress import notice
+from qiln.store.home import Home, Kind
+from qiln.store.manifest import DamagedError, Manifest, read_manifest
+
+
+def find_intact(
+    folder: Path, kind: Kind, key: str, home: Home, *, report: bool = False
+) -> Manifest | None:
+    """Pass `report` when about to rebuild, so that damage is mentioned once."""
+    try:
+        manifest = read_manifest(folder, kind)
+        if manifest.key != key:
+            return None
+        manifest.verify(home)
+    except PackageError as error:
+        if report and isinstance(error, DamagedError):
+            notice(f"the {kind} in {folder} is damaged ({error.fault}); making it again")
+        return None
+    return manifest

@@ -1,0 +1,164 @@
+"""Everything that an export is made from. Its key is cheap; the rest is read only when needed."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from qiln.checkpoint import source
+from qiln.checkpoint.hub import Hub, Repository, known_repository, open_repository
+from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides
+from qiln.checkpoint.source import Checkpoint
+from qiln.errors import AdapterError, CheckpointError, OptionError
+from qiln.info import GraphForm
+from qiln.store.digests import digest_of
+from qiln.store.disk import read_note, write_note
+from qiln.store.home import Home, cache_key
+
+if TYPE_CHECKING:
+    from qiln.checkpoint.tokenizer import Tokenizer
+    from qiln.graph.ops import BlockGraph
+
+
+class Recipe:
+    def __init__(
+        self,
+        model: Any,
+        form: GraphForm,
+        hub: Hub,
+        home: Home,
+        adapters: Mapping[str, Any] | None,
+        config_overrides: Mapping[str, Any] | None,
+        tokenizer: Any,
+    ) -> None:
+        self.form, self.hub, self.home = form, hub, home
+        self._adapters = _checked_adapters(adapters)
+        self._overrides = checked_overrides(config_overrides)
+        self._own_tokenizer: Tokenizer | None = None
+        if tokenizer is not None:
+            from qiln.checkpoint.tokenizer import wrap_tokenizer
+
+            self._own_tokenizer = wrap_tokenizer(tokenizer)
+        self._model = model
+        self._in_memory: Checkpoint | None = None
+        if isinstance(model, str | os.PathLike):
+            path = os.path.expanduser(model)
+            self.name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
+            return
+        if hub.revision is not None:
+            raise OptionError("revision applies to hub ids, but this model is in memory")
+        if not isinstance(model, Checkpoint):
+            from qiln.checkpoint.memory import from_transformers
+
+            model = from_transformers(model)
+        self._in_memory, self.name = model, model.name
+
+    @cached_property
+    def key(self) -> str:
+        """Downloads the checkpoint, if it is not on this machine."""
+        return self._key_for(self._digest)
+
+    def key_without_download(self) -> str | None:
+        """When a hub download has been deleted, the key that it led to is still known."""
+        if self._in_memory or self._at_hand or self._adapters:
+            return self.key
+        digest = read_note(self.home.notes / self._note_name)
+        return self._key_for(digest) if digest and not os.path.isdir(self._model) else None
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        checkpoint = self._in_memory
+        if checkpoint is None:
+            folder, wanted = self._files[0].folder, self._own_tokenizer is None
+            checkpoint = source.read_checkpoint(self.name, folder, with_tokenizer=wanted)
+        stops = {k: v for k, v in self._overrides.items() if k == "eos_token_id"}
+        return replace(
+            checkpoint,
+            tokenizer=self._own_tokenizer or checkpoint.tokenizer,
+            generation_config={**checkpoint.generation_config, **stops},
+        )
+
+    @cached_property
+    def graph(self) -> "BlockGraph":
+        from qiln.graph.assemble import assemble
+        from qiln.pipeline.vetting import report_idle_overrides, vetted_translation
+
+        config = self._config()
+        translation = vetted_translation(self.name, config, self._overrides)
+        report_idle_overrides(self.name, config, self._overrides)
+        shortened = any(name in LAYER_COUNT for name in self._overrides)
+        tensors = self.checkpoint.tensors
+        graph = assemble(
+            translation, tensors, name=self.name, form=self.form, drop_extra_layers=shortened
+        )
+        stop_ids = self.checkpoint.stop_ids(graph.info.vocab_size)
+        graph = replace(graph, info=replace(graph.info, stop_ids=stop_ids))
+        if not self._adapters:
+            return graph
+        from qiln.checkpoint.adapter import read_adapter
+        from qiln.graph.bake import bake_adapters
+
+        hub = replace(self.hub, revision=None)  # the revision is the base model's
+        adapters = {
+            name: read_adapter(origin, graph.info.sites, hub=hub, drop_missing_layers=shortened)
+            for name, origin in self._adapters.items()
+        }
+        return bake_adapters(graph, adapters)
+
+    def refuse_if_changed(self) -> None:
+        """An export must not be filed under the key of weights that were replaced meanwhile."""
+        if not self._in_memory and self._digest != self._hash_files():
+            raise CheckpointError(f"the files of {self.name} changed while it was being exported")
+
+    def _key_for(self, digest: str) -> str:
+        tokenizer = self._own_tokenizer and self._own_tokenizer.as_files()
+        baked = [[a.name, a.digest] for a in self.graph.info.adapters] if self._adapters else []
+        return cache_key([self.name, digest, self.form, self._overrides, tokenizer, baked])
+
+    def _config(self) -> dict[str, Any]:
+        if self._in_memory:
+            return self._in_memory.config
+        return source.read_json(self._files[0].folder / source.CONFIG)
+
+    @cached_property
+    def _digest(self) -> str:
+        if self._in_memory:
+            return self._in_memory.digest()
+        digest, note = self._hash_files(), self.home.notes / self._note_name
+        if self._files[0].hub is not None and read_note(note) != digest:
+            write_note(note, digest)
+        return digest
+
+    def _hash_files(self) -> str:
+        return source.files_digest(*self._files, self.home.notes)
+
+    @property
+    def _note_name(self) -> str:
+        return f"hub-{digest_of([os.fspath(self._model), self.hub.revision or 'main'])}"
+
+    @cached_property
+    def _at_hand(self) -> tuple[Repository, list[str]] | None:
+        repository = known_repository(self._model, self.hub)
+        names = repository and source.files_at_hand(repository)
+        return (repository, names) if repository and names else None
+
+    @cached_property
+    def _files(self) -> tuple[Repository, list[str]]:
+        if self._at_hand:
+            return self._at_hand
+        from qiln.pipeline.vetting import vetted_translation
+
+        repository = open_repository(self._model, self.hub)
+        return repository, source.fetch_checkpoint(
+            repository, lambda config: vetted_translation(self.name, config, self._overrides)
+        )
+
+
+def _checked_adapters(adapters: Mapping[str, Any] | None) -> dict[str, Any]:
+    if adapters and not isinstance(adapters, Mapping):
+        raise OptionError("adapters maps each name to a folder or hub id")
+    for name in adapters or ():
+        if not isinstance(name, str) or not name:
+            raise AdapterError(f"an adapter's name must be text, not {name!r}")
+    return dict(adapters or {})

@@ -1,0 +1,77 @@
+"""Lists and removes what the cache holds."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from qiln.errors import PackageError
+from qiln.store.disk import writing_to
+from qiln.store.home import KEY_DIGITS, KINDS, Home, Kind
+from qiln.store.manifest import Manifest, read_manifest
+from qiln.store.publish import own_files, withdraw
+
+# An export's key, followed for a part or package by a key of its own.
+_KEY = rf"([0-9a-f]{{{KEY_DIGITS}}})(-[0-9a-f]{{{KEY_DIGITS}}})?"
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Kind
+    folder: Path
+    manifest: Manifest | None  # None: damaged, or from a newer release
+    sizes: dict[int, int]  # by inode, because hard links share their bytes
+
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+
+def list_entries(home: Home) -> list[Entry]:
+    found = (
+        _entry(kind, folder)
+        for kind in KINDS
+        for folder in home.shelf(kind).glob("*")
+        if re.fullmatch(_KEY, folder.name)
+    )
+    return sorted((e for e in found if e.sizes), key=lambda entry: entry.key[:KEY_DIGITS])
+
+
+def disk_use(entries: Iterable[Entry]) -> int:
+    return sum({inode: size for entry in entries for inode, size in entry.sizes.items()}.values())
+
+
+def remove_entry(home: Home, entry: Entry) -> None:
+    """Waits for any compile that is reading it. A process that is running it carries on."""
+    with home.lock(entry.key[:KEY_DIGITS]), writing_to(entry.folder):
+        withdraw(entry.folder, entry.kind)
+
+
+def remove_notes(home: Home) -> None:
+    with writing_to(home.notes):
+        for note in home.notes.glob("*"):
+            if re.fullmatch(r"file-[0-9a-f]+-[0-9a-f]+|hub-[0-9a-f]{32}", note.name):
+                note.unlink(missing_ok=True)
+
+
+def sweep_staging(home: Home) -> None:
+    """Deletes what killed processes left half written. The caller holds no lock."""
+    for folder in list(home.staging.glob("*")):
+        if match := re.fullmatch(rf"(?:{'|'.join(KINDS)})-{_KEY}", folder.name):
+            with home.lock(match[1], wait=False) as abandoned:
+                if abandoned:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _entry(kind: Kind, folder: Path) -> Entry:
+    sizes = {}
+    for name in own_files(folder, kind):
+        with suppress(OSError):
+            status = (folder / name).stat()
+            sizes[status.st_ino] = status.st_size
+    try:
+        return Entry(kind, folder, read_manifest(folder, kind), sizes)
+    except PackageError:
+        return Entry(kind, folder, None, sizes)

@@ -1,0 +1,196 @@
+"""The manifest of an export, part or package: what it is, and the size and hash of each file."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from qiln.errors import PackageError
+from qiln.info import ModelInfo
+from qiln.options import Options
+from qiln.store.artifacts import Export, Package
+from qiln.store.codec import decode
+from qiln.store.digests import digest_of, file_digest
+from qiln.store.disk import files_under, is_inner_path
+from qiln.store.home import FORMAT_VERSION, Home, Kind, StrPath
+from qiln.version import VERSION
+from qiln.wording import first_line, size_text
+
+T = TypeVar("T")
+
+LARGEST_MANIFEST = 64 * 10**6
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    name: str
+    size: int
+    xxh128: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    folder: Path
+    kind: Kind
+    key: str
+    model: str
+    files: tuple[FileRecord, ...]
+    content: Mapping[str, Any]  # all of the JSON
+
+    def field(self, name: str, kind: type[T]) -> T:
+        try:
+            return decode(kind, self.content.get(name))
+        except ValueError as error:
+            raise _damaged(self.folder, self.kind, f"in its manifest, {name}: {error}") from error
+
+    def verify(self, home: Home) -> None:
+        for record in self.files:
+            path = self.folder / record.name
+            try:
+                if not path.is_file():
+                    fault = "is missing"
+                elif (size := path.stat().st_size) != record.size:
+                    fault = f"has {size} bytes instead of {record.size}"
+                elif file_digest(path, home.notes) != record.xxh128:
+                    fault = "has been changed"
+                else:
+                    continue
+            except OSError as error:
+                fault = f"cannot be read ({error.strerror})"
+            raise _damaged(self.folder, self.kind, f"{record.name} {fault}")
+
+
+def manifest_name(kind: Kind) -> str:
+    return f"qiln-{kind}.json"
+
+
+def write_manifest(
+    folder: Path, kind: Kind, key: str, model: str, fields: Mapping[str, Any], home: Home
+) -> None:
+    """Records every file that is in the folder now."""
+    files = [
+        {"name": name, "size": path.stat().st_size, "xxh128": file_digest(path, home.notes)}
+        for name, path in ((name, folder / name) for name in files_under(folder))
+    ]
+    head = {"format": f"qiln-{kind}", "version": FORMAT_VERSION, "made_by": VERSION}
+    content = {**head, "key": key, "model": model, "files": files, **fields}
+    (folder / manifest_name(kind)).write_text(sealed(content), encoding="utf-8")
+
+
+def sealed(content: Mapping[str, Any]) -> str:
+    """A manifest's text: one field a line, and last the checksum of all the others."""
+    plain = json.loads(json.dumps(content))  # as a reader will see it
+    plain["checksum"] = digest_of(plain)
+    lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in plain.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def read_manifest(folder: Path, kind: Kind) -> Manifest:
+    """Checks the manifest itself, but not yet the files that it lists."""
+    content = _read_json(folder, kind)
+    version = content.get("version")
+    if content.get("format") != f"qiln-{kind}" or type(version) is not int or version < 1:
+        raise _damaged(folder, kind, "its manifest names no known format")
+    if version > FORMAT_VERSION:
+        raise PackageError(
+            f"the {kind} in {folder} has format version {version}, which is newer than the "
+            f"version {FORMAT_VERSION} that Qiln {VERSION} reads; upgrade Qiln, or make it again"
+        )
+    if content.pop("checksum", None) != digest_of(content):
+        raise _damaged(folder, kind, "its manifest does not match its checksum")
+    try:
+        files = decode(tuple[FileRecord, ...], content.get("files"))
+        key, model = decode(str, content.get("key")), decode(str, content.get("model"))
+    except ValueError as error:
+        raise _damaged(folder, kind, f"in its manifest, {error}") from error
+    if not (key.isascii() and key.replace("-", "").isalnum() and len(key) <= 64):
+        raise _damaged(folder, kind, "its manifest has no valid key")
+    if not all(is_inner_path(record.name) for record in files):
+        raise _damaged(folder, kind, "its manifest lists a file outside its folder")
+    return Manifest(folder, kind, key, model, files, content)
+
+
+def read_export(path: StrPath) -> Export:
+    """Takes the .onnx file or its folder, and checks every file."""
+    path = Path(path).expanduser().absolute()
+    is_file = path.is_file() or (path.suffix == ".onnx" and not path.is_dir())
+    folder = path.parent if is_file else path
+    described = (folder / manifest_name("export")).exists()
+    if is_file and not described and not path.exists():
+        raise PackageError(f"there is no file {path}")
+    if is_file and not described:
+        raise _foreign(path)
+    manifest = read_manifest(folder, "export")
+    export = as_export(manifest)
+    if is_file and path != export.onnx:
+        raise _foreign(path) if path.exists() else PackageError(f"there is no file {path}")
+    manifest.verify(Home())
+    return export
+
+
+def read_package(path: StrPath) -> Package:
+    """Takes the package's folder, and checks every file."""
+    manifest = read_manifest(Path(path).expanduser().absolute(), "package")
+    manifest.verify(Home())
+    return as_package(manifest)
+
+
+def as_export(manifest: Manifest) -> Export:
+    onnx = manifest.field("onnx", str)
+    if onnx not in (record.name for record in manifest.files):
+        raise _damaged(manifest.folder, "export", "its manifest lists no ONNX file")
+    return Export(manifest.folder, manifest.folder / onnx, manifest.key, _info(manifest))
+
+
+def as_package(manifest: Manifest) -> Package:
+    details = manifest.content.get("details")
+    if not isinstance(details, dict):
+        raise _damaged(manifest.folder, "package", "its manifest has no details")
+    options = manifest.field("options", Options)
+    return Package(manifest.folder, manifest.key, _info(manifest), options, details)
+
+
+def _info(manifest: Manifest) -> ModelInfo:
+    info = manifest.field("info", ModelInfo)
+    sizes = [info.vocab_size, info.trained_context, len(info.kv)]
+    sizes += [size for shape in info.kv for size in (shape.heads, shape.head_dim)]
+    sizes += [] if info.max_context is None else [info.max_context]
+    if not all(0 < size < 2**31 for size in sizes):
+        raise _damaged(manifest.folder, manifest.kind, "its manifest holds an impossible size")
+    return info
+
+
+def _read_json(folder: Path, kind: Kind) -> dict[str, Any]:
+    path = folder / manifest_name(kind)
+    try:
+        if not path.is_file():
+            raise PackageError(f"{folder} is not a Qiln {kind}: it has no {path.name}")
+        if path.stat().st_size > LARGEST_MANIFEST:
+            raise ValueError(f"over {size_text(LARGEST_MANIFEST)}")
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise _damaged(folder, kind, f"{path.name} cannot be read ({first_line(error)})") from error
+    if not isinstance(content, dict):
+        raise _damaged(folder, kind, f"{path.name} holds no object")
+    return content
+
+
+class DamagedError(PackageError):
+    """Keeps the fault apart from the advice, because the cache mends its own entries."""
+
+    fault = ""
+
+
+def _damaged(folder: Path, kind: Kind, fault: str) -> DamagedError:
+    remedy = "export" if kind == "export" else "compile"
+    error = DamagedError(f"the {kind} in {folder} is damaged: {fault}; copy or {remedy} it again")
+    error.fault = fault
+    return error
+
+
+def _foreign(path: Path) -> PackageError:
+    return PackageError(
+        f"{path} is not a Qiln export: no {manifest_name('export')} beside it lists it. "
+        "Export the model again with `qiln export MODEL --out FOLDER`"
+    )
