@@ -22,3 +22,7 @@ class Tensor:
 
     def as_float32(self) -> NDArray[np.float32]:
         return np.ascontiguousarray(self.read(), dtype=np.float32)
+
+
+def raw_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

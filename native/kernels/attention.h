@@ -1,0 +1,203 @@
+// Attention over paged KV, one fixed range of absolute positions at a time.
+//
+// Keys and values always come from the cache, and a key that a query cannot see has weight zero.
+// So a query's result does not depend on which other queries are computed beside it.
+#pragma once
+
+#include "kernels/quantized_product.h"
+
+namespace qiln {
+namespace {
+
+template <class Element>
+constexpr bool kIsMx = sizeof(Element) == 1;
+
+template <class Element>
+constexpr size_t kKvTileBytes = kIsMx<Element> ? sizeof(Mxint8Tile) : sizeof(Element) * kBlock * kGroup;
+
+template <class Body>
+QILN_INLINE void with_element(KvFormat format, Body body) {
+  if (format == KvFormat::float32) body(float{});
+  else if (format == KvFormat::float16) body(Half{});
+  else body(int8_t{});
+}
+
+QILN_INLINE uint8_t* page_at(const KvHead& head, int position) {
+  return head.memory + head.pages[position / kPage] * head.page_bytes;
+}
+
+// Encodes up to kBlock dimensions of one position, and returns their exponent if they have one.
+template <class Element>
+QILN_INLINE uint8_t encode_block(const float* from, int count, Element* to) {
+  Floats values[kBlockVectors];
+  for (int v = 0; v < kBlockVectors; ++v) values[v] = load_first(from + v * kLanes, count - v * kLanes);
+  if constexpr (kIsMx<Element>) {
+    const uint32_t exponent = max(reinterpret<uint32_t>(block_peak(values)) >> 23, 32u);
+    const float inverse = 1 / mx_step(exponent, kMxint8FractionBits);
+    for (int v = 0; v < kBlockVectors; ++v)
+      store_bytes(to + v * kLanes, round_to_ints(min(max(values[v] * inverse, splat(-127)), splat(127))));
+    return exponent;
+  } else {
+    for (int v = 0; v < kBlockVectors; ++v) {
+      if constexpr (sizeof(Element) == 2) store_halves(to + v * kLanes, values[v]);
+      else store(to + v * kLanes, values[v]);
+    }
+    return 0;
+  }
+}
+
+void store_kv(KvFormat format, const KvHead& head, int position, const float* key, const float* value) {
+  with_element(format, [&](auto element) {
+    using Element = decltype(element);
+    const int slot = position % kPage, dim = head.head_dim;
+    uint8_t* keys = page_at(head, position);
+    uint8_t* values = keys + steps_in(dim, kBlock) * kKvTileBytes<Element>;
+    for (int first = 0; first < dim; first += kBlock) {
+      Element column[kBlock];
+      const uint8_t key_exponent = encode_block(key + first, dim - first, column);
+      for (int i = 0; i < min(kBlock, dim - first); ++i)
+        reinterpret_cast<Element*>(keys)[i * kPage + slot] = column[i];
+      const uint8_t value_exponent =
+          encode_block(value + first, dim - first, reinterpret_cast<Element*>(values) + slot * kGroup);
+      if constexpr (kIsMx<Element>) {
+        reinterpret_cast<Mxint8Tile*>(keys)->exponents[slot] = key_exponent;
+        reinterpret_cast<Mxint8Tile*>(values)->exponents[slot] = value_exponent;
+      }
+      keys += kKvTileBytes<Element>, values += kKvTileBytes<Element>;
+    }
+  });
+}
+
+QILN_INLINE Floats round_to_bfloat(Floats values) {
+  const Words bits = (Words)values;
+  return (Floats)((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u);
+}
+
+// Turns one row's scores for positions [start, start + count) into softmax weights, and writes the
+// peak and the sum to `tail`.
+QILN_INLINE void weigh_scores(const ScoreRules& rules, const float* slope, int query, int start,
+                              int count, float* scores, float* tail) {
+  const int oldest = query - min(rules.window - 1, query);
+  const bool all_visible = oldest <= start && start + count - 1 <= query;
+  Floats peaks = splat(-kInfinity);
+  if (all_visible && !slope && rules.soft_cap == 0) {
+    for (int i = 0; i < count; i += kLanes) peaks = max(load(scores + i), peaks);
+  } else {
+    for (int i = 0; i < count; i += kLanes) {
+      const Ints keys = lane_numbers() + (start + i);
+      Floats score = load(scores + i);
+      if (rules.soft_cap > 0) score = soft_cap(score, rules.soft_cap);
+      if (slope && rules.alibi_bfloat16)
+        score += rules.alibi_gain *
+                 round_to_bfloat(round_to_bfloat(splat(*slope)) * round_to_bfloat(to_floats(keys)));
+      else if (slope)
+        score += rules.alibi_gain * *slope * to_floats(keys - query);
+      score = (Words)(keys - oldest) <= uint32_t(query - oldest) ? score : splat(-kInfinity);
+      store(scores + i, score);
+      peaks = max(score, peaks);
+    }
+  }
+  const float peak = max(largest<float>(peaks), -3e38f);
+  tail[0] = peak;
+  tail[1] = sum_over(count, [&](int i) {
+    const Floats weights = softmax_weight(load(scores + i) - peak);
+    store(scores + i, weights);
+    return weights;
+  });
+}
+
+template <class Element>
+void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries, int range,
+            float* partials) {
+  constexpr size_t kTileBytes = kKvTileBytes<Element>;
+  const int dim = head.head_dim, tiles = steps_in(dim, kBlock), rows = queries.tokens * queries.heads;
+  const size_t stride = partial_floats(dim), values_offset = tiles * kTileBytes;
+  const int seen_end = queries.first_position + queries.tokens;
+  const int begin = max(range * kRange, queries.first_position - rules.window + 1);
+  const int end = min(range * kRange + kRange, seen_end);
+  const int start = begin / kPage * kPage, count = round_up(end, kPage) - start;
+  const auto address = [&](int position) { return reinterpret_cast<uintptr_t>(page_at(head, position)); };
+  alignas(64) float scores[kMaxQueryRows][kRange];
+
+  // Pages lie far apart, so each pass prefetches what the next one reads.
+  for (int page = start; page < end; page += kPage) {
+    const uint8_t* keys = page_at(head, page);
+    const uintptr_t ahead = page + kPage < end ? address(page + kPage) : address(start) + values_offset;
+    FloatProduct p{keys, dim, queries.values, size_t(dim), rows, scores[0] + page - start, kRange, false};
+    if constexpr (kIsMx<Element>) {
+      for (int t = 0; t < tiles; ++t, p.x += kBlock, p.accumulate = true) {
+        const Mxint8Tile& tile = reinterpret_cast<const Mxint8Tile*>(keys)[t];
+        p.weights = tile.values, p.inputs = min(kBlock, dim - t * kBlock);
+        prefetch(ahead + t * kTileBytes + sizeof tile.values, 1);
+        float_rows<Element>(p, ahead + t * kTileBytes, tile.exponents);
+      }
+    } else {
+      float_rows<Element>(p, ahead);
+    }
+  }
+
+  for (int token = 0, row = 0; token < queries.tokens; ++token)
+    for (int h = 0; h < queries.heads; ++h, ++row)
+      weigh_scores(rules, queries.slopes ? queries.slopes + h : nullptr, queries.first_position + token,
+                   start, count, scores[row], partials + row * stride + tiles * kGroup);
+
+  // Positions outside [begin, end) are left out: their memory may hold anything, even NaN.
+  for (int page = start; page < end; page += kPage) {
+    const int first = max(begin - page, 0), inputs = min(end - page, kPage) - first;
+    const uint8_t* values = page_at(head, page) + values_offset;
+    const uintptr_t ahead = page + kPage < end        ? address(page + kPage) + values_offset
+                            : page + kPage < seen_end ? address(page + kPage)
+                                                      : address(page);
+    for (int t = 0; t < tiles; ++t, values += kTileBytes) {
+      FloatProduct p{reinterpret_cast<const Element*>(values) + first * kGroup, inputs,
+                     scores[0] + page - start + first, kRange, rows, partials + t * kGroup, stride,
+                     page > start};
+      alignas(64) float scaled[kIsMx<Element> ? kMaxQueryRows : 1][kPage];
+      if constexpr (kIsMx<Element>) {
+        // A position's exponent is cheaper to apply to its one weight than to its 32 values.
+        const uint8_t* exponents = reinterpret_cast<const Mxint8Tile*>(values)->exponents;
+        for (int i = 0; i < kPage; i += kLanes) {
+          const Floats steps = mx_steps(exponents + i, kMxint8FractionBits);
+          for (int row = 0; row < rows; ++row)
+            store(scaled[row] + i, load(scores[row] + page - start + i) * steps);
+        }
+        p.x = scaled[0] + first, p.x_stride = kPage;
+        prefetch(ahead + t * kTileBytes + kBlock * kGroup, 1);
+      }
+      float_rows<Element>(p, ahead + t * kTileBytes);
+    }
+  }
+}
+
+void attend_range(KvFormat format, const KvHead& head, const ScoreRules& rules, const Queries& queries,
+                  int range, float* partials) {
+  with_element(format, [&](auto element) { attend<decltype(element)>(head, rules, queries, range, partials); });
+}
+
+void merge_partials(const float* next, int rows, int head_dim, float* partials) {
+  const size_t width = round_up(head_dim, kGroup), stride = partial_floats(head_dim);
+  for (int row = 0; row < rows; ++row, next += stride, partials += stride) {
+    float* tail = partials + width;
+    const float* next_tail = next + width;
+    if (next_tail[1] == 0) continue;
+    if (tail[1] == 0) {
+      std::memcpy(partials, next, sizeof(float) * (width + 2));
+      continue;
+    }
+    const bool rises = next_tail[0] > tail[0];
+    const float lesser = softmax_weight(-abs(splat(next_tail[0] - tail[0])))[0];
+    const float keep = rises ? lesser : 1, add = rises ? 1 : lesser;
+    for (size_t i = 0; i < width; i += kLanes)
+      store(partials + i, load(partials + i) * keep + load(next + i) * add);
+    tail[1] = tail[1] * keep + next_tail[1] * add;
+    if (rises) tail[0] = next_tail[0];
+  }
+}
+
+void finish_partial(const float* partial, int head_dim, float* out) {
+  const float inverse = 1 / partial[round_up(head_dim, kGroup) + 1];
+  for (int i = 0; i < head_dim; i += kLanes) store_first(out + i, load(partial + i) * inverse, head_dim - i);
+}
+
+}  // namespace
+}  // namespace qiln

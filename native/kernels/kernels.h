@@ -1,0 +1,101 @@
+// What the runtime calls. One table exists per instruction set, and all give the same bits.
+#pragma once
+
+#include "formats.h"
+
+namespace qiln {
+
+// totals[row][column] = sum over i of x[row][i] * weights[i][column], for one group, i ascending.
+struct FloatProduct {
+  const void* weights;
+  int inputs;
+  const float* x;
+  size_t x_stride;
+  int rows;
+  float* totals;
+  size_t totals_stride;
+  bool accumulate;  // go on from what `totals` holds
+};
+
+struct NormWeights {
+  const float* gain;
+  const float* bias;  // may be null
+  int size;
+  float eps;
+  bool centered;
+};
+
+// One KV head of one layer of one sequence.
+struct KvHead {
+  uint8_t* memory;  // this head in page 0: its key tiles, then its value tiles
+  size_t page_bytes;
+  const int32_t* pages;
+  int head_dim;
+};
+
+struct ScoreRules {
+  int window;      // the keys that a query sees, its own included
+  float soft_cap;  // 0: none
+  float alibi_gain;
+  bool alibi_bfloat16;
+};
+
+// The queries that share one KV head, for neighbouring tokens: row = token * heads + head.
+struct Queries {
+  const float* values;  // [rows][head_dim], already scaled
+  int first_position;
+  int tokens;
+  int heads;
+  const float* slopes;  // [heads], or null
+};
+
+// A row's attention so far: the weighted values, padded to whole groups, then the peak score and
+// the sum of weights. That sum is 0 while the row has seen no key.
+constexpr int kPartialTail = kSumLanes;
+static constexpr size_t partial_floats(int head_dim) { return round_up(head_dim, kGroup) + kPartialTail; }
+constexpr int kMaxQueryRows = 64;
+
+constexpr int kSampleBlock = 128;  // logits whose maximum, or whose sum of weights, is kept
+
+struct Kernels {
+  const char* name;
+
+  // Matrix products. `x` of a quantised one is [blocks][rows], and `totals` is [rows][kGroup].
+  void (*float_product)(Format, const FloatProduct&);
+  void (*quantized_product)(Format, const void* tiles, int blocks, const ActivationBlock* x,
+                            int rows, float* totals);
+  // With `terms` 2, the next row gets what the first one lost: together, about 15 bits.
+  void (*quantize_row)(Format, const float* x, const float* column_scales, int width, int terms,
+                       ActivationBlock* out, size_t block_stride);
+  // `a` is [rank / kRankStep][inputs / kSumLanes][kRankStep][kSumLanes], zero-padded.
+  void (*lora_shrink)(Format, const void* a, int rank, int inputs, float scale, const float* x,
+                      float* out);
+
+  // Row by row; `out` may be an input.
+  void (*normalize)(const NormWeights&, const float* x, float* out);
+  void (*rotate)(const float* x, const float* cos, const float* sin, int pairs, bool interleaved,
+                 int heads, int head_dim, float* out);
+  void (*activate)(Activation, const float* x, const float* factor, int count, float* out);
+  void (*add_scaled)(const float* x, const float* branch, float scale, int count, float* out);
+  void (*adjust)(const float* x, float scale, float low, float high, float cap, int count, float* out);
+
+  // Attention.
+  void (*store_kv)(KvFormat, const KvHead&, int position, const float* key, const float* value);
+  void (*attend_range)(KvFormat, const KvHead&, const ScoreRules&, const Queries&, int range,
+                       float* partials);
+  void (*merge_partials)(const float* next, int rows, int head_dim, float* partials);
+  void (*finish_partial)(const float* partial, int head_dim, float* out);
+
+  // Packing: the integer levels and scales that serve a tile best. Both arrays are input-major.
+  void (*fit_tile)(Format, const float (*weights)[kGroup], int8_t (*levels)[kGroup], float* scales);
+
+  // Sampling. The first returns false if a logit is NaN or +inf.
+  bool (*block_peaks)(const float* logits, int count, float* peaks);
+  void (*softmax_weights)(const float* logits, int count, float peak, float gain, float* weights);
+  void (*block_sums_above)(const float* weights, int count, float floor, float* sums);
+
+  // Reads memory and does nothing else, to measure what decoding is up against.
+  uint32_t (*read_memory)(const void* from, size_t bytes);
+};
+
+}  // namespace qiln

@@ -1,0 +1,44 @@
+// A LoRA adapter, laid out for the kernels. It never changes, so a step needs no lock to read it.
+#pragma once
+
+#include "runtime/memory.h"
+#include "runtime/program.h"
+
+namespace qiln {
+
+// Both are row-major and in `format`: a is [rank][inputs], b is [outputs][rank].
+struct PlainLora {
+  int site, rank;
+  float scale;
+  Format format;
+  const void *a, *b;
+  size_t a_bytes, b_bytes;
+};
+
+struct Lora {
+  int rank = 0;  // 0: the adapter leaves this site alone
+  float scale;
+  Format format;
+  const uint8_t* a;  // for lora_shrink; for an embedding, a packed matrix with a row per token
+  const uint8_t* b;  // a packed matrix
+
+  const uint8_t* b_group(size_t group) const { return b + group * group_bytes(format, rank); }
+};
+
+class Adapter {
+ public:
+  Adapter(const Kernels& kernels, std::shared_ptr<const Program> program, const std::vector<PlainLora>& plain);
+
+  const Program* program() const { return program_.get(); }
+  const Lora& at(int site) const { return loras_[site]; }
+
+  // Adds the adapter's part of a token's embedding. `out` is padded to whole groups.
+  void add_to_embedding(const Kernels& kernels, int site, int token, float* out) const;
+
+ private:
+  std::shared_ptr<const Program> program_;
+  std::vector<Lora> loras_;
+  Memory memory_;
+};
+
+}  // namespace qiln

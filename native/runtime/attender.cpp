@@ -1,0 +1,122 @@
+#include "runtime/attender.h"
+
+#include <algorithm>
+#include <new>
+
+namespace qiln {
+
+constexpr int kTileRows = 48;  // whole register tiles on every instruction set that matters
+static_assert(kTileRows <= kMaxQueryRows);
+
+void Attender::plan(const std::vector<Chunk>& chunks) {
+  const int shared = op_->heads / op_->kv_heads, heads = std::min(shared, kTileRows), tokens = kTileRows / heads;
+  tiles_.clear(), spans_.clear();
+  int most_rows = 0;
+  for (const Chunk& chunk : chunks) {
+    const int count = chunk.tokens.size(), end = chunk.start + count;
+    const bool stores = count <= tokens && heads == shared;
+    for (int kv_head = 0; kv_head < op_->kv_heads; ++kv_head) {
+      for (int begin = chunk.start; !stores && begin < end; begin = spans_.back().end)
+        spans_.push_back({&chunk, kv_head, begin, std::min(end, (begin / kPage + 1) * kPage)});
+      for (int head = 0; head < shared; head += heads)
+        for (int token = 0; token < count; token += tokens) {
+          const int position = chunk.start + token, size = std::min(tokens, count - token);
+          tiles_.push_back({&chunk, kv_head, kv_head * shared + head, std::min(heads, shared - head), token, size,
+                            std::max(0, position - op_->rules.window + 1) / kRange,
+                            int(steps_in(position + size, kRange)), stores});
+          most_rows = std::max(most_rows, size * heads);
+        }
+    }
+  }
+  tile_floats_ = most_rows * partial_floats(op_->head_dim);
+}
+
+void Attender::store(const Span& span) const {
+  const KvHead head = cache_.head(op_->layer, span.kv_head, span.chunk->pages.data());
+  const size_t column = size_t(span.kv_head) * op_->head_dim;
+  for (int position = span.begin; position < span.end; ++position) {
+    const int row = span.chunk->first_row + position - span.chunk->start;
+    kernels_.store_kv(cache_.format(), head, position, buffers_[op_->k].row(row) + column,
+                      buffers_[op_->v].row(row) + column);
+  }
+}
+
+Queries Attender::gather(const Tile& tile, float* values) const {
+  const int width = tile.heads * op_->head_dim;
+  const float scale = op_->scale;
+  for (int token = 0; token < tile.tokens; ++token) {
+    const float* q = buffers_[op_->q].row(tile.chunk->first_row + tile.first_token + token) + tile.first_head * op_->head_dim;
+    std::transform(q, q + width, values + size_t(token) * width, [scale](float value) { return value * scale; });
+  }
+  return {values, tile.chunk->start + tile.first_token, tile.tokens, tile.heads,
+          op_->slopes.empty() ? nullptr : &op_->slopes[tile.first_head]};
+}
+
+void Attender::attend(const Tile& tile, const Queries& queries, int range, float* partials) const {
+  if (tile.stores)
+    store({tile.chunk, tile.kv_head, std::max(queries.first_position, range * kRange),
+           std::min(queries.first_position + tile.tokens, (range + 1) * kRange)});
+  kernels_.attend_range(cache_.format(), cache_.head(op_->layer, tile.kv_head, tile.chunk->pages.data()), op_->rules,
+                        queries, range, partials);
+}
+
+void Attender::scatter(const Tile& tile, const float* partials) const {
+  const int dim = op_->head_dim;
+  for (int token = 0; token < tile.tokens; ++token)
+    for (int head = 0; head < tile.heads; ++head, partials += partial_floats(dim))
+      kernels_.finish_partial(partials, dim,
+                              buffers_[op_->out].row(tile.chunk->first_row + tile.first_token + token) +
+                                  (tile.first_head + head) * dim);
+}
+
+void Attender::run_whole_tiles() {
+  float* scratch = scratch_.reserve<float>(pool_.threads() * 3 * tile_floats_);
+  pool_.run(tiles_.size(), [&](size_t index, int thread) {
+    const Tile& tile = tiles_[index];
+    float *merged = scratch + thread * 3 * tile_floats_, *next = merged + tile_floats_;
+    const Queries queries = gather(tile, next + tile_floats_);
+    attend(tile, queries, tile.first_range, merged);
+    for (int range = tile.first_range + 1; range < tile.end_range; ++range) {
+      attend(tile, queries, range, next);
+      kernels_.merge_partials(next, tile.tokens * tile.heads, op_->head_dim, merged);
+    }
+    scatter(tile, merged);
+  });
+}
+
+// Each range is a task, and whoever finishes a tile's last one merges them, in the same order.
+void Attender::run_split_tiles() {
+  struct alignas(64) Countdown {
+    std::atomic<int> left;
+  };
+  Countdown* countdowns = unfinished_.reserve<Countdown>(tiles_.size());
+  pieces_.clear();
+  for (size_t index = 0; index < tiles_.size(); ++index) {
+    const Tile& tile = tiles_[index];
+    const size_t first_piece = pieces_.size();
+    for (int range = tile.first_range; range < tile.end_range; ++range) pieces_.push_back({index, first_piece, range});
+    new (countdowns + index) Countdown{{tile.end_range - tile.first_range}};
+  }
+  float* scratch = scratch_.reserve<float>((pieces_.size() + pool_.threads()) * tile_floats_);
+  pool_.run(pieces_.size(), [&](size_t index, int thread) {
+    const Piece& piece = pieces_[index];
+    const Tile& tile = tiles_[piece.tile];
+    attend(tile, gather(tile, scratch + (pieces_.size() + thread) * tile_floats_), piece.range,
+           scratch + index * tile_floats_);
+    if (countdowns[piece.tile].left.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
+    float* merged = scratch + piece.first_piece * tile_floats_;
+    for (int i = 1; i < tile.end_range - tile.first_range; ++i)
+      kernels_.merge_partials(merged + i * tile_floats_, tile.tokens * tile.heads, op_->head_dim, merged);
+    scatter(tile, merged);
+  });
+}
+
+void Attender::run(const Attention& op, const std::vector<Chunk>& chunks, const std::vector<Buffer>& buffers) {
+  op_ = &op, buffers_ = buffers.data();
+  plan(chunks);
+  if (!spans_.empty()) pool_.run(spans_.size(), [&](size_t index, int) { store(spans_[index]); });
+  if (pool_.threads() > 1 && tiles_.size() < size_t{8} * pool_.threads()) run_split_tiles();
+  else run_whole_tiles();
+}
+
+}  // namespace qiln

@@ -1,0 +1,129 @@
+#include "runtime/projector.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace qiln {
+namespace {
+
+constexpr int kBand = 64;         // rows of one task: their totals stay in the first-level cache
+constexpr int kShrinkRows = 16;   // rows of one LoRA task
+
+// A band is [block][row][term], so that the kernel reads it from front to back.
+ActivationBlock* band_of(const ProjectionInput& input, int first_row) {
+  return input.blocks + ProjectionInput::blocks_needed(*input.like, first_row);
+}
+
+}  // namespace
+
+size_t ProjectionInput::blocks_needed(const Matrix& like, size_t rows) {
+  return is_quantized(like.format) ? rows * like.terms * steps_in(like.inputs, kBlock) : 0;
+}
+
+void ProjectionInput::quantize(const Kernels& kernels, int row) const {
+  if (!is_quantized(like->format)) return;
+  const int first_row = row / kBand * kBand, terms = like->terms;
+  kernels.quantize_row(like->format, x.row(row), like->column_scales.empty() ? nullptr : like->column_scales.data(),
+                       like->inputs, terms, band_of(*this, first_row) + (row - first_row) * terms,
+                       std::min(kBand, count - first_row) * terms);
+}
+
+Projector::Projector(const Kernels& kernels, const Program& program, Pool& pool)
+    : kernels_(kernels), program_(program), pool_(pool), task_counts_(pool.devices()) {}
+
+Projector::Product Projector::plan(const ProjectionInput& input, const Projection* projection) {
+  const size_t first_run = runs_.size();
+  for (int row = 0, end; projection && row < input.count; row = end) {
+    const Adapter* adapter = input.rows[row].adapter;
+    // A run ends with its band, at the latest.
+    const int limit = std::min(input.count, (row / kShrinkRows + 1) * kShrinkRows);
+    for (end = row + 1; end < limit && input.rows[end].adapter == adapter;) ++end;
+    if (!adapter || adapter->at(projection->site).rank == 0) continue;
+    const Lora& lora = adapter->at(projection->site);
+    runs_.push_back({&lora, input.x, row, end - row, input.like->inputs, hidden_size_});
+    hidden_size_ += round_up((end - row) * round_up(lora.rank, kRankStep), 16);
+  }
+  return {projection, first_run, runs_.size()};
+}
+
+void Projector::queue(const ProjectionInput& input, const Branch& branch, Buffer out) {
+  jobs_.push_back({input, plan(input, &branch.first), plan(input, branch.second ? &*branch.second : nullptr), branch.kind, out});
+}
+
+void Projector::shrink() {
+  float* hidden = hidden_.reserve<float>(hidden_size_);
+  pool_.run(runs_.size(), [&](size_t index, int) {
+    const LoraRun& run = runs_[index];
+    const Lora& lora = *run.lora;
+    for (int row = 0; row < run.rows; ++row)
+      kernels_.lora_shrink(lora.format, lora.a, lora.rank, run.inputs, lora.scale, run.x.row(run.first_row + row),
+                           hidden + run.hidden + row * round_up(lora.rank, kRankStep));
+  });
+}
+
+void Projector::multiply(const Job& job, const Product& product, size_t group, int first_row, int rows,
+                         float* totals) const {
+  const Matrix& matrix = program_.matrices[product.projection->matrix];
+  const auto each_run = [&](auto visit) {
+    for (size_t i = product.first_run; i < product.end_run; ++i)
+      if (runs_[i].first_row >= first_row && runs_[i].first_row < first_row + rows) visit(runs_[i], *runs_[i].lora);
+  };
+  // The adapters' weights arrive while the base product is computed.
+  each_run([&](const LoraRun&, const Lora& lora) {
+    for (const uint8_t* line = lora.b_group(group); line < lora.b_group(group + 1); line += 64)
+      __builtin_prefetch(line, 0, 2);
+  });
+  if (is_quantized(matrix.format)) {
+    kernels_.quantized_product(matrix.format, matrix.group(group), steps_in(matrix.inputs, kBlock),
+                               band_of(job.input, first_row), rows * matrix.terms, totals);
+    for (int row = 0; matrix.terms == 2 && row < rows; ++row)
+      kernels_.add_scaled(totals + 2 * row * kGroup, totals + (2 * row + 1) * kGroup, 1, kGroup, totals + row * kGroup);
+  } else {
+    kernels_.float_product(matrix.format, {matrix.group(group), matrix.inputs, job.input.x.row(first_row),
+                                           job.input.x.stride, rows, totals, kGroup, false});
+  }
+  const std::vector<float>& bias = product.projection->bias;
+  for (int row = 0; !bias.empty() && row < rows; ++row)
+    kernels_.add_scaled(totals + row * kGroup, &bias[group * kGroup], 1, kGroup, totals + row * kGroup);
+  each_run([&](const LoraRun& run, const Lora& lora) {
+    kernels_.float_product(lora.format,
+                           {lora.b_group(group), lora.rank, hidden_.as<float>() + run.hidden, round_up(lora.rank, kRankStep),
+                            run.rows, totals + (run.first_row - first_row) * kGroup, kGroup, true});
+  });
+}
+
+void Projector::compute(const Job& job, size_t group, int first_row) const {
+  alignas(64) float first[2 * kBand * kGroup], second[2 * kBand * kGroup];
+  const int rows = std::min(kBand, job.input.count - first_row);
+  multiply(job, job.first, group, first_row, rows, first);
+  if (job.second.projection) multiply(job, job.second, group, first_row, rows, second);
+  if (job.kind) kernels_.activate(*job.kind, first, job.second.projection ? second : nullptr, rows * kGroup, first);
+  for (int row = 0; row < rows; ++row)
+    std::memcpy(job.out.row(first_row + row) + group * kGroup, first + row * kGroup, sizeof(float) * kGroup);
+}
+
+void Projector::run() {
+  if (!runs_.empty()) shrink();
+  const auto slice_of = [&](const Job& job, int device) -> const Matrix::Slice& {
+    return program_.matrices[job.first.projection->matrix].slices[device];
+  };
+  task_ends_.clear();
+  for (int device = 0; device < pool_.devices(); ++device) {
+    uint32_t tasks = 0;
+    for (const Job& job : jobs_) {
+      const Matrix::Slice& slice = slice_of(job, device);
+      task_ends_.push_back(tasks += (slice.end_group - slice.first_group) * steps_in(job.input.count, kBand));
+    }
+    task_counts_[device] = tasks;
+  }
+  pool_.run_on_devices(task_counts_, [&](int device, uint32_t task, int) {
+    const uint32_t* ends = &task_ends_[device * jobs_.size()];
+    const size_t index = std::upper_bound(ends, ends + jobs_.size(), task) - ends;
+    const Job& job = jobs_[index];
+    const uint32_t bands = steps_in(job.input.count, kBand), local = task - (index ? ends[index - 1] : 0);
+    compute(job, slice_of(job, device).first_group + local / bands, local % bands * kBand);
+  });
+  discard();
+}
+
+}  // namespace qiln

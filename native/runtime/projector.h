@@ -1,0 +1,65 @@
+// Runs matrix products, with their biases, adapters and activations, across the pool.
+#pragma once
+
+#include "runtime/pool.h"
+#include "runtime/rows.h"
+
+namespace qiln {
+
+// Rows that one or more branches read, as floats and (for quantised weights) as int8 blocks.
+struct ProjectionInput {
+  Buffer x;
+  const Row* rows;
+  int count;
+  const Matrix* like;  // any of the matrices that will read it
+  ActivationBlock* blocks;
+
+  static size_t blocks_needed(const Matrix& like, size_t rows);
+  void quantize(const Kernels& kernels, int row) const;
+};
+
+class Projector {
+ public:
+  Projector(const Kernels& kernels, const Program& program, Pool& pool);
+
+  // The input must be quantised, and the arguments must last, until `run` has returned.
+  void queue(const ProjectionInput& input, const Branch& branch, Buffer out);
+  void run();
+  // Forgets what is queued, as a step that ran out of memory may have left it.
+  void discard() { jobs_.clear(), runs_.clear(), hidden_size_ = 0; }
+
+ private:
+  // Neighbouring rows that use one adapter, at one site.
+  struct LoraRun {
+    const Lora* lora;
+    Buffer x;
+    int first_row, rows, inputs;
+    size_t hidden;  // where in hidden_ its [rows][rank] begin
+  };
+  struct Product {
+    const Projection* projection;
+    size_t first_run, end_run;
+  };
+  struct Job {
+    ProjectionInput input;
+    Product first, second;
+    std::optional<Activation> kind;
+    Buffer out;
+  };
+
+  Product plan(const ProjectionInput& input, const Projection* projection);
+  void shrink();
+  void compute(const Job& job, size_t group, int first_row) const;
+  void multiply(const Job& job, const Product& product, size_t group, int first_row, int rows, float* totals) const;
+
+  const Kernels& kernels_;
+  const Program& program_;
+  Pool& pool_;
+  std::vector<Job> jobs_;
+  std::vector<LoraRun> runs_;
+  size_t hidden_size_ = 0;
+  Memory hidden_;
+  std::vector<uint32_t> task_counts_, task_ends_;  // by device; by device, then job
+};
+
+}  // namespace qiln

@@ -1,0 +1,42 @@
+// The tokens of a step, and the activations that belong to them.
+#pragma once
+
+#include <vector>
+
+#include "runtime/adapter.h"
+
+namespace qiln {
+
+struct Chunk {
+  std::vector<int32_t> tokens;
+  int start;
+  std::vector<int32_t> pages;
+  const Adapter* adapter;  // may be null
+  int logits;
+  int first_row = 0;
+};
+
+struct Row {
+  int token, position;
+  const Adapter* adapter;
+};
+
+struct Buffer {
+  float* data;
+  size_t stride;
+
+  float* row(size_t index) const { return data + index * stride; }
+  Buffer from(size_t index) const { return {row(index), stride}; }
+};
+
+// Whole groups, and never a multiple of 1 KiB, at which rows would fight over a few cache sets.
+inline size_t stride_for(size_t width) {
+  const size_t stride = round_up(width, kGroup);
+  return stride % 256 ? stride : stride + kGroup;
+}
+
+inline Buffer reserve_rows(Memory& memory, size_t rows, size_t width) {
+  return {memory.reserve<float>(rows * stride_for(width)), stride_for(width)};
+}
+
+}  // namespace qiln

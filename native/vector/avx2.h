@@ -1,0 +1,73 @@
+// AVX2 with FMA and F16C, and AVX-VNNI where the build enables it.
+#pragma once
+
+#include <immintrin.h>
+
+namespace qiln {
+namespace {
+constexpr int kLanes = 8;
+}
+}  // namespace qiln
+
+#include "vector/types.h"
+
+namespace qiln {
+namespace {
+
+constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
+constexpr int kDotTileVectors = 1;
+
+QILN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+QILN_INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
+
+QILN_INLINE void store_halves(Half* to, Floats values) {
+  store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+QILN_INLINE Words load_words(const BFloat* from) {
+  return (Words)_mm256_cvtepu16_epi32(load_as<__m128i>(from));
+}
+QILN_INLINE Words load_words(const uint8_t* from) {
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from)));
+}
+QILN_INLINE Ints load_ints(const int8_t* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from)));
+}
+
+QILN_INLINE void store_bytes(int8_t* to, Ints values) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
+                                         _mm256_extracti128_si256((__m256i)values, 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+QILN_INLINE Words lookup16(Words table, Words indices) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+
+#ifdef __AVXVNNI__
+constexpr int kDotTileRows = 4, kNarrowOffset = 128, kFullOffset = 128;
+
+QILN_INLINE Ints dot_narrow(Ints sums, Words weights, Words inputs) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);
+}
+QILN_INLINE Ints dot_full(Ints sums, Words weights, Words inputs) {
+  return dot_narrow(sums, weights, inputs);
+}
+#else
+// maddubs saturates unless its unsigned side stays below 128.
+constexpr int kDotTileRows = 2, kNarrowOffset = 64, kFullOffset = 0;
+
+QILN_INLINE Ints dot_narrow(Ints sums, Words weights, Words inputs) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+  sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  asm("" : "+x"(sums));  // or the compiler regroups the sums, and runs out of registers
+  return sums;
+}
+QILN_INLINE Ints dot_full(Ints sums, Words weights, Words inputs) {
+  return dot_narrow(sums, (Words)_mm256_abs_epi8((__m256i)inputs),
+                    (Words)_mm256_sign_epi8((__m256i)weights, (__m256i)inputs));
+}
+#endif
+
+}  // namespace
+}  // namespace qiln

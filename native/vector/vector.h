@@ -1,0 +1,137 @@
+// The vector layer. QILN_ISA_HEADER names one instruction set's header, which supplies:
+//   kLanes, and the register tiles of the float and the integer products;
+//   fma, conversions from and to narrow types, and lookup16 (a 16-byte table, repeated);
+//   dot_narrow and dot_full, which add four byte products to each lane. Narrow weights lie in
+//   [-64, 63] and full ones in [-127, 127]; they arrive with kNarrowOffset or kFullOffset added.
+// Everything here follows from those, by steps that round alike on every instruction set.
+#pragma once
+
+#include QILN_ISA_HEADER
+
+namespace qiln {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr int kSumVectors = kSumLanes / kLanes;
+constexpr int kBlockVectors = kBlock / kLanes;
+
+QILN_INLINE Floats splat(float value) { return value - Floats{}; }
+QILN_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+QILN_INLINE Floats load(const float* from) { return load_as<Floats>(from); }
+QILN_INLINE Floats load(const BFloat* from) { return (Floats)(load_words(from) << 16); }
+QILN_INLINE Floats load(const int8_t* from) { return to_floats(load_ints(from)); }
+QILN_INLINE Floats abs(Floats values) { return (Floats)((Words)values & 0x7fffffffu); }
+
+// Both give `b` if either is NaN.
+template <class V> QILN_INLINE V max(V a, V b) { return a > b ? a : b; }
+template <class V> QILN_INLINE V min(V a, V b) { return a < b ? a : b; }
+
+QILN_INLINE Floats with_sign_of(Floats magnitude, Floats sign) {
+  return (Floats)((Words)magnitude | ((Words)sign & 0x80000000u));
+}
+
+QILN_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_as<Ints>(kNumbers);
+}
+
+// Reads no more than `count` floats, which may be none; the other lanes get `fill`.
+QILN_INLINE Floats load_first(const float* from, int count, float fill = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+QILN_INLINE void store_first(float* to, Floats values, int count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, values);
+  float lanes[kLanes];
+  store(lanes, values);
+  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+}
+
+// Beside this number a float's last bit is worth 1, so adding it rounds to nearest, ties to even.
+constexpr float kRounder = 0x1.8p23f;
+QILN_INLINE Floats round(Floats values) { return (values + kRounder) - kRounder; }
+QILN_INLINE Ints round_to_ints(Floats values) {
+  return (Ints)((Words)(values + kRounder) - (Words)splat(kRounder));
+}
+
+QILN_INLINE Floats mx_steps(const uint8_t* exponents, uint32_t fraction_bits) {
+  return (Floats)((load_words(exponents) - fraction_bits) << 23);
+}
+
+// Combines the lower half of the lanes with the upper half, until one is left.
+template <class T, int kCount = kLanes, class Combine>
+QILN_INLINE T fold(Vector<T, kCount> lanes, Combine combine) {
+  if constexpr (kCount == 4) {
+    const Vector<T, 4> pairs = combine(lanes, Vector<T, 4>{lanes[2], lanes[3], lanes[2], lanes[3]});
+    return combine(pairs, Vector<T, 4>{pairs[1], pairs[1], pairs[1], pairs[1]})[0];
+  } else {
+    Vector<T, kCount / 2> halves[2];
+    std::memcpy(halves, &lanes, sizeof lanes);
+    return fold<T, kCount / 2>(combine(halves[0], halves[1]), combine);
+  }
+}
+
+template <class T>
+QILN_INLINE T largest(Vector<T> lanes) {
+  return fold<T>(lanes, [](auto a, auto b) { return max(a, b); });
+}
+
+template <class T>
+QILN_INLINE T total(Vector<T> lanes) {
+  return fold<T>(lanes, [](auto a, auto b) { return a + b; });
+}
+
+// A float sum in kSumLanes strands, so that its order does not depend on the vector width.
+struct Sum {
+  Floats strands[kSumVectors] = {};
+
+  QILN_INLINE float finish() {
+    for (int half = kSumVectors / 2; half > 0; half /= 2)
+      for (int v = 0; v < half; ++v) strands[v] += strands[v + half];
+    return total<float>(strands[0]);
+  }
+};
+
+// Sums term(i), the vector for elements i onwards, which must be zero from `count` on.
+template <class Term>
+QILN_INLINE float sum_over(int count, Term term) {
+  Sum sum;
+  for (int i = 0; i < count; i += kSumLanes) {
+    QILN_UNROLL
+    for (int v = 0; v < kSumVectors; ++v) sum.strands[v] += term(i + v * kLanes);
+  }
+  return sum.finish();
+}
+
+// Within two units in the last place. The argument is clamped so that the result is a normal float.
+QILN_INLINE Floats exp(Floats x) {
+  x = min(splat(87.0f), max(splat(-87.0f), x));
+  const Floats shifted = fma(x, splat(1.44269504f), splat(kRounder)), power = shifted - kRounder;
+  const Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
+  Floats series = splat(1.0f / 720);
+  constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  QILN_UNROLL
+  for (float term : kTerms) series = fma(series, rest, splat(term));
+  return series * (Floats)(((Words)shifted + 127u) << 23);
+}
+
+// A softmax weight. Those too small to matter are zero, which keeps slow subnormals out of sums.
+QILN_INLINE Floats softmax_weight(Floats below_peak) {
+  return below_peak < -64.0f ? Floats{} : exp(below_peak);
+}
+
+QILN_INLINE Floats soft_cap(Floats x, float cap) {
+  return cap - (2 * cap) / (exp(x * (2 / cap)) + 1.0f);
+}
+
+QILN_INLINE void prefetch(uintptr_t address, size_t bytes) {
+  QILN_UNROLL
+  for (size_t line = 0; line < bytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line));
+}
+
+}  // namespace
+}  // namespace qiln

@@ -1,0 +1,87 @@
+"""The CPU target: packed weights and a step program, run by the native kernels."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qiln import _native
+from qiln.errors import OptionError
+from qiln.info import GraphForm, ModelInfo
+from qiln.options import Options
+from qiln.progress import notice
+from qiln.runner import Runner
+from qiln.store.artifacts import Export, Package
+from qiln.targets.base import LinkPart
+from qiln.targets.cpu import machine, resources
+
+DEFAULT_CONTEXT = 4096
+DEFAULT_BATCH = 16
+DEFAULT_CHUNK = 256
+LIMITS = {
+    "max_batch": _native.MAX_STEP_ROWS,
+    "prefill_chunk": _native.MAX_STEP_ROWS,
+    "threads": _native.MAX_THREADS,
+}
+
+
+class CpuTarget:
+    run_options = frozenset(
+        {"kv", "ctx_len", "max_batch", "prefill_chunk", "threads", "devices", "kv_memory"}
+    )
+
+    def graph_form(self, options: Options) -> GraphForm:
+        return "slots" if options.continuous_batching else "plain"
+
+    def settle(self, options: Options, info: ModelInfo) -> Options:
+        for name, value in options.chosen().items():
+            if name not in {*self.run_options, "target", "weights", "continuous_batching"}:
+                raise OptionError(f"the cpu target cannot honour {name}; leave it out")
+            if name in LIMITS and value > LIMITS[name]:
+                raise OptionError(f"{name} is at most {LIMITS[name]} on the cpu target")
+        ctx_len = options.ctx_len or min(DEFAULT_CONTEXT, info.trained_context)
+        if info.max_context is not None and ctx_len > info.max_context:
+            raise OptionError(
+                f"ctx_len={ctx_len} is beyond the {info.max_context} positions that {info.name} "
+                f"has; use {info.max_context} or less"
+            )
+        return replace(
+            options,
+            weights=options.weights or "mxfp6",
+            kv=options.kv or "float16",
+            ctx_len=ctx_len,
+            max_batch=options.max_batch or DEFAULT_BATCH,
+            prefill_chunk=options.prefill_chunk or DEFAULT_CHUNK,
+        )
+
+    def compile(
+        self, export: Export, folder: Path, options: Options, link_part: LinkPart
+    ) -> Mapping[str, Any]:
+        weights = options.weights
+        assert weights is not None
+        machine.instruction_set()
+        # What could never run is refused before the packing, not after it.
+        least = resources.least_weight_bytes(export.info, weights)
+        resources.plan_pages(options, export.info, least)
+
+        def pack(part: Path) -> None:
+            from qiln.graph.reader import read_onnx
+            from qiln.targets.cpu.compiler import compile_graph
+
+            compile_graph(read_onnx(export.onnx), weights, part)
+
+        link_part({"target": "cpu", "weights": weights}, pack)
+        return {}
+
+    def open(self, package: Package, options: Options) -> Runner:
+        from qiln.targets.cpu.runner import CpuRunner
+
+        if options.ctx_len and options.ctx_len > package.info.trained_context:
+            notice(
+                f"ctx_len={options.ctx_len} is beyond the {package.info.trained_context} tokens "
+                f"that {package.info.name} was trained for; long texts may be poor"
+            )
+        return CpuRunner(package, options)
+
+
+TARGET = CpuTarget()

@@ -1,0 +1,55 @@
+"""Gives each value a buffer, reusing those whose values are no longer needed."""
+
+from qiln.graph import ops
+from qiln.targets.cpu.fusion import Fused, reads, writes
+
+_WORKS_IN_PLACE = (ops.Norm, ops.Rope, ops.Activate, ops.AddResidual, ops.Adjust)
+
+
+class BufferPlan:
+    """Call `place` for each value that an op writes, then `finish` for that op, in order."""
+
+    def __init__(self, fused: list[Fused]) -> None:
+        self.widths: list[int] = []
+        self._buffer_of: dict[str, int] = {}
+        self._last_reader = {name: op for op in fused for name in reads(op)}
+        self._free: list[int] = []
+        # The caller's array holds the logits, so that buffer can serve nothing else.
+        self._logits = set(writes(fused[-1]))
+        for op in reversed(fused):
+            if isinstance(op, ops.Adjust) and op.out in self._logits:
+                self._logits.add(op.x)
+
+    def __getitem__(self, name: str) -> int:
+        return self._buffer_of[name]
+
+    def width(self, name: str) -> int:
+        return self.widths[self[name]]
+
+    def place(self, op: Fused, name: str, width: int) -> int:
+        if isinstance(op, ops.SelectRows) or (isinstance(op, _WORKS_IN_PLACE) and self._owns(op)):
+            buffer = self[reads(op)[0]]
+        else:
+            fitting = [b for b in self._free if self.widths[b] == width]
+            if fitting and name not in self._logits:
+                buffer = fitting[-1]
+                self._free.remove(buffer)
+            else:
+                buffer = len(self.widths)
+                self.widths.append(width)
+        self._buffer_of[name] = buffer
+        return buffer
+
+    def finish(self, op: Fused) -> None:
+        for name in set(reads(op)):
+            if self._last_reader[name] is op:
+                buffer = self._buffer_of.pop(name)
+                if buffer not in self._buffer_of.values():
+                    self._free.append(buffer)
+        self._free.sort()
+
+    def _owns(self, op: Fused) -> bool:
+        """Whether nothing else needs the op's first input, under any name."""
+        name = reads(op)[0]
+        holders = list(self._buffer_of.values()).count(self[name])
+        return self._last_reader[name] is op and holders == 1

@@ -1,0 +1,172 @@
+"""The CPU runner: one native call per step."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qiln import _native
+from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
+from qiln.lora import Adapter, LoraPair
+from qiln.options import Options
+from qiln.runner import BASE_MODEL, Chunk, Floats, Limits
+from qiln.store.artifacts import Package
+from qiln.targets.cpu import machine, resources
+from qiln.targets.cpu.loader import StoredProgram
+from qiln.targets.cpu.program import BakedLora
+from qiln.tensor import raw_bytes
+from qiln.wording import first_line
+
+_Lora = tuple[int, int, float, _native.Format, NDArray[np.uint8], NDArray[np.uint8]]
+
+
+class CpuRunner:
+    def __init__(self, package: Package, options: Options) -> None:
+        assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
+        self._info = package.info
+        self._exact = options.weights == "exact"
+        self.instruction_set = machine.instruction_set()
+        threads = resources.plan_threads(options)
+        self.threads = sum(count for count, _ in threads)
+        with _reading(package):
+            stored = StoredProgram(package.folder, package.info)
+            built = stored.build(options.ctx_len)
+        pages = resources.plan_pages(options, package.info, len(stored.weights))
+        crowded, kv = resources.is_crowded(threads), _native.KvFormat[options.kv]
+        with _reading(package), _refusing():
+            self._model: _native.Model | None = _native.Model(
+                built, stored.program.logits, self.instruction_set, threads, crowded, kv, pages
+            )
+            if self._model.vocabulary() != package.info.vocab_size:
+                raise ValueError("its vocabulary is not that of the manifest")
+            self._adapters: dict[int, _native.Adapter | None] = {BASE_MODEL: None}
+            for loras in stored.program.adapters:
+                baked = [self._baked(stored, lora) for lora in loras]
+                self._adapters[len(self._adapters)] = _native.Adapter(self._model, baked)
+        if len(threads) > 1:
+            stored.drop_pages()
+        self._sites = {name: site for site, name in enumerate(stored.program.sites)}
+        self._adapter_ids = itertools.count(len(self._adapters))
+        self._padded_vocab = -(-package.info.vocab_size // _native.GROUP) * _native.GROUP
+        self.limits = Limits(
+            vocab_size=package.info.vocab_size,
+            ctx_len=options.ctx_len,
+            max_chunks=options.max_batch,
+            max_tokens=max(options.prefill_chunk, options.max_batch),
+            page_size=_native.PAGE,
+            page_count=pages,
+            ragged=True,
+        )
+
+    @property
+    def model(self) -> _native.Model:
+        if self._model is None:
+            raise EngineError("the model is closed; load it again")
+        return self._model
+
+    def step(self, chunks: Sequence[Chunk]) -> Floats:
+        model, fields, wanted = self.model, [], 0
+        for chunk in chunks:
+            if chunk.adapter not in self._adapters:
+                raise AdapterError(f"no adapter has the id {chunk.adapter}")
+            if not 0 <= chunk.logits <= len(chunk.tokens) <= self.limits.ctx_len - chunk.start:
+                raise RequestError(
+                    f"{len(chunk.tokens)} tokens from position {chunk.start}, with {chunk.logits} "
+                    f"logits, do not fit ctx_len={self.limits.ctx_len}"
+                )
+            adapter = self._adapters[chunk.adapter]
+            fields.append((chunk.tokens, chunk.start, chunk.pages, adapter, chunk.logits))
+            wanted += chunk.logits
+        with _refusing(RequestError):
+            logits = np.empty((wanted, self._padded_vocab), np.float32)
+            model.step(fields, logits)
+        return logits[:, : self.limits.vocab_size]
+
+    def load_adapter(self, adapter: Adapter) -> int:
+        if unknown := adapter.pairs.keys() - self._sites.keys():
+            raise AdapterError(f"the model has no {min(unknown)}; the adapter is for another one")
+        with _refusing(AdapterError):
+            loras = [self._lora(self._sites[name], pair) for name, pair in adapter.pairs.items()]
+            loaded = _native.Adapter(self.model, loras)
+        adapter_id = next(self._adapter_ids)
+        self._adapters[adapter_id] = loaded
+        return adapter_id
+
+    def unload_adapter(self, adapter_id: int) -> None:
+        if adapter_id > len(self._info.adapters):
+            self._adapters.pop(adapter_id, None)
+
+    def _baked(self, stored: StoredProgram, lora: BakedLora) -> _Lora:
+        a, b, format = stored.span(lora.a), stored.span(lora.b), _native.Format[lora.format]
+        if lora.format == "float32":
+            return self._narrowed(lora.site, lora.rank, lora.scale, a.view("f4"), b.view("f4"))
+        return lora.site, lora.rank, lora.scale, format, a, b
+
+    def _lora(self, site: int, pair: LoraPair) -> _Lora:
+        a, b = pair.a, pair.b
+        if a.dtype != b.dtype or a.dtype == np.float32:
+            return self._narrowed(site, len(a), pair.scale, *(np.asarray(m, "f4") for m in (a, b)))
+        return site, len(a), pair.scale, _native.Format[a.dtype.name], raw_bytes(a), raw_bytes(b)
+
+    def _narrowed(self, site: int, rank: int, scale: float, a: Floats, b: Floats) -> _Lora:
+        """Beside quantised weights, float16 loses nothing that shows, and halves the reading."""
+        if self._exact:
+            return site, rank, scale, _native.Format.float32, raw_bytes(a), raw_bytes(b)
+        halves = []
+        for matrix in (a, b):
+            peak = float(np.abs(matrix).max(initial=0))
+            if not math.isfinite(peak):
+                raise ValueError("the adapter holds NaN or infinite weights")
+            # A power of two brings the matrix into float16's range, and changes no rounding.
+            unit = 2.0 ** max(math.frexp(peak)[1] - 8, -40)
+            halves.append(raw_bytes((matrix / np.float32(unit)).astype(np.float16)))
+            scale *= unit
+        return site, rank, scale, _native.Format.float16, halves[0], halves[1]
+
+    def read_kv(self, layer: int, pages: Sequence[int], length: int) -> tuple[Floats, Floats]:
+        with _refusing(RequestError):
+            shape = self._info.kv[layer]
+            keys, values = np.empty((2, shape.heads, length, shape.head_dim), np.float32)
+            self.model.read_kv(layer, pages, keys, values)
+        return keys, values
+
+    def write_kv(self, layer: int, pages: Sequence[int], keys: Floats, values: Floats) -> None:
+        with _refusing(RequestError):
+            arrays = (np.ascontiguousarray(array, np.float32) for array in (keys, values))
+            self.model.write_kv(layer, pages, *arrays)
+
+    def close(self) -> None:
+        self._model = None
+        self._adapters = {}
+
+
+@contextmanager
+def _reading(package: Package) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        reason = "a number is out of range" if isinstance(error, TypeError) else first_line(error)
+        raise PackageError(
+            f"the step program of {package.folder} is damaged ({reason}); "
+            "remove the package and compile again"
+        ) from error
+
+
+@contextmanager
+def _refusing(misfit: type[Exception] | None = None) -> Iterator[None]:
+    """Gives the native module's errors Qiln's types."""
+    try:
+        yield
+    except (ValueError, TypeError, IndexError) as error:
+        if misfit is None:
+            raise
+        raise misfit(first_line(error)) from error
+    except MemoryError as error:
+        raise CapacityError(
+            "the system refused more memory; lower kv_memory, ctx_len, max_batch or prefill_chunk"
+        ) from error
+    except RuntimeError as error:
+        raise EngineError(first_line(error)) from error

@@ -1,0 +1,76 @@
+"""Writes the weights file, a slab of one tensor at a time."""
+
+from concurrent.futures import Executor
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qiln import _native
+from qiln.errors import CheckpointError
+from qiln.targets.cpu.machine import instruction_set
+from qiln.targets.cpu.program import Format, Matrix, Span
+from qiln.tensor import Tensor, raw_bytes
+
+ALIGNMENT = 64  # a cache line
+SLAB_WEIGHTS = 2**18  # few enough to share a small matrix between threads
+# Where the system can, it maps with huge pages the parts of a file that were written so.
+WRITE_BYTES = 2**21
+
+
+class WeightsFile:
+    def __init__(self, file: BinaryIO, workers: Executor) -> None:
+        self._file = file
+        self._workers = workers
+        self._isa = instruction_set()
+        self._size = 0
+        self._pending = bytearray()
+
+    def add_array(self, array: NDArray[Any]) -> Span:
+        offset = self._align()
+        self._write(raw_bytes(array))
+        return Span(offset, array.nbytes)
+
+    def add_matrix(
+        self,
+        tensor: Tensor,
+        format: Format,
+        column_gains: NDArray[np.float32] | None = None,
+        terms: int = 1,
+    ) -> Matrix:
+        """With `column_gains`, the columns are stored multiplied by them."""
+        undo = None if column_gains is None else self.add_array(1 / column_gains)
+        outputs, inputs = tensor.shape
+        values, packed_format = tensor.read(), _native.Format[format]
+        rows = max(1, SLAB_WEIGHTS // inputs // _native.GROUP) * _native.GROUP
+
+        def pack(first: int) -> NDArray[np.uint8]:
+            slab = values[first : first + rows]
+            out = np.empty(_native.packed_size(packed_format, len(slab), inputs), np.uint8)
+            plain = (raw_bytes(slab), _native.Format[tensor.dtype], len(slab), inputs)
+            if not _native.pack(self._isa, *plain, column_gains, packed_format, out):
+                raise CheckpointError(
+                    f"{tensor.name} holds NaN, infinite or absurdly large weights; "
+                    "the checkpoint is damaged, or its training diverged"
+                )
+            return out
+
+        offset = self._align()
+        for packed in self._workers.map(pack, range(0, outputs, rows)):
+            self._write(packed)
+        return Matrix(offset, format, outputs, inputs, undo, terms)
+
+    def flush(self) -> None:
+        self._file.write(self._pending)
+        self._pending.clear()
+
+    def _align(self) -> int:
+        self._write(np.zeros(-self._size % ALIGNMENT, np.uint8))
+        return self._size
+
+    def _write(self, data: NDArray[np.uint8]) -> None:
+        self._size += data.size
+        self._pending += data.data
+        if whole := len(self._pending) // WRITE_BYTES * WRITE_BYTES:
+            self._file.write(self._pending[:whole])
+            del self._pending[:whole]
