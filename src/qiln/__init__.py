@@ -1,1 +1,52 @@
 """Qiln compiles a Hugging Face language model once, and then runs it fast."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qiln.errors import QilnError
+from qiln.version import VERSION
+
+if TYPE_CHECKING:
+    from qiln.engine.generation import Generation
+    from qiln.engine.results import Piece, Result, Stats, Timings
+    from qiln.engine.sampling import Sampling
+    from qiln.llm import LLM
+    from qiln.pipeline import compile, export
+
+__version__ = VERSION
+
+__all__ = [
+    "LLM",
+    "Generation",
+    "Piece",
+    "QilnError",
+    "Result",
+    "Sampling",
+    "Stats",
+    "Timings",
+    "compile",
+    "export",
+]
+
+# Imported on first use, so that `qiln --help` and `qiln cache` load no numpy.
+_HOMES = {
+    "LLM": "qiln.llm",
+    "Generation": "qiln.engine.generation",
+    "Piece": "qiln.engine.results",
+    "Result": "qiln.engine.results",
+    "Sampling": "qiln.engine.sampling",
+    "Stats": "qiln.engine.results",
+    "Timings": "qiln.engine.results",
+    "compile": "qiln.pipeline",
+    "export": "qiln.pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qiln' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Continuous batching over a Runner. Knows no target and no model family."""

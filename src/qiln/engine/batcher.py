@@ -1,0 +1,116 @@
+"""One step in three moves: choose, run, record. No threads here."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+from qiln.engine.pages import PagePool
+from qiln.engine.request import Request
+from qiln.engine.results import Piece
+from qiln.engine.scheduler import Scheduler
+from qiln.engine.speculation import Speculator
+from qiln.errors import CapacityError, QilnError, RequestError
+from qiln.runner import Chunk, Runner
+
+Event = Piece | QilnError  # a piece with a result, or an error, is a request's last
+Events = list[tuple[Request, Event]]
+
+
+@dataclass(slots=True)
+class Counts:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    steps: int = 0
+
+
+class Batcher:
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        prefill_chunk: int | None = None,
+        prefix_tokens: int = 0,
+        speculator: Speculator | None = None,
+    ) -> None:
+        """The prefix cache keeps about `prefix_tokens` tokens that no request uses; 0 is off."""
+        limits = runner.limits
+        pool = PagePool(limits.page_count, limits.page_size, prefix_tokens // limits.page_size)
+        self.scheduler: Scheduler[Request] = Scheduler(
+            limits,
+            pool,
+            prefill_chunk=prefill_chunk or limits.max_tokens,
+            prefix_cache=prefix_tokens > 0,
+        )
+        self.counts = Counts()
+        self._runner = runner
+        self._speculator = speculator
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, request: Request) -> Events:
+        self.scheduler.add(request)
+        return self._report(request)  # it may have no room for even one token
+
+    def cancel(self, request: Request) -> Events:
+        request.finish_reason = "cancelled"
+        return self._report(request)
+
+    def step(self) -> Events:
+        step = self.scheduler.plan()
+        self._note_arrivals(step)
+        if self._speculator:
+            self._speculator.add_drafts(step, self.scheduler.pool)
+        self.counts.steps += 1
+        return self._run(step)
+
+    def _note_arrivals(self, step: dict[Request, Chunk]) -> None:
+        for request in step:
+            if request.started is None:
+                request.started = perf_counter()
+                self.counts.prompt_tokens += request.prompt_length
+                self.counts.cached_tokens += request.cached
+
+    def _run(self, step: dict[Request, Chunk]) -> Events:
+        try:
+            logits = self._runner.step(list(step.values()))
+        except (ValueError, MemoryError, CapacityError) as error:
+            if len(step) > 1:  # find the request at fault, and spare the others
+                return [event for key in step for event in self._run({key: step[key]})]
+            kind = RequestError if isinstance(error, ValueError) else CapacityError
+            return self._fail(next(iter(step)), kind(f"The request could not be run: {error!r}."))
+        events, row = [], 0
+        for request, chunk in step.items():
+            known = len(request.tokens)
+            try:
+                cached = request.record(chunk, logits[row : row + chunk.logits])
+            except QilnError as error:
+                events += self._fail(request, error)
+            else:
+                self.scheduler.advance(request, cached)
+                self.counts.generated_tokens += len(request.tokens) - known
+                if (drafted := chunk.start + len(chunk.tokens) - known) > 0:
+                    self.counts.drafted_tokens += drafted
+                    self.counts.accepted_tokens += cached - known
+                events += self._report(request)
+            row += chunk.logits
+        return events
+
+    def _report(self, request: Request) -> Events:
+        if request.finish_reason:
+            self._retire(request)
+        piece = request.take_piece()
+        return [(request, piece)] if piece else []
+
+    def _fail(self, request: Request, error: QilnError) -> Events:
+        self._retire(request)
+        return [(request, error.with_traceback(None))]
+
+    def _retire(self, request: Request) -> None:
+        self.scheduler.remove(request)
+        request.lease = None
+        if self._speculator:
+            self._speculator.forget(request)

@@ -1,0 +1,102 @@
+"""The caller's end of a request."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from qiln.engine.batcher import Event
+from qiln.engine.results import Piece, Result
+from qiln.errors import EngineError, QilnError
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future
+
+CLOSED = "This LLM is closed; make a new one."
+FORKED = (
+    "This LLM belongs to the parent process, and cannot be used after a fork. "
+    "Make a new LLM in the child; it starts warm, and shares the weights' memory."
+)
+
+
+class Generation:
+    """A submitted request. One consumer reads it: with `for`, `async for`, or for its result."""
+
+    def __init__(self, prompt_ids: list[int], cancel: Callable[[], None], owner: object) -> None:
+        self.prompt_ids = prompt_ids
+        self._cancel = cancel
+        self._owner = owner  # an LLM that is collected closes, so this keeps it alive
+        self._pid = os.getpid()
+        self._events: SimpleQueue[Event] = SimpleQueue()
+        self._waiter: Future[None] | None = None
+        self._outcome: Result | QilnError | None = None
+
+    def cancel(self) -> None:
+        """Ends the request at the next step, as "cancelled". Safe at any time, from any thread."""
+        if self._outcome is None:
+            self._cancel()
+
+    def result(self) -> Result:
+        for _ in self:
+            pass
+        return self._settled()
+
+    async def aresult(self) -> Result:
+        async for _ in self:
+            pass
+        return self._settled()
+
+    def __iter__(self) -> Iterator[Piece]:
+        while self._unfinished():
+            yield self._read(self._events.get())
+
+    async def __aiter__(self) -> AsyncIterator[Piece]:
+        import asyncio
+
+        while self._unfinished():
+            if not self._events.empty():
+                yield self._read(self._events.get())
+                continue
+            self._waiter = waiter = asyncio.get_running_loop().create_future()
+            try:
+                if self._events.empty():  # else it came before the engine could see the waiter
+                    await waiter
+            finally:
+                self._waiter = None
+
+    def _unfinished(self) -> bool:
+        if self._outcome is None and os.getpid() != self._pid:
+            raise EngineError(FORKED)
+        return self._outcome is None
+
+    def _read(self, event: Event) -> Piece:
+        if isinstance(event, QilnError):
+            self._outcome = event
+            raise event
+        self._outcome = event.result
+        return event
+
+    def _settled(self) -> Result:
+        if isinstance(self._outcome, QilnError):
+            raise self._outcome
+        assert self._outcome is not None
+        return self._outcome
+
+
+def deliver(events: Iterable[tuple[Generation, Event]]) -> None:
+    """Hands over a step's events, waking each event loop once."""
+    waiters: dict[AbstractEventLoop, list[Future[None]]] = {}
+    for generation, event in events:
+        generation._events.put(event)
+        if waiter := generation._waiter:
+            waiters.setdefault(waiter.get_loop(), []).append(waiter)
+    for loop, futures in waiters.items():
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_wake, futures)
+
+
+def _wake(futures: list["Future[None]"]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

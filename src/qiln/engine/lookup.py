@@ -1,0 +1,71 @@
+"""Prompt lookup: guess that the text goes on as it did when its last tokens last appeared."""
+
+from collections.abc import Mapping
+
+from qiln.engine.request import Request
+from qiln.engine.speculation import HitRate
+
+_LONGEST_KEY = 3
+# The chance of a right guess after a match of 1, 2-3, 4-7, 8-15, and more tokens.
+_PRIORS = (0.15, 0.35, 0.6, 0.8, 0.9)
+_LONG_MATCH = 2 ** (len(_PRIORS) - 1)
+
+
+class _Echo:
+    """Follows one sequence. Every token tests a guess, so hit rates are learnt at no cost."""
+
+    def __init__(self) -> None:
+        self.source = 0  # the position whose token is the next guess
+        self.matched = 0  # how many tokens before `source` equal the last ones; 0: no guess
+        self._after: dict[tuple[int, ...], int] = {}  # the position after a run of tokens
+        self._read = 0
+        self._rates = [HitRate(prior) for prior in _PRIORS]
+
+    def rate(self, matched: int) -> HitRate:
+        return self._rates[min(matched, _LONG_MATCH).bit_length() - 1]
+
+    def follow(self, tokens: list[int], prompt_length: int) -> None:
+        for end in range(self._read + 1, len(tokens) + 1):
+            if self.matched:
+                hit = tokens[self.source] == tokens[end - 1]
+                self.rate(self.matched).note(hit)
+                self.source, self.matched = (self.source + 1, self.matched + 1) if hit else (0, 0)
+            for length in range(min(_LONGEST_KEY, end), 0, -1):
+                key = tuple(tokens[end - length : end])
+                if end >= prompt_length and length > self.matched and key in self._after:
+                    self.source = self._after[key]
+                    self.matched = _match_length(tokens, self.source, end)
+                self._after[key] = end
+        self._read = len(tokens)
+
+
+def _match_length(tokens: list[int], source: int, end: int) -> int:
+    most = min(source, _LONG_MATCH)
+    return next((n for n in range(most) if tokens[source - 1 - n] != tokens[end - 1 - n]), most)
+
+
+class LookupDrafter:
+    cost = 0.0
+
+    def __init__(self) -> None:
+        self._echoes: dict[Request, _Echo] = {}
+
+    def chances(self, request: Request, most: int) -> list[float]:
+        if request not in self._echoes:
+            self._echoes[request] = _Echo()
+        echo = self._echoes[request]
+        echo.follow(request.tokens, request.prompt_length)
+        if not echo.matched:
+            return []
+        return [echo.rate(echo.matched + ahead).chance for ahead in range(most)]
+
+    def guess(self, lengths: Mapping[Request, int]) -> dict[Request, list[int]]:
+        drafts = {}
+        for request, length in lengths.items():
+            source = self._echoes[request].source
+            copied = request.tokens[source : source + length]
+            drafts[request] = (copied * length)[:length]  # a short period repeats
+        return drafts
+
+    def forget(self, request: Request) -> None:
+        self._echoes.pop(request, None)

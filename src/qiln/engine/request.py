@@ -1,0 +1,191 @@
+"""One request as it runs: it takes logits, and gives pieces and a result."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from qiln.engine.results import Alternatives, FinishReason, Piece, Result, Timings
+from qiln.engine.sampler import Sampler, score
+from qiln.engine.sampling import Sampling
+from qiln.engine.scheduler import Track
+from qiln.engine.text import Decode, Detokenizer, StopStrings
+from qiln.runner import BASE_MODEL, Chunk, Floats
+
+if TYPE_CHECKING:
+    from qiln.engine.grammar import Constraint
+
+_List = TypeVar("_List", bound=list[Any])
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    """The weights stay in the runner for as long as a name or a request refers to this."""
+
+    id: int
+    digest: str
+
+
+class Request(Track):
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        *,
+        ctx_len: int,
+        stop_ids: Collection[int] = (),
+        adapter: LoadedAdapter | None = None,
+        decode: Decode | None = None,
+        constraint: "Constraint | None" = None,
+        streamed: bool = False,
+        logits_out: Floats | None = None,
+    ) -> None:
+        """`logits_out`, if given, receives the logits of every position of the prompt."""
+        wanted = ctx_len if sampling.max_tokens is None else sampling.max_tokens
+        super().__init__(
+            list(prompt),
+            min(len(prompt) + wanted, ctx_len),
+            adapter=adapter.id if adapter else BASE_MODEL,
+            salt=adapter.digest if adapter else "",
+            all_logits=sampling.prompt_logprobs is not None or logits_out is not None,
+            streamed=streamed,
+        )
+        self.prompt_length = len(prompt)
+        self.sampler = Sampler(sampling, prompt, constraint)
+        self.finish_reason: FinishReason | None = None
+        if self.max_length == len(prompt) and sampling.prompt_logprobs is None:
+            self.finish_reason = "length" if logits_out is None else None
+        self.lease = adapter  # keeps those weights loaded, whatever happens to their name
+        self._logits_out = logits_out
+
+        # A grammar offers the model's stop tokens only as a way to end.
+        own_stops = () if sampling.ignore_eos and not constraint else stop_ids
+        self._stop_ids = {*own_stops, *sampling.stop_token_ids}
+        self._stop_token: int | None = None
+        self._stop_strings = StopStrings(sampling.stop) if sampling.stop else None
+        self._detokenizer = Detokenizer(decode, prompt) if decode else None
+        self._decodes_as_it_goes = streamed or bool(sampling.stop)
+        self._texts: list[str] = []
+
+        self._alternatives = max(sampling.logprobs or 0, sampling.top_logprobs)
+        self._prompt_alternatives = sampling.prompt_logprobs or 0
+        self._scores_output = sampling.logprobs is not None or self._alternatives > 0
+        self._scores_prompt = sampling.prompt_logprobs is not None
+        self._logprobs: list[float] = []
+        self._top: list[Alternatives] = []
+        self._prompt_logprobs: list[float | None] = [None]
+        self._prompt_top: list[Alternatives | None] = [None]
+
+        self._sent_tokens = self._sent_texts = 0
+        self._submitted = perf_counter()
+        self.started: float | None = None
+        self._first_token: float | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def record(self, chunk: Chunk, rows: Floats) -> int:
+        """Takes a chunk's logits, and returns up to where its KV is right.
+
+        That is short of its end when it held a draft that turned out wrong.
+        """
+        end = chunk.start + len(chunk.tokens)
+        first = end - len(rows)
+        if self._logits_out is not None:
+            self._logits_out[first:end] = rows
+        for position in range(first, end):
+            row, following = rows[position - first], position + 1
+            if following < len(self.tokens):
+                self._score_prompt(row, self.tokens[following])
+                continue
+            self._generate(row, position)
+            if self.finish_reason or following == end:
+                return following
+            if chunk.tokens[following - chunk.start] != self.tokens[following]:
+                return following
+        return end
+
+    def take_piece(self) -> Piece | None:
+        """What the caller has not yet been given, if it is time to give it."""
+        sent = self._sent_tokens
+        if not self.finish_reason and not (self.streamed and self.generated > sent):
+            return None
+        result = self._result(self.finish_reason) if self.finish_reason else None
+        with_prompt = self._scores_prompt and not sent
+        piece = Piece(
+            "".join(self._texts[self._sent_texts :]),
+            self.tokens[self.prompt_length + sent :],
+            _kept(self._logprobs[sent:], self._scores_output),
+            _kept(self._top[sent:], self._alternatives),
+            _kept(self._prompt_logprobs, with_prompt),
+            _kept(self._prompt_top, with_prompt and self._prompt_alternatives),
+            result,
+        )
+        self._sent_tokens, self._sent_texts = self.generated, len(self._texts)
+        return piece
+
+    def _score_prompt(self, row: Floats, token: int) -> None:
+        if self._scores_prompt:
+            logprob, top = score(row, token, self._prompt_alternatives)
+            self._prompt_logprobs.append(logprob)
+            self._prompt_top.append(top)
+
+    def _generate(self, row: Floats, position: int) -> None:
+        if len(self.tokens) == self.max_length:  # only the prompt's logits were wanted
+            self.finish_reason = "length"
+            return
+        token = self.sampler.pick(row, position)
+        if self._first_token is None:
+            self._first_token = perf_counter()
+        if token in self._stop_ids:
+            self.finish_reason, self._stop_token = "stop", token
+            return
+        if self._scores_output:
+            logprob, top = score(row, token, self._alternatives)
+            self._logprobs.append(logprob)
+            self._top.append(top)
+        self.tokens.append(token)
+        stops = self._stop_strings
+        if self._decodes_as_it_goes and self._detokenizer:
+            text = self._detokenizer.push(token)
+            self._texts.append(stops.push(text) if stops else text)
+        if (stops and stops.found) or self.sampler.finished:
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.max_length:
+            self.finish_reason = "length"
+
+    def _result(self, reason: FinishReason) -> Result:
+        token_ids = self.tokens[self.prompt_length :]
+        if self._stop_strings:
+            self._texts.append(self._stop_strings.held)
+        if self._detokenizer and not self._decodes_as_it_goes:
+            self._texts.append(self._detokenizer.finish(token_ids))
+        return Result(
+            "".join(self._texts),
+            token_ids,
+            reason,
+            self._stop_token,
+            self.prompt_length,
+            self.reused or 0,
+            self._timings(),
+            _kept(self._logprobs, self._scores_output),
+            _kept(self._top, self._alternatives),
+            _kept(self._prompt_logprobs, self._scores_prompt),
+            _kept(self._prompt_top, self._prompt_alternatives),
+        )
+
+    def _timings(self) -> Timings:
+        now = perf_counter()
+        first = self._first_token or now
+        later_tokens = self.generated + (self._stop_token is not None) - 1
+        return Timings(
+            queued=(self.started or now) - self._submitted,
+            first_token=first - self._submitted,
+            total=now - self._submitted,
+            decode_rate=later_tokens / (now - first) if later_tokens > 0 else 0.0,
+        )
+
+
+def _kept(values: _List, wanted: int) -> _List | None:
+    return values if wanted else None

@@ -1,0 +1,112 @@
+"""From a row of logits to a token, and to log-probabilities."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from qiln import _native
+from qiln.engine.results import Alternatives
+from qiln.engine.sampling import Sampling
+from qiln.errors import RequestError
+from qiln.runner import Floats
+
+if TYPE_CHECKING:
+    from qiln.engine.grammar import Constraint
+
+_GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow float32
+_NOT_FINITE = (
+    "No token can be chosen: the logits are not finite, or every token is banned. "
+    "Check logit_bias, and the model's or adapter's weights."
+)
+
+
+class Sampler:
+    """One request's choice of tokens. It depends on the logits and on nothing around it."""
+
+    def __init__(
+        self, sampling: Sampling, prompt: Sequence[int], constraint: "Constraint | None" = None
+    ) -> None:
+        self._sampling = sampling
+        self._constraint = constraint
+        self._greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p == 0
+        seed = int.from_bytes(os.urandom(8), "little") if sampling.seed is None else sampling.seed
+        self._seed = seed % 2**64
+        self._seen = set(prompt) if sampling.repetition_penalty != 1 else None
+        counting = sampling.presence_penalty or sampling.frequency_penalty
+        self._counts: dict[int, int] | None = {} if counting else None
+        bias = sampling.logit_bias or {}
+        self._bias_ids = np.fromiter(bias, np.intp)
+        self._bias = np.fromiter(bias.values(), np.float32)
+        self._adjusts = bool(bias or counting or constraint or self._seen is not None)
+
+    @property
+    def finished(self) -> bool:
+        """The grammar allows nothing more."""
+        return self._constraint is not None and self._constraint.finished
+
+    def pick(self, logits: Floats, position: int) -> int:
+        """Chooses the token that follows `position`, and remembers it. Leaves `logits` as it is."""
+        if not self._adjusts:
+            return self.draw(logits, position)
+        token = self.draw(self._adjusted(logits), position)
+        if self._seen is not None:
+            self._seen.add(token)
+        if self._counts is not None:
+            self._counts[token] = self._counts.get(token, 0) + 1
+        if self._constraint:
+            self._constraint.accept(token)
+        return token
+
+    def draw(self, logits: Floats, position: int) -> int:
+        """Each position has its own random number, so a draft model can use the same one."""
+        if self._greedy:
+            token = int(logits.argmax())  # a NaN wins
+            if not math.isfinite(logits[token]):
+                raise RequestError(_NOT_FINITE)
+            return token
+        settings = self._sampling
+        seed = xxh3_64_intdigest(position.to_bytes(8, "little"), self._seed)
+        top_k = min(settings.top_k, len(logits))
+        try:
+            return _native.sample(
+                logits, settings.temperature, top_k, settings.top_p, settings.min_p, seed
+            )
+        except ValueError:
+            raise RequestError(_NOT_FINITE) from None
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        settings, logits = self._sampling, logits.copy()
+        if self._seen:
+            ids = np.fromiter(self._seen, np.intp, len(self._seen))
+            seen, penalty = logits[ids], np.float32(settings.repetition_penalty)
+            logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
+        if self._counts:
+            ids = np.fromiter(self._counts, np.intp, len(self._counts))
+            counts = np.fromiter(self._counts.values(), np.float32, len(ids))
+            logits[ids] -= counts * settings.frequency_penalty + settings.presence_penalty
+        logits[self._bias_ids] += self._bias
+        if self._constraint:
+            self._constraint.mask(logits)
+        return logits
+
+
+def score(logits: Floats, token: int, alternatives: int) -> tuple[float, Alternatives]:
+    """The log-probability of `token`, and of the likeliest tokens."""
+    total = _native.log_sum_exp(logits)
+    if not math.isfinite(total):
+        raise RequestError(_NOT_FINITE)
+    best = _likeliest(logits, alternatives) if alternatives else []
+    return float(logits[token]) - total, {other: float(logits[other]) - total for other in best}
+
+
+def _likeliest(logits: Floats, count: int) -> list[int]:
+    # The least of `count` blocks' maxima is a floor under the best `count`, and few pass it.
+    width = len(logits) // count
+    floor = logits[: width * count].reshape(count, width).max(axis=1).min() if width else -np.inf
+    candidates = np.flatnonzero(logits >= floor)
+    best: list[int] = candidates[np.argsort(-logits[candidates], kind="stable")[:count]].tolist()
+    return best

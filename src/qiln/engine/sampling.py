@@ -1,0 +1,140 @@
+"""The settings of one request."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from reprlib import repr as brief
+from typing import Any
+
+from qiln.errors import RequestError
+from qiln.wording import suggestion
+
+MAX_ALTERNATIVES = 100
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+# The wide bounds keep every adjusted logit finite in float32.
+_MAX_BIAS = 1e9
+_REAL_RANGES = {
+    "temperature": (0.0, 1e6),
+    "top_p": (0.0, 1.0),
+    "min_p": (0.0, 1.0),
+    "repetition_penalty": (1e-3, 1e3),
+    "presence_penalty": (-100.0, 100.0),
+    "frequency_penalty": (-100.0, 100.0),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to choose tokens and when to stop. The default is greedy."""
+
+    max_tokens: int | None = None  # None: until a stop token, or until the context is full
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()  # besides the model's own
+    ignore_eos: bool = False  # the model's own stop tokens become ordinary ones
+    repetition_penalty: float = 1.0  # over the prompt and the output
+    presence_penalty: float = 0.0  # over the output
+    frequency_penalty: float = 0.0  # over the output
+    logit_bias: Mapping[int, float] | None = None  # -inf bans a token
+    logprobs: int | None = None  # 0: of each token; N: of the N likeliest as well
+    top_logprobs: int = 0  # the same N, under OpenAI's name
+    prompt_logprobs: int | None = None  # as `logprobs`
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {
+            name: _real(name, getattr(self, name), *bounds) for name, bounds in _REAL_RANGES.items()
+        }
+        checked.update(
+            top_k=_whole("top_k", self.top_k),
+            stop=_stop_strings(self.stop),
+            stop_token_ids=_stop_tokens(self.stop_token_ids),
+            logit_bias=_bias(self.logit_bias),
+            logprobs=_alternatives("logprobs", self.logprobs),
+            top_logprobs=_whole("top_logprobs", self.top_logprobs, high=MAX_ALTERNATIVES),
+            prompt_logprobs=_alternatives("prompt_logprobs", self.prompt_logprobs),
+        )
+        if self.max_tokens is not None:
+            checked["max_tokens"] = _whole("max_tokens", self.max_tokens)
+        if self.seed is not None:
+            checked["seed"] = _whole("seed", self.seed, low=-math.inf)
+        if not isinstance(self.ignore_eos, bool):
+            raise RequestError(f"ignore_eos must be true or false, not {brief(self.ignore_eos)}.")
+        if self.json_schema is not None and self.regex is not None:
+            raise RequestError("Give json_schema or regex, not both.")
+        self.__dict__.update(checked)
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> "Sampling":
+        """Like `Sampling(**settings)`, but refuses a misspelt name with the nearest right one."""
+        for name in settings:
+            if name not in SAMPLING_NAMES:
+                hint = suggestion(str(name), SAMPLING_NAMES) or "."
+                raise RequestError(f"Unknown setting {brief(name)}{hint}")
+        return cls(**settings)
+
+
+SAMPLING_NAMES = tuple(field.name for field in fields(Sampling))
+
+
+def _whole(name: str, value: object, low: float = 0, high: float = math.inf) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    bounds = (f" from {low}" if low > -math.inf else "") + (
+        f" to {high}" if high < math.inf else ""
+    )
+    raise RequestError(f"{name} must be a whole number{bounds}, not {brief(value)}.")
+
+
+def _real(name: str, value: Any, low: float, high: float) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if is_number and low <= value <= high:
+        return float(value)
+    raise RequestError(f"{name} must be a number from {low:g} to {high:g}, not {brief(value)}.")
+
+
+def _alternatives(name: str, value: object) -> int | None:
+    if value is None or value is False:
+        return None
+    return 0 if value is True else _whole(name, value, high=MAX_ALTERNATIVES)
+
+
+def _stop_strings(value: object) -> tuple[str, ...]:
+    stops = () if value is None else (value,) if isinstance(value, str) else value
+    if not isinstance(stops, list | tuple) or not all(isinstance(s, str) and s for s in stops):
+        raise RequestError(f"stop must be a text or a list of them, none empty: {brief(value)}.")
+    if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+        raise RequestError(
+            f"stop takes at most {MAX_STOP_STRINGS} texts of {MAX_STOP_LENGTH} characters each."
+        )
+    return tuple(stops)
+
+
+def _stop_tokens(value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise RequestError(f"stop_token_ids must be a list of token ids, not {brief(value)}.")
+    return tuple(_whole("Each of stop_token_ids", token) for token in value)
+
+
+def _bias(value: object) -> dict[int, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, not {brief(value)}.")
+    bias = {}
+    for key, amount in value.items():
+        # JSON has only text for keys.
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        banned = isinstance(amount, Real) and amount == -math.inf
+        bias[_whole("A logit_bias key", token)] = (
+            -math.inf if banned else _real("A logit_bias value", amount, -_MAX_BIAS, _MAX_BIAS)
+        )
+    return bias

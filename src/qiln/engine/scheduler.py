@@ -1,0 +1,128 @@
+"""Chooses each step's work. It sees only integers: tokens known, tokens cached, and pages."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+from qiln.engine.pages import PagePool
+from qiln.runner import BASE_MODEL, Chunk, Limits
+
+# While somebody watches a stream, prompts advance by this much a step, so that it stays smooth.
+_PREFILL_BESIDE_STREAMS = 64
+
+
+class Track:
+    """A token sequence's progress through the model."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        max_length: int,
+        *,
+        adapter: int = BASE_MODEL,
+        salt: str = "",
+        all_logits: bool = False,
+        streamed: bool = False,
+    ) -> None:
+        self.tokens = prompt
+        self.max_length = max_length
+        self.adapter = adapter
+        self.salt = salt  # KV is shared only between tracks of the same salt
+        self.streamed = streamed
+        self.cached = 0  # tokens whose KV is in `pages`
+        self.pages: list[int] = []
+        self.published = 0  # pages that are in the prefix cache
+        self.wants_logits_from = 0 if all_logits else len(prompt) - 1
+        self.reused: int | None = None  # what the prefix cache supplied at first admission
+
+    def chunk(self, count: int) -> Chunk:
+        start, end = self.cached, self.cached + count
+        logits = max(end - self.wants_logits_from, 0)
+        return Chunk(self.tokens[start:end], start, self.pages, self.adapter, logits)
+
+
+T = TypeVar("T", bound=Track)
+
+
+class Scheduler(Generic[T]):
+    """First come, first served. When pages run out, the youngest track waits and is recomputed."""
+
+    def __init__(
+        self, limits: Limits, pool: PagePool, *, prefill_chunk: int, prefix_cache: bool
+    ) -> None:
+        self.pool = pool
+        self.running: list[T] = []  # oldest first
+        self.waiting: OrderedDict[T, None] = OrderedDict()
+        self.preemptions = 0
+        self._limits = limits
+        self._prefill_chunk = prefill_chunk
+        self._prefix_cache = prefix_cache
+
+    def add(self, track: T) -> None:
+        self.waiting[track] = None
+
+    def remove(self, track: T) -> None:
+        if track in self.waiting:
+            del self.waiting[track]
+        else:
+            self.running.remove(track)
+            self.pool.release(track.pages)
+
+    def plan(self) -> dict[T, Chunk]:
+        """A token of every track that is decoding, and then as much prefill as fits."""
+        self._make_room()
+        step = {t: t.chunk(1) for t in self.running if len(t.tokens) - t.cached == 1}
+        if len(step) == len(self.running) and not self.waiting:
+            return step
+        budget = min(self._limits.max_tokens - len(step), self._prefill_chunk)
+        if self._limits.ragged and any(track.streamed for track in step):
+            budget = min(budget, _PREFILL_BESIDE_STREAMS)
+        prefilling = (track for track in tuple(self.running) if track not in step)
+        while budget > 0 and (track := next(prefilling, None) or self._admit()):
+            count = min(len(track.tokens) - track.cached, budget)
+            step[track] = track.chunk(count)
+            budget -= count
+        return step
+
+    def advance(self, track: T, cached: int) -> None:
+        """Records that the KV of `track.tokens[:cached]` has been written."""
+        track.cached = cached
+        track.wants_logits_from = max(track.wants_logits_from, cached)
+        while self._prefix_cache and track.published < cached // self.pool.size:
+            self.pool.publish(track.salt, track.tokens, track.pages, track.published)
+            track.published += 1
+
+    def audit(self) -> None:
+        self.pool.audit(track.pages for track in (*self.running, *self.waiting))
+
+    def _make_room(self) -> None:
+        size = self.pool.size
+        for track in [t for t in self.running if len(t.tokens) > len(t.pages) * size]:
+            while track not in self.waiting and not self.pool.grow(track.pages, len(track.tokens)):
+                self._preempt_youngest()
+
+    def _preempt_youngest(self) -> None:
+        track = self.running.pop()
+        self.pool.release(track.pages)
+        self.waiting[track] = None
+        self.waiting.move_to_end(track, last=False)
+        self.preemptions += 1
+
+    def _admit(self) -> T | None:
+        if not self.waiting or len(self.running) == self._limits.max_chunks:
+            return None
+        track, pool = next(iter(self.waiting)), self.pool
+        found = pool.find(track.salt, track.tokens, track.wants_logits_from)
+        needed = pool.pages_for(len(track.tokens)) - len(found) + pool.count_idle(found)
+        # Without a spare page for each track that will grow, the newcomer would soon be preempted.
+        spare = sum(other.max_length > len(other.pages) * pool.size for other in self.running)
+        if needed + spare > pool.available:
+            return None
+        for page in found:
+            pool.share(page)
+        track.pages, track.published, track.cached = found, len(found), len(found) * pool.size
+        pool.grow(track.pages, len(track.tokens))
+        if track.reused is None:
+            track.reused = track.cached
+        del self.waiting[track]
+        self.running.append(track)
+        return track

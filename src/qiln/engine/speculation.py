@@ -1,0 +1,101 @@
+"""Speculative decoding: how many guessed tokens are worth checking in this step.
+
+A guess is kept only if it is the very token that the request then picks from the model's own
+logits, so guessing can change the speed and nothing else.
+"""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from qiln.engine.pages import PagePool
+from qiln.engine.request import Request
+from qiln.runner import Chunk, Limits
+
+# Up to a few rows, a step is bound by reading the weights; after that, by arithmetic.
+_CHEAP_ROWS = 4
+_CHEAP_ROW_COST = 0.05
+ROW_COST = 1 / 6
+
+
+class Drafter(Protocol):
+    cost: float  # of one round of guesses, in one-row steps of the main model
+
+    def chances(self, request: Request, most: int) -> list[float]:
+        """For up to `most` guesses, the chance that each is right if those before it are."""
+
+    def guess(self, lengths: Mapping[Request, int]) -> dict[Request, list[int]]:
+        """Guesses at most that many tokens for each request."""
+
+    def forget(self, request: Request) -> None: ...
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter, limits: Limits, draft_tokens: int) -> None:
+        self._drafter = drafter
+        self._max_rows = limits.max_tokens
+        self._draft_tokens = draft_tokens
+        self.forget = drafter.forget
+
+    def add_drafts(self, step: dict[Request, Chunk], pool: PagePool) -> None:
+        """Lengthens the chunks of a step that only decodes; one with prefill is full already."""
+        chances = {}
+        for request, chunk in step.items():
+            if len(chunk.tokens) > 1 or not chunk.logits or not request.generated:
+                return
+            room = request.max_length - len(request.tokens) - 1
+            chances[request] = self._drafter.chances(request, min(room, self._draft_tokens))
+        lengths = choose_lengths(list(chances.values()), self._drafter.cost, self._max_rows)
+        wanted = {request: n for request, n in zip(chances, lengths, strict=True) if n}
+        for request, draft in self._drafter.guess(wanted).items():
+            if pool.grow(request.pages, len(request.tokens) + len(draft)):
+                tokens = [request.tokens[-1], *draft]
+                step[request] = Chunk(
+                    tokens, request.cached, request.pages, request.adapter, len(tokens)
+                )
+
+
+def step_cost(rows: int) -> float:
+    cheap = min(rows, _CHEAP_ROWS)
+    return 1 + (cheap - 1) * _CHEAP_ROW_COST + (rows - cheap) * ROW_COST
+
+
+def choose_lengths(chances: list[list[float]], round_cost: float, max_rows: int) -> list[int]:
+    """Deepens the drafts, a round at a time, while that raises the expected tokens per second."""
+    rows = len(chances)
+    tokens, drafting_cost = float(rows), 0.0
+    lengths = [0] * rows
+    alive = dict.fromkeys(range(rows), 1.0)  # the chance that a draft is right so far
+    for depth in range(max(map(len, chances))):
+        rate = tokens / (step_cost(rows) + drafting_cost)
+        worth_a_row = rate * (step_cost(rows + 1) - step_cost(rows))
+        alive = {
+            index: chance
+            for index, so_far in alive.items()
+            if depth < len(chances[index])
+            and (chance := so_far * chances[index][depth]) > worth_a_row
+        }
+        if not alive or rows + len(alive) > max_rows:
+            break
+        rows += len(alive)
+        tokens += sum(alive.values())
+        drafting_cost += round_cost * step_cost(len(alive))
+        if tokens / (step_cost(rows) + drafting_cost) <= rate:
+            break
+        for index in alive:
+            lengths[index] += 1
+    return lengths
+
+
+class HitRate:
+    """How often guesses were right of late, starting from a prior."""
+
+    _PRIOR_WEIGHT = 6.0
+    _MEMORY = 0.97
+
+    def __init__(self, prior: float) -> None:
+        self.chance = prior
+        self._weight = self._PRIOR_WEIGHT
+
+    def note(self, hit: bool) -> None:
+        self._weight = self._weight * self._MEMORY + 1
+        self.chance += (hit - self.chance) / self._weight

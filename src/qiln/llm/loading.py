@@ -1,0 +1,155 @@
+"""From `LLM`'s arguments to a package, and to an engine with its prefix cache and drafter."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
+from typing import Any
+
+from qiln.checkpoint.hub import Hub
+from qiln.checkpoint.tokenizer import Tokenizer, load_tokenizer
+from qiln.engine.batcher import Batcher
+from qiln.engine.draft import ModelDrafter
+from qiln.engine.lookup import LookupDrafter
+from qiln.engine.speculation import Drafter, Speculator
+from qiln.errors import CheckpointError, OptionError
+from qiln.options import Options
+from qiln.runner import Runner
+from qiln.store.artifacts import Package
+from qiln.targets import get_target
+from qiln.wording import suggestion
+
+_DEFAULT_DRAFT_TOKENS = 15
+_MAX_DRAFT_TOKENS = 64
+_MIN_PREFIX_TOKENS = 8192
+_DRAFT_OVERHEAD = 1.15  # a small model's step costs more than its share of the parameters
+_OTHER_KEYWORDS = ("adapters", "tokenizer", "config_overrides")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """The options that never change a result, and so have no part in the package."""
+
+    prefix_cache: bool | None = None  # None: on, where the target can
+    speculate: Any = None  # "lookup", or a draft model
+    draft_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prefix_cache, bool | None):
+            raise OptionError(f"prefix_cache must be True or False, not {self.prefix_cache!r}.")
+        if isinstance(self.speculate, bool):
+            object.__setattr__(self, "speculate", "lookup" if self.speculate else None)
+        if isinstance(self.speculate, int | float):
+            raise OptionError('speculate is "lookup" or a draft model; the number is draft_tokens.')
+        if self.draft_tokens is None:
+            return
+        if self.speculate is None:
+            raise OptionError('draft_tokens needs speculate="lookup", or a draft model.')
+        if type(self.draft_tokens) is not int or not 1 <= self.draft_tokens <= _MAX_DRAFT_TOKENS:
+            raise OptionError(
+                f"draft_tokens must be from 1 to {_MAX_DRAFT_TOKENS}, not {self.draft_tokens!r}."
+            )
+
+    @classmethod
+    def refuse_misspelt(cls, keywords: Iterable[str]) -> None:
+        known = [field.name for kind in (Options, cls, Hub) for field in fields(kind)]
+        for name in keywords:
+            if name not in known:
+                hint = suggestion(name, [*known, *_OTHER_KEYWORDS])
+                raise OptionError(f"unknown option {name!r}{hint}")
+
+
+def prepare_model(
+    model: Any,
+    options: Options,
+    hub: Hub,
+    adapters: Mapping[str, Any],
+    config_overrides: Mapping[str, Any] | None,
+    tokenizer: Any,
+) -> tuple[Package, Options, Mapping[str, Any]]:
+    """The package, the options to open it with, and the adapters that are left to load live."""
+    from qiln.pipeline import prepare
+
+    live = options.target == "cpu"
+    package, options = prepare(
+        model,
+        options,
+        hub=hub,
+        adapters=None if live or not adapters else adapters,
+        config_overrides=config_overrides,
+        tokenizer=tokenizer,
+    )
+    return package, options, adapters if live else {}
+
+
+def build_batcher(
+    runner: Runner,
+    package: Package,
+    options: Options,
+    tokenizer: Tokenizer | None,
+    engine: EngineOptions,
+    hub: Hub,
+    opened: ExitStack,
+) -> Batcher:
+    """A draft model's runner goes onto `opened`."""
+    limits = runner.limits
+    if not limits.ragged:
+        if engine.prefix_cache or engine.speculate is not None:
+            name = "prefix_cache" if engine.prefix_cache else "speculate"
+            raise OptionError(
+                f"The {options.target} target has fixed shapes, so it cannot honour {name}; "
+                "leave it out, or use the cpu target."
+            )
+        return Batcher(runner)
+    speculator = None
+    if engine.speculate is not None:
+        drafter: Drafter = LookupDrafter()
+        if engine.speculate != "lookup":
+            drafter = _open_draft(engine.speculate, package, options, tokenizer, hub, opened)
+        speculator = Speculator(drafter, limits, engine.draft_tokens or _DEFAULT_DRAFT_TOKENS)
+    # Unless the caller has granted memory, a long job must not grow to the whole budget.
+    kept = max(_MIN_PREFIX_TOKENS, 2 * limits.ctx_len)
+    if options.kv_memory:
+        kept = limits.page_count * limits.page_size
+    return Batcher(
+        runner,
+        prefill_chunk=options.prefill_chunk,
+        prefix_tokens=0 if engine.prefix_cache is False else kept,
+        speculator=speculator,
+    )
+
+
+def _open_draft(
+    model: Any,
+    main: Package,
+    options: Options,
+    tokenizer: Tokenizer | None,
+    hub: Hub,
+    opened: ExitStack,
+) -> ModelDrafter:
+    from qiln.pipeline import prepare
+
+    shared = Options.parse(
+        max_batch=options.max_batch, threads=options.threads, devices=options.devices
+    )
+    try:
+        package, draft_options = prepare(model, shared, hub=hub)
+    except CheckpointError as error:
+        raise CheckpointError(f'speculate is "lookup" or a draft model: {error}') from error
+    if draft_options.target != options.target:
+        raise OptionError(f"The draft model must be compiled for the {options.target} target.")
+    draft_tokenizer = load_tokenizer(package.folder)
+    if tokenizer and draft_tokenizer and not _same_vocabulary(tokenizer, draft_tokenizer):
+        raise OptionError(
+            f"The draft model {package.info.name} has another vocabulary than {main.info.name}; "
+            'choose one of the same family, or speculate="lookup".'
+        )
+    runner = get_target(draft_options.target).open(package, draft_options)
+    opened.callback(runner.close)
+    cost = _DRAFT_OVERHEAD * package.info.parameters / main.info.parameters
+    return ModelDrafter(runner, cost, main.info.vocab_size)
+
+
+def _same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
+    """Relatives often differ in their special tokens, which costs only a few guesses."""
+    ours, theirs = one.backend.get_vocab(), other.backend.get_vocab()
+    return len(ours.items() & theirs.items()) > 0.9 * min(len(ours), len(theirs))
