@@ -24,9 +24,11 @@ QILN_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #else
 // The C library's emulation is far slower. The product is exact in double, and rounding the sum to
 // odd leaves the last rounding, to float, as if it were the only one.
-inline Floats fma(Floats a, Floats b, Floats c) {
+// It is not inlined because GCC 12 would then drop the rounding to float between two calls.
+__attribute__((noinline)) Floats fma(Floats a, Floats b, Floats c) {
   using Doubles = Vector<double, 2>;
   using Longs = Vector<uint64_t, 2>;
+  QILN_UNROLL
   for (int i = 0; i < kLanes; i += 2) {
     const Doubles product = Doubles{a[i], a[i + 1]} * Doubles{b[i], b[i + 1]};
     const Doubles addend = {c[i], c[i + 1]}, sum = product + addend, kept = sum - product;

@@ -1,0 +1,49 @@
+// A small model with odd sizes that uses every op, the same for a seed on every machine.
+#pragma once
+
+#include <random>
+
+#include "runtime/model.h"
+
+namespace qiln {
+
+// The standard distributions differ between libraries; the engine itself does not.
+class Dice {
+ public:
+  explicit Dice(uint32_t seed) : engine_(seed) {}
+  int between(int low, int high) { return low + engine_() % (high - low + 1); }
+  bool flip() { return between(0, 1); }
+  std::vector<float> floats(size_t count, float reach);
+
+ private:
+  std::mt19937 engine_;
+};
+
+class RandomModel {
+ public:
+  static constexpr int kPositions = 320;
+
+  RandomModel(const Kernels& kernels, uint32_t seed, Format format);
+
+  const Program& program() const { return program_; }
+  std::unique_ptr<Adapter> adapter(const Model& model, uint32_t seed) const;
+
+ private:
+  int buffer(int width);
+  int matrix(int outputs, int inputs, Format format, int terms = 1);
+  Branch branch(int outputs, int inputs, bool gated = false);
+  int norm(int x, int size);
+  int attention(int x);
+  int mlp(int x);
+  int experts(int x);
+
+  const Kernels& kernels_;
+  Dice dice_;
+  Format format_;
+  Memory weights_;
+  size_t used_ = 0;
+  Program program_;
+  int width_, sites_ = 0;
+};
+
+}  // namespace qiln
