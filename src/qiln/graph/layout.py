@@ -1,0 +1,34 @@
+"""The names that the ONNX writer and reader agree on."""
+
+from typing import get_args
+
+import xxhash
+from onnx import ModelProto
+
+from qiln.graph import ops
+
+FORMAT = 1  # raised when an older reader would misread a newer file
+
+BLOCK_DOMAIN = "qiln"  # a call for each block op
+HELPER_DOMAIN = "qiln.shared"  # masks and tables that several block ops share
+OP_TYPES: dict[str, type[ops.Op]] = {kind.__name__: kind for kind in get_args(ops.Op)}
+
+# A call's attributes are the op's settings. This one more names each of its inputs.
+OPERANDS = "operands"
+VALUE_FIELDS = ("x", "q", "k", "v", "factor", "scores", "branch")
+IMPLICIT_INPUTS = frozenset(
+    {"input_ids", "position_ids", "batch_index", "lora_ids", "past_key", "past_value"}
+    | {"cos", "sin", "visible", "alibi_bias"}
+)
+
+FORMAT_KEY = "qiln.format"
+INFO_KEY = "qiln.info"
+DIGEST_KEY = "qiln.digest"
+
+
+def digest(model: ModelProto, info: str) -> str:
+    """Covers all but the weights. The reader skips function bodies, so it must notice an edit."""
+    state = xxhash.xxh3_128(info.encode())
+    for part in (*model.graph.input, *model.graph.output, *model.graph.node, *model.functions):
+        state.update(part.SerializeToString(deterministic=True))
+    return state.hexdigest()

@@ -1,0 +1,131 @@
+"""Reads an export back into block ops, from its function calls. Weights are mapped, not read."""
+
+import json
+import mmap
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from qiln.errors import PackageError, UnsupportedError
+from qiln.graph import layout, ops
+from qiln.graph.fields import from_leaves, from_tree
+from qiln.graph.verify import verify
+from qiln.info import ModelInfo
+from qiln.tensor import FloatType, Tensor
+
+_MAX_FILE_BYTES = 2**31  # protobuf's own limit
+_EXPORT_AGAIN = "Export the model again with `qiln export MODEL`."
+_FLOAT_TYPES: dict[int, FloatType] = {
+    onnx.TensorProto.FLOAT: "float32",
+    onnx.TensorProto.FLOAT16: "float16",
+    onnx.TensorProto.BFLOAT16: "bfloat16",
+}
+
+
+def read_onnx(path: Path) -> ops.BlockGraph:
+    path = Path(path)
+    try:
+        return _read(path)
+    except OSError as error:
+        cause = f"{error.filename or path} cannot be read: {error.strerror}"
+    except (DecodeError, RecursionError):
+        cause = f"{path} is damaged, or is not an ONNX file"
+    except ValueError as error:
+        cause = f"{path} is damaged: {str(error)[:300]}"
+    raise PackageError(f"{cause}.\n{_EXPORT_AGAIN}")
+
+
+def _read(path: Path) -> ops.BlockGraph:
+    if not 0 < path.stat().st_size <= _MAX_FILE_BYTES:
+        raise DecodeError
+    model = onnx.ModelProto.FromString(path.read_bytes())
+    metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
+    if layout.FORMAT_KEY not in metadata:
+        raise UnsupportedError(
+            f"{path} was not exported by Qiln, so only the qaic target can take it.\n{_EXPORT_AGAIN}"
+        )
+    if metadata[layout.FORMAT_KEY] != str(layout.FORMAT):
+        raise PackageError(f"{path} was exported by another release of Qiln.\n{_EXPORT_AGAIN}")
+    described = metadata.get(layout.INFO_KEY, "")
+    if metadata.get(layout.DIGEST_KEY) != layout.digest(model, described):
+        raise ValueError("its graph has been changed since it was exported")
+
+    files = _DataFiles(path.parent)
+    tensors = {_text(each.name): _tensor(each, files) for each in model.graph.initializer}
+    calls = (node for node in model.graph.node if node.domain == layout.BLOCK_DOMAIN)
+    info = from_tree(ModelInfo, json.loads(described), "info")
+    graph = ops.BlockGraph(info, tuple(_op(node, tensors) for node in calls))
+    verify(graph)
+    return graph
+
+
+def _text(value: str | bytes) -> str:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _op(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> ops.Op:
+    kind = layout.OP_TYPES.get(_text(node.op_type).partition("_")[0])
+    if kind is None or not node.output:
+        raise ValueError(f"{node.op_type!r} is not a block op")
+    flat = {_text(attribute.name): _setting(attribute) for attribute in node.attribute}
+    roles = flat.pop(layout.OPERANDS, None)
+    if not isinstance(roles, tuple) or len(roles) != len(node.input):
+        raise ValueError(f"{node.output[0]!r} does not name its inputs")
+    for role, name in zip(map(str, roles), node.input, strict=True):
+        if role in layout.VALUE_FIELDS:
+            flat[role] = name
+        elif role not in layout.IMPLICIT_INPUTS:
+            if name not in tensors:
+                raise ValueError(f"the weight {name!r} is missing")
+            flat[role] = tensors[name]
+    return from_leaves(kind, {**flat, "out": node.output[0]})
+
+
+def _setting(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, list):
+        return tuple(each.decode() if isinstance(each, bytes) else each for each in value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+class _DataFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._mapped: dict[str, mmap.mmap] = {}
+
+    def map(self, name: str) -> mmap.mmap:
+        if name not in self._mapped:
+            if Path(name).name != name or name in ("", ".."):
+                raise ValueError(f"the weights file {name!r} is not in its folder")
+            file = self._folder / name
+            if file.stat().st_size == 0:  # which is also the size of a pipe
+                raise ValueError(f"{name} is empty")
+            with file.open("rb") as data:
+                self._mapped[name] = mmap.mmap(data.fileno(), 0, access=mmap.ACCESS_READ)
+        return self._mapped[name]
+
+
+def _tensor(proto: onnx.TensorProto, files: _DataFiles) -> Tensor:
+    name, shape = _text(proto.name), tuple(proto.dims)
+    if proto.data_type not in _FLOAT_TYPES or min(shape, default=0) <= 0:
+        raise ValueError(f"{name!r} is not a weight")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
+    size = prod(shape) * dtype.itemsize
+    source: bytes | mmap.mmap
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        where = {entry.key: _text(entry.value) for entry in proto.external_data}
+        source, offset = files.map(where.get("location", "")), int(where.get("offset", 0))
+        length = int(where.get("length", size))
+    else:
+        source, offset = proto.raw_data, 0
+        length = len(source)
+    if length != size or not 0 <= offset <= len(source) - size:
+        raise ValueError(f"the data of {name!r} is cut short")
+    values: NDArray[Any] = np.frombuffer(source, dtype, prod(shape), offset).reshape(shape)
+    return Tensor(name, shape, _FLOAT_TYPES[proto.data_type], lambda: values)

@@ -1,0 +1,248 @@
+"""Turns a block graph into an ONNX model in memory. Its weights stay unread."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qiln.graph import layout, ops
+from qiln.graph.bodies import Bodies
+from qiln.graph.builder import DATA_TYPES, Builder
+from qiln.graph.dialect import Dialect
+from qiln.graph.fields import Leaf, leaves
+from qiln.graph.verify import verify
+from qiln.tensor import Tensor
+
+Body = Callable[[Bodies], Sequence[ir.Value]]
+
+
+def build_model(graph: ops.BlockGraph, dialect: Dialect | None = None) -> ir.Model:
+    """Each weight is an initializer with an `ir.LazyTensor`."""
+    return _Model(graph, dialect or Dialect()).build()
+
+
+class _Model:
+    def __init__(self, graph: ops.BlockGraph, dialect: Dialect) -> None:
+        self.graph = graph
+        self.dialect = dialect
+        self.main = Builder(self._initializer, dialect.literal)
+        self.inputs = _graph_inputs(graph)
+        self.values = dict(self.inputs)
+        self.initializers: dict[str, ir.Value] = {}
+        self.functions: dict[Hashable, ir.Function] = {}
+        self.variants: Counter[str] = Counter()
+        self.shared: dict[Hashable, Sequence[ir.Value]] = {}
+
+    def build(self) -> ir.Model:
+        info, widths = self.graph.info, verify(self.graph)
+        self._add_positions()
+        caches: list[ir.Value] = []
+        for op in self.graph.ops:
+            caches += self._add_op(op, widths[op.out])
+        logits = self.main.op("Identity", self.values[self.graph.ops[-1].out])
+        _declare(logits, "logits", ir.DataType.FLOAT, ["batch_size", 1, info.vocab_size])
+        pasts = [value for name, value in self.inputs.items() if name.startswith("past_")]
+        for cache, past in zip(caches, pasts, strict=True):
+            cache.name, cache.type, cache.shape = (
+                f"{past.name}_RetainedState",
+                past.type,
+                past.shape,
+            )
+        graph = ir.Graph(
+            list(self.inputs.values()),
+            [logits, *caches],
+            nodes=self.main.nodes,
+            initializers=list(self.initializers.values()),
+            opset_imports=self._opsets(self.main),
+            name="decoder",
+        )
+        metadata = {
+            layout.FORMAT_KEY: str(layout.FORMAT),
+            layout.INFO_KEY: json.dumps(asdict(info)),
+        }
+        return ir.Model(
+            graph,
+            ir_version=self.dialect.ir_version,
+            producer_name="qiln",
+            functions=list(self.functions.values()),
+            metadata_props=metadata if self.dialect.block_functions else None,
+        )
+
+    def _add_positions(self) -> None:
+        b, values = self.main, self.values
+        if self.graph.info.form == "cacheless":
+            (values["position_ids"],) = self._shared(
+                "Positions", None, ["attention_mask"], lambda body: [body.positions_from_mask()]
+            )
+            values["key_positions"] = values["position_ids"]
+            values["context"] = b.size(values["input_ids"], 1)
+        else:
+            values["context"] = b.size(values["past_key.0"], 2)
+            values["key_positions"] = b.unsqueeze(b.count_to(values["context"]), 0)
+
+    def _add_op(self, op: ops.Op, width: int) -> Sequence[ir.Value]:
+        """Returns the new caches, if the op makes any."""
+        settings = {path: leaf for path, leaf in leaves(op) if path != "out"}
+        operands: dict[str, ir.Value | Tensor] = {}
+        for path, leaf in list(settings.items()):
+            if isinstance(leaf, Tensor) or path in layout.VALUE_FIELDS:
+                operands[path] = leaf if isinstance(leaf, Tensor) else self.values[str(leaf)]
+                del settings[path]
+        operands.update(self._implicit_inputs(op))
+        if any(path.endswith("lora.scales") for path in settings):
+            operands["lora_ids"] = self.values["lora_ids"]
+        attributes = {path: _attribute(leaf) for path, leaf in settings.items()}
+        attributes[layout.OPERANDS] = list(operands)
+        self.main.scope = op.out
+        name = layout.BLOCK_DOMAIN, type(op).__name__
+        value, *caches = self._call(name, operands, attributes, lambda body: body.emit(op, width))
+        value.name = op.out
+        self.values[op.out] = value
+        return caches
+
+    def _implicit_inputs(self, op: ops.Op) -> dict[str, ir.Value]:
+        values = self.values
+        match op:
+            case ops.Embed():
+                return {"input_ids": values["input_ids"]}
+            case ops.AddPositions() | ops.SelectRows():
+                return {"position_ids": values["position_ids"]}
+            case ops.Rope():
+                cos, sin = self._shared(
+                    "CosSin",
+                    (op.rotation, op.long_rotation, op.long_beyond),
+                    ["position_ids", "context"],
+                    lambda body: self.dialect.cos_sin(body.b, op, *body.given.values()),
+                )
+                return {"cos": cos, "sin": sin}
+            case ops.Attention():
+                return self._attention_inputs(op)
+        return {}
+
+    def _attention_inputs(self, op: ops.Attention) -> dict[str, ir.Value]:
+        values, positions = self.values, ["position_ids", "key_positions"]
+        inputs = {}
+        (inputs["visible"],) = self._shared(
+            "VisibleKeys", op.window, positions, lambda body: [body.visible_keys(op.window)]
+        )
+        if (alibi := op.alibi) is not None:
+            (inputs["alibi_bias"],) = self._shared(
+                "AlibiBias", alibi, positions, lambda body: [body.alibi_bias(alibi)]
+            )
+        if self.graph.info.form != "cacheless":
+            inputs |= {name: values[f"{name}.{op.layer}"] for name in ("past_key", "past_value")}
+            inputs |= {
+                name: values[name] for name in ("position_ids", "batch_index") if name in values
+            }
+        return inputs
+
+    def _shared(
+        self, name: str, variant: Hashable, inputs: Sequence[str], body: Body
+    ) -> Sequence[ir.Value]:
+        """Computes something once for all the layers that need the same `variant` of it."""
+        if (name, variant) not in self.shared:
+            self.main.scope = name
+            operands = {key: self.values[key] for key in inputs}
+            self.shared[name, variant] = self._call(
+                (layout.HELPER_DOMAIN, name), operands, {}, body
+            )
+        return self.shared[name, variant]
+
+    def _call(
+        self,
+        name: tuple[str, str],
+        operands: Mapping[str, ir.Value | Tensor],
+        attributes: Mapping[str, Any],
+        body: Body,
+    ) -> Sequence[ir.Value]:
+        if not self.dialect.block_functions:
+            given = {key: each for key, each in operands.items() if isinstance(each, ir.Value)}
+            return body(Bodies(self.main, self.dialect, given))
+        function = self._function(name, operands, attributes, body)
+        inputs = [self._initializer(x) if isinstance(x, Tensor) else x for x in operands.values()]
+        return self.main.node(
+            function.name, inputs, attributes, domain=function.domain, outputs=len(function.outputs)
+        )
+
+    def _function(
+        self,
+        name: tuple[str, str],
+        operands: Mapping[str, ir.Value | Tensor],
+        attributes: Mapping[str, Any],
+        body: Body,
+    ) -> ir.Function:
+        """A body has no branches, so each variant of an op is a function: Norm, Norm_2, ..."""
+        given = {key: ir.Value(name=key) for key in operands}
+        weights = {x.name: given[key] for key, x in operands.items() if isinstance(x, Tensor)}
+        b = Builder(lambda tensor: weights[tensor.name], self.dialect.literal)
+        outputs = body(Bodies(b, self.dialect, given))
+        content = name, tuple(operands), tuple(attributes), tuple(map(_content, b.nodes))
+        if content not in self.functions:
+            domain, kind = name
+            self.variants[kind] += 1
+            inputs = list(given.values())
+            self.functions[content] = ir.Function(
+                domain,
+                kind if self.variants[kind] == 1 else f"{kind}_{self.variants[kind]}",
+                graph=ir.Graph(inputs, outputs, nodes=b.nodes, opset_imports=self._opsets(b)),
+                attributes=[ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in attributes],
+            )
+        return self.functions[content]
+
+    def _opsets(self, b: Builder) -> dict[str, int]:
+        return {node.domain: 1 for node in b.nodes} | {"": self.dialect.opset}
+
+    def _initializer(self, tensor: Tensor) -> ir.Value:
+        if tensor.name not in self.initializers:
+            dtype, shape = DATA_TYPES[tensor.dtype], ir.Shape(tensor.shape)
+            lazy = ir.LazyTensor(lambda: ir.Tensor(tensor.read()), dtype, shape, name=tensor.name)
+            self.initializers[tensor.name] = ir.Value(name=tensor.name, const_value=lazy)
+        return self.initializers[tensor.name]
+
+
+def _graph_inputs(graph: ops.BlockGraph) -> dict[str, ir.Value]:
+    info = graph.info
+    inputs: dict[str, ir.Value] = {}
+
+    def add(name: str, dtype: ir.DataType, *shape: str | int) -> None:
+        inputs[name] = _declare(ir.Value(), name, dtype, shape)
+
+    cached = info.form != "cacheless"
+    for name in ("input_ids", "position_ids" if cached else "attention_mask"):
+        add(name, ir.DataType.INT64, "batch_size", "seq_len")
+    rows = "full_batch_size" if info.form == "slots" else "batch_size"
+    for layer, kv in enumerate(info.kv if cached else ()):
+        for name in ("past_key", "past_value"):
+            add(f"{name}.{layer}", ir.DataType.FLOAT, rows, kv.heads, "ctx_len", kv.head_dim)
+    if info.form == "slots":
+        add("batch_index", ir.DataType.INT64, "batch_size", 1)
+    if info.adapters:
+        add("lora_ids", ir.DataType.INT64, "batch_size", 1)
+    return inputs
+
+
+def _declare(
+    value: ir.Value, name: str, dtype: ir.DataType, shape: Sequence[str | int]
+) -> ir.Value:
+    value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
+    return value
+
+
+def _attribute(leaf: Leaf) -> Any:
+    if isinstance(leaf, tuple):
+        return [float(each) for each in leaf]
+    return int(leaf) if isinstance(leaf, bool) else leaf
+
+
+def _content(node: ir.Node) -> Hashable:
+    """Equal for nodes that do the same at the same place of two bodies."""
+    arrays = [
+        (key, np.asarray(each.value.numpy() if key == "value" else each.value))
+        for key, each in node.attributes.items()
+    ]
+    settings = tuple((key, array.dtype.str, array.shape, array.tobytes()) for key, array in arrays)
+    return node.domain, node.op_type, tuple(each and each.name for each in node.inputs), settings

@@ -1,0 +1,113 @@
+"""Hands out a checkpoint's tensors by module, checks their shapes, and accounts for every one."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qiln.errors import CheckpointError
+from qiln.models.names import WeightNames
+from qiln.progress import notice
+from qiln.tensor import Tensor
+
+Rows = tuple[tuple[int, int], ...]
+
+
+class Weights:
+    def __init__(self, tensors: Mapping[str, Tensor], names: WeightNames) -> None:
+        self._tensors = tensors
+        self._names = names
+        self._taken: dict[str, Tensor] = {}
+        self._duplicates: set[str] = set()
+
+    def find(self, key: str) -> Tensor | None:
+        stored = self._stored_key(key)
+        return None if stored is None else self._tensors[stored]
+
+    def take(self, key: str, shape: tuple[int, ...]) -> Tensor:
+        stored = self._stored_key(key)
+        if stored is None:
+            raise CheckpointError(
+                f"The checkpoint has no tensor {key}, which its config.json calls for.\n"
+                "It is incomplete, or config.json belongs to another model."
+            )
+        tensor = self._taken[stored] = self._tensors[stored]
+        if tuple(tensor.shape) != shape:
+            raise CheckpointError(
+                f"The tensor {stored} has the shape {list(tensor.shape)}, but config.json calls "
+                f"for {list(shape)}. The two belong to different models."
+            )
+        return tensor
+
+    def drop_if_equal(self, key: str, original: Tensor) -> bool:
+        """Accounts for a tensor that only repeats another, and says whether it does."""
+        stored = self._stored_key(key)
+        if stored is None or not _equal(self._tensors[stored], original):
+            return False
+        self._duplicates.add(stored)
+        return True
+
+    def check_all_taken(self, layer_count: int, drop_extra_layers: bool) -> None:
+        buffers = tuple(f".{name}" for name in self._names.buffers)
+        left = [
+            key
+            for key in sorted(self._tensors.keys() - self._taken.keys() - self._duplicates)
+            if not f".{key}".endswith(buffers)
+        ]
+        extra = {key for key in left if self._layer_of(key) >= layer_count}
+        if extra and drop_extra_layers:
+            notice(f"Leaving out {len(extra)} tensors of the layers after the first {layer_count}.")
+            left = [key for key in left if key not in extra]
+        if left:
+            listed = ", ".join(left[:3]) + (f" and {len(left) - 3} more" if len(left) > 3 else "")
+            raise CheckpointError(
+                f"The checkpoint has tensors that its config.json has no place for: {listed}.\n"
+                "It is a modified architecture, or config.json belongs to another model."
+            )
+
+    def parameters_by_type(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for tensor in self._taken.values():
+            counts[tensor.dtype] += prod(tensor.shape)
+        return counts
+
+    def _stored_key(self, key: str) -> str | None:
+        spellings = key, key.removeprefix(f"{self._names.root}.")
+        return next((spelling for spelling in spellings if spelling in self._tensors), None)
+
+    def _layer_of(self, key: str) -> int:
+        local = key.removeprefix(f"{self._names.root}.")
+        found = re.match(rf"{re.escape(self._names.layers)}\.([0-9]{{1,9}})\.", local)
+        return int(found[1]) if found else -1
+
+
+def derived(
+    source: Tensor, shape: tuple[int, ...], change: Callable[[NDArray[Any]], NDArray[Any]]
+) -> Tensor:
+    return Tensor(source.name, shape, source.dtype, lambda: change(source.read()))
+
+
+def transposed(source: Tensor) -> Tensor:
+    return derived(source, source.shape[::-1], np.transpose)
+
+
+def pick_rows(source: Tensor, rows: Rows) -> Tensor:
+    def pick(values: NDArray[Any]) -> NDArray[Any]:
+        runs = [values[start:stop] for start, stop in rows]
+        return runs[0] if len(runs) == 1 else np.concatenate(runs)
+
+    return derived(source, (sum(stop - start for start, stop in rows), *source.shape[1:]), pick)
+
+
+def _equal(one: Tensor, other: Tensor) -> bool:
+    if one.shape != other.shape:
+        return False
+    left, right, step = one.read(), other.read(), 4096
+    return all(
+        np.array_equal(*(side[at : at + step].astype(np.float32) for side in (left, right)))
+        for at in range(0, len(left), step)
+    )

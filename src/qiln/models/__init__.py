@@ -1,0 +1,7 @@
+"""Architectures as data: a family turns `config.json` into a ModelSpec and its weight names."""
+
+from qiln.models.families import FAMILIES
+from qiln.models.spec import ModelSpec
+from qiln.models.translation import Translation, translate
+
+__all__ = ["FAMILIES", "ModelSpec", "Translation", "translate"]

@@ -1,0 +1,70 @@
+"""Qwen 2 and 3."""
+
+from dataclasses import replace
+
+from qiln.models import parts
+from qiln.models.config import Config
+from qiln.models.names import WeightNames
+from qiln.models.parts import Described
+from qiln.models.spec import AttentionSpec
+
+
+def qwen2(config: Config) -> Described:
+    _set_defaults(config)
+    return _dense(config, replace(parts.rotary_attention(config), qkv_bias=True))
+
+
+def qwen3(config: Config) -> Described:
+    _set_defaults(config)
+    config.set_defaults(head_dim=128)
+    return _dense(config, _normed_attention(config))
+
+
+def qwen3_moe(config: Config) -> Described:
+    _set_defaults(config)
+    config.set_defaults(hidden_size=2048, num_hidden_layers=24, num_key_value_heads=4)
+    config.set_defaults(intermediate_size=6144, moe_intermediate_size=768, decoder_sparse_step=1)
+    config.set_defaults(num_experts=128, num_experts_per_tok=8)
+    config.set_spellings(num_experts=("num_local_experts", "num_experts"))
+    norm = parts.rms_norm(config)
+    attention = replace(_normed_attention(config), window=_window(config))
+    dense = sparse = parts.serial_layer(attention, parts.mlp(config), norm)
+    if config.size("num_experts", least=0):
+        renormalize = config.flag("norm_topk_prob")
+        experts = parts.experts(config, "moe_intermediate_size", renormalize=renormalize)
+        sparse = replace(dense, mlp=experts)
+    step, dense_only = config.size("decoder_sparse_step"), config.sequence("mlp_only_layers") or ()
+    layers = [
+        dense if (index + 1) % step or index in dense_only else sparse
+        for index in range(parts.layer_count(config))
+    ]
+    return parts.decoder(config, layers, norm), WeightNames()
+
+
+def _set_defaults(config: Config) -> None:
+    parts.set_sizes(config, vocab=151936, width=4096, layers=32, heads=32, context=32768)
+    config.set_defaults(intermediate_size=22016, num_key_value_heads=32, hidden_act="silu")
+    config.set_defaults(
+        rms_norm_eps=1e-6, rope_theta=1e4, sliding_window=4096, max_window_layers=28
+    )
+
+
+def _normed_attention(config: Config) -> AttentionSpec:
+    attention = parts.rotary_attention(config, bias=config.flag("attention_bias"))
+    return replace(attention, qk_norm=parts.rms_norm(config))
+
+
+def _window(config: Config) -> int | None:
+    window = config.get("sliding_window") is not None and config.flag("use_sliding_window")
+    return config.size("sliding_window") if window else None
+
+
+def _dense(config: Config, attention: AttentionSpec) -> Described:
+    norm = parts.rms_norm(config)
+    layer = parts.serial_layer(attention, parts.mlp(config), norm)
+    window, first = _window(config), config.size("max_window_layers", least=0)
+    sliding = parts.sliding_layers(config, lambda index: window is not None and index >= first)
+    if window is None and any(sliding):
+        config.reject("layer_types", "all full_attention, unless use_sliding_window is true")
+    layers = [parts.with_window(layer, window if slides else None) for slides in sliding]
+    return parts.decoder(config, layers, norm), WeightNames()
