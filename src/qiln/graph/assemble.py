@@ -1,10 +1,11 @@
-"""From a ModelSpec and a checkpoint's tensors to block ops. Weights stay unread."""
+"""From a ModelSpec and a checkpoint's tensors to block ops."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from operator import itemgetter
 from typing import Literal
 
+from qiln.checkpoint.adapter_fingerprint import fingerprint
 from qiln.graph import ops
 from qiln.graph.fields import with_float32_settings
 from qiln.graph.weights import Rows, Weights, derived, pick_rows, transposed
@@ -68,10 +69,12 @@ class _Model:
 
     def build(self) -> None:
         table, head = self._table_and_head()
-        x = self._embed(table)
+        table_print = fingerprint(table)
+        x = self._embed(table, table_print)
         for index, layer in enumerate(self.spec.layers):
             x = _Layer(self, index, layer).build(x)
-        self._logits(self.add(ops.SelectRows("rows", x)), head)
+        x = self.add(ops.SelectRows("rows", x))
+        self._logits(x, head, table_print if head is table else fingerprint(head))
 
     def add(self, op: ops.Op) -> str:
         self.ops.append(op)
@@ -124,10 +127,11 @@ class _Model:
         """transformers renames every head to lm_head as it loads a model."""
         return "lm_head" if self.weights.find("lm_head.weight") else self.names.head
 
-    def _embed(self, table: Tensor) -> str:
+    def _embed(self, table: Tensor, table_print: str) -> str:
         embedding, (vocab, width) = self.spec.embedding, table.shape
         module = self.under_root(self.names.embedding)
-        self.sites.append(Site("embed", module, vocab, width, ((0, width),), embedding=True))
+        site = Site("embed", module, vocab, width, ((0, width),), embedding=True)
+        self.sites.append(replace(site, fingerprint=table_print))
         x = self.add(ops.Embed("embed", "embed", table, embedding.scale))
         x = self._resize("project_in", x, self.names.project_in, (self.spec.width, width))
         if embedding.positions is None:
@@ -144,12 +148,13 @@ class _Model:
         weight = self.weights.take(f"{module}.weight", shape)
         return self.add(ops.Linear(out, x, self.projection(out, module, weight)))
 
-    def _logits(self, x: str, weight: Tensor) -> None:
+    def _logits(self, x: str, weight: Tensor, weight_print: str) -> None:
         spec, head = self.spec, self.spec.head
         module = self.under_root(self.names.final_norm)
         x = self.norm("final_norm", x, spec.final_norm, module, spec.width)
         x = self._resize("project_out", x, self.names.project_out, (weight.shape[1], spec.width))
         projection = self.projection("head", self._head_module(), weight, head.bias)
+        self.sites[-1] = replace(self.sites[-1], fingerprint=weight_print)
         x = self.add(ops.Linear("head", x, replace(projection, weight=weight), role="head"))
         if head.scale != 1 or head.soft_cap is not None:
             self.add(ops.Adjust("head_adjusted", x, head.scale, soft_cap=head.soft_cap))
@@ -225,7 +230,7 @@ class _Layer:
         if spec.rope is not None:
             q = self.model.add(_rope(self._name("q_rope"), q, spec.head_dim, spec.rope))
             k = self.model.add(_rope(self._name("k_rope"), k, spec.head_dim, spec.rope))
-        alibi = spec.alibi and ops.Alibi(spec.alibi.slopes, spec.alibi.gain, spec.alibi.bfloat16)
+        alibi = ops.Alibi(**asdict(spec.alibi)) if spec.alibi else None
         attention = ops.Attention(
             out=self._name("attention"),
             q=q,

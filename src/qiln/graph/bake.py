@@ -50,8 +50,9 @@ def _fits(pair: LoraPair, site: Site) -> bool:
 
 def _bank(site: Site, pairs: Sequence[LoraPair | None]) -> ops.LoraBank:
     rank = max(len(pair.a) for pair in pairs if pair)
-    a = _stack(f"{site.name}.lora_a", [pair and pair.a for pair in pairs], (rank, site.inputs))
-    b = _stack(f"{site.name}.lora_b", [pair and pair.b for pair in pairs], (_outputs(site), rank))
+    downs, ups = [p.a if p else None for p in pairs], [p.b if p else None for p in pairs]
+    a = _stack(f"{site.name}.lora_a", downs, (rank, site.inputs))
+    b = _stack(f"{site.name}.lora_b", ups, (_outputs(site), rank))
     scales = tuple(float(pair.scale) if pair else 0.0 for pair in pairs)
     return with_float32_settings(ops.LoraBank(a, b, scales))
 

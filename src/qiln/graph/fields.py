@@ -64,12 +64,7 @@ def from_leaves(kind: type[T], flat: Mapping[str, Any]) -> T:
             if not isinstance(branch, dict):
                 raise ValueError(f"{path} is not a setting")
         branch[key] = leaf
-    return from_tree(kind, tree, kind.__name__)
-
-
-def from_tree(kind: type[T], tree: Any, path: str) -> T:
-    """Builds and checks a dataclass from nested dicts and lists, as JSON gives them."""
-    built: T = _build(kind, tree, path)
+    built: T = _build(kind, tree, kind.__name__)
     return built
 
 
@@ -81,7 +76,7 @@ def _children(item: Any) -> dict[str, Any] | None:
     return None
 
 
-_hints = functools.cache(get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
 
 
 def _build(kind: Any, value: Any, path: str) -> Any:
@@ -90,7 +85,7 @@ def _build(kind: Any, value: Any, path: str) -> Any:
         return None if value is None else _build(options[0], value, path)
     if origin is Literal and isinstance(value, str) and value in options:
         return value
-    if origin is tuple and isinstance(value, dict | list | tuple):
+    if origin is tuple and isinstance(value, dict | tuple):
         if isinstance(value, dict):
             value = [value.get(str(index)) for index in range(len(value))]
         kinds = options[:1] * len(value) if options[-1] is ... else options

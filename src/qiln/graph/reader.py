@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from qiln.errors import PackageError, UnsupportedError
 from qiln.graph import layout, ops
-from qiln.graph.fields import from_leaves, from_tree
+from qiln.graph.fields import from_leaves
 from qiln.graph.verify import verify
 from qiln.info import ModelInfo
+from qiln.records import from_json
 from qiln.tensor import FloatType, Tensor
 
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
@@ -47,7 +48,7 @@ def _read(path: Path) -> ops.BlockGraph:
     metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
     if layout.FORMAT_KEY not in metadata:
         raise UnsupportedError(
-            f"{path} was not exported by Qiln, so only the qaic target can take it.\n{_EXPORT_AGAIN}"
+            f"{path} is not an export of Qiln, so only the qaic target takes it.\n{_EXPORT_AGAIN}"
         )
     if metadata[layout.FORMAT_KEY] != str(layout.FORMAT):
         raise PackageError(f"{path} was exported by another release of Qiln.\n{_EXPORT_AGAIN}")
@@ -58,7 +59,7 @@ def _read(path: Path) -> ops.BlockGraph:
     files = _DataFiles(path.parent)
     tensors = {_text(each.name): _tensor(each, files) for each in model.graph.initializer}
     calls = (node for node in model.graph.node if node.domain == layout.BLOCK_DOMAIN)
-    info = from_tree(ModelInfo, json.loads(described), "info")
+    info = from_json(ModelInfo, json.loads(described))
     graph = ops.BlockGraph(info, tuple(_op(node, tensors) for node in calls))
     verify(graph)
     return graph

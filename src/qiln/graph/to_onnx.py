@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from qiln.graph.builder import DATA_TYPES, Builder
 from qiln.graph.dialect import Dialect
 from qiln.graph.fields import Leaf, leaves
 from qiln.graph.verify import verify
+from qiln.records import to_json
 from qiln.tensor import Tensor
 
 Body = Callable[[Bodies], Sequence[ir.Value]]
@@ -62,7 +62,7 @@ class _Model:
         )
         metadata = {
             layout.FORMAT_KEY: str(layout.FORMAT),
-            layout.INFO_KEY: json.dumps(asdict(info)),
+            layout.INFO_KEY: json.dumps(to_json(info)),
         }
         return ir.Model(
             graph,

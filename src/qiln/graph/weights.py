@@ -108,6 +108,6 @@ def _equal(one: Tensor, other: Tensor) -> bool:
         return False
     left, right, step = one.read(), other.read(), 4096
     return all(
-        np.array_equal(*(side[at : at + step].astype(np.float32) for side in (left, right)))
+        np.array_equal(left[at : at + step], right[at : at + step].astype(np.float32))
         for at in range(0, len(left), step)
     )
