@@ -44,6 +44,19 @@ class StoredProgram:
             raise ValueError("a vector lies outside the weights")
         return self.weights[span.offset : span.offset + span.size]
 
+    def bytes_per_token(self) -> int:
+        """The weights that decoding one token reads: no lookup tables, and top_k experts."""
+        read: list[program.Projection | None] = []
+        for op in self.program.ops:
+            if isinstance(op, program.Project):
+                read += (half for branch in op.branches for half in (branch.first, branch.second))
+            elif isinstance(op, program.Experts):
+                read += (part for expert in op.experts[: op.top_k] for part in expert)
+        matrices = (self.program.matrices[projection.matrix] for projection in read if projection)
+        return sum(
+            _native.packed_size(_native.Format[m.format], m.outputs, m.inputs) for m in matrices
+        )
+
     def build(self, ctx_len: int) -> _native.Program:
         built = _native.Program(self.weights)
         for matrix in self.program.matrices:

@@ -48,6 +48,7 @@ class CpuRunner:
                 self._adapters[len(self._adapters)] = _native.Adapter(self._model, baked)
         if len(threads) > 1:
             stored.drop_pages()
+        self.bytes_per_token = stored.bytes_per_token()
         self._sites = {name: site for site, name in enumerate(stored.program.sites)}
         self._adapter_ids = itertools.count(len(self._adapters))
         self._padded_vocab = -(-package.info.vocab_size // _native.GROUP) * _native.GROUP
