@@ -58,7 +58,7 @@ class Options:
                 object.__setattr__(self, name, _checked(name, value))
 
     @classmethod
-    def parse(cls, **given: Any) -> "Options":
+    def parse(cls, /, **given: Any) -> "Options":
         """Takes a caller's keywords, with lists and dicts for tuples, and None for a default."""
         for name in given:
             if name not in OPTION_NAMES:

@@ -24,7 +24,7 @@ _TOKEN_ADVICE = "give a token that has access (--token, HF_TOKEN or `hf auth log
 def list_files(name: str, hub: "Hub") -> tuple[str, list[str]]:
     """The commit that the revision stands for, and the names of its files."""
     with _explained(name, hub):
-        info = huggingface_hub.model_info(
+        info = huggingface_hub.HfApi().model_info(
             name, revision=hub.revision, token=hub.token, timeout=LISTING_TIMEOUT_SECONDS
         )
     if not (info.sha or "").isalnum():

@@ -44,7 +44,7 @@ def weight_files(folder: Path, offered: Collection[str], name: str) -> list[str]
         )
     if any(file.endswith(".gguf") for file in offered):
         raise UnsupportedError(
-            f"{name} holds GGUF files, which Qiln does not read; use the model's safetensors release"
+            f"{name} holds GGUF files, which Qiln does not read; use its safetensors release"
         )
     raise CheckpointError(f"{name} has no weights: neither {SINGLE_FILE} nor {INDEX_FILE}")
 

@@ -15,7 +15,7 @@ from qiln.errors import OptionError
 from qiln.info import GraphForm
 from qiln.options import Options
 from qiln.pipeline.exporting import ONNX_NAME, Exporter, FinishedExport, Origin
-from qiln.pipeline.packaging import obtain_package
+from qiln.pipeline.packaging import Packager
 from qiln.pipeline.recipe import Recipe
 from qiln.store.artifacts import Package
 from qiln.store.home import Home, Kind, StrPath
@@ -93,6 +93,7 @@ def compile(
         config_overrides=config_overrides,
         tokenizer=tokenizer,
         out=out,
+        keep_run_options=True,
     )
     return package.folder
 
@@ -107,10 +108,12 @@ def prepare(
     tokenizer: Any = None,
     out: StrPath | None = None,
     form: GraphForm | None = None,
+    keep_run_options: bool = False,
 ) -> tuple[Package, Options]:
     """Returns a package, and the options to open it with. `adapters` are baked into it.
 
     `tokenizer` replaces a checkpoint's own. An export or package keeps the one that it has.
+    With `out` or `keep_run_options`, the package records the run options as its defaults.
     """
     hub, cache, stage = hub or Hub(), Home(), stage_of(model)
     given = {"adapters": adapters, "config_overrides": config_overrides, "revision": hub.revision}
@@ -126,7 +129,9 @@ def prepare(
     else:
         form = form or get_target(options.target).graph_form(options)
         origin = Exporter(Recipe(model, form, hub, cache, adapters, config_overrides, tokenizer))
-    return obtain_package(origin, options, cache, _folder(out))
+    return Packager(
+        origin, options, cache, _folder(out), keep_run_options or out is not None
+    ).obtain()
 
 
 def stage_of(model: Any) -> Kind | None:

@@ -10,8 +10,8 @@ from qiln.info import ModelInfo
 from qiln.pipeline.lookup import find_intact
 from qiln.pipeline.recipe import Recipe
 from qiln.progress import notice
+from qiln.records import to_json
 from qiln.store.artifacts import Export
-from qiln.store.codec import encode
 from qiln.store.manifest import Manifest, as_export, read_manifest, write_manifest
 
 ONNX_NAME = "model.onnx"
@@ -90,10 +90,8 @@ class Exporter:
             )
         notice(f"starting from the checkpoint: exporting {self._recipe.graph.info.name}")
         if self._out is None:
-            publish_in_cache(self._home, "export", key, self._fill)
-        else:
-            publish_at(self._out, self._home, "export", self._fill)
-        return as_export(read_manifest(self._folder(key), "export"))
+            return as_export(publish_in_cache(self._home, "export", key, self._fill))
+        return as_export(publish_at(self._out, self._home, "export", self._fill))
 
     def _folder(self, key: str) -> Path:
         return self._out or self._home.shelf("export") / key
@@ -111,6 +109,7 @@ class Exporter:
 
     def _fill(self, folder: Path) -> None:
         from qiln.graph.writer import write_onnx
+        from qiln.pipeline.summary import summarise
 
         recipe = self._recipe
         tokenizer = recipe.checkpoint.tokenizer
@@ -118,5 +117,9 @@ class Exporter:
             (folder / name).write_text(text, encoding="utf-8")
         write_onnx(recipe.graph, folder / self._onnx_name)
         recipe.refuse_if_changed()
-        fields = {"onnx": self._onnx_name, "info": encode(recipe.graph.info)}
+        fields = {
+            "onnx": self._onnx_name,
+            "spec": summarise(recipe.checkpoint),
+            "info": to_json(recipe.graph.info),
+        }
         write_manifest(folder, "export", recipe.key, recipe.name, fields, self._home)

@@ -18,7 +18,12 @@ def find_intact(
             return None
         manifest.verify(home)
     except PackageError as error:
-        if report and isinstance(error, DamagedError):
-            notice(f"the {kind} in {folder} is damaged ({error.fault}); making it again")
+        if report:
+            report_damage(folder, kind, error)
         return None
     return manifest
+
+
+def report_damage(folder: Path, kind: Kind, error: PackageError) -> None:
+    if isinstance(error, DamagedError):
+        notice(f"the {kind} in {folder} is damaged ({error.fault}); making it again")

@@ -1,112 +1,129 @@
 """The compile stage: finds the package for an export and some options, or has a target make it."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from qiln.checkpoint.layout import SAVED_TOKENIZER_FILES
 from qiln.errors import PackageError
 from qiln.info import ModelInfo
 from qiln.options import Options
 from qiln.pipeline.exporting import Origin
-from qiln.pipeline.lookup import find_intact
+from qiln.pipeline.lookup import find_intact, report_damage
 from qiln.progress import notice
+from qiln.records import to_json
 from qiln.store.artifacts import Export, Package
-from qiln.store.codec import encode
-from qiln.store.disk import link_or_copy
+from qiln.store.disk import link_or_copy, writing_to
 from qiln.store.home import Home, cache_key
 from qiln.store.manifest import as_package, read_manifest, write_manifest
 from qiln.targets import get_target
 
+_OF_THIS_MACHINE = frozenset({"threads", "devices", "kv_memory"})
+
 
 @dataclass(frozen=True)
-class _Plan:
-    key: str
-    folder: Path
-    settled: Options  # to open the package with
-    recorded: Options  # to keep in its manifest
+class Packager:
+    origin: Origin
+    options: Options
+    home: Home
+    out: Path | None
+    # True: the package must hold the run options too, because it will be opened by its path.
+    whole: bool
 
+    def obtain(self) -> tuple[Package, Options]:
+        """Returns the package, and the options to open it with."""
+        known = self.origin.key_without_download()
+        # The warm start takes no lock, and needs neither the checkpoint nor the export.
+        if known and (found := self._find(known, locked=False)):
+            return found
+        from qiln.store.entries import sweep_staging
 
-def obtain_package(
-    origin: Origin, options: Options, home: Home, out: Path | None
-) -> tuple[Package, Options]:
-    export_key = origin.key_without_download()
-    if export_key and out is None and (found := _find_in_cache(export_key, options, home)):
-        return found
-    from qiln.store.entries import sweep_staging
-    from qiln.store.publish import publish_at, publish_in_cache
+        export_key, options = self.origin.key(), self._settle(self.origin.info())
+        sweep_staging(self.home)
+        with self.home.lock(export_key):
+            return self._find(export_key, locked=True) or (self._compile(options), options)
 
-    plan = _plan(origin.key(), origin.info(), options, home, out)
-    sweep_staging(home)
-    with home.lock(origin.key()):
-        manifest = find_intact(plan.folder, "package", plan.key, home, report=True)
-        if manifest is not None:
-            notice(f"starting from the cached package of {manifest.model}")
-        else:
-            fill = partial(_fill, origin.export(), plan, home)
-            if out is None:
-                publish_in_cache(home, "package", plan.key, fill)
-            else:
-                publish_at(out, home, "package", fill)
-            manifest = read_manifest(plan.folder, "package")
-        return as_package(manifest), plan.settled
+    def _settle(self, info: ModelInfo) -> Options:
+        target = str(self.options.target)
+        return get_target(target).settle(replace(self.options, target=target), info)
 
-
-def _find_in_cache(export_key: str, options: Options, home: Home) -> tuple[Package, Options] | None:
-    """The warm start: takes no lock, writes nothing, and needs neither checkpoint nor export."""
-    for folder in home.shelf("package").glob(f"{export_key}-*"):
-        with suppress(PackageError):
-            # Any package of this export has the model's facts, which the options are settled by.
-            manifest = read_manifest(folder, "package")
-            package = as_package(manifest)
-            plan = _plan(export_key, package.info, options, home, None)
-            if plan.folder != folder:
-                if not plan.folder.exists():
-                    return None
-                manifest = read_manifest(plan.folder, "package")
+    def _find(self, export_key: str, *, locked: bool) -> tuple[Package, Options] | None:
+        """A package serves every caller whose options differ from its own only in run options."""
+        free = frozenset() if self.whole else get_target(self.options.target).run_options
+        for folder in (
+            [self.out] if self.out else self.home.shelf("package").glob(f"{export_key}-*")
+        ):
+            try:
+                manifest = read_manifest(folder, "package")
                 package = as_package(manifest)
-            if manifest.key != plan.key:
-                return None
-            manifest.verify(home)
+                if package.key != _package_key(export_key, package.options.chosen()):
+                    continue
+                options = self._settle(package.info)
+                if _without(options, free) != _without(package.options, free):
+                    continue
+                manifest.verify(self.home)
+            except PackageError as error:
+                if locked:
+                    self._discard(folder, error)
+                continue
             notice(f"starting from the cached package of {manifest.model}")
-            return package, plan.settled
-    return None
+            return package, options
+        return None
+
+    def _discard(self, folder: Path, error: PackageError) -> None:
+        from qiln.store.publish import withdraw
+
+        report_damage(folder, "package", error)
+        if self.out is None:
+            with writing_to(folder):
+                withdraw(folder, "package")
+
+    def _compile(self, options: Options) -> Package:
+        from qiln.store.publish import publish_at, publish_in_cache
+
+        export = self.origin.export()
+        local = get_target(options.target).run_options & _OF_THIS_MACHINE
+        recorded = _without(options, frozenset() if self.whole else local)
+        fill = partial(self._fill, export, options, recorded)
+        if self.out is None:
+            manifest = publish_in_cache(
+                self.home, "package", _package_key(export.key, recorded), fill
+            )
+        else:
+            manifest = publish_at(self.out, self.home, "package", fill)
+        return as_package(manifest)
+
+    def _fill(
+        self, export: Export, options: Options, recorded: dict[str, Any], folder: Path
+    ) -> None:
+        notice(f"compiling for {', '.join(filter(None, (options.target, options.weights)))}")
+        for file in SAVED_TOKENIZER_FILES:
+            if (export.folder / file).exists():
+                (folder / file).write_bytes((export.folder / file).read_bytes())
+
+        def link_part(key: Mapping[str, str], build: Callable[[Path], None]) -> None:
+            _link_part(export, {"target": options.target, **key}, build, self.home, folder)
+
+        details = get_target(options.target).compile(export, folder, options, link_part)
+        spec = read_manifest(export.folder, "export").content.get("spec", {})
+        fields = {
+            "options": recorded,
+            "details": dict(details),
+            "spec": spec,
+            "info": to_json(export.info),
+        }
+        key = _package_key(export.key, recorded)
+        write_manifest(folder, "package", key, export.info.name, fields, self.home)
 
 
-def _plan(export_key: str, info: ModelInfo, given: Options, home: Home, out: Path | None) -> _Plan:
-    target = get_target(given.target)
-    settled = target.settle(replace(given, target=str(given.target)), info)
-    # A caller's own package keeps its run options as defaults. A cached one serves them all.
-    covered = {k: v for k, v in settled.chosen().items() if out or k not in target.run_options}
-    key = f"{export_key}-{cache_key(covered)}"
-    recorded = settled
-    if out is None:
-        # The next caller may be on other CPUs, or have less memory.
-        local = target.run_options & {"threads", "devices", "kv_memory"}
-        recorded = Options(**{k: v for k, v in settled.chosen().items() if k not in local})
-    return _Plan(key, out or home.shelf("package") / key, settled, recorded)
+def _package_key(export_key: str, options: Mapping[str, Any]) -> str:
+    return f"{export_key}-{cache_key(options)}"
 
 
-def _fill(export: Export, plan: _Plan, home: Home, folder: Path) -> None:
-    options, name = plan.settled, export.info.name
-    notice(f"compiling for {options.target}" + (f", {options.weights}" if options.weights else ""))
-    for file in SAVED_TOKENIZER_FILES:
-        if (export.folder / file).exists():
-            (folder / file).write_bytes((export.folder / file).read_bytes())
-
-    def link_part(key: Mapping[str, str], build: Callable[[Path], None]) -> None:
-        _link_part(export, {"target": options.target, **key}, build, home, folder)
-
-    details = get_target(options.target).compile(export, folder, options, link_part)
-    fields = {
-        "export": export.key,
-        "options": plan.recorded.chosen(),
-        "details": dict(details),
-        "info": encode(export.info),
-    }
-    write_manifest(folder, "package", plan.key, name, fields, home)
+def _without(options: Options, names: frozenset[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.chosen().items() if name not in names}
 
 
 def _link_part(
@@ -115,17 +132,15 @@ def _link_part(
     from qiln.store.publish import publish_in_cache
 
     key = f"{export.key}-{cache_key(['part', recipe])}"
-    folder = home.shelf("part") / key
 
     def fill(staging: Path) -> None:
         build(staging)
         write_manifest(staging, "part", key, export.info.name, {"options": recipe}, home)
 
-    manifest = find_intact(folder, "part", key, home)
-    if manifest is None:
-        publish_in_cache(home, "part", key, fill)
-        manifest = read_manifest(folder, "part")
+    part = find_intact(home.shelf("part") / key, "part", key, home)
+    if part is None:
+        part = publish_in_cache(home, "part", key, fill)
     else:
         notice("reusing the packed weights")
-    for record in manifest.files:
-        link_or_copy(folder / record.name, into / record.name)
+    for record in part.files:
+        link_or_copy(part.folder / record.name, into / record.name)

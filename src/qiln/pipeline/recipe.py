@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint import source
 from qiln.checkpoint.hub import Hub, Repository, known_repository, open_repository
-from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides
+from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides, overridden
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import AdapterError, CheckpointError, OptionError
 from qiln.info import GraphForm
@@ -68,13 +69,12 @@ class Recipe:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        checkpoint = self._in_memory
-        if checkpoint is None:
-            folder, wanted = self._files[0].folder, self._own_tokenizer is None
-            checkpoint = source.read_checkpoint(self.name, folder, with_tokenizer=wanted)
+        """With the caller's overrides and tokenizer."""
+        checkpoint = self._stored
         stops = {k: v for k, v in self._overrides.items() if k == "eos_token_id"}
         return replace(
             checkpoint,
+            config=overridden(checkpoint.config, self._overrides),
             tokenizer=self._own_tokenizer or checkpoint.tokenizer,
             generation_config={**checkpoint.generation_config, **stops},
         )
@@ -84,9 +84,9 @@ class Recipe:
         from qiln.graph.assemble import assemble
         from qiln.pipeline.vetting import report_idle_overrides, vetted_translation
 
-        config = self._config()
-        translation = vetted_translation(self.name, config, self._overrides)
-        report_idle_overrides(self.name, config, self._overrides)
+        config = self._stored.config
+        translation = vetted_translation(config, self._overrides)
+        report_idle_overrides(translation, config, self._overrides)
         shortened = any(name in LAYER_COUNT for name in self._overrides)
         tensors = self.checkpoint.tensors
         graph = assemble(
@@ -106,6 +106,13 @@ class Recipe:
         }
         return bake_adapters(graph, adapters)
 
+    @property
+    def folder(self) -> Path:
+        return self._files[0].folder
+
+    def file_sizes(self) -> dict[str, int]:
+        return {name: (self.folder / name).stat().st_size for name in self._files[1]}
+
     def refuse_if_changed(self) -> None:
         """An export must not be filed under the key of weights that were replaced meanwhile."""
         if not self._in_memory and self._digest != self._hash_files():
@@ -116,10 +123,12 @@ class Recipe:
         baked = [[a.name, a.digest] for a in self.graph.info.adapters] if self._adapters else []
         return cache_key([self.name, digest, self.form, self._overrides, tokenizer, baked])
 
-    def _config(self) -> dict[str, Any]:
+    @cached_property
+    def _stored(self) -> Checkpoint:
         if self._in_memory:
-            return self._in_memory.config
-        return source.read_json(self._files[0].folder / source.CONFIG)
+            return self._in_memory
+        wanted = self._own_tokenizer is None
+        return source.read_checkpoint(self.name, self.folder, with_tokenizer=wanted)
 
     @cached_property
     def _digest(self) -> str:
@@ -151,7 +160,7 @@ class Recipe:
 
         repository = open_repository(self._model, self.hub)
         return repository, source.fetch_checkpoint(
-            repository, lambda config: vetted_translation(self.name, config, self._overrides)
+            repository, lambda config: vetted_translation(config, self._overrides)
         )
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qiln.errors import PackageError
+from qiln.errors import OptionError, PackageError
 from qiln.info import ModelInfo
 from qiln.options import Options
+from qiln.records import from_json
 from qiln.store.artifacts import Export, Package
-from qiln.store.codec import decode
 from qiln.store.digests import digest_of, file_digest
 from qiln.store.disk import files_under, is_inner_path
 from qiln.store.home import FORMAT_VERSION, Home, Kind, StrPath
@@ -40,7 +40,7 @@ class Manifest:
 
     def field(self, name: str, kind: type[T]) -> T:
         try:
-            return decode(kind, self.content.get(name))
+            return from_json(kind, self.content.get(name))
         except ValueError as error:
             raise _damaged(self.folder, self.kind, f"in its manifest, {name}: {error}") from error
 
@@ -100,8 +100,8 @@ def read_manifest(folder: Path, kind: Kind) -> Manifest:
     if content.pop("checksum", None) != digest_of(content):
         raise _damaged(folder, kind, "its manifest does not match its checksum")
     try:
-        files = decode(tuple[FileRecord, ...], content.get("files"))
-        key, model = decode(str, content.get("key")), decode(str, content.get("model"))
+        files = from_json(tuple[FileRecord, ...], content.get("files"))
+        key, model = from_json(str, content.get("key")), from_json(str, content.get("model"))
     except ValueError as error:
         raise _damaged(folder, kind, f"in its manifest, {error}") from error
     if not (key.isascii() and key.replace("-", "").isalnum() and len(key) <= 64):
@@ -144,10 +144,13 @@ def as_export(manifest: Manifest) -> Export:
 
 
 def as_package(manifest: Manifest) -> Package:
-    details = manifest.content.get("details")
-    if not isinstance(details, dict):
-        raise _damaged(manifest.folder, "package", "its manifest has no details")
-    options = manifest.field("options", Options)
+    details, chosen = manifest.content.get("details"), manifest.content.get("options")
+    if not isinstance(details, dict) or not isinstance(chosen, dict) or not chosen.get("target"):
+        raise _damaged(manifest.folder, "package", "its manifest lacks the target or details")
+    try:
+        options = Options.parse(**chosen)
+    except OptionError as error:
+        raise _damaged(manifest.folder, "package", f"in its manifest, {error}") from error
     return Package(manifest.folder, manifest.key, _info(manifest), options, details)
 
 

@@ -14,19 +14,20 @@ from qiln.errors import PackageError, StorageError
 from qiln.store.digests import digest_of
 from qiln.store.disk import files_under, is_inner_path, read_note, write_atomically, writing_to
 from qiln.store.home import Home, Kind
-from qiln.store.manifest import manifest_name, read_manifest
+from qiln.store.manifest import Manifest, manifest_name, read_manifest
 
 Fill = Callable[[Path], None]  # writes the files, the manifest included, into an empty folder
 
 
-def publish_in_cache(home: Home, kind: Kind, key: str, fill: Fill) -> None:
+def publish_in_cache(home: Home, kind: Kind, key: str, fill: Fill) -> Manifest:
     """The caller holds the entry's lock."""
     with writing_to(home.root):
         home.shelf(kind).mkdir(parents=True, exist_ok=True)
         _publish(home.staging / f"{kind}-{key}", home.shelf(kind) / key, kind, fill, cached=True)
+    return read_manifest(home.shelf(kind) / key, kind)
 
 
-def publish_at(folder: Path, home: Home, kind: Kind, fill: Fill) -> None:
+def publish_at(folder: Path, home: Home, kind: Kind, fill: Fill) -> Manifest:
     """Publishes in a folder that the caller chose."""
     with writing_to(folder), home.lock(f"folder-{digest_of(str(folder.resolve()))}"):
         if folder.exists() and not folder.is_dir():
@@ -39,6 +40,7 @@ def publish_at(folder: Path, home: Home, kind: Kind, fill: Fill) -> None:
                 with suppress(OSError):
                     folder.rmdir()
             raise
+        return read_manifest(folder, kind)
 
 
 def own_files(folder: Path, kind: Kind) -> set[str]:
