@@ -34,3 +34,11 @@ def random_peft_model(base_folder, *, seed=0, **lora_config):
                 spread = 0.5 if "embedding" in name else 0.5 / parameter.shape[1] ** 0.5
                 parameter.copy_(torch.randn(parameter.shape, generator=generator) * spread)
     return model.eval()
+
+
+def sites_of(base_folder):
+    """The places in a checkpoint that an adapter can change."""
+    from qiln import export
+    from qiln.store.manifest import read_export
+
+    return read_export(export(base_folder)).info.sites

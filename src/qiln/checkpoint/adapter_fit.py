@@ -207,13 +207,18 @@ def _fit_stacked_experts(
     if not count:
         raise AdapterError(f"it adapts {module.path}, which this model lacks; {_WRONG_BASE}")
     # PEFT wraps one parameter after the other, so the first ends up under `base_layer`.
-    targets = [p for p in ("gate_up_proj", "down_proj") if settings.targets_parameter(f"{owner}.{p}")]
+    targets = [
+        p for p in ("gate_up_proj", "down_proj") if settings.targets_parameter(f"{owner}.{p}")
+    ]
     is_inner = owner != module.path
     if len(targets) <= is_inner:
         raise _not_a_target(module.path)
     parameter = targets[0] if is_inner else targets[-1]
     parts = ("down_proj",) if parameter == "down_proj" else ("gate_proj", "up_proj")
-    rank, scale = settings.rank_of(f"{owner}.{parameter}"), settings.scale_of(f"{owner}.{parameter}")
+    rank, scale = (
+        settings.rank_of(f"{owner}.{parameter}"),
+        settings.scale_of(f"{owner}.{parameter}"),
+    )
     example = sites_of[f"{stem}.0.{parts[0]}"][0]
     width = example.module_outputs
     _require_shapes(module, rank * count, example.inputs, width * len(parts))
