@@ -1,9 +1,10 @@
 """The caller's end of a request."""
 
 import os
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import suppress
-from queue import SimpleQueue
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from qiln.engine.batcher import Event
@@ -18,6 +19,8 @@ FORKED = (
     "This LLM belongs to the parent process, and cannot be used after a fork. "
     "Make a new LLM in the child; it starts warm, and shares the weights' memory."
 )
+# A Ctrl-C that comes just before a wait begins, or lands on another thread, does not end the wait.
+_SIGNAL_POLL_SECONDS = 0.2
 
 
 class Generation:
@@ -49,7 +52,11 @@ class Generation:
 
     def __iter__(self) -> Iterator[Piece]:
         while self._unfinished():
-            yield self._read(self._events.get())
+            try:
+                event = self._events.get(timeout=_SIGNAL_POLL_SECONDS)
+            except Empty:
+                continue
+            yield self._read(event)
 
     async def __aiter__(self) -> AsyncIterator[Piece]:
         import asyncio
@@ -82,6 +89,17 @@ class Generation:
             raise self._outcome
         assert self._outcome is not None
         return self._outcome
+
+
+@contextmanager
+def cancelling() -> Iterator[deque[Generation]]:
+    """Whatever is in the deque when the block ends, however it ends, is cancelled."""
+    generations: deque[Generation] = deque()
+    try:
+        yield generations
+    finally:
+        for generation in reversed(generations):  # so that none starts in a freed place
+            generation.cancel()
 
 
 def deliver(events: Iterable[tuple[Generation, Event]]) -> None:

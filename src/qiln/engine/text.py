@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 Decode = Callable[[Sequence[int]], str]
 
 _BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
+_MAX_CHARACTER_BYTES = 4
 _MAX_CONTEXT = 8
 
 
@@ -16,16 +17,26 @@ class Detokenizer:
 
     def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._window = _context(decode, prompt)
+        self._window: list[int] = []
+        self._given = 0  # characters of the window's text
+        # Token ids may end within a character, which the reply then completes.
+        for end in range(len(prompt), max(len(prompt) - _MAX_CHARACTER_BYTES, 0), -1):
+            if context := _context(decode, prompt, end):
+                self._window, self._given = [*context, *prompt[end:]], len(decode(context))
+                break
         self._context_length = len(self._window)
-        self._given = len(decode(self._window).rstrip(_BROKEN))  # characters of the window
+        self._context_text = decode(self._window)
+        self._given = max(self._given, len(self._context_text.rstrip(_BROKEN)))
 
     def push(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
-        fresh = text.rstrip(_BROKEN)[self._given :]
+        whole = text.rstrip(_BROKEN)
+        if whole.startswith(self._context_text):  # the prompt's broken bytes stay the prompt's
+            self._given = max(self._given, len(self._context_text))
+        fresh = whole[self._given :]
         self._given += len(fresh)
-        if fresh and self._given == len(text):
+        if fresh and whole == text:
             self._slide()
         return fresh
 
@@ -40,18 +51,18 @@ class Detokenizer:
         recent = self._window[self._context_length :]
         text = self._decode(recent)
         if _BROKEN in text:  # its first character began in the context, or is damaged
-            recent = _context(self._decode, self._window)
+            recent = _context(self._decode, self._window, len(self._window))
             text = self._decode(recent)
-        self._window, self._context_length, self._given = recent, len(recent), len(text)
+        self._window, self._context_length = recent, len(recent)
+        self._context_text, self._given = text, len(text)
 
 
-def _context(decode: Decode, tokens: Sequence[int]) -> list[int]:
-    """The shortest ending of `tokens` that starts with a whole character."""
-    endings = [list(tokens[-length:]) for length in range(1, _MAX_CONTEXT + 1)]
-    for ending in endings:
-        if _BROKEN not in decode(ending):
-            return ending
-    return next((ending for ending in endings if not decode(ending).startswith(_BROKEN)), [])
+def _context(decode: Decode, tokens: Sequence[int], end: int) -> list[int]:
+    """The shortest ending of `tokens[:end]` that is whole characters; empty if none is short."""
+    for start in range(end - 1, max(end - _MAX_CONTEXT, 0) - 1, -1):
+        if _BROKEN not in decode(tokens[start:end]):
+            return list(tokens[start:end])
+    return []
 
 
 class StopStrings:

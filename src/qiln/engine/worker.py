@@ -6,7 +6,7 @@ leave it half changed, and a finalizer may cancel a request without taking a loc
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import asdict
 from functools import partial
 from queue import SimpleQueue
@@ -45,8 +45,10 @@ class Worker:
         """Runs `command` on the engine's thread, between steps."""
         self._commands.put(command)
 
-    def submit(self, requests: Sequence[Request], owner: object) -> list[Generation]:
-        """The requests reach the scheduler together."""
+    def submit(
+        self, requests: Sequence[Request], owner: object, into: MutableSequence[Generation]
+    ) -> None:
+        """Starts the requests together. They join `into` first, so Ctrl-C cannot orphan them."""
         self.check_alive()
         generations = {
             request: Generation(
@@ -54,10 +56,10 @@ class Worker:
             )
             for request in requests
         }
+        into.extend(generations.values())
         self._unfinished.update(generations)
         self.post(partial(self._add, requests))
         self.check_alive()  # had the thread ended meanwhile, nobody would answer them
-        return list(generations.values())
 
     def stats(self) -> Stats:
         scheduler, began = self._batcher.scheduler, self._step_began

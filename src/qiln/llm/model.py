@@ -2,18 +2,17 @@
 
 import os
 import weakref
-from collections import deque
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, MutableSequence, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from qiln.checkpoint.hub import Hub
 from qiln.checkpoint.tokenizer import Tokenizer, load_tokenizer, wrap_tokenizer
 from qiln.engine.adapters import AdapterTable
-from qiln.engine.generation import Generation
+from qiln.engine.generation import Generation, cancelling
 from qiln.engine.intake import Intake, Messages, Order, Prompt, list_prompts, one_each
 from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling import Sampling
@@ -31,10 +30,11 @@ if TYPE_CHECKING:
 Samplings = Sampling | Sequence[Sampling] | None
 AdapterNames = str | Sequence[str | None] | None
 
+_Started = TypeVar("_Started", bound=MutableSequence[Generation])
 _GREEDY = Sampling()
 # A long list goes to the engine this many batches at a time: enough to keep it full behind a
 # slow request, and few enough that other threads get their turn.
-_BATCHES_AHEAD = 32
+BATCHES_AHEAD = 32
 
 
 class LLM:
@@ -173,11 +173,9 @@ class LLM:
         order = self._check(prompt, sampling, adapter)
 
         def pieces() -> Generator[Piece, None, None]:
-            (generation,) = self._submit([order], stream=True)
-            try:
-                yield from generation
-            finally:
-                generation.cancel()
+            with cancelling() as started:
+                self._submit([order], started, stream=True)
+                yield from started[0]
 
         return pieces()
 
@@ -187,12 +185,10 @@ class LLM:
         order = self._check(prompt, sampling, adapter)
 
         async def pieces() -> AsyncGenerator[Piece, None]:
-            (generation,) = self._submit([order], stream=True)
-            try:
-                async for piece in generation:
+            with cancelling() as started:
+                self._submit([order], started, stream=True)
+                async for piece in started[0]:
                     yield piece
-            finally:
-                generation.cancel()
 
         return pieces()
 
@@ -212,11 +208,9 @@ class LLM:
         """Float32 [tokens, vocab]: row i scores the token that follows token i."""
         order = self._check(prompt, Sampling(max_tokens=0), adapter)
         logits = np.empty((len(order.prompt), self.limits.vocab_size), np.float32)
-        (generation,) = self._worker.submit([self._intake.start(order, False, logits)], self)
-        try:
-            generation.result()
-        finally:
-            generation.cancel()
+        with cancelling() as started:
+            self._worker.submit([self._intake.start(order, False, logits)], self, started)
+            started[0].result()
         return logits
 
     def check(
@@ -234,7 +228,7 @@ class LLM:
         stream: bool = False,
     ) -> Generation:
         """Starts a request without waiting for it. With `stream`, it gives a piece a step."""
-        return self._submit([self._check(prompt, sampling, adapter)], stream)[0]
+        return self._submit([self._check(prompt, sampling, adapter)], [], stream)[0]
 
     def submit_all(
         self,
@@ -245,7 +239,7 @@ class LLM:
         stream: bool = False,
     ) -> list[Generation]:
         """Starts all of these requests together, or none of them."""
-        return self._submit(self._check_all(prompts, sampling, adapters), stream)
+        return self._submit(self._check_all(prompts, sampling, adapters), [], stream)
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -314,20 +308,17 @@ class LLM:
             raise RequestError(f"prompts[{len(orders)}]: {error}") from None
         return orders
 
-    def _submit(self, orders: Iterable[Order], stream: bool = False) -> list[Generation]:
-        return self._worker.submit([self._intake.start(order, stream) for order in orders], self)
+    def _submit(self, orders: Iterable[Order], into: _Started, stream: bool = False) -> _Started:
+        self._worker.submit([self._intake.start(order, stream) for order in orders], self, into)
+        return into
 
     def _feed(self, orders: list[Order]) -> Generator[Generation, None, None]:
         """Yields each order's generation in turn; closing this cancels the unfinished ones."""
         batch, remaining = self.limits.max_chunks, iter(orders)
-        pending: deque[Generation] = deque()
-        try:
-            pending += self._submit(islice(remaining, batch * _BATCHES_AHEAD))
+        with cancelling() as pending:
+            self._submit(islice(remaining, batch * BATCHES_AHEAD), pending)
             while pending:
                 yield pending[0]
                 pending.popleft()
-                if len(pending) == batch * (_BATCHES_AHEAD - 1):
-                    pending += self._submit(islice(remaining, batch))
-        finally:
-            for generation in reversed(pending):
-                generation.cancel()
+                if len(pending) == batch * (BATCHES_AHEAD - 1):
+                    self._submit(islice(remaining, batch), pending)

@@ -1,0 +1,87 @@
+"""The lines of a text file as people save it: any line ending, UTF-8, UTF-16 or UTF-32."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+
+from qiln.errors import OptionError, RequestError
+
+MAX_LINE_CHARACTERS = 2**24
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it begins with
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_SNIFFED_BYTES = 4096
+# Undecodable bytes become a lone surrogate, so that they spoil their own line and no other.
+_MARK_DAMAGE = "qiln.mark_damage"
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", getattr(error, "end", 0)))
+_DAMAGE = re.compile("[\0\ud800-\udfff]")
+
+
+class Lines:
+    """Yields each line's number with its stripped text, or with what is wrong with it."""
+
+    def __init__(self, stream: io.BufferedReader, name: str, encoding: str | None = None) -> None:
+        self._encoding = encoding or _tell_encoding(stream.peek(_SNIFFED_BYTES), name)
+        self._name = name
+        try:
+            self._text = io.TextIOWrapper(stream, self._encoding, _MARK_DAMAGE)
+        except LookupError:
+            raise OptionError(f"unknown encoding {encoding!r}; try utf-8 or cp1252") from None
+
+    def __iter__(self) -> Iterator[tuple[int, str | RequestError]]:
+        number = 0
+        while line := self._read_line():
+            number += 1
+            if len(line) == MAX_LINE_CHARACTERS and not line.endswith("\n"):
+                while line and not line.endswith("\n"):
+                    line = self._read_line()
+                yield number, RequestError(f"over the limit of {MAX_LINE_CHARACTERS} characters")
+            elif _DAMAGE.search(line):
+                yield number, self._undecodable()
+            # Joined files have a byte order mark in the middle; DOS ones end with Ctrl-Z.
+            elif text := line.strip().strip("\ufeff\x1a").strip():
+                yield number, text
+
+    def whole(self) -> str:
+        """All of it as one text, without the last line ending."""
+        text = self._text.read(MAX_LINE_CHARACTERS)
+        if len(text) == MAX_LINE_CHARACTERS:
+            raise RequestError(f"{self._name} is over the limit of {len(text)} characters")
+        if _DAMAGE.search(text):
+            raise RequestError(f"{self._name} is {self._undecodable()}")
+        return text.removeprefix("\ufeff").removesuffix("\n")
+
+    def _read_line(self) -> str:
+        try:
+            return self._text.readline(MAX_LINE_CHARACTERS)
+        except (OSError, UnicodeError) as error:
+            raise RequestError(f"cannot read {self._name}: {error}") from error
+
+    def _undecodable(self) -> RequestError:
+        return RequestError(
+            f"not {self._encoding.upper()} text; save it as UTF-8, "
+            "or name its encoding, as in --encoding cp1252"
+        )
+
+
+def _tell_encoding(start: bytes, name: str) -> str:
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    start = start[:_SNIFFED_BYTES]
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if even + odd <= len(start) // 100 and b"\n\0" not in start and b"\0\n" not in start:
+        return "utf-8"  # a stray zero spoils only its own line
+    # Mostly Latin text in UTF-16 has a zero in every other byte.
+    if max(even, odd) > len(start) / 4 and min(even, odd) <= max(even, odd) / 20:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    raise RequestError(
+        f"cannot tell the encoding of {name}, or it is not text; "
+        "save it as UTF-8, or name its encoding, as in --encoding utf-16-le"
+    )

@@ -1,0 +1,97 @@
+"""Random workloads, and a loop that runs them on a random schedule, recording every logit."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from qiln import Sampling
+from qiln.engine.batcher import Batcher
+from qiln.engine.request import Request
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: list
+    sampling: Sampling
+    adapter: object = None
+
+
+@dataclass
+class Trace:
+    logits: list = field(default_factory=list)  # the bytes of each row that a token was picked from
+    outcome: tuple = ()
+
+
+def random_jobs(rng, count, ctx_len, adapters=(None,), vocab=256):
+    """Prompts share stems, so that the prefix cache matters, and repeat, so that lookup does."""
+    stems = [(rng.choices(range(vocab), k=rng.randint(3, 9)) * ctx_len) for _ in range(2)]
+    jobs = []
+    for _ in range(count):
+        prompt = rng.choice(stems)[: rng.randint(0, ctx_len * 2 // 3)]
+        prompt += rng.choices(range(vocab), k=rng.randint(0 if prompt else 1, 6))
+        sampling = Sampling(
+            max_tokens=rng.randint(1, ctx_len // 2),
+            temperature=rng.choice([0, 0, 0.8]),
+            top_k=rng.choice([0, 3]),
+            seed=rng.getrandbits(64),
+            frequency_penalty=rng.choice([0, 0, 0.3]),
+            logit_bias=rng.choice([None, dict.fromkeys(prompt[-2:], 9.0)]),
+            logprobs=rng.choice([None, 2]),
+            prompt_logprobs=rng.choice([None, None, None, 0]),
+        )
+        jobs.append(Job(prompt, sampling, rng.choice(adapters)))
+    return jobs
+
+
+def run_schedule(batcher, jobs, ctx_len, rng, cancel_chance=0.0):
+    """A trace per job; None for one that was cancelled. The pages are audited at every step."""
+    traces, arrivals = {}, defaultdict(list)
+    for job in jobs:
+        request = Request(
+            job.prompt,
+            job.sampling,
+            ctx_len=ctx_len,
+            adapter=job.adapter,
+            streamed=rng.random() < 0.5,
+        )
+        traces[request] = _traced(request)
+        arrivals[rng.randrange(2 * len(jobs))].append(request)
+    clock, scheduler = 0, batcher.scheduler
+    while arrivals or batcher.busy:
+        events = [event for request in arrivals.pop(clock, []) for event in batcher.add(request)]
+        if batcher.busy and rng.random() < cancel_chance:
+            events += batcher.cancel(rng.choice([*scheduler.running, *scheduler.waiting]))
+        if batcher.busy:
+            events += batcher.step()
+        scheduler.audit()
+        for request, piece in events:
+            if piece.finish_reason == "cancelled":
+                traces[request] = None
+            elif result := piece.result:
+                scores = result.logprobs, result.top_logprobs, result.prompt_logprobs
+                traces[request].outcome = result.token_ids, result.finish_reason, *scores
+        clock += 1
+    assert scheduler.pool.available == scheduler.pool.count
+    return list(traces.values())
+
+
+def run_solo(runner, jobs):
+    ctx_len = runner.limits.ctx_len
+    return [run_schedule(Batcher(runner), [job], ctx_len, random.Random(0))[0] for job in jobs]
+
+
+def assert_same(traces, solo):
+    for index, (got, want) in enumerate(zip(traces, solo, strict=True)):
+        assert want.outcome and want.logits
+        assert got is None or got == want, f"job {index} differs from its solo run"
+
+
+def _traced(request):
+    trace, pick = Trace(), request.sampler.pick
+
+    def recording_pick(logits, position):
+        trace.logits.append(logits.tobytes())
+        return pick(logits, position)
+
+    request.sampler.pick = recording_pick
+    return trace

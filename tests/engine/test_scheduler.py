@@ -1,0 +1,106 @@
+import random
+from collections import Counter
+from dataclasses import asdict
+
+import pytest
+
+from qiln import Sampling
+from qiln.engine.batcher import Batcher
+from qiln.engine.draft import ModelDrafter
+from qiln.engine.lookup import LookupDrafter
+from qiln.engine.pages import PagePool
+from qiln.engine.request import LoadedAdapter, Request
+from qiln.engine.speculation import Speculator
+from qiln.lora import Adapter
+from tests.engine.schedules import assert_same, random_jobs, run_schedule, run_solo
+from tests.support.checkpoints import VOCAB
+from tests.support.fake_runner import FakeRunner, noise
+
+CONTEXT = 40
+
+
+def runner_with_adapters(**limits):
+    runner = FakeRunner(ctx_len=CONTEXT, **limits)
+    loaded = [LoadedAdapter(runner.load_adapter(Adapter(name, {})), name) for name in "ab"]
+    return runner, [None, *loaded]
+
+
+def often_right(history, adapter):
+    return noise(history, adapter if len(history) % 5 else "wrong")
+
+
+def test_any_schedule_gives_each_request_its_solo_logits():
+    seen = Counter()
+    for seed in range(40):
+        rng = random.Random(seed)
+        size, chunks = rng.choice([1, 3, 4, 8]), rng.randint(1, 6)
+        runner, adapters = runner_with_adapters(
+            page_size=size,
+            page_count=-(-CONTEXT // size) + rng.choice([0, 3, 100]),
+            max_chunks=chunks,
+            max_tokens=chunks + rng.choice([0, 5, 50]),
+        )
+        draft = FakeRunner(
+            often_right, ctx_len=rng.choice([24, 64]), page_count=rng.choice([16, 64])
+        )
+        drafter = rng.choice([None, LookupDrafter(), ModelDrafter(draft, 0.05, VOCAB)])
+        batcher = Batcher(
+            runner,
+            prefill_chunk=rng.choice([1, 4, 7, None]),
+            prefix_tokens=rng.choice([0, 8, 1000]),
+            speculator=drafter and Speculator(drafter, runner.limits, rng.randint(1, 8)),
+        )
+        jobs = random_jobs(rng, 8, CONTEXT, adapters)
+        solo = run_solo(runner_with_adapters()[0], jobs)
+        for _cold_then_warm in range(2):
+            assert_same(run_schedule(batcher, jobs, CONTEXT, rng, cancel_chance=0.02), solo)
+        seen.update(asdict(batcher.counts), preemptions=batcher.scheduler.preemptions)
+    assert min(seen.values()) > 20 and seen["drafted_tokens"] > seen["accepted_tokens"], seen
+
+
+def test_fixed_shape_slots_are_refilled_without_preemption():
+    rng = random.Random(0)
+    runner, adapters = runner_with_adapters(page_size=CONTEXT, page_count=4, ragged=False)
+    batcher, jobs = Batcher(runner), random_jobs(rng, 12, CONTEXT, adapters)
+    traces = run_schedule(batcher, jobs, CONTEXT, rng)
+    assert max(map(len, runner.steps)) == 4 and batcher.scheduler.preemptions == 0
+    assert_same(traces, run_solo(runner, jobs))
+
+
+@pytest.mark.parametrize(("streamed", "chunk"), [(False, 100), (True, 64)])
+def test_a_long_prompt_never_freezes_a_running_request(streamed, chunk):
+    runner = FakeRunner(ctx_len=512, max_tokens=128, page_count=256)
+    batcher = Batcher(runner, prefill_chunk=100)
+    running = Request([1], Sampling(), ctx_len=512, streamed=streamed)
+    batcher.add(running)
+    batcher.step()
+    batcher.add(Request([2] * 400, Sampling(), ctx_len=512))
+    for _ in range(4):
+        batcher.step()
+    assert runner.steps[1:] == [[1, chunk]] * 4 and running.generated == 5
+
+
+def test_pages_that_were_used_go_out_before_untouched_ones():
+    pool, first, second = PagePool(count=100, size=4), [], []
+    pool.grow(first, 12)
+    assert first == [0, 1, 2]
+    pool.release(first)
+    pool.grow(second, 16)
+    assert second == [0, 1, 2, 3]
+    assert not pool.grow(second, 401) and len(second) == 4
+
+
+def test_the_prefix_cache_does_not_grow_to_the_whole_budget():
+    batcher = Batcher(FakeRunner(page_count=10_000), prefix_tokens=40)
+    for token in range(200):
+        batcher.add(Request([token] * 9, Sampling(max_tokens=2), ctx_len=64))
+        while batcher.busy:
+            batcher.step()
+    assert 10 <= batcher.scheduler.pool.touched <= 14
+
+
+def test_the_audit_notices_a_leaked_page():
+    pool = PagePool(count=4, size=4)
+    pool.grow([], 1)
+    with pytest.raises(AssertionError):
+        pool.audit([])

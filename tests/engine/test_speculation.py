@@ -1,0 +1,78 @@
+import random
+
+import pytest
+
+from qiln import Sampling
+from qiln.engine.batcher import Batcher
+from qiln.engine.draft import ModelDrafter
+from qiln.engine.request import Request
+from qiln.engine.speculation import Speculator, choose_lengths
+from qiln.errors import OptionError
+from tests.support.checkpoints import EOS, VOCAB
+from tests.support.fake_runner import FakeRunner, noise, reciting
+
+LONG = {"ctx_len": 256, "max_tokens": 64}
+TEXT = random.Random(0).sample(range(256), 100)
+
+
+def test_lookup_rewrites_a_text_in_few_steps(make_llm):
+    edited = [*TEXT[:40], 280, 281, *TEXT[45:]]
+    runner = FakeRunner(reciting([*TEXT, *edited, EOS, *TEXT]), **LONG)
+    llm = make_llm(runner, stop_ids=(EOS,), speculate="lookup")
+    pieces = list(llm.stream(TEXT))
+    assert [token for piece in pieces for token in piece.token_ids] == edited
+    assert pieces[-1].finish_reason == "stop" and len(runner.steps) < 30
+    assert llm.stats().accepted_tokens > 70
+
+
+def test_a_stop_string_or_the_length_cuts_an_accepted_draft_short(make_llm, tokenizer):
+    line = tokenizer.encode("one two three four. ", add_special=False)
+    llm = make_llm(FakeRunner(reciting(line), **LONG), speculate="lookup")
+    stopped, capped = llm.generate([line * 3] * 2, [Sampling(stop="three"), Sampling(max_tokens=7)])
+    assert (stopped.text, capped.token_ids) == ("one two ", line[:7])
+    assert llm.stats().accepted_tokens > 4
+
+
+def test_lookup_backs_off_where_nothing_repeats(make_llm):
+    llm = make_llm(FakeRunner(**LONG), speculate="lookup")
+    llm.generate([TEXT])
+    assert llm.stats().drafted_tokens < 0.2 * llm.stats().generated_tokens
+
+
+def run_with_draft(draft_model, sampling, prompt=(1, 2, 3)):
+    runner, draft = FakeRunner(**LONG), FakeRunner(draft_model, **LONG)
+    speculator = Speculator(ModelDrafter(draft, 0.3, VOCAB), runner.limits, 8)
+    batcher = Batcher(runner, speculator=speculator)
+    batcher.add(Request(list(prompt), sampling, ctx_len=256))
+    while batcher.busy:
+        batcher.step()
+    return len(runner.steps), len(draft.steps)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_good_draft_model_saves_most_steps(temperature):
+    steps, _ = run_with_draft(noise, Sampling(max_tokens=200, temperature=temperature))
+    assert steps < 45
+
+
+def test_a_useless_draft_model_is_soon_left_alone():
+    steps, draft_steps = run_with_draft(reciting([0]), Sampling(max_tokens=200))
+    assert steps == 200 and 0 < draft_steps < 12
+
+
+def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_reply():
+    assert run_with_draft(noise, Sampling(max_tokens=8), prompt=TEXT * 2)[1] == 0
+
+
+def test_a_fuller_batch_gets_shorter_drafts():
+    lengths = [choose_lengths([[0.8] * 15] * size, 0, 256)[0] for size in (1, 4, 32)]
+    assert lengths[0] > lengths[1] > lengths[2] == 0
+    assert sum(choose_lengths([[1.0] * 15] * 2, 0, max_rows=7)) <= 5
+
+
+@pytest.mark.parametrize(
+    "options", [{"draft_tokens": 4}, {"speculate": 4}, {"speculate": "lookup", "draft_tokens": 0}]
+)
+def test_bad_speculation_options_are_refused(make_llm, options):
+    with pytest.raises(OptionError, match="draft_tokens"):
+        make_llm(**options)
