@@ -49,9 +49,10 @@ constexpr int8_t kMxfp6Base[16] = {-64, -48, -32, -30, -16, -15, -14, -13,
                                    0,   1,   2,   3,   16,  18,  32,  48};
 constexpr int kMxfp6FractionBits = 3;
 
-// Lloyd's algorithm on trained weights. Seven bits wide, so that AVX2's 16-bit pair sums are safe.
-constexpr int8_t kInt4Levels[16] = {-64, -51, -41, -32, -24, -17, -11, -5,
-                                    0,   6,   12,  19,  26,  34,  44,  56};
+// Fitted to trained weights by Lloyd's algorithm, keeping zero.
+// Seven bits wide, so that AVX2's 16-bit pair sums are safe.
+constexpr int8_t kInt4Levels[16] = {-64, -50, -39, -30, -23, -16, -10, -5,
+                                    0,   6,   11,  17,  24,  32,  41,  53};
 
 struct ActivationBlock {
   int8_t values[kBlock];

@@ -19,8 +19,9 @@ struct Int8Fit {
   static constexpr int kCandidates = 16;
   static constexpr bool kRefits = false;
 
+  // Each puts the extreme weight right on a level: in a scaled head, it is the one that counts most.
   static Floats candidate(Floats extreme, int index) {
-    return round_to_half(abs(extreme) * (1 / (127.25f - 0.5f * index)));
+    return round_to_half(abs(extreme) * (1.0f / (127 - index)));
   }
   static QILN_INLINE Floats level(Floats x) { return round(min(max(x, splat(-127)), splat(127))); }
 };
@@ -48,7 +49,7 @@ struct Int4Fit {
   static constexpr bool kRefits = true;
 
   static Floats candidate(Floats extreme, int index) {
-    constexpr float kReach[kCandidates] = {-64, -61, -67, -58, -70, -74, -55, 56, 59, 53};
+    constexpr float kReach[kCandidates] = {-64, -61, -67, -58, -70, -74, -55, 53, 56, 50};
     return extreme * (1 / kReach[index]);
   }
   static QILN_INLINE Floats level(Floats x) {

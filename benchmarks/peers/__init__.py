@@ -1,0 +1,1 @@
+"""Qiln beside other CPU engines, measured in turn."""

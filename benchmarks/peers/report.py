@@ -1,0 +1,89 @@
+"""The measurements as Markdown tables, and as a chart."""
+
+import statistics
+from html import escape
+
+from benchmarks.peers.work import WORKLOADS
+
+Q8, Q4, F16, Q6 = (f"llama.cpp {format}" for format in ("Q8_0", "Q4_0", "F16", "Q6_K"))
+OURS, ALL_PEERS = "Qiln mxfp6", "the fastest peer"
+# Each is a workload, our engine, and the peers of which the fastest counts.
+COMPARISONS = [
+    *((work, OURS, [Q8]) for work in ("decode", "prefill", "batch8", "batch16")),
+    ("prefill", OURS, ["CTranslate2 int8"]),
+    *((work, OURS, ALL_PEERS) for work in ("prefill", "batch8", "batch16")),
+    ("deep", "Qiln mxfp6, mxint8 KV", [Q8]),
+    ("decode", "Qiln int8", [Q8]),
+    ("decode", "Qiln int4", [Q4, "onnxruntime-genai int4"]),
+    ("decode", "Qiln exact", [F16]),
+    ("prefill", "Qiln exact", [F16]),
+    ("prefill", "Qiln exact", ["transformers float32"]),
+    ("prefill", "Qiln exact", ["transformers bfloat16"]),
+    ("decode", OURS, [Q6]),
+    ("prefill", OURS, [Q6]),
+]
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def figures(results: dict[str, dict]) -> str:
+    columns = {"size": ("MB", 1e-6, 0), "kl": ("KL", 1, 4)}
+    columns |= {key: (work.title, 1, 1 if work.new and work.sequences == 1 else 0) for key, work in WORKLOADS.items()}
+    columns["start"] = ("start, s", 1, 2)
+    shown = [key for key in columns if any(key in runs for runs in results.values())]
+    rows = [["engine", *(columns[key][0] for key in shown)]]
+    for name, runs in results.items():
+        cells = []
+        for key in shown:
+            _, unit, digits = columns[key]
+            cells.append(f"{statistics.median(runs[key]) * unit:.{digits}f}" if key in runs else "")
+        rows.append([name, *cells])
+    return _markdown(rows)
+
+
+def ratios(results: dict[str, dict]) -> str:
+    """A ratio is taken within each round; the table has the median, and the range."""
+    rows = [["work", "engine", "against", "ratio", "range"]]
+    for work, ours, wanted in COMPARISONS:
+        names = [n for n in results if not n.startswith("Qiln")] if wanted is ALL_PEERS else wanted
+        names = [name for name in names if work in results.get(name, ())]
+        if not names or work not in results.get(ours, ()):
+            continue
+        peer = max(names, key=lambda name: statistics.median(results[name][work]))
+        found = [a / b for a, b in zip(results[ours][work], results[peer][work], strict=True)]
+        against = f"{ALL_PEERS}: {peer}" if wanted is ALL_PEERS else peer
+        spread = f"{min(found):.2f} to {max(found):.2f}"
+        rows.append([WORKLOADS[work].title, ours, against, f"{statistics.median(found):.2f}", spread])
+    return _markdown(rows)
+
+
+def chart(results: dict[str, dict], caption: str) -> str:
+    """An SVG with a panel of bars for each of three workloads."""
+    works = [key for key in ("decode", "prefill", "batch16") if key in results[OURS]]
+    names = [name for name, runs in results.items() if all(key in runs for key in works)]
+    left, panel, top, line = 230, 220, 48, 22
+    width, height = left + panel * len(works), top + line * len(names) + 30
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        'font-family="sans-serif" font-size="12" fill="#222">',
+        f'<rect width="{width}" height="{height}" fill="#fff"/>',
+        f'<text x="10" y="{height - 10}" fill="#666">{escape(caption)}</text>',
+    ]
+    for row, name in enumerate(names):
+        kl = f" (KL {results[name]['kl'][0]:.3f})" if "kl" in results[name] else ""
+        y = top + row * line + 12
+        parts.append(f'<text x="{left - 10}" y="{y}" text-anchor="end">{escape(name + kl)}</text>')
+    for column, key in enumerate(works):
+        x = left + column * panel
+        title = f"{WORKLOADS[key].title}, tokens/s"
+        parts.append(f'<text x="{x}" y="{top - 14}" font-weight="bold">{title}</text>')
+        rates = [statistics.median(results[name][key]) for name in names]
+        for row, (name, rate) in enumerate(zip(names, rates, strict=True)):
+            y, length = top + row * line, (panel - 50) * rate / max(rates)
+            colour = "#c2410c" if name.startswith("Qiln") else "#94a3b8"
+            parts.append(f'<rect x="{x}" y="{y}" width="{length:.0f}" height="16" fill="{colour}"/>')
+            parts.append(f'<text x="{x + length + 5:.0f}" y="{y + 12}">{rate:.0f}</text>')
+    return "\n".join([*parts, "</svg>\n"])
