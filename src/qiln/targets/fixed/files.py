@@ -11,8 +11,10 @@ def link_graph(export: Export, link_part: LinkPart) -> dict[str, str]:
     """Returns the package's details."""
 
     def copy(folder: Path) -> None:
+        from qiln.graph.writer import data_file
+
         # Copies, since ONNX's checker refuses an export whose data files have other hard links.
-        for file in (export.onnx, *export.onnx.parent.glob("*.data")):
+        for file in (export.onnx, data_file(export.onnx)):
             shutil.copyfile(file, folder / file.name)
 
     link_part({"part": "onnx"}, copy)

@@ -16,13 +16,17 @@ class Session(ABC):
         self._process = os.getpid()
 
     def run(
-        self, inputs: Mapping[str, Array], outputs: Collection[str] = ("logits",)
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Collection[str] = ("logits",),
+        sized: Mapping[str, Array] | None = None,
     ) -> dict[str, Array]:
-        """A `past_*` input that is left out keeps its state; one that is given replaces it."""
-        self._require_open()
-        if not self._active:
-            raise EngineError("the session is not active; call activate() first")
-        specialisation, arrays = self.signature.accept(inputs, outputs)
+        """A `past_*` input that is left out keeps its state; one that is given replaces it.
+
+        `sized` holds a caller's output buffers, whose shapes must fit the run as well.
+        """
+        self.require_active()
+        specialisation, arrays = self.signature.accept(inputs, outputs, sized or {})
         return self._run(specialisation, arrays, outputs)
 
     def activate(self) -> None:
@@ -36,6 +40,11 @@ class Session(ABC):
         if not self._closed:
             self._closed = True
             self._release()
+
+    def require_active(self) -> None:
+        self._require_open()
+        if not self._active:
+            raise EngineError("the session is not active; call activate() first")
 
     def _require_open(self) -> None:
         if self._closed:

@@ -93,7 +93,7 @@ class Signature:
         raise RequestError(f"passed shapes {passed} are not compiled in; allowed shapes: {allowed}")
 
     def accept(
-        self, inputs: Mapping[str, Array], outputs: Collection[str]
+        self, inputs: Mapping[str, Array], outputs: Collection[str], sized: Mapping[str, Array]
     ) -> tuple[int, dict[str, Array]]:
         """Checks one run. Returns its specialisation, and its inputs in the bindings' types."""
         for name in outputs:
@@ -102,7 +102,7 @@ class Signature:
         if missing := [name for name in self.feeds if name not in inputs]:
             raise RequestError(f"this run lacks the input {', '.join(missing)}")
         arrays = {name: self._convert(name, array) for name, array in inputs.items()}
-        specialisation = self.check(arrays)
+        specialisation = self.check({**arrays, **sized})
         for name, (low, high) in self._ranges.items():
             if arrays[name].min() < low or arrays[name].max() > high:
                 raise RequestError(f"{name} holds a value outside {low} to {high}")

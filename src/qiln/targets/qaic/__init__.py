@@ -1,0 +1,60 @@
+"""Qualcomm's Cloud AI 100, through the vendor's compiler and its `qaicrt` runtime."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qiln.errors import TargetError
+from qiln.info import ModelInfo
+from qiln.options import Options
+from qiln.runner import Runner
+from qiln.store.artifacts import Export, Package
+from qiln.targets.base import LinkPart
+from qiln.targets.fixed.target import FixedTarget
+from qiln.targets.fixed.window import runner_for
+from qiln.targets.qaic import sdk
+from qiln.targets.qaic.card_options import settle_card_options
+
+
+class QaicTarget(FixedTarget):
+    name = "qaic"
+    own_options = frozenset(
+        {"devices", "cores", "mos", "depth_first", "compiler_options", "emit_only"}
+    )
+    run_options = frozenset({"devices"})  # their number is compiled in, but not which they are
+    weight_formats = ("mxfp6", "exact")
+    kv_formats = ("float16", "mxint8")
+    default_chunk = 128
+
+    def settle(self, options: Options, info: ModelInfo) -> Options:
+        return settle_card_options(super().settle(options, info))
+
+    def compile(
+        self, export: Export, folder: Path, options: Options, link_part: LinkPart
+    ) -> Mapping[str, Any]:
+        from qiln.graph.reader import read_onnx
+        from qiln.targets.fixed.signature import signature_for, specialisations
+        from qiln.targets.qaic.compiling import Job, compile_or_emit
+        from qiln.targets.qaic.lowering import write_lowered
+
+        def lower(work: Path, opsets: set[int]) -> dict[int, Path]:
+            assert options.ctx_len is not None
+            return write_lowered(read_onnx(export.onnx), options.ctx_len, work, opsets)
+
+        states = signature_for(export.info, options).states
+        job = Job(options, specialisations(export.info, options), states, lower)
+        return compile_or_emit(job, folder, into=folder)
+
+    def open(self, package: Package, options: Options) -> Runner:
+        from qiln.targets.qaic.session import QaicSession
+
+        for folder in (package.folder, package.folder / sdk.PROGRAM_FOLDER):
+            if sdk.is_qpc(folder):
+                return runner_for(QaicSession(folder, options.devices, len(package.info.adapters)))
+        raise TargetError(
+            f"{package.folder} was made with emit_only, and has no {sdk.PROGRAM_FILE} yet; "
+            f"run its {sdk.SCRIPT} where the Cloud AI SDK is installed"
+        )
+
+
+TARGET = QaicTarget()

@@ -1,0 +1,147 @@
+"""What the stand-in compiler asks of a graph, and how it makes one behave as on the device."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx.parser
+from onnx import TensorProto, numpy_helper
+
+RETAINED = "_RetainedState"
+CLOUD = "com.qualcomm.cloud"
+CUSTOM_OPS = {  # and how many inputs each has, before the gathers gained one
+    (CLOUD, "CtxScatter"): 3,
+    (CLOUD, "CtxScatterCB"): 4,
+    (CLOUD, "CtxGather"): 2,
+    (CLOUD, "CtxGatherCB"): 3,
+    ("com.qti.aisw.onnx", "CustomRMSNorm"): 2,
+}
+ALLOWED_TYPES = {TensorProto.FLOAT, TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL}
+# Shapes are static, float16 angles are useless, and the cache has its own ops.
+BANNED_OPS = {"If", "Loop", "Scan", "NonZero", "Compress", "Unique", "Cos", "Sin", "ScatterND"}
+
+
+class Refusal(Exception):
+    pass
+
+
+def require(condition, complaint):
+    if not condition:
+        raise Refusal(complaint)
+
+
+def check_graph(path, opset):
+    """Returns the model, with its weights loaded."""
+    try:
+        onnx.checker.check_model(path)
+    except onnx.checker.ValidationError as error:
+        raise Refusal(" ".join(str(error).split())) from error
+    model = onnx.load(path, load_external_data=False)
+    for each in model.opset_import:
+        require(each.version == (1 if each.domain else opset), f"wrong opset for {each.domain!r}")
+    for tensor in model.graph.initializer:
+        where = {entry.key: entry.value for entry in tensor.external_data}.get("location")
+        require(len(tensor.raw_data) <= 1024, f"{tensor.name} belongs in external data")
+        require(not where or re.fullmatch(r"\w+_[0-9]+\.onnx\.data", where), "data file's name")
+    model = onnx.load(path)
+    _check_nodes(model, opset)
+    _check_interface(model.graph)
+    return model
+
+
+def _check_nodes(model, opset):
+    defined = {(function.domain, function.name) for function in model.functions}
+    require(defined <= CUSTOM_OPS.keys(), f"unknown functions {defined - CUSTOM_OPS.keys()}")
+    constants = list(model.graph.initializer)
+    for node in model.graph.node:
+        require(node.op_type not in BANNED_OPS, f"{node.op_type} has no place in the graph")
+        if node.domain:
+            require((node.domain, node.op_type) in defined, f"{node.op_type} has no body")
+            count = CUSTOM_OPS[node.domain, node.op_type] + (
+                "Gather" in node.op_type and opset > 13
+            )
+            require(len(node.input) == count, f"{node.op_type} takes {count} inputs")
+        constants += [each.t for each in node.attribute if each.HasField("t")]
+    for tensor in constants:
+        require(tensor.data_type in ALLOWED_TYPES, f"{tensor.name} must be float32")
+        if tensor.data_type == TensorProto.FLOAT:
+            largest = np.abs(numpy_helper.to_array(tensor)).max()
+            require(largest <= 65504, f"the constant {tensor.name} overflows float16")
+
+
+def _check_interface(graph):
+    def form(value):
+        tensor = value.type.tensor_type
+        return tensor.elem_type, [dim.dim_param or dim.dim_value for dim in tensor.shape.dim]
+
+    inputs, outputs = (
+        {each.name: form(each) for each in side} for side in (graph.input, graph.output)
+    )
+    states = [name for name in inputs if name.startswith("past_")]
+    layers = range(len(states) // 2)
+    require(states == [f"past_{x}.{i}" for i in layers for x in ("key", "value")], "cache names")
+    rows = "full_batch_size" if "batch_index" in inputs else "batch_size"
+    for name in states:
+        kind, dims = inputs.pop(name)
+        require((kind, dims[::2]) == (TensorProto.FLOAT, [rows, "ctx_len"]), f"{name}'s form")
+        require(outputs.pop(name + RETAINED, None) == (kind, dims), f"{name} is not retained")
+    per_token = (TensorProto.INT64, ["batch_size", "seq_len"])
+    for name in ("input_ids", "position_ids" if states else "attention_mask"):
+        require(inputs.pop(name, None) == per_token, f"{name}'s form")
+    for name, found in inputs.items():
+        require(name in ("batch_index", "lora_ids"), f"unknown input {name}")
+        require(found == (TensorProto.INT64, ["batch_size", 1]), f"{name}'s form")
+    require(list(outputs) == ["logits"], "the one other output is logits")
+    kind, dims = outputs["logits"]
+    require((kind, dims[:2]) == (TensorProto.FLOAT, ["batch_size", 1]), "logits' form")
+
+
+def emulate_device(model, mxfp6):
+    for function in list(model.functions):
+        if function.name in ("CtxScatterCB", "CtxGather", "CtxGatherCB"):
+            model.functions.append(_skipping_int32_max(function))
+    if mxfp6:
+        operands = {node.input[1] for node in model.graph.node if node.op_type == "MatMul"}
+        for tensor in model.graph.initializer:
+            if tensor.name in operands:
+                rounded = _through_mxfp6(numpy_helper.to_array(tensor))
+                tensor.CopyFrom(numpy_helper.from_array(rounded, tensor.name))
+
+
+def _skipping_int32_max(function):
+    """Wraps the model's own body: INT32_MAX goes to a spare row of NaN, and -1 is an error."""
+    name, inputs, opset = function.name, list(function.input), function.opset_import[0].version
+    function.name = f"{name}Body"
+    data, index = inputs[0], inputs[1 + name.endswith("CB")]
+    passed = ["padded" if x == data else "redirected" if x == index else x for x in inputs]
+    finish = "Slice(whole, first, last, axis)" if "Scatter" in name else "Identity(whole)"
+    return onnx.parser.parse_function(f"""
+        <domain: "{CLOUD}", opset_import: ["" : {opset}, "{CLOUD}" : 1]>
+        {name} ({", ".join(inputs)}) => (result) {{
+            zero = Constant<value = int64 {{0}}>()
+            spare = Constant<value = int64 {{-1}}>()
+            skip = Constant<value = int64 {{2147483647}}>()
+            pads = Constant<value = int64[8] {{0, 0, 0, 0, 0, 0, 1, 0}}>()
+            first = Constant<value = int64[1] {{0}}>()
+            last = Constant<value = int64[1] {{-1}}>()
+            axis = Constant<value = int64[1] {{2}}>()
+            nothing = Constant<value = float {{0}}>()
+            garbage = Div(nothing, nothing)
+            padded = Pad({data}, pads, garbage)
+            skipped = Equal({index}, skip)
+            negative = Less({index}, zero)
+            strict = Where(negative, skip, {index})
+            redirected = Where(skipped, spare, strict)
+            whole = {CLOUD}.{name}Body({", ".join(passed)})
+            result = {finish}
+        }}""")
+
+
+def _through_mxfp6(weight):
+    """Blocks of 32 along the axis that is summed over."""
+    inputs, outputs = weight.shape
+    blocks = np.pad(weight, ((0, -inputs % 32), (0, 0))).reshape(-1, 32, outputs)
+    scale = 2 ** (np.floor(np.log2(np.abs(blocks).max(1, keepdims=True) + 1e-30)) - 2)
+    rounded = np.clip(blocks / scale, -7.5, 7.5).astype(ml_dtypes.float6_e2m3fn).astype(np.float32)
+    return (rounded * scale).reshape(-1, outputs)[:inputs].astype(np.float32)
