@@ -1,6 +1,7 @@
 """The reference: transformers, with PEFT unmerged, in float32."""
 
 import functools
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,9 @@ def _load(folder, adapter, *_versions):
     if adapter is not None:
         from peft import PeftModel
 
-        model = PeftModel.from_pretrained(model, adapter)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # remarks on tied and transposed weights
+            model = PeftModel.from_pretrained(model, adapter)
     return model.eval()
 
 

@@ -40,6 +40,10 @@ def read_rope(
     """`partial` says that the family can rotate a part of each head; `type_names` renames types."""
     key = "rope_scaling" if config.mapping("rope_scaling") else "rope_parameters"
     settings = {**_outer_settings(config, "rope_theta"), **config.mapping(key)}
+    for name in ("rope_theta", "partial_rotary_factor"):
+        # transformers lets rope_scaling replace the whole of rope_parameters.
+        if config.mapping("rope_parameters").get(name, settings[name]) != settings[name]:
+            config.refuse("rope_scaling", f"It would undo {name}: put it all in rope_parameters.")
     original = config.optional_size("original_max_position_embeddings")
     if original is not None:
         settings["original_max_position_embeddings"] = original

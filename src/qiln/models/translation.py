@@ -58,7 +58,7 @@ def _family_name(config: Config) -> str:
     if name in FAMILIES:
         return name
     nearest = _RELATIVES.get(name) or next(
-        iter(difflib.get_close_matches(name[:100].lower(), FAMILIES, n=1)), None
+        iter(difflib.get_close_matches(name[:100].lower(), FAMILIES, n=1, cutoff=0.65)), None
     )
     cause = "is not supported"
     if config.get("auto_map"):

@@ -1,0 +1,46 @@
+"""Drives a model's runner directly, so that a test chooses how a sequence is cut into steps."""
+
+import numpy as np
+
+from qiln import LLM
+from qiln.runner import Chunk
+from tests.support.checkpoints import BOS
+from tests.support.oracle import assert_logits_match
+
+IDS = np.random.default_rng(7).integers(0, BOS, 54).tolist()
+TARGETS = ("cpu", "onnxruntime", "torch")
+
+
+def open_model(model, target="cpu", **options):
+    """Unless the options say otherwise, nothing is rounded."""
+    exact = {"weights": "exact", "kv": "float32"} if target == "cpu" else {}
+    sizes = {"ctx_len": 64, "max_batch": 2, "prefill_chunk": 8}
+    threads = {"threads": 1} if target in ("cpu", "onnxruntime") else {}
+    return LLM(model, target=target, **{**exact, **sizes, **threads, **options})
+
+
+def pages_of(runner, sequence):
+    count = -(-runner.limits.ctx_len // runner.limits.page_size)
+    return range(sequence * count, (sequence + 1) * count)
+
+
+def stepped_logits(runner, ids, prompt, chunk, adapter=0):
+    """Prefills `prompt` tokens in chunks and decodes the rest: {position: its logits}."""
+    stops = [*range(chunk, prompt, chunk), *range(prompt, len(ids) + 1)]
+    pages = pages_of(runner, 1)
+    return {
+        stop - 1: runner.step([Chunk(ids[start:stop], start, pages, adapter)])[0]
+        for start, stop in zip([0, *stops], stops, strict=False)
+    }
+
+
+def assert_steps_match(llm, want, *, prompt=21, chunk=8, adapter=0):
+    """`want` holds the reference's logits for the start of IDS."""
+    got = stepped_logits(llm.runner, IDS[: len(want)], prompt, chunk, adapter)
+    assert_logits_match(list(got.values()), want[list(got)])
+
+
+def assert_matches_everywhere(folder, want, *, prompt=21, **options):
+    for target in TARGETS:
+        with open_model(folder, target, **options) as llm:
+            assert_steps_match(llm, want, prompt=prompt)
