@@ -5,7 +5,9 @@ from collections.abc import Collection
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 NAMED_TEMPLATES = "additional_chat_templates"
-SAVED_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")  # in exports and packages
+TOKEN_INDEX = "tokenizer.index"
+# What an export or package keeps of its tokenizer.
+SAVED_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", TOKEN_INDEX)
 
 _TOKENIZER_SETTINGS = (
     "tokenizer_config.json",

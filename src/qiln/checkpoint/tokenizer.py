@@ -2,20 +2,27 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from qiln.checkpoint.files import read_json, read_text
-from qiln.checkpoint.layout import NAMED_TEMPLATES, SAVED_TOKENIZER_FILES
-from qiln.errors import CheckpointError, OptionError, RequestError
+from qiln.checkpoint.files import read_bytes, read_json, read_text
+from qiln.checkpoint.layout import NAMED_TEMPLATES, TOKEN_INDEX
+from qiln.checkpoint.token_index import TokenIndex, build_index, read_index
+from qiln.errors import CheckpointError, OptionError, QilnError, RequestError
 from qiln.wording import first_line
 
 Messages = Sequence[Mapping[str, Any]]
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_MOST_TOKENS = 2**22  # saving a tokenizer takes time and memory for every id up to its largest
+# Beyond these, loading the whole tokenizer is cheaper than going through the index.
+_INDEXED_TEXTS = 4
+_INDEXED_LENGTH = 2000
 
 
 class Tokenizer:
@@ -28,10 +35,20 @@ class Tokenizer:
         # Limits left over from training would cut prompts short without a word.
         backend.no_truncation()
         backend.no_padding()
-        self.backend = backend
+        self._backend = backend
+        self._configure(special_tokens, templates)
+
+    def _configure(
+        self, special_tokens: Mapping[str, str] | None, templates: Mapping[str, str] | None
+    ) -> None:
         self.special_tokens = dict(special_tokens or {})  # such as {"bos_token": "<s>"}
         self.templates = dict(templates or {})  # "default", and perhaps "tool_use"
-        self.bos_id, self.eos_id, self.pad_id = map(self._special_id, ("bos", "eos", "pad"))
+        tokens = (self.special_tokens.get(f"{role}_token") for role in ("bos", "eos", "pad"))
+        self.bos_id, self.eos_id, self.pad_id = (self._id_of(t) if t else None for t in tokens)
+
+    @property
+    def backend(self) -> tokenizers.Tokenizer:
+        return self._backend
 
     @property
     def has_chat_template(self) -> bool:
@@ -39,13 +56,10 @@ class Tokenizer:
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         """Adds the tokenizer's BOS unless the text already begins with it."""
-        try:
+        with _reported_as(RequestError, "the text cannot be tokenised; is it valid Unicode?"):
+            backend = self._backend_for(text)
             # Unlike `encode`, this skips the offsets and lets other threads run.
-            encoding = self.backend.encode_batch_fast([text], add_special_tokens=add_special)[0]
-        except Exception as error:  # the library raises no narrower type
-            raise RequestError(
-                f"the text cannot be tokenised; is it valid Unicode? ({first_line(error)})"
-            ) from error
+            encoding = backend.encode_batch_fast([text], add_special_tokens=add_special)[0]
         ids: list[int] = encoding.ids
         if add_special and len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]:
             return ids[1:]
@@ -86,47 +100,107 @@ class Tokenizer:
 
     def as_files(self) -> dict[str, str]:
         """The whole tokenizer as two files, which transformers can load too."""
+        if max(self.backend.get_vocab().values(), default=0) >= _MOST_TOKENS:
+            raise CheckpointError(f"the tokenizer has ids beyond the limit of {_MOST_TOKENS}")
         config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
         config.update(sorted(self.special_tokens.items()))
         if self.templates:
             named = [{"name": k, "template": v} for k, v in sorted(self.templates.items())]
             alone = list(self.templates) == ["default"]
             config["chat_template"] = self.templates["default"] if alone else named
-        texts = (self.backend.to_str(), json.dumps(config, indent=1))
-        return dict(zip(SAVED_TOKENIZER_FILES, texts, strict=True))
+        settings = json.dumps(config, indent=1)
+        return {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": settings}
 
-    def _special_id(self, role: str) -> int | None:
-        token = self.special_tokens.get(f"{role}_token")
-        return None if token is None else self.backend.token_to_id(token)
+    def save(self, folder: Path) -> None:
+        files = self.as_files()
+        if index := build_index(self.backend, files["tokenizer.json"]):
+            files[TOKEN_INDEX] = index
+        for name, text in files.items():
+            (folder / name).write_bytes(text.encode())
+
+    def _backend_for(self, text: str) -> tokenizers.Tokenizer:
+        return self.backend
+
+    def _id_of(self, token: str) -> int | None:
+        token_id: int | None = self.backend.token_to_id(token)
+        return token_id
+
+
+class _IndexedTokenizer(Tokenizer):
+    """Gives the same results, but loads the whole tokenizer only once there is more to do."""
+
+    def __init__(
+        self,
+        index: TokenIndex,
+        source: bytes,
+        special_tokens: Mapping[str, str],
+        templates: Mapping[str, str],
+    ) -> None:
+        self._index, self._source, self._texts_left = index, source, _INDEXED_TEXTS
+        self._configure(special_tokens, templates)
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_buffer(self._source)
+        self._texts_left = -1
+        return backend
+
+    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        if self._texts_left < 0:
+            return super().decode(ids, skip_special)
+        return self._index.decode(ids, skip_special)
+
+    def _backend_for(self, text: str) -> tokenizers.Tokenizer:
+        if self._texts_left <= 0 or len(text) > _INDEXED_LENGTH:
+            return self.backend
+        self._texts_left -= 1
+        return self._index.tokenizer_for(text)
+
+    def _id_of(self, token: str) -> int | None:
+        return self._index.token_to_id(token)
 
 
 def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer | None:
     """Reads a checkpoint's, export's or package's tokenizer. None: the folder has none."""
-    folder = Path(folder)
+    with _reported_as(CheckpointError, f"the tokenizer in {folder} is damaged; fetch it again"):
+        return _load(Path(folder))
+
+
+def _load(folder: Path) -> Tokenizer | None:
     config = read_json(folder / "tokenizer_config.json", optional=True)
     if "added_tokens_decoder" not in config:  # the older layout
         config.update(read_json(folder / "special_tokens_map.json", optional=True))
-    try:
-        if (folder / "tokenizer.json").exists():
-            backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
-            _add_tokens(backend, folder, config)
-        else:
-            from qiln.checkpoint import vocabularies
+    if (folder / TOKEN_INDEX).exists():
+        source = read_bytes(folder / "tokenizer.json")
+        if index := read_index(read_bytes(folder / TOKEN_INDEX), source):
+            special, templates = _special_tokens(config), _templates(folder, config)
+            return _IndexedTokenizer(index, source, special, templates)
+    if (folder / "tokenizer.json").exists():
+        backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+        _add_tokens(backend, folder, config)
+    else:
+        from qiln.checkpoint import vocabularies
 
-            converted = vocabularies.convert(folder, config)
-            if converted is None:
-                return None
-            backend, config = converted
-            _add_tokens(backend, folder, config)
-            vocabularies.add_bos_and_eos(backend, config, _special_tokens(config))
-        return Tokenizer(backend, _special_tokens(config), _templates(folder, config))
-    except Exception as error:
-        # The library raises bare Exceptions; the other types come from a config of the wrong shape.
-        if type(error) not in (Exception, AttributeError, KeyError, TypeError, ValueError):
-            raise
-        raise CheckpointError(
-            f"the tokenizer in {folder} is damaged ({first_line(error)}); fetch its files again"
-        ) from error
+        converted = vocabularies.convert(folder, config)
+        if converted is None:
+            return None
+        backend, config = converted
+        _add_tokens(backend, folder, config)
+        vocabularies.add_bos_and_eos(backend, config, _special_tokens(config))
+    tokenizer = Tokenizer(backend, _special_tokens(config), _templates(folder, config))
+    backend.decode(backend.encode("").ids)  # some damage shows only in use
+    return tokenizer
+
+
+@contextmanager
+def _reported_as(kind: type[QilnError], message: str) -> Iterator[None]:
+    """The library raises bare Exceptions, and its panics are not even those."""
+    try:
+        yield
+    except (QilnError, KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:
+        raise kind(f"{message} ({first_line(error)})") from error
 
 
 def wrap_tokenizer(tokenizer: Any) -> Tokenizer:

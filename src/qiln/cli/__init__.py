@@ -1,9 +1,10 @@
 """The `qiln` command. Each command is a module here, imported only when it is chosen."""
 
 import argparse
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NoReturn
 
@@ -25,6 +26,8 @@ COMMANDS = {
 REFUSED = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+_NOT_A_FLAG = "\0"  # no real argument can hold it
+_OBJECTS_PER_COLLECTION = 50_000  # imports make many objects, and next to no garbage
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,9 +52,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         hint = suggestion(command, COMMANDS) or f"; choose from {', '.join(COMMANDS)}"
         raise OptionError(f"unknown command {command!r}{hint}")
     parser = build_parser(command)
-    # Intermixed parsing lets flags stand between MODEL and PROMPT, but it mishandles `--`.
-    split = parser.parse_known_args if "--" in rest else parser.parse_known_intermixed_args
-    args, unknown = split(rest)
+    args, unknown = _parse_intermixed(parser, rest)
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
         known = [flag for action in parser._actions for flag in action.option_strings]
         hint = suggestion(flags[0], known) or f"; see `qiln {command} --help`"
@@ -62,13 +63,36 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return args
 
 
+def _parse_intermixed(
+    parser: argparse.ArgumentParser, words: list[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """Lets flags stand between MODEL and PROMPT. argparse then mishandles `--`, so we see to it."""
+    end = words.index("--") if "--" in words else len(words)
+    guarded = [_NOT_A_FLAG + word if word.startswith("-") else word for word in words[end + 1 :]]
+    args, unknown = parser.parse_known_intermixed_args(words[:end] + guarded)
+    for name, value in vars(args).items():
+        if isinstance(value, str):
+            setattr(args, name, value.removeprefix(_NOT_A_FLAG))
+    return args, unknown
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
-        argv = sys.argv[1:]
-        # Qiln never calls BLAS, whose threads take long to start and then spin on our cores.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        tune_process()
+    return run_reporting_errors(lambda: _dispatch(sys.argv[1:] if argv is None else argv))
+
+
+def tune_process() -> None:
+    """For a process that is ours alone. Call it before numpy is imported."""
+    # Qiln never calls BLAS, whose threads take long to start and then spin on our cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+
+
+def run_reporting_errors(command: Callable[[], int]) -> int:
+    """Turns a refusal, Ctrl-C or a closed pipe into an exit status, with no traceback."""
     try:
-        status = _dispatch(argv)
+        status = command()
         sys.stdout.flush()
     except QilnError as error:
         print(f"qiln: error: {error}", file=sys.stderr)

@@ -116,11 +116,14 @@ def _as_text(facts: Facts) -> str:
     return "\n".join(f"{label:<19}{text}" for label, text in rows)
 
 
-def _spec_rows(spec: Facts) -> list[tuple[str, str]]:
+def _spec_rows(spec: Any) -> list[tuple[str, str]]:
+    """A manifest's spec is free in form, so nothing here relies on its shape."""
+    spec = spec if isinstance(spec, dict) else {}
+    layers = spec["layers"] if isinstance(spec.get("layers"), list) else []
     whole = ("family", "width", "embedding", "final_norm", "head")
     rows = [(name.replace("_", " "), _phrase(spec[name])) for name in whole if name in spec]
-    for layer in spec.get("layers", ()):
-        rows.append(("layer", f"{layer['count']} of this kind"))
+    for layer in (layer for layer in layers if isinstance(layer, dict)):
+        rows.append(("layer", f"{layer.get('count')} of this kind"))
         parts = ((name, part) for name, part in layer.items() if _is_on(name, part))
         rows += [(f"  {name.replace('_', ' ')}", _phrase(part)) for name, part in parts]
     return rows

@@ -19,7 +19,7 @@ from qiln.pipeline.packaging import Packager
 from qiln.pipeline.recipe import Recipe
 from qiln.store.artifacts import Package
 from qiln.store.home import Home, Kind, StrPath
-from qiln.store.manifest import manifest_name, read_export, read_package
+from qiln.store.manifest import claim_name, manifest_name, read_export, read_package
 from qiln.targets import get_target
 
 __all__ = ["compile", "export", "prepare", "recipe_for", "stage_of"]
@@ -142,7 +142,7 @@ def stage_of(model: Any) -> Kind | None:
     kinds: tuple[Kind, ...] = ("package", "export")
     if not os.path.exists(os.path.join(path, "config.json")):
         for kind in kinds:
-            marks = (manifest_name(kind), f".qiln-{kind}.files")
+            marks = (manifest_name(kind), claim_name(kind))
             if any(os.path.exists(os.path.join(path, mark)) for mark in marks):
                 return kind
     return "export" if path.endswith(".onnx") and not os.path.isdir(path) else None

@@ -112,9 +112,8 @@ class Exporter:
         from qiln.pipeline.summary import summarise
 
         recipe = self._recipe
-        tokenizer = recipe.checkpoint.tokenizer
-        for name, text in (tokenizer.as_files() if tokenizer else {}).items():
-            (folder / name).write_text(text, encoding="utf-8")
+        if recipe.checkpoint.tokenizer is not None:
+            recipe.checkpoint.tokenizer.save(folder)
         write_onnx(recipe.graph, folder / self._onnx_name)
         recipe.refuse_if_changed()
         fields = {

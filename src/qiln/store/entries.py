@@ -10,7 +10,7 @@ from pathlib import Path
 from qiln.errors import PackageError
 from qiln.store.disk import writing_to
 from qiln.store.home import KEY_DIGITS, KINDS, Home, Kind
-from qiln.store.manifest import Manifest, read_manifest
+from qiln.store.manifest import Manifest, claim_name, read_manifest
 from qiln.store.publish import own_files, withdraw
 
 # An export's key, followed for a part or package by a key of its own.
@@ -26,16 +26,20 @@ class Entry:
 
     @property
     def key(self) -> str:
-        return self.folder.name
+        return self.manifest.key if self.manifest else self.folder.name
 
 
 def list_entries(home: Home) -> list[Entry]:
-    found = (
+    found = [
         _entry(kind, folder)
         for kind in KINDS
         for folder in home.shelf(kind).glob("*")
         if re.fullmatch(_KEY, folder.name)
-    )
+    ]
+    # QEfficient's classes export to <root>/<class>-<hash>, and compile into that folder.
+    for folder in home.root.glob("QE*-" + "[0-9a-f]" * KEY_DIGITS):
+        found += [_entry("package", path.parent) for path in folder.rglob(claim_name("package"))]
+        found.append(_entry("export", folder))
     return sorted((e for e in found if e.sizes), key=lambda entry: entry.key[:KEY_DIGITS])
 
 

@@ -65,6 +65,11 @@ def manifest_name(kind: Kind) -> str:
     return f"qiln-{kind}.json"
 
 
+def claim_name(kind: Kind) -> str:
+    """The hidden list of the files that Qiln has put into a folder."""
+    return f".qiln-{kind}.files"
+
+
 def write_manifest(
     folder: Path, kind: Kind, key: str, model: str, fields: Mapping[str, Any], home: Home
 ) -> None:

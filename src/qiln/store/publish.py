@@ -12,9 +12,9 @@ from pathlib import Path
 
 from qiln.errors import PackageError, StorageError
 from qiln.store.digests import digest_of
-from qiln.store.disk import files_under, is_inner_path, read_note, write_atomically, writing_to
+from qiln.store.disk import files_under, is_inner_path, read_note, writing_to
 from qiln.store.home import Home, Kind
-from qiln.store.manifest import Manifest, manifest_name, read_manifest
+from qiln.store.manifest import Manifest, claim_name, manifest_name, read_manifest
 
 Fill = Callable[[Path], None]  # writes the files, the manifest included, into an empty folder
 
@@ -40,11 +40,13 @@ def publish_at(folder: Path, home: Home, kind: Kind, fill: Fill) -> Manifest:
                 with suppress(OSError):
                     folder.rmdir()
             raise
-        return read_manifest(folder, kind)
+        manifest = read_manifest(folder, kind)
+        manifest.verify(home)  # moving a file voids its remembered hash; spare the first reader
+        return manifest
 
 
 def own_files(folder: Path, kind: Kind) -> set[str]:
-    names = set(read_note(folder / _claim_name(kind)).split("\n"))
+    names = set(read_note(folder / claim_name(kind)).split("\n"))
     with suppress(PackageError):
         names.update(record.name for record in read_manifest(folder, kind).files)
     return {name for name in names if is_inner_path(name)} | {manifest_name(kind)}
@@ -55,9 +57,7 @@ def withdraw(folder: Path, kind: Kind) -> None:
     names = own_files(folder, kind)
     (folder / manifest_name(kind)).unlink(missing_ok=True)
     _delete(folder, names)
-    (folder / _claim_name(kind)).unlink(missing_ok=True)
-    for draft in folder.glob(f".{_claim_name(kind)}.*.draft"):
-        draft.unlink()
+    (folder / claim_name(kind)).unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()
 
@@ -69,7 +69,7 @@ def _publish(staging: Path, folder: Path, kind: Kind, fill: Fill, *, cached: boo
         fill(staging)
         names = set(files_under(staging))
         if not folder.exists():
-            _claim(staging, kind, names)
+            _claim(staging, staging, kind, names)
             os.rename(staging, folder)
             return
         earlier = own_files(folder, kind)
@@ -86,14 +86,14 @@ def _publish(staging: Path, folder: Path, kind: Kind, fill: Fill, *, cached: boo
 
 def _move_in(staging: Path, folder: Path, kind: Kind, names: set[str], earlier: set[str]) -> None:
     manifest = manifest_name(kind)
-    _claim(folder, kind, names | earlier)
+    _claim(staging, folder, kind, names | earlier)
     (folder / manifest).unlink(missing_ok=True)
     _delete(folder, earlier - names)
     for name in [*sorted(names - {manifest}), manifest]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(staging / name, folder / name)
     if earlier - names:
-        _claim(folder, kind, names)
+        _claim(staging, folder, kind, names)
 
 
 def _delete(folder: Path, names: Collection[str]) -> None:
@@ -107,9 +107,7 @@ def _delete(folder: Path, names: Collection[str]) -> None:
                     (folder / parent).rmdir()
 
 
-def _claim(folder: Path, kind: Kind, names: Collection[str]) -> None:
-    write_atomically(folder / _claim_name(kind), "\n".join(sorted(names)) + "\n")
-
-
-def _claim_name(kind: Kind) -> str:
-    return f".qiln-{kind}.files"
+def _claim(staging: Path, folder: Path, kind: Kind, names: Collection[str]) -> None:
+    draft = staging / claim_name(kind)
+    draft.write_text("".join(f"{name}\n" for name in sorted(names)), encoding="utf-8")
+    os.replace(draft, folder / draft.name)

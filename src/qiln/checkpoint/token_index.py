@@ -1,0 +1,116 @@
+"""Tokenises the first few prompts without building the whole BPE model, which is slow to load.
+
+BPE can only ever make tokens that are substrings of its input. So a model that has just those
+tokens, and the merges that make them, gives exactly the ids that the whole one would.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tokenizers
+
+from qiln.store.digests import bytes_digest
+
+SMALLEST_VOCABULARY = 4096  # a smaller one loads quickly enough
+_SEPARATOR = "\uffff"  # not a character, so hardly ever in a token
+_OTHER_RULES = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
+
+
+class TokenIndex:
+    def __init__(self, content: dict[str, Any]) -> None:
+        self._frame = content["frame"]  # tokenizer.json, without its vocabulary and merges
+        self._tokens: list[str] = content["tokens"].split(_SEPARATOR)  # by id
+        self._merges: list[str] = content["merges"].split(";")  # by the id that they make
+        self._alphabet: list[int] = content["alphabet"]
+        self._special = {t["content"] for t in self._frame["added_tokens"] if t["special"]}
+        self._speller = self._model_of([])
+
+    def tokenizer_for(self, text: str) -> tokenizers.Tokenizer:
+        """A tokenizer that is right for this text alone."""
+        spelt = "".join(self._speller.encode(text, add_special_tokens=False).tokens)
+        return self._model_of([i for i, token in enumerate(self._tokens) if token in spelt])
+
+    def decode(self, ids: Sequence[int], skip_special: bool) -> str:
+        tokens = [self._tokens[i] for i in ids if 0 <= i < len(self._tokens)]
+        kept = [token for token in tokens if token not in self._special] if skip_special else tokens
+        text: str = self._speller.decoder.decode(kept)
+        return text
+
+    def token_to_id(self, token: str) -> int | None:
+        found: int | None = self._speller.token_to_id(token)
+        return self._tokens.index(token) if found is None and token in self._tokens else found
+
+    def _model_of(self, ids: Sequence[int]) -> tokenizers.Tokenizer:
+        ranked = sorted(
+            (int(rank), self._tokens[i][: int(cut)], self._tokens[i][int(cut) :])
+            for i in ids
+            for rank, cut in (merge.split(":") for merge in self._merges[i].split())
+        )
+        vocab = {self._tokens[i]: i for i in (*self._alphabet, *ids)}
+        model = {**self._frame["model"], "vocab": vocab, "merges": [pair for _, *pair in ranked]}
+        return tokenizers.Tokenizer.from_str(json.dumps({**self._frame, "model": model}))
+
+
+def read_index(index: bytes, tokenizer_json: bytes) -> TokenIndex | None:
+    """None if the index is unreadable, or was made from another tokenizer."""
+    try:
+        content = json.loads(index)
+        seal = _seal(tokenizer_json, content)
+        return TokenIndex(content) if content["seal"] == seal else None
+    except Exception:  # the whole tokenizer is still there, and the library's errors are bare
+        return None
+
+
+def build_index(backend: tokenizers.Tokenizer, tokenizer_json: str) -> str | None:
+    """None for a tokenizer that is small, or that the substring rule does not hold for."""
+    frame = json.loads(tokenizer_json)
+    model = frame["model"]
+    if model["type"] != "BPE" or len(model["vocab"]) < SMALLEST_VOCABULARY:
+        return None
+    vocab, pairs = model.pop("vocab"), model.pop("merges")
+    ids = {**vocab, **{token["content"]: token["id"] for token in frame["added_tokens"]}}
+    tokens = [backend.id_to_token(i) for i in range(len(ids))]
+    plain = all(ids.get(token) == i and _SEPARATOR not in token for i, token in enumerate(tokens))
+    if not plain or not _follows_the_rule(frame, vocab):
+        return None
+    merges: list[list[str]] = [[] for _ in tokens]
+    for rank, (left, right) in enumerate(pairs):
+        merges[vocab[left + right]].append(f"{rank}:{len(left)}")
+    always = {
+        model.get("unk_token"),
+        *_byte_tokens(),
+        *(t["content"] for t in frame["added_tokens"]),
+    }
+    content = {
+        "frame": frame,
+        "alphabet": [i for i, token in enumerate(tokens) if len(token) == 1 or token in always],
+        "tokens": _SEPARATOR.join(tokens),
+        "merges": ";".join(map(" ".join, merges)),
+    }
+    content["seal"] = _seal(tokenizer_json.encode(), content)
+    return json.dumps(content, ensure_ascii=False)
+
+
+def _follows_the_rule(frame: dict[str, Any], vocab: dict[str, int]) -> bool:
+    model = frame["model"]
+    if any(map(model.get, _OTHER_RULES)) or not frame["decoder"]:
+        return False
+    # To keep their ids, added tokens join the small model's vocabulary. It must never find them.
+    outside = {t["content"]: t for t in frame["added_tokens"] if t["content"] not in vocab}
+    if any(len(text) == 1 or token["single_word"] for text, token in outside.items()):
+        return False
+    if model.get("ignore_merges"):  # whole words are looked up before they are spelt out
+        disguised = any(not text.isascii() and set(text) <= vocab.keys() for text in outside)
+        return not (frame["normalizer"] or disguised) and set("".join(vocab)) <= vocab.keys()
+    return True
+
+
+def _byte_tokens() -> Iterable[str]:
+    return (f"<0x{byte:02X}>" for byte in range(256))
+
+
+def _seal(tokenizer_json: bytes, content: dict[str, Any]) -> str:
+    small = json.dumps([content["frame"], content["alphabet"]])
+    texts = (small, content["tokens"], content["merges"])
+    return bytes_digest([tokenizer_json, *(text.encode() for text in texts)])

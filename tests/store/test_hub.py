@@ -1,0 +1,162 @@
+import shutil
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+
+import qiln
+from qiln.checkpoint.hub import Hub, locate
+from qiln.errors import CheckpointError, OptionError, UnsupportedError
+from tests.support.checkpoints import tiny_model
+from tests.support.files import contents, edit_json
+from tests.support.hub_server import HubServer
+
+NAME = "owner/tiny"
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    server = HubServer()
+    constants = huggingface_hub.constants
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "downloads"))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    yield server
+    server.stop()
+
+
+def test_only_needed_files_are_downloaded(server, checkpoint, tmp_path):
+    (checkpoint / "model.safetensors").unlink()
+    tiny_model().save_pretrained(checkpoint, max_shard_size="200KB")
+    needed = sorted(path.name for path in checkpoint.iterdir())
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "vocab.json"):
+        (checkpoint / name).write_text("unwanted")
+    server.publish(NAME, checkpoint)
+    qiln.export(NAME, cache_dir=tmp_path / "elsewhere")
+    assert sorted(server.downloads) == needed
+    assert not (tmp_path / "downloads").exists()
+    # The hub's own client finds the same download.
+    config = huggingface_hub.try_to_load_from_cache(NAME, "config.json", tmp_path / "elsewhere")
+    assert isinstance(config, str)
+
+
+def test_a_warm_start_asks_nothing_and_imports_nothing_heavy(server, checkpoint):
+    server.publish(NAME, checkpoint)
+    qiln.compile(NAME)
+    server.requests.clear()
+    script = (
+        "import sys; from qiln.cli import main\n"
+        f"assert main(['run', {NAME!r}, 'Hi', '--max-tokens', '1', '--threads', '1']) == 0\n"
+        "print(*sys.modules, file=sys.stderr)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    report = done.stderr.decode()
+    assert "starting from the cached package" in report
+    heavy = "huggingface_hub onnx onnx_ir ml_dtypes tqdm filelock asyncio torch transformers"
+    assert not {*heavy.split(), "safetensors", "qiln.models"} & set(report.split())
+    assert server.requests == []
+
+
+def test_the_cache_outlives_the_download(server, checkpoint, tmp_path, capsys):
+    server.publish(NAME, checkpoint)
+    package = qiln.compile(NAME)
+    shutil.rmtree(tmp_path / "downloads")
+    server.requests.clear()
+    assert qiln.compile(NAME) == package
+    assert qiln.compile(NAME, weights="int8") != package
+    assert "starting from the cached export" in capsys.readouterr().err
+    assert server.requests == []
+
+
+def test_revisions_are_kept_apart(server, checkpoint):
+    server.publish(NAME, checkpoint)
+    edit_json(checkpoint / "config.json", rms_norm_eps=0.1)
+    commit = server.publish(NAME, checkpoint, "v2")
+    main, second = qiln.export(NAME), qiln.export(NAME, revision="v2")
+    assert main != second
+    assert qiln.export(NAME, revision=commit, offline=True) == second
+    assert qiln.export(NAME, offline=True) == main
+    with pytest.raises(CheckpointError, match="no revision 'v3'"):
+        qiln.export(NAME, revision="v3")
+    with pytest.raises(OptionError, match="local folder"):
+        qiln.export(checkpoint, revision="v2")
+
+
+def test_a_gated_model_needs_its_token_which_is_never_kept(server, checkpoint, tmp_path, capsys):
+    server.publish(NAME, checkpoint, token="open-sesame")
+    with pytest.raises(CheckpointError, match="is gated.*--token"):
+        qiln.export(NAME)
+    qiln.compile(NAME, token="open-sesame")
+    assert not any(b"open-sesame" in data for data in contents(tmp_path).values())
+    assert "open-sesame" not in capsys.readouterr().err + repr(Hub("open-sesame"))
+
+
+def test_offline_mode_asks_nothing(server, checkpoint, monkeypatch):
+    server.publish(NAME, checkpoint)
+    with pytest.raises(CheckpointError, match="offline mode is on"):
+        qiln.export(NAME, offline=True)
+    locate(NAME, ["config.json"])
+    server.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(CheckpointError, match="offline mode is on"):
+        qiln.export(NAME)
+    assert server.requests == []
+
+
+def test_a_partial_download_is_completed(server, checkpoint):
+    server.publish(NAME, checkpoint)
+    locate(NAME, ["config.json", "*.safetensors"])
+    assert (qiln.export(NAME).parent / "tokenizer.json").exists()
+
+
+def test_without_a_network_only_downloaded_models_work(server, checkpoint, tmp_path):
+    server.publish(NAME, checkpoint)
+    snapshot = locate(NAME, ["*"])
+    shutil.rmtree(snapshot.parent.parent / "qiln")  # as if another program had downloaded it
+    server.stop()
+    assert qiln.export(NAME).exists()
+    with pytest.raises(CheckpointError, match="cannot reach the hub to fetch owner/other"):
+        qiln.export("owner/other")
+
+
+def test_unknown_names(server, tmp_path):
+    with pytest.raises(CheckpointError, match="owner/nothing is neither .* check the spelling"):
+        qiln.export("owner/nothing")
+    server.requests.clear()
+    for name in ("./nothing", str(tmp_path / "nothing"), tmp_path / "nothing", "a/b/c", ""):
+        with pytest.raises(CheckpointError, match="there is no folder"):
+            qiln.export(name)
+    assert server.requests == []
+
+
+@pytest.mark.parametrize(
+    ("config", "weights", "words"),
+    [
+        ({"model_type": "mamba"}, "model.safetensors", "mamba"),
+        ({"quantization_config": {"quant_method": "awq"}}, "model.safetensors", "quantised.*awq"),
+        (
+            {"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model"}},
+            "model.safetensors",
+            "remote code",
+        ),
+        ({}, "pytorch_model.bin", r"pickled[\s\S]*save_pretrained"),
+        ({}, "tiny.gguf", "GGUF"),
+    ],
+)
+def test_what_is_unsupported_is_refused_before_its_weights(
+    server, checkpoint, home, config, weights, words
+):
+    edit_json(checkpoint / "config.json", **config)
+    (checkpoint / "model.safetensors").rename(checkpoint / weights)
+    server.publish(NAME, checkpoint)
+    for model in (NAME, checkpoint):
+        with pytest.raises(UnsupportedError, match=words):
+            qiln.compile(model)
+    assert server.downloads == ["config.json"]
+    assert not home.exists()
