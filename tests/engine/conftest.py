@@ -1,8 +1,17 @@
 import pytest
 
 from qiln.checkpoint.tokenizer import load_tokenizer
+from qiln.engine.step_cost import StepCost
 from tests.support.checkpoints import save_tiny_tokenizer
 from tests.support.fake_runner import fake_llm
+
+
+@pytest.fixture(autouse=True)
+def untimed_speculation(monkeypatch):
+    """How much is guessed follows the clock, which no test should depend on."""
+    note = StepCost.note
+    monkeypatch.setattr(StepCost, "note", lambda cost, rows, seconds: note(cost, rows, cost(rows)))
+    return note
 
 
 @pytest.fixture(scope="session")

@@ -110,7 +110,7 @@ def test_a_prompts_file_keeps_its_order_around_bad_lines(qiln, llm, adapter, tmp
     )
     assert [record["line"] for record in got] == [1, 2, 3, 4, 5] and got[0]["id"] == "first"
     assert [record["token_ids"] for record in got[::2]] == [result.token_ids for result in want]
-    assert status == 2 and "line 2: not valid JSON" in err and "line 4: Unknown adapter" in err
+    assert status == 2 and "line 2: not valid JSON" in err and "line 4: unknown adapter" in err
 
 
 def test_a_lone_adapter_answers_plain_prompts(qiln, llm, adapter, tmp_path):

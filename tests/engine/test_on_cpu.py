@@ -1,6 +1,8 @@
 """The engine over the native runner."""
 
+import os
 import random
+import signal
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -174,6 +176,23 @@ def test_speculation_changes_no_bit(tiny_llama, tmp_path, temperature):
         with LLM(tiny_llama, threads=1, speculate=speculate) as llm:
             assert bits(llm.generate([[7, 8] * 5], sampling)[0]) == bits(want)
             assert llm.stats().drafted_tokens > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_open_its_own_llm(tiny_llama):
+    with LLM(tiny_llama, threads=2) as llm:
+        want = bits(llm.generate("hi", SCORED)[0])
+        if (child := os.fork()) == 0:
+            same = False
+            try:
+                signal.alarm(30)
+                llm.close()
+                with LLM(tiny_llama, threads=2) as own:
+                    same = bits(own.generate("hi", SCORED)[0]) == want
+            finally:
+                os._exit(not same)
+        assert os.waitpid(child, 0)[1] == 0
+        assert bits(llm.generate("hi", SCORED)[0]) == want
 
 
 def test_adapters_are_baked_in_on_a_fixed_shape_target(tiny_llama, adapters):

@@ -7,6 +7,7 @@ from qiln.engine.batcher import Batcher
 from qiln.engine.draft import ModelDrafter
 from qiln.engine.request import Request
 from qiln.engine.speculation import Speculator, choose_lengths
+from qiln.engine.step_cost import StepCost
 from qiln.errors import OptionError
 from tests.support.checkpoints import EOS, VOCAB
 from tests.support.fake_runner import FakeRunner, noise, reciting
@@ -64,10 +65,21 @@ def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_reply():
     assert run_with_draft(noise, Sampling(max_tokens=8), prompt=TEXT * 2)[1] == 0
 
 
+@pytest.mark.parametrize("row_cost", [0.05, 0.8])
+def test_the_cost_of_a_row_is_learnt_from_noisy_steps(untimed_speculation, row_cost):
+    rng, true, learnt = random.Random(0), StepCost(), StepCost()
+    true.row_cost = row_cost
+    for _ in range(200):
+        rows, hiccup = rng.choice([1, 1, 2, 4, 9, 16]), 10 if rng.random() < 0.02 else 1
+        untimed_speculation(learnt, rows, 0.01 * true(rows) * rng.uniform(0.9, 1.1) * hiccup)
+    assert learnt.row_cost == pytest.approx(row_cost, rel=0.3)
+    assert choose_lengths([[0.3] * 8], learnt, 0, 256) == [2 if row_cost < 0.1 else 0]
+
+
 def test_a_fuller_batch_gets_shorter_drafts():
-    lengths = [choose_lengths([[0.8] * 15] * size, 0, 256)[0] for size in (1, 4, 32)]
+    lengths = [choose_lengths([[0.8] * 15] * size, StepCost(), 0, 256)[0] for size in (1, 4, 64)]
     assert lengths[0] > lengths[1] > lengths[2] == 0
-    assert sum(choose_lengths([[1.0] * 15] * 2, 0, max_rows=7)) <= 5
+    assert sum(choose_lengths([[1.0] * 15] * 2, StepCost(), 0, max_rows=7)) <= 5
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ class AdapterTable:
         if self._live.pop(name, None):
             return
         if name in self._baked:
-            raise AdapterError(f"Adapter {name!r} is part of the export; export again without it.")
+            raise AdapterError(f"adapter {name!r} is part of the export; export again without it")
         raise self._unknown(name)
 
     def close(self) -> None:
@@ -69,4 +69,4 @@ class AdapterTable:
         names = self.names
         listed = ", ".join(names[:_NAMES_LISTED]) + (", ..." if names[_NAMES_LISTED:] else "")
         known = f"the loaded ones are {listed}" if names else "none is loaded"
-        return AdapterError(f"Unknown adapter {brief(name)}; {known}.")
+        return AdapterError(f"unknown adapter {brief(name)}; {known}")

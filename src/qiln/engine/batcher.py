@@ -62,10 +62,14 @@ class Batcher:
     def step(self) -> Events:
         step = self.scheduler.plan()
         self._note_arrivals(step)
-        if self._speculator:
-            self._speculator.add_drafts(step, self.scheduler.pool)
         self.counts.steps += 1
-        return self._run(step)
+        speculator = self._speculator
+        if not speculator or not (rows := speculator.add_drafts(step, self.scheduler.pool)):
+            return self._run(step)
+        began = perf_counter()
+        events = self._run(step)
+        speculator.cost.note(rows, perf_counter() - began)
+        return events
 
     def _note_arrivals(self, step: dict[Request, Chunk]) -> None:
         for request in step:
@@ -81,7 +85,7 @@ class Batcher:
             if len(step) > 1:  # find the request at fault, and spare the others
                 return [event for key in step for event in self._run({key: step[key]})]
             kind = RequestError if isinstance(error, ValueError) else CapacityError
-            return self._fail(next(iter(step)), kind(f"The request could not be run: {error!r}."))
+            return self._fail(next(iter(step)), kind(f"the request could not be run: {error!r}"))
         events, row = [], 0
         for request, chunk in step.items():
             known = len(request.tokens)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from qiln.engine.pages import PagePool
 from qiln.engine.request import Request
-from qiln.engine.speculation import ROW_COST, HitRate
+from qiln.engine.speculation import HitRate
+from qiln.engine.step_cost import TYPICAL_ROW_COST
 from qiln.errors import RequestError
 from qiln.runner import Chunk, Runner
 
@@ -51,7 +52,7 @@ class ModelDrafter:
             self._shadows[request] = _Shadow()
         shadow, known = self._shadows[request], len(request.tokens)
         shadow.check_guesses(request.tokens)
-        catching_up = (known - shadow.cached - 1) * ROW_COST * self.cost
+        catching_up = (known - shadow.cached - 1) * TYPICAL_ROW_COST * self.cost
         if catching_up > (request.max_length - known) * _LIKELY_SAVING:
             return []
         return [shadow.rate.chance] * min(most, self._limits.ctx_len - known)

@@ -14,10 +14,10 @@ from qiln.errors import EngineError, QilnError
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
 
-CLOSED = "This LLM is closed; make a new one."
+CLOSED = "this LLM is closed; make a new one"
 FORKED = (
-    "This LLM belongs to the parent process, and cannot be used after a fork. "
-    "Make a new LLM in the child; it starts warm, and shares the weights' memory."
+    "this LLM belongs to the parent process, and cannot be used after a fork; "
+    "make a new LLM in the child, which starts warm and shares the weights' memory"
 )
 # A Ctrl-C that comes just before a wait begins, or lands on another thread, does not end the wait.
 _SIGNAL_POLL_SECONDS = 0.2

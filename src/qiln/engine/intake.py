@@ -42,17 +42,17 @@ class Intake:
 
     def check(self, prompt: Prompt, sampling: Sampling, adapter: LoadedAdapter | None) -> Order:
         if not isinstance(sampling, Sampling):
-            raise RequestError(f"Settings must be a Sampling(...), not {brief(sampling)}.")
+            raise RequestError(f"settings must be a Sampling(...), not {brief(sampling)}")
         self._check_ids("logit_bias", sampling.logit_bias or ())
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
         if sampling.stop:
-            self.tokenizer_for("A stop string")
+            self.tokenizer_for("a stop string")
         ids = self._encode(prompt)
         if not ids:
-            raise RequestError("The prompt is empty; give at least one token.")
+            raise RequestError("the prompt is empty; give at least one token")
         if len(ids) > self._limits.ctx_len:
             raise self._too_long(f"{len(ids)} tokens")
-        self._check_ids("The prompt", ids)
+        self._check_ids("the prompt", ids)
         self._constraint(sampling)
         return Order(ids, sampling, adapter)
 
@@ -73,7 +73,7 @@ class Intake:
         if self._tokenizer is None:
             raise RequestError(
                 f"{what} needs a tokenizer, and this model has none; "
-                "use token ids, or pass tokenizer=."
+                "use token ids, or pass tokenizer="
             )
         return self._tokenizer
 
@@ -84,7 +84,7 @@ class Intake:
             prompt = prompt.tolist()
         if isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray):
             if prompt and isinstance(prompt[0], Mapping):
-                text = self.tokenizer_for("A conversation").render_chat(prompt)
+                text = self.tokenizer_for("a conversation").render_chat(prompt)
                 return self._encode_text(text, add_special=False)
             try:
                 if bool not in map(type, prompt):
@@ -92,26 +92,26 @@ class Intake:
             except TypeError:
                 pass
         raise RequestError(
-            f"A prompt is a text, a list of token ids or a list of messages, not {brief(prompt)}."
+            f"a prompt is a text, a list of token ids or a list of messages, not {brief(prompt)}"
         )
 
     def _encode_text(self, text: str, add_special: bool) -> list[int]:
         if len(text) > self._limits.ctx_len * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{len(text)} characters")
-        return self.tokenizer_for("A text prompt").encode(text, add_special) if text else []
+        return self.tokenizer_for("a text prompt").encode(text, add_special) if text else []
 
     def _check_ids(self, what: str, ids: Iterable[int]) -> None:
         size = self._limits.vocab_size
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < size:
                 raise RequestError(
-                    f"{what} has token id {brief(token)}; this model's run from 0 to {size - 1}."
+                    f"{what} has token id {brief(token)}; this model's run from 0 to {size - 1}"
                 )
 
     def _too_long(self, size: str) -> RequestError:
         return RequestError(
-            f"The prompt has {size}, but the context holds {self._limits.ctx_len} tokens; "
-            "shorten it, or raise ctx_len."
+            f"the prompt has {size}, but the context holds {self._limits.ctx_len} tokens; "
+            "shorten it, or raise ctx_len"
         )
 
     def _constraint(self, sampling: Sampling) -> Constraint | None:
@@ -125,7 +125,7 @@ def one_each(what: str, given: Any, count: int) -> Sequence[Any]:
     if not isinstance(given, list | tuple):
         return [given] * count
     if len(given) != count:
-        raise RequestError(f"{count} prompts came with {len(given)} {what}; give one, or one each.")
+        raise RequestError(f"{count} prompts came with {len(given)} {what}; give one, or one each")
     return given
 
 

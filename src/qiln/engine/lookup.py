@@ -9,6 +9,9 @@ _LONGEST_KEY = 3
 # The chance of a right guess after a match of 1, 2-3, 4-7, 8-15, and more tokens.
 _PRIORS = (0.15, 0.35, 0.6, 0.8, 0.9)
 _LONG_MATCH = 2 ** (len(_PRIORS) - 1)
+_PASSAGE = 4  # a match this long is being copied
+_EDIT = 6  # the most tokens that a small edit adds or skips
+_REJOINED = 8  # the match that rejoining a passage is as good as
 
 
 class _Echo:
@@ -19,6 +22,7 @@ class _Echo:
         self.matched = 0  # how many tokens before `source` equal the last ones; 0: no guess
         self._after: dict[tuple[int, ...], int] = {}  # the position after a run of tokens
         self._read = 0
+        self._left_at = self._left_when = 0  # the source and the end when a passage was left
         self._rates = [HitRate(prior) for prior in _PRIORS]
 
     def rate(self, matched: int) -> HitRate:
@@ -29,7 +33,11 @@ class _Echo:
             if self.matched:
                 hit = tokens[self.source] == tokens[end - 1]
                 self.rate(self.matched).note(hit)
+                if not hit and self.matched >= _PASSAGE:
+                    self._left_at, self._left_when = self.source, end
                 self.source, self.matched = (self.source + 1, self.matched + 1) if hit else (0, 0)
+            if self.matched < _REJOINED and self._left_when and end - self._left_when < _EDIT:
+                self._rejoin(tokens, end)
             for length in range(min(_LONGEST_KEY, end), 0, -1):
                 key = tuple(tokens[end - length : end])
                 if end >= prompt_length and length > self.matched and key in self._after:
@@ -37,6 +45,13 @@ class _Echo:
                     self.matched = _match_length(tokens, self.source, end)
                 self._after[key] = end
         self._read = len(tokens)
+
+    def _rejoin(self, tokens: list[int], end: int) -> None:
+        """After a small edit, a copied passage goes on near where it was left."""
+        ahead = tokens[self._left_at : min(self._left_at + _EDIT, end - 1)]
+        if tokens[end - 1] in ahead:
+            self.source = self._left_at + ahead.index(tokens[end - 1]) + 1
+            self.matched, self._left_when = _REJOINED, 0
 
 
 def _match_length(tokens: list[int], source: int, end: int) -> int:

@@ -135,7 +135,8 @@ class Request(Track):
         if len(self.tokens) == self.max_length:  # only the prompt's logits were wanted
             self.finish_reason = "length"
             return
-        token = self.sampler.pick(row, position)
+        spoils_scores = self._scores_output and self.sampler.adjusts
+        token = self.sampler.pick(row.copy() if spoils_scores else row, position)
         if self._first_token is None:
             self._first_token = perf_counter()
         if token in self._stop_ids:

@@ -2,10 +2,12 @@
 
 import math
 import os
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from qiln import _native
@@ -19,9 +21,29 @@ if TYPE_CHECKING:
 
 _GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow float32
 _NOT_FINITE = (
-    "No token can be chosen: the logits are not finite, or every token is banned. "
-    "Check logit_bias, and the model's or adapter's weights."
+    "no token can be chosen: the logits are not finite, or every token is banned; "
+    "check logit_bias, and the model's or adapter's weights"
 )
+
+
+class _TokenValues:
+    """A number for each of a growing set of tokens, laid out so that numpy needs no copy."""
+
+    def __init__(self, tokens: Iterable[int]) -> None:
+        self._places = {token: place for place, token in enumerate(set(tokens))}
+        self._ids = array("q", self._places)
+        self._values = array("f", [0.0]) * len(self._ids)
+
+    def add(self, token: int, first_time: float = 0.0, each_time: float = 0.0) -> None:
+        place = self._places.setdefault(token, len(self._ids))
+        if place == len(self._ids):
+            self._ids.append(token)
+            self._values.append(first_time)
+        self._values[place] += each_time
+
+    def arrays(self) -> tuple[NDArray[np.int64], Floats]:
+        """Views, which must be dropped before the next `add`."""
+        return np.frombuffer(self._ids, np.int64), np.frombuffer(self._values, np.float32)
 
 
 class Sampler:
@@ -35,13 +57,13 @@ class Sampler:
         self._greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p == 0
         seed = int.from_bytes(os.urandom(8), "little") if sampling.seed is None else sampling.seed
         self._seed = seed % 2**64
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else None
+        self._seen = _TokenValues(prompt) if sampling.repetition_penalty != 1 else None
         counting = sampling.presence_penalty or sampling.frequency_penalty
-        self._counts: dict[int, int] | None = {} if counting else None
+        self._penalties = _TokenValues(()) if counting else None
         bias = sampling.logit_bias or {}
         self._bias_ids = np.fromiter(bias, np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
-        self._adjusts = bool(bias or counting or constraint or self._seen is not None)
+        self.adjusts = bool(bias or counting or constraint or self._seen)
 
     @property
     def finished(self) -> bool:
@@ -49,14 +71,17 @@ class Sampler:
         return self._constraint is not None and self._constraint.finished
 
     def pick(self, logits: Floats, position: int) -> int:
-        """Chooses the token that follows `position`, and remembers it. Leaves `logits` as it is."""
-        if not self._adjusts:
+        """Chooses the token that follows `position`, and remembers it. May change `logits`."""
+        if not self.adjusts:
             return self.draw(logits, position)
-        token = self.draw(self._adjusted(logits), position)
-        if self._seen is not None:
+        self._adjust(logits)
+        token = self.draw(logits, position)
+        if self._seen:
             self._seen.add(token)
-        if self._counts is not None:
-            self._counts[token] = self._counts.get(token, 0) + 1
+        if self._penalties:
+            self._penalties.add(
+                token, self._sampling.presence_penalty, self._sampling.frequency_penalty
+            )
         if self._constraint:
             self._constraint.accept(token)
         return token
@@ -78,20 +103,18 @@ class Sampler:
         except ValueError:
             raise RequestError(_NOT_FINITE) from None
 
-    def _adjusted(self, logits: Floats) -> Floats:
-        settings, logits = self._sampling, logits.copy()
+    def _adjust(self, logits: Floats) -> None:
         if self._seen:
-            ids = np.fromiter(self._seen, np.intp, len(self._seen))
-            seen, penalty = logits[ids], np.float32(settings.repetition_penalty)
+            ids, _ = self._seen.arrays()
+            seen, penalty = logits[ids], self._sampling.repetition_penalty
             logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
-        if self._counts:
-            ids = np.fromiter(self._counts, np.intp, len(self._counts))
-            counts = np.fromiter(self._counts.values(), np.float32, len(ids))
-            logits[ids] -= counts * settings.frequency_penalty + settings.presence_penalty
-        logits[self._bias_ids] += self._bias
+        if self._penalties:
+            ids, penalties = self._penalties.arrays()
+            logits[ids] -= penalties
+        if len(self._bias):
+            logits[self._bias_ids] += self._bias
         if self._constraint:
             self._constraint.mask(logits)
-        return logits
 
 
 def score(logits: Floats, token: int, alternatives: int) -> tuple[float, Alternatives]:

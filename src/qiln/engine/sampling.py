@@ -17,7 +17,7 @@ MAX_STOP_LENGTH = 1024
 # The wide bounds keep every adjusted logit finite in float32.
 _MAX_BIAS = 1e9
 _REAL_RANGES = {
-    "temperature": (0.0, 1e6),
+    "temperature": (0.0, 1e4),
     "top_p": (0.0, 1.0),
     "min_p": (0.0, 1.0),
     "repetition_penalty": (1e-3, 1e3),
@@ -67,9 +67,9 @@ class Sampling:
         if self.seed is not None:
             checked["seed"] = _whole("seed", self.seed, low=-math.inf)
         if not isinstance(self.ignore_eos, bool):
-            raise RequestError(f"ignore_eos must be true or false, not {brief(self.ignore_eos)}.")
+            raise RequestError(f"ignore_eos must be true or false, not {brief(self.ignore_eos)}")
         if self.json_schema is not None and self.regex is not None:
-            raise RequestError("Give json_schema or regex, not both.")
+            raise RequestError("give json_schema or regex, not both")
         self.__dict__.update(checked)
 
     @classmethod
@@ -77,8 +77,8 @@ class Sampling:
         """Like `Sampling(**settings)`, but refuses a misspelt name with the nearest right one."""
         for name in settings:
             if name not in SAMPLING_NAMES:
-                hint = suggestion(str(name), SAMPLING_NAMES) or "."
-                raise RequestError(f"Unknown setting {brief(name)}{hint}")
+                hint = suggestion(str(name), SAMPLING_NAMES)
+                raise RequestError(f"unknown setting {brief(name)}{hint}")
         return cls(**settings)
 
 
@@ -91,14 +91,14 @@ def _whole(name: str, value: object, low: float = 0, high: float = math.inf) -> 
     bounds = (f" from {low}" if low > -math.inf else "") + (
         f" to {high}" if high < math.inf else ""
     )
-    raise RequestError(f"{name} must be a whole number{bounds}, not {brief(value)}.")
+    raise RequestError(f"{name} must be a whole number{bounds}, not {brief(value)}")
 
 
 def _real(name: str, value: Any, low: float, high: float) -> float:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if is_number and low <= value <= high:
         return float(value)
-    raise RequestError(f"{name} must be a number from {low:g} to {high:g}, not {brief(value)}.")
+    raise RequestError(f"{name} must be a number from {low:g} to {high:g}, not {brief(value)}")
 
 
 def _alternatives(name: str, value: object) -> int | None:
@@ -110,31 +110,31 @@ def _alternatives(name: str, value: object) -> int | None:
 def _stop_strings(value: object) -> tuple[str, ...]:
     stops = () if value is None else (value,) if isinstance(value, str) else value
     if not isinstance(stops, list | tuple) or not all(isinstance(s, str) and s for s in stops):
-        raise RequestError(f"stop must be a text or a list of them, none empty: {brief(value)}.")
+        raise RequestError(f"stop must be a text or a list of them, none empty: {brief(value)}")
     if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         raise RequestError(
-            f"stop takes at most {MAX_STOP_STRINGS} texts of {MAX_STOP_LENGTH} characters each."
+            f"stop takes at most {MAX_STOP_STRINGS} texts of {MAX_STOP_LENGTH} characters each"
         )
     return tuple(stops)
 
 
 def _stop_tokens(value: object) -> tuple[int, ...]:
     if not isinstance(value, list | tuple | set | frozenset):
-        raise RequestError(f"stop_token_ids must be a list of token ids, not {brief(value)}.")
-    return tuple(_whole("Each of stop_token_ids", token) for token in value)
+        raise RequestError(f"stop_token_ids must be a list of token ids, not {brief(value)}")
+    return tuple(_whole("each of stop_token_ids", token) for token in value)
 
 
 def _bias(value: object) -> dict[int, float] | None:
     if value is None:
         return None
     if not isinstance(value, Mapping):
-        raise RequestError(f"logit_bias must map token ids to numbers, not {brief(value)}.")
+        raise RequestError(f"logit_bias must map token ids to numbers, not {brief(value)}")
     bias = {}
     for key, amount in value.items():
         # JSON has only text for keys.
         token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
         banned = isinstance(amount, Real) and amount == -math.inf
-        bias[_whole("A logit_bias key", token)] = (
-            -math.inf if banned else _real("A logit_bias value", amount, -_MAX_BIAS, _MAX_BIAS)
+        bias[_whole("a logit_bias key", token)] = (
+            -math.inf if banned else _real("a logit_bias value", amount, -_MAX_BIAS, _MAX_BIAS)
         )
     return bias

@@ -9,12 +9,8 @@ from typing import Protocol
 
 from qiln.engine.pages import PagePool
 from qiln.engine.request import Request
+from qiln.engine.step_cost import StepCost
 from qiln.runner import Chunk, Limits
-
-# Up to a few rows, a step is bound by reading the weights; after that, by arithmetic.
-_CHEAP_ROWS = 4
-_CHEAP_ROW_COST = 0.05
-ROW_COST = 1 / 6
 
 
 class Drafter(Protocol):
@@ -34,17 +30,25 @@ class Speculator:
         self._drafter = drafter
         self._max_rows = limits.max_tokens
         self._draft_tokens = draft_tokens
+        self.cost = StepCost()
         self.forget = drafter.forget
 
-    def add_drafts(self, step: dict[Request, Chunk], pool: PagePool) -> None:
-        """Lengthens the chunks of a step that only decodes; one with prefill is full already."""
+    def add_drafts(self, step: dict[Request, Chunk], pool: PagePool) -> int:
+        """Lengthens the chunks of a step that only decodes, and returns its rows.
+
+        A step with prefill is full already, and gives 0.
+        """
         chances = {}
         for request, chunk in step.items():
             if len(chunk.tokens) > 1 or not chunk.logits or not request.generated:
-                return
+                return 0
             room = request.max_length - len(request.tokens) - 1
             chances[request] = self._drafter.chances(request, min(room, self._draft_tokens))
-        lengths = choose_lengths(list(chances.values()), self._drafter.cost, self._max_rows)
+        if not any(chances.values()):
+            return len(step)
+        lengths = choose_lengths(
+            list(chances.values()), self.cost, self._drafter.cost, self._max_rows
+        )
         wanted = {request: n for request, n in zip(chances, lengths, strict=True) if n}
         for request, draft in self._drafter.guess(wanted).items():
             if pool.grow(request.pages, len(request.tokens) + len(draft)):
@@ -52,14 +56,12 @@ class Speculator:
                 step[request] = Chunk(
                     tokens, request.cached, request.pages, request.adapter, len(tokens)
                 )
+        return sum(chunk.logits for chunk in step.values())
 
 
-def step_cost(rows: int) -> float:
-    cheap = min(rows, _CHEAP_ROWS)
-    return 1 + (cheap - 1) * _CHEAP_ROW_COST + (rows - cheap) * ROW_COST
-
-
-def choose_lengths(chances: list[list[float]], round_cost: float, max_rows: int) -> list[int]:
+def choose_lengths(
+    chances: list[list[float]], step_cost: StepCost, round_cost: float, max_rows: int
+) -> list[int]:
     """Deepens the drafts, a round at a time, while that raises the expected tokens per second."""
     rows = len(chances)
     tokens, drafting_cost = float(rows), 0.0

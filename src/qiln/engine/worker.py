@@ -95,7 +95,7 @@ class Worker:
                     self._commands.get()()
         except BaseException as error:
             self._cause = error
-            self._error = f"The engine has failed ({error!r}); make a new LLM."
+            self._error = f"the engine has failed ({error!r}); make a new LLM"
         self._step_began = None
         failed = list(self._unfinished)
         deliver([(self._unfinished.pop(request), self._failure()) for request in failed])

@@ -35,18 +35,18 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         if not isinstance(self.prefix_cache, bool | None):
-            raise OptionError(f"prefix_cache must be True or False, not {self.prefix_cache!r}.")
+            raise OptionError(f"prefix_cache must be True or False, not {self.prefix_cache!r}")
         if isinstance(self.speculate, bool):
             object.__setattr__(self, "speculate", "lookup" if self.speculate else None)
         if isinstance(self.speculate, int | float):
-            raise OptionError('speculate is "lookup" or a draft model; the number is draft_tokens.')
+            raise OptionError('speculate is "lookup" or a draft model; the number is draft_tokens')
         if self.draft_tokens is None:
             return
         if self.speculate is None:
-            raise OptionError('draft_tokens needs speculate="lookup", or a draft model.')
+            raise OptionError('draft_tokens needs speculate="lookup", or a draft model')
         if type(self.draft_tokens) is not int or not 1 <= self.draft_tokens <= _MAX_DRAFT_TOKENS:
             raise OptionError(
-                f"draft_tokens must be from 1 to {_MAX_DRAFT_TOKENS}, not {self.draft_tokens!r}."
+                f"draft_tokens must be from 1 to {_MAX_DRAFT_TOKENS}, not {self.draft_tokens!r}"
             )
 
     @classmethod
@@ -96,8 +96,8 @@ def build_batcher(
         if engine.prefix_cache or engine.speculate is not None:
             name = "prefix_cache" if engine.prefix_cache else "speculate"
             raise OptionError(
-                f"The {options.target} target has fixed shapes, so it cannot honour {name}; "
-                "leave it out, or use the cpu target."
+                f"the {options.target} target has fixed shapes, so it cannot honour {name}; "
+                "leave it out, or use the cpu target"
             )
         return Batcher(runner)
     speculator = None
@@ -136,11 +136,11 @@ def _open_draft(
     except CheckpointError as error:
         raise CheckpointError(f'speculate is "lookup" or a draft model: {error}') from error
     if draft_options.target != options.target:
-        raise OptionError(f"The draft model must be compiled for the {options.target} target.")
+        raise OptionError(f"the draft model must be compiled for the {options.target} target")
     draft_tokenizer = load_tokenizer(package.folder)
     if tokenizer and draft_tokenizer and not _same_vocabulary(tokenizer, draft_tokenizer):
         raise OptionError(
-            f"The draft model {package.info.name} has another vocabulary than {main.info.name}; "
+            f"the draft model {package.info.name} has another vocabulary than {main.info.name}; "
             'choose one of the same family, or speculate="lookup".'
         )
     runner = get_target(draft_options.target).open(package, draft_options)

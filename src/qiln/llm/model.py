@@ -79,7 +79,7 @@ class LLM:
         )
         engine = EngineOptions(prefix_cache, speculate, draft_tokens)
         if adapters is not None and not isinstance(adapters, Mapping):
-            raise OptionError("adapters maps names to folders, as in {'sql': 'path/to/sql'}.")
+            raise OptionError("adapters maps names to folders, as in {'sql': 'path/to/sql'}")
         hub = Hub(token, revision, cache_dir, offline)
         package, options, live_adapters = prepare_model(
             model, options, hub, adapters or {}, config_overrides, tokenizer
@@ -201,7 +201,7 @@ class LLM:
         tools: Messages | None = None,
     ) -> Result:
         """The assistant's next reply. Earlier turns come from the prefix cache."""
-        ids = self._intake.tokenizer_for("A conversation").encode_chat(messages, tools)
+        ids = self._intake.tokenizer_for("a conversation").encode_chat(messages, tools)
         return self.generate([ids], [sampling or _GREEDY], [adapter])[0]
 
     def logits(self, prompt: Prompt, adapter: str | None = None) -> Floats:
@@ -253,11 +253,11 @@ class LLM:
 
         self._worker.check_alive()
         if not isinstance(name, str) or not name:
-            raise AdapterError(f"An adapter's name must be a text that is not empty, not {name!r}.")
+            raise AdapterError(f"an adapter's name must be a text that is not empty, not {name!r}")
         if not self.limits.ragged:
             raise UnsupportedError(
-                f"The {self.options.target} target cannot load adapters while it runs; "
-                "pass them all as LLM(..., adapters={name: source})."
+                f"the {self.options.target} target cannot load adapters while it runs; "
+                "build them in, with LLM(checkpoint, target=..., adapters={name: source})"
             )
         adapter = read_adapter(
             source, self.info.sites, hub=self._hub, drop_missing_layers=drop_missing_layers
