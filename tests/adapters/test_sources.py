@@ -90,7 +90,7 @@ def test_layers_that_were_cut_from_the_model(qv_adapter, llama_sites, capsys):
     ("damage", "named"),
     [
         (lambda f: (f / "adapter_config.json").unlink(), "no adapter_config.json"),
-        (lambda f: (f / "adapter_config.json").write_text("{"), "not JSON"),
+        (lambda f: (f / "adapter_config.json").write_text("{"), "not valid JSON"),
         (lambda f: (f / "adapter_config.json").write_text("[]"), "JSON object"),
         (lambda f: (f / "adapter_config.json").write_text(" " * 2**21), "limit"),
         (lambda f: (f / "adapter_model.safetensors").write_bytes(b"short"), "adapter_model"),

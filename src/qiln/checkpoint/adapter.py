@@ -1,6 +1,5 @@
 """Reads a PEFT LoRA adapter from a folder, the hub or memory, without peft or torch."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from qiln.checkpoint.adapter_config import parse_settings
 from qiln.checkpoint.adapter_fit import fit_to_sites
+from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, locate
 from qiln.checkpoint.weights import read_safetensors
 from qiln.errors import AdapterError, CheckpointError, UnsupportedError
@@ -32,12 +32,16 @@ class AdapterTensors:
 
     config: Mapping[str, Any]  # what `LoraConfig.to_dict()` gives; the LoraConfig itself will do
     tensors: Mapping[str, Any]  # numpy arrays or torch tensors, under PEFT's names
+    origin: str | None = None  # what to call it in a refusal
 
     def __post_init__(self) -> None:
         if hasattr(self.config, "to_dict"):
             object.__setattr__(self, "config", self.config.to_dict())
         if not isinstance(self.config, Mapping) or not isinstance(self.tensors, Mapping):
             raise AdapterError("an adapter in memory is a LoRA config and a dict of named tensors")
+
+    def copied_tensors(self) -> dict[str, NDArray[Any]]:
+        return {name: _as_array(name, value).copy() for name, value in self.tensors.items()}
 
 
 AdapterSource = str | os.PathLike[str] | AdapterTensors
@@ -75,14 +79,14 @@ def fetch_adapter(source: AdapterSource, *, hub: Hub = _DEFAULT_HUB) -> AdapterT
     try:
         folder = _find_folder(source, hub)
         config = _read_config(folder / CONFIG_FILE)
-        return AdapterTensors(config, _read_tensors(folder))
+        return AdapterTensors(config, _read_tensors(folder), os.fspath(source))
     except (AdapterError, CheckpointError, UnsupportedError, OSError) as error:
         raise _about(source, error) from None
 
 
 def _about(source: AdapterSource, error: Exception) -> AdapterError:
-    name = "in memory" if isinstance(source, AdapterTensors) else repr(os.fspath(source))
-    return AdapterError(f"Cannot load the adapter {name}: {error}")
+    name = source.origin if isinstance(source, AdapterTensors) else os.fspath(source)
+    return AdapterError(f"cannot load the adapter {'in memory' if name is None else name}: {error}")
 
 
 def _find_folder(source: str | os.PathLike[str], hub: Hub) -> Path:
@@ -99,13 +103,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise AdapterError(f"it has no {CONFIG_FILE}; {advice}")
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise AdapterError(f"{CONFIG_FILE} is over the limit of {MAX_CONFIG_BYTES} bytes")
-    try:
-        config = json.loads(path.read_bytes())  # given bytes, json detects a BOM and UTF-16
-    except (ValueError, RecursionError) as error:
-        raise AdapterError(f"{CONFIG_FILE} is not JSON ({error}); save it again") from None
-    if not isinstance(config, dict):
-        raise AdapterError(f"{CONFIG_FILE} must hold a JSON object; save it again")
-    return config
+    return read_json(path)
 
 
 def _read_tensors(folder: Path) -> dict[str, NDArray[Any]]:

@@ -1,0 +1,50 @@
+"""The interface of Qualcomm's QEfficient library, over Qiln. This is not a Qualcomm product."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qiln.version import VERSION
+
+if TYPE_CHECKING:
+    from QEfficient._compile import compile
+    from QEfficient.exporter.export_hf_to_cloud_ai_100 import export, qualcomm_efficient_converter
+    from QEfficient.generation.text_generation_inference import cloud_ai_100_exec_kv
+    from QEfficient.peft.auto import QEffAutoPeftModelForCausalLM
+    from QEfficient.transformers.models.modeling_auto import QEFFAutoModelForCausalLM
+    from QEfficient.transformers.transform import transform
+
+__version__ = VERSION
+
+__all__ = [
+    "QEFFAutoModelForCausalLM",
+    "QEffAutoPeftModelForCausalLM",
+    "cloud_ai_100_exec_kv",
+    "compile",
+    "export",
+    "qualcomm_efficient_converter",
+    "transform",
+]
+
+# Imported on first use, so that a command loads only what it needs.
+_HOMES = {
+    "QEFFAutoModelForCausalLM": "transformers.models.modeling_auto",
+    "QEffAutoPeftModelForCausalLM": "peft.auto",
+    "cloud_ai_100_exec_kv": "generation.text_generation_inference",
+    "compile": "_compile",
+    "export": "exporter.export_hf_to_cloud_ai_100",
+    "qualcomm_efficient_converter": "exporter.export_hf_to_cloud_ai_100",
+    "transform": "transformers.transform",
+}
+_PACKAGES = ("exporter", "generation", "peft", "transformers", "utils")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"QEfficient.{_HOMES[name]}"), name)
+    if name in _PACKAGES:
+        return import_module(f"QEfficient.{name}")
+    raise AttributeError(f"module 'QEfficient' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

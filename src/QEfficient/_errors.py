@@ -1,0 +1,35 @@
+"""Refusals that are also the built-in types which QEfficient's users catch."""
+
+from importlib import import_module
+from typing import Any
+
+from qiln.errors import QilnError, UnsupportedError
+
+
+class UsageError(QilnError, TypeError):
+    """An argument is missing or of the wrong kind, or a call has come too early."""
+
+
+class MissingFileError(QilnError, FileNotFoundError):
+    """A file or package that the caller named is not there."""
+
+
+class AdapterMappingError(QilnError, RuntimeError):
+    """The adapters do not pair up with the prompts."""
+
+
+class NotOfferedError(UnsupportedError, NotImplementedError):
+    """A feature that this class or target does not have."""
+
+
+class MissingLibraryError(QilnError, ImportError):
+    """An optional library is not installed."""
+
+
+def optional_library(name: str, extra: str = "torch") -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise MissingLibraryError(
+            f"this call needs {name} ({error}); run: pip install 'qiln[{extra}]'"
+        ) from error

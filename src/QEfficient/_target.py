@@ -1,0 +1,141 @@
+"""Chooses the target, and turns a card's settings into that target's options."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from QEfficient._errors import NotOfferedError
+from qiln.errors import OptionError, UnsupportedError
+from qiln.options import Options
+from qiln.progress import notice
+from qiln.store.home import using_home
+
+PathLike = str | os.PathLike[str]
+
+_NEVER_OFFERED = {
+    "enable_qnn": "the QNN compiler is not supported",
+    "trust_remote_code": "Qiln never runs a checkpoint's code",
+}
+
+
+def qeff_home() -> AbstractContextManager[None]:
+    return using_home(os.environ.get("QEFF_HOME"))
+
+
+def choose_target(asked: str | None = None) -> str:
+    named = asked or os.environ.get("QILN_TARGET")
+    if named:
+        return Options(target=named).target
+    from qiln.targets.qaic.sdk import find_compiler
+
+    return _announced("qaic" if find_compiler() else "cpu")
+
+
+@cache
+def _announced(target: str) -> str:
+    reason = "installed" if target == "qaic" else "not installed"
+    notice(f"using the {target} target, as the Cloud AI 100 compiler is {reason} (see QILN_TARGET)")
+    return target
+
+
+def refuse_never_offered(given: Mapping[str, Any]) -> None:
+    for name, reason in _NEVER_OFFERED.items():
+        if given.get(name):
+            raise UnsupportedError(f"{name} is refused: {reason}; leave it out")
+
+
+@dataclass(frozen=True)
+class CompileSettings:
+    """What a script asks of the compiler, whichever way it was spelt."""
+
+    num_cores: int
+    device_group: Sequence[int] | None
+    batch_size: int
+    full_batch_size: int | None
+    prompt_len: int
+    ctx_len: int
+    mxfp6: bool
+    kv: str
+    num_speculative_tokens: int | None = None
+    card_options: Mapping[str, Any] = field(default_factory=dict)  # mos and the like
+
+    def __post_init__(self) -> None:
+        refuse_never_offered(self.card_options)
+        sizes = ["num_cores", "batch_size", "prompt_len", "ctx_len"]
+        optional = ("full_batch_size", "num_speculative_tokens")
+        for name in sizes + [name for name in optional if getattr(self, name) is not None]:
+            value = getattr(self, name)
+            if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+                raise OptionError(f"{name} must be a whole number above 0, not {value!r}")
+        if self.full_batch_size is not None and self.batch_size != 1:
+            raise OptionError(
+                f"with full_batch_size, batch_size must be 1, not {self.batch_size}; leave it out"
+            )
+
+    def used_card_options(self) -> dict[str, Any]:
+        """Without those that are at their "off" value."""
+        used = {k: v for k, v in self.card_options.items() if v is not None and v is not False}
+        return {k: v for k, v in used.items() if k != "mos" or v not in (-1, 0)}
+
+    def idle_options(self, target: str) -> dict[str, Any]:
+        """Those that were asked for, and mean nothing to this target."""
+        idle = {} if target == "qaic" else self.used_card_options()
+        if target not in ("cpu", "qaic"):
+            formats = {"mxfp6": self.mxfp6, "mxint8": self.kv == "mxint8"}
+            idle.update({name: True for name, is_on in formats.items() if is_on})
+        return idle
+
+    def options(self, target: str) -> Options:
+        if self.num_speculative_tokens and target != "cpu":
+            raise NotOfferedError(
+                f"num_speculative_tokens is not built for the {target} target; "
+                "leave it out, or use the cpu target"
+            )
+        chosen: dict[str, Any] = {
+            "target": target,
+            "ctx_len": self.ctx_len,
+            "prefill_chunk": self.prompt_len,
+            "max_batch": self.full_batch_size or self.batch_size,
+            "continuous_batching": self.full_batch_size is not None,
+        }
+        if target in ("cpu", "qaic"):
+            chosen.update(weights="mxfp6" if self.mxfp6 else "exact", kv=self.kv)
+        if target == "qaic":
+            others = self.used_card_options()
+            chosen.update(
+                cores=self.num_cores,
+                devices=self.device_group,
+                mos=others.pop("mos", None),
+                depth_first=bool(others.pop("aic_enable_depth_first", False)) or None,
+                compiler_options=others or None,
+            )
+        else:
+            chosen.update(fit_to_machine(target, self.num_cores, self.device_group))
+        if idle := self.idle_options(target):
+            notice(f"no effect on the {target} target: {', '.join(idle)}")
+        return Options.parse(**chosen)
+
+
+def fit_to_machine(
+    target: str, num_cores: int | None, device_ids: Sequence[int] | None
+) -> dict[str, Any]:
+    """The `threads` and `devices` that come nearest to a card's cores and ids."""
+    from qiln.targets.cpu import machine
+
+    asked = list(Options.parse(devices=device_ids).devices or ())
+    present = machine.list_devices() if target == "cpu" else {0: machine.allowed_cpus()}
+    devices = [device for device in asked if device in present]
+    if devices != asked:
+        devices = (devices + [d for d in present if d not in devices])[: len(asked)]
+        notice(f"this machine lacks some of the devices {asked}; using {devices}")
+    allowed = machine.allowed_threads()
+    if devices:
+        allowed = min(allowed, sum(len(present[device]) for device in devices))
+    if num_cores is not None and num_cores > allowed:
+        notice(f"num_cores={num_cores} is lowered to {allowed}, which this machine allows")
+    threads = None if num_cores is None else max(min(num_cores, allowed), len(devices))
+    # A machine's only device needs no naming, and its threads no pinning.
+    return {"threads": threads, "devices": tuple(devices) if devices and len(present) > 1 else None}

@@ -1,0 +1,1 @@
+"""The commands: `python -m QEfficient.cloud.infer`, `export`, `compile` and `execute`."""

@@ -1,0 +1,85 @@
+"""What a generation call returns, and how it is printed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qiln.engine.results import Result
+
+Ids = NDArray[np.int64]
+
+_RULE_WIDTH = 69
+
+
+class PerfMetrics(NamedTuple):
+    """Times are seconds. Rates are tokens a second, for one sequence."""
+
+    prefill_time: float
+    decode_perf: float
+    total_perf: float
+    total_time: float
+
+
+@dataclass(repr=False, eq=False)
+class CloudAI100ExecInfo:
+    batch_size: int
+    generated_texts: list[Any]  # [batch][row]; flat with continuous batching
+    generated_ids: list[Ids] | Ids  # a [rows, ctx_len] array per batch; one array with it
+    prefill_time: float
+    decode_perf: float
+    total_perf: float
+    total_time: float
+
+    @property
+    def perf_metrics(self) -> PerfMetrics:
+        return PerfMetrics(self.prefill_time, self.decode_perf, self.total_perf, self.total_time)
+
+    def __repr__(self) -> str:
+        return (
+            f"Average Prefill time a.k.a TTFT is= {self.prefill_time:.2f}\n"
+            f"Decode token/sec is= {self.decode_perf * self.batch_size:.2f}\n"
+            f"Total token/sec is= {self.total_perf * self.batch_size:.2f}\n"
+            f"Total (E2E) inference time is= {self.total_time:.2f}"
+        )
+
+
+def print_latency_stats_kv(
+    prompt: object, exec_info: CloudAI100ExecInfo, automation: bool = False
+) -> None:
+    if automation:
+        print(f"input= {prompt}\noutput= {exec_info.generated_texts}\n{exec_info}")
+    else:
+        title = " Performance Stats ".center(_RULE_WIDTH, "=")
+        print(f"\n{title}\n{exec_info}\n{'=' * _RULE_WIDTH}")
+
+
+def ids_with_stop(result: Result) -> list[int]:
+    return result.token_ids + ([] if result.stop_token is None else [result.stop_token])
+
+
+def padded(rows: Sequence[Sequence[int]], width: int, filler: int) -> Ids:
+    table = np.full((len(rows), width), filler, np.int64)
+    for line, row in zip(table, rows, strict=True):
+        line[: len(row)] = row
+    return table
+
+
+def rate(count: float, seconds: float) -> float:
+    return count / seconds if seconds > 0 else 0.0
+
+
+def measure(results: Sequence[Result], total_time: float) -> PerfMetrics:
+    """A prompt's clock starts when it gets a place in the batch, not while it waits for one."""
+    ran = [(len(ids), result.timings) for result in results if (ids := ids_with_stop(result))]
+    prefill = sum(timings.first_token - timings.queued for _, timings in ran)
+    decode = sum(timings.total - timings.first_token for _, timings in ran)
+    tokens = sum(count for count, _ in ran)
+    return PerfMetrics(
+        prefill / max(len(ran), 1),
+        rate(tokens - len(ran), decode),
+        rate(tokens, prefill + decode),
+        total_time,
+    )

@@ -1,0 +1,89 @@
+"""Greedy prefill and decode through a package's named tensors, one run at a time."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from QEfficient._package import Loaded
+from QEfficient.generation._exec_info import padded
+from qiln.errors import RequestError
+from qiln.targets.fixed.signature import PADDING, Array
+
+Tensors = dict[str, Array]
+
+
+class Stepper:
+    """Remembers, for each cache slot, the token that comes next and its position."""
+
+    def __init__(self, loaded: Loaded, pad_id: int, stop_ids: Collection[int]) -> None:
+        self._program, self._signature = loaded.program, loaded.program.signature
+        self._ctx_len, self._pad_id, self._stop_ids = loaded.ctx_len, pad_id, list(stop_ids)
+        self._slots, width = self._signature.dims("input_ids", -1)
+        self._next = {
+            "input_ids": np.full((self._slots, width), pad_id, np.int64),
+            "position_ids": np.full((self._slots, width), PADDING, np.int64),
+            "batch_index": np.arange(self._slots, dtype=np.int64).reshape(-1, 1),
+            "lora_ids": np.zeros((self._slots, 1), np.int64),
+        }
+        self.generated_ids = np.full((self._slots, self._ctx_len), pad_id, np.int64)
+        self.last_run: tuple[Tensors, Tensors] = ({}, {})
+
+    def prefill(
+        self, prompts: Sequence[Sequence[int]], first_slot: int, lora_ids: Sequence[int]
+    ) -> Tensors:
+        """Each row's logits are those of its own last token, in whichever chunk that lies."""
+        rows, width = self._signature.dims("input_ids")
+        if not 1 <= len(prompts) <= rows:
+            raise RequestError(f"a prefill takes 1 to {rows} prompts, not {len(prompts)}")
+        if not 0 <= first_slot <= self._slots - rows:
+            raise RequestError(f"decode_batch_id must be 0 to {self._slots - rows}")
+        slots, idle = slice(first_slot, first_slot + rows), rows - len(prompts)
+        lengths = np.array([*map(len, prompts), *[0] * idle])
+        if lengths.max() >= self._ctx_len:
+            raise RequestError(
+                f"a prompt of {lengths.max()} tokens leaves no room in a context of "
+                f"{self._ctx_len}; shorten it, or compile with a larger ctx_len"
+            )
+        span = -(-lengths.max() // width) * width
+        tokens = padded([*prompts, *[[]] * idle], span, self._pad_id)
+        positions = np.where(np.arange(span) < lengths[:, None], np.arange(span), PADDING)
+        self._next["lora_ids"][slots, 0] = [*lora_ids, *[0] * idle]
+        inputs = {name: array[slots] for name, array in self.decode_inputs().items()}
+        logits = np.zeros(self._signature.dims("logits"), np.float32)
+        for start in range(0, span, width):
+            inputs["input_ids"] = tokens[:, start : start + width]
+            inputs["position_ids"] = positions[:, start : start + width]
+            reached = lengths > start
+            logits[reached] = self.run(inputs, 0)[reached]
+        first_tokens = np.where(lengths > 0, logits[:, 0].argmax(-1), self._pad_id)
+        self._next["input_ids"][slots, 0] = first_tokens
+        self._next["position_ids"][slots, 0] = np.where(lengths > 0, lengths, PADDING)
+        self.generated_ids[slots] = self._pad_id
+        self.generated_ids[slots, 0] = first_tokens
+        return {"logits": logits}
+
+    def decode_inputs(self) -> Tensors:
+        return {name: self._next[name].copy() for name in self._signature.feeds}
+
+    def decode(self, inputs: Tensors, generation_len: int) -> int:
+        """Steps until every row has stopped, or has `generation_len` tokens. Updates `inputs`."""
+        tokens, positions = inputs["input_ids"][:, 0], inputs["position_ids"][:, 0]
+        steps = 0
+        while steps + 1 < generation_len:
+            positions[np.isin(tokens, self._stop_ids) | (positions + 1 >= self._ctx_len)] = PADDING
+            live = positions != PADDING
+            if not live.any():
+                break
+            chosen = self.run(inputs, -1)[:, 0].argmax(-1)
+            steps += 1
+            tokens[live] = self.generated_ids[live, steps] = chosen[live]
+            positions[live] += 1
+        self._next.update({name: array.copy() for name, array in inputs.items()})
+        return steps
+
+    def run(self, inputs: Tensors, specialisation: int) -> Array:
+        # Only the shape of `logits` can tell prefill from a speculative decode of the same width.
+        sized = np.broadcast_to(np.float32(0), self._signature.dims("logits", specialisation))
+        outputs = self._program.run(inputs, ("logits",), {"logits": sized})
+        self.last_run = (dict(inputs), outputs)
+        return outputs["logits"]

@@ -1,0 +1,128 @@
+"""`QEffAutoPeftModelForCausalLM`: one adapter is active at a time."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from QEfficient._errors import UsageError, optional_library
+from QEfficient._target import PathLike
+from QEfficient.generation._exec_info import Ids, ids_with_stop, padded
+from QEfficient.peft._base import ModelWithAdapters
+from QEfficient.peft.lora.auto import QEffAutoLoraModelForCausalLM
+from QEfficient.transformers.models._origin import take_hub
+from qiln import LLM, Sampling
+from qiln.checkpoint.adapter import AdapterTensors, fetch_adapter
+from qiln.errors import AdapterError, RequestError
+from qiln.progress import notice
+
+
+class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
+    def __init__(self, model: Any, continuous_batching: bool = False, **kwargs: Any) -> None:
+        super().__init__(model, continuous_batching, **kwargs)
+        self.active_adapter: str | None = None
+        self._digests: dict[str, str] = {}
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls,
+        adapter_id: PathLike,
+        adapter_name: str = "default",
+        finite_adapters: bool = False,
+        continuous_batching: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Loads an adapter, and the base model that its config names."""
+        hub = take_hub(kwargs)
+        adapter = fetch_adapter(adapter_id, hub=hub)
+        base = adapter.config.get("base_model_name_or_path")
+        if not base or not isinstance(base, str):
+            raise AdapterError(f"{adapter_id} names no base model; set base_model_name_or_path")
+        options = asdict(replace(hub, revision=adapter.config.get("revision")))
+        kwargs.update(local_files_only=options.pop("offline"), **options)
+        maker = QEffAutoLoraModelForCausalLM if finite_adapters else super()
+        model = maker.from_pretrained(base, continuous_batching, **kwargs)
+        model.load_adapter(adapter, adapter_name)
+        return model
+
+    @cached_property
+    def model(self) -> Any:
+        """The module, which follows the active adapter unless it is given `lora_ids`."""
+        torch, module = optional_library("torch"), super().model
+
+        def supply_active_adapter(_module: Any, args: Any, kwargs: Any) -> None:
+            if self.active_adapter and kwargs.get("lora_ids") is None:
+                rows = len(args[0] if args else kwargs["input_ids"])
+                lora_id = list(self._adapters).index(self.active_adapter) + 1
+                kwargs["lora_ids"] = torch.full((rows, 1), lora_id)
+
+        module.register_forward_pre_hook(supply_active_adapter, with_kwargs=True)
+        return module
+
+    def load_adapter(self, model_id: PathLike | AdapterTensors, adapter_name: str) -> None:
+        """Adds or replaces an adapter. Only the first one becomes active by itself."""
+        checked = self._checked(model_id, adapter_name)
+        self._set_adapters({**self._adapters, adapter_name: checked.source})
+        self._digests[adapter_name] = checked.digest
+        self.active_adapter = self.active_adapter or adapter_name
+
+    def set_adapter(self, adapter_name: str) -> None:
+        if adapter_name not in self._adapters:
+            loaded = ", ".join(self._adapters) or "none"
+            raise AdapterError(f"unknown adapter {adapter_name!r}; the loaded ones are {loaded}")
+        self.active_adapter = adapter_name
+
+    def generate(  # type: ignore[override]
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        max_new_tokens: int | None = None,
+        streamer: Any = None,
+        *,
+        device_ids: Sequence[int] | None = None,
+    ) -> Ids:
+        """Greedy tokens, filled up with the pad id. The streamer is given the first row."""
+        if input_ids is None or max_new_tokens is None:
+            raise UsageError("generate needs input_ids and max_new_tokens")
+        rows = np.atleast_2d(np.asarray(input_ids))
+        mask = np.ones_like(rows) if attention_mask is None else np.atleast_2d(attention_mask)
+        if mask.shape != rows.shape:
+            raise RequestError(f"attention_mask is {mask.shape}, but input_ids is {rows.shape}")
+        prompts = [row[kept != 0].tolist() for row, kept in zip(rows, mask, strict=True)]
+        llm, adapter = self._engine(device_ids)
+        sampling = Sampling(max_tokens=max_new_tokens)
+        generations = llm.submit_all(prompts, sampling, adapter, stream=streamer is not None)
+        try:
+            if streamer is not None:
+                streamer.put(np.array(prompts[0]))
+                for piece in generations[0]:
+                    for token in piece.token_ids:
+                        streamer.put(np.array([token]))
+                streamer.end()
+            results = [generation.result() for generation in generations]
+        finally:
+            for generation in generations:
+                generation.cancel()
+        pad_id = self._open_session(device_ids).loaded.pad_id
+        return padded(list(map(ids_with_stop, results)), max_new_tokens, pad_id)
+
+    def _engine(self, device_ids: Sequence[int] | None) -> tuple[LLM, str | None]:
+        """The engine, and the name under which it has the active adapter's present weights."""
+        llm = self._open_session(device_ids).loaded.llm(None)
+        if self.active_adapter is None:
+            return llm, None
+        digest = self._digests[self.active_adapter]
+        for baked in llm.info.adapters:
+            if baked.digest == digest:
+                return llm, baked.name
+        if not llm.limits.ragged:
+            notice(f"compiling again, as {self.active_adapter!r} was loaded after compile()")
+            self._compile(self.export(self._export_dir), *self._compiled_with)
+            return self._open_session(device_ids).loaded.llm(None), self.active_adapter
+        if digest not in llm.adapters:
+            source = self._adapters[self.active_adapter]
+            with self._origin.reading():
+                llm.load_adapter(digest, source, drop_missing_layers=self._is_shortened)
+        return llm, digest

@@ -1,0 +1,1 @@
+"""Wrappers for transformers models."""

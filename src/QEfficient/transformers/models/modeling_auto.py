@@ -1,0 +1,279 @@
+"""`QEFFAutoModelForCausalLM`: export, compile and generate as methods of a model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from QEfficient._compile import compile_onnx
+from QEfficient._errors import UsageError, optional_library
+from QEfficient._target import CompileSettings, PathLike, choose_target
+from QEfficient.transformers.models._origin import Origin, config_overrides, take_hub
+from QEfficient.utils._utils import load_hf_tokenizer
+from qiln import pipeline
+from qiln.checkpoint.overrides import overridden
+from qiln.errors import OptionError
+from qiln.pipeline.recipe import Recipe
+from qiln.store.home import Home, cache_key
+
+if TYPE_CHECKING:
+    from QEfficient.generation._exec_info import CloudAI100ExecInfo
+    from QEfficient.generation.cloud_infer import QAICInferenceSession
+
+_OLDER_KEYWORDS = {
+    "prompt_len": ("prefill_seq_len", 32),
+    "mxfp6": ("mxfp6_matmul", False),
+    "mxint8": ("mxint8_kv_cache", False),
+}
+
+
+class QEFFAutoModelForCausalLM:
+    def __init__(
+        self,
+        model: Any,
+        continuous_batching: bool = False,
+        *,
+        full_batch_size: int | None = None,
+        is_tlm: bool = False,
+    ) -> None:
+        if not isinstance(model, Origin):
+            head = getattr(model, "get_output_embeddings", lambda: None)()
+            if head is None:
+                raise UsageError(
+                    f"a {type(model).__name__} has no output head; "
+                    "wrap a model from transformers' AutoModelForCausalLM"
+                )
+        self._origin = model if isinstance(model, Origin) else Origin(model)
+        self.continuous_batching = bool(continuous_batching or full_batch_size)
+        self._full_batch_size, self.is_tlm = full_batch_size, is_tlm
+        self.onnx_path: Path | None = None
+        self.qpc_path: Path | None = None
+        self._export_dir: PathLike | None = None
+        self._session: QAICInferenceSession | None = None
+        self._session_key: object = None
+        self._adapters: dict[str, Any] = {}  # those that go into the graph, in order
+        with self._origin.reading():
+            recipe = self._recipe()
+            self._info = recipe.graph.info
+            self._config = overridden(recipe.checkpoint.config, self._origin.overrides)
+        self.num_layers = len(self._info.kv)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: PathLike,
+        continuous_batching: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Further keywords are the hub's options, and settings that replace the config's."""
+        own = {name: kwargs.pop(name) for name in ("full_batch_size", "is_tlm") if name in kwargs}
+        hub = take_hub(kwargs)
+        origin = Origin(os.fspath(pretrained_model_name_or_path), hub, config_overrides(kwargs))
+        return cls(origin, continuous_batching, **own)
+
+    @cached_property
+    def model(self) -> Any:
+        """The graph as a `torch.nn.Module`, with the ONNX file's inputs."""
+        optional_library("torch")
+        from qiln.targets.torch.module import GraphModule
+
+        with self._origin.reading():
+            module = GraphModule(self._recipe().graph)
+        module.config = getattr(self._origin.model, "config", None) or optional_library(
+            "transformers"
+        ).AutoConfig.for_model(**self._config)
+        return module
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer that lies with the checkpoint; None if there is none."""
+        name = getattr(self._origin.model, "name_or_path", self._origin.model)
+        hub = self._origin.hub
+        return load_hf_tokenizer(name, hub=hub, optional=True) if name else None
+
+    @property
+    def model_name(self) -> str:
+        if not isinstance(self._origin.model, str):
+            return type(self._origin.model).__name__
+        name = str(next(iter(self._config.get("architectures") or ()), ""))
+        return name if name.isidentifier() else str(self._config["model_type"])
+
+    @property
+    def get_model_config(self) -> dict[str, Any]:
+        return dict(self._config)
+
+    @property
+    def model_hash(self) -> str:
+        """Covers the config, the weights, the adapters in order, and the batching mode."""
+        with self._origin.reading():
+            return self._recipe().key
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}\n{self.model!r}"
+
+    def export(self, export_dir: PathLike | None = None) -> Path:
+        with self._origin.reading():
+            stem = Home().root / self.model_name if export_dir is None else export_dir
+        stem = os.path.abspath(os.path.expanduser(stem))
+        out = Path(f"{stem}-{self.model_hash}") / f"{self.model_name}.onnx"
+        self.onnx_path = self.write_onnx(out, self.continuous_batching)
+        self._export_dir = export_dir
+        return self.onnx_path
+
+    def write_onnx(
+        self, out: PathLike | None, slots: bool, kv_cache: bool = True, tokenizer: Any = None
+    ) -> Path:
+        """Exports in any form to any place, and leaves `onnx_path` as it is."""
+        with self._origin.reading():
+            return pipeline.export(
+                self._origin.model,
+                out,
+                continuous_batching=slots,
+                kv_cache=kv_cache,
+                adapters=self._adapters,
+                config_overrides=self._origin.overrides,
+                tokenizer=tokenizer,
+                **asdict(self._origin.hub),
+            )
+
+    def compile(
+        self,
+        onnx_path: PathLike | None = None,
+        compile_dir: PathLike | None = None,
+        *,
+        prefill_seq_len: int = 32,
+        ctx_len: int = 128,
+        batch_size: int = 1,
+        full_batch_size: int | None = None,
+        num_devices: int = 1,
+        num_cores: int = 16,
+        mxfp6_matmul: bool = False,
+        mxint8_kv_cache: bool = False,
+        num_speculative_tokens: int | None = None,
+        **compiler_options: Any,
+    ) -> Path:
+        """Exports, unless that is done already or `onnx_path` is given. Returns the package."""
+        given = _with_older_keywords(
+            compiler_options,
+            prefill_seq_len=prefill_seq_len,
+            mxfp6_matmul=mxfp6_matmul,
+            mxint8_kv_cache=mxint8_kv_cache,
+        )
+        target = choose_target(compiler_options.pop("target", None))
+        full_batch_size = self._full_batch_size if full_batch_size is None else full_batch_size
+        if self.continuous_batching and full_batch_size is None:
+            raise UsageError("continuous batching needs compile(full_batch_size=...)")
+        if full_batch_size is not None and not self.continuous_batching and onnx_path is None:
+            raise OptionError("full_batch_size needs a model made with continuous_batching=True")
+        if self.is_tlm and num_speculative_tokens is None:
+            raise UsageError("is_tlm=True needs compile(num_speculative_tokens=...)")
+        settings = CompileSettings(
+            num_cores,
+            _device_group(compiler_options.pop("device_group", None), num_devices),
+            batch_size,
+            full_batch_size,
+            given["prefill_seq_len"],
+            ctx_len,
+            given["mxfp6_matmul"],
+            "mxint8" if given["mxint8_kv_cache"] else "float16",
+            num_speculative_tokens,
+            compiler_options,
+        )
+        onnx = self.export(self._export_dir) if onnx_path is None else Path(onnx_path).absolute()
+        return self._compile(onnx, compile_dir, settings, target)
+
+    def generate(
+        self,
+        tokenizer: Any = None,
+        prompts: str | Sequence[str] | None = None,
+        device_id: Sequence[int] | None = None,
+        runtime: str = "AI_100",
+        generation_len: int | None = None,
+    ) -> "CloudAI100ExecInfo":
+        return self._generate(tokenizer, prompts, device_id, runtime, generation_len)
+
+    def _recipe(self) -> Recipe:
+        return pipeline.recipe_for(
+            self._origin.model,
+            continuous_batching=self.continuous_batching,
+            adapters=self._adapters,
+            config_overrides=self._origin.overrides,
+            hub=self._origin.hub,
+        )
+
+    def _compile(
+        self, onnx: Path, compile_dir: PathLike | None, settings: CompileSettings, target: str
+    ) -> Path:
+        name = f"qpc-{cache_key([str(onnx), target, repr(settings)])}"
+        folder = Path(compile_dir or onnx.parent) / name
+        self.qpc_path = compile_onnx(onnx, folder, settings, target)
+        self.onnx_path, self._compiled_with = onnx, (compile_dir, settings, target)
+        self._session = None
+        return self.qpc_path
+
+    def _open_session(self, device_id: Sequence[int] | None) -> "QAICInferenceSession":
+        from QEfficient.generation.cloud_infer import QAICInferenceSession
+
+        if self.qpc_path is None:
+            raise UsageError("there is no package to run; call compile() first")
+        key = (self.qpc_path, repr(device_id))
+        if self._session is None or key != self._session_key:
+            self._session = None  # frees the devices before they are asked for again
+            self._session, self._session_key = QAICInferenceSession(self.qpc_path, device_id), key
+        return self._session
+
+    def _generate(
+        self,
+        tokenizer: Any,
+        prompts: str | Sequence[str] | None,
+        device_id: Sequence[int] | None,
+        runtime: str,
+        generation_len: int | None,
+        lora_ids: Sequence[int] | None = None,
+    ) -> "CloudAI100ExecInfo":
+        from QEfficient.generation.text_generation_inference import cloud_ai_100_exec_kv
+
+        if runtime != "AI_100":
+            raise OptionError(f"runtime must be 'AI_100', whatever the target, not {runtime!r}")
+        if prompts is None and isinstance(tokenizer, str | list | tuple):
+            tokenizer, prompts = None, tokenizer
+        session = self._open_session(device_id)
+        if tokenizer is None:
+            # An export from files has the tokenizer in it, which saves importing transformers.
+            is_packed = isinstance(self._origin.model, str) and "tokenizer" not in vars(self)
+            tokenizer = None if is_packed else self.tokenizer
+        return cloud_ai_100_exec_kv(
+            tokenizer,
+            session.qpc_path,
+            prompts,
+            generation_len=generation_len,
+            prompt_to_lora_id_mapping=lora_ids,
+            is_tlm=bool(session.loaded.speculative_tokens),
+            session=session,
+        )
+
+    def _set_adapters(self, adapters: Mapping[str, Any]) -> None:
+        self._adapters = dict(adapters)
+        vars(self).pop("model", None)
+
+
+def _with_older_keywords(keywords: dict[str, Any], **given: Any) -> dict[str, Any]:
+    for older, (newer, default) in _OLDER_KEYWORDS.items():
+        if older in keywords:
+            value = keywords.pop(older)
+            if given[newer] not in (default, value):
+                raise OptionError(f"{older} is the older name of {newer}; give only one of them")
+            given[newer] = value
+    return given
+
+
+def _device_group(device_group: Sequence[int] | None, num_devices: int) -> Sequence[int] | None:
+    if not isinstance(num_devices, int) or not 1 <= num_devices <= 1024:
+        raise OptionError(f"num_devices must be a whole number from 1 to 1024, not {num_devices!r}")
+    if device_group is None:
+        return list(range(num_devices)) if num_devices > 1 else None
+    if num_devices not in (1, len(device_group)):
+        raise OptionError(f"num_devices={num_devices} disagrees with device_group={device_group}")
+    return device_group

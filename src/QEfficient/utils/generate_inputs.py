@@ -1,0 +1,106 @@
+"""`InputHandler`: the inputs that drive a graph by hand, in PyTorch or ONNX Runtime."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from QEfficient._errors import optional_library
+from QEfficient.generation._exec_info import padded
+from QEfficient.generation._prompts import Prompts, list_prompts
+from QEfficient.utils._utils import (
+    get_num_layers_from_config,
+    get_padding_shape_from_config,
+    padding_check_and_fix,
+)
+from qiln.checkpoint.tokenizer import wrap_tokenizer
+from qiln.errors import RequestError
+from qiln.targets.fixed.signature import PADDING, RETAINED, Array, cache_names
+
+
+class InputHandler:
+    """With `full_batch_size`, prompt n has cache slot n."""
+
+    def __init__(
+        self,
+        batch_size: int,
+        tokenizer: Any,
+        config: Any,
+        prompt: Prompts,
+        prompt_len: int,
+        ctx_len: int,
+        full_batch_size: int | None,
+    ) -> None:
+        padding_check_and_fix(tokenizer)
+        self.tokenizer, self.prompt = tokenizer, prompt
+        self.prompt_len, self.ctx_len, self.full_batch_size = prompt_len, ctx_len, full_batch_size
+        self._rows = full_batch_size or batch_size
+        self.n_layer = get_num_layers_from_config(config)
+        self.padding_shape = get_padding_shape_from_config(config, self._rows, ctx_len)
+        self._cache_names = [name for n in range(self.n_layer) for name in cache_names(n)]
+        encoder = wrap_tokenizer(tokenizer)
+        self.pad_id = next(n for n in (encoder.pad_id, encoder.eos_id, 0) if n is not None)
+        self.prompt_ids = [encoder.encode(text) for text in list_prompts(prompt)]
+        if not 1 <= len(self.prompt_ids) <= self._rows:
+            raise RequestError(f"give 1 to {self._rows} prompts, not {len(self.prompt_ids)}")
+        for ids in self.prompt_ids:
+            if not 1 <= len(ids) <= prompt_len:
+                raise RequestError(
+                    f"a prompt has {len(ids)} tokens, but prompt_len is {prompt_len}"
+                )
+
+    def prepare_pytorch_inputs(self) -> dict[str, Any]:
+        torch = optional_library("torch")
+        width = max(map(len, self.prompt_ids)) if self.full_batch_size else self.prompt_len
+        inputs = {name: torch.from_numpy(array) for name, array in self._prefill(width).items()}
+        caches = [torch.zeros(self.padding_shape, dtype=torch.float32) for _ in self._cache_names]
+        return {**inputs, "past_key_values": tuple(zip(caches[::2], caches[1::2], strict=True))}
+
+    def prepare_ort_inputs(self) -> dict[str, Array]:
+        caches = {name: np.zeros(self.padding_shape, np.float32) for name in self._cache_names}
+        return {**self._prefill(self.prompt_len), **caches}
+
+    def update_pytorch_inputs(
+        self, inputs: Mapping[str, Any], pt_outputs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        torch = optional_library("torch")
+        logits = pt_outputs["logits"].detach().float().numpy()
+        step = self._next_step(np.asarray(inputs["position_ids"]), logits)
+        caches = tuple((key, value) for key, value in pt_outputs["past_key_values"])
+        tensors = {name: torch.from_numpy(array) for name, array in step.items()}
+        return {**inputs, **tensors, "past_key_values": caches}
+
+    def update_ort_inputs(
+        self, inputs: Mapping[str, Array], ort_outputs: Mapping[str, Any]
+    ) -> dict[str, Array]:
+        if "past_key_values" not in ort_outputs:
+            ort_outputs = self.update_ort_outputs(ort_outputs)
+        caches = dict(zip(self._cache_names, ort_outputs["past_key_values"], strict=True))
+        step = self._next_step(inputs["position_ids"], ort_outputs["logits"])
+        return {**inputs, **step, **caches}
+
+    def update_ort_outputs(self, ort_outputs: Mapping[str, Array]) -> dict[str, Any]:
+        caches = [ort_outputs[name + RETAINED] for name in self._cache_names]
+        return {"past_key_values": caches, "logits": ort_outputs["logits"]}
+
+    def _prefill(self, width: int) -> dict[str, Array]:
+        idle: list[Sequence[int]] = [[]] * (self._rows - len(self.prompt_ids))
+        rows = [*self.prompt_ids, *([] if self.full_batch_size else idle)]
+        return self._with_slots(
+            padded(rows, width, self.pad_id),
+            padded([range(len(ids)) for ids in rows], width, PADDING),
+        )
+
+    def _next_step(self, positions: Array, logits: Array) -> dict[str, Array]:
+        last = positions.max(1)
+        live = np.flatnonzero(last != PADDING)
+        tokens = np.full((self._rows, 1), self.pad_id, np.int64)
+        places = np.full((self._rows, 1), PADDING, np.int64)
+        tokens[live, 0], places[live, 0] = logits[live, -1].argmax(-1), last[live] + 1
+        return self._with_slots(tokens, places)
+
+    def _with_slots(self, tokens: Array, positions: Array) -> dict[str, Array]:
+        inputs = {"input_ids": tokens, "position_ids": positions}
+        if self.full_batch_size:
+            inputs["batch_index"] = np.arange(len(tokens), dtype=np.int64).reshape(-1, 1)
+        return inputs

@@ -1,0 +1,173 @@
+"""The named-tensor session of the fixed-shape targets, over a runner that has no fixed shapes.
+
+Padding is dropped rather than computed, so a hand-written loop runs as fast as the engine.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qiln.errors import CapacityError, RequestError
+from qiln.info import ModelInfo
+from qiln.options import Options
+from qiln.runner import BASE_MODEL, Chunk, Floats, Runner
+from qiln.targets.fixed.session import Session
+from qiln.targets.fixed.signature import (
+    PADDING,
+    RETAINED,
+    Array,
+    Signature,
+    cache_names,
+    signature_for,
+)
+
+
+class RaggedSession(Session):
+    """Cache slot n is a fixed run of the runner's pages. Closing it leaves the runner open.
+
+    With `decode_tokens` above 1, a decode step takes that many tokens a row, and scores each.
+    """
+
+    def __init__(
+        self, runner: Runner, info: ModelInfo, options: Options, decode_tokens: int = 1
+    ) -> None:
+        super().__init__(_signature(info, options, decode_tokens))
+        self._runner, self._limits = runner, runner.limits
+        self._layers = {name: n for n in range(len(info.kv)) for name in cache_names(n)}
+        self._slot_count = options.max_batch or 1
+        self._pages_per_slot = -(-self._limits.ctx_len // self._limits.page_size)
+
+    def _run(
+        self, specialisation: int, inputs: Mapping[str, Array], outputs: Collection[str]
+    ) -> dict[str, Array]:
+        if self._slot_count * self._pages_per_slot > self._limits.page_count:
+            raise CapacityError(
+                f"the KV memory cannot hold {self._slot_count} full contexts of "
+                f"{self._limits.ctx_len} tokens; compile with a smaller batch or ctx_len"
+            )
+        shape = self.signature.dims("logits", specialisation)
+        chunks = self._chunks(inputs, every_token=shape[1] > 1)
+        for layer in {self._layers[name] for name in inputs if name in self._layers}:
+            self._replace_caches(layer, inputs)
+        scored = [self._runner.step(step) for step in self._steps([c for _, _, c in chunks])]
+        results = self._caches(outputs)
+        if "logits" in outputs:
+            results = {"logits": _placed(scored, chunks, shape), **results}
+        return results
+
+    def _release(self) -> None:
+        pass
+
+    def _pages(self, slot: int) -> range:
+        return range(slot * self._pages_per_slot, (slot + 1) * self._pages_per_slot)
+
+    def _chunks(
+        self, inputs: Mapping[str, Array], every_token: bool
+    ) -> list[tuple[int, list[int], Chunk]]:
+        """For each row that is not all padding: its number, its real columns, and its chunk."""
+        tokens = inputs["input_ids"].tolist()
+        if "attention_mask" in inputs:
+            mask = inputs["attention_mask"]
+            positions = (mask.cumsum(1) * mask + PADDING).tolist()
+        else:
+            positions = inputs["position_ids"].tolist()
+        slots = _column(inputs, "batch_index") or range(len(tokens))
+        adapters = _column(inputs, "lora_ids") or [BASE_MODEL] * len(tokens)
+        chunks = []
+        for row, places in enumerate(positions):
+            columns = [column for column, place in enumerate(places) if place != PADDING]
+            if not columns:
+                continue
+            start = places[columns[0]]
+            if any(places[column] != start + n for n, column in enumerate(columns)):
+                raise RequestError(
+                    f"row {row} of position_ids must count up by one, with -1 for padding"
+                )
+            chunk = Chunk(
+                [tokens[row][column] for column in columns],
+                start,
+                self._pages(slots[row]),
+                adapters[row],
+                len(columns) if every_token else 1,
+            )
+            chunks.append((row, columns, chunk))
+        if len({slots[row] for row, _, _ in chunks}) < len(chunks):
+            raise RequestError("two rows share a batch_index; give an idle row position -1")
+        return chunks
+
+    def _steps(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+        """Packs the chunks into as few steps as the runner's token budget allows."""
+        step: list[Chunk] = []
+        room = self._limits.max_tokens
+        for chunk in chunks:
+            while len(chunk.tokens) > room:
+                if room:
+                    later = len(chunk.tokens) - room
+                    now = max(chunk.logits - later, 0)
+                    step.append(replace(chunk, tokens=chunk.tokens[:room], logits=now))
+                    chunk = replace(
+                        chunk,
+                        tokens=chunk.tokens[room:],
+                        start=chunk.start + room,
+                        logits=chunk.logits - now,
+                    )
+                yield step
+                step, room = [], self._limits.max_tokens
+            step.append(chunk)
+            room -= len(chunk.tokens)
+        if step:
+            yield step
+
+    def _read_layer(self, layer: int) -> dict[str, Floats]:
+        slots = [
+            self._runner.read_kv(layer, self._pages(slot), self._limits.ctx_len)
+            for slot in range(self._slot_count)
+        ]
+        return {
+            name: np.stack([kv[n] for kv in slots]) for n, name in enumerate(cache_names(layer))
+        }
+
+    def _replace_caches(self, layer: int, inputs: Mapping[str, Array]) -> None:
+        names = cache_names(layer)
+        if not all(name in inputs for name in names):
+            inputs = {**self._read_layer(layer), **inputs}
+        for slot in range(self._slot_count):
+            self._runner.write_kv(layer, self._pages(slot), *(inputs[name][slot] for name in names))
+
+    def _caches(self, outputs: Collection[str]) -> dict[str, Array]:
+        wanted = [name.removesuffix(RETAINED) for name in outputs if name.endswith(RETAINED)]
+        caches: dict[str, Floats] = {}
+        for layer in {self._layers[name] for name in wanted}:
+            caches.update(self._read_layer(layer))
+        return {name + RETAINED: caches[name] for name in wanted}
+
+
+def _column(inputs: Mapping[str, Array], name: str) -> list[int] | None:
+    return inputs[name][:, 0].tolist() if name in inputs else None
+
+
+def _placed(
+    scored: list[Floats], chunks: Sequence[tuple[int, list[int], Chunk]], shape: list[int]
+) -> Floats:
+    """Lays the logits out as the graph would. Padding scores zero."""
+    if len(scored) == 1 and len(scored[0]) == shape[0] * shape[1]:
+        return scored[0].reshape(shape)
+    logits = np.zeros(shape, np.float32)
+    rows = (row for step in scored for row in step)
+    for row, columns, _ in chunks:
+        for column in columns if shape[1] > 1 else [0]:
+            logits[row, column] = next(rows)
+    return logits
+
+
+def _signature(info: ModelInfo, options: Options, decode_tokens: int) -> Signature:
+    signature = signature_for(info, options)
+    if decode_tokens == 1:
+        return signature
+    decode = list(signature.allowed_shapes[-1])
+    for name in ("input_ids", "position_ids", "logits"):
+        index = signature.binding(name).index
+        itemsize, dims = decode[index]
+        decode[index] = (itemsize, [dims[0], decode_tokens, *dims[2:]])
+    return replace(signature, allowed_shapes=(signature.allowed_shapes[0], tuple(decode)))
