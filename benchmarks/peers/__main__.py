@@ -35,7 +35,12 @@ def parse() -> argparse.Namespace:
     add("--weights", nargs="+", default=["mxfp6", "int8", "int4", "exact"])
     add("--gguf", nargs="+", default=["Q8_0", "Q4_0", "F16"])
     add("--libraries", nargs="*", choices=LIBRARIES, default=list(LIBRARIES))
-    add("--measure", nargs="*", choices=[*WORKLOADS, "start", "kl"], default=[*WORKLOADS, "start", "kl"])
+    add(
+        "--measure",
+        nargs="*",
+        choices=[*WORKLOADS, "start", "kl"],
+        default=[*WORKLOADS, "start", "kl"],
+    )
     add("--rounds", type=int, default=3)
     add("--threads", type=int, default=2)
     add("--chart", type=Path, help="write an SVG here")

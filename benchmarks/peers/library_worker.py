@@ -19,7 +19,12 @@ class Peer:
     """`generate` makes exactly `steps` greedy tokens, and calls `on_step` after each."""
 
     def __init__(self, format: str, checkpoint: Path, folder: Path, threads: int):
-        self.format, self.checkpoint, self.folder, self.threads = format, checkpoint, folder, threads
+        self.format, self.checkpoint, self.folder, self.threads = (
+            format,
+            checkpoint,
+            folder,
+            threads,
+        )
 
     def size(self) -> int:
         large = [f for f in self.folder.iterdir() if f.suffix in (".bin", ".data")]

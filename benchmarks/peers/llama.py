@@ -42,7 +42,10 @@ class LlamaCpp:
             return self._measure(work, self._fastest[work])
         settings = [("-fa", "off"), ("-fa", "on")]
         if work.new and work.prompt > 1000:
-            settings += [("-fa", "off", "-ctk", "q8_0"), ("-fa", "on", "-ctk", "q8_0", "-ctv", "q8_0")]
+            settings += [
+                ("-fa", "off", "-ctk", "q8_0"),
+                ("-fa", "on", "-ctk", "q8_0", "-ctv", "q8_0"),
+            ]
         rates = {setting: self._measure(work, setting) for setting in settings}
         self._fastest[work] = max(rates, key=rates.__getitem__)
         return max(rates.values())
@@ -51,11 +54,19 @@ class LlamaCpp:
         common = ("-m", self.file, *self._common, *setting)
         if work.sequences > 1:
             shape = ("-npp", work.prompt, "-ntg", work.new, "-npl", work.sequences, "-c", 4096)
-            text = run(self._tools / "llama-batched-bench", *common, *shape, "--output-format", "jsonl")
+            text = run(
+                self._tools / "llama-batched-bench", *common, *shape, "--output-format", "jsonl"
+            )
             return float(re.findall(r'"speed_tg": ([\d.]+)', text)[-1])
-        shape = ("-p", 0, "-n", work.new, "-d", work.prompt) if work.new else ("-p", work.prompt, "-n", 0)
+        shape = (
+            ("-p", 0, "-n", work.new, "-d", work.prompt)
+            if work.new
+            else ("-p", work.prompt, "-n", 0)
+        )
         text = run(self._tools / "llama-bench", *common, *shape, "-r", 1, "-o", "jsonl")
-        return json.loads(next(line for line in text.splitlines() if line.startswith("{")))["avg_ts"]
+        return json.loads(next(line for line in text.splitlines() if line.startswith("{")))[
+            "avg_ts"
+        ]
 
     def _perplexity(self, file: Path, *arguments: object) -> str:
         base = ("--kl-divergence-base", f"{self._stem}.logits", "-c", WINDOW)
@@ -65,7 +76,9 @@ class LlamaCpp:
         """Saves llama.cpp's float32 logits for the text, and returns the windows that it used."""
         source = Path(f"{self._stem}.txt")
         source.write_text(text, encoding="utf-8")
-        self._perplexity(self._file("f32"), "-f", source, "-ctk", "f32", "-ctv", "f32", "-fa", "off")
+        self._perplexity(
+            self._file("f32"), "-f", source, "-ctk", "f32", "-ctv", "f32", "-fa", "off"
+        )
         saved = np.memmap(f"{self._stem}.logits", np.int32, "r", offset=len("_logits_"))
         length, _, count = saved[:3]
         return saved[3 : 3 + length * count].reshape(count, length).tolist()
@@ -76,7 +89,13 @@ class LlamaCpp:
 
     def start_command(self) -> list[str | Path]:
         options = ["-p", START_PROMPT, "-n", "1", "-c", "512", "-no-cnv", "--no-warmup"]
-        return [self._tools / "llama-completion", "-m", self.file, *map(str, self._common), *options]
+        return [
+            self._tools / "llama-completion",
+            "-m",
+            self.file,
+            *map(str, self._common),
+            *options,
+        ]
 
     def close(self) -> None:
         pass

@@ -31,7 +31,10 @@ def _markdown(rows: list[list[str]]) -> str:
 
 def figures(results: dict[str, dict]) -> str:
     columns = {"size": ("MB", 1e-6, 0), "kl": ("KL", 1, 4)}
-    columns |= {key: (work.title, 1, 1 if work.new and work.sequences == 1 else 0) for key, work in WORKLOADS.items()}
+    columns |= {
+        key: (work.title, 1, 1 if work.new and work.sequences == 1 else 0)
+        for key, work in WORKLOADS.items()
+    }
     columns["start"] = ("start, s", 1, 2)
     shown = [key for key in columns if any(key in runs for runs in results.values())]
     rows = [["engine", *(columns[key][0] for key in shown)]]
@@ -56,7 +59,9 @@ def ratios(results: dict[str, dict]) -> str:
         found = [a / b for a, b in zip(results[ours][work], results[peer][work], strict=True)]
         against = f"{ALL_PEERS}: {peer}" if wanted is ALL_PEERS else peer
         spread = f"{min(found):.2f} to {max(found):.2f}"
-        rows.append([WORKLOADS[work].title, ours, against, f"{statistics.median(found):.2f}", spread])
+        rows.append(
+            [WORKLOADS[work].title, ours, against, f"{statistics.median(found):.2f}", spread]
+        )
     return _markdown(rows)
 
 
@@ -84,6 +89,8 @@ def chart(results: dict[str, dict], caption: str) -> str:
         for row, (name, rate) in enumerate(zip(names, rates, strict=True)):
             y, length = top + row * line, (panel - 50) * rate / max(rates)
             colour = "#c2410c" if name.startswith("Qiln") else "#94a3b8"
-            parts.append(f'<rect x="{x}" y="{y}" width="{length:.0f}" height="16" fill="{colour}"/>')
+            parts.append(
+                f'<rect x="{x}" y="{y}" width="{length:.0f}" height="16" fill="{colour}"/>'
+            )
             parts.append(f'<text x="{x + length + 5:.0f}" y="{y + 12}">{rate:.0f}</text>')
     return "\n".join([*parts, "</svg>\n"])

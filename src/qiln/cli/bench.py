@@ -36,7 +36,9 @@ def run(args: Namespace) -> int:
         if (value := getattr(args, name)) is not None and value < 1:
             raise OptionError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
     if args.adapter or args.speculate:
-        raise OptionError("bench feeds random tokens to the base model: no --adapter or --speculate")
+        raise OptionError(
+            "bench feeds random tokens to the base model: no --adapter or --speculate"
+        )
     with open_llm(args, prefix_cache=False) as llm:
         report = _measure(llm, args)
     if args.json:
@@ -97,7 +99,9 @@ def _print(report: dict[str, Any]) -> None:
         ("decode, 1 sequence", f"{rates['decode']:.1f}", "tokens/s"),
     ]
     if report["sequences"] > 1:
-        rows.append((f"decode, {report['sequences']} sequences", f"{rates['batch']:.1f}", "tokens/s"))
+        rows.append(
+            (f"decode, {report['sequences']} sequences", f"{rates['batch']:.1f}", "tokens/s")
+        )
     if "threads" in report:
         setting += [f"{report['threads']} threads", report["instruction_set"]]
         used, available = report["decode_bytes_per_second"], report["read_bytes_per_second"]
