@@ -12,6 +12,9 @@ from qiln.targets.fixed.session import Session
 from qiln.targets.fixed.signature import RETAINED, Array, Signature
 
 CPU = "CPUExecutionProvider"
+# These may write a cache over itself, which saves copying all of it at every step.
+# Other providers promise no such thing, so they write to a second set, and the sets swap.
+SCATTER_IN_PLACE = {CPU}
 _ON_CUDA = {"CUDAExecutionProvider", "TensorrtExecutionProvider"}
 _FATAL_ONLY = 4  # failures reach the caller as exceptions, so they need no logging
 
@@ -29,9 +32,8 @@ class OrtSession(Session):
         self._session = _load(graph, providers, threads)
         self._device = "cuda" if providers[0] in _ON_CUDA else "cpu"
         self._caches = self._new_caches()
-        # The CPU's scatter works in place, which saves copying the whole cache at every step.
-        # Other providers promise no such thing, so they write to a second set, and the sets swap.
-        self._spares = self._caches if set(providers) == {CPU} else self._new_caches()
+        in_place = set(providers) <= SCATTER_IN_PLACE
+        self._spares = self._caches if in_place else self._new_caches()
         self._bound = self._bind(self._caches, self._spares)
         self._bound_next = self._bind(self._spares, self._caches)
 
