@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -118,6 +119,20 @@ def test_a_lone_adapter_answers_plain_prompts(qiln, llm, adapter, tmp_path):
     assert tuned != llm.chat([user("hi")], FEW).text
     for source in (["hi"], ["--prompts-file", write_lines(tmp_path / "p.txt", ["hi"])]):
         assert qiln("run", *source, f"--adapter=sql={adapter}")[1] == tuned + "\n"
+
+
+def test_a_cluster_gets_the_sound_lines_and_their_results_keep_their_places(
+    qiln, llm, tmp_path, monkeypatch
+):
+    def generate_in_order(address, requests, **options):
+        assert (address, options["threads"]) == ("local", 1)
+        return [llm.submit(*request).result() for request in requests]
+
+    cluster = SimpleNamespace(generate_in_order=generate_in_order)
+    monkeypatch.setitem(sys.modules, "qiln.cluster.batch", cluster)
+    path = write_lines(tmp_path / "p.jsonl", ["{", {"prompt": "a"}, "{", {"prompt": "b"}, "{"])
+    status, out, _ = qiln("run", "--prompts-file", path, "--ray=local")
+    assert (status, out) == qiln("run", "--prompts-file", path)[:2] and out.strip()
 
 
 def test_output_carries_on_from_any_cut_and_retries_mended_lines(qiln, tmp_path):
