@@ -130,7 +130,7 @@ def test_a_cluster_gets_the_sound_lines_and_their_results_keep_their_places(
 
     cluster = SimpleNamespace(generate_in_order=generate_in_order)
     monkeypatch.setitem(sys.modules, "qiln.cluster.batch", cluster)
-    path = write_lines(tmp_path / "p.jsonl", ["{", {"prompt": "a"}, "{", {"prompt": "b"}, "{"])
+    path = write_lines(tmp_path / "p.jsonl", ["?", {"prompt": "a"}, "?", {"prompt": "b"}, "?"])
     status, out, _ = qiln("run", "--prompts-file", path, "--ray=local")
     assert (status, out) == qiln("run", "--prompts-file", path)[:2] and out.strip()
 
