@@ -4,6 +4,7 @@ import sys
 
 import huggingface_hub
 import pytest
+import torch
 
 import qiln
 from qiln.checkpoint.hub import Hub, locate
@@ -74,6 +75,18 @@ def test_the_cache_outlives_the_download(server, checkpoint, tmp_path, capsys):
     assert server.requests == []
 
 
+@pytest.mark.parametrize("files", [["*"], ["config.json"]])
+def test_a_newer_download_by_another_program_is_followed(server, checkpoint, files):
+    server.publish(NAME, checkpoint)
+    old = qiln.compile(NAME)
+    edit_json(checkpoint / "config.json", rms_norm_eps=0.1)
+    server.publish(NAME, checkpoint)
+    assert qiln.compile(NAME) == old
+    for path in (path for pattern in files for path in checkpoint.glob(pattern)):
+        huggingface_hub.hf_hub_download(NAME, path.name, cache_dir=Hub().downloads())
+    assert qiln.compile(NAME) != old
+
+
 def test_revisions_are_kept_apart(server, checkpoint):
     server.publish(NAME, checkpoint)
     edit_json(checkpoint / "config.json", rms_norm_eps=0.1)
@@ -90,7 +103,7 @@ def test_revisions_are_kept_apart(server, checkpoint):
 
 def test_a_gated_model_needs_its_token_which_is_never_kept(server, checkpoint, tmp_path, capsys):
     server.publish(NAME, checkpoint, token="open-sesame")
-    with pytest.raises(CheckpointError, match="is gated.*--token"):
+    with pytest.raises(CheckpointError, match=r"is gated.*--token"):
         qiln.export(NAME)
     qiln.compile(NAME, token="open-sesame")
     assert not any(b"open-sesame" in data for data in contents(tmp_path).values())
@@ -126,7 +139,7 @@ def test_without_a_network_only_downloaded_models_work(server, checkpoint, tmp_p
 
 
 def test_unknown_names(server, tmp_path):
-    with pytest.raises(CheckpointError, match="owner/nothing is neither .* check the spelling"):
+    with pytest.raises(CheckpointError, match=r"owner/nothing is neither .* check the spelling"):
         qiln.export("owner/nothing")
     server.requests.clear()
     for name in ("./nothing", str(tmp_path / "nothing"), tmp_path / "nothing", "a/b/c", ""):
@@ -160,3 +173,13 @@ def test_what_is_unsupported_is_refused_before_its_weights(
             qiln.compile(model)
     assert server.downloads == ["config.json"]
     assert not home.exists()
+
+
+def test_the_line_that_resaves_a_pickle_works(checkpoint, tmp_path, monkeypatch):
+    (checkpoint / "model.safetensors").unlink()
+    torch.save(tiny_model().state_dict(), checkpoint / "pytorch_model.bin")
+    with pytest.raises(UnsupportedError) as refusal:
+        qiln.export(checkpoint)
+    monkeypatch.chdir(tmp_path)
+    exec(str(refusal.value).splitlines()[1], {})
+    assert (qiln.export("resaved").parent / "tokenizer.json").exists()

@@ -248,7 +248,7 @@ def test_an_export_can_be_named(checkpoint, tmp_path):
 def test_a_foreign_onnx_file_is_refused(checkpoint, tmp_path):
     for folder in (tmp_path, qiln.export(checkpoint).parent):
         (folder / "theirs.onnx").write_bytes(b"made elsewhere")
-        with pytest.raises(PackageError, match="not a Qiln export.*qiln export"):
+        with pytest.raises(PackageError, match=r"not a Qiln export.*qiln export"):
             qiln.compile(folder / "theirs.onnx")
         with pytest.raises(PackageError, match="there is no file"):
             qiln.compile(folder / "missing.onnx")

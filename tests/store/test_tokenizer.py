@@ -176,7 +176,7 @@ def test_a_callers_tokenizer_keeps_its_changes(checkpoint):
 
 def test_no_tokenizer_and_a_damaged_one_differ(checkpoint):
     cut_in_half(checkpoint / "tokenizer.json")
-    with pytest.raises(CheckpointError, match="tokenizer .* is damaged"):
+    with pytest.raises(CheckpointError, match=r"tokenizer .* is damaged"):
         load_tokenizer(checkpoint)
     (checkpoint / "tokenizer.json").unlink()
     assert load_tokenizer(checkpoint) is None

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -90,10 +90,10 @@ def open_repository(name: str | os.PathLike[str], hub: Hub) -> Repository:
 
         commit, files = list_files(name, hub)
     except CheckpointError as error:
-        snapshot = _snapshot(name, hub)
-        if snapshot is None or not _files_in(snapshot):
+        downloaded = as_downloaded(name, hub)
+        if downloaded is None:
             raise
-        return Repository(name, snapshot, _files_in(snapshot), hub, unreachable=str(error))
+        return replace(downloaded, unreachable=str(error))
     root = _repository_root(name, hub)
     write_note(root / "qiln" / f"{commit}.json", json.dumps({"files": files}))
     if hub.revision != commit:
@@ -124,6 +124,12 @@ def known_repository(name: str | os.PathLike[str], hub: Hub) -> Repository | Non
             files = frozenset(json.loads(listing.read_bytes())["files"])
             return Repository(name, snapshot, files, hub)
     return None
+
+
+def as_downloaded(name: str, hub: Hub) -> Repository | None:
+    """A hub id's snapshot, taken to offer just the files that it has."""
+    snapshot = _snapshot(name, hub)
+    return snapshot and Repository(name, snapshot, _files_in(snapshot), hub)
 
 
 def _repository_root(name: str, hub: Hub) -> Path:

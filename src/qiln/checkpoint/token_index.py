@@ -70,7 +70,7 @@ def build_index(backend: tokenizers.Tokenizer, tokenizer_json: str) -> str | Non
         return None
     vocab, pairs = model.pop("vocab"), model.pop("merges")
     ids = {**vocab, **{token["content"]: token["id"] for token in frame["added_tokens"]}}
-    tokens = [backend.id_to_token(i) for i in range(len(ids))]
+    tokens = [backend.id_to_token(i) or "" for i in range(len(ids))]
     plain = all(ids.get(token) == i and _SEPARATOR not in token for i, token in enumerate(tokens))
     if not plain or not _follows_the_rule(frame, vocab):
         return None

@@ -4,6 +4,7 @@ They have either a SentencePiece model, or a byte-level vocabulary with its merg
 """
 
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def _from_merges(folder: Path, config: Config) -> tuple[Tokenizer, Config]:
     usual = "Qwen2Tokenizer" if family.startswith("qwen") else "GPT2Tokenizer"
     kind = (config.get("tokenizer_class") or usual).removesuffix("Fast")
     lines = read_text(folder / "merges.txt").split("\n")
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+    merges = [(left, right) for left, right in pairs]
     backend = Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))
     backend.decoder = decoders.ByteLevel()
     prefix = bool(config.get("add_prefix_space"))
@@ -109,15 +111,16 @@ def _from_sentencepiece(path: Path, config: Config) -> tuple[Tokenizer, Config]:
 def _read_proto(path: Path) -> Any:
     try:
         from google.protobuf.message import DecodeError
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        message = import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
     except ImportError as error:
         raise UnsupportedError(
             "this model has only a SentencePiece tokenizer; run: pip install 'qiln[sentencepiece]'"
         ) from error
     try:
-        proto = ModelProto.FromString(read_bytes(path))
+        proto = message.FromString(read_bytes(path))
     except DecodeError:
-        proto = ModelProto()
+        proto = message()
     if not 0 <= proto.trainer_spec.unk_id < len(proto.pieces):
         raise CheckpointError(f"{path} is damaged, or not a SentencePiece model; {_CONVERT_ADVICE}")
     return proto

@@ -76,7 +76,8 @@ def read_safetensors(path: str | os.PathLike[str]) -> "dict[str, Tensor]":
             continue
         if not isinstance(entry, dict):
             raise CheckpointError(f"{path} is damaged: its entry for {name} is not an object")
-        dtype = float_type(name, _FLOAT_TYPES.get(str(entry["dtype"]), entry["dtype"]), str(path))
+        stored = str(entry["dtype"])
+        dtype = float_type(name, _FLOAT_TYPES.get(stored, stored), str(path))
         if dtype is not None:
             shape, offset = tuple(entry["shape"]), start + entry["data_offsets"][0]
             if 0 in shape or len(shape) > 8:

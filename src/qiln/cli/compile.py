@@ -8,7 +8,7 @@ from qiln.options import OPTION_NAMES
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = (
-        "Prints the package's folder, which every command takes as its MODEL. "
+        "Prints the package's folder, which run, chat and serve take as MODEL. "
         "Example: qiln compile gpt2 --weights int8 --out gpt2-int8"
     )
     add = parser.add_argument

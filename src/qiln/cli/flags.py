@@ -83,7 +83,9 @@ def add_option_flags(parser: ArgumentParser, *, emit_only: bool = False) -> None
     add("--providers", type=_names, metavar="A,B", help="onnxruntime: the execution providers")
     add("--torch-device", metavar="DEVICE", help="torch: cpu, cuda or cuda:N")
     add("--cores", type=int, metavar="N", help="qaic: the cores to use on each card")
-    add("--mos", type=int, metavar="N", help="qaic: the compiler's maximum output-channel split")
+    add(
+        "--mos", type=int, metavar="N", help="qaic: the effort to save on-chip memory, 1 to --cores"
+    )
     add("--depth-first", action="store_true", default=None, help="qaic: compile depth first")
     add(
         "--compiler-option",

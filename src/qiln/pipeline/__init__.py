@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qiln.checkpoint.hub import Hub
+from qiln.checkpoint.weights import INDEX_FILE, SINGLE_FILE
 from qiln.errors import OptionError
 from qiln.info import GraphForm
 from qiln.options import Options
@@ -140,7 +141,7 @@ def stage_of(model: Any) -> Kind | None:
         return None
     path = os.path.expanduser(model)
     kinds: tuple[Kind, ...] = ("package", "export")
-    if not os.path.exists(os.path.join(path, "config.json")):
+    if not any(os.path.exists(os.path.join(path, name)) for name in (SINGLE_FILE, INDEX_FILE)):
         for kind in kinds:
             marks = (manifest_name(kind), claim_name(kind))
             if any(os.path.exists(os.path.join(path, mark)) for mark in marks):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint import source
-from qiln.checkpoint.hub import Hub, Repository, known_repository, open_repository
+from qiln.checkpoint.hub import Hub, Repository, as_downloaded, known_repository, open_repository
 from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides, overridden
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import AdapterError, CheckpointError, OptionError
@@ -61,11 +61,17 @@ class Recipe:
         return self._key_for(self._digest)
 
     def key_without_download(self) -> str | None:
-        """When a hub download has been deleted, the key that it led to is still known."""
+        """A key to look in the cache with. A download that was deleted still has its old one."""
         if self._in_memory or self._at_hand or self._adapters:
             return self.key
-        digest = read_note(self.home.notes / self._note_name)
-        return self._key_for(digest) if digest and not os.path.isdir(self._model) else None
+        if os.path.isdir(os.path.expanduser(self._model)):
+            return None
+        snapshot = as_downloaded(self._model, self.hub)
+        if snapshot and (names := source.files_at_hand(snapshot)):
+            return self._key_for(source.files_digest(snapshot, names, self.home.notes))
+        commit, _, digest = read_note(self.home.notes / self._note_name).partition(" ")
+        moved_on = snapshot is not None and snapshot.folder.name != commit
+        return self._key_for(digest) if digest and not moved_on else None
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -135,8 +141,9 @@ class Recipe:
         if self._in_memory:
             return self._in_memory.digest()
         digest, note = self._hash_files(), self.home.notes / self._note_name
-        if self._files[0].hub is not None and read_note(note) != digest:
-            write_note(note, digest)
+        text = f"{self.folder.name} {digest}"  # a snapshot is named for its commit
+        if self._files[0].hub is not None and read_note(note) != text:
+            write_note(note, text)
         return digest
 
     def _hash_files(self) -> str:
