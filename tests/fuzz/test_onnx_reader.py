@@ -43,7 +43,7 @@ def mangle_message(rng, message):
         fields = mutate_json(rng, MessageToDict(message))
         try:
             return message.CopyFrom(ParseDict(fields, type(message)()))
-        except (ParseError, TypeError, ValueError, SystemError):
+        except (ParseError, TypeError, ValueError, OverflowError, SystemError):
             continue  # protobuf cannot even write this one
 
 

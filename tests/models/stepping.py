@@ -13,7 +13,7 @@ TARGETS = ("cpu", "onnxruntime", "torch")
 
 def open_model(model, target="cpu", **options):
     """Unless the options say otherwise, nothing is rounded."""
-    exact = {"weights": "exact", "kv": "float32"} if target == "cpu" else {}
+    exact = {"weights": "exact", **({"kv": "float32"} if target == "cpu" else {})}
     sizes = {"ctx_len": 64, "max_batch": 2, "prefill_chunk": 8}
     threads = {"threads": 1} if target in ("cpu", "onnxruntime") else {}
     return LLM(model, target=target, **{**exact, **sizes, **threads, **options})
@@ -40,7 +40,7 @@ def assert_steps_match(llm, want, *, prompt=21, chunk=8, adapter=0):
     assert_logits_match(list(got.values()), want[list(got)])
 
 
-def assert_matches_everywhere(folder, want, *, prompt=21, **options):
-    for target in TARGETS:
+def assert_matches_everywhere(folder, want, *, prompt=21, targets=TARGETS, **options):
+    for target in targets:
         with open_model(folder, target, **options) as llm:
             assert_steps_match(llm, want, prompt=prompt)

@@ -98,8 +98,9 @@ def test_a_live_adapter_matches_peft(folder, adapter, want_adapted):
     assert_logits_match(got, want_adapted)
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "torch"])
-def test_an_exported_adapter_matches_peft(folder, adapter, want, want_adapted, target):
+@pytest.mark.parametrize("target", ["onnxruntime", "torch", "qaic"])
+@pytest.mark.usefixtures("qaic_sdk")
+def test_an_exported_adapter_and_its_base_both_match(folder, adapter, want, want_adapted, target):
     with open_model(folder, target, adapters={"tuned": adapter}) as llm:
         assert_steps_match(llm, want_adapted[:24], adapter=1)
         assert_steps_match(llm, want[:24])

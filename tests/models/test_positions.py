@@ -22,6 +22,7 @@ from tests.support.oracle import (
     reference_logits,
 )
 
+WITH_QAIC = (*TARGETS, "qaic")  # which has tables of its own for positions
 ORIGINAL = {"original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -100,12 +101,13 @@ def test_frequencies_of_a_full_size_head_equal_those_of_transformers(settings):
     assert rope.scale == pytest.approx(scale)
 
 
+@pytest.mark.usefixtures("qaic_sdk")
 def test_longrope_follows_the_context_limit_and_never_the_current_length(tmp_path):
     folder = with_rope(tmp_path, *SPELLINGS["longrope, old"])
     short, long = reference_logits(folder, IDS[:16]), reference_logits(folder, IDS[:17])[:16]
     assert_logits_differ(short, long)
-    assert_matches_everywhere(folder, short, prompt=11, ctx_len=16)
-    assert_matches_everywhere(folder, long, prompt=11, ctx_len=17)
+    assert_matches_everywhere(folder, short, prompt=11, targets=WITH_QAIC, ctx_len=16)
+    assert_matches_everywhere(folder, long, prompt=11, targets=WITH_QAIC, ctx_len=17)
 
 
 def test_dynamic_rope_matches_within_the_trained_length_and_is_refused_beyond_it(tmp_path):
@@ -154,11 +156,12 @@ def test_a_query_sees_exactly_its_window_of_keys(tmp_path, target):
         ("mistral", {"sliding_window": 150, "max_position_embeddings": 640}),
     ],
 )
+@pytest.mark.usefixtures("qaic_sdk")
 def test_positions_that_bfloat16_cannot_hold_still_match(tmp_path, family, settings):
     folder = tiny_checkpoint(tmp_path, family, tokenizer=False, **settings)
     ids = (IDS * 12)[:600]
     want = reference_logits(folder, ids)
-    for target in TARGETS:
+    for target in WITH_QAIC:
         with open_model(folder, target, ctx_len=640, prefill_chunk=128) as llm:
             got = stepped_logits(llm.runner, ids, prompt=590, chunk=128)
         assert_logits_match(list(got.values()), want[list(got)])

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.models.editing import edit_config
-from tests.models.stepping import IDS, assert_matches_everywhere
+from tests.models.stepping import IDS, TARGETS, assert_matches_everywhere
 from tests.support.checkpoints import tiny_checkpoint, tiny_model
 from tests.support.oracle import assert_logits_differ, model_logits, reference_logits
 
@@ -94,13 +94,17 @@ SETTINGS = [
 ]
 
 
+@pytest.mark.parametrize(
+    "targets", [TARGETS, pytest.param(["qaic"], marks=pytest.mark.slow)], ids=["hosts", "qaic"]
+)
 @pytest.mark.parametrize(("family", "beside", "setting"), SETTINGS)
-def test_a_setting_matches_transformers(tmp_path, family, beside, setting):
+@pytest.mark.usefixtures("qaic_sdk")
+def test_a_setting_matches_transformers(tmp_path, family, beside, setting, targets):
     folder = tiny_checkpoint(tmp_path, family, tokenizer=False, **{**beside, **setting})
     want = reference_logits(folder, IDS[:26])
     without = model_logits(tiny_model(family, **beside), IDS[:26])
     assert_logits_differ(without, want[:, : without.shape[1]])
-    assert_matches_everywhere(folder, want)
+    assert_matches_everywhere(folder, want, targets=targets)
 
 
 # Settings that transformers works out as it saves, and that published files leave to the reader.

@@ -1,9 +1,12 @@
-"""What is refused from config.json alone, and settings whose effect is too fine to see in logits."""
+"""What is refused from config.json alone, and settings too fine to see in logits."""
+
+import re
+from pathlib import Path
 
 import pytest
 
 from qiln.errors import CheckpointError, UnsupportedError
-from qiln.models import translate
+from qiln.models import FAMILIES, translate
 from qiln.models.parts import ACTIVATIONS
 
 CUSTOM = {"AutoModelForCausalLM": "modeling_custom.CustomForCausalLM"}
@@ -105,3 +108,8 @@ def test_activations_of_one_kind_are_one_function_in_transformers(name, kind):
     x = torch.linspace(-6, 6, 101)
     usual_name = {"gelu_tanh": "gelu_pytorch_tanh"}.get(kind, kind)
     torch.testing.assert_close(ACT2FN[name](x), ACT2FN[usual_name](x), rtol=0, atol=2e-6)
+
+
+def test_the_manual_lists_every_family():
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == {"model_type", *FAMILIES}

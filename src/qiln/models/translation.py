@@ -28,7 +28,6 @@ _RELATIVES = {
     "mixformer-sequential": "phi",
     "phi-msft": "phi",
     "qwen2_moe": "qwen3_moe",
-    "smollm3": "llama",
 }
 
 

@@ -1,0 +1,3 @@
+from tests.support.qaic import qaic_sdk
+
+__all__ = ["qaic_sdk"]
