@@ -17,6 +17,8 @@ from tests.support.oracle import (
     reference_logits,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+
 IDS = [297, 5, 81, 200, 17, 17, 143, 9, 260, 33, 71]
 QV = ["q_proj", "v_proj"]
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -33,7 +35,7 @@ ADAPTERS = {
         "all-linear": {},
         "rslora": {"use_rslora": True, "target_modules": QV},
         "rank-pattern": {"rank_pattern": {"q_proj": 7, r"layers\.1\.mlp\.up_proj": 1}},
-        "alpha-pattern": {"alpha_pattern": {"^model.layers.0.mlp.down_proj": 30, "proj": 99}},
+        "alpha-pattern": {"alpha_pattern": {"^model.layers.0.mlp.down_proj": 30, "v_proj": 3}},
         "one-layer": {"layers_to_transform": [1], "target_modules": QV},
         "layer-zero": {"layers_to_transform": 0, "layers_pattern": "layers", "target_modules": QV},
         "regex": {"target_modules": r".*\.0\..*(k|gate)_proj"},

@@ -83,7 +83,7 @@ def test_layers_that_were_cut_from_the_model(qv_adapter, llama_sites, capsys):
     first_layer = [site for site in llama_sites if ".1." not in site.module]
     adapter = read_adapter(qv_adapter, first_layer, drop_missing_layers=True)
     assert len(adapter.pairs) == 2
-    assert capsys.readouterr().err.count("Left out") == 1
+    assert capsys.readouterr().err.count("Leaving out") == 1
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ import pytest
 import QEfficient
 from QEfficient import _target
 from QEfficient.cloud import compile, execute, export, infer
+from qiln.store.entries import list_entries
+from qiln.store.home import Home
 from qiln.store.manifest import read_export, read_package
 from qiln.targets.cpu import machine
 from tests.support.checkpoints import tiny_checkpoint
@@ -76,8 +78,8 @@ def test_positional_orders():
     assert order(export.main) == "model_name cache_dir hf_token local_model_dir full_batch_size"
     assert compile.main is QEfficient.compile
     assert order(compile.main) == (
-        "onnx_path qpc_path num_cores device_group aic_enable_depth_first mos batch_size prompt_len "
-        "ctx_len mxfp6 mxint8 custom_io_file_path full_batch_size"
+        "onnx_path qpc_path num_cores device_group aic_enable_depth_first mos batch_size "
+        "prompt_len ctx_len mxfp6 mxint8 custom_io_file_path full_batch_size"
     )
     converter = QEfficient.exporter.export_hf_to_cloud_ai_100.qualcomm_efficient_converter
     assert QEfficient.export is converter
@@ -277,6 +279,9 @@ def test_qeff_home_is_the_cache_root(tiny_llama, tmp_path, monkeypatch):
     model = QEfficient.QEFFAutoModelForCausalLM.from_pretrained(tiny_llama)
     for path in (export.main(str(tiny_llama)), model.export()):
         assert Path(path).is_relative_to(tmp_path)
+    package = model.compile(num_cores=1)
+    with _target.qeff_home():
+        assert {model.onnx_path.parent, package} < {entry.folder for entry in list_entries(Home())}
 
 
 @pytest.mark.parametrize(

@@ -155,18 +155,19 @@ def test_from_pretrained_keywords(tiny_gpt2, capsys):
         load(tiny_gpt2, is_tlm=True).compile()
 
 
+@pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")
 def test_one_layer_with_two_full_depth_adapters(tiny_llama, tokenizer, adapters, capsys):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
     model = QEffAutoLoraModelForCausalLM.from_pretrained(tiny_llama, num_hidden_layers=1)
     assert [model.load_adapter(folder, name) for name, folder in adapters.items()] == [1, 2]
     model.compile()
     names = ["b", "base", "a"]
     info = model.generate(tokenizer, PROMPTS[:3], names, generation_len=4)
-    assert capsys.readouterr().err.lower().count("left out") == 1
+    assert capsys.readouterr().err.count("Leaving out") == 1
     assert "lora_ids" in QAICInferenceSession(model.qpc_path).input_names
     for name, prompt, got in zip(names, PROMPTS, info.generated_ids, strict=False):
-        from peft import PeftModel
-        from transformers import AutoModelForCausalLM
-
         oracle = AutoModelForCausalLM.from_pretrained(tiny_llama, num_hidden_layers=1)
         oracle = oracle if name == "base" else PeftModel.from_pretrained(oracle, adapters[name])
         ids = tokenizer.encode(prompt) + got[0, :3].tolist()

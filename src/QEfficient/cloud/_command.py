@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from QEfficient._target import refuse_never_offered
-from qiln.cli import run_reporting_errors
+from qiln.cli import run_reporting_errors, tune_process
 from qiln.errors import OptionError
 from qiln.options import CHOICES
 from qiln.wording import suggestion
@@ -88,6 +88,8 @@ class Command:
             self._main(**self.parse(sys.argv[1:] if argv is None else argv))
             return 0
 
+        if argv is None:
+            tune_process()
         return run_reporting_errors(dispatch)
 
 

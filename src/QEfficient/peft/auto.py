@@ -42,7 +42,7 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
             raise AdapterError(f"{adapter_id} names no base model; set base_model_name_or_path")
         options = asdict(replace(hub, revision=adapter.config.get("revision")))
         kwargs.update(local_files_only=options.pop("offline"), **options)
-        maker = QEffAutoLoraModelForCausalLM if finite_adapters else super()
+        maker: Any = QEffAutoLoraModelForCausalLM if finite_adapters else super()
         model = maker.from_pretrained(base, continuous_batching, **kwargs)
         model.load_adapter(adapter, adapter_name)
         return model

@@ -157,7 +157,7 @@ def _without_missing_layers(modules: list[_Module], sites_of: Mapping[str, Any])
     if not kept:
         raise AdapterError(f"it changes nothing in layers 0 to {last_layer}; keep more layers")
     if len(kept) < len(modules):
-        notice(f"Left out the adapter's tensors for the layers after layer {last_layer}.")
+        notice(f"Leaving out an adapter's tensors of the layers after the first {last_layer + 1}.")
     return kept
 
 

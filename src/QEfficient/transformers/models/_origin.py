@@ -11,6 +11,8 @@ from QEfficient._target import qeff_home, refuse_never_offered
 from qiln import progress
 from qiln.checkpoint.hub import Hub
 
+_CUT_LAYERS = "Leaving out"  # how the checkpoint's and the adapters' notices begin
+
 # These tell transformers how to hold a model in memory, which is not how Qiln reads it.
 _LOADING_ONLY = (
     "attn_implementation", "device_map", "dtype", "low_cpu_mem_usage", "torch_dtype", "use_cache",
@@ -35,13 +37,12 @@ class Origin:
 
         def is_news(record: logging.LogRecord) -> bool:
             message = record.getMessage()
-            topic = next((t for t in ("left out", "config override") if t in message.lower()), None)
-            if topic is None:
-                return True
-            key = topic if topic == "left out" else message
-            is_new = key not in self._said
-            self._said.add(key)
-            return is_new
+            topic = _CUT_LAYERS if message.startswith(_CUT_LAYERS) else message
+            if topic in self._said:
+                return False
+            if topic == _CUT_LAYERS or "config override" in topic:
+                self._said.add(topic)
+            return True
 
         progress.logger.addFilter(is_news)
         try:

@@ -115,7 +115,7 @@ class QEFFAutoModelForCausalLM:
 
     def export(self, export_dir: PathLike | None = None) -> Path:
         with self._origin.reading():
-            stem = Home().root / self.model_name if export_dir is None else export_dir
+            stem = Home().root / f"QEff{self.model_name}" if export_dir is None else export_dir
         stem = os.path.abspath(os.path.expanduser(stem))
         out = Path(f"{stem}-{self.model_hash}") / f"{self.model_name}.onnx"
         self.onnx_path = self.write_onnx(out, self.continuous_batching)
