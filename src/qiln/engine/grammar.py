@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from qiln.checkpoint.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 64 * 1024
+# A schema with this keyword, [opening, closing], governs only what lies between such tags.
+BETWEEN_TAGS = "x-between-tags"
 _COMPILED_GRAMMARS_KEPT = 32
 _END_TOKEN = "<|end of grammar|>"
 
@@ -56,7 +58,7 @@ class Constraint:
         allowed = allowed[: len(logits)]
         allowed[self._stop_ids] = self._matcher.is_accepting()
         if not allowed.any():
-            raise RequestError("This model has no token that continues the schema or regex.")
+            raise RequestError("this model has no token that continues the schema or regex")
         np.putmask(logits, ~allowed, -np.inf)
 
     def accept(self, token: int) -> None:
@@ -69,7 +71,7 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = _one_line(self._matcher.get_error())
-            raise RequestError(f"The schema or regex cannot be followed: {reason}. Simplify it.")
+            raise RequestError(f"the schema or regex cannot be followed: {reason}; simplify it")
 
 
 class Grammars:
@@ -93,13 +95,13 @@ class Grammars:
         elif json_schema is None and isinstance(regex, str):
             kind, source = "regex", regex
         else:
-            raise RequestError("Give either json_schema, or regex as a string, but not both.")
+            raise RequestError("give either json_schema, or regex as a string, but not both")
         try:
             size = len(source.encode())
         except UnicodeEncodeError:
-            raise RequestError(f"{kind} holds a lone surrogate; give valid Unicode.") from None
+            raise RequestError(f"{kind} holds a lone surrogate; give valid Unicode") from None
         if size > MAX_GRAMMAR_BYTES:
-            raise RequestError(f"{kind} takes {size} bytes; the limit is {MAX_GRAMMAR_BYTES}.")
+            raise RequestError(f"{kind} takes {size} bytes; the limit is {MAX_GRAMMAR_BYTES}")
         matcher = self._compiled(kind, source).deep_copy()
         return Constraint(matcher, self._load_vocabulary().eos_token, self._stop_ids)
 
@@ -111,16 +113,33 @@ class Grammars:
             grammar = LLMatcher.grammar_from_regex(source)
         else:
             try:
-                grammar = LLMatcher.grammar_from_json_schema(source, _JSON_LAYOUT, _JSON_STRICTNESS)
+                grammar = self._json_grammar(json.loads(source))
             except ValueError as error:
-                raise RequestError(f"json_schema is invalid: {_one_line(str(error))}.") from None
+                raise RequestError(f"json_schema is invalid: {_one_line(str(error))}") from None
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         # A warning means that part of the schema would go unenforced.
         problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
         if problems:
-            raise RequestError(f"{kind} cannot be enforced: {_one_line(problems[0])}.")
+            raise RequestError(f"{kind} cannot be enforced: {_one_line(problems[0])}")
         return matcher
+
+    def _json_grammar(self, schema: dict[str, Any]) -> str:
+        from llguidance import LLMatcher
+
+        tags = schema.pop(BETWEEN_TAGS, None)
+        if tags is None:
+            return LLMatcher.grammar_from_json_schema(schema, _JSON_LAYOUT, _JSON_STRICTNESS)
+        if not (isinstance(tags, list) and [type(tag) for tag in tags] == [str, str] and all(tags)):
+            raise ValueError(f"{BETWEEN_TAGS} must be an opening and a closing tag")
+        assert self._tokenizer is not None
+        # To llguidance, a token such as <think> is not text, and must be allowed by its id.
+        markers = {
+            token.content: token_id
+            for token_id, token in self._tokenizer.backend.get_added_tokens_decoder().items()
+            if not token.special and self._load_vocabulary().is_special_token(token_id)
+        }
+        return _tagged_grammar(schema, tags[0], tags[1], markers)
 
     def _load_vocabulary(self) -> LLTokenizer:
         with self._lock:
@@ -131,12 +150,12 @@ class Grammars:
 
 def _build_vocabulary(tokenizer: Tokenizer | None, vocab_size: int) -> LLTokenizer:
     if tokenizer is None:
-        raise RequestError("json_schema and regex need a tokenizer, and this model has none.")
+        raise RequestError("json_schema and regex need a tokenizer, and this model has none")
     try:
         from llguidance import LLTokenizer
     except ImportError:
         raise UnsupportedError(
-            "json_schema and regex need llguidance: pip install 'qiln[structured]'."
+            "json_schema and regex need llguidance: pip install 'qiln[structured]'"
         ) from None
     # llguidance insists on an end token. It gets one of its own, since a model may have none, or
     # one that is also ordinary text; `Constraint` deals with the real ones.
@@ -151,8 +170,32 @@ def _build_vocabulary(tokenizer: Tokenizer | None, vocab_size: int) -> LLTokeniz
         )
     except ValueError as error:
         raise UnsupportedError(
-            f"json_schema and regex cannot work with this tokenizer: {_one_line(str(error))}."
+            f"json_schema and regex cannot work with this tokenizer: {_one_line(str(error))}"
         ) from None
+
+
+def _tagged_grammar(
+    schema: dict[str, Any], opening: str, closing: str, markers: Mapping[str, int]
+) -> str:
+    """Free text, in which every opening tag is followed by valid JSON and the closing tag."""
+    strict = {**schema, "x-guidance": {**_JSON_LAYOUT, **_JSON_STRICTNESS}}
+    opens, closes, parts = ["spelt_opening"], [json.dumps(closing)], ["tagged"]
+    if opening in markers:
+        opens.append(f"TEXT <[{markers[opening]}]>")
+    if closing in markers:
+        closes.append(f"<[{markers[closing]}]>")
+    if others := [str(token) for text, token in markers.items() if text != opening]:
+        parts.append(f"TEXT <[{','.join(others)}]>")
+    return "\n".join(
+        [
+            f"start: ({' | '.join(parts)})* TEXT",
+            f"tagged: ({' | '.join(opens)}) SPACE? value SPACE? ({' | '.join(closes)})",
+            f"spelt_opening[lazy]: TEXT {json.dumps(opening)}",
+            f"value: %json {json.dumps(strict)}",
+            "TEXT: /(?s:.*)/",
+            r"SPACE: /[ \n]/",
+        ]
+    )
 
 
 def _schema_text(schema: Mapping[str, Any] | str) -> str:
@@ -162,7 +205,7 @@ def _schema_text(schema: Mapping[str, Any] | str) -> str:
             raise TypeError(f"got {type(parsed).__name__}")
         return json.dumps(dict(parsed), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"json_schema must be a JSON object: {error}.") from None
+        raise RequestError(f"json_schema must be a JSON object: {error}") from None
 
 
 def _one_line(message: str) -> str:

@@ -1,0 +1,68 @@
+"""`qiln serve`."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+
+from qiln.cli.flags import add_model_flags, given, llm_arguments, open_llm
+from qiln.errors import OptionError, UnsupportedError
+from qiln.serve.settings import ServerSettings
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    default = ServerSettings()
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    add("--api-key", metavar="KEY", help="require this bearer token (default: QILN_API_KEY)")
+    add("--served-model-name", metavar="NAME", help="the base model's name (default: MODEL)")
+    add(
+        "--adapter-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="let clients load and unload adapters, from within this folder only",
+    )
+    add("--log-prompts", action="store_true", help="write each request's prompt to the log")
+
+    add = parser.add_argument_group("limits").add_argument
+    for name, kind, meaning in (
+        ("max_body_bytes", int, "a larger request gets 413"),
+        ("max_queue", int, "completions that may wait behind a full batch; more get 429"),
+        ("stall_seconds", float, "/health fails when one step lasts longer"),
+        ("drain_seconds", float, "how long requests may go on after SIGTERM"),
+    ):
+        flag = "--" + name.replace("_", "-")
+        add(flag, type=kind, metavar="N", help=f"{meaning} (default: {getattr(default, name):.0f})")
+
+    add = parser.add_argument_group("several machines").add_argument
+    add("--ray", metavar="ADDRESS", help="run as Ray Serve replicas on this cluster")
+    add("--replicas", type=int, metavar="N", help="with --ray (default: as many as fit)")
+    add_model_flags(parser)
+    parser.epilog = "example: qiln serve HuggingFaceTB/SmolLM2-360M-Instruct --adapter sql=./sql"
+
+
+def run(args: Namespace) -> int:
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise UnsupportedError("the server's libraries are missing: pip install 'qiln[serve]'")
+    if not 0 <= args.port <= 65535:
+        raise OptionError(f"--port must be from 0 to 65535, not {args.port}")
+    chosen = given(args, *(field.name for field in fields(ServerSettings)))
+    settings = ServerSettings(
+        **{"served_model_name": args.model, "api_key": os.environ.get("QILN_API_KEY"), **chosen}
+    )
+    if args.ray is not None:
+        from qiln.cluster.replicas import serve_until_signalled
+
+        serve_until_signalled(
+            args.ray, args.host, args.port, settings, replicas=args.replicas, **llm_arguments(args)
+        )
+        return 0
+    if args.replicas is not None:
+        raise OptionError("--replicas needs --ray ADDRESS; on one machine, one engine is fastest")
+    from qiln.serve.process import bind, run_server
+
+    with bind(args.host, args.port) as listener, open_llm(args) as llm:
+        run_server(llm, settings, listener)
+    return 0

@@ -1,0 +1,73 @@
+"""Prometheus metrics. The engine's counters are read at a scrape, so a token costs nothing here."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from qiln.engine.results import Result
+from qiln.llm import LLM
+
+_SECONDS = [mantissa * 10.0**power for power in range(-3, 3) for mantissa in (1, 2.5, 5)]
+_GAUGES = {
+    "running": "Sequences in the batch.",
+    "waiting": "Sequences in the queue.",
+    "free_pages": "KV pages that no sequence holds.",
+    "total_pages": "KV pages in all.",
+    "step_seconds": "How long the last step took.",
+    "stalled_seconds": "How long the step in progress has run.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens taken in.",
+    "cached_tokens": "Prompt tokens found in the prefix cache.",
+    "generated_tokens": "Tokens generated.",
+    "drafted_tokens": "Tokens proposed by speculation.",
+    "accepted_tokens": "Proposed tokens that were right.",
+    "preemptions": "Sequences set back for want of KV pages.",
+    "steps": "Engine steps.",
+}
+
+
+class _EngineCollector(Collector):
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._llm.stats()
+        for name, meaning in _GAUGES.items():
+            yield GaugeMetricFamily(f"qiln_{name}", meaning, getattr(stats, name))
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"qiln_{name}", meaning, getattr(stats, name))
+        yield GaugeMetricFamily("qiln_adapters", "Adapters loaded.", len(self._llm.adapters))
+
+
+class Metrics:
+    def __init__(self, llm: LLM) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_EngineCollector(llm))
+        ProcessCollector(registry=self.registry)
+        self._responses = Counter(
+            "qiln_http_responses", "HTTP responses.", ["status"], registry=self.registry
+        )
+        self._completions = Counter(
+            "qiln_completions", "Completions ended.", ["reason"], registry=self.registry
+        )
+        self._first_token = self._seconds("first_token", "From submission to the first token.")
+        self._token_gap = self._seconds("token_gap", "A completion's mean time between tokens.")
+        self._total = self._seconds("completion", "From submission to the last token.")
+
+    def count_response(self, status: int) -> None:
+        self._responses.labels(status).inc()
+
+    def count_completion(self, result: Result | None) -> None:
+        """None stands for one that was abandoned, or that failed."""
+        self._completions.labels("aborted" if result is None else result.finish_reason).inc()
+        if result is not None:
+            self._total.observe(result.timings.total)
+            self._first_token.observe(result.timings.first_token)
+            if result.timings.decode_rate:
+                self._token_gap.observe(1 / result.timings.decode_rate)
+
+    def _seconds(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"qiln_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)

@@ -1,0 +1,61 @@
+"""The server as a process: its socket, its signals and its end."""
+
+import math
+import signal
+import socket
+
+import uvicorn
+
+from qiln.errors import OptionError
+from qiln.llm import LLM
+from qiln.progress import notice
+from qiln.serve.app import create_app
+from qiln.serve.settings import ServerSettings
+
+# Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Call it before loading a model, so that a taken port costs no wait."""
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener is not None:
+            listener.close()
+        raise OptionError(
+            f"cannot listen on {host} port {port}: {error}; choose another --host or --port"
+        ) from None
+    return listener
+
+
+def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
+    if settings.api_key is None and not host.startswith(("127.", "::1", "localhost")):
+        notice("anyone who can reach this address can use the model; consider --api-key")
+    notice(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+
+
+def run_server(llm: LLM, settings: ServerSettings, listener: socket.socket) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests in progress have ended."""
+    config = uvicorn.Config(
+        create_app(llm, settings),
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=math.ceil(settings.drain_seconds),
+    )
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again when it has drained, which by default would kill the process.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
+    listener.listen(config.backlog)
+    announce(settings.served_model_name or llm.info.name, *listener.getsockname()[:2], settings)
+    server.run([listener])

@@ -1,0 +1,32 @@
+"""What the operator chooses about a server."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from qiln.errors import OptionError
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    served_model_name: str | None = None  # None: the model's own name
+    api_key: str | None = field(default=None, repr=False)
+    adapter_dir: Path | None = None  # None: adapters cannot be loaded or unloaded over HTTP
+    max_body_bytes: int = 2 * 1024 * 1024
+    max_queue: int = 256  # sequences that may wait, beyond one full batch
+    stall_seconds: float = 120.0  # a step that lasts longer means that the engine is stuck
+    drain_seconds: float = 30.0
+    log_prompts: bool = False
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and self.api_key.split() != [self.api_key]:
+            raise OptionError("api_key is empty or holds white space; give a key, or leave it out")
+        if self.served_model_name == "":
+            raise OptionError("served_model_name is empty; give a name, or leave it out")
+        if self.adapter_dir is not None and not Path(self.adapter_dir).is_dir():
+            raise OptionError(f"adapter_dir must be a folder, and {self.adapter_dir} is not one")
+        for name in ("max_body_bytes", "stall_seconds"):
+            if not getattr(self, name) > 0:
+                raise OptionError(f"{name} must be more than 0, not {getattr(self, name)}")
+        for name in ("max_queue", "drain_seconds"):
+            if not 0 <= getattr(self, name) < float("inf"):
+                raise OptionError(f"{name} must be 0 or more, not {getattr(self, name)}")

@@ -1,0 +1,53 @@
+"""How single tokens and their log probabilities are written in a reply."""
+
+import json
+import re
+from functools import cached_property
+
+from qiln.checkpoint.tokenizer import Tokenizer
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+# A byte-level vocabulary writes visible Latin-1 bytes as themselves, and the others from U+0100 up.
+_HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = {0x100 + place: byte for place, byte in enumerate(_HIDDEN_BYTES)}
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+class Spelling:
+    """Decoding one token alone would lose a leading space, or its part of a split character."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._backend = None if tokenizer is None else tokenizer.backend
+        self._added = {} if self._backend is None else self._backend.get_added_tokens_decoder()
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        assert self._backend is not None
+        return '"ByteLevel"' in json.dumps(json.loads(self._backend.to_str())["decoder"])
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
+    def raw(self, token: int) -> bytes:
+        piece: str | None = None if self._backend is None else self._backend.id_to_token(token)
+        if piece is None:
+            return b""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return piece.translate(_TO_LATIN_1).encode("latin-1", "replace")
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
+
+    def text(self, token: int) -> str:
+        raw = self.raw(token)
+        try:
+            return raw.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
