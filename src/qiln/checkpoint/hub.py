@@ -129,7 +129,7 @@ def known_repository(name: str | os.PathLike[str], hub: Hub) -> Repository | Non
 def as_downloaded(name: str, hub: Hub) -> Repository | None:
     """A hub id's snapshot, taken to offer just the files that it has."""
     snapshot = _snapshot(name, hub)
-    return snapshot and Repository(name, snapshot, _files_in(snapshot), hub)
+    return Repository(name, snapshot, _files_in(snapshot), hub) if snapshot else None
 
 
 def _repository_root(name: str, hub: Hub) -> Path:
