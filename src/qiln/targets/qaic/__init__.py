@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qiln.errors import TargetError
+from qiln.errors import OptionError, TargetError
 from qiln.info import ModelInfo
 from qiln.options import Options
 from qiln.runner import Runner
@@ -13,7 +13,7 @@ from qiln.targets.base import LinkPart
 from qiln.targets.fixed.target import FixedTarget
 from qiln.targets.fixed.window import runner_for
 from qiln.targets.qaic import sdk
-from qiln.targets.qaic.card_options import settle_card_options
+from qiln.targets.qaic.card_options import PARTITION_FLAG, extra_flags, settle_card_options
 
 
 class QaicTarget(FixedTarget):
@@ -48,6 +48,10 @@ class QaicTarget(FixedTarget):
     def open(self, package: Package, options: Options) -> Runner:
         from qiln.targets.qaic.session import QaicSession
 
+        if PARTITION_FLAG in extra_flags(options).keys() - extra_flags(package.options).keys():
+            raise OptionError(
+                f"{package.folder} was compiled for one device; list one, or compile it again"
+            )
         for folder in (package.folder, package.folder / sdk.PROGRAM_FOLDER):
             if sdk.is_qpc(folder):
                 return runner_for(QaicSession(folder, options.devices, len(package.info.adapters)))

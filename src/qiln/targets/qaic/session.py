@@ -108,7 +108,8 @@ class QaicSession(Session):
     def _run(
         self, specialisation: int, inputs: Mapping[str, Array], outputs: Collection[str]
     ) -> dict[str, Array]:
-        signature, execution = self.signature, self._execution
+        # No local may hold the ExecObj: a traceback would keep it alive past deactivation.
+        signature = self.signature
         with self._calling("a step"):
             shapes = signature.allowed_shapes[specialisation]
             for binding, (itemsize, dims) in zip(signature.bindings, shapes, strict=True):
@@ -122,10 +123,10 @@ class QaicSession(Session):
                 )
                 if size != self._sizes[binding.index]:
                     self._set(binding, bytes(size), dims if size else [0])
-            self._check(execution.setData(self._buffers, self._dims), "sending a step")
-            self._check(self._queue.enqueue(execution), "queueing a step")
-            self._check(execution.waitForCompletion(), "running a step")
-            status, results = execution.getData()
+            self._check(self._execution.setData(self._buffers, self._dims), "sending a step")
+            self._check(self._queue.enqueue(self._execution), "queueing a step")
+            self._check(self._execution.waitForCompletion(), "running a step")
+            status, results = self._execution.getData()
             self._check(status, "fetching a step's results")
             arrays = {}
             for binding in map(signature.binding, outputs):
