@@ -85,7 +85,7 @@ def test_an_export_saved_again_as_one_file_reads_the_same(path):
 
 def test_a_file_from_another_exporter_is_refused_with_the_way_to_export_again(path):
     edit(path, lambda model: model.ClearField("metadata_props"))
-    with pytest.raises(UnsupportedError, match=r"not an export of Qiln.*\n.*qiln export"):
+    with pytest.raises(UnsupportedError, match=r"not an export of Qiln.*qiln export"):
         read_onnx(path)
 
 

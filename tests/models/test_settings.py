@@ -1,11 +1,14 @@
 """Each setting that changes a family's maths, against transformers on every target."""
 
+from typing import get_args
+
 import pytest
 
+from qiln.models.spec import Activation
 from tests.models.editing import edit_config
-from tests.models.stepping import IDS, TARGETS, assert_matches_everywhere
+from tests.models.stepping import IDS, TARGETS, assert_matches_everywhere, open_model
 from tests.support.checkpoints import tiny_checkpoint, tiny_model
-from tests.support.oracle import assert_logits_differ, model_logits, reference_logits
+from tests.support.oracle import assert_logits_differ, logit_error, model_logits, reference_logits
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 8}
@@ -27,8 +30,6 @@ SETTINGS = [
     case("llama", num_key_value_heads=None),
     case("llama", hidden_size=40, intermediate_size=50, vocab_size=301),
     case("llama", rms_norm_eps=0.1),
-    case("llama", hidden_act="relu2"),
-    case("llama", hidden_act="quick_gelu"),
     case("mistral", sliding_window=8),
     case("mistral", head_dim=32, sliding_window=None),
     case("mixtral", sliding_window=8),
@@ -105,6 +106,17 @@ def test_a_setting_matches_transformers(tmp_path, family, beside, setting, targe
     without = model_logits(tiny_model(family, **beside), IDS[:26])
     assert_logits_differ(without, want[:, : without.shape[1]])
     assert_matches_everywhere(folder, want, targets=targets)
+
+
+@pytest.mark.parametrize("kind", get_args(Activation))
+def test_an_activation_is_the_very_function_and_not_a_near_one(tmp_path, kind):
+    """The two forms of GELU are too alike for the usual tolerance to tell them apart."""
+    name = {"gelu_tanh": "gelu_new"}.get(kind, kind)
+    folder = tiny_checkpoint(tmp_path, tokenizer=False, hidden_act=name)
+    want = reference_logits(folder, IDS[:12])
+    for target in TARGETS:
+        with open_model(folder, target) as llm:
+            assert logit_error(llm.logits(IDS[:12]), want) < 2e-5
 
 
 # Settings that transformers works out as it saves, and that published files leave to the reader.

@@ -20,17 +20,17 @@ def spec_of(family, **settings):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("mamba", {}, "'mamba' is not supported.\nSupported: codegen, falcon"),
+        ("mamba", {}, "'mamba' is not supported; the families are codegen, falcon"),
         ("lama", {}, "nearest supported family is 'llama'"),
         ("gemma3", {}, "nearest supported family is 'gemma3_text'"),
-        ("RefinedWebModel", {"auto_map": CUSTOM}, "remote code.\n.*family is 'falcon'"),
+        ("RefinedWebModel", {"auto_map": CUSTOM}, "remote code; .*family is 'falcon'"),
         ("llama", {"auto_map": CUSTOM}, "remote code.*CustomForCausalLM"),
         ("phi3", {"auto_map": CUSTOM}, "remote code"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq.*\nUse .* float"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq.*; use .* float"),
         ("llama", {"quantization": {"bits": 4}}, "already quantised"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ("llama", {"is_causal": False}, "is_causal = false"),
-        ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'.*Supported: silu"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'.*supported: silu"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen2", {"rope_scaling": {"type": "mrope"}}, "rope_scaling.type = 'mrope'"),
         ("llama", {"rope_parameters": {**LINEAR, "alpha": 2}}, "rope_parameters.alpha = 2"),
@@ -53,7 +53,7 @@ def spec_of(family, **settings):
 def test_what_is_not_supported_is_refused_by_name(family, settings, message):
     with pytest.raises(UnsupportedError, match=message) as refusal:
         spec_of(family, **settings)
-    assert len(str(refusal.value).splitlines()) <= 2
+    assert "\n" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ class _Model:
         if self.spec.head.tied:
             if not has_head or self.weights.drop_if_equal(head_key, table):
                 return table, table
-            notice(f"{head_key} differs from the embedding, so it is used, and they are not tied.")
+            notice(f"{head_key} differs from the embedding, so it is used, and they are not tied")
         return table, replace(self.weights.take(head_key, shape), name="head.weight")
 
     def _head_module(self) -> str:

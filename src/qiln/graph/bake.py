@@ -20,12 +20,12 @@ def bake_adapters(graph: ops.BlockGraph, adapters: Mapping[str, Adapter]) -> ops
     if not adapters:
         return graph
     if graph.info.adapters:
-        raise AdapterError("The graph already holds adapters. Export again with all of them.")
+        raise AdapterError("the graph already holds adapters; export again with all of them")
     sites = {site.name: site for site in graph.info.sites}
     for name, adapter in adapters.items():
         for site_name, pair in adapter.pairs.items():
             if site_name not in sites or not _fits(pair, sites[site_name]):
-                raise AdapterError(f"The adapter {name!r} does not fit this model at {site_name}.")
+                raise AdapterError(f"the adapter {name!r} does not fit this model at {site_name}")
 
     def with_bank(item: Any) -> Any:
         if not isinstance(item, ops.Projection | ops.Embed):

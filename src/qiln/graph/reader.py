@@ -20,7 +20,7 @@ from qiln.records import from_json
 from qiln.tensor import FloatType, Tensor
 
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
-_EXPORT_AGAIN = "Export the model again with `qiln export MODEL`."
+_EXPORT_AGAIN = "export the model again with `qiln export MODEL`"
 _FLOAT_TYPES: dict[int, FloatType] = {
     onnx.TensorProto.FLOAT: "float32",
     onnx.TensorProto.FLOAT16: "float16",
@@ -38,7 +38,7 @@ def read_onnx(path: Path) -> ops.BlockGraph:
         cause = f"{path} is damaged, or is not an ONNX file"
     except ValueError as error:
         cause = f"{path} is damaged: {str(error)[:300]}"
-    raise PackageError(f"{cause}.\n{_EXPORT_AGAIN}")
+    raise PackageError(f"{cause}; {_EXPORT_AGAIN}")
 
 
 def _read(path: Path) -> ops.BlockGraph:
@@ -48,10 +48,10 @@ def _read(path: Path) -> ops.BlockGraph:
     metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
     if layout.FORMAT_KEY not in metadata:
         raise UnsupportedError(
-            f"{path} is not an export of Qiln, so only the qaic target takes it.\n{_EXPORT_AGAIN}"
+            f"{path} is not an export of Qiln, so only the qaic target takes it; {_EXPORT_AGAIN}"
         )
     if metadata[layout.FORMAT_KEY] != str(layout.FORMAT):
-        raise PackageError(f"{path} was exported by another release of Qiln.\n{_EXPORT_AGAIN}")
+        raise PackageError(f"{path} was exported by another release of Qiln; {_EXPORT_AGAIN}")
     described = metadata.get(layout.INFO_KEY, "")
     if metadata.get(layout.DIGEST_KEY) != layout.digest(model, described):
         raise ValueError("its graph has been changed since it was exported")

@@ -32,14 +32,14 @@ class Weights:
         stored = self._stored_key(key)
         if stored is None:
             raise CheckpointError(
-                f"The checkpoint has no tensor {key}, which its config.json calls for.\n"
-                "It is incomplete, or config.json belongs to another model."
+                f"the checkpoint has no tensor {key}, which its config.json calls for; "
+                "it is incomplete, or config.json belongs to another model"
             )
         tensor = self._taken[stored] = self._tensors[stored]
         if tuple(tensor.shape) != shape:
             raise CheckpointError(
-                f"The tensor {stored} has the shape {list(tensor.shape)}, but config.json calls "
-                f"for {list(shape)}. The two belong to different models."
+                f"the tensor {stored} has the shape {list(tensor.shape)}, but config.json calls "
+                f"for {list(shape)}; the two belong to different models"
             )
         return tensor
 
@@ -65,8 +65,8 @@ class Weights:
         if left:
             listed = ", ".join(left[:3]) + (f" and {len(left) - 3} more" if len(left) > 3 else "")
             raise CheckpointError(
-                f"The checkpoint has tensors that its config.json has no place for: {listed}.\n"
-                "It is a modified architecture, or config.json belongs to another model."
+                f"the checkpoint has tensors that its config.json has no place for: {listed}; "
+                "it is a modified architecture, or config.json belongs to another model"
             )
 
     def parameters_by_type(self) -> Counter[str]:

@@ -83,22 +83,22 @@ class Config:
     def choice(self, key: str, choices: Mapping[str, T]) -> T:
         value = self.get(key)
         if not isinstance(value, str) or value not in choices:
-            self.refuse(key, f"Supported: {', '.join(choices)}.")
+            self.refuse(key, f"supported: {', '.join(choices)}")
         return choices[value]
 
     def require(self, key: str, *supported: Any) -> None:
         """Refuses every value of a setting but these, and null."""
         if self.get(key) not in (None, *supported):
-            self.refuse(key, f"It must be {_show(supported[0]) if supported else 'null'}.")
+            self.refuse(key, f"it must be {_show(supported[0]) if supported else 'null'}")
 
     def reject(self, key: str, expected: str) -> NoReturn:
         """For a value that no model can have."""
-        raise CheckpointError(f"config.json has {self._quote(key)}, but that must be {expected}.")
+        raise CheckpointError(f"config.json has {self._quote(key)}, but that must be {expected}")
 
     def refuse(self, key: str, advice: str) -> NoReturn:
         """For a sound value that needs something Qiln lacks."""
         raise UnsupportedError(
-            f"config.json has {self._quote(key)}, which is not supported. {advice}"
+            f"config.json has {self._quote(key)}, which is not supported; {advice}"
         )
 
     def _spelling(self, key: str) -> str:

@@ -138,7 +138,7 @@ def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> list[bo
     if len(kinds) < count:
         config.reject("layer_types", f"a list with an entry for each of the {count} layers")
     if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        config.refuse("layer_types", "Supported: full_attention, sliding_attention.")
+        config.refuse("layer_types", "supported: full_attention, sliding_attention")
     return [kind == "sliding_attention" for kind in kinds[:count]]
 
 

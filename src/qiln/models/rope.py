@@ -43,7 +43,7 @@ def read_rope(
     for name in ("rope_theta", "partial_rotary_factor"):
         # transformers lets rope_scaling replace the whole of rope_parameters.
         if config.mapping("rope_parameters").get(name, settings[name]) != settings[name]:
-            config.refuse("rope_scaling", f"It would undo {name}: put it all in rope_parameters.")
+            config.refuse("rope_scaling", f"it would undo {name}: put it all in rope_parameters")
     original = config.optional_size("original_max_position_embeddings")
     if original is not None:
         settings["original_max_position_embeddings"] = original
@@ -60,7 +60,7 @@ def read_layer_rope(config: Config, head_dim: int, layer_type: str, theta_key: s
     if layer_type == "full_attention" and (scaling := config.mapping("rope_scaling")):
         # transformers lays the old spelling over plain RoPE, so a bare "type" would be lost.
         if scaling.get("type", "default") != "default" and "rope_type" not in scaling:
-            config.refuse("rope_scaling", 'Write "rope_type" in place of "type".')
+            config.refuse("rope_scaling", 'write "rope_type" in place of "type"')
         settings, key = {**settings, **scaling}, "rope_scaling"
     return _rope(config, settings, key, head_dim, partial=False, type_names={})
 
@@ -96,12 +96,12 @@ def _rope(
 
     share = rope.optional_number("partial_rotary_factor") or 1.0
     if share != 1 and not partial:
-        rope.refuse("partial_rotary_factor", "This family rotates the whole of each head.")
+        rope.refuse("partial_rotary_factor", "this family rotates the whole of each head")
     columns = int(head_dim * share)
     if columns % 2 or not 0 < columns <= head_dim:
         raise CheckpointError(
             f"config.json makes RoPE rotate {columns} of a head's {head_dim} columns, which is not "
-            "an even part of them. Check head_dim and partial_rotary_factor."
+            "an even part of them; check head_dim and partial_rotary_factor"
         )
     theta = rope.number("rope_theta")
     if theta <= 1:

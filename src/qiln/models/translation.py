@@ -40,7 +40,7 @@ class Translation:
 
 def translate(config: Mapping[str, Any]) -> Translation:
     if not isinstance(config, Mapping):
-        raise CheckpointError("config.json must hold a JSON object.")
+        raise CheckpointError("config.json must hold a JSON object")
     settings = Config(config)
     family = _family_name(settings)
     _refuse_remote_code(settings, family)
@@ -62,10 +62,9 @@ def _family_name(config: Config) -> str:
     cause = "is not supported"
     if config.get("auto_map"):
         cause = "needs the checkpoint's own code (auto_map), and Qiln never runs remote code"
-    advice = f"The nearest supported family is {nearest!r}. " if nearest else ""
-    raise UnsupportedError(
-        f"The model_type {reprlib.repr(name)} {cause}.\n{advice}Supported: {', '.join(FAMILIES)}."
-    )
+    advice = f"the nearest supported family is {nearest!r}; " if nearest else ""
+    advice += f"the families are {', '.join(FAMILIES)}"
+    raise UnsupportedError(f"the model_type {reprlib.repr(name)} {cause}; {advice}")
 
 
 def _refuse_remote_code(config: Config, family: str) -> None:
@@ -73,7 +72,7 @@ def _refuse_remote_code(config: Config, family: str) -> None:
     if target is not None and str(target).rpartition(".")[2] != _FORMERLY_REMOTE.get(family):
         raise UnsupportedError(
             f"config.json points to remote code (auto_map: {str(target)[:100]!r}), which Qiln "
-            f"never runs.\nIf the model is a plain {family}, remove auto_map from config.json."
+            f"never runs; if the model is a plain {family}, remove auto_map from config.json"
         )
 
 
@@ -83,15 +82,15 @@ def _refuse_quantised(config: Config) -> None:
             method = settings.get("quant_method") if isinstance(settings, Mapping) else None
             named = f"{key}: {reprlib.repr(method)}" if method else key
             raise UnsupportedError(
-                f"The checkpoint is already quantised ({named}), and such weights are not read.\n"
-                "Use the model's float checkpoint: Qiln quantises it (weights=int4, mxfp6 or int8)."
+                f"the checkpoint is already quantised ({named}), and such weights are not read; "
+                "use the model's float checkpoint: Qiln quantises it (weights=int4, mxfp6 or int8)"
             )
 
 
 def _refuse_other_tasks(config: Config) -> None:
     classes = [str(name) for name in config.sequence("architectures") or ()]
     if classes and all("For" in name and "ForCausalLM" not in name for name in classes):
-        config.refuse("architectures", "Use a checkpoint that generates text (...ForCausalLM).")
+        config.refuse("architectures", "use a checkpoint that generates text (...ForCausalLM)")
     config.require("is_causal", True)
     for key in ("use_bidirectional_attention", "add_cross_attention", "is_encoder_decoder"):
         config.require(key, False)

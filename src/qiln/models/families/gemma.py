@@ -20,7 +20,7 @@ def gemma(config: Config) -> Described:
         "hidden_activation", parts.ACTIVATIONS
     )
     if stated and stated != mlp.activation:
-        config.refuse("hidden_activation", "It must agree with hidden_act.")
+        config.refuse("hidden_activation", "it must agree with hidden_act")
     attention = parts.rotary_attention(config, bias=config.flag("attention_bias"))
     return _decoder(config, parts.serial_layer(attention, mlp, _norm(config))), WeightNames()
 
