@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import threading
 from collections.abc import Iterable, Mapping
-from copy import copy
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qiln.engine.spelling import Spelling
 from qiln.errors import RequestError, UnsupportedError
 from qiln.runner import Floats
 
@@ -23,7 +23,7 @@ MAX_GRAMMAR_BYTES = 64 * 1024
 # A schema with this keyword, [opening, closing], governs only what lies between such tags.
 BETWEEN_TAGS = "x-between-tags"
 _COMPILED_GRAMMARS_KEPT = 32
-_END_TOKEN = "<|end of grammar|>"
+_SAMPLE = "Unquestionably, {a: 12}"
 
 # Given free white space, small models pad a reply until they run out of tokens.
 _JSON_LAYOUT: JsonCompileOptions = {
@@ -38,9 +38,8 @@ _JSON_STRICTNESS: JsonCompileOptions = {"lenient": False, "coerce_one_of": False
 class Constraint:
     """One reply's place in its grammar. A RequestError from here ends that reply alone."""
 
-    def __init__(self, matcher: LLMatcher, end_token: int, stop_ids: list[int]) -> None:
+    def __init__(self, matcher: LLMatcher, stop_ids: list[int]) -> None:
         self._matcher = matcher
-        self._end_token = end_token
         self._stop_ids = stop_ids
         self._saw_stop_token = False
 
@@ -53,9 +52,7 @@ class Constraint:
         """Sets the logit of every token that cannot come next to -inf."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
-        allowed[self._end_token] = False
-        allowed = allowed[: len(logits)]
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
         allowed[self._stop_ids] = self._matcher.is_accepting()
         if not allowed.any():
             raise RequestError("this model has no token that continues the schema or regex")
@@ -102,8 +99,7 @@ class Grammars:
             raise RequestError(f"{kind} holds a lone surrogate; give valid Unicode") from None
         if size > MAX_GRAMMAR_BYTES:
             raise RequestError(f"{kind} takes {size} bytes; the limit is {MAX_GRAMMAR_BYTES}")
-        matcher = self._compiled(kind, source).deep_copy()
-        return Constraint(matcher, self._load_vocabulary().eos_token, self._stop_ids)
+        return Constraint(self._compiled(kind, source).deep_copy(), self._stop_ids)
 
     def _compile(self, kind: str, source: str) -> LLMatcher:
         vocabulary = self._load_vocabulary()
@@ -113,7 +109,7 @@ class Grammars:
             grammar = LLMatcher.grammar_from_regex(source)
         else:
             try:
-                grammar = self._json_grammar(json.loads(source))
+                grammar = _json_grammar(json.loads(source))
             except ValueError as error:
                 raise RequestError(f"json_schema is invalid: {_one_line(str(error))}") from None
         limits = LLParserLimits(verbose_errors=False)
@@ -124,73 +120,89 @@ class Grammars:
             raise RequestError(f"{kind} cannot be enforced: {_one_line(problems[0])}")
         return matcher
 
-    def _json_grammar(self, schema: dict[str, Any]) -> str:
-        from llguidance import LLMatcher
-
-        tags = schema.pop(BETWEEN_TAGS, None)
-        if tags is None:
-            return LLMatcher.grammar_from_json_schema(schema, _JSON_LAYOUT, _JSON_STRICTNESS)
-        if not (isinstance(tags, list) and [type(tag) for tag in tags] == [str, str] and all(tags)):
-            raise ValueError(f"{BETWEEN_TAGS} must be an opening and a closing tag")
-        assert self._tokenizer is not None
-        # To llguidance, a token such as <think> is not text, and must be allowed by its id.
-        markers = {
-            token.content: token_id
-            for token_id, token in self._tokenizer.backend.get_added_tokens_decoder().items()
-            if not token.special and self._load_vocabulary().is_special_token(token_id)
-        }
-        return _tagged_grammar(schema, tags[0], tags[1], markers)
-
     def _load_vocabulary(self) -> LLTokenizer:
+        if self._tokenizer is None:
+            raise RequestError("json_schema and regex need a tokenizer, and this model has none")
+        try:
+            from llguidance import LLTokenizer, TokenizerWrapper
+        except ImportError:
+            raise UnsupportedError(
+                "json_schema and regex need llguidance: pip install 'qiln[structured]'"
+            ) from None
         with self._lock:
             if self._vocabulary is None:
-                self._vocabulary = _build_vocabulary(self._tokenizer, self._vocab_size)
+                table = _TokenTable(self._tokenizer, self._vocab_size, self._stop_ids)
+                self._vocabulary = LLTokenizer(TokenizerWrapper(table))
             return self._vocabulary
 
 
-def _build_vocabulary(tokenizer: Tokenizer | None, vocab_size: int) -> LLTokenizer:
-    if tokenizer is None:
-        raise RequestError("json_schema and regex need a tokenizer, and this model has none")
-    try:
-        from llguidance import LLTokenizer
-    except ImportError:
-        raise UnsupportedError(
-            "json_schema and regex need llguidance: pip install 'qiln[structured]'"
-        ) from None
-    # llguidance insists on an end token. It gets one of its own, since a model may have none, or
-    # one that is also ordinary text; `Constraint` deals with the real ones.
-    backend = copy(tokenizer.backend)
-    backend.no_padding()
-    backend.no_truncation()
-    backend.add_special_tokens([_END_TOKEN])
-    size = max(vocab_size, max(backend.get_vocab().values()) + 1)
-    try:
-        return LLTokenizer(
-            backend.to_str(), n_vocab=size, eos_token=backend.token_to_id(_END_TOKEN)
-        )
-    except ValueError as error:
-        raise UnsupportedError(
-            f"json_schema and regex cannot work with this tokenizer: {_one_line(str(error))}"
-        ) from None
+class _TokenTable:
+    """A vocabulary as llguidance takes it.
+
+    Its own reader of tokenizer.json denies that a token such as <think> is text, and fails on
+    a grammar that spells out a special token.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: list[int]) -> None:
+        self._backend = tokenizer.backend
+        spelling = Spelling(tokenizer)
+        sample = self._encode(_SAMPLE)
+        if (
+            b"".join(map(spelling.raw, sample)).strip()
+            != self._backend.decode(sample).strip().encode()
+        ):
+            raise UnsupportedError(
+                "json_schema and regex need a byte-level or SentencePiece tokenizer"
+            )
+        texts = [b"" if spelling.is_special(t) else spelling.raw(t) for t in range(vocab_size)]
+        for token in stop_ids:
+            texts[token] = b""
+        # llguidance insists on an end token. It gets one past the vocabulary, since a model may
+        # have none or several; `Constraint` deals with the real ones.
+        texts.append(b"")
+        self.eos_token_id, self.bos_token_id = vocab_size, None
+        self.special_token_ids = [token for token, text in enumerate(texts) if not text]
+        self.tokens = [text or b"<[%d]>" % token for token, text in enumerate(texts)]
+        self._texts = {token: text for token, text in enumerate(texts) if text}
+        self._ids = {text: token for token, text in self._texts.items()}
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly this text: the tokenizer's own, unless it changes the text."""
+        ids = self._encode(text.decode())
+        if (
+            all(token in self._texts for token in ids)
+            and b"".join(map(self._texts.__getitem__, ids)) == text
+        ):
+            return ids
+        ids, start = [], 0
+        while start < len(text):
+            ends = range(min(start + self._longest, len(text)), start, -1)
+            end = next((end for end in ends if text[start:end] in self._ids), None)
+            if end is None:
+                break
+            ids.append(self._ids[text[start:end]])
+            start = end
+        return ids
+
+    def _encode(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        return ids
 
 
-def _tagged_grammar(
-    schema: dict[str, Any], opening: str, closing: str, markers: Mapping[str, int]
-) -> str:
-    """Free text, in which every opening tag is followed by valid JSON and the closing tag."""
+def _json_grammar(schema: dict[str, Any]) -> str:
+    from llguidance import LLMatcher
+
+    tags = schema.pop(BETWEEN_TAGS, None)
+    if tags is None:
+        return LLMatcher.grammar_from_json_schema(schema, _JSON_LAYOUT, _JSON_STRICTNESS)
+    if not (isinstance(tags, list) and [type(tag) for tag in tags] == [str, str] and all(tags)):
+        raise ValueError(f"{BETWEEN_TAGS} must be an opening and a closing tag")
     strict = {**schema, "x-guidance": {**_JSON_LAYOUT, **_JSON_STRICTNESS}}
-    opens, closes, parts = ["spelt_opening"], [json.dumps(closing)], ["tagged"]
-    if opening in markers:
-        opens.append(f"TEXT <[{markers[opening]}]>")
-    if closing in markers:
-        closes.append(f"<[{markers[closing]}]>")
-    if others := [str(token) for text, token in markers.items() if text != opening]:
-        parts.append(f"TEXT <[{','.join(others)}]>")
     return "\n".join(
         [
-            f"start: ({' | '.join(parts)})* TEXT",
-            f"tagged: ({' | '.join(opens)}) SPACE? value SPACE? ({' | '.join(closes)})",
-            f"spelt_opening[lazy]: TEXT {json.dumps(opening)}",
+            f"start: (opened SPACE? value SPACE? {json.dumps(tags[1])})* TEXT",
+            f"opened[lazy]: TEXT {json.dumps(tags[0])}",
             f"value: %json {json.dumps(strict)}",
             "TEXT: /(?s:.*)/",
             r"SPACE: /[ \n]/",

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from qiln.engine.results import Piece, Result
+from qiln.engine.spelling import Spelling
 from qiln.serve.errors import ApiError
-from qiln.serve.job import Job, ReplyKind
+from qiln.serve.job import Job, ReplyKind, finite
 from qiln.serve.protocol import ChatBody, JsonObject
 from qiln.serve.sampling import read_sampling, response_schema
 from qiln.serve.service import Service
-from qiln.serve.spelling import Spelling, finite
 from qiln.serve.tools import CLOSING_TAG, CallReader, plan_tools
 
 CHAT = ReplyKind("chatcmpl", "chat.completion", "chat.completion.chunk")

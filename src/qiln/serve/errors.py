@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from qiln.engine.generation import CLOSED
 from qiln.errors import CapacityError, EngineError, QilnError, TargetError
 
 _ERROR_TYPES = {
@@ -53,6 +54,8 @@ def as_api_error(error: Exception) -> ApiError:
         return _invalid_body(error)
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, f"{error.detail}.", headers=error.headers)
+    if isinstance(error, EngineError) and str(error) == CLOSED:
+        return ApiError(503, "The server is shutting down.")
     if isinstance(error, EngineError | TargetError | CapacityError):
         return ApiError(503, str(error))
     if isinstance(error, QilnError):

@@ -8,6 +8,12 @@ from qiln.engine.results import Piece, Result
 from qiln.engine.sampling import Sampling
 from qiln.serve.protocol import JsonObject
 
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
 
 class ChoiceWriter(Protocol):
     """Writes one of a reply's choices, either whole or piece by piece."""

@@ -1,5 +1,6 @@
 """The server as a process: its socket, its signals and its end."""
 
+import asyncio
 import math
 import signal
 import socket
@@ -14,6 +15,21 @@ from qiln.serve.settings import ServerSettings
 
 # Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
+_LAST_WORD_SECONDS = 5  # for clients to read the error that ends their reply
+
+
+class _DrainingServer(uvicorn.Server):
+    """At the deadline, closing the engine ends each reply with an error that a client can read."""
+
+    def __init__(self, config: uvicorn.Config, llm: LLM, drain_seconds: float) -> None:
+        super().__init__(config)
+        self._llm, self._drain_seconds = llm, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        notice(f"stopping; requests in progress have {self._drain_seconds:g} s to finish")
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._drain_seconds, loop.run_in_executor, None, self._llm.close)
+        await super().shutdown(sockets)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -50,9 +66,9 @@ def run_server(llm: LLM, settings: ServerSettings, listener: socket.socket) -> N
         server_header=False,
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=math.ceil(settings.drain_seconds),
+        timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + _LAST_WORD_SECONDS,
     )
-    server = uvicorn.Server(config)
+    server = _DrainingServer(config, llm, settings.drain_seconds)
     # uvicorn raises the signal again when it has drained, which by default would kill the process.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)

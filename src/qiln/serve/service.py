@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from qiln.engine.spelling import Spelling
 from qiln.errors import OptionError
 from qiln.llm import LLM
 from qiln.serve.conversation import Conversations
@@ -11,7 +12,6 @@ from qiln.serve.errors import ApiError
 from qiln.serve.metrics import Metrics
 from qiln.serve.protocol import JsonObject
 from qiln.serve.settings import ServerSettings
-from qiln.serve.spelling import Spelling
 
 
 def check_engine(llm: LLM, settings: ServerSettings) -> None:

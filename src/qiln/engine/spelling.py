@@ -1,12 +1,11 @@
-"""How single tokens and their log probabilities are written in a reply."""
+"""The bytes that each token stands for."""
 
-import json
 import re
-from functools import cached_property
+from typing import TYPE_CHECKING
 
-from qiln.checkpoint.tokenizer import Tokenizer
+if TYPE_CHECKING:
+    from qiln.checkpoint.tokenizer import Tokenizer
 
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 # A byte-level vocabulary writes visible Latin-1 bytes as themselves, and the others from U+0100 up.
@@ -14,21 +13,14 @@ _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN_1 = {0x100 + place: byte for place, byte in enumerate(_HIDDEN_BYTES)}
 
 
-def finite(logprob: float) -> float:
-    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
-
-
 class Spelling:
     """Decoding one token alone would lose a leading space, or its part of a split character."""
 
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, tokenizer: "Tokenizer | None") -> None:
         self._backend = None if tokenizer is None else tokenizer.backend
         self._added = {} if self._backend is None else self._backend.get_added_tokens_decoder()
-
-    @cached_property
-    def _byte_level(self) -> bool:
-        assert self._backend is not None
-        return '"ByteLevel"' in json.dumps(json.loads(self._backend.to_str())["decoder"])
+        decoder = None if self._backend is None else self._backend.decoder
+        self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
 
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
@@ -46,6 +38,7 @@ class Spelling:
         return piece.replace("\u2581", " ").encode()
 
     def text(self, token: int) -> str:
+        """As OpenAI writes a token among log-probabilities."""
         raw = self.raw(token)
         try:
             return raw.decode() or f"token_id:{token}"

@@ -1,0 +1,32 @@
+import pytest
+
+from qiln import LLM
+from tests.support.adapters import tiny_adapter
+from tests.support.serving import server_process
+
+
+@pytest.fixture(scope="session")
+def adapter_dir(tiny_llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served") / "adapters"
+    for seed, name in enumerate(("sql", "poems", "spare")):
+        tiny_adapter(tiny_llama, folder / name, seed=seed + 1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(tiny_llama, adapter_dir, tmp_path_factory):
+    """One real `qiln serve` process for most tests. None of them may make it log a traceback."""
+    log = tmp_path_factory.mktemp("server") / "log"
+    flags = ["--served-model-name", "tiny", "--weights", "exact", "--kv", "float32"]
+    flags += [f"--adapter={name}={adapter_dir / name}" for name in ("sql", "poems")]
+    with server_process(log, tiny_llama, "--adapter-dir", adapter_dir, *flags) as endpoint:
+        yield endpoint
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture(scope="session")
+def twin(tiny_llama, adapter_dir):
+    """The server's model, in this process."""
+    adapters = {folder.name: folder for folder in adapter_dir.iterdir()}
+    with LLM(tiny_llama, weights="exact", kv="float32", threads=1, adapters=adapters) as llm:
+        yield llm

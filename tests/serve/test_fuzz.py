@@ -1,0 +1,69 @@
+from collections import Counter
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+
+from tests.support.serving import server_process, wait_until
+
+IDS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 299}, "minItems": 1}
+# Left to chance in these fields, nearly every request would be refused before it met the engine.
+LIKELY = {
+    "model": {"type": "null"},
+    "prompt": {"anyOf": [{"type": "string", "minLength": 1}, IDS, {"type": "array", "items": IDS}]},
+    "n": {"type": "integer", "minimum": 1, "maximum": 3},
+    "best_of": {"type": "null"},
+    "suffix": {"const": ""},
+    "logit_bias": {"enum": [{}, {"5": 100}, {"298": -100}]},
+    "stop_token_ids": IDS,
+}
+
+
+@pytest.fixture(scope="module")
+def target(tiny_llama, tmp_path_factory):
+    """A server of its own, since fuzzing loads and unloads adapters."""
+    folder = tmp_path_factory.mktemp("fuzzed")
+    flags = ["--adapter-dir", folder, "--max-queue", 8]
+    with server_process(folder / "log", tiny_llama, *flags) as server:
+        document = server.http.get("/openapi.json").json()
+        for name in ("CompletionBody", "ChatBody"):
+            properties = document["components"]["schemas"][name]["properties"]
+            properties.update({field: LIKELY[field] for field in LIKELY if field in properties})
+        yield server, schemathesis.openapi.from_dict(document)
+        wait_until(server.is_idle)
+        assert server.http.get("/health").status_code == 200
+    assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("examples", [40, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("method", "path"),
+    [
+        ("POST", "/v1/completions"),
+        ("POST", "/v1/chat/completions"),
+        ("POST", "/v1/load_lora_adapter"),
+        ("POST", "/v1/unload_lora_adapter"),
+        ("GET", "/v1/models/{name}"),
+    ],
+)
+def test_no_generated_request_gets_a_server_error(target, method, path, examples):
+    server, schema = target
+    cases = [schema[path][method].as_strategy(generation_mode=mode) for mode in GenerationMode]
+    statuses = Counter()
+
+    @seed(0)
+    @settings(
+        max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    @given(st.one_of(cases))
+    def attempt(case):
+        response = case.call(base_url=server.url)
+        case.validate_response(response, checks=[not_a_server_error])
+        statuses[response.status_code] += 1
+
+    attempt()
+    print(statuses)
+    assert set(statuses) >= ({200, 400} if "completions" in path else set()) and max(statuses) < 500
