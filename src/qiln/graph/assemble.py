@@ -154,6 +154,8 @@ class _Model:
         x = self.norm("final_norm", x, spec.final_norm, module, spec.width)
         x = self._resize("project_out", x, self.names.project_out, (weight.shape[1], spec.width))
         projection = self.projection("head", self._head_module(), weight, head.bias)
+        if projection.bias is not None:  # PEFT saves that too, beside an adapter of the head
+            weight_print += f" {fingerprint(projection.bias)}"
         self.sites[-1] = replace(self.sites[-1], fingerprint=weight_print)
         x = self.add(ops.Linear("head", x, replace(projection, weight=weight), role="head"))
         if head.scale != 1 or head.soft_cap is not None:
