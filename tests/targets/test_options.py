@@ -8,7 +8,7 @@ import pytest
 
 import qiln
 from qiln import LLM, Sampling
-from qiln.errors import OptionError, TargetError
+from qiln.errors import CapacityError, OptionError, TargetError
 from qiln.info import KvShape, ModelInfo
 from qiln.options import OPTION_NAMES, Options
 from qiln.targets import get_target
@@ -109,6 +109,12 @@ def test_a_missing_library_names_its_extra(target, tiny_gpt2, monkeypatch):
     monkeypatch.setitem(sys.modules, target, None)
     with pytest.raises(TargetError, match=rf"pip install 'qiln\[{target}\]'"):
         LLM(tiny_gpt2, target=target)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "torch"])
+def test_a_cache_that_no_machine_could_hold_says_what_to_lower(target, tiny_llama):
+    with pytest.raises(CapacityError, match="lower max_batch"):
+        LLM(tiny_llama, target=target, max_batch=2**16, ctx_len=2**24)
 
 
 def test_importing_a_target_imports_none_of_its_libraries():

@@ -94,10 +94,15 @@ class FixedRunner(SessionRunner):
         in_step = self._prefill_rows > 1
         budget = slots * ctx_len if in_step else self._prefill_length
         super().__init__(session, ctx_len, slots, budget)
+        # A hidden position still counts 0 times its value, which is NaN after an overflow.
+        self._overflowed: set[int] = set()
 
     def _fill(self, chunks: Sequence[Chunk], logits: Floats) -> None:
         plans, first_row = [], 0
         for chunk in chunks:
+            if chunk.start == 0 and chunk.pages[0] in self._overflowed:
+                self.session.clear_slot(chunk.pages[0])
+                self._overflowed.remove(chunk.pages[0])
             plans.append(list(self._cut(chunk, first_row)))
             first_row += chunk.logits
         # Within a chunk the long pieces come first, so this keeps every sequence in order.
@@ -134,6 +139,8 @@ class FixedRunner(SessionRunner):
                 inputs["lora_ids"][row] = chunk.adapter
         result = self.session.run(inputs)["logits"]
         for row, piece in zip(places, pieces, strict=True):
+            if not np.isfinite(result[row].flat[0]):
+                self._overflowed.add(piece.chunk.pages[0])
             if piece.logits_row is not None:
                 logits[piece.logits_row] = result[row].reshape(-1)
 

@@ -58,5 +58,8 @@ class Session(ABC):
     ) -> dict[str, Array]:
         """Runs checked inputs. The caller owns the arrays that come back."""
 
+    def clear_slot(self, slot: int) -> None:  # noqa: B027
+        """Removes NaN from a slot. Only a program that reads hidden positions needs to."""
+
     @abstractmethod
     def _release(self) -> None: ...

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from qiln.errors import OptionError, TargetError
+from qiln.errors import CapacityError, OptionError, TargetError
 from qiln.targets.fixed.session import Session
 from qiln.targets.fixed.signature import RETAINED, Array, Signature
 
@@ -38,12 +38,17 @@ class OrtSession(Session):
         self._bound_next = self._bind(self._spares, self._caches)
 
     def _new_caches(self) -> dict[str, Any]:
-        return {
-            name: ort.OrtValue.ortvalue_from_numpy(
-                np.zeros(self.signature.dims(name), np.float32), self._device
-            )
-            for name in self.signature.states
-        }
+        try:
+            return {
+                name: ort.OrtValue.ortvalue_from_numpy(
+                    np.zeros(self.signature.dims(name), np.float32), self._device
+                )
+                for name in self.signature.states
+            }
+        except (MemoryError, RuntimeError) as error:
+            raise CapacityError(
+                f"there is no room for the KV cache ({_summary(error)}); lower max_batch or ctx_len"
+            ) from error
 
     def _bind(self, sources: Mapping[str, Any], results: Mapping[str, Any]) -> Any:
         bound = self._session.io_binding()
@@ -72,6 +77,12 @@ class OrtSession(Session):
 
     def _copy_cache(self, output: str) -> Array:
         return np.array(self._caches[output.removesuffix(RETAINED)].numpy())
+
+    def clear_slot(self, slot: int) -> None:
+        for name, cache in self._caches.items():
+            values = self._copy_cache(name)
+            values[slot] = 0
+            cache.update_inplace(values)
 
     def _release(self) -> None:
         del self._bound, self._bound_next, self._caches, self._spares, self._session

@@ -66,7 +66,7 @@ def _has_ai200() -> bool:
     import subprocess
 
     with suppress(OSError, subprocess.TimeoutExpired):  # compiling needs no card or driver
-        query = [root() / "tools" / "qaic-util", "-q"]
+        query = [str(root() / "tools" / "qaic-util"), "-q"]
         report = subprocess.run(query, capture_output=True, timeout=60, check=False).stdout
         return re.search(rb"FW IMAGE_VARIANT.*AIC200", report) is not None
     return False

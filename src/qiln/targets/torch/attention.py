@@ -21,10 +21,10 @@ class Attention(nn.Module):
     def forward(self, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         op, (rows, length, _) = self.op, q.shape
         keys, values = (
-            self._remember(step, side, x.unflatten(-1, (op.kv_heads, -1))).to(q.dtype)
+            self._remember(step, side, torch.unflatten(x, -1, (op.kv_heads, -1))).to(q.dtype)
             for side, x in enumerate((k, v))
         )
-        queries = q.unflatten(-1, (op.heads, -1)).transpose(1, 2)
+        queries = torch.unflatten(q, -1, (op.heads, -1)).transpose(1, 2)
         queries = queries.reshape(rows, op.kv_heads, self.group * length, op.head_dim)
         fused = op.soft_cap is None and op.alibi is None
         dtype = q.dtype if fused else torch.float32
@@ -37,7 +37,7 @@ class Attention(nn.Module):
         else:
             scores = soft_cap((queries @ keys.mT).float() * op.scale, op.soft_cap) + bias
             mixed = scores.softmax(-1).to(q.dtype) @ values
-        mixed = mixed.unflatten(2, (self.group, length))
+        mixed = torch.unflatten(mixed, 2, (self.group, length))
         return mixed.permute(0, 3, 1, 2, 4).flatten(2)
 
     def _remember(self, step: Step, side: int, new: Tensor) -> Tensor:

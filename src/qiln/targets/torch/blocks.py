@@ -59,7 +59,7 @@ class Norm(nn.Module):
         self.bias = weights.keep(op.bias.as_float32().copy(), dtype) if op.bias else None
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
-        runs = x.unflatten(-1, (-1, self.size)).to(self.weight.dtype)
+        runs = torch.unflatten(x, -1, (-1, self.size)).to(self.weight.dtype)
         if self.kind == "layer":
             y = functional.layer_norm(runs, [self.size], self.weight, self.bias, self.eps)
         else:
@@ -103,7 +103,7 @@ class Rope(nn.Module):
     def forward(self, step: Step, x: Tensor) -> Tensor:
         row = int(self.op.rotation_for(step.ctx_len) is not self.op.rotation)
         cos, sin = step.shared((self._kind, row), lambda: self._tables(step, row, x.dtype))
-        heads = x.unflatten(-1, (-1, self.op.head_dim))
+        heads = torch.unflatten(x, -1, (-1, self.op.head_dim))
         return torch.addcmul(heads * cos, heads.index_select(-1, self.partners), sin).flatten(-2)
 
     def _tables(self, step: Step, row: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

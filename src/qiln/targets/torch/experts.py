@@ -36,7 +36,7 @@ class _Stack(nn.Module):
 
     def every(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         """[experts, rows, length, inputs], each through its own expert."""
-        y = torch.bmm(x.flatten(1, 2), self.weight.mT).unflatten(1, x.shape[1:3])
+        y = torch.bmm(x.flatten(1, 2), self.weight.mT).view(*x.shape[:3], -1)
         for key, bias in self.biases.items():
             y[int(key)] += bias
         if adapters is not None:
@@ -69,7 +69,7 @@ class Experts(nn.Module):
     ) -> Tensor:
         """Each expert computes only the tokens that chose it."""
         mixed = torch.zeros_like(x)
-        for expert in chosen.unique().tolist():
+        for expert in torch.unique(chosen).tolist():
             rows, columns, ranks = torch.where(chosen == expert)
             ids = None if adapters is None else adapters[rows]
             y = self._one(expert, x[rows, columns, None], ids)

@@ -116,6 +116,10 @@ class TorchSession(Session):
         logits[rows] = result.cpu().numpy()
         return logits
 
+    def clear_slot(self, slot: int) -> None:
+        for cache in self._caches.values():
+            cache[slot] = 0
+
     def _release(self) -> None:
         self.replayer = None
         del self.module, self._caches, self._pairs
