@@ -15,6 +15,8 @@ from qiln.store.home import using_home
 
 PathLike = str | os.PathLike[str]
 
+MAX_SPECULATIVE_TOKENS = 64
+
 _NEVER_OFFERED = {
     "enable_qnn": "the QNN compiler is not supported",
     "trust_remote_code": "Qiln never runs a checkpoint's code",
@@ -70,6 +72,8 @@ class CompileSettings:
             value = getattr(self, name)
             if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
                 raise OptionError(f"{name} must be a whole number above 0, not {value!r}")
+        if (self.num_speculative_tokens or 0) > MAX_SPECULATIVE_TOKENS:
+            raise OptionError(f"num_speculative_tokens is at most {MAX_SPECULATIVE_TOKENS}")
         if self.full_batch_size is not None and self.batch_size != 1:
             raise OptionError(
                 f"with full_batch_size, batch_size must be 1, not {self.batch_size}; leave it out"

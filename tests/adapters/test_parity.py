@@ -28,6 +28,7 @@ MODELS = {
     "gpt2": ("gpt2", {}),
     "neox": ("gpt_neox", {}),  # q, k and v are interleaved by head
     "gemma": ("gemma", {}),  # the embedding is scaled
+    "phi": ("phi", {}),  # the head has a bias, which PEFT saves with it
     "mixtral": ("mixtral", {}),
 }
 ADAPTERS = {
@@ -59,6 +60,7 @@ ADAPTERS = {
     },
     "neox": {"interleaved": {"target_modules": ["query_key_value"]}},
     "gemma": {"scaled-embedding": {"target_modules": ["embed_tokens"]}},
+    "phi": {"head-with-bias": {"target_modules": ["lm_head"]}},
     "mixtral": {
         "stacks": {"target_modules": ["q_proj"], "target_parameters": STACKS},
         "one-stack": {"target_modules": [], "target_parameters": STACKS[:1], "r": 3},

@@ -57,6 +57,15 @@ def test_trained_biases(tiny_gpt2, tmp_path, bias):
         read_adapter(tiny_adapter(tiny_gpt2, tmp_path, bias=bias), sites_of(tiny_gpt2))
 
 
+def test_a_trained_bias_on_the_head_alone(tmp_path):
+    base = tiny_checkpoint(tmp_path / "base", "phi", tokenizer=False)
+    folder = tiny_adapter(base, tmp_path / "adapter", target_modules=["lm_head"])
+    name = "base_model.model.lm_head.base_layer.bias"
+    trained = changed(folder, tensors={name: fetch_adapter(folder).tensors[name] + 0.01})
+    with pytest.raises(AdapterError, match="trained biases"):
+        read_adapter(trained, sites_of(base))
+
+
 def test_learned_positions_are_not_adapted(tiny_gpt2, tmp_path):
     folder = tiny_adapter(tiny_gpt2, tmp_path, target_modules=["wpe"])
     with pytest.raises(AdapterError, match=r"transformer\.wpe"):

@@ -115,6 +115,13 @@ def test_a_session_loads_nothing_again(qpc, tokenizer, expected, monkeypatch):
         cloud_ai_100_exec_kv(tokenizer, path, "Hi", session=session)
 
 
+def test_two_generators_can_share_a_session(qpc, tokenizer, expected):
+    first = TextGeneration(tokenizer, qpc())
+    second = TextGeneration(None, qpc(), session=first.session)
+    for generator in (first, second, first):
+        assert_generated(generator.generate("Hi", 3), expected(["Hi"], 3))
+
+
 def test_a_session_is_refused_once_its_folder_is_compiled_again(tiny_llama, tokenizer, tmp_path):
     _, onnx = QEfficient.export(str(tiny_llama))
     session = QAICInferenceSession(QEfficient.compile(onnx, tmp_path, 1, ctx_len=32))
@@ -133,9 +140,18 @@ def test_a_speculative_target_model_gives_the_same_text(qpc, tokenizer, expected
         cloud_ai_100_exec_kv(tokenizer, qpc(**batching), "Hi", is_tlm=True)
 
 
+def test_a_speculative_target_model_really_drafts(qpc, tokenizer):
+    session = QAICInferenceSession(path := qpc(num_speculative_tokens=3))
+    prompts = [text * 6 for text in ("abc", "xy", "Hi! ")]
+    cloud_ai_100_exec_kv(tokenizer, path, prompts, is_tlm=True, session=session)
+    assert session.loaded.llm(tokenizer).stats().drafted_tokens > 0
+
+
 def test_speculation_is_refused_where_it_is_not_built(qpc):
     with refused(NotImplementedError, "num_speculative_tokens.*onnxruntime"):
         qpc(num_speculative_tokens=3, target="onnxruntime")
+    with refused(ValueError, "at most 64"):
+        qpc(num_speculative_tokens=65)
 
 
 def test_adapter_ids_that_the_package_lacks(qpc, tokenizer):
@@ -203,6 +219,15 @@ def test_stepping_slots_by_hand(qpc, tokenizer, expected):
         generator.run_prefill("Hi", 5, decode_batch_id=2)
 
 
+def test_stepping_on_a_broken_cache_fails_loudly(qpc, tokenizer):
+    generator = TextGeneration(tokenizer, qpc())
+    generator.run_prefill("Hi", 5)
+    inputs = generator.prepare_decode_inputs()
+    generator.session.run({**inputs, "past_value.0": np.full((1, 2, CONTEXT, 16), np.nan)})
+    with refused(Exception, "NaN"):
+        generator.run_decode(inputs, 5)
+
+
 def test_get_compilation_dims(qpc, tmp_path):
     assert generation.get_compilation_dims(qpc(batch_size=2)) == (2, CONTEXT)
     assert generation.get_compilation_dims(qpc(full_batch_size=2)) == (1, CONTEXT)
@@ -220,7 +245,7 @@ def test_a_package_can_be_moved_alone(qpc, tokenizer, expected, tmp_path):
     assert_generated(info, expected(["Hi"], 3))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_prompts_files_as_people_save_them(tmp_path, encoding):
     path = tmp_path / "prompts.txt"
     path.write_bytes("  Où est | ça \r\n\r\nb\u2028c\rd".encode(encoding))
@@ -228,6 +253,12 @@ def test_prompts_files_as_people_save_them(tmp_path, encoding):
     assert generation.get_input_prompts("a|b", None) == ["a|b"]
     with refused(FileNotFoundError, "absent"):
         generation.read_prompts_txt_file(tmp_path / "absent")
+
+
+def test_a_prompts_file_in_an_unknown_encoding(tmp_path):
+    (tmp_path / "prompts.txt").write_bytes("ok\nça".encode("cp1252"))
+    with refused(ValueError, "line 2: not UTF-8 text; save it as UTF-8$"):
+        generation.read_prompts_txt_file(tmp_path / "prompts.txt")
 
 
 def test_fix_prompts():

@@ -8,6 +8,7 @@ import numpy as np
 from QEfficient._package import tokenizer_of
 from QEfficient._target import PathLike
 from QEfficient.generation._exec_info import rate
+from QEfficient.generation._stepping import greedy
 from QEfficient.generation.cloud_infer import QAICInferenceSession, session_for
 from qiln.checkpoint.hub import Hub
 from qiln.errors import OptionError
@@ -38,7 +39,7 @@ def latency_stats_bertstyle(
             "input_ids": np.array([[loaded.pad_id] * padding + ids] * rows),
             "attention_mask": np.array([[0] * padding + [1] * len(ids)] * rows),
         }
-        token = int(loaded.program.run(inputs)["logits"][0, -1].argmax())
+        token = int(greedy(loaded.program.run(inputs)["logits"][0, -1]))
         steps += 1
         if token in loaded.stop_ids:
             break

@@ -7,7 +7,7 @@ from pathlib import Path
 from QEfficient._errors import MissingFileError
 from QEfficient._target import PathLike
 from QEfficient.utils.logging_utils import logger
-from qiln.checkpoint.files import read_text
+from qiln.cli.prompts_text import Lines
 from qiln.errors import RequestError
 
 Prompts = str | Iterable[str]
@@ -34,7 +34,18 @@ def read_prompts_txt_file(prompts_txt_file_path: PathLike) -> list[str]:
     path = Path(prompts_txt_file_path)
     if not path.exists():
         raise MissingFileError(f"there is no prompts file {path}; check the path")
-    return [prompt for line in read_text(path).split("\n") if (prompt := line.strip())]
+    try:
+        with path.open("rb") as stream:
+            lines = list(Lines(stream, str(path)))
+        for number, text in lines:
+            if isinstance(text, RequestError):
+                raise RequestError(f"{path}, line {number}: {text}")
+    except OSError as error:
+        raise RequestError(f"cannot read {path}: {error.strerror}") from error
+    except RequestError as error:
+        # These commands have no --encoding flag to advise.
+        raise RequestError(str(error).partition(", or name its encoding")[0]) from None
+    return [str(text) for _, text in lines]
 
 
 def fix_prompts(prompt: Prompts, batch_size: int, full_batch_size: int | None = None) -> list[str]:

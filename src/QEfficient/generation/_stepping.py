@@ -6,10 +6,18 @@ import numpy as np
 
 from QEfficient._package import Loaded
 from QEfficient.generation._exec_info import padded
-from qiln.errors import RequestError
+from qiln.errors import EngineError, RequestError
 from qiln.targets.fixed.signature import PADDING, Array
 
 Tensors = dict[str, Array]
+
+
+def greedy(logits: Array) -> Array:
+    """The best token of each row."""
+    if not np.isfinite(logits.max(-1)).all():
+        raise EngineError("the model gave NaN or infinite logits; its values may overflow float16")
+    best: Array = logits.argmax(-1)
+    return best
 
 
 class Stepper:
@@ -55,7 +63,7 @@ class Stepper:
             inputs["position_ids"] = positions[:, start : start + width]
             reached = lengths > start
             logits[reached] = self.run(inputs, 0)[reached]
-        first_tokens = np.where(lengths > 0, logits[:, 0].argmax(-1), self._pad_id)
+        first_tokens = np.where(lengths > 0, greedy(logits[:, 0]), self._pad_id)
         self._next["input_ids"][slots, 0] = first_tokens
         self._next["position_ids"][slots, 0] = np.where(lengths > 0, lengths, PADDING)
         self.generated_ids[slots] = self._pad_id
@@ -74,9 +82,9 @@ class Stepper:
             live = positions != PADDING
             if not live.any():
                 break
-            chosen = self.run(inputs, -1)[:, 0].argmax(-1)
+            chosen = greedy(self.run(inputs, -1)[live, 0])
             steps += 1
-            tokens[live] = self.generated_ids[live, steps] = chosen[live]
+            tokens[live] = self.generated_ids[live, steps] = chosen
             positions[live] += 1
         self._next.update({name: array.copy() for name, array in inputs.items()})
         return steps

@@ -34,7 +34,7 @@ from QEfficient.generation._prompts import (
 from QEfficient.generation._stepping import Stepper, Tensors
 from QEfficient.generation.cloud_infer import QAICInferenceSession, session_for
 from QEfficient.utils._utils import padding_check_and_fix
-from qiln import Generation, Result, Sampling
+from qiln import LLM, Generation, Result, Sampling
 from qiln.errors import OptionError, RequestError
 from qiln.targets.fixed.signature import is_state
 
@@ -146,7 +146,7 @@ class TextGeneration:
     def set_tokenizer_params(self) -> None:
         """Takes up the tokenizer again, after the caller has changed it."""
         padding_check_and_fix(self.tokenizer)
-        self._llm = self._loaded.llm(self.tokenizer)
+        self._loaded.llm(self.tokenizer)
         self._pad_id, self._stop_ids = self._loaded.pad_id, self._loaded.stop_ids
         self._stepper = Stepper(self._loaded, self._pad_id, self._stop_ids)
 
@@ -236,6 +236,11 @@ class TextGeneration:
             rate(total_decoded_tokens, end - start),
             end - start,
         )
+
+    @property
+    def _llm(self) -> LLM:
+        """Asked for each time, as another user of the session may have had another tokenizer."""
+        return self._loaded.llm(self.tokenizer)
 
     def _prompts(self, prompt: Prompts | None) -> list[str]:
         return list_prompts(self.prompt if prompt is None else prompt)

@@ -12,16 +12,20 @@ _ROWS_AT_ONCE = 4096
 
 
 def fingerprint(table: Tensor) -> str:
-    """Names the values of a [rows, columns] weight, and the type in which they were hashed."""
+    """Names a weight's values, and the type in which they were hashed."""
     values = table.read()
     return f"{table.dtype}:{_hash_as(values, values.dtype)}"
 
 
 def has_fingerprint(values: NDArray[Any], wanted: str) -> bool:
-    """A copy that was widened on loading, say from bfloat16 to float32, still matches."""
+    """`wanted` is a table's fingerprint, then after a space its bias's, if it has one.
+
+    A copy that was widened on loading, say from bfloat16 to float32, still matches.
+    """
     import ml_dtypes
 
-    type_name, _, digest = wanted.partition(":")
+    of_table, _, of_bias = wanted.partition(" ")
+    type_name, _, digest = (of_bias if values.ndim == 1 else of_table).partition(":")
     types = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
     return type_name in types and _hash_as(values, types[type_name]) == digest
 

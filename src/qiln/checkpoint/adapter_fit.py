@@ -35,6 +35,7 @@ _FEATURES_BY_NAME = (
     ("trainable_tokens", "trained or added tokens"),
     (".bias", "trained biases"),
 )
+_FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 _WRONG_BASE = "use the base model that it was trained on"
 
@@ -104,7 +105,7 @@ def _collect_modules(arrays: Mapping[str, Array], sites_of: dict[str, list[Site]
 
 def _own_copy(name: str, values: Array) -> Array:
     type_name = values.dtype.type.__name__
-    if type_name not in ("float64", "float32", *_INFINITY_BITS) or values.ndim != 2:
+    if type_name not in _FLOAT_TYPES or values.ndim != 2:
         raise AdapterError(
             f"{name} is {type_name} {list(values.shape)}, not a matrix of floats; save it again"
         )
@@ -123,12 +124,15 @@ def _own_copy(name: str, values: Array) -> Array:
 
 def _require_base_copy(name: str, values: Array, sites_of: dict[str, list[Site]]) -> None:
     """PEFT saves the whole embedding and head when either is a target, trained or not."""
+    path = re.sub(r"(\.base_layer)?\.(weight|bias)$", "", name)
+    site = next(iter(sites_of.get(_canonical(path), ())), None)
+    is_comparable = values.ndim in (1, 2) and values.dtype.type.__name__ in _FLOAT_TYPES
+    if site and site.fingerprint and is_comparable and has_fingerprint(values, site.fingerprint):
+        return
     for mark, feature in _FEATURES_BY_NAME:
         if mark in name:
             raise AdapterError(f"it has {feature} ({name}), which Qiln lacks; {MERGE_ADVICE}")
-    path = name.removesuffix(".weight").removesuffix(".base_layer")
-    site = next(iter(sites_of.get(_canonical(path), ())), None)
-    if site is None or not site.fingerprint or values.ndim != 2 or values.dtype.kind not in "fV":
+    if site is None or not site.fingerprint or not is_comparable:
         raise AdapterError(
             f"{name} is not a LoRA tensor; if that weight was trained in full (modules_to_save), "
             f"{MERGE_ADVICE}"
@@ -139,11 +143,10 @@ def _require_base_copy(name: str, values: Array, sites_of: dict[str, list[Site]]
             f"it has a changed or added vocabulary ({name} has {len(values)} tokens, the model "
             f"{vocabulary}); {_WRONG_BASE}, or {MERGE_ADVICE}"
         )
-    if not has_fingerprint(values, site.fingerprint):
-        raise AdapterError(
-            f"its copy of {path} differs from this model's; if that table was only rounded, save "
-            f"with save_embedding_layers=False; if it was trained, {MERGE_ADVICE}"
-        )
+    raise AdapterError(
+        f"its copy of {path} differs from this model's; if that table was only rounded, save "
+        f"with save_embedding_layers=False; if it was trained, {MERGE_ADVICE}"
+    )
 
 
 def _layer_of(path: str) -> int:
