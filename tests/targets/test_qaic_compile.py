@@ -127,6 +127,9 @@ def test_emit_only_leaves_a_script_for_another_machine(version, tiny_gpt2, tmp_p
         assert "-ols=$HOME 'x'" in stand_in.compiles[0]
         with LLM(folder) as llm:
             assert_logits_match(llm.logits(IDS), reference_logits(tiny_gpt2, IDS))
+        qiln.compile(tiny_gpt2, folder, target="qaic", emit_only=True, ctx_len=16)
+        with pytest.raises(TargetError, match="not from this package"):
+            LLM(folder)
 
 
 def test_a_missing_sdk_says_what_to_do(tiny_gpt2, tmp_path):

@@ -9,6 +9,7 @@ from qiln.info import ModelInfo
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
+from qiln.store.disk import read_note
 from qiln.targets.base import LinkPart
 from qiln.targets.fixed.target import FixedTarget
 from qiln.targets.fixed.window import runner_for
@@ -52,13 +53,24 @@ class QaicTarget(FixedTarget):
             raise OptionError(
                 f"{package.folder} was compiled for one device; list one, or compile it again"
             )
-        for folder in (package.folder, package.folder / sdk.PROGRAM_FOLDER):
-            if sdk.is_qpc(folder):
-                return runner_for(QaicSession(folder, options.devices, len(package.info.adapters)))
+        folder = _scripted_program(package) if package.options.emit_only else package.folder
+        return runner_for(QaicSession(folder, options.devices, len(package.info.adapters)))
+
+
+def _scripted_program(package: Package) -> Path:
+    folder = package.folder / sdk.PROGRAM_FOLDER
+    if not sdk.is_qpc(folder):
         raise TargetError(
             f"{package.folder} was made with emit_only, and has no {sdk.PROGRAM_FILE} yet; "
             f"run its {sdk.SCRIPT} where the Cloud AI SDK is installed"
         )
+    # Emitting into the same folder again leaves the old program there, since it is not Qiln's.
+    if package.key not in read_note(folder / sdk.STAMP):
+        raise TargetError(
+            f"the program in {folder} is not from this package's {sdk.SCRIPT}; "
+            "remove that folder, and run the script again"
+        )
+    return folder
 
 
 TARGET = QaicTarget()

@@ -13,6 +13,7 @@ from typing import Any
 from qiln.errors import TargetError
 from qiln.options import Options
 from qiln.progress import notice
+from qiln.store.manifest import manifest_name
 from qiln.targets.fixed.signature import RETAINED
 from qiln.targets.qaic import sdk
 from qiln.targets.qaic.card_options import PARTITION_FLAG, extra_flags, sliced_over
@@ -140,16 +141,18 @@ def _write_script(job: Job, folder: Path) -> None:
         graph = graphs[compiler.opset]
         graph = graph.relative_to(folder) if graph.is_relative_to(folder) else graph
         arguments = _arguments(job, compiler, graph, Path(), Path(sdk.PROGRAM_FOLDER))
-        words = [f'exec "$tools/{compiler.name}"', *map(shlex.quote, arguments), '"$@"']
+        words = [f'"$tools/{compiler.name}"', *map(shlex.quote, arguments), '"$@"']
         commands.append(" \\\n    ".join(words))
-    script = folder / sdk.SCRIPT
+    script, manifest = folder / sdk.SCRIPT, manifest_name("package")
     script.write_text(
         "#!/bin/sh\n"
         f"# Compiles this folder's graph into {sdk.PROGRAM_FOLDER}/, which must not exist yet.\n"
-        'cd "$(dirname "$0")" || exit\n'
+        'set -e\ncd "$(dirname "$0")"\n'
         f'tools="${{{sdk.ROOT_VARIABLE}:-{sdk.USUAL_ROOT}}}/exec"\n'
         f'if [ -x "$tools/{sdk.QAIC_COMPILE.name}" ]; then\n'
-        f"  {commands[0]}\nelse\n  {commands[1]}\nfi\n",
+        f"  {commands[0]}\nelse\n  {commands[1]}\nfi\n"
+        "# So that Qiln can tell which package the program belongs to.\n"
+        f"[ ! -f {manifest} ] || cp {manifest} {sdk.PROGRAM_FOLDER}/{sdk.STAMP}\n",
         encoding="utf-8",
     )
     script.chmod(0o755)

@@ -17,6 +17,7 @@ USUAL_ROOT = "/opt/qti-aic"
 PROGRAM_FILE = "programqpc.bin"
 PROGRAM_FOLDER = "qpcs"
 SCRIPT = "compile.sh"
+STAMP = "compiled-for.json"
 
 
 @dataclass(frozen=True)
