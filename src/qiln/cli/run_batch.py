@@ -5,11 +5,11 @@ import threading
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
 from queue import Queue
 from time import perf_counter
-from typing import Any
+from typing import Any, TextIO
 
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
@@ -32,23 +32,27 @@ def run_file(args: Namespace) -> int:
     adapter = args.use_adapter if prompts.format == "jsonl" else chosen_adapter(args)
     items: Iterator[Item] = prompts.entries(sampling_from(args), adapter, args.raw)
     with ExitStack() as opened:
-        output = None
+        output, stdout = None, sys.stdout
         if args.output:
             output = opened.enter_context(closing(OutputFile(args.output, _settings(args))))
             items = output.remaining(items)
             if output.kept:
                 notice(f"carrying on after the {output.kept} results in {args.output}")
         if args.ray:
+            opened.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news on stdout
             outcomes = _on_ray(args, items)
         else:
             outcomes = _in_process(opened.enter_context(open_llm(args)), args.system, items)
-        if output or not sys.stdout.isatty():  # a bar would garble the results
+        if output or not stdout.isatty():  # a bar would garble the results
             outcomes = track(outcomes, "prompts", _count(args, output.kept if output else 0))
-        return _write_all(outcomes, output, args.json)
+        return _write_all(outcomes, output, stdout, args.json)
 
 
 def _write_all(
-    outcomes: Iterable[tuple[Item, Outcome]], output: OutputFile | None, as_json: bool
+    outcomes: Iterable[tuple[Item, Outcome]],
+    output: OutputFile | None,
+    stdout: TextIO,
+    as_json: bool,
 ) -> int:
     began, done, failed, tokens = perf_counter(), 0, 0, 0
     for item, outcome in outcomes:
@@ -61,9 +65,9 @@ def _write_all(
         if output:
             output.write(item, outcome)
         elif as_json:
-            print(json_line(record(item, outcome)).decode(), end="", flush=True)
+            print(json_line(record(item, outcome)).decode(), end="", file=stdout, flush=True)
         else:
-            print("" if isinstance(outcome, QilnError) else outcome.text, flush=True)
+            print("" if isinstance(outcome, QilnError) else outcome.text, file=stdout, flush=True)
     seconds = perf_counter() - began
     notice(
         f"{done} answered, {failed} failed; {tokens} tokens in {seconds:.1f} s "

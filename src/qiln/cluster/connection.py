@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import ray
 
 from qiln.errors import CapacityError, OptionError, TargetError
+from qiln.progress import notice
 from qiln.wording import first_line
 
 _CONNECT_SECONDS = 5
@@ -71,7 +72,12 @@ def lay_out(engines: int | None, threads: int | None) -> Layout:
     cpus = threads or max(min(nodes) // engines_per_node, 1)
     if cpus > max(nodes):
         raise CapacityError(f"threads is {cpus}, but Ray's largest node has {max(nodes)} CPUs")
-    return Layout(engines or sum(count // cpus for count in nodes), cpus)
+    room = sum(count // cpus for count in nodes)
+    if engines and engines > room:
+        notice(
+            f"the cluster has CPUs for {room} engines, not {engines}; add nodes, or ask for fewer"
+        )
+    return Layout(engines or room, cpus)
 
 
 def for_other_nodes(model: Any, layout: Layout, arguments: Mapping[str, Any]) -> dict[str, Any]:

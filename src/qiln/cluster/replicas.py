@@ -2,12 +2,15 @@
 
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from qiln.cluster.connection import connected, for_other_nodes, lay_out
 from qiln.errors import OptionError, TargetError
@@ -55,6 +58,7 @@ def build_app(
         serve.ingress()(Replica),
         num_replicas=layout.engines,
         ray_actor_options={"num_cpus": layout.cpus, **(actor_options or {})},
+        max_constructor_retry_count=3,
         max_ongoing_requests=_MOST_REQUESTS_PER_REPLICA,
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config={"enable_access_log": False},
@@ -68,14 +72,10 @@ def serve_until_signalled(
     """Deploys the app, and on SIGTERM or Ctrl-C drains and removes it. The cluster stays."""
     if not port:
         raise OptionError("with --ray, give a port other than 0: every node listens on it")
-    with connected(address):
+    with connected(address), redirect_stdout(sys.stderr):
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         application = build_app(model, settings, **arguments)
-        if APPLICATION in serve.status().applications:
-            raise OptionError(
-                "this cluster already serves a Qiln model; "
-                f"stop that server, or call ray.serve.delete({APPLICATION!r})"
-            )
+        was_running = _check_running_serve(host, port)
         try:
             _deploy(application, host, port)
             stop = threading.Event()
@@ -86,15 +86,33 @@ def serve_until_signalled(
                 pass
         finally:
             serve.delete(APPLICATION)
-            if not serve.status().applications:
+            if not was_running and not serve.status().applications:
                 serve.shutdown()
+
+
+def _check_running_serve(host: str, port: int) -> bool:
+    """A running Ray Serve would keep its own address, and replace our namesake, without a word."""
+    client = _get_global_client(raise_if_no_controller_running=False)
+    if client is None:
+        return False
+    if APPLICATION in serve.status().applications:
+        raise OptionError(
+            "this cluster already serves a Qiln model; "
+            f"stop that server, or call ray.serve.delete({APPLICATION!r})"
+        )
+    own = client.http_config
+    if (own.host, own.port) != (host, port):
+        raise OptionError(f"Ray Serve is already running; give --host {own.host} --port {own.port}")
+    return True
 
 
 def _deploy(application: Any, host: str, port: int) -> None:
     try:
         serve.start(http_options={"host": host, "port": port})
         serve.run(application, name=APPLICATION)
-    except Exception as error:  # Ray raises many kinds, and quotes the replica's traceback
-        lines = str(error).strip().splitlines() or [repr(error)]
+    except Exception as error:  # Ray raises many kinds, and keeps a replica's own in its status
+        status = serve.status().applications.get(APPLICATION)
+        messages = [each.message for each in status.deployments.values()] if status else []
+        lines = "\n".join([f"{type(error).__name__}: {error}", *messages]).strip().splitlines()
         ours = [line.partition(": ")[2] for line in lines if line.startswith("qiln.errors.")]
         raise TargetError(f"Ray Serve could not start the model: {(ours or lines)[-1]}") from None

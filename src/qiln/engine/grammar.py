@@ -15,7 +15,8 @@ from qiln.errors import RequestError, UnsupportedError
 from qiln.runner import Floats
 
 if TYPE_CHECKING:
-    from llguidance import JsonCompileOptions, LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
+    from llguidance._lib import JsonCompileOptions
 
     from qiln.checkpoint.tokenizer import Tokenizer
 

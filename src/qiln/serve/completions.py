@@ -91,7 +91,7 @@ class _Choice:
     def _logprobs(self, part: Piece | Result, echo: str) -> JsonObject:
         ids = list(part.token_ids)
         values: list[float | None] = list(part.logprobs or ())
-        tops: list[Mapping[int, float] | None] = list(part.top_logprobs or [None] * len(ids))
+        tops: list[Mapping[int, float] | None] = list(part.top_logprobs or [{}] * len(ids))
         offsets = self._reply_offsets(ids)
         if part.prompt_logprobs is not None:
             ids[:0] = self._prompt_ids

@@ -73,5 +73,6 @@ def run_server(llm: LLM, settings: ServerSettings, listener: socket.socket) -> N
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     listener.listen(config.backlog)
-    announce(settings.served_model_name or llm.info.name, *listener.getsockname()[:2], settings)
+    host, port, *_ = listener.getsockname()
+    announce(settings.served_model_name or llm.info.name, host, port, settings)
     server.run([listener])
