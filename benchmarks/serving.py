@@ -55,25 +55,37 @@ def in_process(llm, prompts, new_tokens):
     return Round(sum(len(r.token_ids) for r in results) / (time.perf_counter() - start), [], [])
 
 
-def over_http(port, prompts, new_tokens):
-    """A bare socket for a client, since it shares the cores with the server."""
+class Recorder(asyncio.Protocol):
+    """Only notes what came when: the client shares the cores with the server."""
 
+    def __init__(self):
+        self.received, self.ended = [], asyncio.Event()
+
+    def data_received(self, data):
+        self.received.append((time.perf_counter(), data))
+
+    def connection_lost(self, error):
+        self.ended.set()
+
+    def events(self):
+        unfinished = b""
+        for at, data in self.received:
+            *lines, unfinished = (unfinished + data).split(b"\n")
+            yield from ((at, json.loads(line[6:])) for line in lines if line.startswith(b"data: {"))
+
+
+def over_http(port, prompts, new_tokens):
     async def ask(prompt):
         fields = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
         body = json.dumps({"prompt": prompt, "stream_options": {"include_usage": True}, **fields})
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        writer.write(
+        connect = asyncio.get_running_loop().create_connection
+        transport, recorder = await connect(Recorder, "127.0.0.1", port)
+        transport.write(
             "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
-        received = []
-        while line := await reader.readline():
-            if line.startswith(b"data: {"):
-                received.append((time.perf_counter(), line))
-            elif line.startswith(b"data: [DONE]"):
-                break
-        writer.close()
-        events = [(at, json.loads(line[len("data: ") :])) for at, line in received]
+        await recorder.ended.wait()
+        events = list(recorder.events())
         if not events or events[-1][1]["usage"]["completion_tokens"] != new_tokens:
             raise SystemExit(f"the server on port {port} gave a short reply: {events[-1:]}")
         return [at for at, event in events if event["choices"] and event["choices"][0]["text"]]
@@ -142,7 +154,7 @@ def main():
     add("--rounds", type=int, default=3)
     add("--llama-cpp", type=Path, help="llama.cpp's source, with a Release build in build/")
     add("--gguf", type=Path, help="the same model, for llama-server")
-    add("--flash-attention", choices=["on", "off", "auto"], default="auto", help="llama-server's")
+    add("--llama-flags", default="-fa on --kv-unified", help="default: the fastest that we found")
     args = parser.parse_args()
     if (args.llama_cpp is None) != (args.gguf is None):
         parser.error("--llama-cpp and --gguf go together")
@@ -157,7 +169,7 @@ def main():
         contenders = {"qiln in process": (in_process, llm), "qiln serve": (over_http, port)}
         if args.gguf:
             command = [args.llama_cpp / "build" / "bin" / "llama-server", "-m", args.gguf]
-            command += ["-t", args.threads, "-np", args.clients, "-fa", args.flash_attention]
+            command += ["-t", args.threads, "-np", args.clients, *args.llama_flags.split()]
             command += ["-c", args.clients * (args.prompt_tokens + args.new_tokens + 256)]
             # No two prompts are alike, so saving their KV would only cost it time.
             command += ["--cache-ram", 0, "--offline", "--no-webui"]

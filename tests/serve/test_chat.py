@@ -44,6 +44,12 @@ def test_messages_are_taken_as_clients_send_them(server, twin):
     assert reply.choices[0].message.content == twin.chat(meant, Sampling(max_tokens=8)).text
 
 
+def test_variables_reach_the_chat_template(server, twin):
+    variables = {"chat_template_kwargs": {"bos_token": "Begin. "}}
+    want = twin.tokenizer.encode("Begin. user: Hello\nassistant:", False)
+    assert chat(server, max_tokens=1, extra_body=variables).usage.prompt_tokens == len(want)
+
+
 def test_the_clients_own_accumulator_rebuilds_the_whole_reply(server):
     fields = {"n": 2, "seed": 4, "temperature": 1, "logprobs": True, "top_logprobs": 2}
     whole = chat(server, max_tokens=10, **fields)

@@ -161,7 +161,7 @@ def prompt_for(tokenizer):
         {"role": "tool", "tool_call_id": "1", "content": "21 degrees"},
     ]
     body = ChatBody(messages=messages, tools=tools())
-    return tokenizer.decode(Conversations(tokenizer).encode(body.messages, body.tools))
+    return tokenizer.decode(Conversations(tokenizer).encode(body.messages, body.tools, {}))
 
 
 def test_tools_and_earlier_calls_go_to_a_template_that_knows_them(tiny_llama):

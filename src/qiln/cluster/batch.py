@@ -175,6 +175,8 @@ class _RowWorker(_Worker):
         prompts = [row.pop(name) for name in ("prompt", "messages") if name in row]
         if len(prompts) != 1:
             return RequestError("a row needs a prompt or messages, and not both")
+        if not isinstance(row.get("json_schema", ""), str):
+            return RequestError("give json_schema as a JSON text: Arrow changes a schema's keys")
         adapter = row.pop("adapter", None)
         try:
             return prompts[0], Sampling(**{**self._settings, **row}), adapter

@@ -30,7 +30,9 @@ def prepare_chat(service: Service, body: ChatBody, adapter: str | None) -> Job:
     )
     if plan.single:
         sampling = replace(sampling, stop=(*sampling.stop, CLOSING_TAG))
-    prompt = service.conversations.encode(body.messages, body.tools if plan.names else ())
+    prompt = service.conversations.encode(
+        body.messages, body.tools if plan.names else (), body.chat_template_kwargs
+    )
     return Job(
         [service.llm.check(prompt, sampling, adapter=adapter)],
         sampling,

@@ -10,6 +10,7 @@ from qiln.errors import QilnError, RequestError
 from qiln.serve.protocol import JsonObject, Message, Tool, ToolCall
 from qiln.serve.tools import CLOSING_TAG, OPENING_TAG
 
+_NOT_VARIABLES = ("self", "messages", "tools")
 _TOOL_INSTRUCTIONS = (
     "You can call these functions:\n{tools}\n\nTo call one, write its name and arguments as JSON:\n"
     f'{OPENING_TAG}\n{{{{"name": "the name", "arguments": {{{{"parameter": "value"}}}}}}}}\n'
@@ -23,16 +24,22 @@ class Conversations:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
 
-    def encode(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+    def encode(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: JsonObject
+    ) -> list[int]:
         if self._tokenizer is None or not self._tokenizer.has_chat_template:
             raise RequestError("This model has no chat template. Use /v1/completions.")
+        source = "".join(self._tokenizer.templates.values())
+        for name in variables:
+            if name in _NOT_VARIABLES or name not in source:
+                raise RequestError(f"{name!r} is not a variable of this model's chat template.")
         turns = [_turn(message) for message in messages]
         described = [tool.model_dump(exclude_unset=True) for tool in tools]
         if any(m.tool_calls or m.role == "tool" for m in messages) and not self._writes_calls:
             turns = [_calls_as_text(turn) for turn in turns]
         if described and not self._writes_tools:
             turns, described = _tools_as_text(turns, described), []
-        return self._tokenizer.encode_chat(turns, tools=described or None)
+        return self._tokenizer.encode_chat(turns, described or None, **variables)
 
     @cached_property
     def _writes_tools(self) -> bool:

@@ -182,6 +182,7 @@ class ChatBody(GenerationBody):
     ] = "auto"
     parallel_tool_calls: bool | None = None
     modalities: list[Literal["text"]] = []
+    chat_template_kwargs: JsonObject = {}  # vLLM's; Qwen3 takes enable_thinking
 
     # Hints about billing, storage and speed: they cannot change a result.
     metadata: JsonObject = {}
