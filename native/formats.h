@@ -6,25 +6,30 @@
 
 namespace qiln {
 
-constexpr int kBlock = 32;      // inputs that share a scale
-constexpr int kGroup = 32;      // outputs that are stored, and computed, together
-constexpr int kQuad = 4;        // inputs of one output that lie side by side, for dot instructions
+constexpr int kBlock = 32;  // inputs that share a scale
+constexpr int kGroup = 32;  // outputs that are stored, and computed, together
+constexpr int kQuad = 4;    // inputs of one output that lie side by side, for dot instructions
 constexpr int kQuads = kBlock / kQuad;
 constexpr int kQuadBytes = kGroup * kQuad;
-constexpr int kPage = kGroup;   // positions in a KV page, so that attention is a matrix product
-constexpr int kRange = 128;     // positions whose attention is summed before a merge
-constexpr int kSumLanes = 16;   // long sums have this many strands on every instruction set
-constexpr int kRankStep = 4;    // LoRA ranks that are stored, and computed, together
+constexpr int kPage = kGroup;  // positions in a KV page, so that attention is a matrix product
+constexpr int kRange = 128;    // positions whose attention is summed before a merge
+constexpr int kSumLanes = 16;  // long sums have this many strands on every instruction set
+constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, together
 
 enum class Format { float32, float16, bfloat16, int8, mxfp6, int4 };
 enum class KvFormat { float32, float16, mxint8 };
 enum class Activation { silu, gelu, gelu_tanh, quick_gelu, relu, relu2 };
 
-struct Half { uint16_t bits; };
-struct BFloat { uint16_t bits; };
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
 
 // A group of a float matrix is [inputs][kGroup] elements. A quantised one is a run of tiles, each
-// of kGroup outputs by kBlock inputs. Byte kQuad * output + i of a plane belongs to input i of a quad.
+// of kGroup outputs by kBlock inputs. Byte kQuad * output + i of a plane belongs to input i of a
+// quad.
 struct Int8Tile {
   int8_t planes[kQuads][kQuadBytes];
   Half scales[kGroup];
@@ -44,7 +49,8 @@ struct Int4Tile {
 
 static_assert(sizeof(Mxfp6Tile) * 8 == 6.25 * kGroup * kBlock);
 
-// Eight times an E2M3 value is kMxfp6Base[code & 15] + 4 * (code >> 4): one byte shuffle decodes it.
+// Eight times an E2M3 value is kMxfp6Base[code & 15] + 4 * (code >> 4): one byte shuffle decodes
+// it.
 constexpr int8_t kMxfp6Base[16] = {-64, -48, -32, -30, -16, -15, -14, -13,
                                    0,   1,   2,   3,   16,  18,  32,  48};
 constexpr int kMxfp6FractionBits = 3;
@@ -72,14 +78,16 @@ constexpr int kMxint8FractionBits = 6;
 static constexpr size_t steps_in(size_t count, size_t step) { return (count + step - 1) / step; }
 static constexpr size_t round_up(size_t count, size_t step) { return steps_in(count, step) * step; }
 static constexpr bool is_quantized(Format format) { return format >= Format::int8; }
-static constexpr size_t float_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
+static constexpr size_t element_bytes(Format format) {
+  return format == Format::float32 ? 4 : is_quantized(format) ? 1 : 2;
+}
 
 static constexpr size_t group_bytes(Format format, size_t inputs) {
   switch (format) {
     case Format::int8: return steps_in(inputs, kBlock) * sizeof(Int8Tile);
     case Format::mxfp6: return steps_in(inputs, kBlock) * sizeof(Mxfp6Tile);
     case Format::int4: return steps_in(inputs, kBlock) * sizeof(Int4Tile);
-    default: return inputs * kGroup * float_bytes(format);
+    default: return inputs * kGroup * element_bytes(format);
   }
 }
 

@@ -38,11 +38,13 @@ void encode(const int8_t (*levels)[kGroup], const float* scales, Int8Tile& tile)
 void encode(const int8_t (*levels)[kGroup], const float* scales, Mxfp6Tile& tile) {
   static const CodeTable kCodes = invert(64, mxfp6_level);
   uint8_t codes[kQuads][kQuadBytes];
-  each_level(levels, [&](int quad, int byte, int8_t level) { codes[quad][byte] = kCodes[uint8_t(level)]; });
+  each_level(levels,
+             [&](int quad, int byte, int8_t level) { codes[quad][byte] = kCodes[uint8_t(level)]; });
   for (int half = 0; half < 2; ++half)
     for (int i = 0; i < 3; ++i)
       for (int byte = 0; byte < kQuadBytes; ++byte)
-        tile.planes[3 * half + i][byte] = codes[4 * half + i][byte] | (codes[4 * half + 3][byte] >> 2 * i & 3) << 6;
+        tile.planes[3 * half + i][byte] =
+            codes[4 * half + i][byte] | (codes[4 * half + 3][byte] >> 2 * i & 3) << 6;
   for (int output = 0; output < kGroup; ++output)
     tile.exponents[output] = (reinterpret<uint32_t>(scales[output]) >> 23) + kMxfp6FractionBits;
 }
@@ -62,17 +64,14 @@ float decode(const Int8Tile& tile, int quad, int byte) {
 
 float decode(const Mxfp6Tile& tile, int quad, int byte) {
   const auto plane = [&](int i) { return tile.planes[quad / 4 * 3 + i][byte]; };
-  const int code = quad % 4 < 3 ? plane(quad % 4) : plane(0) >> 6 | plane(1) >> 6 << 2 | plane(2) >> 6 << 4;
+  const int code =
+      quad % 4 < 3 ? plane(quad % 4) : plane(0) >> 6 | plane(1) >> 6 << 2 | plane(2) >> 6 << 4;
   return mxfp6_level(code) * mx_step(tile.exponents[byte / kQuad], kMxfp6FractionBits);
 }
 
 float decode(const Int4Tile& tile, int quad, int byte) {
-  return kInt4Levels[tile.planes[quad / 2][byte] >> 4 * (quad % 2) & 15] * widen(tile.scales[byte / kQuad]);
-}
-
-template <class Body>
-auto with_element(Format format, Body body) {
-  return format == Format::float32 ? body(float{}) : format == Format::float16 ? body(Half{}) : body(BFloat{});
+  return kInt4Levels[tile.planes[quad / 2][byte] >> 4 * (quad % 2) & 15] *
+         widen(tile.scales[byte / kQuad]);
 }
 
 template <class Body>
@@ -86,14 +85,18 @@ void with_tile(Format format, Body body) {
 template <class Element>
 Element element_at(const PlainMatrix& matrix, size_t output, size_t input) {
   Element element;
-  std::memcpy(&element, static_cast<const char*>(matrix.data) + (output * matrix.inputs + input) * sizeof element,
-              sizeof element);
+  std::memcpy(
+      &element,
+      static_cast<const char*>(matrix.data) + (output * matrix.inputs + input) * sizeof element,
+      sizeof element);
   return element;
 }
 
 template <class Element>
-bool pack_elements(const Kernels& kernels, const PlainMatrix& matrix, size_t group, Format format, uint8_t* out) {
-  const size_t first_output = group * kGroup, outputs = std::min<size_t>(kGroup, matrix.outputs - first_output);
+bool pack_elements(const Kernels& kernels, const PlainMatrix& matrix, size_t group, Format format,
+                   uint8_t* out) {
+  const size_t first_output = group * kGroup,
+               outputs = std::min<size_t>(kGroup, matrix.outputs - first_output);
   bool sound = true;
   for (size_t first = 0; first < matrix.inputs; first += kBlock) {
     const size_t inputs = std::min<size_t>(kBlock, matrix.inputs - first);
@@ -110,7 +113,8 @@ bool pack_elements(const Kernels& kernels, const PlainMatrix& matrix, size_t gro
     float weights[kBlock][kGroup] = {}, scales[kGroup];
     int8_t levels[kBlock][kGroup];
     for (size_t o = 0; o < outputs; ++o)
-      for (size_t i = 0; i < inputs; ++i) weights[i][o] = widen(element_at<Element>(matrix, first_output + o, first + i));
+      for (size_t i = 0; i < inputs; ++i)
+        weights[i][o] = widen(element_at<Element>(matrix, first_output + o, first + i));
     int faults = 0;
     for (size_t i = 0; i < inputs; ++i) {
       const float scale = matrix.column_scales ? matrix.column_scales[first + i] : 1;
@@ -118,14 +122,17 @@ bool pack_elements(const Kernels& kernels, const PlainMatrix& matrix, size_t gro
     }
     if (faults) return false;
     kernels.fit_tile(format, weights, levels, scales);
-    with_tile(format, [&](auto* type) { encode(levels, scales, reinterpret_cast<decltype(type)>(out)[first / kBlock]); });
+    with_tile(format, [&](auto* type) {
+      encode(levels, scales, reinterpret_cast<decltype(type)>(out)[first / kBlock]);
+    });
   }
   return sound;
 }
 
 }  // namespace
 
-bool pack_group(const Kernels& kernels, const PlainMatrix& matrix, size_t group, Format format, uint8_t* out) {
+bool pack_group(const Kernels& kernels, const PlainMatrix& matrix, size_t group, Format format,
+                uint8_t* out) {
   return with_element(matrix.format, [&](auto element) {
     return pack_elements<decltype(element)>(kernels, matrix, group, format, out);
   });

@@ -27,7 +27,8 @@ float kth_largest(std::vector<float> values, size_t k) {
 // Softmax weights, of which the largest is 1, and their sums by block.
 class Distribution {
  public:
-  Distribution(const Kernels& kernels, const float* logits, int count, float peak, float temperature)
+  Distribution(const Kernels& kernels, const float* logits, int count, float peak,
+               float temperature)
       : kernels_(kernels), count_(count), sums_(steps_in(count, kSampleBlock)) {
     thread_local std::vector<float> storage;
     if (storage.size() < size_t(count)) storage.resize(count);
@@ -84,7 +85,8 @@ int draw_from_nucleus(Distribution distribution, const SamplingRules& rules, uin
   }
 }
 
-float find_peaks(const Kernels& kernels, const float* logits, int count, std::vector<float>& peaks) {
+float find_peaks(const Kernels& kernels, const float* logits, int count,
+                 std::vector<float>& peaks) {
   require(count > 0, "there are no logits");
   peaks.resize(steps_in(count, kSampleBlock));
   require(kernels.block_peaks(logits, count, peaks.data()), "a logit is NaN or infinite");
@@ -95,8 +97,10 @@ float find_peaks(const Kernels& kernels, const float* logits, int count, std::ve
 
 }  // namespace
 
-int sample(const Kernels& kernels, const float* logits, int count, const SamplingRules& rules, uint64_t seed) {
-  require(rules.temperature >= 0 && rules.top_k >= 0 && rules.top_p >= 0 && within(rules.min_p, 0.0f, 1.0f),
+int sample(const Kernels& kernels, const float* logits, int count, const SamplingRules& rules,
+           uint64_t seed) {
+  require(rules.temperature >= 0 && rules.top_k >= 0 && rules.top_p >= 0 &&
+              within(rules.min_p, 0.0f, 1.0f),
           "a sampling setting is out of range");
   SamplingRules bounded = rules;
   bounded.temperature = std::min(rules.temperature, 1e30f);
@@ -117,8 +121,8 @@ int sample(const Kernels& kernels, const float* logits, int count, const Samplin
   }
   const float least = kth_largest(candidates, k);
   for (float& logit : candidates) logit = logit < least ? -INFINITY : logit;
-  return tokens[draw_from_nucleus({kernels, candidates.data(), int(tokens.size()), peak, bounded.temperature},
-                                  rules, seed)];
+  return tokens[draw_from_nucleus(
+      {kernels, candidates.data(), int(tokens.size()), peak, bounded.temperature}, rules, seed)];
 }
 
 double log_sum_exp(const Kernels& kernels, const float* logits, int count) {

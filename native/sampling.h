@@ -11,7 +11,8 @@ struct SamplingRules {
   float top_p, min_p;
 };
 
-int sample(const Kernels& kernels, const float* logits, int count, const SamplingRules& rules, uint64_t seed);
+int sample(const Kernels& kernels, const float* logits, int count, const SamplingRules& rules,
+           uint64_t seed);
 double log_sum_exp(const Kernels& kernels, const float* logits, int count);
 
 }  // namespace qiln

@@ -16,6 +16,7 @@ static inline To reinterpret(From from) {
 }
 
 static inline float widen(float value) { return value; }
+static inline float widen(int8_t value) { return value; }
 static inline float widen(BFloat value) { return reinterpret<float>(uint32_t{value.bits} << 16); }
 
 static inline float widen(Half value) {
@@ -38,6 +39,15 @@ static inline Half to_half(float value) {
   else  // beside 0.5, a float's last bit is worth one subnormal step
     half = reinterpret<uint32_t>(reinterpret<float>(magnitude) + 0.5f) - 0x3f000000;
   return {static_cast<uint16_t>((bits >> 16 & 0x8000) | half)};
+}
+
+// Calls `body` with a value of the format's element type.
+template <class Body>
+static inline auto with_element(Format format, Body body) {
+  if (format == Format::float32) return body(float{});
+  if (format == Format::float16) return body(Half{});
+  if (format == Format::bfloat16) return body(BFloat{});
+  return body(int8_t{});
 }
 
 // The value of one integer step, under an E8M0 exponent.

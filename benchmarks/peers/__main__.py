@@ -92,15 +92,15 @@ def main() -> None:
                     results[engine.name][key].append(figure)
                     print(f"round {turn + 1}, {key}, {engine.name}: {figure:.2f}", file=sys.stderr)
                     if key == "decode" and engine.name == report.OURS:
-                        shares.append(engine.bandwidth_share(figure))
+                        shares.append(engine.bandwidth())
         if "kl" in args.measure:
             passages = passages_for(args, engines)
             for engine in engines:
                 results[engine.name]["kl"].append(engine.kl(passages))
     (args.work / f"{Path(args.model).name}.json").write_text(json.dumps(results, indent=1))
-    print(report.figures(results), report.ratios(results), sep="\n\n")
-    if shares:
-        print(f"\n{report.OURS} decodes at {statistics.median(shares):.0%} of a plain read's speed")
+    print(report.figures(results), report.ratios(results), sep="\n\n", end="\n\n")
+    for read, share in shares:
+        print(f"a plain read: {read / 1e9:.1f} GB/s; {report.OURS} decodes at {share:.0%} of that")
     if args.chart:
         caption = f"{Path(args.model).name}, {args.threads} threads. KL is from float32."
         args.chart.write_text(report.chart(results, caption))

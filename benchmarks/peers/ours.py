@@ -34,9 +34,8 @@ class Qiln:
             return speed.decode_rate(self.llm, work.new, work.sequences, work.prompt)
         return work.prompt / speed.time_to_first_token(self.llm, work.prompt)
 
-    def bandwidth_share(self, rate: float) -> float:
-        runner = self.llm.runner
-        return runner.bytes_per_token * rate / speed.read_bandwidth(self.llm.package, runner)
+    def bandwidth(self) -> tuple[float, float]:
+        return speed.bandwidth(self.llm, self.llm.runner, 16)
 
     def logits(self, windows: list[list[int]]) -> np.ndarray:
         return np.concatenate([Passages.scored(self.llm.logits(ids)) for ids in windows])

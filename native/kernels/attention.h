@@ -13,10 +13,11 @@ template <class Element>
 constexpr bool kIsMx = sizeof(Element) == 1;
 
 template <class Element>
-constexpr size_t kKvTileBytes = kIsMx<Element> ? sizeof(Mxint8Tile) : sizeof(Element) * kBlock * kGroup;
+constexpr size_t kKvTileBytes =
+    kIsMx<Element> ? sizeof(Mxint8Tile) : sizeof(Element) * kBlock * kGroup;
 
 template <class Body>
-QILN_INLINE void with_element(KvFormat format, Body body) {
+QILN_INLINE void with_kv_element(KvFormat format, Body body) {
   if (format == KvFormat::float32) body(float{});
   else if (format == KvFormat::float16) body(Half{});
   else body(int8_t{});
@@ -30,12 +31,14 @@ QILN_INLINE uint8_t* page_at(const KvHead& head, int position) {
 template <class Element>
 QILN_INLINE uint8_t encode_block(const float* from, int count, Element* to) {
   Floats values[kBlockVectors];
-  for (int v = 0; v < kBlockVectors; ++v) values[v] = load_first(from + v * kLanes, count - v * kLanes);
+  for (int v = 0; v < kBlockVectors; ++v)
+    values[v] = load_first(from + v * kLanes, count - v * kLanes);
   if constexpr (kIsMx<Element>) {
     const uint32_t exponent = max(reinterpret<uint32_t>(block_peak(values)) >> 23, 32u);
     const float inverse = 1 / mx_step(exponent, kMxint8FractionBits);
     for (int v = 0; v < kBlockVectors; ++v)
-      store_bytes(to + v * kLanes, round_to_ints(min(max(values[v] * inverse, splat(-127)), splat(127))));
+      store_bytes(to + v * kLanes,
+                  round_to_ints(min(max(values[v] * inverse, splat(-127)), splat(127))));
     return exponent;
   } else {
     for (int v = 0; v < kBlockVectors; ++v) {
@@ -46,8 +49,9 @@ QILN_INLINE uint8_t encode_block(const float* from, int count, Element* to) {
   }
 }
 
-void store_kv(KvFormat format, const KvHead& head, int position, const float* key, const float* value) {
-  with_element(format, [&](auto element) {
+void store_kv(KvFormat format, const KvHead& head, int position, const float* key,
+              const float* value) {
+  with_kv_element(format, [&](auto element) {
     using Element = decltype(element);
     const int slot = position % kPage, dim = head.head_dim;
     uint8_t* keys = page_at(head, position);
@@ -57,8 +61,8 @@ void store_kv(KvFormat format, const KvHead& head, int position, const float* ke
       const uint8_t key_exponent = encode_block(key + first, dim - first, column);
       for (int i = 0; i < min(kBlock, dim - first); ++i)
         reinterpret_cast<Element*>(keys)[i * kPage + slot] = column[i];
-      const uint8_t value_exponent =
-          encode_block(value + first, dim - first, reinterpret_cast<Element*>(values) + slot * kGroup);
+      const uint8_t value_exponent = encode_block(
+          value + first, dim - first, reinterpret_cast<Element*>(values) + slot * kGroup);
       if constexpr (kIsMx<Element>) {
         reinterpret_cast<Mxint8Tile*>(keys)->exponents[slot] = key_exponent;
         reinterpret_cast<Mxint8Tile*>(values)->exponents[slot] = value_exponent;
@@ -90,8 +94,7 @@ QILN_INLINE void weigh_scores(const ScoreRules& rules, const float* slope, int q
       if (slope && rules.alibi_bfloat16)
         score += rules.alibi_gain *
                  round_to_bfloat(round_to_bfloat(splat(*slope)) * round_to_bfloat(to_floats(keys)));
-      else if (slope)
-        score += rules.alibi_gain * *slope * to_floats(keys - query);
+      else if (slope) score += rules.alibi_gain * *slope * to_floats(keys - query);
       score = (Words)(keys - oldest) <= uint32_t(query - oldest) ? score : splat(-kInfinity);
       store(scores + i, score);
       peaks = max(score, peaks);
@@ -108,22 +111,25 @@ QILN_INLINE void weigh_scores(const ScoreRules& rules, const float* slope, int q
 
 template <class Element>
 void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries, int range,
-            float* partials) {
+            const NextPages& next, float* partials) {
   constexpr size_t kTileBytes = kKvTileBytes<Element>;
-  const int dim = head.head_dim, tiles = steps_in(dim, kBlock), rows = queries.tokens * queries.heads;
+  const int dim = head.head_dim, tiles = steps_in(dim, kBlock),
+            rows = queries.tokens * queries.heads;
   const size_t stride = partial_floats(dim), values_offset = tiles * kTileBytes;
-  const int seen_end = queries.first_position + queries.tokens;
   const int begin = max(range * kRange, queries.first_position - rules.window + 1);
-  const int end = min(range * kRange + kRange, seen_end);
+  const int end = min(range * kRange + kRange, queries.first_position + queries.tokens);
   const int start = begin / kPage * kPage, count = round_up(end, kPage) - start;
-  const auto address = [&](int position) { return reinterpret_cast<uintptr_t>(page_at(head, position)); };
+  // Pages lie far apart, where the processor would not look: each prefetches one of the next range.
+  const auto twin_of = [&](int page) {
+    return reinterpret_cast<uintptr_t>(next.pages[min((page - start) / kPage, next.count - 1)]);
+  };
   alignas(64) float scores[kMaxQueryRows][kRange];
 
-  // Pages lie far apart, so each pass prefetches what the next one reads.
   for (int page = start; page < end; page += kPage) {
     const uint8_t* keys = page_at(head, page);
-    const uintptr_t ahead = page + kPage < end ? address(page + kPage) : address(start) + values_offset;
-    FloatProduct p{keys, dim, queries.values, size_t(dim), rows, scores[0] + page - start, kRange, false};
+    const uintptr_t ahead = twin_of(page);
+    FloatProduct p{keys,   dim,  queries.values, size_t(dim), rows, scores[0] + page - start,
+                   kRange, false};
     if constexpr (kIsMx<Element>) {
       for (int t = 0; t < tiles; ++t, p.x += kBlock, p.accumulate = true) {
         const Mxint8Tile& tile = reinterpret_cast<const Mxint8Tile*>(keys)[t];
@@ -138,19 +144,23 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
 
   for (int token = 0, row = 0; token < queries.tokens; ++token)
     for (int h = 0; h < queries.heads; ++h, ++row)
-      weigh_scores(rules, queries.slopes ? queries.slopes + h : nullptr, queries.first_position + token,
-                   start, count, scores[row], partials + row * stride + tiles * kGroup);
+      weigh_scores(rules, queries.slopes ? queries.slopes + h : nullptr,
+                   queries.first_position + token, start, count, scores[row],
+                   partials + row * stride + tiles * kGroup);
 
   // Positions outside [begin, end) are left out: their memory may hold anything, even NaN.
   for (int page = start; page < end; page += kPage) {
     const int first = max(begin - page, 0), inputs = min(end - page, kPage) - first;
     const uint8_t* values = page_at(head, page) + values_offset;
-    const uintptr_t ahead = page + kPage < end        ? address(page + kPage) + values_offset
-                            : page + kPage < seen_end ? address(page + kPage)
-                                                      : address(page);
+    const uintptr_t ahead = twin_of(page) + values_offset;
     for (int t = 0; t < tiles; ++t, values += kTileBytes) {
-      FloatProduct p{reinterpret_cast<const Element*>(values) + first * kGroup, inputs,
-                     scores[0] + page - start + first, kRange, rows, partials + t * kGroup, stride,
+      FloatProduct p{reinterpret_cast<const Element*>(values) + first * kGroup,
+                     inputs,
+                     scores[0] + page - start + first,
+                     kRange,
+                     rows,
+                     partials + t * kGroup,
+                     stride,
                      page > start};
       alignas(64) float scaled[kIsMx<Element> ? kMaxQueryRows : 1][kPage];
       if constexpr (kIsMx<Element>) {
@@ -169,9 +179,11 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
   }
 }
 
-void attend_range(KvFormat format, const KvHead& head, const ScoreRules& rules, const Queries& queries,
-                  int range, float* partials) {
-  with_element(format, [&](auto element) { attend<decltype(element)>(head, rules, queries, range, partials); });
+void attend_range(KvFormat format, const KvHead& head, const ScoreRules& rules,
+                  const Queries& queries, int range, const NextPages& next, float* partials) {
+  with_kv_element(format, [&](auto element) {
+    attend<decltype(element)>(head, rules, queries, range, next, partials);
+  });
 }
 
 void merge_partials(const float* next, int rows, int head_dim, float* partials) {
@@ -196,7 +208,8 @@ void merge_partials(const float* next, int rows, int head_dim, float* partials) 
 
 void finish_partial(const float* partial, int head_dim, float* out) {
   const float inverse = 1 / partial[round_up(head_dim, kGroup) + 1];
-  for (int i = 0; i < head_dim; i += kLanes) store_first(out + i, load(partial + i) * inverse, head_dim - i);
+  for (int i = 0; i < head_dim; i += kLanes)
+    store_first(out + i, load(partial + i) * inverse, head_dim - i);
 }
 
 }  // namespace

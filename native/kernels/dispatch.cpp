@@ -30,7 +30,8 @@ static std::vector<const Kernels*> detect() {
   }
 #endif
 #ifdef QILN_WITH_avxvnni
-  if (avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1)) found.push_back(&kernels_avxvnni);
+  if (avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1))
+    found.push_back(&kernels_avxvnni);
 #endif
   if (avx2) found.push_back(&kernels_avx2);
 #endif

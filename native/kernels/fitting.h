@@ -19,7 +19,8 @@ struct Int8Fit {
   static constexpr int kCandidates = 16;
   static constexpr bool kRefits = false;
 
-  // Each puts the extreme weight right on a level: in a scaled head, it is the one that counts most.
+  // Each puts the extreme weight right on a level: in a scaled head, it is the one that counts
+  // most.
   static Floats candidate(Floats extreme, int index) {
     return round_to_half(abs(extreme) * (1.0f / (127 - index)));
   }
@@ -37,8 +38,9 @@ struct Mxfp6Fit {
   }
   static QILN_INLINE Floats level(Floats x) {
     const Floats magnitude = min(abs(x), splat(60));
-    const Floats rounder =
-        magnitude < 16.0f ? splat(kRounder) : magnitude < 32.0f ? splat(2 * kRounder) : splat(4 * kRounder);
+    const Floats rounder = magnitude < 16.0f   ? splat(kRounder)
+                           : magnitude < 32.0f ? splat(2 * kRounder)
+                                               : splat(4 * kRounder);
     return with_sign_of((magnitude + rounder) - rounder, x);
   }
 };
@@ -92,7 +94,8 @@ void fit_columns(const float (*weights)[kGroup], int8_t (*levels)[kGroup], float
   }
 }
 
-void fit_tile(Format format, const float (*weights)[kGroup], int8_t (*levels)[kGroup], float* scales) {
+void fit_tile(Format format, const float (*weights)[kGroup], int8_t (*levels)[kGroup],
+              float* scales) {
   if (format == Format::int8) fit_columns<Int8Fit>(weights, levels, scales);
   else if (format == Format::mxfp6) fit_columns<Mxfp6Fit>(weights, levels, scales);
   else fit_columns<Int4Fit>(weights, levels, scales);

@@ -7,16 +7,6 @@
 namespace qiln {
 namespace {
 
-constexpr size_t kPrefetchDistance = 2048;
-
-// Calls `body` with a value of the format's element type.
-template <class Body>
-QILN_INLINE void with_element(Format format, Body body) {
-  if (format == Format::float32) body(float{});
-  else if (format == Format::float16) body(Half{});
-  else body(BFloat{});
-}
-
 // `ahead` is prefetched at the pace at which the weights are read. With MXINT8 `exponents`, one
 // per column, this call's sum is scaled before it joins the totals.
 template <class Element, int kRows>
@@ -58,8 +48,9 @@ void float_tile(const FloatProduct& p, int first_row, uintptr_t ahead, const uin
       for (int v = 0; v < kVectors; ++v) {
         float* to = totals + r * totals_stride + v * kLanes;
         if (sizeof(Element) == 1 && exponents)
-          sums[r][v] = fma(sums[r][v], mx_steps(exponents + column + v * kLanes, kMxint8FractionBits),
-                           accumulate ? load(to) : Floats{});
+          sums[r][v] =
+              fma(sums[r][v], mx_steps(exponents + column + v * kLanes, kMxint8FractionBits),
+                  accumulate ? load(to) : Floats{});
         store(to, sums[r][v]);
       }
     }
@@ -78,20 +69,19 @@ void float_product(Format format, const FloatProduct& whole) {
   with_element(format, [&](auto element) {
     using Element = decltype(element);
     // Several passes over the weights should find them in the first-level cache.
-    const int slab = whole.rows > 2 ? 128 : whole.inputs;
-    const size_t distance = whole.rows > 2 ? slab * kGroup * sizeof(Element) : kPrefetchDistance;
+    const int slab = whole.rows > 2 ? kPrefetchDistance / (kGroup * sizeof(Element)) : whole.inputs;
     FloatProduct p = whole;
     for (int first = 0; first < whole.inputs; first += slab, p.accumulate = true) {
       p.weights = static_cast<const Element*>(whole.weights) + size_t(first) * kGroup;
       p.x = whole.x + first;
       p.inputs = min(slab, whole.inputs - first);
-      float_rows<Element>(p, reinterpret_cast<uintptr_t>(p.weights) + distance);
+      float_rows<Element>(p, reinterpret_cast<uintptr_t>(p.weights) + kPrefetchDistance);
     }
   });
 }
 
-void lora_shrink(Format format, const void* a, int rank, int inputs, float scale, const float* x,
-                 float* out) {
+void lora_shrink(Format format, const void* a, int rank, int inputs, const float* scales,
+                 const float* x, float* out) {
   with_element(format, [&](auto element) {
     const auto* weights = static_cast<const decltype(element)*>(a);
     for (int first = 0; first < rank; first += kRankStep) {
@@ -109,16 +99,20 @@ void lora_shrink(Format format, const void* a, int rank, int inputs, float scale
         }
       }
       QILN_UNROLL
-      for (int r = 0; r < kRankStep; ++r) out[first + r] = sums[r].finish() * scale;
+      for (int r = 0; r < kRankStep; ++r) out[first + r] = sums[r].finish() * scales[first + r];
     }
   });
 }
 
+// Of the ways to prefetch, this one read fastest where it was measured.
 uint32_t read_memory(const void* from, size_t bytes) {
   const uint8_t* memory = static_cast<const uint8_t*>(from);
   Words seen = {};
   for (size_t at = 0; at + 256 <= bytes; at += 256) {
-    prefetch(reinterpret_cast<uintptr_t>(memory + at) + kPrefetchDistance, 256);
+    QILN_UNROLL
+    for (size_t line = 0; line < 256; line += 64)
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(memory) + at + line + 2048));
     QILN_UNROLL
     for (size_t i = 0; i < 256; i += sizeof seen) seen ^= load_as<Words>(memory + at + i);
   }

@@ -49,18 +49,30 @@ struct Queries {
   const float* slopes;  // [heads], or null
 };
 
+// The pages of one head that the thread will attend to next. There is always at least one.
+struct NextPages {
+  const uint8_t* pages[kRange / kPage];
+  int count;
+};
+
 // A row's attention so far: the weighted values, padded to whole groups, then the peak score and
 // the sum of weights. That sum is 0 while the row has seen no key.
 constexpr int kPartialTail = kSumLanes;
-static constexpr size_t partial_floats(int head_dim) { return round_up(head_dim, kGroup) + kPartialTail; }
+static constexpr size_t partial_floats(int head_dim) {
+  return round_up(head_dim, kGroup) + kPartialTail;
+}
 constexpr int kMaxQueryRows = 64;
+
+// How far ahead of their reading the matrix products prefetch: a busy server's memory is that slow.
+constexpr size_t kPrefetchDistance = 8192;
 
 constexpr int kSampleBlock = 128;  // logits whose maximum, or whose sum of weights, is kept
 
 struct Kernels {
   const char* name;
 
-  // Matrix products. `x` of a quantised one is [blocks][rows], and `totals` is [rows][kGroup].
+  // Matrix products. A float one takes int8 weights as plain bytes.
+  // `x` of a quantised one is [blocks][rows], and `totals` is [rows][kGroup].
   void (*float_product)(Format, const FloatProduct&);
   void (*quantized_product)(Format, const void* tiles, int blocks, const ActivationBlock* x,
                             int rows, float* totals);
@@ -68,8 +80,8 @@ struct Kernels {
   void (*quantize_row)(Format, const float* x, const float* column_scales, int width, int terms,
                        ActivationBlock* out, size_t block_stride);
   // `a` is [rank / kRankStep][inputs / kSumLanes][kRankStep][kSumLanes], zero-padded.
-  void (*lora_shrink)(Format, const void* a, int rank, int inputs, float scale, const float* x,
-                      float* out);
+  void (*lora_shrink)(Format, const void* a, int rank, int inputs, const float* scales,
+                      const float* x, float* out);
 
   // Row by row; `out` may be an input.
   void (*normalize)(const NormWeights&, const float* x, float* out);
@@ -77,12 +89,13 @@ struct Kernels {
                  int heads, int head_dim, float* out);
   void (*activate)(Activation, const float* x, const float* factor, int count, float* out);
   void (*add_scaled)(const float* x, const float* branch, float scale, int count, float* out);
-  void (*adjust)(const float* x, float scale, float low, float high, float cap, int count, float* out);
+  void (*adjust)(const float* x, float scale, float low, float high, float cap, int count,
+                 float* out);
 
   // Attention.
   void (*store_kv)(KvFormat, const KvHead&, int position, const float* key, const float* value);
   void (*attend_range)(KvFormat, const KvHead&, const ScoreRules&, const Queries&, int range,
-                       float* partials);
+                       const NextPages&, float* partials);
   void (*merge_partials)(const float* next, int rows, int head_dim, float* partials);
   void (*finish_partial)(const float* partial, int head_dim, float* out);
 

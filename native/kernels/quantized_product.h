@@ -44,7 +44,9 @@ struct Mxfp6Decoder {
   static QILN_INLINE Floats decode(const Tile& tile, int column, Words* quads) {
     QILN_UNROLL
     for (int half = 0; half < 2; ++half, quads += 4) {
-      const auto plane = [&](int i) { return load_as<Words>(tile.planes[3 * half + i] + kQuad * column); };
+      const auto plane = [&](int i) {
+        return load_as<Words>(tile.planes[3 * half + i] + kQuad * column);
+      };
       const Words a = plane(0), b = plane(1), c = plane(2);
 #ifdef QILN_HAS_LOOKUP64
       static constexpr ByteTable kTable = narrow_table(kMxfp6Base, 4);
@@ -57,7 +59,8 @@ struct Mxfp6Decoder {
 #else
       static constexpr ByteTable kTable = narrow_table(kMxfp6Base, 0);
       const auto level = [](Words nibbles, Words fours) {
-        return (Words)((Bytes)lookup16(load_as<Words>(&kTable), nibbles) + (Bytes)(fours & 12 * kEachByte));
+        return (Words)((Bytes)lookup16(load_as<Words>(&kTable), nibbles) +
+                       (Bytes)(fours & 12 * kEachByte));
       };
       const auto in_place = [&](Words codes) { return level(codes & 15 * kEachByte, codes >> 2); };
       quads[0] = in_place(a), quads[1] = in_place(b), quads[2] = in_place(c);
@@ -110,7 +113,8 @@ QILN_INLINE void dot_rows(const DecodedStrip& strip, const ActivationBlock* x, f
       for (int v = 0; v < kDotTileVectors; ++v) {
         Ints& dot = dots[r][v][q % kChains];
         if (q == 0) dot += x[r].correction;
-        dot = kNarrow ? dot_narrow(dot, strip.quads[v][q], inputs) : dot_full(dot, strip.quads[v][q], inputs);
+        dot = kNarrow ? dot_narrow(dot, strip.quads[v][q], inputs)
+                      : dot_full(dot, strip.quads[v][q], inputs);
       }
     }
   }
@@ -126,12 +130,13 @@ QILN_INLINE void dot_rows(const DecodedStrip& strip, const ActivationBlock* x, f
   }
 }
 
-// kFixedRows is 0 if `rows` counts. Fixed at 1, the decoded weights need no registers of their own.
-template <class Decoder, int kFixedRows>
+// Takes kOddRows rows, and then, if kWholeTiles, the rest in whole register tiles. With the odd
+// ones known at compile time, the decoded weights stay in registers.
+template <class Decoder, int kOddRows, bool kWholeTiles>
 void multiply_tiles(const void* tiles, int blocks, const ActivationBlock* __restrict x, int rows,
                     float* __restrict totals) {
   const auto* tile = static_cast<const typename Decoder::Tile*>(tiles);
-  if (kFixedRows) rows = kFixedRows;
+  if (!kWholeTiles) rows = kOddRows;
   for (int i = 0; i < rows * kGroup; i += kLanes) store(totals + i, Floats{});
   for (int block = 0; block < blocks; ++block, ++tile, x += rows) {
     prefetch(reinterpret_cast<uintptr_t>(tile) + kPrefetchDistance, sizeof *tile);
@@ -140,24 +145,34 @@ void multiply_tiles(const void* tiles, int blocks, const ActivationBlock* __rest
       QILN_UNROLL
       for (int v = 0; v < kDotTileVectors; ++v)
         strip.scales[v] = Decoder::decode(*tile, column + v * kLanes, strip.quads[v]);
-      int row = 0;
-      for (; row + kDotTileRows <= rows; row += kDotTileRows)
-        dot_rows<Decoder::kNarrow, kDotTileRows>(strip, x + row, totals + row * kGroup + column);
-      for (; row < rows; ++row)
-        dot_rows<Decoder::kNarrow, 1>(strip, x + row, totals + row * kGroup + column);
+      if constexpr (kOddRows > 0) dot_rows<Decoder::kNarrow, kOddRows>(strip, x, totals + column);
+      if constexpr (kWholeTiles) {
+        int row = kOddRows;
+        do dot_rows<Decoder::kNarrow, kDotTileRows>(strip, x + row, totals + row * kGroup + column);
+        while ((row += kDotTileRows) < rows);
+      }
     }
   }
 }
 
+template <class Decoder, int kOddRows = kDotTileRows>
+QILN_INLINE void multiply_rows(const void* tiles, int blocks, const ActivationBlock* x, int rows,
+                               float* totals) {
+  if constexpr (kOddRows > 0) {
+    if (rows == kOddRows)
+      return multiply_tiles<Decoder, kOddRows, false>(tiles, blocks, x, rows, totals);
+    if (rows % kDotTileRows != kOddRows)
+      return multiply_rows<Decoder, kOddRows - 1>(tiles, blocks, x, rows, totals);
+  }
+  if constexpr (kOddRows < kDotTileRows)
+    multiply_tiles<Decoder, kOddRows, true>(tiles, blocks, x, rows, totals);
+}
+
 void quantized_product(Format format, const void* tiles, int blocks, const ActivationBlock* x,
                        int rows, float* totals) {
-  const auto run = [&](auto decoder) {
-    if (rows == 1) multiply_tiles<decltype(decoder), 1>(tiles, blocks, x, rows, totals);
-    else multiply_tiles<decltype(decoder), 0>(tiles, blocks, x, rows, totals);
-  };
-  if (format == Format::int8) run(Int8Decoder{});
-  else if (format == Format::mxfp6) run(Mxfp6Decoder{});
-  else run(Int4Decoder{});
+  if (format == Format::int8) multiply_rows<Int8Decoder>(tiles, blocks, x, rows, totals);
+  else if (format == Format::mxfp6) multiply_rows<Mxfp6Decoder>(tiles, blocks, x, rows, totals);
+  else multiply_rows<Int4Decoder>(tiles, blocks, x, rows, totals);
 }
 
 // Compared as integers, so that a NaN wins and spoils the result instead of vanishing.

@@ -14,7 +14,8 @@ QILN_INLINE void map_row(int count, float* out, Compute compute) {
   for (; i + kLanes <= count; i += kLanes)
     store(out + i, compute([i](const float* array) { return load(array + i); }));
   if (i < count)
-    store_first(out + i, compute([&](const float* array) { return load_first(array + i, count - i); }),
+    store_first(out + i,
+                compute([&](const float* array) { return load_first(array + i, count - i); }),
                 count - i);
 }
 
@@ -46,7 +47,8 @@ void rotate(const float* x, const float* cos, const float* sin, int pairs, bool 
         const Floats a = load(first), b = load(second);
         const Floats c = load_first(cos + i, count), s = load_first(sin + i, count);
         store(first, a * c - b * s), store(second, b * c + a * s);
-        for (int j = 0; j < count; ++j) out[2 * (i + j)] = first[j], out[2 * (i + j) + 1] = second[j];
+        for (int j = 0; j < count; ++j)
+          out[2 * (i + j)] = first[j], out[2 * (i + j) + 1] = second[j];
       }
     } else {
       for (int i = 0; i < pairs; i += kLanes) {
@@ -57,7 +59,8 @@ void rotate(const float* x, const float* cos, const float* sin, int pairs, bool 
         store_first(out + pairs + i, b * c + a * s, left);
       }
     }
-    if (out != x) std::memcpy(out + 2 * pairs, x + 2 * pairs, sizeof(float) * (head_dim - 2 * pairs));
+    if (out != x)
+      std::memcpy(out + 2 * pairs, x + 2 * pairs, sizeof(float) * (head_dim - 2 * pairs));
   }
 }
 
@@ -85,8 +88,10 @@ void activate(Activation kind, const float* x, const float* factor, int count, f
     case Activation::silu: return apply([](Floats v) { return times_sigmoid(v, v); });
     case Activation::gelu: return apply([](Floats v) { return gelu(v); });
     case Activation::gelu_tanh:
-      return apply([](Floats v) { return times_sigmoid(v, 1.59576912f * (v + 0.044715f * v * v * v)); });
-    case Activation::quick_gelu: return apply([](Floats v) { return times_sigmoid(v, 1.702f * v); });
+      return apply(
+          [](Floats v) { return times_sigmoid(v, 1.59576912f * (v + 0.044715f * v * v * v)); });
+    case Activation::quick_gelu:
+      return apply([](Floats v) { return times_sigmoid(v, 1.702f * v); });
     case Activation::relu: return apply([](Floats v) { return max(Floats{}, v); });
     case Activation::relu2: return apply([](Floats v) { return max(Floats{}, v) * v; });
   }

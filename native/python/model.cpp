@@ -6,7 +6,8 @@
 namespace qiln {
 namespace {
 
-using ChunkFields = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, std::optional<const Adapter*>, int>;
+using ChunkFields =
+    std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, std::optional<const Adapter*>, int>;
 using LoraFields = std::tuple<int, int, float, Format, RawBytes, RawBytes>;
 
 struct LoadedModel {
@@ -17,7 +18,8 @@ struct LoadedModel {
   // Runs `work` without the GIL, and alone.
   template <class Work>
   auto exclusively(Work work) {
-    if (model.forked()) throw std::runtime_error("the model was loaded before a fork; load it again in this process");
+    if (model.forked())
+      throw std::runtime_error("the model was loaded before a fork; load it again in this process");
     nb::gil_scoped_release released;
     std::lock_guard<std::mutex> lock(busy);
     return work();
@@ -25,19 +27,24 @@ struct LoadedModel {
 };
 
 void construct(LoadedModel* self, const ProgramBuilder& builder, int logits, const std::string& isa,
-               const std::vector<std::pair<int, std::vector<int>>>& devices, bool crowded, KvFormat kv, int pages) {
+               const std::vector<std::pair<int, std::vector<int>>>& devices, bool crowded,
+               KvFormat kv, int pages) {
   Program program = builder.program;
   program.finish(logits);
   std::vector<Device> known;
   for (const auto& [threads, cpus] : devices) known.push_back({threads, cpus});
-  new (self) LoadedModel{builder.weights, {kernels_named(isa), std::move(program), std::move(known), crowded, kv, pages}};
+  new (self)
+      LoadedModel{builder.weights,
+                  {kernels_named(isa), std::move(program), std::move(known), crowded, kv, pages}};
 }
 
 void step(LoadedModel& self, std::vector<ChunkFields> fields, Array<float, 2> logits) {
   std::vector<Chunk> chunks;
   for (auto& [tokens, start, pages, adapter, wanted] : fields)
-    chunks.push_back({std::move(tokens), start, std::move(pages), adapter.value_or(nullptr), wanted});
-  require(logits.shape(0) == self.model.check(chunks) && logits.shape(1) >= round_up(self.model.program()->vocabulary, kGroup),
+    chunks.push_back(
+        {std::move(tokens), start, std::move(pages), adapter.value_or(nullptr), wanted});
+  require(logits.shape(0) == self.model.check(chunks) &&
+              logits.shape(1) >= round_up(self.model.program()->vocabulary, kGroup),
           "the logits have the wrong shape");
   self.exclusively([&] { self.model.step(std::move(chunks), {logits.data(), logits.shape(1)}); });
 }
@@ -47,8 +54,8 @@ template <class T>
 int check_kv(LoadedModel& self, int layer, const Array<T, 3>& keys, const Array<T, 3>& values) {
   const auto [heads, head_dim] = self.model.cache().layer_at(layer);
   for (const Array<T, 3>* array : {&keys, &values})
-    require(array->shape(0) == size_t(heads) && array->shape(1) == keys.shape(1) && keys.shape(1) <= kMaxPosition &&
-                array->shape(2) == size_t(head_dim),
+    require(array->shape(0) == size_t(heads) && array->shape(1) == keys.shape(1) &&
+                keys.shape(1) <= kMaxPosition && array->shape(2) == size_t(head_dim),
             "keys and values must be [heads, length, head_dim]");
   return keys.shape(1);
 }
@@ -65,30 +72,40 @@ void bind_model(nb::module_& module) {
       .def("step", step, "chunks"_a, "logits"_a.noconvert())
       .def(
           "read_kv",
-          [](LoadedModel& self, int layer, std::vector<int32_t> pages, Array<float, 3> keys, Array<float, 3> values) {
+          [](LoadedModel& self, int layer, std::vector<int32_t> pages, Array<float, 3> keys,
+             Array<float, 3> values) {
             const int length = check_kv(self, layer, keys, values);
-            self.exclusively([&] { self.model.cache().read(layer, pages, length, keys.data(), values.data()); });
+            self.exclusively(
+                [&] { self.model.cache().read(layer, pages, length, keys.data(), values.data()); });
           },
           "layer"_a, "pages"_a, "keys"_a.noconvert(), "values"_a.noconvert())
       .def("write_kv",
-           [](LoadedModel& self, int layer, std::vector<int32_t> pages, Array<const float, 3> keys, Array<const float, 3> values) {
+           [](LoadedModel& self, int layer, std::vector<int32_t> pages, Array<const float, 3> keys,
+              Array<const float, 3> values) {
              const int length = check_kv(self, layer, keys, values);
-             self.exclusively(
-                 [&] { self.model.cache().write(self.model.kernels(), layer, pages, length, keys.data(), values.data()); });
+             self.exclusively([&] {
+               self.model.cache().write(self.model.kernels(), layer, pages, length, keys.data(),
+                                        values.data());
+             });
            })
       .def("device_bytes", [](const LoadedModel& self) { return self.model.device_bytes(); })
       .def("vocabulary", [](const LoadedModel& self) { return self.model.program()->vocabulary; })
-      .def("start_profile", [](LoadedModel& self) { self.exclusively([&] { self.model.profile.emplace(); }); })
-      .def("stop_profile",
-           [](LoadedModel& self) { return self.exclusively([&] { return std::exchange(self.model.profile, std::nullopt); }); });
+      .def("start_profile",
+           [](LoadedModel& self) { self.exclusively([&] { self.model.profile.emplace(); }); })
+      .def("stop_profile", [](LoadedModel& self) {
+        return self.exclusively([&] { return std::exchange(self.model.profile, std::nullopt); });
+      });
 
-  nb::class_<Adapter>(module, "Adapter").def("__init__", [](Adapter* self, LoadedModel& owner, std::vector<LoraFields> fields) {
+  const auto load = [](Adapter* self, LoadedModel& owner, std::vector<LoraFields> fields,
+                       std::optional<Format> narrow) {
     std::vector<PlainLora> loras;
     for (const auto& [site, rank, scale, format, a, b] : fields)
       loras.push_back({site, rank, scale, format, a.data(), b.data(), a.size(), b.size()});
     nb::gil_scoped_release released;
-    new (self) Adapter(owner.model.kernels(), owner.model.program(), loras);
-  });
+    new (self) Adapter(owner.model.program(), std::move(loras), narrow);
+  };
+  nb::class_<Adapter>(module, "Adapter")
+      .def("__init__", load, "model"_a, "loras"_a, "narrow"_a.none());
 }
 
 }  // namespace qiln

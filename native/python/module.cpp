@@ -27,48 +27,61 @@ int count_of(const FloatVector& logits) {
 }
 
 size_t packed_size(Format format, int outputs, int inputs) {
-  require(within(outputs, 1, kMaxWidth) && within(inputs, 1, kMaxWidth), "a matrix has an impossible shape");
+  require(within(outputs, 1, kMaxWidth) && within(inputs, 1, kMaxWidth),
+          "a matrix has an impossible shape");
   return steps_in(outputs, kGroup) * group_bytes(format, inputs);
 }
 
 bool pack(const std::string& isa, RawBytes plain, Format plain_format, int outputs, int inputs,
           std::optional<FloatVector> column_scales, Format format, Array<uint8_t> out) {
-  require(out.size() == packed_size(format, outputs, inputs) && reinterpret_cast<uintptr_t>(out.data()) % 4 == 0,
+  require(out.size() == packed_size(format, outputs, inputs) &&
+              reinterpret_cast<uintptr_t>(out.data()) % 4 == 0,
           "the output has the wrong size");
-  require(!is_quantized(plain_format) && plain.size() == float_bytes(plain_format) * outputs * inputs,
-          "the matrix has the wrong size");
-  require(is_quantized(format) || (format == plain_format && !column_scales), "float weights are packed as they are");
-  require(!column_scales || column_scales->size() == size_t(inputs), "column scales do not fit their matrix");
+  require(
+      !is_quantized(plain_format) && plain.size() == element_bytes(plain_format) * outputs * inputs,
+      "the matrix has the wrong size");
+  require(is_quantized(format) || (format == plain_format && !column_scales),
+          "float weights are packed as they are");
+  require(!column_scales || column_scales->size() == size_t(inputs),
+          "column scales do not fit their matrix");
   const Kernels& kernels = kernels_named(isa);
   const PlainMatrix matrix{plain.data(), plain_format, size_t(outputs), size_t(inputs),
                            column_scales ? column_scales->data() : nullptr};
   nb::gil_scoped_release released;
   for (size_t group = 0; group < steps_in(outputs, kGroup); ++group)
-    if (!pack_group(kernels, matrix, group, format, out.data() + group * group_bytes(format, inputs))) return false;
+    if (!pack_group(kernels, matrix, group, format,
+                    out.data() + group * group_bytes(format, inputs)))
+      return false;
   return true;
 }
 
 void unpack(RawBytes packed, Format format, Array<float, 2> out) {
-  require(out.size() > 0 && out.shape(0) <= kMaxWidth && out.shape(1) <= kMaxWidth, "the output has the wrong size");
+  require(out.size() > 0 && out.shape(0) <= kMaxWidth && out.shape(1) <= kMaxWidth,
+          "the output has the wrong size");
   const int outputs = out.shape(0), inputs = out.shape(1);
-  require(packed.size() == packed_size(format, outputs, inputs) && reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0,
+  require(packed.size() == packed_size(format, outputs, inputs) &&
+              reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0,
           "the matrix has the wrong size");
   for (int row = 0; row < outputs; ++row)
-    unpack_row(format, packed.data() + row / kGroup * group_bytes(format, inputs), row % kGroup, inputs, &out(row, 0));
+    unpack_row(format, packed.data() + row / kGroup * group_bytes(format, inputs), row % kGroup,
+               inputs, &out(row, 0));
 }
 
 std::vector<double> time_reads(RawBytes memory, int threads, int rounds) {
   constexpr size_t kTaskBytes = 1 << 18;
   nb::gil_scoped_release released;
   Pool pool({{threads, {}}}, false);
+  const Pool::Visit visit(pool);
   std::vector<double> seconds;
   for (int round = 0; round < rounds; ++round) {
     const auto start = std::chrono::steady_clock::now();
     pool.run(steps_in(memory.size(), kTaskBytes), [&](size_t task, int) {
       const size_t first = task * kTaskBytes;
-      usable_kernels()[0]->read_memory(memory.data() + first, std::min(kTaskBytes, memory.size() - first));
+      usable_kernels()[0]->read_memory(memory.data() + first,
+                                       std::min(kTaskBytes, memory.size() - first));
     });
-    seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    seconds.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   return seconds;
 }
@@ -82,13 +95,23 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a model that lives until exit is no fault
 
   nb::enum_<Format>(module, "Format")
-      .value("float32", Format::float32).value("float16", Format::float16).value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8).value("mxfp6", Format::mxfp6).value("int4", Format::int4);
+      .value("float32", Format::float32)
+      .value("float16", Format::float16)
+      .value("bfloat16", Format::bfloat16)
+      .value("int8", Format::int8)
+      .value("mxfp6", Format::mxfp6)
+      .value("int4", Format::int4);
   nb::enum_<KvFormat>(module, "KvFormat")
-      .value("float32", KvFormat::float32).value("float16", KvFormat::float16).value("mxint8", KvFormat::mxint8);
+      .value("float32", KvFormat::float32)
+      .value("float16", KvFormat::float16)
+      .value("mxint8", KvFormat::mxint8);
   nb::enum_<Activation>(module, "Activation")
-      .value("silu", Activation::silu).value("gelu", Activation::gelu).value("gelu_tanh", Activation::gelu_tanh)
-      .value("quick_gelu", Activation::quick_gelu).value("relu", Activation::relu).value("relu2", Activation::relu2);
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("quick_gelu", Activation::quick_gelu)
+      .value("relu", Activation::relu)
+      .value("relu2", Activation::relu2);
   module.attr("GROUP") = kGroup;
   module.attr("PAGE") = kPage;
   module.attr("MAX_POSITION") = kMaxPosition;
@@ -101,18 +124,24 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.def("packed_size", packed_size);
-  module.def("pack", pack, "isa"_a, "plain"_a, "plain_format"_a, "outputs"_a, "inputs"_a, "column_scales"_a.none(),
-             "format"_a, "out"_a.noconvert());
+  module.def("pack", pack, "isa"_a, "plain"_a, "plain_format"_a, "outputs"_a, "inputs"_a,
+             "column_scales"_a.none(), "format"_a, "out"_a.noconvert());
   module.def("unpack", unpack, "packed"_a, "format"_a, "out"_a.noconvert());
   module.def("time_reads", time_reads);
   module.def(
       "sample",
-      [](FloatVector logits, float temperature, int64_t top_k, float top_p, float min_p, uint64_t seed) {
-        return sample(sampling_kernels(), logits.data(), count_of(logits), {temperature, top_k, top_p, min_p}, seed);
+      [](FloatVector logits, float temperature, int64_t top_k, float top_p, float min_p,
+         uint64_t seed) {
+        return sample(sampling_kernels(), logits.data(), count_of(logits),
+                      {temperature, top_k, top_p, min_p}, seed);
       },
       "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "seed"_a);
-  module.def("log_sum_exp",
-             [](FloatVector logits) { return log_sum_exp(sampling_kernels(), logits.data(), count_of(logits)); }, "logits"_a);
+  module.def(
+      "log_sum_exp",
+      [](FloatVector logits) {
+        return log_sum_exp(sampling_kernels(), logits.data(), count_of(logits));
+      },
+      "logits"_a);
   bind_program(module);
   bind_model(module);
 }

@@ -7,13 +7,16 @@ namespace {
 using MaybeVector = std::optional<FloatVector>;
 
 std::vector<float> copy_of(const MaybeVector& values) {
-  return values ? std::vector<float>(values->data(), values->data() + values->size()) : std::vector<float>();
+  return values ? std::vector<float>(values->data(), values->data() + values->size())
+                : std::vector<float>();
 }
 
 // Binds a method whose arguments are the op's fields, in order.
 template <class Op, class... Fields>
 void bind_op(nb::class_<ProgramBuilder>& builder, const char* name) {
-  builder.def(name, [](ProgramBuilder& self, Fields... fields) { self.program.add(Op{std::move(fields)...}); });
+  builder.def(name, [](ProgramBuilder& self, Fields... fields) {
+    self.program.add(Op{std::move(fields)...});
+  });
 }
 
 }  // namespace
@@ -24,23 +27,29 @@ void bind_program(nb::module_& module) {
   nb::class_<Projection>(module, "Projection")
       .def(
           "__init__",
-          [](Projection* self, int matrix, int site, MaybeVector bias) { new (self) Projection{matrix, site, copy_of(bias)}; },
+          [](Projection* self, int matrix, int site, MaybeVector bias) {
+            new (self) Projection{matrix, site, copy_of(bias)};
+          },
           "matrix"_a, "site"_a, "bias"_a.none());
   nb::class_<Branch>(module, "Branch")
-      .def(nb::init<int, Projection, std::optional<Activation>, std::optional<Projection>>(), "out"_a, "first"_a,
-           "kind"_a.none(), "second"_a.none());
+      .def(nb::init<int, Projection, std::optional<Activation>, std::optional<Projection>>(),
+           "out"_a, "first"_a, "kind"_a.none(), "second"_a.none());
   nb::class_<Expert>(module, "Expert").def(nb::init<Branch, Branch>());
 
   nb::class_<ProgramBuilder> builder(module, "Program");
   builder
       .def(
           "__init__",
-          [](ProgramBuilder* self, RawBytes weights) { new (self) ProgramBuilder{weights, {weights.data(), weights.size()}}; },
+          [](ProgramBuilder* self, RawBytes weights) {
+            new (self) ProgramBuilder{weights, {weights.data(), weights.size()}};
+          },
           "weights"_a.noconvert())
       .def(
           "add_matrix",
-          [](ProgramBuilder& self, size_t offset, Format format, int outputs, int inputs, MaybeVector column_scales,
-             int terms) { self.program.add_matrix(offset, format, outputs, inputs, copy_of(column_scales), terms); },
+          [](ProgramBuilder& self, size_t offset, Format format, int outputs, int inputs,
+             MaybeVector column_scales, int terms) {
+            self.program.add_matrix(offset, format, outputs, inputs, copy_of(column_scales), terms);
+          },
           "offset"_a, "format"_a, "outputs"_a, "inputs"_a, "column_scales"_a.none(), "terms"_a)
       .def("add_buffer", [](ProgramBuilder& self, int width) { self.program.add_buffer(width); })
       .def("add_rotation",
@@ -49,7 +58,8 @@ void bind_program(nb::module_& module) {
            })
       .def(
           "norm",
-          [](ProgramBuilder& self, int out, int x, FloatVector gain, MaybeVector bias, float eps, bool centered) {
+          [](ProgramBuilder& self, int out, int x, FloatVector gain, MaybeVector bias, float eps,
+             bool centered) {
             self.program.add(Norm{out, x, copy_of(gain), copy_of(bias), eps, centered});
           },
           "out"_a, "x"_a, "gain"_a, "bias"_a.none(), "eps"_a, "centered"_a)
@@ -59,11 +69,19 @@ void bind_program(nb::module_& module) {
             self.program.add(Activate{out, x, kind, factor});
           },
           "out"_a, "x"_a, "kind"_a, "factor"_a.none())
-      .def("attention", [](ProgramBuilder& self, int out, int q, int k, int v, int heads, int kv_heads, int head_dim,
-                           float scale, int window, float soft_cap, std::vector<float> slopes, float alibi_gain,
-                           bool alibi_bfloat16) {
-        self.program.add(Attention{out, q, k, v, heads, kv_heads, head_dim, scale,
-                                   {window, soft_cap, alibi_gain, alibi_bfloat16}, std::move(slopes)});
+      .def("attention", [](ProgramBuilder& self, int out, int q, int k, int v, int heads,
+                           int kv_heads, int head_dim, float scale, int window, float soft_cap,
+                           std::vector<float> slopes, float alibi_gain, bool alibi_bfloat16) {
+        self.program.add(Attention{out,
+                                   q,
+                                   k,
+                                   v,
+                                   heads,
+                                   kv_heads,
+                                   head_dim,
+                                   scale,
+                                   {window, soft_cap, alibi_gain, alibi_bfloat16},
+                                   std::move(slopes)});
       });
   bind_op<Embed, int, int, int, float>(builder, "embed");
   bind_op<AddPositions, int, int, int, int>(builder, "add_positions");

@@ -16,18 +16,23 @@ struct PlainLora {
 };
 
 struct Lora {
-  int rank = 0;  // 0: the adapter leaves this site alone
-  float scale;
-  Format format;
-  const uint8_t* a;  // for lora_shrink; for an embedding, a packed matrix with a row per token
-  const uint8_t* b;  // a packed matrix
+  int rank = 0;               // 0: the adapter leaves this site alone
+  Format format;              // int8 means plain bytes here: their scales are in `scales`
+  std::vector<float> scales;  // by rank, padded
+  const uint8_t* a;           // for lora_shrink; for an embedding, a matrix with a row per token
+  const uint8_t* b;           // groups of [rank][kGroup]
 
-  const uint8_t* b_group(size_t group) const { return b + group * group_bytes(format, rank); }
+  size_t b_group_bytes() const { return rank * kGroup * element_bytes(format); }
+  const uint8_t* b_group(size_t group) const { return b + group * b_group_bytes(); }
 };
 
 class Adapter {
  public:
-  Adapter(const Kernels& kernels, std::shared_ptr<const Program> program, const std::vector<PlainLora>& plain);
+  // Reading its adapter can cost a row as much as its share of the base weights, so the
+  // projections' matrices can be held in a `narrow` format: float16 or int8, with a scale for each
+  // rank.
+  Adapter(std::shared_ptr<const Program> program, std::vector<PlainLora> plain,
+          std::optional<Format> narrow);
 
   const Program* program() const { return program_.get(); }
   const Lora& at(int site) const { return loras_[site]; }

@@ -9,7 +9,8 @@ constexpr int kTileRows = 48;  // whole register tiles on every instruction set 
 static_assert(kTileRows <= kMaxQueryRows);
 
 void Attender::plan(const std::vector<Chunk>& chunks) {
-  const int shared = op_->heads / op_->kv_heads, heads = std::min(shared, kTileRows), tokens = kTileRows / heads;
+  const int shared = op_->heads / op_->kv_heads, heads = std::min(shared, kTileRows),
+            tokens = kTileRows / heads;
   tiles_.clear(), spans_.clear();
   int most_rows = 0;
   for (const Chunk& chunk : chunks) {
@@ -21,7 +22,8 @@ void Attender::plan(const std::vector<Chunk>& chunks) {
       for (int head = 0; head < shared; head += heads)
         for (int token = 0; token < count; token += tokens) {
           const int position = chunk.start + token, size = std::min(tokens, count - token);
-          tiles_.push_back({&chunk, kv_head, kv_head * shared + head, std::min(heads, shared - head), token, size,
+          tiles_.push_back({&chunk, kv_head, kv_head * shared + head,
+                            std::min(heads, shared - head), token, size,
                             std::max(0, position - op_->rules.window + 1) / kRange,
                             int(steps_in(position + size, kRange)), stores});
           most_rows = std::max(most_rows, size * heads);
@@ -45,28 +47,53 @@ Queries Attender::gather(const Tile& tile, float* values) const {
   const int width = tile.heads * op_->head_dim;
   const float scale = op_->scale;
   for (int token = 0; token < tile.tokens; ++token) {
-    const float* q = buffers_[op_->q].row(tile.chunk->first_row + tile.first_token + token) + tile.first_head * op_->head_dim;
-    std::transform(q, q + width, values + size_t(token) * width, [scale](float value) { return value * scale; });
+    const float* q = buffers_[op_->q].row(tile.chunk->first_row + tile.first_token + token) +
+                     tile.first_head * op_->head_dim;
+    std::transform(q, q + width, values + size_t(token) * width,
+                   [scale](float value) { return value * scale; });
   }
   return {values, tile.chunk->start + tile.first_token, tile.tokens, tile.heads,
           op_->slopes.empty() ? nullptr : &op_->slopes[tile.first_head]};
 }
 
-void Attender::attend(const Tile& tile, const Queries& queries, int range, float* partials) const {
+NextPages Attender::pages_of(const Tile& tile, int range) const {
+  const KvHead head = cache_.head(op_->layer, tile.kv_head, tile.chunk->pages.data());
+  const int position = tile.chunk->start + tile.first_token;
+  const int end = std::min(position + tile.tokens, (range + 1) * kRange);
+  NextPages found{};
+  for (int page = std::max(range * kRange, position - op_->rules.window + 1) / kPage;
+       page * kPage < end; ++page)
+    found.pages[found.count++] = head.memory + head.pages[page] * head.page_bytes;
+  return found;
+}
+
+void Attender::attend(const Tile& tile, const Queries& queries, int range, int thread,
+                      float* partials) {
+  const NextPages own = pages_of(tile, range);
+  const NextPages next = range + 1 < tile.end_range ? pages_of(tile, range + 1)
+                         : &tile != &tiles_.back()  ? pages_of((&tile)[1], (&tile)[1].first_range)
+                                                    : own;
+  Fetched& fetched = fetched_[thread];
+  for (int i = fetched.first_page == own.pages[0] ? fetched.pages : 0; tile.stores && i < own.count;
+       ++i)
+    fetch({own.pages[i], KvCache::head_bytes(cache_.format(), op_->head_dim)});
+  fetched = {next.pages[0], std::min(own.count, next.count)};
   if (tile.stores)
     store({tile.chunk, tile.kv_head, std::max(queries.first_position, range * kRange),
            std::min(queries.first_position + tile.tokens, (range + 1) * kRange)});
-  kernels_.attend_range(cache_.format(), cache_.head(op_->layer, tile.kv_head, tile.chunk->pages.data()), op_->rules,
-                        queries, range, partials);
+  kernels_.attend_range(cache_.format(),
+                        cache_.head(op_->layer, tile.kv_head, tile.chunk->pages.data()), op_->rules,
+                        queries, range, next, partials);
 }
 
 void Attender::scatter(const Tile& tile, const float* partials) const {
   const int dim = op_->head_dim;
   for (int token = 0; token < tile.tokens; ++token)
     for (int head = 0; head < tile.heads; ++head, partials += partial_floats(dim))
-      kernels_.finish_partial(partials, dim,
-                              buffers_[op_->out].row(tile.chunk->first_row + tile.first_token + token) +
-                                  (tile.first_head + head) * dim);
+      kernels_.finish_partial(
+          partials, dim,
+          buffers_[op_->out].row(tile.chunk->first_row + tile.first_token + token) +
+              (tile.first_head + head) * dim);
 }
 
 void Attender::run_whole_tiles() {
@@ -75,9 +102,9 @@ void Attender::run_whole_tiles() {
     const Tile& tile = tiles_[index];
     float *merged = scratch + thread * 3 * tile_floats_, *next = merged + tile_floats_;
     const Queries queries = gather(tile, next + tile_floats_);
-    attend(tile, queries, tile.first_range, merged);
+    attend(tile, queries, tile.first_range, thread, merged);
     for (int range = tile.first_range + 1; range < tile.end_range; ++range) {
-      attend(tile, queries, range, next);
+      attend(tile, queries, range, thread, next);
       kernels_.merge_partials(next, tile.tokens * tile.heads, op_->head_dim, merged);
     }
     scatter(tile, merged);
@@ -94,7 +121,8 @@ void Attender::run_split_tiles() {
   for (size_t index = 0; index < tiles_.size(); ++index) {
     const Tile& tile = tiles_[index];
     const size_t first_piece = pieces_.size();
-    for (int range = tile.first_range; range < tile.end_range; ++range) pieces_.push_back({index, first_piece, range});
+    for (int range = tile.first_range; range < tile.end_range; ++range)
+      pieces_.push_back({index, first_piece, range});
     new (countdowns + index) Countdown{{tile.end_range - tile.first_range}};
   }
   float* scratch = scratch_.reserve<float>((pieces_.size() + pool_.threads()) * tile_floats_);
@@ -102,16 +130,18 @@ void Attender::run_split_tiles() {
     const Piece& piece = pieces_[index];
     const Tile& tile = tiles_[piece.tile];
     attend(tile, gather(tile, scratch + (pieces_.size() + thread) * tile_floats_), piece.range,
-           scratch + index * tile_floats_);
+           thread, scratch + index * tile_floats_);
     if (countdowns[piece.tile].left.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
     float* merged = scratch + piece.first_piece * tile_floats_;
     for (int i = 1; i < tile.end_range - tile.first_range; ++i)
-      kernels_.merge_partials(merged + i * tile_floats_, tile.tokens * tile.heads, op_->head_dim, merged);
+      kernels_.merge_partials(merged + i * tile_floats_, tile.tokens * tile.heads, op_->head_dim,
+                              merged);
     scatter(tile, merged);
   });
 }
 
-void Attender::run(const Attention& op, const std::vector<Chunk>& chunks, const std::vector<Buffer>& buffers) {
+void Attender::run(const Attention& op, const std::vector<Chunk>& chunks,
+                   const std::vector<Buffer>& buffers) {
   op_ = &op, buffers_ = buffers.data();
   plan(chunks);
   if (!spans_.empty()) pool_.run(spans_.size(), [&](size_t index, int) { store(spans_[index]); });

@@ -9,9 +9,11 @@ namespace qiln {
 
 class Attender {
  public:
-  Attender(const Kernels& kernels, KvCache& cache, Pool& pool) : kernels_(kernels), cache_(cache), pool_(pool) {}
+  Attender(const Kernels& kernels, KvCache& cache, Pool& pool)
+      : kernels_(kernels), cache_(cache), pool_(pool), fetched_(pool.threads()) {}
 
-  void run(const Attention& op, const std::vector<Chunk>& chunks, const std::vector<Buffer>& buffers);
+  void run(const Attention& op, const std::vector<Chunk>& chunks,
+           const std::vector<Buffer>& buffers);
 
  private:
   // Neighbouring tokens of a chunk, for query heads that share a KV head.
@@ -28,11 +30,16 @@ class Attender {
     size_t tile, first_piece;
     int range;
   };
+  struct alignas(64) Fetched {
+    const uint8_t* first_page;  // of the range that a thread has prefetched
+    int pages;
+  };
 
   void plan(const std::vector<Chunk>& chunks);
   void store(const Span& span) const;
   Queries gather(const Tile& tile, float* values) const;
-  void attend(const Tile& tile, const Queries& queries, int range, float* partials) const;
+  NextPages pages_of(const Tile& tile, int range) const;
+  void attend(const Tile& tile, const Queries& queries, int range, int thread, float* partials);
   void scatter(const Tile& tile, const float* partials) const;
   void run_whole_tiles();
   void run_split_tiles();
@@ -40,6 +47,7 @@ class Attender {
   const Kernels& kernels_;
   KvCache& cache_;
   Pool& pool_;
+  std::vector<Fetched> fetched_;
   const Attention* op_ = nullptr;
   const Buffer* buffers_ = nullptr;
   std::vector<Tile> tiles_;

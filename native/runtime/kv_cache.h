@@ -10,7 +10,9 @@ class KvCache {
  public:
   KvCache(const std::vector<KvLayer>& layers, KvFormat format, int pages);
 
-  static size_t head_bytes(KvFormat format, int head_dim) { return 2 * steps_in(head_dim, kBlock) * kv_tile_bytes(format); }
+  static size_t head_bytes(KvFormat format, int head_dim) {
+    return 2 * steps_in(head_dim, kBlock) * kv_tile_bytes(format);
+  }
 
   KvFormat format() const { return format_; }
   KvHead head(int layer, int index, const int32_t* pages) const;
@@ -18,9 +20,10 @@ class KvCache {
   void check(const std::vector<int32_t>& pages, int64_t length) const;
 
   // Both arrays are [heads][length][head_dim].
-  void read(int layer, const std::vector<int32_t>& pages, int length, float* keys, float* values) const;
-  void write(const Kernels& kernels, int layer, const std::vector<int32_t>& pages, int length, const float* keys,
-             const float* values);
+  void read(int layer, const std::vector<int32_t>& pages, int length, float* keys,
+            float* values) const;
+  void write(const Kernels& kernels, int layer, const std::vector<int32_t>& pages, int length,
+             const float* keys, const float* values);
 
  private:
   std::vector<KvLayer> layers_;

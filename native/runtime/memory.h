@@ -18,7 +18,9 @@ class Memory {
   ~Memory();
 
   template <class T>
-  T* as() const { return static_cast<T*>(data_); }
+  T* as() const {
+    return static_cast<T*>(data_);
+  }
   size_t size() const { return size_; }
 
   // Room for `count` items. Growing loses the contents.

@@ -13,7 +13,8 @@ void Mixer::route(const Experts& op, const std::vector<Row>& rows, Buffer scores
   first_slot_.assign(count + 1, 0);
   for (size_t row = 0; row < rows.size(); ++row) {
     float* score = scores.row(row);
-    kernels_.softmax_weights(score, count, *std::max_element(score, score + count), 1, weights.data());
+    kernels_.softmax_weights(score, count, *std::max_element(score, score + count), 1,
+                             weights.data());
     float all = std::accumulate(weights.begin(), weights.end(), 0.0f), chosen = 0;
     for (int k = 0; k < op.top_k; ++k) {
       const int best = std::max_element(weights.begin(), weights.end()) - weights.begin();
@@ -34,33 +35,39 @@ void Mixer::route(const Experts& op, const std::vector<Row>& rows, Buffer scores
 }
 
 // Runs one half of every expert that has rows. With a `source`, x is first gathered from it.
-void Mixer::project(const Experts& op, Branch Expert::*half, const Buffer* source, Buffer x, Buffer out) {
+void Mixer::project(const Experts& op, Branch Expert::* half, const Buffer* source, Buffer x,
+                    Buffer out) {
   inputs_.clear();
   size_t needed = 0;
   for (size_t e = 0; e < op.experts.size(); ++e) {
     const Matrix& like = program_.matrices[(op.experts[e].*half).first.matrix];
     const size_t first = first_slot_[e];
-    inputs_.push_back({x.from(first), slot_rows_.data() + first, int(first_slot_[e + 1] - first), &like, nullptr});
+    inputs_.push_back({x.from(first), slot_rows_.data() + first, int(first_slot_[e + 1] - first),
+                       &like, nullptr});
     needed += ProjectionInput::blocks_needed(like, inputs_.back().count);
   }
   ActivationBlock* blocks = blocks_.reserve<ActivationBlock>(needed);
   for (ProjectionInput& input : inputs_)
-    input.blocks = std::exchange(blocks, blocks + ProjectionInput::blocks_needed(*input.like, input.count));
+    input.blocks =
+        std::exchange(blocks, blocks + ProjectionInput::blocks_needed(*input.like, input.count));
   pool_.run(by_slot_.size(), [&](size_t slot, int) {
     const Choice& choice = choices_[by_slot_[slot]];
     if (source) std::copy_n(source->row(choice.row), program_.widths[op.x], x.row(slot));
     inputs_[choice.expert].quantize(kernels_, slot - first_slot_[choice.expert]);
   });
   for (size_t e = 0; e < op.experts.size(); ++e)
-    if (inputs_[e].count > 0) projector_.queue(inputs_[e], op.experts[e].*half, out.from(first_slot_[e]));
+    if (inputs_[e].count > 0)
+      projector_.queue(inputs_[e], op.experts[e].*half, out.from(first_slot_[e]));
   projector_.run();
 }
 
-void Mixer::run(const Experts& op, const std::vector<Row>& rows, const std::vector<Buffer>& buffers) {
+void Mixer::run(const Experts& op, const std::vector<Row>& rows,
+                const std::vector<Buffer>& buffers) {
   route(op, rows, buffers[op.scores]);
   const int width = program_.widths[op.x];
   const Buffer outer = reserve_rows(outer_, choices_.size(), width);
-  const Buffer hidden = reserve_rows(hidden_, choices_.size(), program_.matrices[op.experts[0].down.first.matrix].inputs);
+  const Buffer hidden = reserve_rows(hidden_, choices_.size(),
+                                     program_.matrices[op.experts[0].down.first.matrix].inputs);
   project(op, &Expert::hidden, &buffers[op.x], outer, hidden);
   project(op, &Expert::down, nullptr, hidden, outer);
   pool_.run(rows.size(), [&](size_t row, int) {

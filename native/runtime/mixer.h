@@ -20,7 +20,8 @@ class Mixer {
   };
 
   void route(const Experts& op, const std::vector<Row>& rows, Buffer scores);
-  void project(const Experts& op, Branch Expert::*half, const Buffer* source, Buffer x, Buffer out);
+  void project(const Experts& op, Branch Expert::* half, const Buffer* source, Buffer x,
+               Buffer out);
 
   const Kernels& kernels_;
   const Program& program_;

@@ -11,7 +11,8 @@ namespace qiln {
 
 class Model {
  public:
-  Model(const Kernels& kernels, Program program, std::vector<Device> devices, bool crowded, KvFormat kv, int pages);
+  Model(const Kernels& kernels, Program program, std::vector<Device> devices, bool crowded,
+        KvFormat kv, int pages);
 
   const Kernels& kernels() const { return kernels_; }
   const std::shared_ptr<Program>& program() const { return program_; }
@@ -29,6 +30,8 @@ class Model {
 
  private:
   void place_slices();
+  void plan_previews();
+  std::optional<ProjectionInput> input_of(size_t stage);
   void lay_out_rows(std::vector<Chunk>& chunks);
   void compute_angles(size_t row);
   void run_row_ops(const Stage& stage, const ProjectionInput* input);
@@ -43,13 +46,15 @@ class Model {
 
   const Kernels& kernels_;
   std::shared_ptr<Program> program_;
+  std::vector<Preview> previews_;  // by stage; empty unless it projects
+  std::vector<const Preview*> next_previews_;
   Pool pool_;
   KvCache cache_;
   Projector projector_;
   Attender attender_;
   Mixer mixer_;
   std::vector<Memory> device_weights_, buffer_memory_, angle_memory_;
-  Memory blocks_, selected_;
+  Memory blocks_[2], selected_;  // a stage can fill the next one's blocks while it reads its own
   std::vector<Row> rows_;
   std::vector<Buffer> buffers_, angles_;  // an angle row is the cosines, then the sines
 };

@@ -13,6 +13,8 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/prefetch.h"
+
 namespace qiln {
 
 // Threads that work on the same memory. Tasks never move between devices.
@@ -32,7 +34,16 @@ class Pool {
   bool forked() const;
 
   // Where a device's part of `count` items begins, in proportion to its threads.
-  size_t share_start(int device, size_t count) const { return count * first_thread_[device] / threads(); }
+  size_t share_start(int device, size_t count) const {
+    return count * first_thread_[device] / threads();
+  }
+
+  // The first of its device's `count` tasks that a thread takes.
+  uint32_t first_task(int thread, uint64_t count) const { return share_of(thread, count); }
+  int device_of(int thread) const { return device_of_[thread]; }
+
+  // What threads should fetch when they run out of tasks. It must outlive the pool.
+  void preview(const Preview* upcoming) { upcoming_ = upcoming; }
 
   // Runs task(device, index, thread) for each index below counts[device]. Tasks must not throw.
   template <class Task>
@@ -46,13 +57,14 @@ class Pool {
   template <class Task>
   void run(size_t count, const Task& task) {
     if (count == 1) return task(size_t{0}, 0);
-    for (int d = 0; d < devices(); ++d) even_counts_[d] = share_start(d + 1, count) - share_start(d, count);
+    for (int d = 0; d < devices(); ++d)
+      even_counts_[d] = share_start(d + 1, count) - share_start(d, count);
     run_on_devices(even_counts_, [&](int device, uint32_t index, int thread) {
       task(share_start(device, count) + index, thread);
     });
   }
 
-  // While this lives, the caller runs on the first device's processors.
+  // Made around a run of phases. While it lives, the caller runs on the first device's processors.
   class Visit {
    public:
     explicit Visit(const Pool& pool);
@@ -74,6 +86,7 @@ class Pool {
     std::condition_variable wake;
   };
 
+  uint64_t share_of(int thread, uint64_t count) const;
   void launch(const std::vector<uint32_t>& counts, const void* closure, Call call);
   void drain(int thread);
   void serve(int thread);
@@ -86,9 +99,13 @@ class Pool {
   std::unique_ptr<Workers> workers_;
   int spins_, process_;
 
+  alignas(64) const Preview* upcoming_ = nullptr;  // the caller's own
+  Previewer previewer_;
+
   alignas(64) std::atomic<uint32_t> phase_{0};
   const void* closure_ = nullptr;
   Call call_ = nullptr;
+  std::atomic<const Preview*> preview_{nullptr};
   std::atomic<bool> stopping_{false};
   std::atomic<int> sleepers_{0};
   alignas(64) std::atomic<uint32_t> unfinished_{0};

@@ -10,8 +10,10 @@ namespace {
 
 // Branches that share an input also share its quantised form.
 void require_same_input(const Matrix& a, const Matrix& b) {
-  require(is_quantized(a.format) == is_quantized(b.format), "projections of one input differ in format");
-  require(!is_quantized(a.format) || (a.format == b.format && a.terms == b.terms && a.column_scales == b.column_scales),
+  require(is_quantized(a.format) == is_quantized(b.format),
+          "projections of one input differ in format");
+  require(!is_quantized(a.format) ||
+              (a.format == b.format && a.terms == b.terms && a.column_scales == b.column_scales),
           "projections of one input differ in format");
 }
 
@@ -30,12 +32,15 @@ void Matrix::read_row(int output, float* out) const {
 
 void Program::add_matrix(size_t offset, Format format, int outputs, int inputs,
                          std::vector<float> column_scales, int terms) {
-  require(within(outputs, 1, kMaxWidth) && within(inputs, 1, kMaxWidth), "a matrix has an impossible shape");
-  require(column_scales.empty() || column_scales.size() == size_t(inputs), "column scales do not fit their matrix");
+  require(within(outputs, 1, kMaxWidth) && within(inputs, 1, kMaxWidth),
+          "a matrix has an impossible shape");
+  require(column_scales.empty() || column_scales.size() == size_t(inputs),
+          "column scales do not fit their matrix");
   require(is_quantized(format) ? within(terms, 1, 2) : terms == 1 && column_scales.empty(),
           "a matrix has settings that its format lacks");
   Matrix matrix{format, outputs, inputs, nullptr, std::move(column_scales), terms, {}};
-  require(offset <= weights_size_ && matrix.bytes() <= weights_size_ - offset, "a matrix lies outside the weights");
+  require(offset <= weights_size_ && matrix.bytes() <= weights_size_ - offset,
+          "a matrix lies outside the weights");
   matrix.data = weights_ + offset;
   require(reinterpret_cast<uintptr_t>(matrix.data) % sizeof(float) == 0, "a matrix is not aligned");
   matrix.slices = {{0, matrix.groups(), matrix.data}};
@@ -48,7 +53,8 @@ void Program::add_buffer(int width) {
 }
 
 void Program::add_rotation(Rotation rotation) {
-  require(within<size_t>(rotation.frequencies.size(), 1, kMaxWidth), "a rotation has no frequencies");
+  require(within<size_t>(rotation.frequencies.size(), 1, kMaxWidth),
+          "a rotation has no frequencies");
   rotations.push_back(std::move(rotation));
 }
 
@@ -58,12 +64,14 @@ const Matrix& Program::matrix_at(int index) const {
 }
 
 int Program::read(int buffer) const {
-  require(size_t(buffer) < widths.size() && written_[buffer], "an op reads a buffer that holds nothing");
+  require(size_t(buffer) < widths.size() && written_[buffer],
+          "an op reads a buffer that holds nothing");
   return widths[buffer];
 }
 
 void Program::write(int buffer, int width) {
-  require(size_t(buffer) < widths.size() && widths[buffer] == width, "an op does not fit its output buffer");
+  require(size_t(buffer) < widths.size() && widths[buffer] == width,
+          "an op does not fit its output buffer");
   written_[buffer] = true;
   if (!selected_) used_for_all_rows_[buffer] = true;
 }
@@ -89,7 +97,8 @@ int Program::check(Projection& projection, int inputs) {
 int Program::check(Branch& branch, int inputs) {
   const int outputs = check(branch.first, inputs);
   if (branch.second) {
-    require(branch.kind && check(*branch.second, inputs) == outputs, "a gate does not fit its factor");
+    require(branch.kind && check(*branch.second, inputs) == outputs,
+            "a gate does not fit its factor");
     require_same_input(matrices[branch.first.matrix], matrices[branch.second->matrix]);
   }
   return outputs;
@@ -102,7 +111,8 @@ void Program::close_stage(WideOp op) {
 
 void Program::add(Embed op) {
   const Matrix& table = matrix_at(op.matrix);
-  require(stages.size() == 1 && stages[0].row_ops.empty(), "a program looks its tokens up once, at the start");
+  require(stages.size() == 1 && stages[0].row_ops.empty(),
+          "a program looks its tokens up once, at the start");
   vocabulary = table.outputs;
   claim_site(op.site, {table.outputs, table.inputs, true});
   write(op.out, table.inputs), append(op);
@@ -147,7 +157,8 @@ void Program::add(Project op) {
   const int inputs = read(op.x);
   std::vector<int> taken{op.x};
   for (Branch& branch : op.branches) {
-    require(std::count(taken.begin(), taken.end(), branch.out) == 0, "projections overwrite each other");
+    require(std::count(taken.begin(), taken.end(), branch.out) == 0,
+            "projections overwrite each other");
     taken.push_back(branch.out);
     write(branch.out, check(branch, inputs));
     require_same_input(matrices[op.branches[0].first.matrix], matrices[branch.first.matrix]);
@@ -158,11 +169,12 @@ void Program::add(Project op) {
 void Program::add(Attention op) {
   require(!selected_, "attention comes after the rows were selected");
   require(op.kv_heads > 0 && op.heads > 0 && op.head_dim > 0 && op.heads % op.kv_heads == 0 &&
-              read(op.q) == int64_t{op.heads} * op.head_dim && read(op.k) == int64_t{op.kv_heads} * op.head_dim &&
-              read(op.v) == read(op.k),
+              read(op.q) == int64_t{op.heads} * op.head_dim &&
+              read(op.k) == int64_t{op.kv_heads} * op.head_dim && read(op.v) == read(op.k),
           "attention does not fit its inputs");
   require(op.out != op.q && op.out != op.k && op.out != op.v, "attention overwrites its input");
-  require(within(op.rules.window, 1, kMaxPosition) && (op.slopes.empty() || op.slopes.size() == size_t(op.heads)),
+  require(within(op.rules.window, 1, kMaxPosition) &&
+              (op.slopes.empty() || op.slopes.size() == size_t(op.heads)),
           "attention has an impossible window or slopes");
   op.layer = kv_layers.size();
   kv_layers.push_back({op.kv_heads, op.head_dim});
@@ -175,7 +187,8 @@ void Program::add(Experts op) {
           "the router does not fit its experts");
   for (Expert& expert : op.experts) {
     const int hidden = check(expert.hidden, width);
-    require(check(expert.down, hidden) == width && hidden == matrices[op.experts[0].down.first.matrix].inputs,
+    require(check(expert.down, hidden) == width &&
+                hidden == matrices[op.experts[0].down.first.matrix].inputs,
             "an expert has the wrong shape");
   }
   write(op.out, width), close_stage(std::move(op));

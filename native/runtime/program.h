@@ -47,17 +47,43 @@ struct Branch {
 };
 
 // Row ops.
-struct Embed { int out, matrix, site; float scale; };
-struct AddPositions { int out, x, matrix, offset; };
-struct Norm { int out, x; std::vector<float> gain, bias; float eps; bool centered; };
-struct Rope { int out, x, rotation, head_dim; bool interleaved; };
-struct Activate { int out, x; Activation kind; std::optional<int> factor; };
-struct AddResidual { int out, x, branch; float scale; };
-struct Adjust { int out, x; float scale, low, high, cap; };
+struct Embed {
+  int out, matrix, site;
+  float scale;
+};
+struct AddPositions {
+  int out, x, matrix, offset;
+};
+struct Norm {
+  int out, x;
+  std::vector<float> gain, bias;
+  float eps;
+  bool centered;
+};
+struct Rope {
+  int out, x, rotation, head_dim;
+  bool interleaved;
+};
+struct Activate {
+  int out, x;
+  Activation kind;
+  std::optional<int> factor;
+};
+struct AddResidual {
+  int out, x, branch;
+  float scale;
+};
+struct Adjust {
+  int out, x;
+  float scale, low, high, cap;
+};
 using RowOp = std::variant<Embed, AddPositions, Norm, Rope, Activate, AddResidual, Adjust>;
 
 // Ops that need whole rows from every thread before they start.
-struct Project { int x; std::vector<Branch> branches; };
+struct Project {
+  int x;
+  std::vector<Branch> branches;
+};
 struct Attention {
   int out, q, k, v, heads, kv_heads, head_dim;
   float scale;
@@ -65,9 +91,18 @@ struct Attention {
   std::vector<float> slopes;
   int layer = 0;
 };
-struct Expert { Branch hidden, down; };  // their `out` means nothing
-struct Experts { int out, x, scores; std::vector<Expert> experts; int top_k; bool renormalize; };
-struct SelectRows { std::vector<int> buffers; };
+struct Expert {
+  Branch hidden, down;
+};  // their `out` means nothing
+struct Experts {
+  int out, x, scores;
+  std::vector<Expert> experts;
+  int top_k;
+  bool renormalize;
+};
+struct SelectRows {
+  std::vector<int> buffers;
+};
 using WideOp = std::variant<std::monostate, Project, Attention, Experts, SelectRows>;
 
 // Row ops take a row through all of them at once, while it is in cache.
@@ -76,15 +111,24 @@ struct Stage {
   WideOp op;
 };
 
-struct Rotation { std::vector<float> frequencies; float scale; };
-struct Site { int inputs, outputs; bool embedding; };
-struct KvLayer { int heads, head_dim; };
+struct Rotation {
+  std::vector<float> frequencies;
+  float scale;
+};
+struct Site {
+  int inputs, outputs;
+  bool embedding;
+};
+struct KvLayer {
+  int heads, head_dim;
+};
 
 class Program {
  public:
   Program(const uint8_t* weights, size_t size) : weights_(weights), weights_size_(size) {}
 
-  void add_matrix(size_t offset, Format format, int outputs, int inputs, std::vector<float> column_scales, int terms);
+  void add_matrix(size_t offset, Format format, int outputs, int inputs,
+                  std::vector<float> column_scales, int terms);
   void add_buffer(int width);
   void add_rotation(Rotation rotation);
   void add(Embed op);

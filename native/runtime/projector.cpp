@@ -6,8 +6,9 @@
 namespace qiln {
 namespace {
 
-constexpr int kBand = 64;         // rows of one task: their totals stay in the first-level cache
-constexpr int kShrinkRows = 16;   // rows of one LoRA task
+constexpr int kBand = 64;  // rows of one task: their totals stay in the first-level cache
+constexpr size_t kPreviewBytes = 192 << 10;  // well within any second-level cache
+constexpr int kShrinkRows = 16;              // rows of one LoRA task
 
 // A band is [block][row][term], so that the kernel reads it from front to back.
 ActivationBlock* band_of(const ProjectionInput& input, int first_row) {
@@ -23,13 +24,55 @@ size_t ProjectionInput::blocks_needed(const Matrix& like, size_t rows) {
 void ProjectionInput::quantize(const Kernels& kernels, int row) const {
   if (!is_quantized(like->format)) return;
   const int first_row = row / kBand * kBand, terms = like->terms;
-  kernels.quantize_row(like->format, x.row(row), like->column_scales.empty() ? nullptr : like->column_scales.data(),
+  kernels.quantize_row(like->format, x.row(row),
+                       like->column_scales.empty() ? nullptr : like->column_scales.data(),
                        like->inputs, terms, band_of(*this, first_row) + (row - first_row) * terms,
                        std::min(kBand, count - first_row) * terms);
 }
 
+void ProjectionInput::quantize_block(const Kernels& kernels, const float* values, size_t block,
+                                     int first_row, int rows) const {
+  // These rows lie as the blocks of one long row would.
+  kernels.quantize_row(like->format, values, nullptr, rows * kBlock, 1,
+                       band_of(*this, first_row) + block * rows, 1);
+}
+
 Projector::Projector(const Kernels& kernels, const Program& program, Pool& pool)
-    : kernels_(kernels), program_(program), pool_(pool), task_counts_(pool.devices()) {}
+    : kernels_(kernels),
+      program_(program),
+      pool_(pool),
+      cursors_(pool.threads()),
+      task_counts_(pool.devices()) {}
+
+Preview Projector::preview_of(const std::vector<Branch>& branches) const {
+  Preview preview(pool_.threads());
+  for (int thread = 0; thread < pool_.threads(); ++thread) {
+    const auto slice_of = [&](const Branch& branch) {
+      return program_.matrices[branch.first.matrix].slices[pool_.device_of(thread)];
+    };
+    size_t tasks = 0, bytes = 0;
+    for (const Branch& branch : branches)
+      tasks += slice_of(branch).end_group - slice_of(branch).first_group;
+    size_t skip = pool_.first_task(thread, tasks);
+    const auto add = [&](const Projection& projection, size_t group) {
+      const Matrix& matrix = program_.matrices[projection.matrix];
+      const size_t size =
+          std::min(kPreviewBytes - bytes, group_bytes(matrix.format, matrix.inputs));
+      if (size) preview[thread].push_back({matrix.group(group), size}), bytes += size;
+    };
+    for (const Branch& branch : branches) {
+      const Matrix::Slice slice = slice_of(branch);
+      const size_t skipped = std::min(skip, slice.end_group - slice.first_group);
+      skip -= skipped;
+      for (size_t group = slice.first_group + skipped;
+           group < slice.end_group && bytes < kPreviewBytes; ++group) {
+        add(branch.first, group);
+        if (branch.second) add(*branch.second, group);
+      }
+    }
+  }
+  return preview;
+}
 
 Projector::Product Projector::plan(const ProjectionInput& input, const Projection* projection) {
   const size_t first_run = runs_.size();
@@ -46,60 +89,81 @@ Projector::Product Projector::plan(const ProjectionInput& input, const Projectio
   return {projection, first_run, runs_.size()};
 }
 
-void Projector::queue(const ProjectionInput& input, const Branch& branch, Buffer out) {
-  jobs_.push_back({input, plan(input, &branch.first), plan(input, branch.second ? &*branch.second : nullptr), branch.kind, out});
+void Projector::queue(const ProjectionInput& input, const Branch& branch, Buffer out,
+                      const ProjectionInput* next) {
+  jobs_.push_back({input, plan(input, &branch.first),
+                   plan(input, branch.second ? &*branch.second : nullptr), branch.kind, out, next});
 }
 
 void Projector::shrink() {
   float* hidden = hidden_.reserve<float>(hidden_size_);
+  // An adapter's matrices for one input lie together, so one thread takes them in turn.
+  shrink_order_.clear();
+  for (const LoraRun& run : runs_) shrink_order_.push_back(&run);
+  std::sort(shrink_order_.begin(), shrink_order_.end(), [](const LoraRun* a, const LoraRun* b) {
+    return std::pair(a->first_row, a) < std::pair(b->first_row, b);
+  });
   pool_.run(runs_.size(), [&](size_t index, int) {
-    const LoraRun& run = runs_[index];
+    const LoraRun& run = *shrink_order_[index];
     const Lora& lora = *run.lora;
     for (int row = 0; row < run.rows; ++row)
-      kernels_.lora_shrink(lora.format, lora.a, lora.rank, run.inputs, lora.scale, run.x.row(run.first_row + row),
+      kernels_.lora_shrink(lora.format, lora.a, lora.rank, run.inputs, lora.scales.data(),
+                           run.x.row(run.first_row + row),
                            hidden + run.hidden + row * round_up(lora.rank, kRankStep));
   });
 }
 
-void Projector::multiply(const Job& job, const Product& product, size_t group, int first_row, int rows,
-                         float* totals) const {
+void Projector::multiply(const Job& job, const Product& product, size_t group, int first_row,
+                         int rows, float* totals) const {
   const Matrix& matrix = program_.matrices[product.projection->matrix];
-  const auto each_run = [&](auto visit) {
-    for (size_t i = product.first_run; i < product.end_run; ++i)
-      if (runs_[i].first_row >= first_row && runs_[i].first_row < first_row + rows) visit(runs_[i], *runs_[i].lora);
-  };
-  // The adapters' weights arrive while the base product is computed.
-  each_run([&](const LoraRun&, const Lora& lora) {
-    for (const uint8_t* line = lora.b_group(group); line < lora.b_group(group + 1); line += 64)
-      __builtin_prefetch(line, 0, 2);
-  });
   if (is_quantized(matrix.format)) {
     kernels_.quantized_product(matrix.format, matrix.group(group), steps_in(matrix.inputs, kBlock),
                                band_of(job.input, first_row), rows * matrix.terms, totals);
     for (int row = 0; matrix.terms == 2 && row < rows; ++row)
-      kernels_.add_scaled(totals + 2 * row * kGroup, totals + (2 * row + 1) * kGroup, 1, kGroup, totals + row * kGroup);
+      kernels_.add_scaled(totals + 2 * row * kGroup, totals + (2 * row + 1) * kGroup, 1, kGroup,
+                          totals + row * kGroup);
   } else {
-    kernels_.float_product(matrix.format, {matrix.group(group), matrix.inputs, job.input.x.row(first_row),
-                                           job.input.x.stride, rows, totals, kGroup, false});
+    kernels_.float_product(matrix.format,
+                           {matrix.group(group), matrix.inputs, job.input.x.row(first_row),
+                            job.input.x.stride, rows, totals, kGroup, false});
   }
   const std::vector<float>& bias = product.projection->bias;
   for (int row = 0; !bias.empty() && row < rows; ++row)
-    kernels_.add_scaled(totals + row * kGroup, &bias[group * kGroup], 1, kGroup, totals + row * kGroup);
-  each_run([&](const LoraRun& run, const Lora& lora) {
+    kernels_.add_scaled(totals + row * kGroup, &bias[group * kGroup], 1, kGroup,
+                        totals + row * kGroup);
+  for (size_t i = product.first_run; i < product.end_run; ++i) {
+    const LoraRun& run = runs_[i];
+    const Lora& lora = *run.lora;
+    if (run.first_row < first_row || run.first_row >= first_row + rows) continue;
     kernels_.float_product(lora.format,
-                           {lora.b_group(group), lora.rank, hidden_.as<float>() + run.hidden, round_up(lora.rank, kRankStep),
-                            run.rows, totals + (run.first_row - first_row) * kGroup, kGroup, true});
-  });
+                           {lora.b_group(group), lora.rank, hidden_.as<float>() + run.hidden,
+                            round_up(lora.rank, kRankStep), run.rows,
+                            totals + (run.first_row - first_row) * kGroup, kGroup, true});
+  }
 }
 
-void Projector::compute(const Job& job, size_t group, int first_row) const {
+void Projector::compute(const Job& job, size_t group, int first_row, Cursor& cursor) const {
   alignas(64) float first[2 * kBand * kGroup], second[2 * kBand * kGroup];
   const int rows = std::min(kBand, job.input.count - first_row);
+  // The kernels prefetch from a distance, which leaves a gap wherever a thread jumps.
+  if (cursor.job != &job || group - cursor.group > 1) {
+    if (cursor.job != &job && rows < kBand)
+      fetch({job.input.blocks, sizeof(ActivationBlock) * ProjectionInput::blocks_needed(
+                                                             *job.input.like, std::min(rows, 8))});
+    for (const Projection* projection : {job.first.projection, job.second.projection})
+      if (projection)
+        fetch({program_.matrices[projection->matrix].group(group), kPrefetchDistance});
+  }
+  cursor = {&job, group};
   multiply(job, job.first, group, first_row, rows, first);
   if (job.second.projection) multiply(job, job.second, group, first_row, rows, second);
-  if (job.kind) kernels_.activate(*job.kind, first, job.second.projection ? second : nullptr, rows * kGroup, first);
+  if (job.kind)
+    kernels_.activate(*job.kind, first, job.second.projection ? second : nullptr, rows * kGroup,
+                      first);
   for (int row = 0; row < rows; ++row)
-    std::memcpy(job.out.row(first_row + row) + group * kGroup, first + row * kGroup, sizeof(float) * kGroup);
+    std::memcpy(job.out.row(first_row + row) + group * kGroup, first + row * kGroup,
+                sizeof(float) * kGroup);
+  if (job.next) job.next->quantize_block(kernels_, first, group, first_row, rows);
 }
 
 void Projector::run() {
@@ -112,16 +176,19 @@ void Projector::run() {
     uint32_t tasks = 0;
     for (const Job& job : jobs_) {
       const Matrix::Slice& slice = slice_of(job, device);
-      task_ends_.push_back(tasks += (slice.end_group - slice.first_group) * steps_in(job.input.count, kBand));
+      task_ends_.push_back(tasks += (slice.end_group - slice.first_group) *
+                                    steps_in(job.input.count, kBand));
     }
     task_counts_[device] = tasks;
   }
-  pool_.run_on_devices(task_counts_, [&](int device, uint32_t task, int) {
+  pool_.run_on_devices(task_counts_, [&](int device, uint32_t task, int thread) {
     const uint32_t* ends = &task_ends_[device * jobs_.size()];
     const size_t index = std::upper_bound(ends, ends + jobs_.size(), task) - ends;
     const Job& job = jobs_[index];
-    const uint32_t bands = steps_in(job.input.count, kBand), local = task - (index ? ends[index - 1] : 0);
-    compute(job, slice_of(job, device).first_group + local / bands, local % bands * kBand);
+    const uint32_t bands = steps_in(job.input.count, kBand),
+                   local = task - (index ? ends[index - 1] : 0);
+    compute(job, slice_of(job, device).first_group + local / bands, local % bands * kBand,
+            cursors_[thread]);
   });
   discard();
 }

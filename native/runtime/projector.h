@@ -16,6 +16,9 @@ struct ProjectionInput {
 
   static size_t blocks_needed(const Matrix& like, size_t rows);
   void quantize(const Kernels& kernels, int row) const;
+  // One block of `rows` rows, given as [rows][kBlock]. The rows must be one band's.
+  void quantize_block(const Kernels& kernels, const float* values, size_t block, int first_row,
+                      int rows) const;
 };
 
 class Projector {
@@ -23,10 +26,16 @@ class Projector {
   Projector(const Kernels& kernels, const Program& program, Pool& pool);
 
   // The input must be quantised, and the arguments must last, until `run` has returned.
-  void queue(const ProjectionInput& input, const Branch& branch, Buffer out);
+  // If `next` reads the result, it is quantised here, while each block is still in this core's
+  // cache.
+  void queue(const ProjectionInput& input, const Branch& branch, Buffer out,
+             const ProjectionInput* next = nullptr);
   void run();
   // Forgets what is queued, as a step that ran out of memory may have left it.
   void discard() { jobs_.clear(), runs_.clear(), hidden_size_ = 0; }
+
+  // The weights with which each thread will begin these branches, in a step of few rows.
+  Preview preview_of(const std::vector<Branch>& branches) const;
 
  private:
   // Neighbouring rows that use one adapter, at one site.
@@ -45,18 +54,26 @@ class Projector {
     Product first, second;
     std::optional<Activation> kind;
     Buffer out;
+    const ProjectionInput* next;
+  };
+  struct alignas(64) Cursor {
+    const Job* job;  // the thread's last task
+    size_t group;
   };
 
   Product plan(const ProjectionInput& input, const Projection* projection);
   void shrink();
-  void compute(const Job& job, size_t group, int first_row) const;
-  void multiply(const Job& job, const Product& product, size_t group, int first_row, int rows, float* totals) const;
+  void compute(const Job& job, size_t group, int first_row, Cursor& cursor) const;
+  void multiply(const Job& job, const Product& product, size_t group, int first_row, int rows,
+                float* totals) const;
 
   const Kernels& kernels_;
   const Program& program_;
   Pool& pool_;
   std::vector<Job> jobs_;
+  std::vector<Cursor> cursors_;
   std::vector<LoraRun> runs_;
+  std::vector<const LoraRun*> shrink_order_;
   size_t hidden_size_ = 0;
   Memory hidden_;
   std::vector<uint32_t> task_counts_, task_ends_;  // by device; by device, then job

@@ -36,15 +36,18 @@ void record(const Kernels& kernels, const float* logits, int count, Digest& dige
     require(std::isfinite(logits[i]), "a logit is not finite");
     digest.add(reinterpret<uint32_t>(logits[i]));
   }
-  digest.add(sample(kernels, logits, count, {2, int64_t(digest.value % 3) * 2, 0.8f, 0.01f}, digest.value));
+  digest.add(sample(kernels, logits, count, {2, int64_t(digest.value % 3) * 2, 0.8f, 0.01f},
+                    digest.value));
 }
 
-// Everything but `schedule` and `kernels` follows from the seed, so those must not show in the result.
+// Everything but `schedule` and `kernels` follows from the seed, so those must not show in the
+// result.
 uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
   const RandomModel source(kernels, seed, Format(seed % 6));
   std::vector<Device> devices(schedule.between(1, 2));
   for (Device& device : devices) device.threads = schedule.between(1, 3);
-  Model model(kernels, source.program(), devices, true, KvFormat((seed + seed / 6) % 3), kSequences * kPagesEach);
+  Model model(kernels, source.program(), devices, true, KvFormat((seed + seed / 6) % 3),
+              kSequences * kPagesEach);
   const int vocabulary = source.program().vocabulary;
 
   Dice dice(seed);
@@ -64,14 +67,19 @@ uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
       const int count = std::min<int>(wish, sequence.tokens.size() - sequence.done);
       if (count == 0) continue;
       const auto first = sequence.tokens.begin() + sequence.done;
-      chunks.push_back({{first, first + count}, int(sequence.done), sequence.pages, sequence.adapter.get(), count});
+      chunks.push_back({{first, first + count},
+                        int(sequence.done),
+                        sequence.pages,
+                        sequence.adapter.get(),
+                        count});
       owners.insert(owners.end(), count, &sequence);
       sequence.done += count, left -= count;
     }
     Memory memory;
     const Buffer logits = reserve_rows(memory, model.check(chunks), vocabulary);
     model.step(chunks, logits);
-    for (size_t row = 0; row < owners.size(); ++row) record(kernels, logits.row(row), vocabulary, owners[row]->digest);
+    for (size_t row = 0; row < owners.size(); ++row)
+      record(kernels, logits.row(row), vocabulary, owners[row]->digest);
   }
   Digest all;
   for (const Sequence& sequence : sequences) all.add(sequence.digest.value);

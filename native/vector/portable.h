@@ -53,7 +53,9 @@ QILN_INLINE void store_halves(Half* to, Floats values) {
 QILN_INLINE Words load_words(const BFloat* from) {
   return Words{from[0].bits, from[1].bits, from[2].bits, from[3].bits};
 }
-QILN_INLINE Words load_words(const uint8_t* from) { return Words{from[0], from[1], from[2], from[3]}; }
+QILN_INLINE Words load_words(const uint8_t* from) {
+  return Words{from[0], from[1], from[2], from[3]};
+}
 QILN_INLINE Ints load_ints(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
 
 QILN_INLINE void store_bytes(int8_t* to, Ints values) {
@@ -71,8 +73,8 @@ QILN_INLINE Ints dot_full(Ints sums, Words weights, Words inputs) {
   using Unsigned = Vector<uint16_t, 2 * kLanes>;
   const auto even = [](Words bytes) { return (Shorts)((Unsigned)bytes << 8) >> 8; };
   const auto odd = [](Words bytes) { return (Shorts)bytes >> 8; };
-  const Ints pairs = (Ints)((Unsigned)(even(weights) * even(inputs)) +
-                            (Unsigned)(odd(weights) * odd(inputs)));
+  const Ints pairs =
+      (Ints)((Unsigned)(even(weights) * even(inputs)) + (Unsigned)(odd(weights) * odd(inputs)));
   return sums + ((Ints)((Words)pairs << 16) >> 16) + (pairs >> 16);
 }
 

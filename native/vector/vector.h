@@ -23,8 +23,14 @@ QILN_INLINE Floats load(const int8_t* from) { return to_floats(load_ints(from));
 QILN_INLINE Floats abs(Floats values) { return (Floats)((Words)values & 0x7fffffffu); }
 
 // Both give `b` if either is NaN.
-template <class V> QILN_INLINE V max(V a, V b) { return a > b ? a : b; }
-template <class V> QILN_INLINE V min(V a, V b) { return a < b ? a : b; }
+template <class V>
+QILN_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+template <class V>
+QILN_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
 
 QILN_INLINE Floats with_sign_of(Floats magnitude, Floats sign) {
   return (Floats)((Words)magnitude | ((Words)sign & 0x80000000u));
@@ -127,10 +133,11 @@ QILN_INLINE Floats soft_cap(Floats x, float cap) {
   return cap - (2 * cap) / (exp(x * (2 / cap)) + 1.0f);
 }
 
+// Into the second-level cache, which can have more misses in flight than the first.
 QILN_INLINE void prefetch(uintptr_t address, size_t bytes) {
   QILN_UNROLL
   for (size_t line = 0; line < bytes; line += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(address + line));
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, 2);
 }
 
 }  // namespace

@@ -173,5 +173,5 @@ class Adapter:
         model: Model,
         # site, rank, scale, the format of both matrices, a, b
         loras: Sequence[tuple[int, int, float, Format, _Bytes, _Bytes]],
-        /,
+        narrow: Format | None,  # float16 or int8, to hold wider matrices in
     ) -> None: ...

@@ -80,8 +80,8 @@ def _measure(llm: "LLM", args: Namespace) -> dict[str, Any]:
     }
     if isinstance(runner, CpuRunner):
         report["threads"], report["instruction_set"] = runner.threads, runner.instruction_set
-        report["decode_bytes_per_second"] = runner.bytes_per_token * rates["decode"]
-        report["read_bytes_per_second"] = speed.read_bandwidth(llm.package, runner)
+        bandwidth = speed.bandwidth(llm, runner, min(new, 16))
+        report["read_bytes_per_second"], report["decode_share_of_read"] = bandwidth
         for name, job in jobs.items() if args.profile else ():
             started = time.perf_counter()
             seconds = speed.profile(runner, job)
@@ -104,9 +104,10 @@ def _print(report: dict[str, Any]) -> None:
         )
     if "threads" in report:
         setting += [f"{report['threads']} threads", report["instruction_set"]]
-        used, available = report["decode_bytes_per_second"], report["read_bytes_per_second"]
-        rows.append(("plain read of memory", f"{available / 1e9:.1f}", "GB/s"))
-        rows.append(("share of that in decode", f"{used / available * 100:.0f}", "%"))
+        rows.append(
+            ("plain read of memory", f"{report['read_bytes_per_second'] / 1e9:.1f}", "GB/s")
+        )
+        rows.append(("share of that in decode", f"{report['decode_share_of_read'] * 100:.0f}", "%"))
     print(", ".join(setting))
     print_table([(name, f"{figure} {unit:<8}") for name, figure, unit in rows])
     for name, seconds in report.get("profile", {}).items():

@@ -9,7 +9,6 @@ import numpy as np
 from qiln import _native
 from qiln.engine.sampling import Sampling
 from qiln.llm import LLM
-from qiln.store.artifacts import Package
 from qiln.targets.cpu.program import WEIGHTS_FILE
 from qiln.targets.cpu.runner import CpuRunner
 
@@ -36,10 +35,19 @@ def decode_rate(llm: LLM, tokens: int, sequences: int = 1, depth: int | None = N
     return sum(result.timings.decode_rate for result in results)
 
 
-def read_bandwidth(package: Package, runner: CpuRunner) -> float:
-    """Bytes per second in a plain read of the weights, by as many threads as the runner has."""
-    weights = np.memmap(package.folder / WEIGHTS_FILE, np.uint8, mode="r")
-    return len(weights) / statistics.median(_native.time_reads(weights, runner.threads, 15))
+def bandwidth(llm: LLM, runner: CpuRunner, tokens: int, turns: int = 9) -> tuple[float, float]:
+    """Bytes per second in a plain read of the weights, and the share of that which decode reaches.
+
+    The two alternate quickly, because a shared machine's bandwidth changes by the second.
+    """
+    weights = np.memmap(llm.package.folder / WEIGHTS_FILE, np.uint8, mode="r")
+    reads, shares = [], []
+    for _ in range(turns):
+        decoded = runner.bytes_per_token * decode_rate(llm, tokens)
+        seconds = statistics.median(_native.time_reads(weights, runner.threads, 5))
+        reads.append(len(weights) / seconds)
+        shares.append(decoded / reads[-1])
+    return statistics.median(reads), statistics.median(shares)
 
 
 def profile(runner: CpuRunner, work: Callable[[], object]) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """The CPU runner: one native call per step."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -22,12 +21,19 @@ from qiln.wording import first_line
 
 _Lora = tuple[int, int, float, _native.Format, NDArray[np.uint8], NDArray[np.uint8]]
 
+# An adapter is held more finely than the weights beside it, but no more: its size costs speed.
+ADAPTER_FORMATS: dict[str | None, _native.Format] = {
+    "int8": _native.Format.float16,
+    "mxfp6": _native.Format.int8,
+    "int4": _native.Format.int8,
+}
+
 
 class CpuRunner:
     def __init__(self, package: Package, options: Options) -> None:
         assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
         self._info = package.info
-        self._exact = options.weights == "exact"
+        self._narrow = ADAPTER_FORMATS.get(options.weights)
         self.instruction_set = machine.instruction_set()
         threads = resources.plan_threads(options)
         self.threads = sum(count for count, _ in threads)
@@ -44,8 +50,10 @@ class CpuRunner:
                 raise ValueError("its vocabulary is not that of the manifest")
             self._adapters: dict[int, _native.Adapter | None] = {BASE_MODEL: None}
             for loras in stored.program.adapters:
-                baked = [self._baked(stored, lora) for lora in loras]
-                self._adapters[len(self._adapters)] = _native.Adapter(self._model, baked)
+                baked = [_baked(stored, lora) for lora in loras]
+                self._adapters[len(self._adapters)] = _native.Adapter(
+                    self._model, baked, self._narrow
+                )
         if len(threads) > 1:
             stored.drop_pages()
         self.bytes_per_token = stored.bytes_per_token()
@@ -81,17 +89,20 @@ class CpuRunner:
             adapter = self._adapters[chunk.adapter]
             fields.append((chunk.tokens, chunk.start, chunk.pages, adapter, chunk.logits))
             wanted += chunk.logits
-        with _refusing(RequestError):
+        try:
             logits = np.empty((wanted, self._padded_vocab), np.float32)
             model.step(fields, logits)
+        except Exception:
+            with _refusing(RequestError):  # entered only now, to keep it off the hot path
+                raise
         return logits[:, : self.limits.vocab_size]
 
     def load_adapter(self, adapter: Adapter) -> int:
         if unknown := adapter.pairs.keys() - self._sites.keys():
             raise AdapterError(f"the model has no {min(unknown)}; the adapter is for another one")
         with _refusing(AdapterError):
-            loras = [self._lora(self._sites[name], pair) for name, pair in adapter.pairs.items()]
-            loaded = _native.Adapter(self.model, loras)
+            loras = [_live(self._sites[name], pair) for name, pair in adapter.pairs.items()]
+            loaded = _native.Adapter(self.model, loras, self._narrow)
         adapter_id = next(self._adapter_ids)
         self._adapters[adapter_id] = loaded
         return adapter_id
@@ -99,33 +110,6 @@ class CpuRunner:
     def unload_adapter(self, adapter_id: int) -> None:
         if adapter_id > len(self._info.adapters):
             self._adapters.pop(adapter_id, None)
-
-    def _baked(self, stored: StoredProgram, lora: BakedLora) -> _Lora:
-        a, b, format = stored.span(lora.a), stored.span(lora.b), _native.Format[lora.format]
-        if lora.format == "float32":
-            return self._narrowed(lora.site, lora.rank, lora.scale, a.view("f4"), b.view("f4"))
-        return lora.site, lora.rank, lora.scale, format, a, b
-
-    def _lora(self, site: int, pair: LoraPair) -> _Lora:
-        a, b = pair.a, pair.b
-        if a.dtype != b.dtype or a.dtype == np.float32:
-            return self._narrowed(site, len(a), pair.scale, *(np.asarray(m, "f4") for m in (a, b)))
-        return site, len(a), pair.scale, _native.Format[a.dtype.name], raw_bytes(a), raw_bytes(b)
-
-    def _narrowed(self, site: int, rank: int, scale: float, a: Floats, b: Floats) -> _Lora:
-        """Beside quantised weights, float16 loses nothing that shows, and halves the reading."""
-        if self._exact:
-            return site, rank, scale, _native.Format.float32, raw_bytes(a), raw_bytes(b)
-        halves = []
-        for matrix in (a, b):
-            peak = float(np.abs(matrix).max(initial=0))
-            if not math.isfinite(peak):
-                raise ValueError("the adapter holds NaN or infinite weights")
-            # A power of two brings the matrix into float16's range, and changes no rounding.
-            unit = 2.0 ** max(math.frexp(peak)[1] - 8, -40)
-            halves.append(raw_bytes((matrix / np.float32(unit)).astype(np.float16)))
-            scale *= unit
-        return site, rank, scale, _native.Format.float16, halves[0], halves[1]
 
     def read_kv(self, layer: int, pages: Sequence[int], length: int) -> tuple[Floats, Floats]:
         with _refusing(RequestError):
@@ -142,6 +126,18 @@ class CpuRunner:
     def close(self) -> None:
         self._model = None
         self._adapters = {}
+
+
+def _baked(stored: StoredProgram, lora: BakedLora) -> _Lora:
+    format = _native.Format[lora.format]
+    return lora.site, lora.rank, lora.scale, format, stored.span(lora.a), stored.span(lora.b)
+
+
+def _live(site: int, pair: LoraPair) -> _Lora:
+    a, b = pair.a, pair.b
+    if a.dtype != b.dtype:
+        a, b = a.astype(np.float32), b.astype(np.float32)
+    return site, len(a), pair.scale, _native.Format[a.dtype.name], raw_bytes(a), raw_bytes(b)
 
 
 @contextmanager

@@ -1,0 +1,48 @@
+// Decoding is bound by memory, so a thread that waits for anything should be fetching meanwhile.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace qiln {
+
+struct Region {
+  const void* start;
+  size_t bytes;
+};
+
+// Into the second-level cache, which can have more misses in flight than the first.
+inline void fetch(Region region) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(region.start);
+  for (uintptr_t line = start & ~uintptr_t{63}; line < start + region.bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+    asm volatile("");  // GCC deletes a loop of nothing but prefetches
+  }
+}
+
+// For each thread, what it will read first in a later phase.
+using Preview = std::vector<std::vector<Region>>;
+
+// Works through one thread's part of a preview, a little at a time.
+class Previewer {
+ public:
+  // Returns false if nothing was left to fetch.
+  bool advance(const Preview* preview, int thread) {
+    if (preview != preview_) preview_ = preview, index_ = offset_ = 0;
+    if (!preview || index_ == (*preview)[thread].size()) return false;
+    const Region& region = (*preview)[thread][index_];
+    const size_t left = region.bytes - offset_;
+    fetch({static_cast<const char*>(region.start) + offset_, left < kStep ? left : kStep});
+    if (left > kStep) offset_ += kStep;
+    else ++index_, offset_ = 0;
+    return true;
+  }
+
+ private:
+  static constexpr size_t kStep = 1024;
+  const Preview* preview_ = nullptr;
+  size_t index_ = 0, offset_ = 0;
+};
+
+}  // namespace qiln
