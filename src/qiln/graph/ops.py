@@ -1,7 +1,7 @@
 """The block ops: what an export says, as plain data. Every target is written against these.
 
 An op reads named values and defines one new one, `out`. A value is float32, with one row per
-token. Token ids, positions, cache slots and adapter ids are implicit inputs of the ops that use them.
+token. Token ids, positions, cache slots and adapter ids are implicit inputs where an op needs them.
 """
 
 from dataclasses import dataclass

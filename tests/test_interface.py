@@ -1,0 +1,106 @@
+"""The public interface is recorded in interface.txt, and no line of it may ever go.
+
+After adding to the interface, record it with: python -m tests.test_interface
+"""
+
+import dataclasses
+import inspect
+import pkgutil
+import re
+from importlib import import_module
+from pathlib import Path
+
+import QEfficient
+import qiln
+from qiln import cli, errors
+from qiln.options import Options
+
+RECORD = Path(__file__).with_name("interface.txt")
+
+
+def signature_lines(name, function):
+    for index, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name == "self":
+            continue
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind)
+        place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"#{index}"
+        plain = isinstance(parameter.default, bool | int | float | str | tuple | None)
+        default = "" if parameter.default is parameter.empty else "=..."
+        default = f"={parameter.default!r}" if plain else default
+        yield f"{name}({stars})" if stars else f"{name}({place} {parameter.name}{default})"
+
+
+def object_lines(name, value):
+    yield name
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        yield from signature_lines(name, value)
+    elif inspect.isclass(value) and issubclass(value, Exception):
+        yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-3])
+    elif inspect.isclass(value):
+        if dataclasses.is_dataclass(value):
+            yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        for member, attribute in inspect.getmembers(value):
+            if not member.startswith("_"):
+                yield from object_lines(f"{name}.{member}", attribute)
+        if value not in (qiln.Generation, qiln.Piece, qiln.Result, qiln.Stats, qiln.Timings):
+            yield from signature_lines(name, value.__init__)
+
+
+def defined_in(module):
+    for name in dir(module):
+        if name in getattr(module, "__all__", ()) or not name.startswith("_"):
+            value = getattr(module, name)
+            own = getattr(value, "__module__", None) == module.__name__
+            if name in getattr(module, "__all__", ()) or (own and not hasattr(module, "__all__")):
+                yield f"{module.__name__}.{name}", value
+
+
+def imported_by_docs():
+    for page in sorted(RECORD.parents[1].glob("docs/*.md")):
+        for module, names in re.findall(r"from (qiln\.[\w.]+) import ([\w, ]+)", page.read_text()):
+            if not module.startswith("qiln.models"):  # the guide to adding a family is for insiders
+                for name in names.replace(",", " ").split():
+                    yield f"{module}.{name}", getattr(import_module(module), name)
+
+
+def python_lines():
+    found = pkgutil.walk_packages(QEfficient.__path__, "QEfficient.")
+    compatible = [import_module(module.name) for module in found if "._" not in module.name]
+    first_names = {}
+    for names in (*map(defined_in, (qiln, errors, QEfficient, *compatible)), imported_by_docs()):
+        for name, value in names:
+            first = first_names.setdefault(id(value), name) if callable(value) else name
+            yield from object_lines(name, value) if first == name else [name]
+    yield from (f"option {field.name}" for field in dataclasses.fields(Options))
+
+
+def command_lines():
+    for command in cli.COMMANDS:
+        for action in cli.build_parser(command)._actions:
+            for word in action.option_strings or [action.dest.upper()]:
+                yield f"$ qiln {command} {word}"
+                yield from (f"$ qiln {command} {word} {choice}" for choice in action.choices or ())
+
+
+def route_lines():
+    from qiln.serve.app import create_app
+    from qiln.serve.settings import ServerSettings
+
+    with qiln.LLM(RECORD.parent / "fixtures/format-1/cpu-exact") as llm:
+        schema = create_app(llm, ServerSettings(adapter_dir=RECORD.parent)).openapi()
+    for path, methods in schema["paths"].items():
+        yield from (f"{method.upper()} {path}" for method in methods)
+
+
+def current():
+    return {*python_lines(), *command_lines(), *route_lines()}
+
+
+def test_the_interface_is_the_recorded_one():
+    recorded, found = set(RECORD.read_text().splitlines()), current()
+    assert not recorded - found, "these were released, and must keep working"
+    assert not found - recorded, "record these with: python -m tests.test_interface"
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(current())))
