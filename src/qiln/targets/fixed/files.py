@@ -17,5 +17,6 @@ def link_graph(export: Export, link_part: LinkPart) -> dict[str, str]:
         for file in (export.onnx, data_file(export.onnx)):
             shutil.copyfile(file, folder / file.name)
 
-    link_part({"part": "onnx"}, copy)
+    # One export key can stand for files of several names.
+    link_part({"part": "onnx", "file": export.onnx.name}, copy)
     return {"graph": export.onnx.name}

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime as ort
 
 from qiln.errors import CapacityError, OptionError, TargetError
+from qiln.targets.cpu import machine
 from qiln.targets.fixed.session import Session
 from qiln.targets.fixed.signature import RETAINED, Array, Signature
 
@@ -97,7 +98,8 @@ def _load(graph: Path, providers: Sequence[str], threads: int | None) -> Any:
         )
     settings = ort.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
-    settings.intra_op_num_threads = threads or 0
+    # Its own default counts the machine's cores, whatever this process is allowed.
+    settings.intra_op_num_threads = threads or machine.allowed_threads()
     try:
         session = ort.InferenceSession(graph, settings, providers, enable_fallback=False)
     except Exception as error:
