@@ -1,33 +1,22 @@
-"""A package as QEfficient's scripts see it: the files beside it, and the loaded model."""
+"""A package as QEfficient's scripts see it: where it lies, and the files beside it."""
 
 import json
-import logging
-import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from QEfficient._errors import MissingFileError
-from QEfficient._target import CompileSettings, PathLike, choose_target, fit_to_machine, qeff_home
-from qiln import LLM, progress
+from QEfficient._target import CompileSettings, PathLike
+from qiln import progress
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
 from qiln.checkpoint.tokenizer import Tokenizer, load_tokenizer
-from qiln.errors import AdapterError, CheckpointError, OptionError, PackageError
+from qiln.errors import CheckpointError, PackageError
 from qiln.options import Options
 from qiln.pipeline import stage_of
-from qiln.runner import Runner
 from qiln.store.artifacts import Package
 from qiln.store.disk import write_atomically, writing_to
-from qiln.store.manifest import as_package, read_manifest, read_package
-from qiln.targets import get_target
-from qiln.targets.fixed.runner import SessionRunner
-from qiln.targets.fixed.session import Session
+from qiln.store.manifest import as_package, read_manifest
 from qiln.targets.fixed.signature import specialisations
-from qiln.targets.ragged_session import RaggedSession
 
 QPC_FOLDER = "qpcs"
 SPECIALIZATIONS = "specializations.json"
@@ -38,105 +27,6 @@ EXPORT_AGAIN = (
 )
 
 
-class Loaded:
-    """One open package. Its named-tensor program and its engine share weights and KV memory."""
-
-    def __init__(
-        self, package: Package, options: Options, runner: Runner | None = None, speculative: int = 0
-    ) -> None:
-        self.package, self.options, self.path = package, options, package.folder
-        self.speculative_tokens = speculative
-        self._runner = runner or get_target(options.target).open(package, options)
-        self._opened, self._engine = ExitStack(), ExitStack()
-        self._opened.callback(self._runner.close)
-        self.close = weakref.finalize(self, self._opened.close)
-        self.program: Session = (
-            self._runner.session
-            if isinstance(self._runner, SessionRunner)
-            else RaggedSession(self._runner, package.info, options, speculative + 1)
-        )
-        self._opened.callback(self.program.close)
-        self._opened.callback(self._engine.close)
-        signature = self.program.signature
-        self.ctx_len = self._runner.limits.ctx_len
-        slots = "batch_index" in signature.inputs
-        self.full_batch_size = signature.dims("input_ids", -1)[0] if slots else None
-        self.pad_id, self.stop_ids = 0, package.info.stop_ids
-        self._llm: LLM | None = None
-        self._tokenizer: Any = None
-        self._tokenizer_state: object = None
-
-    def llm(self, tokenizer: Any) -> LLM:
-        """The engine, which is kept for as long as the caller's tokenizer stays the same."""
-        self.program.require_active()
-        state = _state_of(tokenizer)
-        if self._llm is None or tokenizer is not self._tokenizer or state != self._tokenizer_state:
-            self._llm = None
-            self._engine.close()
-            # No prefix cache, since the program writes to the same pages behind its back.
-            self._llm = self._engine.enter_context(
-                LLM.from_runner(
-                    self.package,
-                    self._runner,
-                    self.options,
-                    tokenizer=tokenizer,
-                    prefix_cache=False,
-                    speculate="lookup" if self.speculative_tokens else None,
-                    draft_tokens=self.speculative_tokens or None,
-                    own_runner=False,
-                )
-            )
-            self._tokenizer, self._tokenizer_state = tokenizer, state
-            self._take_special_ids(self._llm.tokenizer)
-        return self._llm
-
-    def adapter_name(self, lora_id: int) -> str | None:
-        names = [None, *(adapter.name for adapter in self.package.info.adapters)]
-        if lora_id not in range(len(names)):
-            raise AdapterError(
-                f"there is no adapter id {lora_id!r}; this package has 0 (the base model) to "
-                f"{len(names) - 1}"
-            )
-        return names[int(lora_id)]
-
-    def enable_debug_logs(self) -> None:
-        if enable := getattr(self.program, "enable_debug_logs", None):
-            enable()
-        else:
-            progress.logger.setLevel(logging.DEBUG)
-        progress.logger.debug("%s is open with %s", self.path, self.options.chosen())
-
-    def require_same(self, qpc_path: PathLike, device_ids: Sequence[int] | None) -> None:
-        folder = find_package(qpc_path)
-        if stage_of(folder) == "package":
-            same = read_manifest(folder, "package").key == self.package.key
-            same = same and _speculative_tokens(folder, self.package.key) == self.speculative_tokens
-        else:
-            same = folder.resolve() == self.path.resolve()
-        if not same:
-            raise OptionError(
-                f"the session holds another package ({self.path}, as it was when loaded) than "
-                f"{qpc_path}; make a new QAICInferenceSession for it"
-            )
-        on_card = self.options.target == "qaic" and self.options.devices and device_ids is not None
-        if on_card and Options.parse(devices=device_ids).devices != self.options.devices:
-            raise OptionError(f"the session is on devices {self.options.devices}, not {device_ids}")
-
-    def _take_special_ids(self, tokenizer: Tokenizer | None) -> None:
-        eos, pad = (tokenizer.eos_id, tokenizer.pad_id) if tokenizer else (None, None)
-        vocabulary = range(self._runner.limits.vocab_size)
-        stops = [n for n in (eos, *self.package.info.stop_ids) if n is not None and n in vocabulary]
-        self.stop_ids = tuple(dict.fromkeys(stops))
-        self.pad_id = pad if pad is not None and pad in vocabulary else next(iter(stops), 0)
-
-
-def _state_of(tokenizer: Any) -> object:
-    """The settings that scripts change between calls."""
-    names = ("eos_token_id", "pad_token_id", "bos_token_id", "add_bos_token", "add_eos_token")
-    added = getattr(tokenizer, "added_tokens_decoder", ())
-    return [len(added), *(getattr(tokenizer, name, None) for name in names)]
-
-
 def find_package(qpc_path: PathLike) -> Path:
     """Takes what `compile` returned, or the folder that it was given."""
     folder = Path(qpc_path).expanduser()
@@ -144,31 +34,6 @@ def find_package(qpc_path: PathLike) -> Path:
         if stage_of(candidate) == "package" or (candidate / "programqpc.bin").is_file():
             return candidate
     raise MissingFileError(f"there is no compiled package in {folder}; give what compile returned")
-
-
-def load_package(
-    qpc_path: PathLike, device_ids: Sequence[int] | None, target: str | None = None
-) -> Loaded:
-    """A package that Qiln compiled runs on its own target."""
-    folder = find_package(qpc_path)
-    if stage_of(folder) != "package":
-        if choose_target(target) != "qaic":
-            raise PackageError(f"{folder} holds a card's binary from another tool; {EXPORT_AGAIN}")
-        from qiln.targets.qaic.foreign import open_qpc
-
-        package, runner = open_qpc(folder, Options.parse(devices=device_ids).devices)
-        return Loaded(package, package.options, runner)
-    with qeff_home():
-        package = read_package(folder)
-    options = package.options
-    if target not in (None, options.target):
-        raise OptionError(f"{folder} was compiled for {options.target}; compile it for {target}")
-    if options.target != "qaic":
-        devices = options.devices if device_ids is None else device_ids
-        options = replace(options, **fit_to_machine(options.target, options.threads, devices))
-    elif device_ids is not None:
-        options = replace(options, devices=Options.parse(devices=device_ids).devices)
-    return Loaded(package, options, speculative=_speculative_tokens(folder, package.key))
 
 
 def write_records(package: Package, options: Options, settings: CompileSettings) -> None:
@@ -189,7 +54,7 @@ def write_records(package: Package, options: Options, settings: CompileSettings)
         write_atomically(package.folder / RECORD, json.dumps(record, indent=1, default=str))
 
 
-def _speculative_tokens(folder: Path, key: str) -> int:
+def speculative_tokens(folder: Path, key: str) -> int:
     record = read_json(folder / RECORD, optional=True)
     count = record.get("num_speculative_tokens") if record.get("package") == key else 0
     if type(count) is not int or count < 0:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -300,3 +301,24 @@ def test_idle_rows_hold_the_pad_id(qpc, tokenizer):
     generator.run_prefill("Hi", 2)
     inputs = generator.prepare_decode_inputs()
     assert (inputs["input_ids"][1, 0], inputs["position_ids"][1, 0]) == (PAD, -1)
+
+
+@pytest.mark.parametrize("target", ["cpu", "onnxruntime"])
+def test_stepping_by_hand_waits_for_a_paused_stream(qpc, tokenizer, expected, monkeypatch, target):
+    generator = TextGeneration(tokenizer, qpc(target=target))
+    whole = generator.generate(PROMPTS[:1], stream=False).generated_texts[0][0]
+    runner = generator.session.loaded.llm(tokenizer).runner
+    step = runner.step
+    monkeypatch.setattr(runner, "step", lambda chunks: time.sleep(0.005) or step(chunks))
+    stream = generator.generate_stream_tokens(PROMPTS[:1])
+    first = next(stream)
+    generator.run_prefill(PROMPTS[2], 6)
+    generator.run_decode(generator.prepare_decode_inputs(), 6)
+    assert_generated(generator, expected(PROMPTS[2:3], 6))
+    assert "".join(text for (text,) in [first, *stream]) == whole
+
+
+def test_a_file_without_prompts_is_refused(qpc, tokenizer, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n \n")
+    with refused(ValueError, "holds no prompt"):
+        cloud_ai_100_exec_kv(tokenizer, qpc(), prompts_txt_file_path=tmp_path / "prompts.txt")

@@ -25,7 +25,8 @@ def main(
     target: str | None = None,
 ) -> "CloudAI100ExecInfo":
     """Run a compiled package, with the named model's tokenizer."""
-    from QEfficient._package import load_package, tokenizer_of
+    from QEfficient._loaded import load_package
+    from QEfficient._package import tokenizer_of
     from QEfficient.generation import text_generation_inference as generation
     from QEfficient.generation.cloud_infer import QAICInferenceSession
     from qiln.checkpoint.hub import Hub

@@ -35,7 +35,7 @@ def main(
     **compiler_options: Any,
 ) -> "CloudAI100ExecInfo":
     """Download, export, compile and run a model, starting at the latest stage that is cached."""
-    from QEfficient._package import Loaded
+    from QEfficient._loaded import Loaded
     from QEfficient.generation import text_generation_inference as generation
     from QEfficient.generation.cloud_infer import QAICInferenceSession
     from QEfficient.utils.logging_utils import logger

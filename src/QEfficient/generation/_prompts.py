@@ -26,7 +26,10 @@ def get_input_prompts(prompt: Prompts | None, prompts_txt_file_path: PathLike | 
         return list_prompts(prompt)
     if prompt is not None:
         logger.warning("Both a prompt and a prompts file were given; the file is used.")
-    return read_prompts_txt_file(prompts_txt_file_path)
+    prompts = read_prompts_txt_file(prompts_txt_file_path)
+    if not prompts:
+        raise RequestError(f"{prompts_txt_file_path} holds no prompt; write one on each line")
+    return prompts
 
 
 def read_prompts_txt_file(prompts_txt_file_path: PathLike) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from QEfficient._package import Loaded
+from QEfficient._loaded import Loaded
 from QEfficient.generation._exec_info import padded
 from qiln.errors import EngineError, RequestError
 from qiln.targets.fixed.signature import PADDING, Array
@@ -24,7 +24,7 @@ class Stepper:
     """Remembers, for each cache slot, the token that comes next and its position."""
 
     def __init__(self, loaded: Loaded, pad_id: int, stop_ids: Collection[int]) -> None:
-        self._program, self._signature = loaded.program, loaded.program.signature
+        self._loaded, self._signature = loaded, loaded.program.signature
         self._ctx_len, self._pad_id, self._stop_ids = loaded.ctx_len, pad_id, list(stop_ids)
         self._slots, width = self._signature.dims("input_ids", -1)
         self._next = {
@@ -92,6 +92,6 @@ class Stepper:
     def run(self, inputs: Tensors, specialisation: int) -> Array:
         # Only the shape of `logits` can tell prefill from a speculative decode of the same width.
         sized = np.broadcast_to(np.float32(0), self._signature.dims("logits", specialisation))
-        outputs = self._program.run(inputs, ("logits",), {"logits": sized})
+        outputs = self._loaded.idle_program().run(inputs, ("logits",), {"logits": sized})
         self.last_run = (dict(inputs), outputs)
         return outputs["logits"]

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from QEfficient._package import Loaded, load_package
+from QEfficient._loaded import Loaded, load_package
 from QEfficient._target import PathLike
 from qiln.targets.fixed.signature import Array, is_state
+
+__all__ = ["Binding", "QAICInferenceSession"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class QAICInferenceSession:
         self._program.activate()
 
     def deactivate(self) -> None:
-        self._program.deactivate()
+        self.loaded.idle_program().deactivate()
 
     def set_buffers(self, buffers: Mapping[str, Any]) -> None:
         """Inputs are kept for every later run. Of an output, only the shape matters."""
@@ -81,7 +83,7 @@ class QAICInferenceSession:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         given = {**self._inputs, **{name: np.asarray(value) for name, value in inputs.items()}}
         given = {name: array for name, array in given.items() if array.size or not is_state(name)}
-        outputs = self._program.run(given, self._wanted, self._output_sizes)
+        outputs = self.loaded.idle_program().run(given, self._wanted, self._output_sizes)
         # As on a card, an input stays set. A cache does not: it would undo the state's progress.
         self._inputs.update({name: given[name].copy() for name in inputs if not is_state(name)})
         return outputs

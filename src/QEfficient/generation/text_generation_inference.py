@@ -1,7 +1,6 @@
 """Greedy generation on a compiled package."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import zip_longest
 from operator import index
 from time import perf_counter
@@ -35,6 +34,7 @@ from QEfficient.generation._stepping import Stepper, Tensors
 from QEfficient.generation.cloud_infer import QAICInferenceSession, session_for
 from QEfficient.utils._utils import padding_check_and_fix
 from qiln import LLM, Generation, Result, Sampling
+from qiln.engine.generation import cancelling
 from qiln.errors import OptionError, RequestError
 from qiln.targets.fixed.signature import is_state
 
@@ -169,9 +169,8 @@ class TextGeneration:
         if self.write_io_dir is not None and prompts:
             self._dump_first_runs(self.write_io_dir, prompts, lora_ids)
         if stream:
-            with _cancelling(
-                self._llm.submit_all(prompts, sampling, adapters, stream=True)
-            ) as runs:
+            with cancelling() as runs:
+                runs.extend(self._llm.submit_all(prompts, sampling, adapters, stream=True))
                 results = list(map(_print_as_it_goes, prompts, runs))
         else:
             results = self._llm.generate(prompts, sampling, adapters)
@@ -190,7 +189,8 @@ class TextGeneration:
     ) -> Iterator[list[str]]:
         """Yields, step by step, each prompt's new text; "" for one that has finished."""
         prompts, sampling = self._prompts(prompt), self._sampling(generation_len)
-        with _cancelling(self._llm.submit_all(prompts, sampling, stream=True)) as runs:
+        with cancelling() as runs:
+            runs.extend(self._llm.submit_all(prompts, sampling, stream=True))
             for pieces in zip_longest(*runs):
                 yield [piece.text if piece else "" for piece in pieces]
 
@@ -266,15 +266,6 @@ class TextGeneration:
         write_io_files(*stepper.last_run, folder, "prefill", "aic_batch_io", True, reset=True)
         stepper.run(stepper.decode_inputs(), -1)
         write_io_files(*stepper.last_run, folder, "decode", "aic_batch_io", True)
-
-
-@contextmanager
-def _cancelling(generations: list[Generation]) -> Iterator[list[Generation]]:
-    try:
-        yield generations
-    finally:
-        for generation in reversed(generations):
-            generation.cancel()
 
 
 def _print_as_it_goes(prompt: str, generation: Generation) -> Result:

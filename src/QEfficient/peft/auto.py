@@ -15,6 +15,7 @@ from QEfficient.peft.lora.auto import QEffAutoLoraModelForCausalLM
 from QEfficient.transformers.models._origin import take_hub
 from qiln import LLM, Sampling
 from qiln.checkpoint.adapter import AdapterTensors, fetch_adapter
+from qiln.engine.generation import cancelling
 from qiln.errors import AdapterError, RequestError
 from qiln.progress import notice
 
@@ -93,8 +94,10 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
         prompts = [row[kept != 0].tolist() for row, kept in zip(rows, mask, strict=True)]
         llm, adapter = self._engine(device_ids)
         sampling = Sampling(max_tokens=max_new_tokens)
-        generations = llm.submit_all(prompts, sampling, adapter, stream=streamer is not None)
-        try:
+        with cancelling() as generations:
+            generations.extend(
+                llm.submit_all(prompts, sampling, adapter, stream=streamer is not None)
+            )
             if streamer is not None:
                 streamer.put(np.array(prompts[0]))
                 for piece in generations[0]:
@@ -102,9 +105,6 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
                         streamer.put(np.array([token]))
                 streamer.end()
             results = [generation.result() for generation in generations]
-        finally:
-            for generation in generations:
-                generation.cancel()
         pad_id = self._open_session(device_ids).loaded.pad_id
         return padded(list(map(ids_with_stop, results)), max_new_tokens, pad_id)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from QEfficient._errors import optional_library
-from QEfficient._package import load_package
+from QEfficient._loaded import load_package
 from QEfficient._target import PathLike
 from QEfficient.generation._exec_info import Ids
 from QEfficient.generation._prompts import Prompts
