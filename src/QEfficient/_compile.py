@@ -67,6 +67,17 @@ def compile_onnx(
     form = _graph_form(onnx)
     if form is None:
         return _compile_foreign(onnx, folder, settings, target, custom_io)
+    settings = _fitted(settings, form, onnx)
+    if custom_io is not None:
+        settings = replace(settings, kv=_kv_precision(Path(custom_io), settings.kv))
+    with qeff_home():
+        package, options = prepare(onnx, settings.options(target), out=folder)
+    write_records(package, options, settings)
+    return folder
+
+
+def _fitted(settings: CompileSettings, form: str, onnx: Path) -> CompileSettings:
+    """Refuses what this form of graph cannot do. A cacheless one's window is `prompt_len`."""
     if form == "slots" and settings.full_batch_size is None:
         raise UsageError(f"{onnx} was exported for continuous batching; give full_batch_size")
     if form != "slots" and settings.full_batch_size is not None:
@@ -77,13 +88,8 @@ def compile_onnx(
     if form == "cacheless":
         if settings.num_speculative_tokens:
             raise OptionError("num_speculative_tokens needs a graph with a KV cache (kv=True)")
-        settings = replace(settings, ctx_len=settings.prompt_len)
-    if custom_io is not None:
-        settings = replace(settings, kv=_kv_precision(Path(custom_io), settings.kv))
-    with qeff_home():
-        package, options = prepare(onnx, settings.options(target), out=folder)
-    write_records(package, options, settings)
-    return folder
+        return replace(settings, ctx_len=settings.prompt_len)
+    return settings
 
 
 def _graph_form(onnx: Path) -> str | None:
@@ -104,8 +110,10 @@ def _compile_foreign(
         )
     from qiln.targets.qaic import foreign
 
-    custom_io_file = None if custom_io is None else Path(custom_io)
-    foreign.compile_onnx(onnx, folder.parent, settings.options(target), custom_io=custom_io_file)
+    options = _fitted(settings, foreign.graph_form(onnx), onnx).options(target)
+    foreign.compile_onnx(
+        onnx, folder.parent, options, None if custom_io is None else Path(custom_io)
+    )
     return folder
 
 

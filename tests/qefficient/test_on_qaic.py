@@ -70,3 +70,25 @@ def test_another_tools_graph_and_program_are_passed_through(sdk, tiny_llama, exp
     assert f"-m={theirs}" in sdk.compiles[0]
     assert not list(Path(path).glob("qiln-*")) and get_compilation_dims(path) == (2, CONTEXT)
     assert_generated(execute.main(str(tiny_llama), path, prompt=PROMPTS), expected(PROMPTS))
+
+
+def test_another_tools_graph_gets_the_checks_of_its_form(sdk, tiny_llama, tmp_path):
+    def theirs(name, **form):
+        export = qiln.export(tiny_llama, **form)
+        folder = qiln.compile(export, tmp_path / name, target="qaic", ctx_len=8, emit_only=True)
+        return folder / "model_opset17.onnx"
+
+    path = QEfficient.compile(theirs("window", kv_cache=False), tmp_path / "q", 14, **SIZES)
+    assert QAICInferenceSession(path).allowed_shapes[0][0] == (8, [1, CHUNK])
+    with refused(TypeError, "give full_batch_size"):
+        QEfficient.compile(theirs("slots", continuous_batching=True), tmp_path / "q", 14)
+
+
+@pytest.mark.parametrize(
+    ("compiled", "given", "message"),
+    [([0], [0, 1], "compiled for one device"), ([0, 1], [2], "sliced over 2 devices")],
+)
+def test_a_wrong_number_of_devices_is_refused(sdk, tiny_llama, tmp_path, compiled, given, message):
+    path = QEfficient.compile(QEfficient.export(str(tiny_llama))[1], tmp_path / "q", 14, compiled)
+    with refused(ValueError, message):
+        QAICInferenceSession(path, given)

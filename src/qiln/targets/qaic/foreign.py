@@ -15,11 +15,9 @@ from qiln.targets.fixed.signature import Signature, is_state, specialisations
 from qiln.targets.fixed.window import WindowRunner, runner_for
 from qiln.targets.qaic import TARGET
 from qiln.targets.qaic.compiling import Job, compile_or_emit
-from qiln.targets.qaic.sdk import PROGRAM_FOLDER, is_qpc
+from qiln.targets.qaic.sdk import PROGRAM_FOLDER
 from qiln.targets.qaic.session import QaicSession
 from qiln.wording import first_line
-
-__all__ = ["compile_onnx", "is_qpc", "open_qpc"]
 
 ADAPTER_NAMES = 256  # a program does not say how many adapters it holds
 
@@ -71,6 +69,10 @@ def open_qpc(
         devices=tuple(devices) if devices else None,
     )
     return Package(folder, "foreign", info, options, {}), runner
+
+
+def graph_form(onnx: Path) -> GraphForm:
+    return _form(_input_names(onnx), onnx)
 
 
 def _input_names(graph: Path) -> list[str]:
