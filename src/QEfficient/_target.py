@@ -49,6 +49,11 @@ def refuse_never_offered(given: Mapping[str, Any]) -> None:
             raise UnsupportedError(f"{name} is refused: {reason}; leave it out")
 
 
+def require_cloud(form_factor: str) -> None:
+    if form_factor != "cloud":
+        raise NotOfferedError(f"form_factor={form_factor!r} is not supported; use 'cloud'")
+
+
 @dataclass(frozen=True)
 class CompileSettings:
     """What a script asks of the compiler, whichever way it was spelt."""

@@ -189,6 +189,7 @@ def test_loading_and_unloading(tiny_llama, adapters, capsys):
         1,
         2,
     )
+    assert "downloaded already" in capsys.readouterr().err
     assert model.load_adapter(adapters["b"], "a") == 1
     assert "active already" in capsys.readouterr().err
     assert model.lora_rank == 6

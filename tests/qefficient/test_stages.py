@@ -80,3 +80,10 @@ def test_prompts_that_do_not_fit(tokenizer):
         InputHandler(1, tokenizer, tiny_config(), ["Hi"], 2, 16, None)
     with refused(ValueError, "1 to 1 prompts, not 2"):
         InputHandler(1, tokenizer, tiny_config(), ["Hi", "Hi"], 8, 16, None)
+
+
+def test_a_pad_token_that_the_model_lacks_is_not_fed_to_it(tokenizer):
+    tokenizer.add_special_tokens({"pad_token": "[ADDED]"})
+    assert tokenizer.pad_token_id >= tiny_config().vocab_size
+    inputs = InputHandler(1, tokenizer, tiny_config(), ["Hi"], 5, 16, None).prepare_ort_inputs()
+    assert inputs["input_ids"][0, 3:].tolist() == [tokenizer.eos_token_id] * 2

@@ -6,7 +6,7 @@ from typing import Any
 from QEfficient._compile import compile as main
 from QEfficient.cloud._command import Command
 
-__all__ = ["COMMAND", "main"]
+__all__ = ["main"]
 
 
 def _compile_and_print(**flags: Any) -> None:

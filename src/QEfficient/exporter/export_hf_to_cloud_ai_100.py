@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from QEfficient._target import PathLike, qeff_home
+from QEfficient._target import PathLike, qeff_home, require_cloud
 from QEfficient.transformers.models.modeling_auto import QEFFAutoModelForCausalLM
-from QEfficient.transformers.transform import require_cloud
 from qiln import pipeline
 from qiln.errors import OptionError
 
@@ -30,7 +29,7 @@ def qualcomm_efficient_converter(
     slots = full_batch_size is not None
     if isinstance(model_kv, QEFFAutoModelForCausalLM):
         slots = slots or (kv and model_kv.continuous_batching)
-        onnx = model_kv.write_onnx(onnx_dir_path, slots, kv, tokenizer)
+        onnx = model_kv._write_onnx(onnx_dir_path, slots, kv, tokenizer)
     else:
         with qeff_home():
             onnx = pipeline.export(

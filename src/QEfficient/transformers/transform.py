@@ -2,13 +2,14 @@
 
 from typing import TypeVar
 
-from QEfficient._errors import NotOfferedError, UsageError
+from QEfficient._errors import UsageError
+from QEfficient._target import require_cloud
 from QEfficient.transformers.models.modeling_auto import QEFFAutoModelForCausalLM
 
-Wrapper = TypeVar("Wrapper", bound=QEFFAutoModelForCausalLM)
+_Wrapper = TypeVar("_Wrapper", bound=QEFFAutoModelForCausalLM)
 
 
-def transform(model: Wrapper, form_factor: str = "cloud") -> Wrapper:
+def transform(model: _Wrapper, form_factor: str = "cloud") -> _Wrapper:
     require_cloud(form_factor)
     if not isinstance(model, QEFFAutoModelForCausalLM):
         raise UsageError(
@@ -16,8 +17,3 @@ def transform(model: Wrapper, form_factor: str = "cloud") -> Wrapper:
             "pass QEFFAutoModelForCausalLM(model)"
         )
     return model
-
-
-def require_cloud(form_factor: str) -> None:
-    if form_factor != "cloud":
-        raise NotOfferedError(f"form_factor={form_factor!r} is not supported; use 'cloud'")

@@ -26,15 +26,15 @@ def padding_check_and_fix(tokenizer: Any) -> None:
 
 def get_padding_shape_from_config(config: Any, batch_size: int, seq_len: int) -> list[int]:
     """The shape of one layer's keys, or values."""
-    attention = _spec(config).layers[0].attention
+    attention = model_spec(config).layers[0].attention
     return [batch_size, attention.kv_heads, seq_len, attention.head_dim]
 
 
 def get_num_layers_from_config(config: Any) -> int:
-    return len(_spec(config).layers)
+    return len(model_spec(config).layers)
 
 
-def _spec(config: Any) -> "ModelSpec":
+def model_spec(config: Any) -> "ModelSpec":
     from qiln.models import translate
 
     return translate(config if isinstance(config, Mapping) else config.to_dict()).spec
@@ -45,18 +45,22 @@ def load_hf_tokenizer(
     cache_dir: PathLike | None = None,
     hf_token: str | None = None,
     padding_side: str = "right",
-    *,
-    hub: Hub | None = None,
-    optional: bool = False,
 ) -> Any:
     """A transformers tokenizer that can pad. It runs no remote code."""
-    name, transformers = pretrained_model_name_or_path, optional_library("transformers")
-    repository = open_repository(name, hub or Hub(hf_token, cache_dir=cache_dir))
+    name = pretrained_model_name_or_path
+    tokenizer = find_hf_tokenizer(name, Hub(hf_token, cache_dir=cache_dir))
+    if tokenizer is None:
+        raise CheckpointError(f"{name} has no tokenizer; name a model that has one")
+    tokenizer.padding_side = padding_side
+    return tokenizer
+
+
+def find_hf_tokenizer(name: PathLike, hub: Hub) -> Any:
+    """None if the model has no tokenizer."""
+    transformers, repository = optional_library("transformers"), open_repository(name, hub)
     files = tokenizer_files(repository.files)
     if not files:
-        if optional:
-            return None
-        raise CheckpointError(f"{name} has no tokenizer; name a model that has one")
+        return None
     repository.fetch([*files, *({CONFIG} & repository.files)])
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -67,7 +71,7 @@ def load_hf_tokenizer(
             f"cannot load the tokenizer of {name}: {first_line(error)}"
         ) from error
     padding_check_and_fix(tokenizer)
-    tokenizer.padding_side, tokenizer.name_or_path = padding_side, str(name)
+    tokenizer.name_or_path = str(name)
     return tokenizer
 
 

@@ -11,6 +11,7 @@ from QEfficient.generation._prompts import Prompts, list_prompts
 from QEfficient.utils._utils import (
     get_num_layers_from_config,
     get_padding_shape_from_config,
+    model_spec,
     padding_check_and_fix,
 )
 from qiln.checkpoint.tokenizer import wrap_tokenizer
@@ -39,7 +40,9 @@ class InputHandler:
         self.padding_shape = get_padding_shape_from_config(config, self._rows, ctx_len)
         self._cache_names = [name for n in range(self.n_layer) for name in cache_names(n)]
         encoder = wrap_tokenizer(tokenizer)
-        self.pad_id = next(n for n in (encoder.pad_id, encoder.eos_id, 0) if n is not None)
+        size = model_spec(config).vocab_size  # a pad token that was added later lies beyond it
+        candidates = (encoder.pad_id, encoder.eos_id, 0)
+        self.pad_id = next(n for n in candidates if n is not None and n < size)
         self.prompt_ids = [encoder.encode(text) for text in list_prompts(prompt)]
         if not 1 <= len(self.prompt_ids) <= self._rows:
             raise RequestError(f"give 1 to {self._rows} prompts, not {len(self.prompt_ids)}")

@@ -72,10 +72,7 @@ class QEffAutoLoraModelForCausalLM(ModelWithAdapters):
         if adapter_name in self._adapters:
             logger.warning("The adapter %r is active already; it is kept.", adapter_name)
         else:
-            if adapter_name not in self._known:
-                self.download_adapter(
-                    adapter_model_id, adapter_name, adapter_weight, adapter_config
-                )
+            self.download_adapter(adapter_model_id, adapter_name, adapter_weight, adapter_config)
             self._activate([*self._adapters, adapter_name])
         return self.active_adapter_to_id[adapter_name]
 

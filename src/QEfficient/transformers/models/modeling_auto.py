@@ -11,7 +11,7 @@ from QEfficient._compile import compile_onnx
 from QEfficient._errors import UsageError, optional_library
 from QEfficient._target import CompileSettings, PathLike, choose_target
 from QEfficient.transformers.models._origin import Origin, config_overrides, take_hub
-from QEfficient.utils._utils import load_hf_tokenizer
+from QEfficient.utils._utils import find_hf_tokenizer
 from qiln import pipeline
 from qiln.checkpoint.overrides import overridden
 from qiln.errors import OptionError
@@ -90,8 +90,7 @@ class QEFFAutoModelForCausalLM:
     def tokenizer(self) -> Any:
         """The transformers tokenizer that lies with the checkpoint; None if there is none."""
         name = getattr(self._origin.model, "name_or_path", self._origin.model)
-        hub = self._origin.hub
-        return load_hf_tokenizer(name, hub=hub, optional=True) if name else None
+        return find_hf_tokenizer(name, self._origin.hub) if name else None
 
     @property
     def model_name(self) -> str:
@@ -118,11 +117,11 @@ class QEFFAutoModelForCausalLM:
             stem = Home().root / f"QEff{self.model_name}" if export_dir is None else export_dir
         stem = os.path.abspath(os.path.expanduser(stem))
         out = Path(f"{stem}-{self.model_hash}") / f"{self.model_name}.onnx"
-        self.onnx_path = self.write_onnx(out, self.continuous_batching)
+        self.onnx_path = self._write_onnx(out, self.continuous_batching)
         self._export_dir = export_dir
         return self.onnx_path
 
-    def write_onnx(
+    def _write_onnx(
         self, out: PathLike | None, slots: bool, kv_cache: bool = True, tokenizer: Any = None
     ) -> Path:
         """Exports in any form to any place, and leaves `onnx_path` as it is."""
