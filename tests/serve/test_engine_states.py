@@ -102,3 +102,14 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_request(tiny_llama, monke
             list(create(**ASK, n=2, stream=stream, extra_body={"regex": "a"}))
         assert create(**ASK, max_tokens=2).usage.completion_tokens == 2
         wait_until(server.is_idle)
+
+
+def test_a_fault_of_the_servers_own_is_a_counted_500_that_tells_nothing(tiny_llama, monkeypatch):
+    monkeypatch.setattr("qiln.serve.chat.plan_tools", lambda *_: {}["private"])
+    with server_thread(fake_llm(tiny_llama)) as server:
+        response = server.http.post(
+            "/v1/chat/completions", json=ASK, headers={"Connection": "close"}
+        )
+        assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+        assert "private" not in response.text
+        assert server.metric("qiln_http_responses_total", status="500") == 1

@@ -6,6 +6,9 @@ import psutil
 import pytest
 
 from qiln.cli import main
+from qiln.errors import OptionError
+from qiln.serve.process import bind, run_server
+from qiln.serve.settings import ServerSettings
 from tests.support.serving import events, server_process, wait_until
 
 SECRET = {"prompt": "my secret\nplan", "max_tokens": 3, "ignore_eos": True}
@@ -85,6 +88,13 @@ def test_bad_flags_are_refused_before_the_model_loads(tmp_path, capsys, flags, c
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", str(tmp_path), "--port", str(taken.getsockname()[1]), *flags]) == 2
     assert complaint in capsys.readouterr().err
+
+
+def test_a_port_taken_while_the_model_loads_is_refused(twin):
+    with bind("127.0.0.1", 0) as ours, bind(*ours.getsockname()) as theirs:
+        theirs.listen()
+        with pytest.raises(OptionError, match="cannot listen"):
+            run_server(twin, ServerSettings(), ours)
 
 
 def test_missing_libraries_are_named_with_their_extra(tmp_path, capsys, monkeypatch):

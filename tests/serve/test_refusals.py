@@ -45,7 +45,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
     ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
     ({"modalities": ["audio"]}, "modalities"),
-    ({"chat_template_kwargs": {"enable_thinking": False}}, "not a variable"),
+    ({"chat_template_kwargs": {"token": "part of bos_token"}}, "not a variable"),
     ({"chat_template_kwargs": {"messages": []}}, "not a variable"),
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),

@@ -84,10 +84,10 @@ def _run_window(window: list[bytes], layout: Layout, arguments: Any) -> Iterator
     results = _map_engines(dataset, _RequestWorker, layout, (arguments,), {})
     try:
         for block in results.iter_batches(batch_size=None, batch_format="pyarrow"):
-            outcomes = pickle.loads(block["outcomes"][0].as_py())
-            if isinstance(outcomes, QilnError):
-                raise outcomes
-            yield from outcomes
+            for outcomes in map(pickle.loads, block["outcomes"].to_pylist()):
+                if isinstance(outcomes, QilnError):
+                    raise outcomes
+                yield from outcomes
     except RayError as error:
         raise TargetError(f"a Ray worker failed: {str(error).strip().splitlines()[-1]}") from None
 

@@ -85,6 +85,8 @@ def for_other_nodes(model: Any, layout: Layout, arguments: Mapping[str, Any]) ->
     portable = {**arguments, "model": _absolute(model)}
     if portable.get("speculate") not in (None, "lookup"):
         portable["speculate"] = _absolute(portable["speculate"])
+    if portable.get("cache_dir") is not None:
+        portable["cache_dir"] = os.path.abspath(os.path.expanduser(portable["cache_dir"]))
     if isinstance(adapters := portable.get("adapters"), Mapping):
         portable["adapters"] = {name: _absolute(source) for name, source in adapters.items()}
     # An engine that has a node to itself picks its threads there, from the physical cores.

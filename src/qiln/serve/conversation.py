@@ -1,6 +1,7 @@
 """From OpenAI's messages and tools to a prompt, through the model's chat template."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -29,9 +30,8 @@ class Conversations:
     ) -> list[int]:
         if self._tokenizer is None or not self._tokenizer.has_chat_template:
             raise RequestError("This model has no chat template. Use /v1/completions.")
-        source = "".join(self._tokenizer.templates.values())
         for name in variables:
-            if name in _NOT_VARIABLES or name not in source:
+            if name in _NOT_VARIABLES or name not in self._template_words:
                 raise RequestError(f"{name!r} is not a variable of this model's chat template.")
         turns = [_turn(message) for message in messages]
         described = [tool.model_dump(exclude_unset=True) for tool in tools]
@@ -40,6 +40,11 @@ class Conversations:
         if described and not self._writes_tools:
             turns, described = _tools_as_text(turns, described), []
         return self._tokenizer.encode_chat(turns, described or None, **variables)
+
+    @cached_property
+    def _template_words(self) -> set[str]:
+        assert self._tokenizer is not None
+        return set(re.findall(r"\w+", " ".join(self._tokenizer.templates.values())))
 
     @cached_property
     def _writes_tools(self) -> bool:

@@ -47,7 +47,11 @@ class Gate:
             async def replayed() -> Message:
                 return unread.pop() if unread else await receive()
 
-            await self._app(scope, replayed, counted)
+            try:
+                await self._app(scope, replayed, counted)
+            except Exception:
+                self._metrics.count_response(500)  # which an outer layer sends
+                raise
 
     def _check_key(self, headers: Headers) -> None:
         key = self._settings.api_key

@@ -45,10 +45,14 @@ def bind(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         if listener is not None:
             listener.close()
-        raise OptionError(
-            f"cannot listen on {host} port {port}: {error}; choose another --host or --port"
-        ) from None
+        raise _cannot_listen(host, port, error) from None
     return listener
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> OptionError:
+    return OptionError(
+        f"cannot listen on {host} port {port}: {error}; choose another --host or --port"
+    )
 
 
 def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
@@ -69,10 +73,13 @@ def run_server(llm: LLM, settings: ServerSettings, listener: socket.socket) -> N
         timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + _LAST_WORD_SECONDS,
     )
     server = _DrainingServer(config, llm, settings.drain_seconds)
+    host, port, *_ = listener.getsockname()
+    try:
+        listener.listen(config.backlog)
+    except OSError as error:  # another server took the port while the model loaded
+        raise _cannot_listen(host, port, error) from None
     # uvicorn raises the signal again when it has drained, which by default would kill the process.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
-    listener.listen(config.backlog)
-    host, port, *_ = listener.getsockname()
     announce(settings.served_model_name or llm.info.name, host, port, settings)
     server.run([listener])
