@@ -322,3 +322,13 @@ def test_a_file_without_prompts_is_refused(qpc, tokenizer, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n \n")
     with refused(ValueError, "holds no prompt"):
         cloud_ai_100_exec_kv(tokenizer, qpc(), prompts_txt_file_path=tmp_path / "prompts.txt")
+
+
+def test_decoding_by_hand_again_continues_each_slot(qpc, tokenizer, expected):
+    generator = TextGeneration(tokenizer, qpc(full_batch_size=2))
+    for slot in (0, 1):
+        generator.run_prefill(PROMPTS[slot], 4, decode_batch_id=slot)
+    assert generator.run_decode(generator.prepare_decode_inputs(), 4) == 3
+    generator.run_prefill(PROMPTS[2], 7, decode_batch_id=0)
+    assert generator.run_decode(generator.prepare_decode_inputs(), 7) == 6
+    assert_generated(generator, expected([PROMPTS[2], PROMPTS[1]], 7))

@@ -34,6 +34,7 @@ class Stepper:
             "lora_ids": np.zeros((self._slots, 1), np.int64),
         }
         self.generated_ids = np.full((self._slots, self._ctx_len), pad_id, np.int64)
+        self._prompt_lengths = np.full(self._slots, self._ctx_len)  # not known before a prefill
         self.last_run: tuple[Tensors, Tensors] = ({}, {})
 
     def prefill(
@@ -66,6 +67,7 @@ class Stepper:
         first_tokens = np.where(lengths > 0, greedy(logits[:, 0]), self._pad_id)
         self._next["input_ids"][slots, 0] = first_tokens
         self._next["position_ids"][slots, 0] = np.where(lengths > 0, lengths, PADDING)
+        self._prompt_lengths[slots] = np.where(lengths > 0, lengths, self._ctx_len)
         self.generated_ids[slots] = self._pad_id
         self.generated_ids[slots, 0] = first_tokens
         return {"logits": logits}
@@ -76,15 +78,20 @@ class Stepper:
     def decode(self, inputs: Tensors, generation_len: int) -> int:
         """Steps until every row has stopped, or has `generation_len` tokens. Updates `inputs`."""
         tokens, positions = inputs["input_ids"][:, 0], inputs["position_ids"][:, 0]
+        # A row that the caller has filled, or taken back, begins where it now stands.
+        starts = self._prompt_lengths
+        np.minimum(starts, positions, out=starts, where=positions != PADDING)
         steps = 0
-        while steps + 1 < generation_len:
+        while True:
             positions[np.isin(tokens, self._stop_ids) | (positions + 1 >= self._ctx_len)] = PADDING
-            live = positions != PADDING
+            held = positions - starts + 1
+            live = (positions != PADDING) & (held < generation_len)
             if not live.any():
                 break
-            chosen = greedy(self.run(inputs, -1)[live, 0])
+            places = np.where(live[:, None], inputs["position_ids"], PADDING)
+            chosen = greedy(self.run({**inputs, "position_ids": places}, -1)[live, 0])
             steps += 1
-            tokens[live] = self.generated_ids[live, steps] = chosen
+            tokens[live] = self.generated_ids[live, held[live]] = chosen
             positions[live] += 1
         self._next.update({name: array.copy() for name, array in inputs.items()})
         return steps
