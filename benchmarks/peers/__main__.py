@@ -7,7 +7,6 @@ docs/performance.md says how to set the peers up. Run it on an otherwise idle ma
 
 import argparse
 import json
-import statistics
 import sys
 import time
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The native module. Arguments that do not fit raise ValueError, or TypeError; none can crash it."""
+"""The native module. Arguments that do not fit raise ValueError or TypeError, and never crash."""
 
 from collections.abc import Sequence
 from enum import Enum
