@@ -13,8 +13,8 @@ import pytest
 from qiln import Sampling
 from qiln.errors import AdapterError, EngineError, OptionError, RequestError, UnsupportedError
 from qiln.lora import Adapter
-from tests.support.checkpoints import BOS, VOCAB
-from tests.support.fake_runner import FakeRunner, fake_llm, noise
+from tests.support.checkpoints import BOS, PAD, VOCAB
+from tests.support.fake_runner import FakeRunner, fake_llm, noise, reciting
 
 FEW = Sampling(max_tokens=6)
 
@@ -117,6 +117,39 @@ def test_a_request_that_fails_midway_harms_no_other(make_llm):
         with pytest.raises(RequestError):
             generation.result()
     assert healthy.result().token_ids == greedy([0])
+
+
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+def test_scoring_a_prompt_whose_logits_are_not_finite_spares_the_others(make_llm, fault):
+    def model(history, adapter):
+        return noise(history, adapter) + (fault if history[0] == 1 else 0)
+
+    llm, scoring = make_llm(FakeRunner(model)), Sampling(max_tokens=0, prompt_logprobs=0)
+    healthy, doomed = llm.submit_all([[0], [1, 2, 3]], [FEW, scoring])
+    with pytest.raises(RequestError, match="not finite"):
+        doomed.result()
+    assert healthy.result().token_ids == greedy([0])
+
+
+def test_ctrl_c_just_before_a_request_is_handed_over_leaves_the_engine_usable(make_llm):
+    llm = make_llm()
+    interrupts, post = [KeyboardInterrupt], llm._worker.post
+
+    def interrupted_once(command):
+        if interrupts:
+            raise interrupts.pop()
+        post(command)
+
+    llm._worker.post = interrupted_once
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([[1]], FEW)
+    assert ids_of(llm.generate([[2]], FEW)) == [greedy([2])]
+
+
+def test_a_stop_string_can_be_a_special_token_though_text_leaves_those_out(make_llm):
+    llm = make_llm(FakeRunner(reciting([0, 70, 71, PAD, 72])))
+    (result,) = llm.generate([[0]], Sampling(max_tokens=4, stop=["zz", "<pad>"]))
+    assert (result.token_ids, result.finish_reason, result.stop_token) == ([70, 71], "stop", PAD)
 
 
 def test_a_broken_runner_fails_every_request_and_says_so(make_llm):

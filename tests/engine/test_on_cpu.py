@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 
-from qiln import LLM, Sampling
+from qiln import LLM, Sampling, export
 from qiln.checkpoint.adapter import read_adapter
 from qiln.engine.batcher import Batcher
 from qiln.engine.draft import ModelDrafter
@@ -203,3 +203,14 @@ def test_adapters_are_baked_in_on_a_fixed_shape_target(tiny_llama, adapters):
             llm.unload_adapter("a")
     for prompt, name, result in zip(prompts, names, results, strict=True):
         assert result.token_ids == reference_greedy(tiny_llama, prompt, 10, adapters.get(name))
+
+
+def test_a_live_adapter_does_not_meet_the_kv_of_its_exported_copy(tiny_llama, tmp_path):
+    adapter, prompt = tiny_adapter(tiny_llama, tmp_path, dtype="bfloat16"), list(range(70))
+    with LLM(export(tiny_llama, adapters={"baked": adapter}), weights="int8", threads=1) as llm:
+        llm.load_adapter("live", adapter)
+        (cold,) = llm.generate(prompt, SCORED, "live")
+        llm.clear_prefix_cache()
+        llm.generate(prompt, SCORED, "baked")
+        (after,) = llm.generate(prompt, SCORED, "live")
+    assert (after.cached_tokens, after.logprobs) == (0, cold.logprobs)

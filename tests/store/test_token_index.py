@@ -68,6 +68,7 @@ def test_random_texts_and_ids(tmp_path, monkeypatch, build):
         text = "".join(rng.sample(parts, len(parts)))
         assert indexed.encode(text) == whole.encode(text), text
     assert (indexed.bos_id, indexed.eos_id) == (whole.bos_id, whole.eos_id)
+    assert indexed.special_ids == whole.special_ids != {}
     assert "backend" not in vars(indexed) and hasattr(indexed, "_index")
 
 

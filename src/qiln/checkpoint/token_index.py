@@ -23,7 +23,7 @@ class TokenIndex:
         self._tokens: list[str] = content["tokens"].split(_SEPARATOR)  # by id
         self._merges: list[str] = content["merges"].split(";")  # by the id that they make
         self._alphabet: list[int] = content["alphabet"]
-        self._special = {t["content"] for t in self._frame["added_tokens"] if t["special"]}
+        self.special = {t["content"]: t["id"] for t in self._frame["added_tokens"] if t["special"]}
         self._speller = self._model_of([])
 
     def tokenizer_for(self, text: str) -> tokenizers.Tokenizer:
@@ -33,7 +33,7 @@ class TokenIndex:
 
     def decode(self, ids: Sequence[int], skip_special: bool) -> str:
         tokens = [self._tokens[i] for i in ids if 0 <= i < len(self._tokens)]
-        kept = [token for token in tokens if token not in self._special] if skip_special else tokens
+        kept = [token for token in tokens if token not in self.special] if skip_special else tokens
         text: str = self._speller.decoder.decode(kept)
         return text
 

@@ -54,6 +54,12 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return "default" in self.templates
 
+    @cached_property
+    def special_ids(self) -> Mapping[str, int]:
+        """The tokens that `decode` leaves out, by their text."""
+        added = self.backend.get_added_tokens_decoder()
+        return {token.content: token_id for token_id, token in added.items() if token.special}
+
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         """Adds the tokenizer's BOS unless the text already begins with it."""
         with _reported_as(RequestError, "the text cannot be tokenised; is it valid Unicode?"):
@@ -144,6 +150,10 @@ class _IndexedTokenizer(Tokenizer):
         backend = tokenizers.Tokenizer.from_buffer(self._source)
         self._texts_left = -1
         return backend
+
+    @cached_property
+    def special_ids(self) -> Mapping[str, int]:
+        return self._index.special
 
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
         if self._texts_left < 0:

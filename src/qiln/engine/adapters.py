@@ -20,8 +20,10 @@ class AdapterTable:
     def __init__(self, runner: Runner, baked: Iterable[BakedAdapter], worker: Worker) -> None:
         self._runner = runner
         self._worker = worker
+        # An export holds an adapter in another type, so its KV may differ from a live copy's.
         self._baked = {
-            adapter.name: LoadedAdapter(id_, adapter.digest) for id_, adapter in enumerate(baked, 1)
+            adapter.name: LoadedAdapter(id_, f"baked {adapter.digest}")
+            for id_, adapter in enumerate(baked, 1)
         }
         self._live: dict[str, LoadedAdapter] = {}
         self._ids: set[int] = set()  # of the live adapters that the runner holds

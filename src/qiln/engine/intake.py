@@ -1,7 +1,7 @@
 """Checks a prompt and its settings in the caller's thread, so the engine sees only sound ones."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import index
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any
@@ -46,7 +46,7 @@ class Intake:
         self._check_ids("logit_bias", sampling.logit_bias or ())
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
         if sampling.stop:
-            self.tokenizer_for("a stop string")
+            sampling = self._with_special_stops(sampling)
         ids = self._encode(prompt)
         if not ids:
             raise RequestError("the prompt is empty; give at least one token")
@@ -76,6 +76,14 @@ class Intake:
                 "use token ids, or pass tokenizer="
             )
         return self._tokenizer
+
+    def _with_special_stops(self, sampling: Sampling) -> Sampling:
+        """Text leaves special tokens out, so a stop string that is one must stop at its id."""
+        special = self.tokenizer_for("a stop string").special_ids
+        ids = [special[stop] for stop in sampling.stop if stop in special]
+        return (
+            replace(sampling, stop_token_ids=[*sampling.stop_token_ids, *ids]) if ids else sampling
+        )
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

@@ -119,9 +119,10 @@ class Sampler:
 
 def score(logits: Floats, token: int, alternatives: int) -> tuple[float, Alternatives]:
     """The log-probability of `token`, and of the likeliest tokens."""
-    total = _native.log_sum_exp(logits)
-    if not math.isfinite(total):
-        raise RequestError(_NOT_FINITE)
+    try:
+        total = _native.log_sum_exp(logits)
+    except ValueError:
+        raise RequestError(_NOT_FINITE) from None
     best = _likeliest(logits, alternatives) if alternatives else []
     return float(logits[token]) - total, {other: float(logits[other]) - total for other in best}
 

@@ -63,7 +63,7 @@ class Scheduler(Generic[T]):
     def remove(self, track: T) -> None:
         if track in self.waiting:
             del self.waiting[track]
-        else:
+        elif track in self.running:  # Ctrl-C can cancel a track that was never added
             self.running.remove(track)
             self.pool.release(track.pages)
 
