@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from qiln import LLM
-from qiln.checkpoint import adapter_config
+from qiln.checkpoint import adapter_config, regex_trial
 from qiln.checkpoint.adapter import AdapterTensors, fetch_adapter, read_adapter
 from qiln.errors import AdapterError
 from tests.support.adapters import random_peft_model, sites_of, tiny_adapter
@@ -143,6 +143,25 @@ def test_bad_settings(qv_adapter, llama_sites, config, named):
 def test_bad_tensors(qv_adapter, llama_sites, tensors, named):
     with pytest.raises(AdapterError, match=named):
         read_adapter(changed(qv_adapter, tensors=tensors), llama_sites)
+
+
+ENDLESS = r"(.*)*\d\d\d"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": ENDLESS},
+        {"exclude_modules": ENDLESS},
+        {"rank_pattern": {ENDLESS: 4}},
+        {"alpha_pattern": {ENDLESS: 4}},
+        {"layers_pattern": ENDLESS, "layers_to_transform": [0, 1]},
+    ],
+)
+def test_a_pattern_that_would_never_finish(qv_adapter, llama_sites, monkeypatch, config):
+    monkeypatch.setattr(regex_trial, "LIMIT_SECONDS", 0.1)
+    with pytest.raises(AdapterError, match="regular expressions in its config take over"):
+        read_adapter(changed(qv_adapter, config), llama_sites)
 
 
 def test_no_tensors(qv_adapter, llama_sites):

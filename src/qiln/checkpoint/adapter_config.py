@@ -45,6 +45,8 @@ REFUSED = {
 # The other initialisations (PiSSA, OLoRA, LoftQ, ...) also change the base weights.
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
+_MAY_BACKTRACK = re.compile(r"[*+?{|]")
+
 Selector = re.Pattern[str] | tuple[str, ...]  # a whole-path pattern, or endings of paths
 Overrides = tuple[tuple[re.Pattern[str], float], ...]
 
@@ -62,6 +64,13 @@ class LoraSettings:
     layers: frozenset[int]  # empty: all of them
     layer_finders: tuple[re.Pattern[str], ...]
     tied: bool  # PEFT then adapts the embedding and the head, whichever of them is named
+    may_backtrack: bool  # some pattern is more than a name
+
+    @property
+    def patterns(self) -> list[str]:
+        overrides = (pattern for pattern, _ in (*self.ranks, *self.alphas))
+        every = (self.modules, self.excluded, *overrides, *self.layer_finders)
+        return [each.pattern for each in every if isinstance(each, re.Pattern)]
 
     def rank_of(self, path: str) -> int:
         return int(_first_match(self.ranks, path, self.rank))
@@ -107,7 +116,18 @@ def parse_settings(config: Mapping[str, Any]) -> LoraSettings:
             _pattern("layers_pattern", finder) for finder in finders or [r".*?\.(?P<layer>\d+)\."]
         ),
         tied=_switch(config, "ensure_weight_tying"),
+        may_backtrack=_may_backtrack(config),
     )
+
+
+def _may_backtrack(config: Mapping[str, Any]) -> bool:
+    """For a config whose types have been checked."""
+    texts = [config.get("target_modules"), config.get("exclude_modules")]
+    texts += _names(config, "layers_pattern")
+    texts += [
+        str(name) for key in ("rank_pattern", "alpha_pattern") for name in config.get(key) or ()
+    ]
+    return any(isinstance(text, str) and _MAY_BACKTRACK.search(text) for text in texts)
 
 
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:

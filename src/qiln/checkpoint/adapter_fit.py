@@ -22,6 +22,7 @@ _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])(?:\.[^.]+)?\.weight|embedding_([AB])(?:\.[^.]+)?)")
 _LAYER = re.compile(r"\.(\d{1,9})\.")
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj")
+_STACKS = ("gate_up_proj", "down_proj")  # the parameters that hold all of a layer's experts
 # Modules that were renamed from one release of transformers to another.
 _RENAMES = (
     (".block_sparse_moe.", ".mlp."),
@@ -64,6 +65,8 @@ def fit_to_sites(
         modules = _without_missing_layers(modules, sites_of)
     elif not modules:
         raise AdapterError("it holds no LoRA tensors; save it again from the trained model")
+    if settings.may_backtrack:
+        _require_quick_patterns(settings, modules, sites)
 
     pairs: dict[str, LoraPair] = {}
     for module in modules:
@@ -164,6 +167,22 @@ def _without_missing_layers(modules: list[_Module], sites_of: Mapping[str, Any])
     return kept
 
 
+def _require_quick_patterns(
+    settings: LoraSettings, modules: list[_Module], sites: Sequence[Site]
+) -> None:
+    from qiln.checkpoint import regex_trial
+
+    paths = {site.module for site in sites}
+    for module in modules:  # every path that the settings will be asked about
+        stacks = (f"{module.path.removesuffix('.base_layer')}.{name}" for name in _STACKS)
+        paths.update([module.path, f"{module.path}.weight", *stacks])
+    if regex_trial.too_slow(settings.patterns, paths):
+        raise AdapterError(
+            f"the regular expressions in its config take over {regex_trial.LIMIT_SECONDS:g} s to "
+            "match this model's module names; simplify them, or list the names instead"
+        )
+
+
 def _require_shapes(module: _Module, rank: int, inputs: int, outputs: int) -> None:
     a, b = module.a.shape, module.b.shape
     if (a[1], b[0]) != (inputs, outputs):
@@ -210,9 +229,7 @@ def _fit_stacked_experts(
     if not count:
         raise AdapterError(f"it adapts {module.path}, which this model lacks; {_WRONG_BASE}")
     # PEFT wraps one parameter after the other, so the first ends up under `base_layer`.
-    targets = [
-        p for p in ("gate_up_proj", "down_proj") if settings.targets_parameter(f"{owner}.{p}")
-    ]
+    targets = [name for name in _STACKS if settings.targets_parameter(f"{owner}.{name}")]
     is_inner = owner != module.path
     if len(targets) <= is_inner:
         raise _not_a_target(module.path)
