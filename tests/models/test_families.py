@@ -1,5 +1,6 @@
 """What every registered family must do. A new entry in FAMILIES is tested with no edit here."""
 
+import shutil
 from itertools import zip_longest
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from qiln.models import FAMILIES, translate
 from qiln.models.spec import ExpertsSpec
 from qiln.runner import Chunk
-from tests.models.editing import read_config
+from tests.models.editing import edit_config, read_config
 from tests.models.stepping import IDS, TARGETS, assert_steps_match, open_model, pages_of
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
@@ -28,6 +29,21 @@ def family(request):
 @pytest.fixture(scope="module")
 def folder(family, tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp(family), family, tokenizer=False)
+
+
+@pytest.fixture(scope="module")
+def smooth_folder(folder, tmp_path_factory):
+    """The model with every expert chosen, so that rounding cannot tip a near tie between two.
+
+    Random experts have nothing in common, so one such flip would drown what the format costs.
+    The tests with exact weights check the choice of experts.
+    """
+    mlps = (layer.mlp for layer in translate(read_config(folder)).spec.layers)
+    counts = [mlp.count for mlp in mlps if isinstance(mlp, ExpertsSpec)]
+    if not counts:
+        return folder
+    copy = shutil.copytree(folder, tmp_path_factory.mktemp("smooth") / "model")
+    return edit_config(copy, num_experts_per_tok=counts[0])
 
 
 @pytest.fixture(scope="module")
@@ -58,14 +74,9 @@ def test_chunked_prefill_and_cached_decode_match_transformers(folder, want, targ
     [({"weights": "mxfp6"}, 0.03), ({"kv": "mxint8"}, 0.002)],
     ids=["mxfp6", "mxint8"],
 )
-def test_quantised_formats_stay_close(folder, want, formats, limit):
-    with open_model(folder, **formats) as llm:
-        divergences = list(map(mean_kl, want, llm.logits(IDS[: len(want)])))
-    # A token for which two experts nearly tie goes to the other one under any rounding at all,
-    # and random experts have nothing in common. One such token outweighs all the rest in a mean.
-    layers = translate(read_config(folder)).spec.layers
-    routed = any(isinstance(layer.mlp, ExpertsSpec) for layer in layers)
-    divergence = np.median(divergences) if routed else np.mean(divergences)
+def test_quantised_formats_stay_close(smooth_folder, formats, limit):
+    with open_model(smooth_folder, **formats) as llm:
+        divergence = mean_kl(reference_logits(smooth_folder, IDS[:36]), llm.logits(IDS[:36]))
     assert 1e-7 < divergence <= limit  # next to none would mean that nothing was quantised
 
 
