@@ -113,3 +113,9 @@ def test_other_layouts_are_refused_unless_called_text(read, data, name, message)
     assert [entry.prompt for entry in read(data, name, format="text")] == [
         line.strip() for line in data.split("\n")
     ]
+
+
+def test_a_whole_prompt_in_the_wrong_encoding_is_refused(tmp_path):
+    (tmp_path / "prompt").write_bytes(b"hello!")
+    with pytest.raises(RequestError, match=r"cannot read|not UTF-16"):
+        open_lines(str(tmp_path / "prompt"), "utf-16").whole()

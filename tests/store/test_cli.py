@@ -208,3 +208,12 @@ def test_bars_show_only_on_a_terminal(capsys, monkeypatch, terminal):
     monkeypatch.setattr("qiln.progress.BAR_DELAY_SECONDS", 0)
     assert list(track("abc", "Packing")) == ["a", "b", "c"]
     assert ("Packing" in capsys.readouterr().err) == terminal
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_behind_standard_output_is_a_short_error():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "qiln", "cache", "path"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("qiln: error: ") and done.stderr.count("\n") == 1

@@ -1,6 +1,7 @@
 """The `qiln` command. Each command is a module here, imported only when it is chosen."""
 
 import argparse
+import errno
 import gc
 import os
 import sys
@@ -90,7 +91,7 @@ def tune_process() -> None:
 
 
 def run_reporting_errors(command: Callable[[], int]) -> int:
-    """Turns a refusal, Ctrl-C or a closed pipe into an exit status, with no traceback."""
+    """Turns a refusal, Ctrl-C, a closed pipe or a full disk into an exit status."""
     try:
         status = command()
         sys.stdout.flush()
@@ -101,10 +102,23 @@ def run_reporting_errors(command: Callable[[], int]) -> int:
         print(file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
-        # Python flushes stdout once more on the way out, and would complain again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _abandon_stdout()
         return PIPE_CLOSED
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _abandon_stdout()
+        print(
+            f"qiln: error: cannot write the output: {error.strerror}; free some space",
+            file=sys.stderr,
+        )
+        return REFUSED
     return status
+
+
+def _abandon_stdout() -> None:
+    """Python flushes it once more on the way out, and would complain again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _dispatch(argv: Sequence[str]) -> int:

@@ -43,11 +43,11 @@ class BadLine:
 
 
 def open_lines(path: str, encoding: str | None) -> Lines:
-    """ "-" is standard input."""
+    """The path "-" is standard input."""
     name = "standard input" if path == "-" else path
     try:
-        stream = io.BufferedReader(io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path))
-        return Lines(stream, name, encoding)
+        file = io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path)
+        return Lines(io.BufferedReader(file), name, encoding)
     except OSError as error:
         raise RequestError(f"cannot read {name}: {error.strerror}") from error
 

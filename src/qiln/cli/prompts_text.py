@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from qiln.errors import OptionError, RequestError
 
@@ -36,11 +36,11 @@ class Lines:
 
     def __iter__(self) -> Iterator[tuple[int, str | RequestError]]:
         number = 0
-        while line := self._read_line():
+        while line := self._take(self._text.readline):
             number += 1
             if len(line) == MAX_LINE_CHARACTERS and not line.endswith("\n"):
                 while line and not line.endswith("\n"):
-                    line = self._read_line()
+                    line = self._take(self._text.readline)
                 yield number, RequestError(f"over the limit of {MAX_LINE_CHARACTERS} characters")
             elif _DAMAGE.search(line):
                 yield number, self._undecodable()
@@ -50,16 +50,16 @@ class Lines:
 
     def whole(self) -> str:
         """All of it as one text, without the last line ending."""
-        text = self._text.read(MAX_LINE_CHARACTERS)
+        text = self._take(self._text.read)
         if len(text) == MAX_LINE_CHARACTERS:
             raise RequestError(f"{self._name} is over the limit of {len(text)} characters")
         if _DAMAGE.search(text):
             raise RequestError(f"{self._name} is {self._undecodable()}")
         return text.removeprefix("\ufeff").removesuffix("\n")
 
-    def _read_line(self) -> str:
+    def _take(self, read: Callable[[int], str]) -> str:
         try:
-            return self._text.readline(MAX_LINE_CHARACTERS)
+            return read(MAX_LINE_CHARACTERS)
         except (OSError, UnicodeError) as error:
             raise RequestError(f"cannot read {self._name}: {error}") from error
 
