@@ -15,7 +15,6 @@ OP_TYPES: dict[str, type[ops.Op]] = {kind.__name__: kind for kind in get_args(op
 
 # A call's attributes are the op's settings. This one more names each of its inputs.
 OPERANDS = "operands"
-VALUE_FIELDS = ("x", "q", "k", "v", "factor", "scores", "branch")
 IMPLICIT_INPUTS = frozenset(
     {"input_ids", "position_ids", "batch_index", "lora_ids", "past_key", "past_value"}
     | {"cos", "sin", "visible", "alibi_bias"}

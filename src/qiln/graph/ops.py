@@ -210,7 +210,10 @@ class BlockGraph:
     ops: tuple[Op, ...]  # in running order; the last one's `out` is the logits
 
 
+VALUE_FIELDS = ("x", "q", "k", "v", "factor", "scores", "branch")  # those that name a value
+
+
 def inputs_of(op: Op) -> tuple[str, ...]:
     """The names of the values that an op reads."""
-    names = (getattr(op, key, None) for key in ("x", "q", "k", "v", "factor", "scores", "branch"))
+    names = (getattr(op, key, None) for key in VALUE_FIELDS)
     return tuple(name for name in names if name is not None)

@@ -79,7 +79,7 @@ def _op(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> ops.Op:
     if not isinstance(roles, tuple) or len(roles) != len(node.input):
         raise ValueError(f"{node.output[0]!r} does not name its inputs")
     for role, name in zip(map(str, roles), node.input, strict=True):
-        if role in layout.VALUE_FIELDS:
+        if role in ops.VALUE_FIELDS:
             flat[role] = name
         elif role not in layout.IMPLICIT_INPUTS:
             if name not in tensors:

@@ -89,7 +89,7 @@ class _Model:
         settings = {path: leaf for path, leaf in leaves(op) if path != "out"}
         operands: dict[str, ir.Value | Tensor] = {}
         for path, leaf in list(settings.items()):
-            if isinstance(leaf, Tensor) or path in layout.VALUE_FIELDS:
+            if isinstance(leaf, Tensor) or path in ops.VALUE_FIELDS:
                 operands[path] = leaf if isinstance(leaf, Tensor) else self.values[str(leaf)]
                 del settings[path]
         operands.update(self._implicit_inputs(op))
