@@ -245,6 +245,19 @@ def test_an_export_can_be_named(checkpoint, tmp_path):
     assert [file.name for file in renamed.parent.glob("*.onnx")] == ["model.onnx"]
 
 
+def test_a_named_export_does_not_delete_another_models(checkpoint, tiny_gpt2, tmp_path):
+    first = qiln.export(checkpoint, tmp_path / "out" / "a.onnx")
+    before = contents(first.parent)
+    with pytest.raises(StorageError, match=r"a\.onnx.*one export"):
+        qiln.export(tiny_gpt2, tmp_path / "out" / "b.onnx")
+    assert contents(first.parent) == before
+
+
+def test_a_tokenizer_is_not_dropped_when_an_export_is_compiled(checkpoint):
+    with pytest.raises(OptionError, match="for tokenizer, give its checkpoint"):
+        qiln.compile(qiln.export(checkpoint), tokenizer=checkpoint)
+
+
 def test_a_foreign_onnx_file_is_refused(checkpoint, tmp_path):
     for folder in (tmp_path, qiln.export(checkpoint).parent):
         (folder / "theirs.onnx").write_bytes(b"made elsewhere")
@@ -293,6 +306,13 @@ def test_overrides_are_never_dropped_in_silence(checkpoint, said):
     assert "'use_cache' has no effect" in said()
     with pytest.raises(OptionError, match="did you mean num_hidden_layers"):
         qiln.export(checkpoint, config_overrides={"num_hiden_layers": 1})
+
+
+def test_an_override_that_another_setting_outranks_is_reported(tmp_path, said):
+    folder = tiny_checkpoint(tmp_path / "gemma", "gemma3_text", tokenizer=False)
+    overrides = {"rope_theta": 10.0, "sliding_window": 4, "num_hidden_layers": 2}
+    assert recipe_for(folder, config_overrides=overrides).graph
+    assert said() == "qiln: the config override 'rope_theta' has no effect on this model\n"
 
 
 def test_a_callers_tokenizer_goes_into_the_export(checkpoint):

@@ -23,7 +23,7 @@ from qiln.store.home import Home, Kind, StrPath
 from qiln.store.manifest import claim_name, manifest_name, read_export, read_package
 from qiln.targets import get_target
 
-__all__ = ["compile", "export", "prepare", "recipe_for", "stage_of"]
+__all__ = ["compile", "content_key", "export", "prepare", "recipe_for", "stage_of"]
 
 
 def export(
@@ -84,8 +84,11 @@ def compile(
     **options: Any,
 ) -> Path:
     """Compiles an export, or any model, into `out` or the cache. Returns the package's folder."""
-    if stage_of(onnx) == "package":
+    stage = stage_of(onnx)
+    if stage == "package":
         raise OptionError(f"{onnx} is already a package; compile takes an export or a checkpoint")
+    if stage and tokenizer is not None:
+        raise OptionError(f"{onnx} is a finished export; for tokenizer, give its checkpoint")
     package, _ = prepare(
         onnx,
         Options.parse(**options),
@@ -133,6 +136,13 @@ def prepare(
     return Packager(
         origin, options, cache, _folder(out), keep_run_options or out is not None
     ).obtain()
+
+
+def content_key(model: StrPath, hub: Hub) -> str:
+    """Changes when the model's files do. It fetches no weights, and compiles nothing."""
+    if stage := stage_of(model):
+        return (read_package(model) if stage == "package" else read_export(model)).key
+    return recipe_for(model, hub=hub).source_key()
 
 
 def stage_of(model: Any) -> Kind | None:

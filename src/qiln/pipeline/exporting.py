@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from qiln.errors import PackageError
+from qiln.errors import PackageError, StorageError
 from qiln.info import ModelInfo
 from qiln.pipeline.lookup import find_intact
 from qiln.pipeline.recipe import Recipe
@@ -88,10 +88,25 @@ class Exporter:
             raise PackageError(
                 f"the export of {self._recipe.name} has just been removed; try again"
             )
+        self._refuse_to_displace(key)
         notice(f"starting from the checkpoint: exporting {self._recipe.graph.info.name}")
         if self._out is None:
             return as_export(publish_in_cache(self._home, "export", key, self._fill))
         return as_export(publish_at(self._out, self._home, "export", self._fill))
+
+    def _refuse_to_displace(self, key: str) -> None:
+        """Whoever asks for b.onnx does not expect another export's a.onnx to go."""
+        with suppress(PackageError):
+            earlier = as_export(read_manifest(self._folder(key), "export"))
+            if (
+                earlier.key != key
+                and earlier.onnx.name != self._onnx_name
+                and earlier.onnx.exists()
+            ):
+                raise StorageError(
+                    f"{earlier.onnx} is there already, and a folder holds one export; "
+                    "choose another folder, or give that name to replace it"
+                )
 
     def _folder(self, key: str) -> Path:
         return self._out or self._home.shelf("export") / key

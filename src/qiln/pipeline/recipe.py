@@ -69,9 +69,19 @@ class Recipe:
         snapshot = as_downloaded(self._model, self.hub)
         if snapshot and (names := source.files_at_hand(snapshot)):
             return self._key_for(source.files_digest(snapshot, names, self.home.notes))
-        commit, _, digest = read_note(self.home.notes / self._note_name).partition(" ")
+        commit, digest = self._last_download()
         moved_on = snapshot is not None and snapshot.folder.name != commit
         return self._key_for(digest) if digest and not moved_on else None
+
+    def source_key(self) -> str:
+        """Of the checkpoint alone: the hash of a folder's files, or a hub id's commit."""
+        try:
+            repository = open_repository(self._model, self.hub)
+        except CheckpointError:
+            if commit := self._last_download()[0]:  # its package may have outlived it
+                return commit
+            raise
+        return self._digest if repository.hub is None else repository.folder.name
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -148,6 +158,11 @@ class Recipe:
 
     def _hash_files(self) -> str:
         return source.files_digest(*self._files, self.home.notes)
+
+    def _last_download(self) -> tuple[str, str]:
+        """The commit and the digest that this hub id had when it was last read, if ever."""
+        commit, _, digest = read_note(self.home.notes / self._note_name).partition(" ")
+        return commit, digest
 
     @property
     def _note_name(self) -> str:

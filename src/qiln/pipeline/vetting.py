@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qiln.checkpoint.overrides import overridden, own_names
-from qiln.errors import OptionError
+from qiln.errors import OptionError, QilnError
 from qiln.models import Translation, translate
 from qiln.progress import notice
 from qiln.wording import suggestion
@@ -24,8 +24,23 @@ def vetted_translation(config: Mapping[str, Any], overrides: Mapping[str, Any]) 
 def report_idle_overrides(
     translation: Translation, config: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> None:
-    for setting in _idle(translation, config, overrides):
-        notice(f"the config override {setting!r} has no effect on this model")
+    unread = _idle(translation, config, overrides)
+    for setting in overrides:
+        if setting in unread or _is_outranked(setting, translation, config, overrides):
+            notice(f"the config override {setting!r} has no effect on this model")
+
+
+def _is_outranked(
+    setting: str, translation: Translation, config: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> bool:
+    """It changes the config but not the model, as `rope_theta` does beside RoPE by layer type."""
+    without = overridden(config, {k: v for k, v in overrides.items() if k != setting})
+    if setting == "eos_token_id" or without == overridden(config, overrides):
+        return False
+    try:
+        return translate(without) == translation
+    except QilnError:  # the override is what makes the config acceptable
+        return False
 
 
 def _idle(
