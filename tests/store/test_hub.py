@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import threading
 
 import huggingface_hub
 import pytest
@@ -9,6 +10,7 @@ import torch
 import qiln
 from qiln.checkpoint.hub import Hub, locate
 from qiln.errors import CheckpointError, OptionError, UnsupportedError
+from qiln.pipeline import content_key
 from tests.support.checkpoints import tiny_model
 from tests.support.files import contents, edit_json
 from tests.support.hub_server import HubServer
@@ -183,3 +185,25 @@ def test_the_line_that_resaves_a_pickle_works(checkpoint, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     exec(str(refusal.value).splitlines()[1], {})
     assert (qiln.export("resaved").parent / "tokenizer.json").exists()
+
+
+def test_a_hub_models_content_key_is_its_commit_and_needs_no_download(server, checkpoint, tmp_path):
+    commit = server.publish(NAME, checkpoint)
+    assert content_key(NAME, Hub()) == commit and server.downloads == []
+    qiln.compile(NAME)
+    assert content_key(NAME, Hub()) == commit
+    shutil.rmtree(tmp_path / "downloads")
+    assert content_key(NAME, Hub(offline=True)) == commit
+
+
+def test_weights_are_downloaded_on_the_thread_that_ctrl_c_reaches(server, checkpoint, monkeypatch):
+    threads, download = {}, huggingface_hub.hf_hub_download
+
+    def recording(name, file, **options):
+        threads[file] = threading.current_thread()
+        return download(name, file, **options)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", recording)
+    server.publish(NAME, checkpoint)
+    qiln.export(NAME)
+    assert threads["model.safetensors"] is threading.current_thread()

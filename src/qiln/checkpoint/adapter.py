@@ -17,6 +17,8 @@ from qiln.checkpoint.hub import Hub, locate
 from qiln.checkpoint.weights import read_safetensors
 from qiln.errors import AdapterError, CheckpointError, UnsupportedError
 from qiln.lora import Adapter, LoraPair, Site
+from qiln.store.digests import digest_of, file_digest
+from qiln.store.home import Home
 from qiln.tensor import Tensor
 
 CONFIG_FILE = "adapter_config.json"
@@ -81,6 +83,17 @@ def fetch_adapter(source: AdapterSource, *, hub: Hub = _DEFAULT_HUB) -> AdapterT
         config = _read_config(folder / CONFIG_FILE)
         return AdapterTensors(config, _read_tensors(folder), os.fspath(source))
     except (AdapterError, CheckpointError, UnsupportedError, OSError) as error:
+        raise _about(source, error) from None
+
+
+def adapter_content_key(source: str, hub: Hub) -> str:
+    """The hash of an adapter's files, for callers that have no model to fit it to."""
+    try:
+        folder, notes = _find_folder(source, hub), Home().notes
+        paths = (folder / name for name in (CONFIG_FILE, WEIGHTS_FILE))
+        # A missing file is left for loading, which has the better advice.
+        return digest_of([path.is_file() and file_digest(path, notes) for path in paths])
+    except (CheckpointError, OSError) as error:
         raise _about(source, error) from None
 
 

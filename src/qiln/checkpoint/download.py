@@ -39,16 +39,16 @@ def download_files(name: str, commit: str, files: Sequence[str], hub: "Hub") -> 
                 name, file, revision=commit, token=hub.token, cache_dir=hub.downloads()
             )
 
-    if any(file.endswith(".safetensors") for file in files):
+    weights = [file for file in files if file.endswith(".safetensors")]
+    if weights:
         notice(f"downloading {name}")
-    if len(files) == 1:  # on this thread, Ctrl-C stops it at once
-        download(files[0])
-        return
     pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS)
     try:
-        list(pool.map(download, files))
+        list(pool.map(download, (file for file in files if file not in weights)))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+    for file in weights:  # after Ctrl-C, the process would wait for a pool's thread to finish
+        download(file)
 
 
 @contextmanager
