@@ -65,6 +65,13 @@ def passages_for(args: argparse.Namespace, engines: list[Engine]) -> Passages:
         return Passages(windows, exact.logits(windows))
 
 
+def takes_part(engine: Engine, key: str) -> bool:
+    """Filling a long context takes most of a run's time, so only the contenders there do it."""
+    if key == "deep":
+        return engine.name.startswith((report.OURS, report.Q8, report.Q4, "onnxruntime-genai int4"))
+    return "KV" not in engine.name  # a second KV format matters only there
+
+
 def measure(engine: Engine, key: str) -> float:
     time.sleep(0.3)  # the last engine's threads stop spinning
     if key != "start":
@@ -86,7 +93,7 @@ def main() -> None:
         results = {engine.name: defaultdict(list, size=[engine.size()]) for engine in engines}
         for turn in range(args.rounds):
             for key in (key for key in args.measure if key != "kl"):
-                for engine in engines:
+                for engine in (e for e in engines if takes_part(e, key)):
                     figure = measure(engine, key)
                     results[engine.name][key].append(figure)
                     print(f"round {turn + 1}, {key}, {engine.name}: {figure:.2f}", file=sys.stderr)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from qiln.errors import OptionError
 from qiln.lora import Site
 
 # "plain": one cache row per batch row. "slots": `batch_index` picks the cache row.
@@ -35,3 +36,10 @@ class ModelInfo:
     form: GraphForm = "plain"
     adapters: tuple[BakedAdapter, ...] = ()  # `lora_ids` 1, 2, ...
     stop_ids: tuple[int, ...] = ()
+
+    def check_context(self, ctx_len: int) -> None:
+        if self.max_context is not None and ctx_len > self.max_context:
+            raise OptionError(
+                f"ctx_len={ctx_len} is beyond the {self.max_context} positions that {self.name} "
+                f"has; use {self.max_context} or less"
+            )

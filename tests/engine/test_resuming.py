@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import qiln
-from qiln.cli import parse
+from qiln.cli import main, parse
 from qiln.cli.run_settings import settings_key
 from tests.support.adapters import tiny_adapter
 from tests.support.files import edit_json, flip_a_bit
@@ -44,3 +44,16 @@ def test_the_key_covers_adapters_and_the_flags_that_change_results(model, tmp_pa
     keys.append(key(model, f"--adapter=a={adapter}"))
     assert len(set(keys)) == len(keys)
     assert key(model, "--threads=1", "--max-batch=2", "--ctx-len=99") == keys[0]
+
+
+def test_a_run_does_not_carry_on_with_overwritten_weights(model, tmp_path, capsys):
+    prompts, output = tmp_path / "prompts.txt", tmp_path / "out.jsonl"
+    files = [f"--prompts-file={prompts}", f"--output={output}"]
+    command = ["run", str(model), "--threads=1", "--max-tokens=2", *files]
+    prompts.write_text("one\n")
+    assert main(command) == main(command) == 0
+    before = output.read_bytes()
+    prompts.write_text("one\ntwo\n")
+    flip_a_bit(model / "model.safetensors")
+    assert main(command) == 2 and output.read_bytes() == before
+    assert "not a result of these prompts and settings" in capsys.readouterr().err

@@ -18,12 +18,11 @@ from qiln.cli.flags import HUB_NAMES, given, llm_arguments, open_llm
 from qiln.cli.prompts_file import BadLine, Entry, PromptsFile, open_lines
 from qiln.cli.replies import can_chat, chosen_adapter, sampling_from, templated
 from qiln.cli.run_output import Item, Outcome, OutputFile, json_line, record
+from qiln.cli.run_settings import settings_key
 from qiln.engine.generation import Generation
 from qiln.errors import EngineError, QilnError, RequestError
 from qiln.llm.model import BATCHES_AHEAD, LLM
 from qiln.progress import notice, track
-
-_DECIDES_RESULTS = ("revision", "target", "weights", "kv", "adapter", "config_override", "system")
 
 
 def run_file(args: Namespace) -> int:
@@ -34,7 +33,7 @@ def run_file(args: Namespace) -> int:
     with ExitStack() as opened:
         output, stdout = None, sys.stdout
         if args.output:
-            output = opened.enter_context(closing(OutputFile(args.output, _settings(args))))
+            output = opened.enter_context(closing(OutputFile(args.output, settings_key(args))))
             items = output.remaining(items)
             if output.kept:
                 notice(f"carrying on after the {output.kept} results in {args.output}")
@@ -153,13 +152,6 @@ def _has_chat_template(args: Namespace) -> bool:
     repository = open_repository(model, Hub(**given(args, *HUB_NAMES)))
     repository.fetch(tokenizer_files(repository.files))
     return can_chat(load_tokenizer(repository.folder))
-
-
-def _settings(args: Namespace) -> str:
-    model = Path(args.model)
-    return ascii(
-        [str(model.resolve()) if model.exists() else args.model, given(args, *_DECIDES_RESULTS)]
-    )
 
 
 def _count(args: Namespace, kept: int) -> int | None:

@@ -40,11 +40,7 @@ class CpuTarget:
             if name in LIMITS and value > LIMITS[name]:
                 raise OptionError(f"{name} is at most {LIMITS[name]} on the cpu target")
         ctx_len = options.ctx_len or min(DEFAULT_CONTEXT, info.trained_context)
-        if info.max_context is not None and ctx_len > info.max_context:
-            raise OptionError(
-                f"ctx_len={ctx_len} is beyond the {info.max_context} positions that {info.name} "
-                f"has; use {info.max_context} or less"
-            )
+        info.check_context(ctx_len)
         return replace(
             options,
             weights=options.weights or "mxfp6",

@@ -116,11 +116,11 @@ class _Lowering:
                 return program.Adjust(out, x, op.scale, op.bounds, op.soft_cap)
             case ops.Attention():
                 alibi = op.alibi or ops.Alibi(slopes=())
-                return program.Attention(
-                    *(out, x, buffers[op.k], buffers[op.v]),
-                    *(op.heads, op.kv_heads, op.head_dim, op.scale, op.window, op.soft_cap),
-                    *(alibi.slopes, alibi.gain, alibi.bfloat16),
-                )
+                inputs = (x, buffers[op.k], buffers[op.v])
+                shape = (op.heads, op.kv_heads, op.head_dim)
+                scores = (op.scale, op.window, op.soft_cap)
+                bias = (alibi.slopes, alibi.gain, alibi.bfloat16)
+                return program.Attention(out, *inputs, *shape, *scores, *bias)
             case ops.Experts():
                 experts = tuple(
                     program.Expert(*(self._projection(p, "body") for p in (e.gate, e.up, e.down)))
@@ -134,7 +134,7 @@ class _Lowering:
     def _branch(self, op: fusion.Project, branch: fusion.Branch) -> program.Branch:
         out = self._buffers.place(op, branch.out, branch.first.weight.shape[0])
         first = self._projection(branch.first, op.role)
-        second = branch.second and self._projection(branch.second, op.role)
+        second = None if branch.second is None else self._projection(branch.second, op.role)
         return program.Branch(out, first, branch.kind, second)
 
     def _projection(self, projection: ops.Projection, role: str) -> program.Projection:
@@ -165,11 +165,12 @@ class _Lowering:
         return None if tensor is None else self._file.add_array(tensor.as_float32())
 
     def _rotation(self, op: ops.Rope) -> int:
-        usual = program.Rotation(op.rotation.frequencies, op.rotation.scale)
-        long = op.long_rotation and program.Rotation(
-            op.long_rotation.frequencies, op.long_rotation.scale
+        long = op.long_rotation
+        key = program.Rotations(
+            program.Rotation(op.rotation.frequencies, op.rotation.scale),
+            None if long is None else program.Rotation(long.frequencies, long.scale),
+            op.long_beyond,
         )
-        key = program.Rotations(usual, long, op.long_beyond)
         return self._rotations.setdefault(key, len(self._rotations))
 
     def _site(self, name: str, bank: ops.LoraBank | None) -> int:

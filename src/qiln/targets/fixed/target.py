@@ -79,11 +79,7 @@ class FixedTarget:
                 )
             ctx_len = chunk = ctx_len or chunk or min(usual, 2 * self.default_chunk)
         ctx_len = ctx_len or usual
-        if info.max_context is not None and ctx_len > info.max_context:
-            raise OptionError(
-                f"ctx_len={ctx_len} is beyond the {info.max_context} positions that {info.name} "
-                f"has; use {info.max_context} or less"
-            )
+        info.check_context(ctx_len)
         # A chunk is an upper limit, and no prompt is longer than the context.
         return ctx_len, min(chunk or self.default_chunk, ctx_len)
 
