@@ -66,9 +66,11 @@ def passages_for(args: argparse.Namespace, engines: list[Engine]) -> Passages:
 
 
 def takes_part(engine: Engine, key: str) -> bool:
-    """Filling a long context takes most of a run's time, so only the contenders there do it."""
+    """Leaves out slow measurements of engines that are far behind in them."""
     if key == "deep":
         return engine.name.startswith((report.OURS, report.Q8, report.Q4, "onnxruntime-genai int4"))
+    if engine.name.startswith("transformers"):
+        return key in ("prefill", "start")
     return "KV" not in engine.name  # a second KV format matters only there
 
 

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from qiln.checkpoint.weights import numpy_type
 from qiln.errors import PackageError, UnsupportedError
 from qiln.graph import layout, ops
 from qiln.graph.fields import from_leaves
@@ -116,7 +117,8 @@ def _tensor(proto: onnx.TensorProto, files: _DataFiles) -> Tensor:
     name, shape = _text(proto.name), tuple(proto.dims)
     if proto.data_type not in _FLOAT_TYPES or min(shape, default=0) <= 0:
         raise ValueError(f"{name!r} is not a weight")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(proto.data_type)
+    # Older releases of onnx would call bfloat16 float32.
+    dtype = np.dtype(numpy_type(_FLOAT_TYPES[proto.data_type]))
     size = prod(shape) * dtype.itemsize
     source: bytes | mmap.mmap
     if proto.data_location == onnx.TensorProto.EXTERNAL:
