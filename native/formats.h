@@ -60,11 +60,16 @@ constexpr int kMxfp6FractionBits = 3;
 constexpr int8_t kInt4Levels[16] = {-64, -50, -39, -30, -23, -16, -10, -5,
                                     0,   6,   11,  17,  24,  32,  41,  53};
 
-struct ActivationBlock {
-  int8_t values[kBlock];
-  float scale;
-  int32_t correction;  // cancels the offset that makes weights unsigned on x86
+// What a quantised product multiplies. Each instruction set lays the activations out as suits it.
+enum class Operands {
+  narrow,  // weights within [-64, 63], and 8-bit activations that keep to kStrandLimit
+  full,    // int8 weights and 8-bit activations
+  fine,    // int8 weights and 16-bit activations
 };
+
+// Input i of a block belongs to strand i % 8 / 2. If the sizes of a strand's activations add up to
+// no more than this, its products with narrow weights add up within 16 bits.
+constexpr int kStrandLimit = INT16_MAX / 64;
 
 // Keys are [dimension][position] and values [position][dimension], so both are float groups.
 // Either way an exponent belongs to one position's 32 dimensions.
@@ -78,6 +83,9 @@ constexpr int kMxint8FractionBits = 6;
 static constexpr size_t steps_in(size_t count, size_t step) { return (count + step - 1) / step; }
 static constexpr size_t round_up(size_t count, size_t step) { return steps_in(count, step) * step; }
 static constexpr bool is_quantized(Format format) { return format >= Format::int8; }
+static constexpr Operands operands_of(Format format, int terms) {
+  return format != Format::int8 ? Operands::narrow : terms == 1 ? Operands::full : Operands::fine;
+}
 static constexpr size_t element_bytes(Format format) {
   return format == Format::float32 ? 4 : is_quantized(format) ? 1 : 2;
 }

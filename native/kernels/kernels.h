@@ -74,11 +74,12 @@ struct Kernels {
   // Matrix products. A float one takes int8 weights as plain bytes.
   // `x` of a quantised one is [blocks][rows], and `totals` is [rows][kGroup].
   void (*float_product)(Format, const FloatProduct&);
-  void (*quantized_product)(Format, const void* tiles, int blocks, const ActivationBlock* x,
+  void (*quantized_product)(Format, Operands, const void* tiles, int blocks, const void* x,
                             int rows, float* totals);
-  // With `terms` 2, the next row gets what the first one lost: together, about 15 bits.
-  void (*quantize_row)(Format, const float* x, const float* column_scales, int width, int terms,
-                       ActivationBlock* out, size_t block_stride);
+  // Writes every `block_stride`th block from `blocks` on.
+  void (*quantize_row)(Operands, const float* x, const float* column_scales, int width,
+                       void* blocks, size_t block_stride);
+  size_t (*block_bytes)(Operands);
   // `a` is [rank / kRankStep][inputs / kSumLanes][kRankStep][kSumLanes], zero-padded.
   void (*lora_shrink)(Format, const void* a, int rank, int inputs, const float* scales,
                       const float* x, float* out);

@@ -7,10 +7,10 @@
 namespace qiln {
 
 extern const Kernels QILN_ISA_TABLE = {
-    QILN_ISA_NAME, float_product,   quantized_product, quantize_row,   lora_shrink,
-    normalize,     rotate,          activate,          add_scaled,     adjust,
-    store_kv,      attend_range,    merge_partials,    finish_partial, fit_tile,
-    block_peaks,   softmax_weights, block_sums_above,  read_memory,
+    QILN_ISA_NAME,    float_product,  quantized_product, quantize_row, block_bytes, lora_shrink,
+    normalize,        rotate,         activate,          add_scaled,   adjust,      store_kv,
+    attend_range,     merge_partials, finish_partial,    fit_tile,     block_peaks, softmax_weights,
+    block_sums_above, read_memory,
 };
 
 }  // namespace qiln

@@ -35,7 +35,7 @@ void Mixer::route(const Experts& op, const std::vector<Row>& rows, Buffer scores
 }
 
 // Runs one half of every expert that has rows. With a `source`, x is first gathered from it.
-void Mixer::project(const Experts& op, Branch Expert::* half, const Buffer* source, Buffer x,
+void Mixer::project(const Experts& op, Branch Expert::*half, const Buffer* source, Buffer x,
                     Buffer out) {
   inputs_.clear();
   size_t needed = 0;
@@ -44,12 +44,12 @@ void Mixer::project(const Experts& op, Branch Expert::* half, const Buffer* sour
     const size_t first = first_slot_[e];
     inputs_.push_back({x.from(first), slot_rows_.data() + first, int(first_slot_[e + 1] - first),
                        &like, nullptr});
-    needed += ProjectionInput::blocks_needed(like, inputs_.back().count);
+    needed += ProjectionInput::bytes_needed(kernels_, like, inputs_.back().count);
   }
-  ActivationBlock* blocks = blocks_.reserve<ActivationBlock>(needed);
+  uint8_t* blocks = blocks_.reserve<uint8_t>(needed);
   for (ProjectionInput& input : inputs_)
-    input.blocks =
-        std::exchange(blocks, blocks + ProjectionInput::blocks_needed(*input.like, input.count));
+    input.blocks = std::exchange(
+        blocks, blocks + ProjectionInput::bytes_needed(kernels_, *input.like, input.count));
   pool_.run(by_slot_.size(), [&](size_t slot, int) {
     const Choice& choice = choices_[by_slot_[slot]];
     if (source) std::copy_n(source->row(choice.row), program_.widths[op.x], x.row(slot));

@@ -32,7 +32,7 @@ class Stopwatch {
 // Whether a branch's groups, just as they are, become the next projection's blocks.
 bool feeds_directly(const Branch& branch, const Stage& next, const Matrix& reader) {
   return next.row_ops.empty() && std::get<Project>(next.op).x == branch.out &&
-         is_quantized(reader.format) && reader.terms == 1 && reader.column_scales.empty();
+         is_quantized(reader.format) && reader.column_scales.empty();
 }
 
 std::string describe(const Program& program, const WideOp& op) {
@@ -219,8 +219,8 @@ void Model::apply(const Adjust& op, size_t row) {
 void Model::run_row_ops(const Stage& stage, const ProjectionInput* input) {
   if (stage.row_ops.empty() && !(input && is_quantized(input->like->format))) return;
   const bool first_stage = &stage == &program_->stages[0];
-  // Eight rows of quantised blocks fill whole cache lines.
-  const size_t size = std::min<size_t>(8, steps_in(rows_.size(), pool_.threads()));
+  // Sixteen rows of quantised blocks fill whole cache lines.
+  const size_t size = std::min<size_t>(16, steps_in(rows_.size(), pool_.threads()));
   pool_.run(steps_in(rows_.size(), size), [&](size_t task, int) {
     for (size_t row = task * size; row < std::min(rows_.size(), (task + 1) * size); ++row) {
       if (first_stage) compute_angles(row);
@@ -253,8 +253,8 @@ std::optional<ProjectionInput> Model::input_of(size_t stage) {
   if (!project) return std::nullopt;
   const Matrix& like = program_->matrices[project->branches[0].first.matrix];
   return ProjectionInput{buffers_[project->x], rows_.data(), int(rows_.size()), &like,
-                         blocks_[stage % 2].reserve<ActivationBlock>(
-                             ProjectionInput::blocks_needed(like, rows_.size()))};
+                         blocks_[stage % 2].reserve<uint8_t>(
+                             ProjectionInput::bytes_needed(kernels_, like, rows_.size()))};
 }
 
 void Model::step(std::vector<Chunk> chunks, Buffer logits) {

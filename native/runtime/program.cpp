@@ -36,7 +36,8 @@ void Program::add_matrix(size_t offset, Format format, int outputs, int inputs,
           "a matrix has an impossible shape");
   require(column_scales.empty() || column_scales.size() == size_t(inputs),
           "column scales do not fit their matrix");
-  require(is_quantized(format) ? within(terms, 1, 2) : terms == 1 && column_scales.empty(),
+  require(within(terms, 1, format == Format::int8 ? 2 : 1) &&
+              (is_quantized(format) || column_scales.empty()),
           "a matrix has settings that its format lacks");
   Matrix matrix{format, outputs, inputs, nullptr, std::move(column_scales), terms, {}};
   require(offset <= weights_size_ && matrix.bytes() <= weights_size_ - offset,

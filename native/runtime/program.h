@@ -17,7 +17,7 @@ struct Matrix {
   const uint8_t* data;
   // With column scales, the stored weights are multiplied by 1 / column_scales.
   std::vector<float> column_scales;
-  int terms;  // int8 terms per activation: 2 for the sensitive head
+  int terms;  // bytes per activation: 2 for the sensitive head
 
   // Where each device keeps its groups.
   struct Slice {
@@ -26,6 +26,7 @@ struct Matrix {
   };
   std::vector<Slice> slices;
 
+  Operands operands() const { return operands_of(format, terms); }
   size_t groups() const { return steps_in(outputs, kGroup); }
   size_t bytes() const { return groups() * group_bytes(format, inputs); }
   const uint8_t* group(size_t index) const;

@@ -10,31 +10,36 @@ constexpr int kBand = 64;  // rows of one task: their totals stay in the first-l
 constexpr size_t kPreviewBytes = 192 << 10;  // well within any second-level cache
 constexpr int kShrinkRows = 16;              // rows of one LoRA task
 
-// A band is [block][row][term], so that the kernel reads it from front to back.
-ActivationBlock* band_of(const ProjectionInput& input, int first_row) {
-  return input.blocks + ProjectionInput::blocks_needed(*input.like, first_row);
+// A band is [block][row], so that the kernel reads it from front to back.
+uint8_t* band_of(const Kernels& kernels, const ProjectionInput& input, int first_row) {
+  return input.blocks + ProjectionInput::bytes_needed(kernels, *input.like, first_row);
 }
 
 }  // namespace
 
-size_t ProjectionInput::blocks_needed(const Matrix& like, size_t rows) {
-  return is_quantized(like.format) ? rows * like.terms * steps_in(like.inputs, kBlock) : 0;
+size_t ProjectionInput::bytes_needed(const Kernels& kernels, const Matrix& like, size_t rows) {
+  if (!is_quantized(like.format)) return 0;
+  return rows * steps_in(like.inputs, kBlock) * kernels.block_bytes(like.operands());
 }
 
 void ProjectionInput::quantize(const Kernels& kernels, int row) const {
   if (!is_quantized(like->format)) return;
-  const int first_row = row / kBand * kBand, terms = like->terms;
-  kernels.quantize_row(like->format, x.row(row),
-                       like->column_scales.empty() ? nullptr : like->column_scales.data(),
-                       like->inputs, terms, band_of(*this, first_row) + (row - first_row) * terms,
-                       std::min(kBand, count - first_row) * terms);
+  const int first_row = row / kBand * kBand;
+  const Operands operands = like->operands();
+  kernels.quantize_row(
+      operands, x.row(row), like->column_scales.empty() ? nullptr : like->column_scales.data(),
+      like->inputs,
+      band_of(kernels, *this, first_row) + (row - first_row) * kernels.block_bytes(operands),
+      std::min(kBand, count - first_row));
 }
 
 void ProjectionInput::quantize_block(const Kernels& kernels, const float* values, size_t block,
                                      int first_row, int rows) const {
   // These rows lie as the blocks of one long row would.
-  kernels.quantize_row(like->format, values, nullptr, rows * kBlock, 1,
-                       band_of(*this, first_row) + block * rows, 1);
+  const Operands operands = like->operands();
+  kernels.quantize_row(
+      operands, values, nullptr, rows * kBlock,
+      band_of(kernels, *this, first_row) + block * rows * kernels.block_bytes(operands), 1);
 }
 
 Projector::Projector(const Kernels& kernels, const Program& program, Pool& pool)
@@ -117,11 +122,9 @@ void Projector::multiply(const Job& job, const Product& product, size_t group, i
                          int rows, float* totals) const {
   const Matrix& matrix = program_.matrices[product.projection->matrix];
   if (is_quantized(matrix.format)) {
-    kernels_.quantized_product(matrix.format, matrix.group(group), steps_in(matrix.inputs, kBlock),
-                               band_of(job.input, first_row), rows * matrix.terms, totals);
-    for (int row = 0; matrix.terms == 2 && row < rows; ++row)
-      kernels_.add_scaled(totals + 2 * row * kGroup, totals + (2 * row + 1) * kGroup, 1, kGroup,
-                          totals + row * kGroup);
+    kernels_.quantized_product(matrix.format, matrix.operands(), matrix.group(group),
+                               steps_in(matrix.inputs, kBlock),
+                               band_of(kernels_, job.input, first_row), rows, totals);
   } else {
     kernels_.float_product(matrix.format,
                            {matrix.group(group), matrix.inputs, job.input.x.row(first_row),
@@ -143,13 +146,13 @@ void Projector::multiply(const Job& job, const Product& product, size_t group, i
 }
 
 void Projector::compute(const Job& job, size_t group, int first_row, Cursor& cursor) const {
-  alignas(64) float first[2 * kBand * kGroup], second[2 * kBand * kGroup];
+  alignas(64) float first[kBand * kGroup], second[kBand * kGroup];
   const int rows = std::min(kBand, job.input.count - first_row);
   // The kernels prefetch from a distance, which leaves a gap wherever a thread jumps.
   if (cursor.job != &job || group - cursor.group > 1) {
     if (cursor.job != &job && rows < kBand)
-      fetch({job.input.blocks, sizeof(ActivationBlock) * ProjectionInput::blocks_needed(
-                                                             *job.input.like, std::min(rows, 8))});
+      fetch({job.input.blocks,
+             ProjectionInput::bytes_needed(kernels_, *job.input.like, std::min(rows, 8))});
     for (const Projection* projection : {job.first.projection, job.second.projection})
       if (projection)
         fetch({program_.matrices[projection->matrix].group(group), kPrefetchDistance});

@@ -6,15 +6,15 @@
 
 namespace qiln {
 
-// Rows that one or more branches read, as floats and (for quantised weights) as int8 blocks.
+// Rows that one or more branches read, as floats and (for quantised weights) as integer blocks.
 struct ProjectionInput {
   Buffer x;
   const Row* rows;
   int count;
   const Matrix* like;  // any of the matrices that will read it
-  ActivationBlock* blocks;
+  uint8_t* blocks;
 
-  static size_t blocks_needed(const Matrix& like, size_t rows);
+  static size_t bytes_needed(const Kernels& kernels, const Matrix& like, size_t rows);
   void quantize(const Kernels& kernels, int row) const;
   // One block of `rows` rows, given as [rows][kBlock]. The rows must be one band's.
   void quantize_block(const Kernels& kernels, const float* values, size_t block, int first_row,

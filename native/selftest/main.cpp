@@ -13,7 +13,7 @@
 
 namespace qiln {
 
-extern const Kernels kernels_emulated;
+extern const Kernels emulated_avxvnni, emulated_avx512;
 
 namespace {
 
@@ -89,7 +89,7 @@ uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
 int check(int models) {
   std::vector<const Kernels*> sets = usable_kernels();
 #ifdef QILN_WITH_emulated
-  if (sets.size() > 1) sets.push_back(&kernels_emulated);
+  if (sets.size() > 1) sets.insert(sets.end(), {&emulated_avxvnni, &emulated_avx512});
 #endif
   for (const Kernels* kernels : sets) std::fprintf(stderr, "checking %s\n", kernels->name);
   Dice schedule(1);

@@ -15,7 +15,6 @@ namespace qiln {
 namespace {
 
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
-constexpr int kDotTileVectors = 1;
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 QILN_INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
@@ -45,27 +44,27 @@ QILN_INLINE Words lookup16(Words table, Words indices) {
 }
 
 #ifdef __AVXVNNI__
-constexpr int kDotTileRows = 4, kNarrowOffset = 128, kFullOffset = 128;
+constexpr int kDotTileRows = 4, kDotTileVectors = 1, kDotOffset = 128;
 
-QILN_INLINE Ints dot_narrow(Ints sums, Words weights, Words inputs) {
-  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);
-}
-QILN_INLINE Ints dot_full(Ints sums, Words weights, Words inputs) {
-  return dot_narrow(sums, weights, inputs);
+QILN_INLINE Words dot_bytes(Words sums, Words weights, Words inputs) {
+  return (Words)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);
 }
 #else
-// maddubs saturates unless its unsigned side stays below 128.
-constexpr int kDotTileRows = 2, kNarrowOffset = 64, kFullOffset = 0;
+#define QILN_LACKS_DOT_BYTES
 
-QILN_INLINE Ints dot_narrow(Ints sums, Words weights, Words inputs) {
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-  sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  asm("" : "+x"(sums));  // or the compiler regroups the sums, and runs out of registers
-  return sums;
+// Both add neighbouring products, in lanes twice as wide. The bytes of `weights` are unsigned.
+QILN_INLINE Words multiply_bytes(Words weights, Words inputs) {
+  return (Words)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
 }
-QILN_INLINE Ints dot_full(Ints sums, Words weights, Words inputs) {
-  return dot_narrow(sums, (Words)_mm256_abs_epi8((__m256i)inputs),
-                    (Words)_mm256_sign_epi8((__m256i)weights, (__m256i)inputs));
+QILN_INLINE Words multiply_shorts(Words weights, Words inputs) {
+  return (Words)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
+}
+
+// Without this the compiler regroups long sums, and runs out of registers.
+template <class V>
+QILN_INLINE V settled(V sums) {
+  asm("" : "+x"(sums));
+  return sums;
 }
 #endif
 

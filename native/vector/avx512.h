@@ -15,8 +15,7 @@ namespace qiln {
 namespace {
 
 constexpr int kFloatTileRows = 8, kFloatTileVectors = 2;
-constexpr int kDotTileRows = 4, kDotTileVectors = 2;
-constexpr int kNarrowOffset = 128, kFullOffset = 128;
+constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 128;
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 QILN_INLINE Floats load(const Half* from) { return _mm512_cvtph_ps(load_as<__m256i>(from)); }
@@ -52,11 +51,8 @@ QILN_INLINE Words lookup64(Table64 table, Words indices) {
 }
 #endif
 
-QILN_INLINE Ints dot_narrow(Ints sums, Words weights, Words inputs) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
-}
-QILN_INLINE Ints dot_full(Ints sums, Words weights, Words inputs) {
-  return dot_narrow(sums, weights, inputs);
+QILN_INLINE Words dot_bytes(Words sums, Words weights, Words inputs) {
+  return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
 }
 
 }  // namespace

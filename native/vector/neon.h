@@ -15,8 +15,7 @@ namespace qiln {
 namespace {
 
 constexpr int kFloatTileRows = 5, kFloatTileVectors = 4;
-constexpr int kDotTileRows = 4, kDotTileVectors = 2;
-constexpr int kNarrowOffset = 0, kFullOffset = 0;
+constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 0;
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
@@ -47,11 +46,8 @@ QILN_INLINE Words lookup16(Words table, Words indices) {
   return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
-QILN_INLINE Ints dot_full(Ints sums, Words weights, Words inputs) {
-  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
-}
-QILN_INLINE Ints dot_narrow(Ints sums, Words weights, Words inputs) {
-  return dot_full(sums, weights, inputs);
+QILN_INLINE Words dot_bytes(Words sums, Words weights, Words inputs) {
+  return (Words)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
 }
 
 }  // namespace

@@ -13,8 +13,7 @@ namespace qiln {
 namespace {
 
 constexpr int kFloatTileRows = 4, kFloatTileVectors = 2;
-constexpr int kDotTileRows = 1, kDotTileVectors = 1;
-constexpr int kNarrowOffset = 0, kFullOffset = 0;
+constexpr int kDotTileRows = 1, kDotTileVectors = 1, kDotOffset = 0;
 
 #if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -68,18 +67,14 @@ inline Words lookup16(Words table, Words indices) {
   return (Words)found;
 }
 
-QILN_INLINE Ints dot_full(Ints sums, Words weights, Words inputs) {
+QILN_INLINE Words dot_bytes(Words sums, Words weights, Words inputs) {
   using Shorts = Vector<int16_t, 2 * kLanes>;
   using Unsigned = Vector<uint16_t, 2 * kLanes>;
   const auto even = [](Words bytes) { return (Shorts)((Unsigned)bytes << 8) >> 8; };
   const auto odd = [](Words bytes) { return (Shorts)bytes >> 8; };
   const Ints pairs =
       (Ints)((Unsigned)(even(weights) * even(inputs)) + (Unsigned)(odd(weights) * odd(inputs)));
-  return sums + ((Ints)((Words)pairs << 16) >> 16) + (pairs >> 16);
-}
-
-QILN_INLINE Ints dot_narrow(Ints sums, Words weights, Words inputs) {
-  return dot_full(sums, weights, inputs);
+  return sums + (Words)(((Ints)((Words)pairs << 16) >> 16) + (pairs >> 16));
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // The vector layer. QILN_ISA_HEADER names one instruction set's header, which supplies:
 //   kLanes, and the register tiles of the float and the integer products;
 //   fma, conversions from and to narrow types, and lookup16 (a 16-byte table, repeated);
-//   dot_narrow and dot_full, which add four byte products to each lane. Narrow weights lie in
-//   [-64, 63] and full ones in [-127, 127]; they arrive with kNarrowOffset or kFullOffset added.
+//   dot_bytes, which adds four byte products to each lane, of weights that have kDotOffset added;
+//   or, with QILN_LACKS_DOT_BYTES, the multiplications that kernels/short_dots.h uses.
 // Everything here follows from those, by steps that round alike on every instruction set.
 #pragma once
 

@@ -12,9 +12,15 @@ FORMATS |= dict.fromkeys(("int8", "mxfp6", "int4"), "f4")
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 
-def as_int8_blocks(x):
+def as_multiplied(x, format):
+    """The values that activations have once they are quantised to meet this format."""
+    if "float" in format:
+        return x
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     peak = np.abs(blocks).max(axis=2, keepdims=True)
+    if format != "int8":
+        strands = np.abs(blocks).reshape(len(x), -1, 4, 4, 2).sum(axis=(2, 4), dtype="f8")
+        peak = np.maximum(peak, strands.max(axis=2, keepdims=True) * 127 / 507).astype("f4")
     rounded = np.round(blocks * (np.float32(127) / peak)) * (peak / 127)
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]
 
@@ -32,9 +38,7 @@ def test_products_of_odd_sizes(format, isa):
         x = rng.standard_normal((rows, inputs)).astype("f4")
         weights = rng.standard_normal((outputs, inputs)).astype(FORMATS[format])
         got = linear(x, weights, format, isa)
-        assert_close(
-            got, as_int8_blocks(x) if "float" not in format else x, stored(weights, format)
-        )
+        assert_close(got, as_multiplied(x, format), stored(weights, format))
         assert np.array_equal(got, linear(x, weights, format, "portable"))
         assert np.array_equal(got[-1:], linear(x[-1:], weights, format, isa))
 
@@ -46,7 +50,18 @@ def test_extreme_values_do_not_saturate(format, isa):
     # The last rows make int4's scale point the other way, which brings in its highest level.
     lopsided = np.array([[-7.5] + [6.2] * 31] * 2, np.float32).reshape(1, 64)
     weights = np.concatenate([7.5 * signs, lopsided, -lopsided])
-    assert_close(linear(127 * signs, weights, format, isa), 127 * signs, stored(weights, format))
+    # Half of the inputs at full size; and sizes that fill a strand, and all round up.
+    sparse = np.array([[127] * 16 + [0] * 16] * 2, np.float32).reshape(1, 64)
+    brimming = np.array([([63.6] * 24 + [63.6, 65.8] * 4) * 2], np.float32)
+    for x in (127 * signs, sparse * signs, brimming * signs):
+        got = linear(x, weights, format, isa)
+        assert_close(got, as_multiplied(x, format), stored(weights, format))
+
+
+@every_isa
+def test_extreme_values_do_not_saturate_two_terms(isa):
+    signs = np.array([[1] * 64, [-1] * 64, [1, -1] * 32, [1, 1, -1, -1] * 16], np.float32)
+    assert_close(linear(signs, signs, "int8", isa, terms=2), signs, stored(signs, "int8"))
 
 
 @every_isa
@@ -57,6 +72,9 @@ def test_two_terms_keep_what_an_outlier_would_drown(isa):
     exact = x.astype(np.float64) @ stored(weights, "int8").T
     one, two = (np.abs(linear(x, weights, "int8", isa, terms=n) - exact).max() for n in (1, 2))
     assert two < one / 100
+    for rows in range(1, 10):
+        got = linear(x[:rows], weights, "int8", isa, terms=2)
+        assert np.array_equal(got, linear(x, weights, "int8", "portable", terms=2)[:rows])
 
 
 @every_isa

@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
     outputs: int
     inputs: int
     column_scales: Span | None  # undo a scaling of the stored columns
-    terms: int  # int8 terms per activation
+    terms: int  # bytes per activation
 
 
 class Rotation(NamedTuple):
