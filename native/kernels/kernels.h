@@ -63,7 +63,7 @@ static constexpr size_t partial_floats(int head_dim) {
 }
 constexpr int kMaxQueryRows = 64;
 
-// How far ahead of their reading the matrix products prefetch: a busy server's memory is that slow.
+// How far ahead of their reading the float products prefetch: a busy server's memory is that slow.
 constexpr size_t kPrefetchDistance = 8192;
 
 constexpr int kSampleBlock = 128;  // logits whose maximum, or whose sum of weights, is kept

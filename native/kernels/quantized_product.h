@@ -126,13 +126,16 @@ template <class Decoder, int kOddRows, bool kWholeTiles>
 void multiply_tiles(const void* tiles, int blocks, const void* __restrict activations, int rows,
                     float* __restrict totals) {
   using Dot = typename Decoder::Dot;
+  constexpr int kStripColumns = Dot::kTileVectors * kLanes;
+  constexpr size_t kStripBytes = sizeof(typename Decoder::Tile) * kStripColumns / kGroup;
   const auto* tile = static_cast<const typename Decoder::Tile*>(tiles);
   const auto* x = static_cast<const typename Dot::Block*>(activations);
   if (!kWholeTiles) rows = kOddRows;
   for (int i = 0; i < rows * kGroup; i += kLanes) store(totals + i, Floats{});
   for (int block = 0; block < blocks; ++block, ++tile, x += rows) {
-    prefetch(reinterpret_cast<uintptr_t>(tile) + kPrefetchDistance, sizeof *tile);
-    for (int column = 0; column < kGroup; column += Dot::kTileVectors * kLanes) {
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(tile) + kTileLookahead;
+    for (int column = 0; column < kGroup; column += kStripColumns, ahead += kStripBytes) {
+      prefetch(ahead, kStripBytes);  // a whole tile's at once would stall the arithmetic
       DecodedStrip<Dot> strip;
       QILN_UNROLL
       for (int v = 0; v < Dot::kTileVectors; ++v)

@@ -8,11 +8,12 @@ namespace {
 
 using Shorts = Vector<int16_t, 2 * kLanes>;
 using WrappingShorts = Vector<uint16_t, 2 * kLanes>;
+constexpr uint32_t kEachShort = 0x00010001;
 
 // int8 weights would saturate a sum of two byte products, so both sides are widened.
 template <Operands kOperands>
 struct Dots {
-  static constexpr int kTileRows = 4, kTileVectors = 2;
+  static constexpr int kTileRows = 4, kTileVectors = 1;
   static constexpr int kOffset = 0;
 
   struct Block {
@@ -36,18 +37,12 @@ struct Dots {
     QILN_UNROLL
     for (int pair = 0; pair < 2 * kQuads; ++pair) {
       const int q = pair / 2, odd = pair % 2;
-      Words weights[kTileVectors];
-      QILN_UNROLL
-      for (int v = 0; v < kTileVectors; ++v)
-        weights[v] = (Words)((Shorts)((WrappingShorts)quads[v][q] << (odd ? 0 : 8)) >> 8);
+      const Words weights = odd ? (Words)((Shorts)quads[0][q] >> 8)
+                                : multiply_bytes(kEachShort + Words{}, quads[0][q]);
       QILN_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Words inputs = x[r].pairs[q][odd] + Words{};
-        QILN_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
-          const Words products = multiply_shorts(weights[v], inputs);
-          dots[r][v] = settled(pair ? dots[r][v] + products : products);
-        }
+        const Words products = multiply_shorts(weights, x[r].pairs[q][odd] + Words{});
+        dots[r][0] = settled(pair ? dots[r][0] + products : products);
       }
     }
   }
@@ -93,7 +88,7 @@ struct Dots<Operands::narrow> {
         sums = settled(sums + (WrappingShorts)multiply_bytes(quads[0][q], inputs));
       }
     }
-    const Words ones = 0x00010001u + Words{};
+    const Words ones = kEachShort + Words{};
     QILN_UNROLL
     for (int r = 0; r < kRows; ++r)
       dots[r][0] =

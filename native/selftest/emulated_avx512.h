@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kFloatTileRows = 8, kFloatTileVectors = 2;
 constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 128;
+constexpr size_t kTileLookahead = 8192;
 
 // Not inlined, or the unrolled kernels would take minutes to compile.
 template <class V, class Lane>

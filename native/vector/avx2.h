@@ -15,6 +15,7 @@ namespace qiln {
 namespace {
 
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
+constexpr size_t kTileLookahead = 2048;  // the fastest on Zen 3
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 QILN_INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
@@ -52,12 +53,12 @@ QILN_INLINE Words dot_bytes(Words sums, Words weights, Words inputs) {
 #else
 #define QILN_LACKS_DOT_BYTES
 
-// Both add neighbouring products, in lanes twice as wide. The bytes of `weights` are unsigned.
-QILN_INLINE Words multiply_bytes(Words weights, Words inputs) {
-  return (Words)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+// Both add neighbouring products, in lanes twice as wide.
+QILN_INLINE Words multiply_bytes(Words unsigned_bytes, Words signed_bytes) {
+  return (Words)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
 }
-QILN_INLINE Words multiply_shorts(Words weights, Words inputs) {
-  return (Words)_mm256_madd_epi16((__m256i)weights, (__m256i)inputs);
+QILN_INLINE Words multiply_shorts(Words a, Words b) {
+  return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
 // Without this the compiler regroups long sums, and runs out of registers.

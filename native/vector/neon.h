@@ -16,6 +16,7 @@ namespace {
 
 constexpr int kFloatTileRows = 5, kFloatTileVectors = 4;
 constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 0;
+constexpr size_t kTileLookahead = 4096;
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
