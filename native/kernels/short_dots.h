@@ -24,8 +24,7 @@ struct Dots {
   static QILN_INLINE void fill(Block& block, const Ints* levels) {
     QILN_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
-      const Words both = (Words)levels[v];
-      const auto shorts = __builtin_convertvector(both, Vector<uint16_t>);
+      const auto shorts = __builtin_convertvector((Words)levels[v], Vector<uint16_t>);
       store(block.pairs[2 * v], Vector<uint16_t>{shorts[0], shorts[2], shorts[1], shorts[3],
                                                  shorts[4], shorts[6], shorts[5], shorts[7]});
     }

@@ -1,20 +1,10 @@
 // vector/avx512.h in plain loops, so that any x86 machine checks the kernels at its width.
 #pragma once
 
-namespace qiln {
-namespace {
-constexpr int kLanes = 16;
-}
-}  // namespace qiln
-
-#include "vector/types.h"
+#include "vector/avx512_shape.h"
 
 namespace qiln {
 namespace {
-
-constexpr int kFloatTileRows = 8, kFloatTileVectors = 2;
-constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 128;
-constexpr size_t kTileLookahead = 8192;
 
 // Not inlined, or the unrolled kernels would take minutes to compile.
 template <class V, class Lane>

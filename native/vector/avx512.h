@@ -3,20 +3,10 @@
 
 #include <immintrin.h>
 
-namespace qiln {
-namespace {
-constexpr int kLanes = 16;
-}
-}  // namespace qiln
-
-#include "vector/types.h"
+#include "vector/avx512_shape.h"
 
 namespace qiln {
 namespace {
-
-constexpr int kFloatTileRows = 8, kFloatTileVectors = 2;
-constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 128;
-constexpr size_t kTileLookahead = 8192;  // the fastest on Zen 4
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 QILN_INLINE Floats load(const Half* from) { return _mm512_cvtph_ps(load_as<__m256i>(from)); }
