@@ -1,44 +1,64 @@
-"""Every release must open the exports and packages of the format versions before it."""
+"""Every release must open the exports, packages and output files of the formats before it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import qiln
-from qiln.store.home import FORMAT_VERSION
+from qiln.cli import main
+from tests.fixtures import make_format_fixtures
 from tests.support.oracle import assert_logits_match
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def released(request):
-    folder = FIXTURES / f"format-{request.param}"
-    return folder, json.loads((folder / "expected.json").read_text())
+def every(name, *patterns):
+    found = [path for pattern in patterns for path in sorted(FIXTURES.glob(f"format-*/{pattern}"))]
+    assert found
+    return pytest.mark.parametrize(name, found, ids=lambda path: str(path.relative_to(FIXTURES)))
 
 
-def check(llm, expected, weights):
+def check(llm, folder, weights):
+    expected = json.loads((folder / "expected.json").read_text())
+    adapter = "baked" if folder.name == "adapter" else None
     assert llm.tokenizer.encode(expected["prompt"]) == expected["ids"]
     want = np.array([expected["last_logits"][weights]], np.float32)
-    assert_logits_match(llm.logits(expected["ids"])[-1:], want)
+    assert_logits_match(llm.logits(expected["ids"], adapter)[-1:], want)
     if weights == "exact":
         sampling = qiln.Sampling(max_tokens=len(expected["greedy"]), ignore_eos=True)
-        assert llm.generate([expected["prompt"]], sampling)[0].token_ids == expected["greedy"]
+        (result,) = llm.generate([expected["prompt"]], sampling, [adapter])
+        assert result.token_ids == expected["greedy"]
 
 
-@pytest.mark.parametrize("weights", ["exact", "int8", "mxfp6", "int4"])
-def test_a_released_package_runs(released, weights):
-    folder, expected = released
-    with qiln.LLM(folder / f"cpu-{weights}", threads=1) as llm:
-        check(llm, expected, weights)
+@every("package", "**/cpu-*", "onnxruntime", "torch")
+def test_a_released_package_runs(package):
+    with qiln.LLM(package, threads=1) as llm:
+        check(llm, package.parent, package.name.partition("-")[2] or "exact")
 
 
-@pytest.mark.parametrize("target", ["cpu", "onnxruntime"])
-def test_a_released_export_compiles(released, target):
-    folder, expected = released
-    with qiln.LLM(
-        folder / "export", target=target, weights="exact", kv="float32", threads=1
-    ) as llm:
-        check(llm, expected, "exact")
+@every("export", "**/export")
+@pytest.mark.parametrize("target", ["cpu", "onnxruntime", "torch"])
+def test_a_released_export_compiles(export, target):
+    with qiln.LLM(export, target=target, weights="exact", kv="float32", threads=1) as llm:
+        check(llm, export.parent, "exact")
+
+
+@every("run", "run")
+def test_a_released_output_file_is_carried_on(run, tmp_path):
+    output = Path(shutil.copy(run / "output.jsonl", tmp_path))
+    old = output.read_bytes().splitlines()
+    assert "error" in json.loads(old[1])
+    files = [f"--prompts-file={run / 'prompts.jsonl'}", f"--output={output}"]
+    assert main(["run", str(run.parent / "export"), "--max-tokens=4", "--ctx-len=64", *files]) == 0
+    new = output.read_bytes().splitlines()
+    assert [new[kept] for kept in (0, 2, 3)] == [old[kept] for kept in (0, 2, 3)]
+    records = [json.loads(line) for line in new]
+    assert [record["line"] for record in records if "text" in record] == [1, 2, 3, 4, 5, 6]
+
+
+def test_making_fixtures_leaves_those_of_a_release_alone():
+    with pytest.raises(SystemExit, match="never made again"):
+        make_format_fixtures.main(FIXTURES / "format-1")
