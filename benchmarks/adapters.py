@@ -11,7 +11,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from qiln import LLM, Sampling
-from qiln.checkpoint.adapter import AdapterTensors, read_adapter
+from qiln.adapters.reader import AdapterTensors, read_adapter
 from qiln.checkpoint.weights import numpy_type
 
 RANK, BATCH = 16, 8

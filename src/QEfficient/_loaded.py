@@ -11,7 +11,6 @@ from typing import Any
 from QEfficient._package import EXPORT_AGAIN, find_package, speculative_tokens
 from QEfficient._target import PathLike, choose_target, fit_to_machine, qeff_home
 from qiln import LLM, progress
-from qiln.checkpoint.tokenizer import Tokenizer
 from qiln.errors import AdapterError, OptionError, PackageError
 from qiln.options import Options
 from qiln.pipeline import stage_of
@@ -22,6 +21,7 @@ from qiln.targets import get_target
 from qiln.targets.fixed.runner import SessionRunner
 from qiln.targets.fixed.session import Session
 from qiln.targets.ragged_session import RaggedSession
+from qiln.tokenizer.tokenizer import Tokenizer
 
 _POLL_SECONDS = 0.001
 
@@ -159,7 +159,7 @@ def load_package(
         options = replace(options, **fit_to_machine(options.target, options.threads, devices))
     elif device_ids is not None:
         # Settling refuses a number of devices that the program was not compiled for.
-        options = get_target("qaic").settle(
+        options = get_target("qaic").resolve(
             replace(options, devices=Options.parse(devices=device_ids).devices), package.info
         )
     return Loaded(package, options, speculative=speculative_tokens(folder, package.key))

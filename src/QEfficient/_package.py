@@ -9,7 +9,6 @@ from qiln import progress
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
-from qiln.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from qiln.errors import CheckpointError, PackageError
 from qiln.options import Options
 from qiln.pipeline import stage_of
@@ -17,6 +16,7 @@ from qiln.store.artifacts import Package
 from qiln.store.disk import write_atomically, writing_to
 from qiln.store.manifest import as_package, read_manifest
 from qiln.targets.fixed.signature import specialisations
+from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 QPC_FOLDER = "qpcs"
 SPECIALIZATIONS = "specializations.json"

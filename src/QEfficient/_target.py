@@ -11,7 +11,7 @@ from QEfficient._errors import NotOfferedError
 from qiln.errors import OptionError, UnsupportedError
 from qiln.options import Options
 from qiln.progress import notice
-from qiln.store.home import using_home
+from qiln.store.cache import using_cache
 
 PathLike = str | os.PathLike[str]
 
@@ -24,7 +24,7 @@ _NEVER_OFFERED = {
 
 
 def qeff_home() -> AbstractContextManager[None]:
-    return using_home(os.environ.get("QEFF_HOME"))
+    return using_cache(os.environ.get("QEFF_HOME"))
 
 
 def choose_target(asked: str | None = None) -> str:

@@ -7,7 +7,7 @@ from qiln.errors import QilnError
 from qiln.version import VERSION
 
 if TYPE_CHECKING:
-    from qiln.checkpoint.adapter import AdapterTensors
+    from qiln.adapters.reader import AdapterTensors
     from qiln.engine.generation import Generation
     from qiln.engine.results import Piece, Result, Stats, Timings
     from qiln.engine.sampling import Sampling
@@ -33,7 +33,7 @@ __all__ = [
 # Imported on first use, so that `qiln --help` and `qiln cache` load no numpy.
 _HOMES = {
     "LLM": "qiln.llm",
-    "AdapterTensors": "qiln.checkpoint.adapter",
+    "AdapterTensors": "qiln.adapters.reader",
     "Generation": "qiln.engine.generation",
     "Piece": "qiln.engine.results",
     "Result": "qiln.engine.results",

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from qiln import LLM
-from qiln.checkpoint import adapter_config, regex_trial
-from qiln.checkpoint.adapter import AdapterTensors, fetch_adapter, read_adapter
+from qiln.adapters import config as adapter_config
+from qiln.adapters import regex_trial
+from qiln.adapters.reader import AdapterTensors, fetch_adapter, read_adapter
 from qiln.errors import AdapterError
 from tests.support.adapters import random_peft_model, sites_of, tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint

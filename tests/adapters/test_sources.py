@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from qiln.checkpoint.adapter import AdapterTensors, fetch_adapter, read_adapter
+from qiln.adapters.reader import AdapterTensors, fetch_adapter, read_adapter
 from qiln.checkpoint.hub import Hub
 from qiln.errors import AdapterError
 from tests.support.adapters import random_peft_model

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from qiln import LLM, Sampling, export
-from qiln.checkpoint.adapter import read_adapter
+from qiln.adapters.reader import read_adapter
 from qiln.engine.batcher import Batcher
 from qiln.engine.draft import ModelDrafter
 from qiln.engine.lookup import LookupDrafter

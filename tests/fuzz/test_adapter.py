@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from qiln.checkpoint.adapter import AdapterTensors, fetch_adapter, read_adapter
+from qiln.adapters.reader import AdapterTensors, fetch_adapter, read_adapter
 from qiln.errors import AdapterError
 from tests.support.adapters import sites_of, tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint

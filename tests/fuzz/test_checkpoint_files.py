@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from qiln.checkpoint.tokenizer import load_tokenizer
 from qiln.graph.verify import verify
 from qiln.pipeline import recipe_for
 from qiln.pipeline.summary import summarise
+from qiln.tokenizer.tokenizer import load_tokenizer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.fuzz import fuzz, mutate_bytes, mutate_json
 

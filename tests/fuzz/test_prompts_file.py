@@ -1,9 +1,9 @@
 import json
 
 from qiln import Sampling
-from qiln.cli.prompts_file import BadLine, PromptsFile, open_lines
-from qiln.cli.replies import templated
-from qiln.cli.run_output import json_line, record
+from qiln.batch.output import json_line, record
+from qiln.batch.prompts import BadLine, PromptsFile, open_lines
+from qiln.chat.conversation import templated
 from qiln.errors import QilnError, RequestError
 from tests.support.checkpoints import save_tiny_tokenizer
 from tests.support.fake_runner import fake_llm

@@ -12,8 +12,8 @@ import pytest
 import QEfficient
 from QEfficient import _target
 from QEfficient.cloud import compile, execute, export, infer
+from qiln.store.cache import Cache
 from qiln.store.entries import list_entries
-from qiln.store.home import Home
 from qiln.store.manifest import read_export, read_package
 from qiln.targets.cpu import machine
 from tests.support.checkpoints import tiny_checkpoint
@@ -281,7 +281,7 @@ def test_qeff_home_is_the_cache_root(tiny_llama, tmp_path, monkeypatch):
         assert Path(path).is_relative_to(tmp_path)
     package = model.compile(num_cores=1)
     with _target.qeff_home():
-        assert {model.onnx_path.parent, package} < {entry.folder for entry in list_entries(Home())}
+        assert {model.onnx_path.parent, package} < {entry.folder for entry in list_entries(Cache())}
 
 
 @pytest.mark.parametrize(

@@ -54,9 +54,9 @@ def test_hf_download(tmp_path, monkeypatch):
     fetched = []
     files = ["config.json", "model.safetensors", "model.bin", "onnx/model.json"]
     monkeypatch.setenv("HF_HUB_OFFLINE", "0")
-    monkeypatch.setattr("qiln.checkpoint.download.list_files", lambda *_: ("a" * 40, files))
+    monkeypatch.setattr("qiln.checkpoint.hub.download.list_files", lambda *_: ("a" * 40, files))
     monkeypatch.setattr(
-        "qiln.checkpoint.download.download_files",
+        "qiln.checkpoint.hub.download.download_files",
         lambda _name, _commit, names, hub: fetched.append((names, hub.token)),
     )
     folder = utils.hf_download("some/model", tmp_path, "secret", ["*.json", "*.safe*"], "onnx/")

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from qiln import Sampling
-from qiln.engine.spelling import Spelling
+from qiln.tokenizer.spelling import Spelling
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

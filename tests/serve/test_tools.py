@@ -1,13 +1,12 @@
 import json
-import random
 
 import jsonschema
 import pytest
 
-from qiln.checkpoint.tokenizer import Tokenizer, load_tokenizer
-from qiln.serve.conversation import Conversations
+from qiln.chat.conversation import Conversations
+from qiln.serve.messages import plain_messages, plain_tools
 from qiln.serve.protocol import ChatBody
-from qiln.serve.tools import CallReader, ToolPlan
+from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from tests.support.checkpoints import EOS, VOCAB
 from tests.support.fake_runner import FakeRunner, fake_llm, noise
 from tests.support.serving import server_thread
@@ -127,32 +126,6 @@ def test_a_required_or_named_tool_is_enforced_by_its_schema(scripted, fields, na
         jsonschema.validate(arguments, {"type": "object", **PARAMETERS[name]})
 
 
-@pytest.mark.parametrize(
-    ("text", "content", "arguments"),
-    [
-        ("a <tool_cal b <", "a <tool_cal b <", []),
-        (CALL[:30], CALL[:30], []),
-        (CALL.replace('"f"', '"unknown"'), CALL.replace('"f"', '"unknown"'), []),
-        (CALL.replace('"C"', "NaN"), CALL.replace('"C"', "NaN"), []),
-        (CALL.replace("C", "</tool_call>"), "", ['{"u": "</tool_call>"}']),
-        (CALL.removesuffix("</tool_call>"), "", ['{"u": "C"}']),
-        ('<tool_call>[{"name": "f"}, {"name": "f"}]</tool_call>', "", ["{}", "{}"]),
-        (f"<tool_call>oops</tool_call>\n{CALL}", "<tool_call>oops</tool_call>", ['{"u": "C"}']),
-    ],
-)
-def test_however_the_text_is_cut_what_is_no_call_stays_text(text, content, arguments):
-    rng = random.Random(0)
-    for count in (0, 3, 3, 3, len(text)):
-        reader = CallReader(ToolPlan({"f"}, None, tagged=True))
-        cuts = [0, *sorted(rng.sample(range(len(text)), count)), len(text)]
-        sent = "".join(reader.feed(text[cuts[i] : cuts[i + 1]]) for i in range(count + 1))
-        rest, calls = reader.finish()
-        assert (sent + rest, [call["function"]["arguments"] for call in calls]) == (
-            content,
-            arguments,
-        )
-
-
 def prompt_for(tokenizer):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"u": "C"}'}}
     messages = [
@@ -161,7 +134,9 @@ def prompt_for(tokenizer):
         {"role": "tool", "tool_call_id": "1", "content": "21 degrees"},
     ]
     body = ChatBody(messages=messages, tools=tools())
-    return tokenizer.decode(Conversations(tokenizer).encode(body.messages, body.tools, {}))
+    return tokenizer.decode(
+        Conversations(tokenizer).encode(plain_messages(body), plain_tools(body), {})
+    )
 
 
 def test_tools_and_earlier_calls_go_to_a_template_that_knows_them(tiny_llama):

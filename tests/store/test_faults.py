@@ -8,8 +8,8 @@ import pytest
 import qiln
 from qiln.cli import main
 from qiln.errors import StorageError
+from qiln.store.cache import Cache
 from qiln.store.entries import sweep_staging
-from qiln.store.home import Home
 from tests.support.checkpoints import tiny_checkpoint
 
 
@@ -72,8 +72,8 @@ def test_only_abandoned_work_is_swept_away(home):
     )
     for folder in (busy, abandoned, foreign):
         folder.mkdir(parents=True)
-    with Home().lock("a" * 16):
-        sweep_staging(Home())
+    with Cache().lock("a" * 16):
+        sweep_staging(Cache())
     assert (busy.exists(), abandoned.exists(), foreign.exists()) == (True, False, True)
 
 

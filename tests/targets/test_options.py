@@ -30,8 +30,8 @@ OWNERS = {
 }
 
 
-def settle(target, info=INFO, **options):
-    return get_target(target).settle(Options.parse(target=target, **options), info)
+def resolve(target, info=INFO, **options):
+    return get_target(target).resolve(Options.parse(target=target, **options), info)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -40,12 +40,12 @@ def test_each_option_is_kept_or_refused_by_name(target):
     assert set(OPTION_NAMES) == {*shared, "continuous_batching", *OWNERS}
     for name, (value, owners) in OWNERS.items():
         if target in owners:
-            settled = settle(target, **{name: value})
-            assert getattr(settled, name) == getattr(Options.parse(**{name: value}), name)
-            assert get_target(target).settle(settled, INFO) == settled
+            resolved = resolve(target, **{name: value})
+            assert getattr(resolved, name) == getattr(Options.parse(**{name: value}), name)
+            assert get_target(target).resolve(resolved, INFO) == resolved
         else:
             with pytest.raises(OptionError, match=f"{target} target cannot honour {name}"):
-                settle(target, **{name: value})
+                resolve(target, **{name: value})
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_each_option_is_kept_or_refused_by_name(target):
 )
 def test_values_that_cannot_be_honoured(target, options, complaint):
     with pytest.raises(OptionError, match=complaint):
-        settle(target, **options)
+        resolve(target, **options)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -82,16 +82,16 @@ def test_the_graph_form_follows_the_batch(target):
 
 
 def test_default_lengths_fit_the_model():
-    settled = settle("torch", replace(INFO, trained_context=40))
-    assert (settled.ctx_len, settled.prefill_chunk) == (40, 40)
+    resolved = resolve("torch", replace(INFO, trained_context=40))
+    assert (resolved.ctx_len, resolved.prefill_chunk) == (40, 40)
 
 
 def test_a_cacheless_graph_has_one_window():
     info = replace(INFO, form="cacheless")
-    assert settle("torch", info, prefill_chunk=24).ctx_len == 24
-    assert settle("torch", info, ctx_len=500).prefill_chunk == 500
+    assert resolve("torch", info, prefill_chunk=24).ctx_len == 24
+    assert resolve("torch", info, ctx_len=500).prefill_chunk == 500
     with pytest.raises(OptionError, match="one window"):
-        settle("torch", info, ctx_len=32, prefill_chunk=8)
+        resolve("torch", info, ctx_len=32, prefill_chunk=8)
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "torch"])

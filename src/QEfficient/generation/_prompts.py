@@ -7,7 +7,7 @@ from pathlib import Path
 from QEfficient._errors import MissingFileError
 from QEfficient._target import PathLike
 from QEfficient.utils.logging_utils import logger
-from qiln.cli.prompts_text import Lines
+from qiln.batch.lines import Lines
 from qiln.errors import RequestError
 
 Prompts = str | Iterable[str]

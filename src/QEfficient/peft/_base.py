@@ -6,7 +6,7 @@ from typing import Any
 
 from QEfficient._target import PathLike
 from QEfficient.transformers.models.modeling_auto import QEFFAutoModelForCausalLM
-from qiln.checkpoint.adapter import AdapterTensors, fetch_adapter, read_adapter
+from qiln.adapters.reader import AdapterTensors, fetch_adapter, read_adapter
 from qiln.checkpoint.overrides import LAYER_COUNT
 from qiln.errors import AdapterError
 

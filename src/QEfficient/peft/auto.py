@@ -14,7 +14,7 @@ from QEfficient.peft._base import ModelWithAdapters
 from QEfficient.peft.lora.auto import QEffAutoLoraModelForCausalLM
 from QEfficient.transformers.models._origin import take_hub
 from qiln import LLM, Sampling
-from qiln.checkpoint.adapter import AdapterTensors, fetch_adapter
+from qiln.adapters.reader import AdapterTensors, fetch_adapter
 from qiln.engine.generation import cancelling
 from qiln.errors import AdapterError, RequestError
 from qiln.progress import notice

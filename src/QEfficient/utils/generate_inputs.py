@@ -14,9 +14,9 @@ from QEfficient.utils._utils import (
     model_spec,
     padding_check_and_fix,
 )
-from qiln.checkpoint.tokenizer import wrap_tokenizer
 from qiln.errors import RequestError
 from qiln.targets.fixed.signature import PADDING, RETAINED, Array, cache_names
+from qiln.tokenizer.tokenizer import wrap_tokenizer
 
 
 class InputHandler:

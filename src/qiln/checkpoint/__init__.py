@@ -1,1 +1,1 @@
-"""Finding a model, and reading its weights, tokenizer, chat template and adapters."""
+"""Finding a model, and reading its config and weights."""

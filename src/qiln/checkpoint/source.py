@@ -13,8 +13,8 @@ from qiln.errors import CheckpointError, QilnError, UnsupportedError
 from qiln.store.digests import bytes_digest, digest_of, file_digest
 
 if TYPE_CHECKING:
-    from qiln.checkpoint.tokenizer import Tokenizer
     from qiln.tensor import Tensor
+    from qiln.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,22 +69,22 @@ def files_at_hand(repository: Repository) -> list[str] | None:
     return names if repository.has(names) else None
 
 
-def files_digest(repository: Repository, names: list[str], notes: Path) -> str:
+def files_digest(repository: Repository, names: list[str], digest_cache: Path) -> str:
     try:
-        return digest_of({name: file_digest(repository.folder / name, notes) for name in names})
+        return digest_of(
+            {name: file_digest(repository.folder / name, digest_cache) for name in names}
+        )
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def read_checkpoint(name: str, folder: Path, *, with_tokenizer: bool = True) -> Checkpoint:
-    from qiln.checkpoint.tokenizer import load_tokenizer
-
+def read_checkpoint(name: str, folder: Path, tokenizer: "Tokenizer | None" = None) -> Checkpoint:
     return Checkpoint(
         name,
         read_json(folder / CONFIG),
         read_weights(folder),
         read_json(folder / GENERATION_CONFIG, optional=True),
-        load_tokenizer(folder) if with_tokenizer else None,
+        tokenizer,
     )
 
 

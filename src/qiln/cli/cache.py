@@ -7,8 +7,8 @@ from typing import Any
 from qiln.errors import OptionError
 from qiln.progress import notice
 from qiln.store import entries
+from qiln.store.cache import KINDS, Cache
 from qiln.store.entries import Entry
-from qiln.store.home import KINDS, Home
 from qiln.wording import size_text, suggestion
 
 SHORTEST_KEY = 6
@@ -35,28 +35,28 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    home = Home()
+    cache = Cache()
     if args.action == "path":
-        print(home.root)
+        print(cache.root)
         return 0
     if args.action == "remove" and bool(args.names) == args.all:
         raise OptionError("say what to remove: either names and keys from `qiln cache`, or --all")
-    cached = entries.list_entries(home)
+    cached = entries.list_entries(cache)
     chosen = [entry for entry in _named(cached, args.names) if args.kind in (None, entry.kind)]
     if args.action == "remove":
         for entry in chosen:
-            entries.remove_entry(home, entry)
-        entries.sweep_staging(home)
+            entries.remove_entry(cache, entry)
+        entries.sweep_staging(cache)
         if args.all and not args.kind:
-            entries.remove_notes(home)
-        freed = entries.disk_use(cached) - entries.disk_use(entries.list_entries(home))
+            entries.remove_digests(cache)
+        freed = entries.disk_use(cached) - entries.disk_use(entries.list_entries(cache))
         notice(f"removed {len(chosen)} of {len(cached)} entries, which frees {size_text(freed)}")
     elif args.json:
         for entry in chosen:
             print(json.dumps(_facts(entry)))
     else:
         _print_table(chosen)
-        notice(f"{size_text(entries.disk_use(chosen))} in {home.root}")
+        notice(f"{size_text(entries.disk_use(chosen))} in {cache.root}")
     return 0
 
 

@@ -9,9 +9,9 @@ from qiln.errors import OptionError
 from qiln.wording import size_text
 
 if TYPE_CHECKING:
-    from qiln.checkpoint.tokenizer import Tokenizer
     from qiln.info import ModelInfo
-    from qiln.store.home import Kind
+    from qiln.store.cache import Kind
+    from qiln.tokenizer.tokenizer import Tokenizer
 
 Facts = dict[str, Any]
 
@@ -46,7 +46,7 @@ def _checkpoint_facts(args: Namespace) -> Facts:
     checkpoint = recipe.checkpoint
     cached = [
         {"kind": entry.kind, "path": str(entry.folder), "bytes": disk_use([entry])}
-        for entry in list_entries(recipe.home)
+        for entry in list_entries(recipe.cache)
         if entry.key.startswith(recipe.key) and entry.kind != "part"
     ]
     return {
@@ -60,8 +60,8 @@ def _checkpoint_facts(args: Namespace) -> Facts:
 
 
 def _artifact_facts(path: str, kind: "Kind") -> Facts:
-    from qiln.checkpoint.tokenizer import load_tokenizer
     from qiln.store.manifest import read_export, read_manifest, read_package
+    from qiln.tokenizer.tokenizer import load_tokenizer
 
     artifact = read_package(path) if kind == "package" else read_export(path)
     manifest = read_manifest(artifact.folder, kind)

@@ -5,11 +5,10 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
-from qiln.checkpoint.tokenizer import Tokenizer
 from qiln.cli.flags import given
 from qiln.engine.results import Result
 from qiln.engine.sampling import SAMPLING_NAMES, Sampling
-from qiln.errors import OptionError, RequestError
+from qiln.errors import OptionError
 from qiln.wording import suggestion
 
 
@@ -52,22 +51,6 @@ def chosen_adapter(args: Namespace) -> str | None:
     if len(names) > 1:
         raise OptionError(f"choose one of {', '.join(names)} with --use-adapter NAME")
     return names[0] if names else None
-
-
-def can_chat(tokenizer: Tokenizer | None) -> bool:
-    return tokenizer is not None and tokenizer.has_chat_template
-
-
-def templated(prompt: str | list[Any], raw: bool, system: str | None, has_template: bool) -> Any:
-    """A text becomes a user's message where the model has a chat template, unless it is raw."""
-    if isinstance(prompt, str) and prompt and has_template and not raw:
-        prompt = [{"role": "user", "content": prompt}]
-    if system is None:
-        return prompt
-    if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], dict):
-        raise RequestError("--system needs a model with a chat template, and a prompt not raw")
-    has_own = prompt[0].get("role") == "system"
-    return prompt if has_own else [{"role": "system", "content": system}, *prompt]
 
 
 def figures(result: Result) -> str:

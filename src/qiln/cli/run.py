@@ -3,14 +3,13 @@
 import os
 from argparse import ArgumentParser, Namespace
 
+from qiln.chat.conversation import can_chat, templated
 from qiln.cli.flags import add_model_flags, open_llm
 from qiln.cli.replies import (
     add_reply_flags,
-    can_chat,
     chosen_adapter,
     figures,
     sampling_from,
-    templated,
     utf8,
     write_utf8,
 )
@@ -54,7 +53,7 @@ def run(args: Namespace) -> int:
         prompt = templated(text, args.raw, args.system, can_chat(llm.tokenizer))
         generation = llm.submit(prompt, sampling, adapter, stream=not args.json)
         if args.json:
-            from qiln.cli.run_output import json_line, result_fields
+            from qiln.batch.output import json_line, result_fields
 
             print(json_line(result_fields(generation.result())).decode(), end="", flush=True)
         else:
@@ -85,7 +84,7 @@ def _check_flags(args: Namespace) -> None:
 def _only_prompt(args: Namespace) -> str:
     text = args.prompt
     if text is None and not os.isatty(0):
-        from qiln.cli.prompts_file import open_lines
+        from qiln.batch.prompts import open_lines
 
         text = open_lines("-", args.encoding).whole()
     if not text:

@@ -1,28 +1,26 @@
 """`qiln run --prompts-file`: many prompts, in order, in constant memory."""
 
 import sys
-import threading
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
-from queue import Queue
 from time import perf_counter
 from typing import Any, TextIO
 
+from qiln.batch.output import Item, Outcome, OutputFile, json_line, record
+from qiln.batch.prompts import BadLine, Entry, PromptsFile, open_lines
+from qiln.batch.running import answer_in_order
+from qiln.chat.conversation import can_chat, templated
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
-from qiln.checkpoint.tokenizer import load_tokenizer
 from qiln.cli.flags import HUB_NAMES, given, llm_arguments, open_llm
-from qiln.cli.prompts_file import BadLine, Entry, PromptsFile, open_lines
-from qiln.cli.replies import can_chat, chosen_adapter, sampling_from, templated
-from qiln.cli.run_output import Item, Outcome, OutputFile, json_line, record
+from qiln.cli.replies import chosen_adapter, sampling_from
 from qiln.cli.run_settings import settings_key
-from qiln.engine.generation import Generation
-from qiln.errors import EngineError, QilnError, RequestError
-from qiln.llm.model import BATCHES_AHEAD, LLM
+from qiln.errors import QilnError, RequestError
 from qiln.progress import notice, track
+from qiln.tokenizer.tokenizer import load_tokenizer
 
 
 def run_file(args: Namespace) -> int:
@@ -41,7 +39,7 @@ def run_file(args: Namespace) -> int:
             opened.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news on stdout
             outcomes = _on_ray(args, items)
         else:
-            outcomes = _in_process(opened.enter_context(open_llm(args)), args.system, items)
+            outcomes = answer_in_order(opened.enter_context(open_llm(args)), args.system, items)
         if output or not stdout.isatty():  # a bar would garble the results
             outcomes = track(outcomes, "prompts", _count(args, output.kept if output else 0))
         return _write_all(outcomes, output, stdout, args.json)
@@ -73,49 +71,6 @@ def _write_all(
         f"({tokens / seconds:.0f} tokens/s)"
     )
     return 2 if failed else 0
-
-
-def _in_process(
-    llm: LLM, system: str | None, items: Iterable[Item]
-) -> Iterator[tuple[Item, Outcome]]:
-    """A thread reads ahead, so a result is written even while a pipe has no next line yet."""
-    started: Queue[tuple[Item, Generation | QilnError] | Exception | None]
-    started = Queue(BATCHES_AHEAD * llm.limits.max_chunks)
-    has_template = can_chat(llm.tokenizer)
-
-    def start(item: Item) -> Generation | QilnError:
-        if isinstance(item, BadLine):
-            return RequestError(item.problem)
-        try:
-            prompt = templated(item.prompt, item.raw, system, has_template)
-            return llm.submit(prompt, item.sampling, item.adapter)
-        except QilnError as error:
-            return error
-
-    def read_ahead() -> None:
-        try:
-            for item in items:
-                started.put((item, start(item)))
-            started.put(None)
-        except Exception as error:
-            started.put(error)
-
-    threading.Thread(target=read_ahead, name="qiln-prompts", daemon=True).start()
-    while (next_up := started.get()) is not None:
-        if isinstance(next_up, Exception):
-            raise next_up
-        yield next_up[0], _wait(next_up[1])
-
-
-def _wait(started: Generation | QilnError) -> Outcome:
-    try:
-        if isinstance(started, QilnError):
-            raise started
-        return started.result()
-    except EngineError:
-        raise  # no fault of this line's
-    except QilnError as error:
-        return error
 
 
 def _on_ray(args: Namespace, items: Iterable[Item]) -> Iterator[tuple[Item, Outcome]]:

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from qiln.checkpoint.adapter import adapter_content_key
+from qiln.adapters.reader import adapter_content_key
 from qiln.checkpoint.hub import Hub
 from qiln.cli.flags import HUB_NAMES, checkpoint_arguments, given
 from qiln.pipeline import content_key

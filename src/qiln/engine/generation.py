@@ -43,12 +43,12 @@ class Generation:
     def result(self) -> Result:
         for _ in self:
             pass
-        return self._settled()
+        return self._final_result()
 
     async def aresult(self) -> Result:
         async for _ in self:
             pass
-        return self._settled()
+        return self._final_result()
 
     def __iter__(self) -> Iterator[Piece]:
         while self._unfinished():
@@ -84,7 +84,7 @@ class Generation:
         self._outcome = event.result
         return event
 
-    def _settled(self) -> Result:
+    def _final_result(self) -> Result:
         if isinstance(self._outcome, QilnError):
             raise self._outcome
         assert self._outcome is not None

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qiln.engine.spelling import Spelling
 from qiln.errors import RequestError, UnsupportedError
 from qiln.runner import Floats
+from qiln.tokenizer.spelling import Spelling
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
     from llguidance._lib import JsonCompileOptions
 
-    from qiln.checkpoint.tokenizer import Tokenizer
+    from qiln.tokenizer.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 64 * 1024
 # A schema with this keyword, [opening, closing], governs only what lies between such tags.

@@ -13,7 +13,7 @@ from qiln.errors import RequestError
 from qiln.runner import Floats, Limits
 
 if TYPE_CHECKING:
-    from qiln.checkpoint.tokenizer import Tokenizer
+    from qiln.tokenizer.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
@@ -23,7 +23,7 @@ _MAX_CHARACTERS_PER_TOKEN = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class ValidatedRequest:
     """A request that has passed every check, and holds nothing costly yet."""
 
     prompt: list[int]
@@ -40,7 +40,9 @@ class Intake:
         self._stop_ids = stop_ids
         self._grammars = Grammars(tokenizer, limits.vocab_size, stop_ids)
 
-    def check(self, prompt: Prompt, sampling: Sampling, adapter: LoadedAdapter | None) -> Order:
+    def check(
+        self, prompt: Prompt, sampling: Sampling, adapter: LoadedAdapter | None
+    ) -> ValidatedRequest:
         if not isinstance(sampling, Sampling):
             raise RequestError(f"settings must be a Sampling(...), not {brief(sampling)}")
         self._check_ids("logit_bias", sampling.logit_bias or ())
@@ -54,17 +56,19 @@ class Intake:
             raise self._too_long(f"{len(ids)} tokens")
         self._check_ids("the prompt", ids)
         self._constraint(sampling)
-        return Order(ids, sampling, adapter)
+        return ValidatedRequest(ids, sampling, adapter)
 
-    def start(self, order: Order, streamed: bool, logits_out: Floats | None = None) -> Request:
+    def start(
+        self, request: ValidatedRequest, streamed: bool, logits_out: Floats | None = None
+    ) -> Request:
         return Request(
-            order.prompt,
-            order.sampling,
+            request.prompt,
+            request.sampling,
             ctx_len=self._limits.ctx_len,
             stop_ids=self._stop_ids,
-            adapter=order.adapter,
+            adapter=request.adapter,
             decode=self._tokenizer.decode if self._tokenizer else None,
-            constraint=self._constraint(order.sampling),
+            constraint=self._constraint(request.sampling),
             streamed=streamed,
             logits_out=logits_out,
         )

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from qiln.engine.results import Alternatives, FinishReason, Piece, Result, Timings
 from qiln.engine.sampler import Sampler, score
 from qiln.engine.sampling import Sampling
-from qiln.engine.scheduler import Track
-from qiln.engine.text import Decode, Detokenizer, StopStrings
+from qiln.engine.scheduler import SequenceState
 from qiln.runner import BASE_MODEL, Chunk, Floats
+from qiln.tokenizer.decoding import Decode, Detokenizer, StopStrings
 
 if TYPE_CHECKING:
     from qiln.engine.grammar import Constraint
@@ -26,7 +26,7 @@ class LoadedAdapter:
     digest: str
 
 
-class Request(Track):
+class Request(SequenceState):
     def __init__(
         self,
         prompt: list[int],

@@ -10,7 +10,7 @@ from qiln.runner import BASE_MODEL, Chunk, Limits
 _PREFILL_BESIDE_STREAMS = 64
 
 
-class Track:
+class SequenceState:
     """A token sequence's progress through the model."""
 
     def __init__(
@@ -26,7 +26,7 @@ class Track:
         self.tokens = prompt
         self.max_length = max_length
         self.adapter = adapter
-        self.salt = salt  # KV is shared only between tracks of the same salt
+        self.salt = salt  # KV is shared only between sequences of the same salt
         self.streamed = streamed
         self.cached = 0  # tokens whose KV is in `pages`
         self.pages: list[int] = []
@@ -40,11 +40,11 @@ class Track:
         return Chunk(self.tokens[start:end], start, self.pages, self.adapter, logits)
 
 
-T = TypeVar("T", bound=Track)
+T = TypeVar("T", bound=SequenceState)
 
 
 class Scheduler(Generic[T]):
-    """First come, first served. When pages run out, the youngest track waits and is recomputed."""
+    """First come, first served. When pages run out, the youngest waits and is recomputed."""
 
     def __init__(
         self, limits: Limits, pool: PagePool, *, prefill_chunk: int, prefix_cache: bool
@@ -57,72 +57,78 @@ class Scheduler(Generic[T]):
         self._prefill_chunk = prefill_chunk
         self._prefix_cache = prefix_cache
 
-    def add(self, track: T) -> None:
-        self.waiting[track] = None
+    def add(self, sequence: T) -> None:
+        self.waiting[sequence] = None
 
-    def remove(self, track: T) -> None:
-        if track in self.waiting:
-            del self.waiting[track]
-        elif track in self.running:  # Ctrl-C can cancel a track that was never added
-            self.running.remove(track)
-            self.pool.release(track.pages)
+    def remove(self, sequence: T) -> None:
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        elif sequence in self.running:  # Ctrl-C can cancel a sequence that was never added
+            self.running.remove(sequence)
+            self.pool.release(sequence.pages)
 
     def plan(self) -> dict[T, Chunk]:
-        """A token of every track that is decoding, and then as much prefill as fits."""
+        """A token of every sequence that is decoding, and then as much prefill as fits."""
         self._make_room()
         step = {t: t.chunk(1) for t in self.running if len(t.tokens) - t.cached == 1}
         if len(step) == len(self.running) and not self.waiting:
             return step
         budget = min(self._limits.max_tokens - len(step), self._prefill_chunk)
-        if self._limits.ragged and any(track.streamed for track in step):
+        if self._limits.ragged and any(sequence.streamed for sequence in step):
             budget = min(budget, _PREFILL_BESIDE_STREAMS)
-        prefilling = (track for track in tuple(self.running) if track not in step)
-        while budget > 0 and (track := next(prefilling, None) or self._admit()):
-            count = min(len(track.tokens) - track.cached, budget)
-            step[track] = track.chunk(count)
+        prefilling = (sequence for sequence in tuple(self.running) if sequence not in step)
+        while budget > 0 and (sequence := next(prefilling, None) or self._admit()):
+            count = min(len(sequence.tokens) - sequence.cached, budget)
+            step[sequence] = sequence.chunk(count)
             budget -= count
         return step
 
-    def advance(self, track: T, cached: int) -> None:
-        """Records that the KV of `track.tokens[:cached]` has been written."""
-        track.cached = cached
-        track.wants_logits_from = max(track.wants_logits_from, cached)
-        while self._prefix_cache and track.published < cached // self.pool.size:
-            self.pool.publish(track.salt, track.tokens, track.pages, track.published)
-            track.published += 1
+    def advance(self, sequence: T, cached: int) -> None:
+        """Records that the KV of `sequence.tokens[:cached]` has been written."""
+        sequence.cached = cached
+        sequence.wants_logits_from = max(sequence.wants_logits_from, cached)
+        while self._prefix_cache and sequence.published < cached // self.pool.size:
+            self.pool.publish(sequence.salt, sequence.tokens, sequence.pages, sequence.published)
+            sequence.published += 1
 
     def audit(self) -> None:
-        self.pool.audit(track.pages for track in (*self.running, *self.waiting))
+        self.pool.audit(sequence.pages for sequence in (*self.running, *self.waiting))
 
     def _make_room(self) -> None:
         size = self.pool.size
-        for track in [t for t in self.running if len(t.tokens) > len(t.pages) * size]:
-            while track not in self.waiting and not self.pool.grow(track.pages, len(track.tokens)):
+        for sequence in [t for t in self.running if len(t.tokens) > len(t.pages) * size]:
+            while sequence not in self.waiting and not self.pool.grow(
+                sequence.pages, len(sequence.tokens)
+            ):
                 self._preempt_youngest()
 
     def _preempt_youngest(self) -> None:
-        track = self.running.pop()
-        self.pool.release(track.pages)
-        self.waiting[track] = None
-        self.waiting.move_to_end(track, last=False)
+        sequence = self.running.pop()
+        self.pool.release(sequence.pages)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
 
     def _admit(self) -> T | None:
         if not self.waiting or len(self.running) == self._limits.max_chunks:
             return None
-        track, pool = next(iter(self.waiting)), self.pool
-        found = pool.find(track.salt, track.tokens, track.wants_logits_from)
-        needed = pool.pages_for(len(track.tokens)) - len(found) + pool.count_idle(found)
-        # Without a spare page for each track that will grow, the newcomer would soon be preempted.
+        sequence, pool = next(iter(self.waiting)), self.pool
+        found = pool.find(sequence.salt, sequence.tokens, sequence.wants_logits_from)
+        needed = pool.pages_for(len(sequence.tokens)) - len(found) + pool.count_idle(found)
+        # Without a spare page for each growing sequence, the newcomer would soon be preempted.
         spare = sum(other.max_length > len(other.pages) * pool.size for other in self.running)
         if needed + spare > pool.available:
             return None
         for page in found:
             pool.share(page)
-        track.pages, track.published, track.cached = found, len(found), len(found) * pool.size
-        pool.grow(track.pages, len(track.tokens))
-        if track.reused is None:
-            track.reused = track.cached
-        del self.waiting[track]
-        self.running.append(track)
-        return track
+        sequence.pages, sequence.published, sequence.cached = (
+            found,
+            len(found),
+            len(found) * pool.size,
+        )
+        pool.grow(sequence.pages, len(sequence.tokens))
+        if sequence.reused is None:
+            sequence.reused = sequence.cached
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        return sequence

@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from qiln.checkpoint.hub import Hub
-from qiln.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from qiln.engine.batcher import Batcher
 from qiln.engine.draft import ModelDrafter
 from qiln.engine.lookup import LookupDrafter
@@ -16,6 +15,7 @@ from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
 from qiln.targets import get_target
+from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from qiln.wording import suggestion
 
 _DEFAULT_DRAFT_TOKENS = 15

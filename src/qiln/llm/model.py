@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from qiln.checkpoint.hub import Hub
-from qiln.checkpoint.tokenizer import Tokenizer, load_tokenizer, wrap_tokenizer
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
-from qiln.engine.intake import Intake, Messages, Order, Prompt, list_prompts, one_each
+from qiln.engine.intake import Intake, Messages, Prompt, ValidatedRequest, list_prompts, one_each
 from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling import Sampling
 from qiln.engine.worker import Worker
@@ -23,9 +22,10 @@ from qiln.options import Options
 from qiln.runner import Floats, Runner
 from qiln.store.artifacts import Package
 from qiln.targets import get_target
+from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer, wrap_tokenizer
 
 if TYPE_CHECKING:
-    from qiln.checkpoint.adapter import AdapterSource
+    from qiln.adapters.reader import AdapterSource
 
 Samplings = Sampling | Sequence[Sampling] | None
 AdapterNames = str | Sequence[str | None] | None
@@ -162,19 +162,19 @@ class LLM:
     ) -> list[Result]:
         import asyncio
 
-        orders = await asyncio.to_thread(self._check_all, prompts, sampling, adapters)
-        with closing(self._feed(orders)) as generations:
+        requests = await asyncio.to_thread(self._check_all, prompts, sampling, adapters)
+        with closing(self._feed(requests)) as generations:
             return [await generation.aresult() for generation in generations]
 
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
     ) -> Generator[Piece, None, None]:
         """Checks the prompt now, and runs it once it is read. Dropping the stream cancels it."""
-        order = self._check(prompt, sampling, adapter)
+        request = self._check(prompt, sampling, adapter)
 
         def pieces() -> Generator[Piece, None, None]:
             with cancelling() as started:
-                self._submit([order], started, stream=True)
+                self._submit([request], started, stream=True)
                 yield from started[0]
 
         return pieces()
@@ -182,11 +182,11 @@ class LLM:
     def astream(
         self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
     ) -> AsyncGenerator[Piece, None]:
-        order = self._check(prompt, sampling, adapter)
+        request = self._check(prompt, sampling, adapter)
 
         async def pieces() -> AsyncGenerator[Piece, None]:
             with cancelling() as started:
-                self._submit([order], started, stream=True)
+                self._submit([request], started, stream=True)
                 async for piece in started[0]:
                     yield piece
 
@@ -206,10 +206,10 @@ class LLM:
 
     def logits(self, prompt: Prompt, adapter: str | None = None) -> Floats:
         """Float32 [tokens, vocab]: row i scores the token that follows token i."""
-        order = self._check(prompt, Sampling(max_tokens=0), adapter)
-        logits = np.empty((len(order.prompt), self.limits.vocab_size), np.float32)
+        request = self._check(prompt, Sampling(max_tokens=0), adapter)
+        logits = np.empty((len(request.prompt), self.limits.vocab_size), np.float32)
         with cancelling() as started:
-            self._worker.submit([self._intake.start(order, False, logits)], self, started)
+            self._worker.submit([self._intake.start(request, False, logits)], self, started)
             started[0].result()
         return logits
 
@@ -249,7 +249,7 @@ class LLM:
         self, name: str, source: "AdapterSource", *, drop_missing_layers: bool = False
     ) -> None:
         """Adds or replaces a PEFT adapter. Requests already made finish on the weights they had."""
-        from qiln.checkpoint.adapter import read_adapter
+        from qiln.adapters.reader import read_adapter
 
         self._worker.check_alive()
         if not isinstance(name, str) or not name:
@@ -289,32 +289,40 @@ class LLM:
     def __repr__(self) -> str:
         return f"<LLM {self.info.name} on {self.options.target}, {self.options.weights} weights>"
 
-    def _check(self, prompt: Prompt, sampling: Sampling | None, adapter: str | None) -> Order:
+    def _check(
+        self, prompt: Prompt, sampling: Sampling | None, adapter: str | None
+    ) -> ValidatedRequest:
         self._worker.check_alive()
         sampling = _GREEDY if sampling is None else sampling
         return self._intake.check(prompt, sampling, self._adapters.get(adapter))
 
-    def _check_all(self, prompts: Any, sampling: Samplings, adapters: AdapterNames) -> list[Order]:
+    def _check_all(
+        self, prompts: Any, sampling: Samplings, adapters: AdapterNames
+    ) -> list[ValidatedRequest]:
         self._worker.check_alive()
         prompts = list_prompts(prompts)
         samplings = one_each("Sampling settings", sampling, len(prompts))
         names = one_each("adapters", adapters, len(prompts))
-        orders: list[Order] = []
+        requests: list[ValidatedRequest] = []
         try:
-            orders.extend(map(self._check, prompts, samplings, names))
+            requests.extend(map(self._check, prompts, samplings, names))
         except RequestError as error:
             if len(prompts) == 1:
                 raise
-            raise RequestError(f"prompts[{len(orders)}]: {error}") from None
-        return orders
+            raise RequestError(f"prompts[{len(requests)}]: {error}") from None
+        return requests
 
-    def _submit(self, orders: Iterable[Order], into: _Started, stream: bool = False) -> _Started:
-        self._worker.submit([self._intake.start(order, stream) for order in orders], self, into)
+    def _submit(
+        self, requests: Iterable[ValidatedRequest], into: _Started, stream: bool = False
+    ) -> _Started:
+        self._worker.submit(
+            [self._intake.start(request, stream) for request in requests], self, into
+        )
         return into
 
-    def _feed(self, orders: list[Order]) -> Generator[Generation, None, None]:
-        """Yields each order's generation in turn; closing this cancels the unfinished ones."""
-        batch, remaining = self.limits.max_chunks, iter(orders)
+    def _feed(self, requests: list[ValidatedRequest]) -> Generator[Generation, None, None]:
+        """Yields each request's generation in turn; closing this cancels the unfinished ones."""
+        batch, remaining = self.limits.max_chunks, iter(requests)
         with cancelling() as pending:
             self._submit(islice(remaining, batch * BATCHES_AHEAD), pending)
             while pending:

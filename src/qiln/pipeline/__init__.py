@@ -1,7 +1,7 @@
 """From a checkpoint to an export to a package, starting at the latest stage that is cached.
 
 A model is a hub id, the path of a checkpoint, export or package, a `Checkpoint`, or a transformers
-model in memory. `cache_dir` is where the hub's downloads go; for Qiln's own cache, see `Home`.
+model in memory. `cache_dir` is where the hub's downloads go; for Qiln's own cache, see `Cache`.
 """
 
 import os
@@ -19,7 +19,7 @@ from qiln.pipeline.exporting import ONNX_NAME, Exporter, FinishedExport, Origin
 from qiln.pipeline.packaging import Packager
 from qiln.pipeline.recipe import Recipe
 from qiln.store.artifacts import Package
-from qiln.store.home import Home, Kind, StrPath
+from qiln.store.cache import Cache, Kind, StrPath
 from qiln.store.manifest import claim_name, manifest_name, read_export, read_package
 from qiln.targets import get_target
 
@@ -51,7 +51,7 @@ def export(
         folder, onnx_name = folder.parent, folder.name
     form = _form(continuous_batching, kv_cache)
     hub = Hub(token, revision, cache_dir, offline)
-    recipe = Recipe(model, form, hub, Home(), adapters, config_overrides, tokenizer)
+    recipe = Recipe(model, form, hub, Cache(), adapters, config_overrides, tokenizer)
     return Exporter(recipe, folder, onnx_name).obtain().onnx
 
 
@@ -67,7 +67,7 @@ def recipe_for(
 ) -> Recipe:
     """What `export` would work from, for callers that want its key or graph but no files."""
     form = _form(continuous_batching, kv_cache)
-    return Recipe(model, form, hub or Hub(), Home(), adapters, config_overrides, tokenizer)
+    return Recipe(model, form, hub or Hub(), Cache(), adapters, config_overrides, tokenizer)
 
 
 def compile(
@@ -119,7 +119,7 @@ def prepare(
     `tokenizer` replaces a checkpoint's own. An export or package keeps the one that it has.
     With `out` or `keep_run_options`, the package records the run options as its defaults.
     """
-    hub, cache, stage = hub or Hub(), Home(), stage_of(model)
+    hub, cache, stage = hub or Hub(), Cache(), stage_of(model)
     given = {"adapters": adapters, "config_overrides": config_overrides, "revision": hub.revision}
     for name, value in given.items():
         if stage and value:
@@ -169,7 +169,7 @@ def _options_for(package: Package, requested: Options) -> Options:
                 f"the package in {package.folder} was compiled {had}; "
                 f"leave {name} out, or compile it again with {name}={value!r}"
             )
-    return target.settle(replace(package.options, **chosen), package.info)
+    return target.resolve(replace(package.options, **chosen), package.info)
 
 
 def _form(continuous_batching: bool, kv_cache: bool) -> GraphForm:

@@ -51,7 +51,7 @@ class FinishedExport:
 
 class Exporter:
     def __init__(self, recipe: Recipe, out: Path | None = None, onnx_name: str = ONNX_NAME) -> None:
-        self._recipe, self._home = recipe, recipe.home
+        self._recipe, self._cache = recipe, recipe.cache
         self._out, self._onnx_name = out, onnx_name
         self._key: str | None = None
 
@@ -60,8 +60,8 @@ class Exporter:
             return export
         from qiln.store.entries import sweep_staging
 
-        sweep_staging(self._home)
-        with self._home.lock(self.key()):
+        sweep_staging(self._cache)
+        with self._cache.lock(self.key()):
             return self.export()
 
     def key(self) -> str:
@@ -91,8 +91,8 @@ class Exporter:
         self._refuse_to_displace(key)
         notice(f"starting from the checkpoint: exporting {self._recipe.graph.info.name}")
         if self._out is None:
-            return as_export(publish_in_cache(self._home, "export", key, self._fill))
-        return as_export(publish_at(self._out, self._home, "export", self._fill))
+            return as_export(publish_in_cache(self._cache, "export", key, self._fill))
+        return as_export(publish_at(self._out, self._cache, "export", self._fill))
 
     def _refuse_to_displace(self, key: str) -> None:
         """Whoever asks for b.onnx does not expect another export's a.onnx to go."""
@@ -109,10 +109,10 @@ class Exporter:
                 )
 
     def _folder(self, key: str) -> Path:
-        return self._out or self._home.shelf("export") / key
+        return self._out or self._cache.shelf("export") / key
 
     def _intact(self, key: str, report: bool = False) -> Manifest | None:
-        manifest = find_intact(self._folder(key), "export", key, self._home, report=report)
+        manifest = find_intact(self._folder(key), "export", key, self._cache, report=report)
         return manifest if manifest and manifest.content.get("onnx") == self._onnx_name else None
 
     def _find(self, key: str, report: bool = False) -> Export | None:
@@ -136,4 +136,4 @@ class Exporter:
             "spec": summarise(recipe.checkpoint),
             "info": to_json(recipe.graph.info),
         }
-        write_manifest(folder, "export", recipe.key, recipe.name, fields, self._home)
+        write_manifest(folder, "export", recipe.key, recipe.name, fields, self._cache)

@@ -15,8 +15,8 @@ from qiln.pipeline.lookup import find_intact, report_damage
 from qiln.progress import notice
 from qiln.records import to_json
 from qiln.store.artifacts import Export, Package
+from qiln.store.cache import Cache, cache_key
 from qiln.store.disk import link_or_copy, writing_to
-from qiln.store.home import Home, cache_key
 from qiln.store.manifest import as_package, read_manifest, write_manifest
 from qiln.targets import get_target
 
@@ -27,7 +27,7 @@ _OF_THIS_MACHINE = frozenset({"threads", "devices", "kv_memory"})
 class Packager:
     origin: Origin
     options: Options
-    home: Home
+    cache: Cache
     out: Path | None
     # True: the package must hold the run options too, because it will be opened by its path.
     whole: bool
@@ -40,30 +40,30 @@ class Packager:
             return found
         from qiln.store.entries import sweep_staging
 
-        export_key, options = self.origin.key(), self._settle(self.origin.info())
-        sweep_staging(self.home)
-        with self.home.lock(export_key):
+        export_key, options = self.origin.key(), self._resolve(self.origin.info())
+        sweep_staging(self.cache)
+        with self.cache.lock(export_key):
             return self._find(export_key, locked=True) or (self._compile(options), options)
 
-    def _settle(self, info: ModelInfo) -> Options:
+    def _resolve(self, info: ModelInfo) -> Options:
         target = str(self.options.target)
-        return get_target(target).settle(replace(self.options, target=target), info)
+        return get_target(target).resolve(replace(self.options, target=target), info)
 
     def _find(self, export_key: str, *, locked: bool) -> tuple[Package, Options] | None:
         """A package serves every caller whose options differ from its own only in run options."""
         free = frozenset() if self.whole else get_target(self.options.target).run_options
         for folder in (
-            [self.out] if self.out else self.home.shelf("package").glob(f"{export_key}-*")
+            [self.out] if self.out else self.cache.shelf("package").glob(f"{export_key}-*")
         ):
             try:
                 manifest = read_manifest(folder, "package")
                 package = as_package(manifest)
                 if package.key != _package_key(export_key, package.options.chosen()):
                     continue
-                options = self._settle(package.info)
+                options = self._resolve(package.info)
                 if _without(options, free) != _without(package.options, free):
                     continue
-                manifest.verify(self.home)
+                manifest.verify(self.cache)
             except PackageError as error:
                 if locked:
                     self._discard(folder, error)
@@ -89,10 +89,10 @@ class Packager:
         fill = partial(self._fill, export, options, recorded)
         if self.out is None:
             manifest = publish_in_cache(
-                self.home, "package", _package_key(export.key, recorded), fill
+                self.cache, "package", _package_key(export.key, recorded), fill
             )
         else:
-            manifest = publish_at(self.out, self.home, "package", fill)
+            manifest = publish_at(self.out, self.cache, "package", fill)
         return as_package(manifest)
 
     def _fill(
@@ -104,7 +104,7 @@ class Packager:
                 (folder / file).write_bytes((export.folder / file).read_bytes())
 
         def link_part(key: Mapping[str, str], build: Callable[[Path], None]) -> None:
-            _link_part(export, {"target": options.target, **key}, build, self.home, folder)
+            _link_part(export, {"target": options.target, **key}, build, self.cache, folder)
 
         details = get_target(options.target).compile(export, folder, options, link_part)
         spec = read_manifest(export.folder, "export").content.get("spec", {})
@@ -115,7 +115,7 @@ class Packager:
             "info": to_json(export.info),
         }
         key = _package_key(export.key, recorded)
-        write_manifest(folder, "package", key, export.info.name, fields, self.home)
+        write_manifest(folder, "package", key, export.info.name, fields, self.cache)
 
 
 def _package_key(export_key: str, options: Mapping[str, Any]) -> str:
@@ -127,7 +127,7 @@ def _without(options: Options, names: frozenset[str]) -> dict[str, Any]:
 
 
 def _link_part(
-    export: Export, recipe: dict[str, str], build: Callable[[Path], None], home: Home, into: Path
+    export: Export, recipe: dict[str, str], build: Callable[[Path], None], cache: Cache, into: Path
 ) -> None:
     from qiln.store.publish import publish_in_cache
 
@@ -135,11 +135,11 @@ def _link_part(
 
     def fill(staging: Path) -> None:
         build(staging)
-        write_manifest(staging, "part", key, export.info.name, {"options": recipe}, home)
+        write_manifest(staging, "part", key, export.info.name, {"options": recipe}, cache)
 
-    part = find_intact(home.shelf("part") / key, "part", key, home)
+    part = find_intact(cache.shelf("part") / key, "part", key, cache)
     if part is None:
-        part = publish_in_cache(home, "part", key, fill)
+        part = publish_in_cache(cache, "part", key, fill)
     else:
         notice("reusing the packed weights")
     for record in part.files:

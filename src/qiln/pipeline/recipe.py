@@ -13,13 +13,13 @@ from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides, overridden
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import AdapterError, CheckpointError, OptionError
 from qiln.info import GraphForm
+from qiln.store.cache import Cache, cache_key
 from qiln.store.digests import digest_of
-from qiln.store.disk import read_note, write_note
-from qiln.store.home import Home, cache_key
+from qiln.store.disk import read_or_empty, try_write
 
 if TYPE_CHECKING:
-    from qiln.checkpoint.tokenizer import Tokenizer
     from qiln.graph.ops import BlockGraph
+    from qiln.tokenizer.tokenizer import Tokenizer
 
 
 class Recipe:
@@ -28,17 +28,17 @@ class Recipe:
         model: Any,
         form: GraphForm,
         hub: Hub,
-        home: Home,
+        cache: Cache,
         adapters: Mapping[str, Any] | None,
         config_overrides: Mapping[str, Any] | None,
         tokenizer: Any,
     ) -> None:
-        self.form, self.hub, self.home = form, hub, home
+        self.form, self.hub, self.cache = form, hub, cache
         self._adapters = _checked_adapters(adapters)
         self._overrides = checked_overrides(config_overrides)
         self._own_tokenizer: Tokenizer | None = None
         if tokenizer is not None:
-            from qiln.checkpoint.tokenizer import wrap_tokenizer
+            from qiln.tokenizer.tokenizer import wrap_tokenizer
 
             self._own_tokenizer = wrap_tokenizer(tokenizer)
         self._model = model
@@ -68,7 +68,7 @@ class Recipe:
             return None
         snapshot = as_downloaded(self._model, self.hub)
         if snapshot and (names := source.files_at_hand(snapshot)):
-            return self._key_for(source.files_digest(snapshot, names, self.home.notes))
+            return self._key_for(source.files_digest(snapshot, names, self.cache.digests))
         commit, digest = self._last_download()
         moved_on = snapshot is not None and snapshot.folder.name != commit
         return self._key_for(digest) if digest and not moved_on else None
@@ -112,7 +112,7 @@ class Recipe:
         graph = replace(graph, info=replace(graph.info, stop_ids=stop_ids))
         if not self._adapters:
             return graph
-        from qiln.checkpoint.adapter import read_adapter
+        from qiln.adapters.reader import read_adapter
         from qiln.graph.bake import bake_adapters
 
         hub = replace(self.hub, revision=None)  # the revision is the base model's
@@ -143,29 +143,31 @@ class Recipe:
     def _stored(self) -> Checkpoint:
         if self._in_memory:
             return self._in_memory
-        wanted = self._own_tokenizer is None
-        return source.read_checkpoint(self.name, self.folder, with_tokenizer=wanted)
+        from qiln.tokenizer.tokenizer import load_tokenizer
+
+        tokenizer = load_tokenizer(self.folder) if self._own_tokenizer is None else None
+        return source.read_checkpoint(self.name, self.folder, tokenizer)
 
     @cached_property
     def _digest(self) -> str:
         if self._in_memory:
             return self._in_memory.digest()
-        digest, note = self._hash_files(), self.home.notes / self._note_name
+        digest, saved = self._hash_files(), self.cache.digests / self._digest_name
         text = f"{self.folder.name} {digest}"  # a snapshot is named for its commit
-        if self._files[0].hub is not None and read_note(note) != text:
-            write_note(note, text)
+        if self._files[0].hub is not None and read_or_empty(saved) != text:
+            try_write(saved, text)
         return digest
 
     def _hash_files(self) -> str:
-        return source.files_digest(*self._files, self.home.notes)
+        return source.files_digest(*self._files, self.cache.digests)
 
     def _last_download(self) -> tuple[str, str]:
         """The commit and the digest that this hub id had when it was last read, if ever."""
-        commit, _, digest = read_note(self.home.notes / self._note_name).partition(" ")
+        commit, _, digest = read_or_empty(self.cache.digests / self._digest_name).partition(" ")
         return commit, digest
 
     @property
-    def _note_name(self) -> str:
+    def _digest_name(self) -> str:
         return f"hub-{digest_of([os.fspath(self._model), self.hub.revision or 'main'])}"
 
     @cached_property

@@ -11,7 +11,7 @@ from qiln.serve.adapters import adapter_routes
 from qiln.serve.chat import CHAT, prepare_chat
 from qiln.serve.completions import COMPLETION, listed_prompts, prepare_completion
 from qiln.serve.errors import as_api_error
-from qiln.serve.gate import Gate
+from qiln.serve.middleware import Middleware
 from qiln.serve.protocol import ChatBody, CompletionBody, JsonObject
 from qiln.serve.reply import Reply
 from qiln.serve.service import Service, check_engine
@@ -24,7 +24,7 @@ def create_app(llm: LLM, settings: ServerSettings | None = None) -> FastAPI:
     service = Service(llm, settings or ServerSettings())
     # FastAPI's documentation pages would load scripts from another site.
     app = FastAPI(title="Qiln", version=VERSION, docs_url=None, redoc_url=None)
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(Middleware, service=service)
     for kind in (QilnError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from qiln.chat.calls import CLOSING_TAG, CallReader
 from qiln.engine.results import Piece, Result
-from qiln.engine.spelling import Spelling
 from qiln.serve.errors import ApiError
 from qiln.serve.job import Job, ReplyKind, finite
+from qiln.serve.messages import plain_messages, plain_tools
 from qiln.serve.protocol import ChatBody, JsonObject
 from qiln.serve.sampling import read_sampling, response_schema
 from qiln.serve.service import Service
-from qiln.serve.tools import CLOSING_TAG, CallReader, plan_tools
+from qiln.serve.tools import plan_tools
+from qiln.tokenizer.spelling import Spelling
 
 CHAT = ReplyKind("chatcmpl", "chat.completion", "chat.completion.chunk")
 
@@ -31,7 +33,7 @@ def prepare_chat(service: Service, body: ChatBody, adapter: str | None) -> Job:
     if plan.single:
         sampling = replace(sampling, stop=(*sampling.stop, CLOSING_TAG))
     prompt = service.conversations.encode(
-        body.messages, body.tools if plan.names else (), body.chat_template_kwargs
+        plain_messages(body), plain_tools(body) if plan.names else [], body.chat_template_kwargs
     )
     return Job(
         [service.llm.check(prompt, sampling, adapter=adapter)],

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qiln.engine.results import Piece, Result
-from qiln.engine.spelling import Spelling
 from qiln.serve.errors import ApiError
 from qiln.serve.job import Job, ReplyKind, finite
 from qiln.serve.protocol import CompletionBody, JsonObject
 from qiln.serve.sampling import read_sampling, response_schema
 from qiln.serve.service import Service
+from qiln.tokenizer.spelling import Spelling
 
 COMPLETION = ReplyKind("cmpl", "text_completion", "text_completion")
 

@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from qiln.engine.spelling import Spelling
+from qiln.chat.conversation import Conversations
 from qiln.errors import OptionError
 from qiln.llm import LLM
-from qiln.serve.conversation import Conversations
 from qiln.serve.errors import ApiError
 from qiln.serve.metrics import Metrics
 from qiln.serve.protocol import JsonObject
 from qiln.serve.settings import ServerSettings
+from qiln.tokenizer.spelling import Spelling
 
 
 def check_engine(llm: LLM, settings: ServerSettings) -> None:

@@ -22,5 +22,5 @@ class Package:
     folder: Path
     key: str
     info: ModelInfo
-    options: Options  # as the target settled them at compile time
+    options: Options  # as the target resolved them at compile time
     details: Mapping[str, Any]  # what the target's `compile` returned

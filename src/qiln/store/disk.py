@@ -35,14 +35,14 @@ def write_atomically(path: Path, text: str) -> None:
         raise
 
 
-def write_note(path: Path, text: str) -> None:
-    """A note only saves work next time, so failing to write one is no failure."""
+def try_write(path: Path, text: str) -> None:
+    """For a file that only saves work next time, so that failing to write it is no failure."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, text)
 
 
-def read_note(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8")
     except (OSError, ValueError):

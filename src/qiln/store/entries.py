@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qiln.errors import PackageError
+from qiln.store.cache import KEY_DIGITS, KINDS, Cache, Kind
 from qiln.store.disk import writing_to
-from qiln.store.home import KEY_DIGITS, KINDS, Home, Kind
 from qiln.store.manifest import Manifest, claim_name, read_manifest
 from qiln.store.publish import own_files, withdraw
 
@@ -29,15 +29,15 @@ class Entry:
         return self.manifest.key if self.manifest else self.folder.name
 
 
-def list_entries(home: Home) -> list[Entry]:
+def list_entries(cache: Cache) -> list[Entry]:
     found = [
         _entry(kind, folder)
         for kind in KINDS
-        for folder in home.shelf(kind).glob("*")
+        for folder in cache.shelf(kind).glob("*")
         if re.fullmatch(_KEY, folder.name)
     ]
     # QEfficient's classes export to <root>/<class>-<hash>, and compile into that folder.
-    for folder in home.root.glob("QE*-" + "[0-9a-f]" * KEY_DIGITS):
+    for folder in cache.root.glob("QE*-" + "[0-9a-f]" * KEY_DIGITS):
         found += [_entry("package", path.parent) for path in folder.rglob(claim_name("package"))]
         found.append(_entry("export", folder))
     return sorted((e for e in found if e.sizes), key=lambda entry: entry.key[:KEY_DIGITS])
@@ -47,24 +47,24 @@ def disk_use(entries: Iterable[Entry]) -> int:
     return sum({inode: size for entry in entries for inode, size in entry.sizes.items()}.values())
 
 
-def remove_entry(home: Home, entry: Entry) -> None:
+def remove_entry(cache: Cache, entry: Entry) -> None:
     """Waits for any compile that is reading it. A process that is running it carries on."""
-    with home.lock(entry.key[:KEY_DIGITS]), writing_to(entry.folder):
+    with cache.lock(entry.key[:KEY_DIGITS]), writing_to(entry.folder):
         withdraw(entry.folder, entry.kind)
 
 
-def remove_notes(home: Home) -> None:
-    with writing_to(home.notes):
-        for note in home.notes.glob("*"):
-            if re.fullmatch(r"file-[0-9a-f]+-[0-9a-f]+|hub-[0-9a-f]{32}", note.name):
-                note.unlink(missing_ok=True)
+def remove_digests(cache: Cache) -> None:
+    with writing_to(cache.digests):
+        for saved in cache.digests.glob("*"):
+            if re.fullmatch(r"file-[0-9a-f]+-[0-9a-f]+|hub-[0-9a-f]{32}", saved.name):
+                saved.unlink(missing_ok=True)
 
 
-def sweep_staging(home: Home) -> None:
+def sweep_staging(cache: Cache) -> None:
     """Deletes what killed processes left half written. The caller holds no lock."""
-    for folder in list(home.staging.glob("*")):
+    for folder in list(cache.staging.glob("*")):
         if match := re.fullmatch(rf"(?:{'|'.join(KINDS)})-{_KEY}", folder.name):
-            with home.lock(match[1], wait=False) as abandoned:
+            with cache.lock(match[1], wait=False) as abandoned:
                 if abandoned:
                     shutil.rmtree(folder, ignore_errors=True)
 

@@ -11,9 +11,9 @@ from qiln.info import ModelInfo
 from qiln.options import Options
 from qiln.records import from_json
 from qiln.store.artifacts import Export, Package
+from qiln.store.cache import FORMAT_VERSION, Cache, Kind, StrPath
 from qiln.store.digests import digest_of, file_digest
 from qiln.store.disk import files_under, is_inner_path
-from qiln.store.home import FORMAT_VERSION, Home, Kind, StrPath
 from qiln.version import VERSION
 from qiln.wording import first_line, size_text
 
@@ -44,7 +44,7 @@ class Manifest:
         except ValueError as error:
             raise _damaged(self.folder, self.kind, f"in its manifest, {name}: {error}") from error
 
-    def verify(self, home: Home) -> None:
+    def verify(self, cache: Cache) -> None:
         for record in self.files:
             path = self.folder / record.name
             try:
@@ -52,7 +52,7 @@ class Manifest:
                     fault = "is missing"
                 elif (size := path.stat().st_size) != record.size:
                     fault = f"has {size} bytes instead of {record.size}"
-                elif file_digest(path, home.notes) != record.xxh128:
+                elif file_digest(path, cache.digests) != record.xxh128:
                     fault = "has been changed"
                 else:
                     continue
@@ -71,11 +71,11 @@ def claim_name(kind: Kind) -> str:
 
 
 def write_manifest(
-    folder: Path, kind: Kind, key: str, model: str, fields: Mapping[str, Any], home: Home
+    folder: Path, kind: Kind, key: str, model: str, fields: Mapping[str, Any], cache: Cache
 ) -> None:
     """Records every file that is in the folder now."""
     files = [
-        {"name": name, "size": path.stat().st_size, "xxh128": file_digest(path, home.notes)}
+        {"name": name, "size": path.stat().st_size, "xxh128": file_digest(path, cache.digests)}
         for name, path in ((name, folder / name) for name in files_under(folder))
     ]
     head = {"format": f"qiln-{kind}", "version": FORMAT_VERSION, "made_by": VERSION}
@@ -130,14 +130,14 @@ def read_export(path: StrPath) -> Export:
     export = as_export(manifest)
     if is_file and path != export.onnx:
         raise _foreign(path) if path.exists() else PackageError(f"there is no file {path}")
-    manifest.verify(Home())
+    manifest.verify(Cache())
     return export
 
 
 def read_package(path: StrPath) -> Package:
     """Takes the package's folder, and checks every file."""
     manifest = read_manifest(Path(path).expanduser().absolute(), "package")
-    manifest.verify(Home())
+    manifest.verify(Cache())
     return as_package(manifest)
 
 

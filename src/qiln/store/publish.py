@@ -11,25 +11,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from qiln.errors import PackageError, StorageError
+from qiln.store.cache import Cache, Kind
 from qiln.store.digests import digest_of
-from qiln.store.disk import files_under, is_inner_path, read_note, writing_to
-from qiln.store.home import Home, Kind
+from qiln.store.disk import files_under, is_inner_path, read_or_empty, writing_to
 from qiln.store.manifest import Manifest, claim_name, manifest_name, read_manifest
 
 Fill = Callable[[Path], None]  # writes the files, the manifest included, into an empty folder
 
 
-def publish_in_cache(home: Home, kind: Kind, key: str, fill: Fill) -> Manifest:
+def publish_in_cache(cache: Cache, kind: Kind, key: str, fill: Fill) -> Manifest:
     """The caller holds the entry's lock."""
-    with writing_to(home.root):
-        home.shelf(kind).mkdir(parents=True, exist_ok=True)
-        _publish(home.staging / f"{kind}-{key}", home.shelf(kind) / key, kind, fill, cached=True)
-    return read_manifest(home.shelf(kind) / key, kind)
+    with writing_to(cache.root):
+        cache.shelf(kind).mkdir(parents=True, exist_ok=True)
+        _publish(cache.staging / f"{kind}-{key}", cache.shelf(kind) / key, kind, fill, cached=True)
+    return read_manifest(cache.shelf(kind) / key, kind)
 
 
-def publish_at(folder: Path, home: Home, kind: Kind, fill: Fill) -> Manifest:
+def publish_at(folder: Path, cache: Cache, kind: Kind, fill: Fill) -> Manifest:
     """Publishes in a folder that the caller chose."""
-    with writing_to(folder), home.lock(f"folder-{digest_of(str(folder.resolve()))}"):
+    with writing_to(folder), cache.lock(f"folder-{digest_of(str(folder.resolve()))}"):
         if folder.exists() and not folder.is_dir():
             raise StorageError(f"{folder} is a file; give a folder for the {kind}")
         existed = folder.exists()
@@ -41,12 +41,12 @@ def publish_at(folder: Path, home: Home, kind: Kind, fill: Fill) -> Manifest:
                     folder.rmdir()
             raise
         manifest = read_manifest(folder, kind)
-        manifest.verify(home)  # moving a file voids its remembered hash; spare the first reader
+        manifest.verify(cache)  # moving a file voids its remembered hash; spare the first reader
         return manifest
 
 
 def own_files(folder: Path, kind: Kind) -> set[str]:
-    names = set(read_note(folder / claim_name(kind)).split("\n"))
+    names = set(read_or_empty(folder / claim_name(kind)).split("\n"))
     with suppress(PackageError):
         names.update(record.name for record in read_manifest(folder, kind).files)
     return {name for name in names if is_inner_path(name)} | {manifest_name(kind)}

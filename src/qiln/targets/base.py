@@ -29,7 +29,7 @@ class Target(Protocol):
     def graph_form(self, options: Options) -> GraphForm:
         """The form to export when the caller starts from a checkpoint."""
 
-    def settle(self, options: Options, info: ModelInfo) -> Options:
+    def resolve(self, options: Options, info: ModelInfo) -> Options:
         """Fills in defaults and refuses what cannot be honoured. Settling twice changes nothing.
 
         Defaults that depend on the machine (threads, kv_memory) stay None until `open`.

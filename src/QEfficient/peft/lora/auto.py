@@ -8,7 +8,7 @@ from QEfficient._errors import NotOfferedError, optional_library
 from QEfficient._target import PathLike
 from QEfficient.peft._base import CheckedAdapter, ModelWithAdapters
 from QEfficient.utils.logging_utils import logger
-from qiln.checkpoint.adapter import AdapterTensors
+from qiln.adapters.reader import AdapterTensors
 from qiln.errors import AdapterError
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from qiln import pipeline
 from qiln.checkpoint.overrides import overridden
 from qiln.errors import OptionError
 from qiln.pipeline.recipe import Recipe
-from qiln.store.home import Home, cache_key
+from qiln.store.cache import Cache, cache_key
 
 if TYPE_CHECKING:
     from QEfficient.generation._exec_info import CloudAI100ExecInfo
@@ -114,7 +114,7 @@ class QEFFAutoModelForCausalLM:
 
     def export(self, export_dir: PathLike | None = None) -> Path:
         with self._origin.reading():
-            stem = Home().root / f"QEff{self.model_name}" if export_dir is None else export_dir
+            stem = Cache().root / f"QEff{self.model_name}" if export_dir is None else export_dir
         stem = os.path.abspath(os.path.expanduser(stem))
         out = Path(f"{stem}-{self.model_hash}") / f"{self.model_name}.onnx"
         self.onnx_path = self._write_onnx(out, self.continuous_batching)

@@ -33,7 +33,7 @@ class CpuTarget:
     def graph_form(self, options: Options) -> GraphForm:
         return "slots" if options.continuous_batching else "plain"
 
-    def settle(self, options: Options, info: ModelInfo) -> Options:
+    def resolve(self, options: Options, info: ModelInfo) -> Options:
         for name, value in options.chosen().items():
             if name not in {*self.run_options, "target", "weights", "continuous_batching"}:
                 raise OptionError(f"the cpu target cannot honour {name}; leave it out")

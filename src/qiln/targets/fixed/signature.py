@@ -134,7 +134,7 @@ class Signature:
 def specialisations(info: ModelInfo, options: Options) -> list[dict[str, int]]:
     """The values of the graph's shape symbols: for prefill, then for decode."""
     rows, chunk, context = options.max_batch, options.prefill_chunk, options.ctx_len
-    assert rows and chunk and context, "the options have not been settled"
+    assert rows and chunk and context, "the options have not been resolved"
     if info.form == "cacheless":
         return [{"batch_size": rows, "seq_len": context}]
     slots = {"full_batch_size": rows} if info.form == "slots" else {}

@@ -30,7 +30,7 @@ class FixedTarget:
             slots = (options.max_batch or self.default_batch) > 1
         return "slots" if slots else "plain"
 
-    def settle(self, options: Options, info: ModelInfo) -> Options:
+    def resolve(self, options: Options, info: ModelInfo) -> Options:
         self.refuse_foreign_options(options)
         slots = info.form == "slots"
         if options.continuous_batching not in (None, slots):
@@ -40,7 +40,7 @@ class FixedTarget:
             )
         ctx_len, chunk = self._lengths(options, info)
         return replace(
-            self.settle_formats(options),
+            self.resolve_formats(options),
             ctx_len=ctx_len,
             prefill_chunk=chunk,
             max_batch=options.max_batch or (self.default_batch if slots else 1),
@@ -56,7 +56,7 @@ class FixedTarget:
                     f"(its own options are {', '.join(sorted(self.own_options))})"
                 )
 
-    def settle_formats(self, options: Options) -> Options:
+    def resolve_formats(self, options: Options) -> Options:
         weights = self._choose("weights", options.weights, self.weight_formats)
         return replace(options, weights=weights, kv=self._choose("kv", options.kv, self.kv_formats))
 

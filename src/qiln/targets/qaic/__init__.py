@@ -9,12 +9,12 @@ from qiln.info import ModelInfo
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
-from qiln.store.disk import read_note
+from qiln.store.disk import read_or_empty
 from qiln.targets.base import LinkPart
 from qiln.targets.fixed.target import FixedTarget
 from qiln.targets.fixed.window import runner_for
 from qiln.targets.qaic import sdk
-from qiln.targets.qaic.card_options import PARTITION_FLAG, extra_flags, settle_card_options
+from qiln.targets.qaic.card_options import PARTITION_FLAG, extra_flags, resolve_card_options
 
 
 class QaicTarget(FixedTarget):
@@ -27,8 +27,8 @@ class QaicTarget(FixedTarget):
     kv_formats = ("float16", "mxint8")
     default_chunk = 128
 
-    def settle(self, options: Options, info: ModelInfo) -> Options:
-        return settle_card_options(super().settle(options, info))
+    def resolve(self, options: Options, info: ModelInfo) -> Options:
+        return resolve_card_options(super().resolve(options, info))
 
     def compile(
         self, export: Export, folder: Path, options: Options, link_part: LinkPart
@@ -65,7 +65,7 @@ def _scripted_program(package: Package) -> Path:
             f"run its {sdk.SCRIPT} where the Cloud AI SDK is installed"
         )
     # Emitting into the same folder again leaves the old program there, since it is not Qiln's.
-    if package.key not in read_note(folder / sdk.STAMP):
+    if package.key not in read_or_empty(folder / sdk.STAMP):
         raise TargetError(
             f"the program in {folder} is not from this package's {sdk.SCRIPT}; "
             "remove that folder, and run the script again"

@@ -28,7 +28,7 @@ _OWN_FLAGS = {
 }
 
 
-def settle_card_options(options: Options) -> Options:
+def resolve_card_options(options: Options) -> Options:
     cores = options.cores or DEFAULT_CORES
     if cores > MOST_CORES:
         raise OptionError(f"cores={cores} is too many: a device has {MOST_CORES} at most")
@@ -36,7 +36,7 @@ def settle_card_options(options: Options) -> Options:
         raise OptionError(f"mos={options.mos} cannot exceed cores={cores}")
     if options.devices and len(options.devices) > MOST_DEVICES:
         raise OptionError(f"devices lists too many: a model is sliced over {MOST_DEVICES} at most")
-    return _settle_slicing(replace(options, cores=cores))
+    return _resolve_slicing(replace(options, cores=cores))
 
 
 def extra_flags(options: Options) -> dict[str, str | int | float | bool]:
@@ -62,7 +62,7 @@ def sliced_over(options: Options) -> int | None:
     return int(found[1]) if found else None
 
 
-def _settle_slicing(options: Options) -> Options:
+def _resolve_slicing(options: Options) -> Options:
     """Records the number of devices as a flag, so that it is in the cache key and ids are not."""
     devices, count = options.devices, sliced_over(options)
     if count is not None:

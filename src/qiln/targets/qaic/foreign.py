@@ -34,7 +34,7 @@ def compile_onnx(
     info = ModelInfo(
         graph.stem, 0, LARGEST["ctx_len"], None, (), (), 0, "float32", _form(inputs, graph)
     )
-    options = TARGET.settle(replace(options, target=TARGET.name), info)
+    options = TARGET.resolve(replace(options, target=TARGET.name), info)
     job = Job(
         options,
         specialisations(info, options),

@@ -12,8 +12,8 @@ import tokenizers
 
 from qiln.checkpoint.files import read_bytes, read_json, read_text
 from qiln.checkpoint.layout import NAMED_TEMPLATES, TOKEN_INDEX
-from qiln.checkpoint.token_index import TokenIndex, build_index, read_index
 from qiln.errors import CheckpointError, OptionError, QilnError, RequestError
+from qiln.tokenizer.index import TokenIndex, build_index, read_index
 from qiln.wording import first_line
 
 Messages = Sequence[Mapping[str, Any]]
@@ -83,7 +83,7 @@ class Tokenizer:
         **variables: Any,
     ) -> str:
         """Further keywords, such as `enable_thinking`, are the template's variables."""
-        from qiln.checkpoint.template import render
+        from qiln.chat.template import render
 
         name = "tool_use" if tools and "tool_use" in self.templates else "default"
         if name not in self.templates:
@@ -189,7 +189,7 @@ def _load(folder: Path) -> Tokenizer | None:
         backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
         _add_tokens(backend, folder, config)
     else:
-        from qiln.checkpoint import vocabularies
+        from qiln.tokenizer import vocabularies
 
         converted = vocabularies.convert(folder, config)
         if converted is None:

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from qiln import LLM, Sampling
+from qiln.batch.output import OutputFile
 from qiln.cli import main
-from qiln.cli.run_output import OutputFile
 from tests.support.adapters import tiny_adapter
 
 FEW = Sampling(max_tokens=6)

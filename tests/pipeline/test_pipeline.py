@@ -8,12 +8,12 @@ import pytest
 from transformers import AutoTokenizer
 
 import qiln
-from qiln.checkpoint.tokenizer import load_tokenizer
 from qiln.errors import CheckpointError, OptionError, PackageError, StorageError
 from qiln.pipeline import recipe_for
 from qiln.store import digests
-from qiln.store.home import using_home
+from qiln.store.cache import using_cache
 from qiln.store.manifest import read_export, read_package
+from qiln.tokenizer.tokenizer import load_tokenizer
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import BOS, tiny_checkpoint, tiny_model
 from tests.support.files import (
@@ -121,7 +121,7 @@ def test_the_key_covers_all_that_goes_into_an_export(checkpoint, tmp_path, monke
         keys.append(recipe_for(checkpoint).key)
     (checkpoint / "chat_template.jinja").write_text("new")
     keys.append(recipe_for(checkpoint).key)
-    monkeypatch.setattr("qiln.store.home.VERSION", "99")
+    monkeypatch.setattr("qiln.store.cache.VERSION", "99")
     keys.append(recipe_for(checkpoint).key)
     assert len(set(keys)) == len(keys)
 
@@ -324,7 +324,7 @@ def test_a_callers_tokenizer_goes_into_the_export(checkpoint):
 
 
 def test_the_cache_root_can_be_chosen(checkpoint, tmp_path, home):
-    with using_home(tmp_path / "chosen"):
+    with using_cache(tmp_path / "chosen"):
         assert qiln.compile(checkpoint).is_relative_to(tmp_path / "chosen")
     assert not home.exists()
     assert qiln.export(checkpoint).is_relative_to(home)

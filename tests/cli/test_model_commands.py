@@ -12,8 +12,11 @@ from qiln.cli.flags import llm_arguments
 from qiln.options import OPTION_NAMES
 from qiln.progress import track
 from qiln.store.manifest import read_export, read_package
+from tests.support import store_fixtures
 from tests.support.adapters import tiny_adapter
 from tests.support.files import cut_in_half, edit_json, largest_file
+
+checkpoint, home = store_fixtures.checkpoint, store_fixtures.home
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from qiln.checkpoint.hub import locate
-from qiln.checkpoint.tokenizer import load_tokenizer, wrap_tokenizer
 from qiln.errors import CheckpointError, OptionError, RequestError, UnsupportedError
+from qiln.tokenizer.tokenizer import load_tokenizer, wrap_tokenizer
 from tests.support.checkpoints import BOS
 from tests.support.files import cut_in_half, edit_json
 from tests.support.sentencepiece import AS_IS, train_sentencepiece

@@ -8,37 +8,16 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from qiln.checkpoint.hub.settings import Hub as Hub
 from qiln.errors import CheckpointError, OptionError
-from qiln.store.disk import write_note
+from qiln.store.disk import try_write
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-
-
-@dataclass(frozen=True)
-class Hub:
-    token: str | None = field(default=None, repr=False)  # else HF_TOKEN, or the saved login
-    revision: str | None = None  # a branch, tag or commit
-    cache_dir: str | os.PathLike[str] | None = None  # where downloads go
-    offline: bool | None = None  # None follows HF_HUB_OFFLINE
-
-    def is_offline(self) -> bool:
-        setting = os.environ.get("HF_HUB_OFFLINE", "").lower()
-        return bool(self.offline) or setting in ("1", "on", "yes", "true")
-
-    def downloads(self) -> Path:
-        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        folder = (
-            self.cache_dir
-            or os.environ.get("HF_HUB_CACHE")
-            or os.environ.get("HUGGINGFACE_HUB_CACHE")
-            or os.path.join(os.environ.get("HF_HOME") or f"{caches}/huggingface", "hub")
-        )
-        return Path(os.path.expandvars(folder)).expanduser()
 
 
 @dataclass(frozen=True)
@@ -63,7 +42,7 @@ class Repository:
             raise CheckpointError(f"{self.name} is incomplete: it lacks {missing[0]}; {advice}")
         if self.hub.is_offline():
             raise CheckpointError(_offline_message(f"{missing[0]} of {self.name}", self.hub))
-        from qiln.checkpoint.download import download_files
+        from qiln.checkpoint.hub.download import download_files
 
         download_files(self.name, self.folder.name, missing, self.hub)
 
@@ -86,7 +65,7 @@ def open_repository(name: str | os.PathLike[str], hub: Hub) -> Repository:
     try:
         if hub.is_offline():
             raise CheckpointError(_offline_message(name, hub))
-        from qiln.checkpoint.download import list_files
+        from qiln.checkpoint.hub.download import list_files
 
         commit, files = list_files(name, hub)
     except CheckpointError as error:
@@ -95,9 +74,9 @@ def open_repository(name: str | os.PathLike[str], hub: Hub) -> Repository:
             raise
         return replace(downloaded, unreachable=str(error))
     root = _repository_root(name, hub)
-    write_note(root / "qiln" / f"{commit}.json", json.dumps({"files": files}))
+    try_write(root / "qiln" / f"{commit}.json", json.dumps({"files": files}))
     if hub.revision != commit:
-        write_note(root / "refs" / (hub.revision or "main"), commit)
+        try_write(root / "refs" / (hub.revision or "main"), commit)
     return Repository(name, root / "snapshots" / commit, frozenset(files), hub)
 
 

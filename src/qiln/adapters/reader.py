@@ -10,15 +10,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from qiln.checkpoint.adapter_config import parse_settings
-from qiln.checkpoint.adapter_fit import fit_to_sites
+from qiln.adapters.config import parse_settings
+from qiln.adapters.fit import fit_to_sites
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, locate
 from qiln.checkpoint.weights import read_safetensors
 from qiln.errors import AdapterError, CheckpointError, UnsupportedError
 from qiln.lora import Adapter, LoraPair, Site
+from qiln.store.cache import Cache
 from qiln.store.digests import digest_of, file_digest
-from qiln.store.home import Home
 from qiln.tensor import Tensor
 
 CONFIG_FILE = "adapter_config.json"
@@ -89,10 +89,10 @@ def fetch_adapter(source: AdapterSource, *, hub: Hub = _DEFAULT_HUB) -> AdapterT
 def adapter_content_key(source: str, hub: Hub) -> str:
     """The hash of an adapter's files, for callers that have no model to fit it to."""
     try:
-        folder, notes = _find_folder(source, hub), Home().notes
+        folder, digest_cache = _find_folder(source, hub), Cache().digests
         paths = (folder / name for name in (CONFIG_FILE, WEIGHTS_FILE))
         # A missing file is left for loading, which has the better advice.
-        return digest_of([path.is_file() and file_digest(path, notes) for path in paths])
+        return digest_of([path.is_file() and file_digest(path, digest_cache) for path in paths])
     except (CheckpointError, OSError) as error:
         raise _about(source, error) from None
 

@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from qiln.checkpoint.tokenizer import Tokenizer
+    from qiln.tokenizer.tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 

@@ -3,25 +3,22 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import huggingface_hub
 from huggingface_hub import errors
 
+from qiln.checkpoint.hub.settings import Hub
 from qiln.errors import CheckpointError, QilnError, StorageError
 from qiln.progress import notice
 from qiln.store.disk import UNWRITABLE
 from qiln.wording import first_line
-
-if TYPE_CHECKING:
-    from qiln.checkpoint.hub import Hub
 
 LISTING_TIMEOUT_SECONDS = 30
 PARALLEL_DOWNLOADS = 4
 _TOKEN_ADVICE = "give a token that has access (--token, HF_TOKEN or `hf auth login`)"
 
 
-def list_files(name: str, hub: "Hub") -> tuple[str, list[str]]:
+def list_files(name: str, hub: Hub) -> tuple[str, list[str]]:
     """The commit that the revision stands for, and the names of its files."""
     with _explained(name, hub):
         info = huggingface_hub.HfApi().model_info(
@@ -32,7 +29,7 @@ def list_files(name: str, hub: "Hub") -> tuple[str, list[str]]:
     return str(info.sha), [file.rfilename for file in info.siblings or ()]
 
 
-def download_files(name: str, commit: str, files: Sequence[str], hub: "Hub") -> None:
+def download_files(name: str, commit: str, files: Sequence[str], hub: Hub) -> None:
     def download(file: str) -> None:
         with _explained(name, hub):
             huggingface_hub.hf_hub_download(
@@ -52,14 +49,14 @@ def download_files(name: str, commit: str, files: Sequence[str], hub: "Hub") -> 
 
 
 @contextmanager
-def _explained(name: str, hub: "Hub") -> Iterator[None]:
+def _explained(name: str, hub: Hub) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's HTTP library, and so its errors, vary by release
         raise _explanation(error, name, hub) from error
 
 
-def _explanation(error: Exception, name: str, hub: "Hub") -> QilnError:
+def _explanation(error: Exception, name: str, hub: Hub) -> QilnError:
     if isinstance(error, errors.GatedRepoError):
         return CheckpointError(
             f"{name} is gated: accept its terms on its hub page, then {_TOKEN_ADVICE}"

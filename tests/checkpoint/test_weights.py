@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from qiln.checkpoint.memory import from_transformers
 from qiln.checkpoint.source import Checkpoint
-from qiln.checkpoint.tokenizer import load_tokenizer
 from qiln.checkpoint.weights import INDEX_FILE, read_safetensors, read_weights
 from qiln.errors import CheckpointError, UnsupportedError
+from qiln.tokenizer.tokenizer import load_tokenizer
 from tests.support.checkpoints import EOS, tiny_model
 from tests.support.files import cut_in_half, edit_json
 

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from qiln import Sampling
-from qiln.engine.text import Detokenizer, StopStrings
+from qiln.tokenizer.decoding import Detokenizer, StopStrings
 from tests.support.checkpoints import BOS, EOS, PAD
 from tests.support.fake_runner import FakeRunner, reciting
 

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from qiln import Sampling
-from qiln.cli import prompts_text
-from qiln.cli.prompts_file import BadLine, Entry, PromptsFile, open_lines
+from qiln.batch.prompts import BadLine, Entry, PromptsFile, open_lines
 from qiln.errors import OptionError, RequestError
 
 PROMPTS = ["Why is the caf\u00e9 shut?", "Say \u732b \U0001f600", "one\u2028line"]
@@ -93,7 +92,7 @@ def test_a_line_overrides_the_defaults(read):
     ids=lambda value: value[:24],
 )
 def test_a_bad_line_is_numbered_and_spoils_no_other(read, monkeypatch, line, problem):
-    monkeypatch.setattr(prompts_text, "MAX_LINE_CHARACTERS", 1000)
+    monkeypatch.setattr("qiln.batch.lines.MAX_LINE_CHARACTERS", 1000)
     first, bad, last = read(f'{{"prompt": "x"}}\n\n{line}\n{{"prompt": "y"}}')
     assert isinstance(bad, BadLine) and bad.line == 3 and problem in bad.problem
     assert (first.prompt, last.prompt, last.line) == ("x", "y", 4)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qiln.checkpoint.adapter_config import MERGE_ADVICE, LoraSettings
-from qiln.checkpoint.adapter_fingerprint import has_fingerprint
+from qiln.adapters.config import MERGE_ADVICE, LoraSettings
+from qiln.adapters.fingerprint import has_fingerprint
 from qiln.errors import AdapterError
 from qiln.lora import LoraPair, Site
 from qiln.progress import notice
@@ -170,7 +170,7 @@ def _without_missing_layers(modules: list[_Module], sites_of: Mapping[str, Any])
 def _require_quick_patterns(
     settings: LoraSettings, modules: list[_Module], sites: Sequence[Site]
 ) -> None:
-    from qiln.checkpoint import regex_trial
+    from qiln.adapters import regex_trial
 
     paths = {site.module for site in sites}
     for module in modules:  # every path that the settings will be asked about

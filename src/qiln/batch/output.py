@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from xxhash import xxh3_64_hexdigest
 
-from qiln.cli.prompts_file import BadLine, Entry
+from qiln.batch.prompts import BadLine, Entry
 from qiln.engine.results import Result
 from qiln.errors import QilnError, StorageError
 

@@ -14,7 +14,7 @@ from qiln.serve.service import Service
 _OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers seldom carry a key
 
 
-class Gate:
+class Middleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._settings = service.settings

@@ -1,15 +1,15 @@
-"""From OpenAI's messages and tools to a prompt, through the model's chat template."""
+"""From messages and tools to a prompt, through the model's chat template."""
 
 import json
 import re
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from qiln.checkpoint.tokenizer import Tokenizer
+from qiln.chat.calls import CLOSING_TAG, OPENING_TAG, JsonObject
 from qiln.errors import QilnError, RequestError
-from qiln.serve.protocol import JsonObject, Message, Tool, ToolCall
-from qiln.serve.tools import CLOSING_TAG, OPENING_TAG
+
+if TYPE_CHECKING:
+    from qiln.tokenizer.tokenizer import Tokenizer
 
 _NOT_VARIABLES = ("self", "messages", "tools")
 _TOOL_INSTRUCTIONS = (
@@ -19,27 +19,41 @@ _TOOL_INSTRUCTIONS = (
 )
 
 
+def can_chat(tokenizer: "Tokenizer | None") -> bool:
+    return tokenizer is not None and tokenizer.has_chat_template
+
+
+def templated(prompt: str | list[Any], raw: bool, system: str | None, has_template: bool) -> Any:
+    """A text becomes a user's message where the model has a chat template, unless it is raw."""
+    if isinstance(prompt, str) and prompt and has_template and not raw:
+        prompt = [{"role": "user", "content": prompt}]
+    if system is None:
+        return prompt
+    if isinstance(prompt, str) or not prompt or not isinstance(prompt[0], dict):
+        raise RequestError("--system needs a model with a chat template, and a prompt not raw")
+    has_own = prompt[0].get("role") == "system"
+    return prompt if has_own else [{"role": "system", "content": system}, *prompt]
+
+
 class Conversations:
     """Where a template would drop tools or calls in silence, they are written into the messages."""
 
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, tokenizer: "Tokenizer | None") -> None:
         self._tokenizer = tokenizer
 
     def encode(
-        self, messages: Sequence[Message], tools: Sequence[Tool], variables: JsonObject
+        self, turns: list[JsonObject], tools: list[JsonObject], variables: JsonObject
     ) -> list[int]:
         if self._tokenizer is None or not self._tokenizer.has_chat_template:
             raise RequestError("This model has no chat template. Use /v1/completions.")
         for name in variables:
             if name in _NOT_VARIABLES or name not in self._template_words:
                 raise RequestError(f"{name!r} is not a variable of this model's chat template.")
-        turns = [_turn(message) for message in messages]
-        described = [tool.model_dump(exclude_unset=True) for tool in tools]
-        if any(m.tool_calls or m.role == "tool" for m in messages) and not self._writes_calls:
+        if any("tool_calls" in t or t["role"] == "tool" for t in turns) and not self._writes_calls:
             turns = [_calls_as_text(turn) for turn in turns]
-        if described and not self._writes_tools:
-            turns, described = _tools_as_text(turns, described), []
-        return self._tokenizer.encode_chat(turns, described or None, **variables)
+        if tools and not self._writes_tools:
+            turns, tools = _tools_as_text(turns, tools), []
+        return self._tokenizer.encode_chat(turns, tools or None, **variables)
 
     @cached_property
     def _template_words(self) -> set[str]:
@@ -71,29 +85,6 @@ class Conversations:
         except QilnError:
             return False
         return "probe_name" in text
-
-
-def _turn(message: Message) -> JsonObject:
-    turn = message.model_dump(
-        include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True
-    )
-    turn["role"] = "system" if message.role == "developer" else message.role
-    content = message.content
-    turn["content"] = content if isinstance(content, str) else "\n".join(p.text for p in content)
-    if message.tool_calls:
-        turn["tool_calls"] = [_call(call) for call in message.tool_calls]
-    return turn
-
-
-def _call(call: ToolCall) -> JsonObject:
-    """Templates take the arguments as an object, where OpenAI has them as a string."""
-    try:
-        arguments = json.loads(call.function.arguments or "{}")
-        _json(arguments).encode()
-    except (ValueError, RecursionError):
-        raise RequestError(f"The arguments of tool call {call.id!r} are not valid JSON.") from None
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 def _calls_as_text(turn: JsonObject) -> JsonObject:

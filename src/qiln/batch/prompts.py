@@ -10,7 +10,7 @@ from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
-from qiln.cli.prompts_text import Lines
+from qiln.batch.lines import Lines
 from qiln.engine.sampling import SAMPLING_NAMES, Sampling
 from qiln.errors import RequestError
 from qiln.wording import suggestion

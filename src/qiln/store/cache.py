@@ -20,11 +20,11 @@ FORMAT_VERSION = 1
 KEY_DIGITS = 16
 
 
-_chosen_root: ContextVar[StrPath | None] = ContextVar("qiln_home", default=None)
+_chosen_root: ContextVar[StrPath | None] = ContextVar("qiln_cache", default=None)
 
 
 @contextmanager
-def using_home(root: StrPath | None) -> Iterator[None]:
+def using_cache(root: StrPath | None) -> Iterator[None]:
     """Puts the cache at `root` for this thread's calls, whatever QILN_HOME says."""
     token = _chosen_root.set(root or _chosen_root.get())
     try:
@@ -37,7 +37,7 @@ def cache_key(content: object) -> str:
     return digest_of([FORMAT_VERSION, VERSION, content])[:KEY_DIGITS]
 
 
-class Home:
+class Cache:
     """The cache's root folder. Nothing is created in it until something is written."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Home:
 
             root = user_cache_dir("qiln")
         self.root = Path(root).expanduser().absolute()
-        self.notes = self.root / "notes"
+        self.digests = self.root / "notes"  # remembered file hashes
         self.staging = self.root / "staging"
 
     def shelf(self, kind: Kind) -> Path:

@@ -6,10 +6,10 @@ import random
 import pytest
 import tokenizers
 
-from qiln.checkpoint import token_index
 from qiln.checkpoint.hub import locate
 from qiln.checkpoint.layout import TOKEN_INDEX
-from qiln.checkpoint.tokenizer import Tokenizer, load_tokenizer
+from qiln.tokenizer import index as token_index
+from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from tests.support.files import edit_json, flip_a_bit
 from tests.support.sentencepiece import AS_IS, train_sentencepiece
 
@@ -53,7 +53,7 @@ def index_small_vocabularies(monkeypatch):
     ids=["digits-apart", "whole-words", "byte-fallback", "unknowns"],
 )
 def test_random_texts_and_ids(tmp_path, monkeypatch, build):
-    monkeypatch.setattr("qiln.checkpoint.tokenizer._INDEXED_TEXTS", 10**6)
+    monkeypatch.setattr("qiln.tokenizer.tokenizer._INDEXED_TEXTS", 10**6)
     whole = build(tmp_path)
     whole.save(tmp_path)
     indexed = load_tokenizer(tmp_path)

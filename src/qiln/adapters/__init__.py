@@ -1,0 +1,1 @@
+"""Reading PEFT's LoRA adapters, and fitting them to a model."""

@@ -1,0 +1,1 @@
+"""Files of prompts and of results, and resuming a run."""

@@ -1,0 +1,1 @@
+"""Tokenizers, their index, and decoding tokens as they arrive."""

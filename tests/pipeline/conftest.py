@@ -1,0 +1,1 @@
+from tests.support.store_fixtures import checkpoint, home  # noqa: F401
