@@ -96,11 +96,39 @@ def current():
     return {*python_lines(), *command_lines(), *route_lines()}
 
 
+def broken(recorded, found):
+    """A required argument that has gained a default still serves every old caller."""
+    once_required = {re.sub(r"(\((?:#\d+|keyword) \w+)=.*", r"\1)", line) for line in found}
+    return recorded - found - once_required
+
+
+def record(path, found):
+    lines = {*path.read_text().splitlines(), *found}
+    path.write_text("".join(f"{line}\n" for line in sorted(lines)))
+
+
 def test_the_interface_is_the_recorded_one():
     recorded, found = set(RECORD.read_text().splitlines()), current()
-    assert not recorded - found, "these were released, and must keep working"
+    assert not broken(recorded, found), "these were released, and must keep working"
     assert not found - recorded, "record these with: python -m tests.test_interface"
 
 
+def test_recording_only_adds_lines(tmp_path):
+    (path := tmp_path / "interface.txt").write_text("gone\nkept\n")
+    record(path, {"kept", "added"})
+    assert path.read_text() == "added\ngone\nkept\n"
+
+
+def test_an_argument_may_gain_a_default_but_not_lose_or_change_it():
+    def lines(function):
+        return set(signature_lines("f", function))
+
+    required, optional = lines(lambda a, *, b: 0), lines(lambda a=1, *, b=(): 0)
+    assert not broken(required, optional)
+    assert broken(optional, required) == optional
+    assert broken(optional, lines(lambda a=2, *, b=(): 0)) == {"f(#0 a=1)"}
+    assert broken(required, lines(lambda c=0, a=1, *, b: 0)) == {"f(#0 a)"}
+
+
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(current())))
+    record(RECORD, current())
