@@ -7,7 +7,7 @@ import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import MISSING, asdict, fields
 from itertools import chain
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -17,12 +17,20 @@ from xxhash import xxh3_64_hexdigest
 
 from qiln.batch.prompts import BadLine, Entry
 from qiln.engine.results import Result
+from qiln.engine.sampling import Sampling
 from qiln.errors import QilnError, StorageError
 
 Item = Entry | BadLine
 Outcome = Result | QilnError
 
 _RECORD_START = b'{"line": '
+# Digests in format 1 spell these out even at their defaults. Never add to them.
+_FORMAT_1_FIELDS = frozenset({
+    "line", "prompt", "sampling", "adapter", "raw", "id", "problem", "max_tokens", "temperature",
+    "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "repetition_penalty",
+    "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "top_logprobs",
+    "prompt_logprobs", "json_schema", "regex",
+})  # fmt: skip
 
 
 def result_fields(result: Result) -> dict[str, Any]:
@@ -128,7 +136,7 @@ class OutputFile:
         replaced.close()
 
     def _digest(self, item: Item) -> str:
-        return xxh3_64_hexdigest(ascii((self._settings, item)).encode())
+        return xxh3_64_hexdigest(f"({self._settings!a}, {_digest_text(item)})".encode())
 
     @contextmanager
     def _storage_errors(self) -> Iterator[None]:
@@ -138,6 +146,19 @@ class OutputFile:
             raise StorageError(
                 f"cannot write {self._path}: {error.strerror}; mend that and run again to carry on"
             ) from error
+
+
+def _digest_text(value: object) -> str:
+    """As `ascii`, without later fields that are at their defaults, so older files still resume."""
+    if not isinstance(value, Entry | BadLine | Sampling):
+        return ascii(value)
+    shown = []
+    for field in fields(value):
+        held, factory = getattr(value, field.name), field.default_factory
+        default = field.default if factory is MISSING else factory()
+        if field.name in _FORMAT_1_FIELDS or held != default:
+            shown.append(f"{field.name}={_digest_text(held)}")
+    return f"{type(value).__name__}({', '.join(shown)})"
 
 
 def _parse_record(line: bytes) -> dict[str, Any]:
