@@ -9,6 +9,7 @@ from typing import Any
 
 from QEfficient._errors import NotOfferedError
 from qiln.errors import OptionError, UnsupportedError
+from qiln.inputs import whole_number
 from qiln.options import Options
 from qiln.progress import notice
 from qiln.store.cache import using_cache
@@ -74,9 +75,7 @@ class CompileSettings:
         sizes = ["num_cores", "batch_size", "prompt_len", "ctx_len"]
         optional = ("full_batch_size", "num_speculative_tokens")
         for name in sizes + [name for name in optional if getattr(self, name) is not None]:
-            value = getattr(self, name)
-            if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-                raise OptionError(f"{name} must be a whole number above 0, not {value!r}")
+            whole_number(name, getattr(self, name), OptionError, 1)
         if (self.num_speculative_tokens or 0) > MAX_SPECULATIVE_TOKENS:
             raise OptionError(f"num_speculative_tokens is at most {MAX_SPECULATIVE_TOKENS}")
         if self.full_batch_size is not None and self.batch_size != 1:

@@ -1,11 +1,11 @@
 """How a model is compiled and run."""
 
-import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from qiln.errors import OptionError
+from qiln.inputs import whole_number
 from qiln.wording import suggestion
 
 CHOICES = {
@@ -81,25 +81,20 @@ def _checked(name: str, value: Any) -> Any:
             raise OptionError(f"unknown {name} {value!r}; choose from {', '.join(CHOICES[name])}")
         return value
     if name in LARGEST:
-        return _whole_number(name, value, 1, LARGEST[name])
+        return whole_number(name, value, OptionError, 1, LARGEST[name])
     if name in SWITCHES:
         if not isinstance(value, bool):
             raise OptionError(f"{name} must be True or False, not {value!r}")
         return value
     if name == "devices":
-        return _distinct(name, [_whole_number("a device", v, 0, 2**16) for v in _listed(value)])
+        return _distinct(
+            name, [whole_number("a device", v, OptionError, 0, 2**16) for v in _listed(value)]
+        )
     if name == "providers":
         return _distinct(name, [_text("a provider", v) for v in _listed(value)])
     if name == "compiler_options":
         return _compiler_options(value)
     return _text(name, value)
-
-
-def _whole_number(name: str, value: Any, low: int, high: int) -> int:
-    whole = hasattr(value, "__index__") and not isinstance(value, bool)
-    if not whole or not low <= operator.index(value) <= high:
-        raise OptionError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
-    return operator.index(value)
 
 
 def _text(name: str, value: Any) -> str:

@@ -8,7 +8,6 @@ import pytest
 
 from qiln import LLM
 from qiln.adapters import config as adapter_config
-from qiln.adapters import regex_trial
 from qiln.adapters.reader import AdapterTensors, fetch_adapter, read_adapter
 from qiln.errors import AdapterError
 from tests.support.adapters import random_peft_model, sites_of, tiny_adapter
@@ -146,7 +145,7 @@ def test_bad_tensors(qv_adapter, llama_sites, tensors, named):
         read_adapter(changed(qv_adapter, tensors=tensors), llama_sites)
 
 
-ENDLESS = r"(.*)*\d\d\d"
+ENDLESS = r"(?:.|.|.)*(?<=\d\d\d)"
 
 
 @pytest.mark.parametrize(
@@ -160,9 +159,14 @@ ENDLESS = r"(.*)*\d\d\d"
     ],
 )
 def test_a_pattern_that_would_never_finish(qv_adapter, llama_sites, monkeypatch, config):
-    monkeypatch.setattr(regex_trial, "LIMIT_SECONDS", 0.1)
+    monkeypatch.setattr(adapter_config, "MATCH_SECONDS", 0.1)
     with pytest.raises(AdapterError, match="regular expressions in its config take over"):
         read_adapter(changed(qv_adapter, config), llama_sites)
+
+
+def test_a_pattern_too_large_to_compile(qv_adapter, llama_sites):
+    with pytest.raises(AdapterError, match="valid regular expression"):
+        read_adapter(changed(qv_adapter, {"target_modules": "(a{999}){999}"}), llama_sites)
 
 
 def test_no_tensors(qv_adapter, llama_sites):

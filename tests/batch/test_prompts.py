@@ -53,8 +53,18 @@ def test_another_encoding_is_never_guessed(read):
     assert read(data, encoding="cp1252")[1].prompt == "caf\u00e9"
     with pytest.raises(OptionError, match="klingon"):
         read(data, encoding="klingon")
-    with pytest.raises(RequestError, match="cannot tell the encoding"):
-        read("\u732b\u304c\u597d\u304d\n\u72ac\n".encode("utf-16-le"))
+
+
+def test_unmarked_utf_16_that_starts_beyond_latin_1_must_be_named(read):
+    data = "\u732b\u304c\u597d\u304d\n\u72ac\n".encode("utf-16-le")
+    assert "--encoding" in read(data)[-1].problem
+    assert read(data, encoding="utf-16-le")[1].prompt == "\u72ac"
+
+
+@pytest.mark.parametrize("text", ["a", "hi\n"])
+@pytest.mark.parametrize("encoding", ["8", "8-sig", "16", "16-le", "16-be", "32-le", "32-be"])
+def test_a_short_file_reads(read, text, encoding):
+    assert [entry.prompt for entry in read(text.encode(f"utf-{encoding}"))] == [text.strip()]
 
 
 def test_a_line_overrides_the_defaults(read):

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from qiln.chat.conversation import Conversations
-from qiln.serve.messages import plain_messages, plain_tools
+from qiln.serve.messages import plain_message
 from qiln.serve.protocol import ChatBody
 from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from tests.support.checkpoints import EOS, VOCAB
@@ -135,7 +135,11 @@ def prompt_for(tokenizer):
     ]
     body = ChatBody(messages=messages, tools=tools())
     return tokenizer.decode(
-        Conversations(tokenizer).encode(plain_messages(body), plain_tools(body), {})
+        Conversations(tokenizer).encode(
+            [plain_message(m) for m in body.messages],
+            [t.model_dump(exclude_unset=True) for t in body.tools],
+            {},
+        )
     )
 
 

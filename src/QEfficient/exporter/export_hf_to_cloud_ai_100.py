@@ -6,6 +6,7 @@ from QEfficient._target import PathLike, qeff_home, require_cloud
 from QEfficient.transformers.models.modeling_auto import QEFFAutoModelForCausalLM
 from qiln import pipeline
 from qiln.errors import OptionError
+from qiln.inputs import whole_number
 
 
 def qualcomm_efficient_converter(
@@ -24,8 +25,8 @@ def qualcomm_efficient_converter(
     """Returns the folder and the ONNX file. The graph takes any sizes; `compile` fixes them."""
     require_cloud(form_factor)
     for name, size in (("seq_length", seq_length), ("full_batch_size", full_batch_size)):
-        if size is not None and not (hasattr(size, "__index__") and size > 0):
-            raise OptionError(f"{name} must be a whole number above 0, not {size!r}")
+        if size is not None:
+            whole_number(name, size, OptionError, 1)
     slots = full_batch_size is not None
     if isinstance(model_kv, QEFFAutoModelForCausalLM):
         slots = slots or (kv and model_kv.continuous_batching)

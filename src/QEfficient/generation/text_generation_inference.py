@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from operator import index
 from time import perf_counter
 from typing import Any
 
@@ -36,6 +35,7 @@ from QEfficient.utils._utils import padding_check_and_fix
 from qiln import LLM, Generation, Result, Sampling
 from qiln.engine.generation import cancelling
 from qiln.errors import OptionError, RequestError
+from qiln.inputs import whole_number
 from qiln.targets.fixed.signature import is_state
 
 __all__ = [
@@ -91,12 +91,7 @@ def cloud_ai_100_exec_kv(
 def checked_length(generation_len: Any) -> int | None:
     if generation_len is None or generation_len is False:
         return None
-    if not hasattr(generation_len, "__index__") or generation_len <= 0:
-        raise RequestError(
-            f"generation_len must be a whole number above 0, not {generation_len!r}; "
-            "leave it out to fill the context"
-        )
-    return index(generation_len)
+    return whole_number("generation_len", generation_len, RequestError, 1)
 
 
 class TextGeneration:

@@ -1,14 +1,18 @@
 """PEFT's `adapter_config.json`: each setting is honoured, harmless at inference, or refused."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from time import thread_time
 from typing import Any
 
 from qiln.errors import AdapterError
+from qiln.inputs import whole_number
 
 MAX_RANK = 4096
+MATCH_SECONDS = 2.0  # of processor time, so a busy machine changes nothing
+_MOST_REPEATS = 10**5
 MERGE_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and load that model"
 
 HONOURED = frozenset({
@@ -45,10 +49,45 @@ REFUSED = {
 # The other initialisations (PiSSA, OLoRA, LoftQ, ...) also change the base weights.
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
-_MAY_BACKTRACK = re.compile(r"[*+?{|]")
+_rank = partial(whole_number, error=AdapterError, low=1, high=MAX_RANK)
 
-Selector = re.Pattern[str] | tuple[str, ...]  # a whole-path pattern, or endings of paths
-Overrides = tuple[tuple[re.Pattern[str], float], ...]
+
+class TimeLimit:
+    """Shared by all the matches of one config, since many slow ones add up."""
+
+    spent = 0.0
+
+
+class Pattern:
+    """A regular expression with a time limit, so that no adapter can freeze a server."""
+
+    def __init__(self, key: str, text: str, limit: TimeLimit) -> None:
+        import regex  # slow to import, and most adapters only list names
+
+        self._limit = limit
+        try:
+            # `regex` unrolls counted repeats as it compiles, which no timeout covers.
+            if math.prod(int(n) or 1 for n in regex.findall(r"\{(\d+)", text)) > _MOST_REPEATS:
+                raise OverflowError
+            self._compiled = regex.compile(text)
+        except (regex.error, OverflowError, RecursionError, ValueError):
+            raise _invalid(key, "a valid regular expression", text) from None
+
+    def match(self, path: str, *, whole: bool = False) -> Any:
+        began, match = thread_time(), self._compiled.fullmatch if whole else self._compiled.match
+        try:
+            return match(path, timeout=max(MATCH_SECONDS - self._limit.spent, 0), concurrent=True)
+        except TimeoutError:
+            raise AdapterError(
+                f"the regular expressions in its config take over {MATCH_SECONDS:g} s to "
+                "match this model's module names; simplify them, or list the names instead"
+            ) from None
+        finally:
+            self._limit.spent += thread_time() - began
+
+
+Selector = Pattern | tuple[str, ...]  # a whole-path pattern, or endings of paths
+Overrides = tuple[tuple[Pattern, float], ...]
 
 
 @dataclass(frozen=True)
@@ -62,15 +101,8 @@ class LoraSettings:
     parameters: tuple[str, ...]
     excluded: Selector
     layers: frozenset[int]  # empty: all of them
-    layer_finders: tuple[re.Pattern[str], ...]
+    layer_finders: tuple[Pattern, ...]
     tied: bool  # PEFT then adapts the embedding and the head, whichever of them is named
-    may_backtrack: bool  # some pattern is more than a name
-
-    @property
-    def patterns(self) -> list[str]:
-        overrides = (pattern for pattern, _ in (*self.ranks, *self.alphas))
-        every = (self.modules, self.excluded, *overrides, *self.layer_finders)
-        return [each.pattern for each in every if isinstance(each, re.Pattern)]
 
     def rank_of(self, path: str) -> int:
         return int(_first_match(self.ranks, path, self.rank))
@@ -88,7 +120,7 @@ class LoraSettings:
             return False
         if not _selects(self.modules, path):
             return False
-        if not self.layers or isinstance(self.modules, re.Pattern) or path in self.modules:
+        if not self.layers or isinstance(self.modules, Pattern) or path in self.modules:
             return True
         found = next(filter(None, (finder.match(path) for finder in self.layer_finders)), None)
         return found is not None and int(found["layer"] or -1) in self.layers
@@ -100,34 +132,23 @@ def parse_settings(config: Mapping[str, Any]) -> LoraSettings:
     chosen_by_peft = (targets is None and not config.get("target_parameters")) or (
         isinstance(targets, str) and targets.lower() == "all-linear"
     )
-    lists = _names(config, "layers_pattern")
-    finders = [rf"(?:.*?\.)??{name}\.(?P<layer>\d+)\." for name in lists]
+    limit, layers = TimeLimit(), _layers(config.get("layers_to_transform"))
+    finders = [rf"(?:.*?\.)??{n}\.(?P<layer>\d+)\." for n in _names(config, "layers_pattern")]
+    if layers and not finders:
+        finders = [r".*?\.(?P<layer>\d+)\."]
     return LoraSettings(
         rank=_rank("r", config.get("r", 8)),
         alpha=_alpha("lora_alpha", config.get("lora_alpha", 8)),
         rank_stabilised=_switch(config, "use_rslora"),
-        ranks=_overrides(config, "rank_pattern"),
-        alphas=_overrides(config, "alpha_pattern"),
-        modules=None if chosen_by_peft else _selector(config, "target_modules"),
+        ranks=_overrides(config, "rank_pattern", limit),
+        alphas=_overrides(config, "alpha_pattern", limit),
+        modules=None if chosen_by_peft else _selector(config, "target_modules", limit),
         parameters=_names(config, "target_parameters"),
-        excluded=_selector(config, "exclude_modules"),
-        layers=_layers(config.get("layers_to_transform")),
-        layer_finders=tuple(
-            _pattern("layers_pattern", finder) for finder in finders or [r".*?\.(?P<layer>\d+)\."]
-        ),
+        excluded=_selector(config, "exclude_modules", limit),
+        layers=layers,
+        layer_finders=tuple(Pattern("layers_pattern", finder, limit) for finder in finders),
         tied=_switch(config, "ensure_weight_tying"),
-        may_backtrack=_may_backtrack(config),
     )
-
-
-def _may_backtrack(config: Mapping[str, Any]) -> bool:
-    """For a config whose types have been checked."""
-    texts = [config.get("target_modules"), config.get("exclude_modules")]
-    texts += _names(config, "layers_pattern")
-    texts += [
-        str(name) for key in ("rank_pattern", "alpha_pattern") for name in config.get(key) or ()
-    ]
-    return any(isinstance(text, str) and _MAY_BACKTRACK.search(text) for text in texts)
 
 
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:
@@ -155,8 +176,8 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
 
 
 def _selects(selector: Selector, path: str) -> bool:
-    if isinstance(selector, re.Pattern):
-        return selector.fullmatch(path) is not None
+    if isinstance(selector, Pattern):
+        return selector.match(path, whole=True) is not None
     return any(path == ending or path.endswith(f".{ending}") for ending in selector)
 
 
@@ -166,12 +187,6 @@ def _first_match(overrides: Overrides, path: str, default: float) -> float:
 
 def _invalid(key: str, wanted: str, value: object) -> AdapterError:
     return AdapterError(f"{key} must be {wanted}, not {value!r:.60}; correct its config")
-
-
-def _rank(key: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= MAX_RANK:
-        raise _invalid(key, f"a whole number from 1 to {MAX_RANK}", value)
-    return value
 
 
 def _alpha(key: str, value: object) -> float:
@@ -187,13 +202,6 @@ def _switch(config: Mapping[str, Any], key: str) -> bool:
     return bool(value)
 
 
-def _pattern(key: str, text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except (re.error, OverflowError, RecursionError):
-        raise _invalid(key, "a valid regular expression", text) from None
-
-
 def _names(config: Mapping[str, Any], key: str) -> tuple[str, ...]:
     value = config.get(key) or ()
     names = [value] if isinstance(value, str) else value
@@ -202,18 +210,18 @@ def _names(config: Mapping[str, Any], key: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _selector(config: Mapping[str, Any], key: str) -> Selector:
+def _selector(config: Mapping[str, Any], key: str, limit: TimeLimit) -> Selector:
     value = config.get(key)
-    return _pattern(key, value) if isinstance(value, str) else _names(config, key)
+    return Pattern(key, value, limit) if isinstance(value, str) else _names(config, key)
 
 
-def _overrides(config: Mapping[str, Any], key: str) -> Overrides:
+def _overrides(config: Mapping[str, Any], key: str, limit: TimeLimit) -> Overrides:
     table = config.get(key) or {}
     if not isinstance(table, Mapping):
         raise _invalid(key, "a mapping from module names to numbers", table)
     number = _rank if key == "rank_pattern" else _alpha
     return tuple(
-        (_pattern(key, rf"(?:.*\.)?(?:{name})$"), number(f"{key}[{name!r}]", value))
+        (Pattern(key, rf"(?:.*\.)?(?:{name})$", limit), number(f"{key}[{name!r}]", value))
         for name, value in table.items()
     )
 

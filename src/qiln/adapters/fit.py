@@ -65,8 +65,6 @@ def fit_to_sites(
         modules = _without_missing_layers(modules, sites_of)
     elif not modules:
         raise AdapterError("it holds no LoRA tensors; save it again from the trained model")
-    if settings.may_backtrack:
-        _require_quick_patterns(settings, modules, sites)
 
     pairs: dict[str, LoraPair] = {}
     for module in modules:
@@ -165,22 +163,6 @@ def _without_missing_layers(modules: list[_Module], sites_of: Mapping[str, Any])
     if len(kept) < len(modules):
         notice(f"Leaving out an adapter's tensors of the layers after the first {last_layer + 1}.")
     return kept
-
-
-def _require_quick_patterns(
-    settings: LoraSettings, modules: list[_Module], sites: Sequence[Site]
-) -> None:
-    from qiln.adapters import regex_trial
-
-    paths = {site.module for site in sites}
-    for module in modules:  # every path that the settings will be asked about
-        stacks = (f"{module.path.removesuffix('.base_layer')}.{name}" for name in _STACKS)
-        paths.update([module.path, f"{module.path}.weight", *stacks])
-    if regex_trial.too_slow(settings.patterns, paths):
-        raise AdapterError(
-            f"the regular expressions in its config take over {regex_trial.LIMIT_SECONDS:g} s to "
-            "match this model's module names; simplify them, or list the names instead"
-        )
 
 
 def _require_shapes(module: _Module, rank: int, inputs: int, outputs: int) -> None:

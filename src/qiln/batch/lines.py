@@ -6,17 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 
 from qiln.errors import OptionError, RequestError
+from qiln.inputs import detect_encoding
 
 MAX_LINE_CHARACTERS = 2**24
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it begins with
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_SNIFFED_BYTES = 4096
 # Undecodable bytes become a lone surrogate, so that they spoil their own line and no other.
 _MARK_DAMAGE = "qiln.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -27,7 +20,7 @@ class Lines:
     """Yields each line's number with its stripped text, or with what is wrong with it."""
 
     def __init__(self, stream: io.BufferedReader, name: str, encoding: str | None = None) -> None:
-        self._encoding = encoding or _tell_encoding(stream.peek(_SNIFFED_BYTES), name)
+        self._encoding = encoding or detect_encoding(stream.peek())
         self._name = name
         try:
             self._text = io.TextIOWrapper(stream, self._encoding, _MARK_DAMAGE)
@@ -65,23 +58,6 @@ class Lines:
 
     def _undecodable(self) -> RequestError:
         return RequestError(
-            f"not {self._encoding.upper()} text; save it as UTF-8, "
+            f"not {self._encoding.upper().removesuffix('-SIG')} text; save it as UTF-8, "
             "or name its encoding, as in --encoding cp1252"
         )
-
-
-def _tell_encoding(start: bytes, name: str) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    start = start[:_SNIFFED_BYTES]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if even + odd <= len(start) // 100 and b"\n\0" not in start and b"\0\n" not in start:
-        return "utf-8"  # a stray zero spoils only its own line
-    # Mostly Latin text in UTF-16 has a zero in every other byte.
-    if max(even, odd) > len(start) / 4 and min(even, odd) <= max(even, odd) / 20:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    raise RequestError(
-        f"cannot tell the encoding of {name}, or it is not text; "
-        "save it as UTF-8, or name its encoding, as in --encoding utf-16-le"
-    )

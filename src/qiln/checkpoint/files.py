@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qiln.errors import CheckpointError
+from qiln.inputs import detect_encoding
 from qiln.wording import first_line, size_text
 
 LARGEST_TEXT_FILE = 256 * 10**6
@@ -31,7 +32,7 @@ def read_text(path: Path) -> str:
     """Takes UTF-8 or UTF-16, with or without a byte order mark, and any line ends."""
     data = read_bytes(path)
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(detect_encoding(data))
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is damaged, or is not UTF-8; save it as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -9,18 +9,23 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, TextIO
 
+from qiln.adapters.reader import adapter_content_key
 from qiln.batch.output import Item, Outcome, OutputFile, json_line, record
 from qiln.batch.prompts import BadLine, Entry, PromptsFile, open_lines
 from qiln.batch.running import answer_in_order
 from qiln.chat.conversation import can_chat, templated
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
-from qiln.cli.flags import HUB_NAMES, given, llm_arguments, open_llm
+from qiln.cli.flags import HUB_NAMES, checkpoint_arguments, given, llm_arguments, open_llm
 from qiln.cli.replies import chosen_adapter, sampling_from
-from qiln.cli.run_settings import settings_key
 from qiln.errors import QilnError, RequestError
+from qiln.pipeline import content_key
 from qiln.progress import notice, track
+from qiln.store.digests import digest_of
 from qiln.tokenizer.tokenizer import load_tokenizer
+
+# Without ctx_len, so that a prompt that was too long can be tried again in a larger context.
+_DECIDES_RESULTS = ("target", "weights", "kv", "system")
 
 
 def run_file(args: Namespace) -> int:
@@ -43,6 +48,19 @@ def run_file(args: Namespace) -> int:
         if output or not stdout.isatty():  # a bar would garble the results
             outcomes = track(outcomes, "prompts", _count(args, output.kept if output else 0))
         return _write_all(outcomes, output, stdout, args.json)
+
+
+def settings_key(args: Namespace) -> str:
+    """What else decides the results, by content. It downloads no model: that may run elsewhere."""
+    sources = checkpoint_arguments(args)
+    model = content_key(args.model, Hub(**given(args, *HUB_NAMES)))
+    hub = Hub(args.token, None, args.cache_dir, args.offline)  # the revision is the model's
+    adapters = {
+        name: adapter_content_key(source, hub)
+        for name, source in sources.get("adapters", {}).items()
+    }
+    overrides = sources.get("config_overrides")
+    return digest_of([model, adapters, overrides, given(args, *_DECIDES_RESULTS)])
 
 
 def _write_all(

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from functools import partial
+from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
 from qiln.errors import RequestError
+from qiln.inputs import whole_number
 from qiln.wording import suggestion
 
 MAX_ALTERNATIVES = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+
+_whole = partial(whole_number, error=RequestError)
 
 # The wide bounds keep every adjusted logit finite in float32.
 _MAX_BIAS = 1e9
@@ -83,15 +87,6 @@ class Sampling:
 
 
 SAMPLING_NAMES = tuple(field.name for field in fields(Sampling))
-
-
-def _whole(name: str, value: object, low: float = 0, high: float = math.inf) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
-        return int(value)
-    bounds = (f" from {low}" if low > -math.inf else "") + (
-        f" to {high}" if high < math.inf else ""
-    )
-    raise RequestError(f"{name} must be a whole number{bounds}, not {brief(value)}")
 
 
 def _real(name: str, value: Any, low: float, high: float) -> float:

@@ -57,15 +57,15 @@ class Scheduler(Generic[T]):
         self._prefill_chunk = prefill_chunk
         self._prefix_cache = prefix_cache
 
-    def add(self, sequence: T) -> None:
-        self.waiting[sequence] = None
+    def add(self, seq: T) -> None:
+        self.waiting[seq] = None
 
-    def remove(self, sequence: T) -> None:
-        if sequence in self.waiting:
-            del self.waiting[sequence]
-        elif sequence in self.running:  # Ctrl-C can cancel a sequence that was never added
-            self.running.remove(sequence)
-            self.pool.release(sequence.pages)
+    def remove(self, seq: T) -> None:
+        if seq in self.waiting:
+            del self.waiting[seq]
+        elif seq in self.running:  # Ctrl-C can cancel a sequence that was never added
+            self.running.remove(seq)
+            self.pool.release(seq.pages)
 
     def plan(self) -> dict[T, Chunk]:
         """A token of every sequence that is decoding, and then as much prefill as fits."""
@@ -74,61 +74,55 @@ class Scheduler(Generic[T]):
         if len(step) == len(self.running) and not self.waiting:
             return step
         budget = min(self._limits.max_tokens - len(step), self._prefill_chunk)
-        if self._limits.ragged and any(sequence.streamed for sequence in step):
+        if self._limits.ragged and any(seq.streamed for seq in step):
             budget = min(budget, _PREFILL_BESIDE_STREAMS)
-        prefilling = (sequence for sequence in tuple(self.running) if sequence not in step)
-        while budget > 0 and (sequence := next(prefilling, None) or self._admit()):
-            count = min(len(sequence.tokens) - sequence.cached, budget)
-            step[sequence] = sequence.chunk(count)
+        prefilling = (seq for seq in tuple(self.running) if seq not in step)
+        while budget > 0 and (seq := next(prefilling, None) or self._admit()):
+            count = min(len(seq.tokens) - seq.cached, budget)
+            step[seq] = seq.chunk(count)
             budget -= count
         return step
 
-    def advance(self, sequence: T, cached: int) -> None:
-        """Records that the KV of `sequence.tokens[:cached]` has been written."""
-        sequence.cached = cached
-        sequence.wants_logits_from = max(sequence.wants_logits_from, cached)
-        while self._prefix_cache and sequence.published < cached // self.pool.size:
-            self.pool.publish(sequence.salt, sequence.tokens, sequence.pages, sequence.published)
-            sequence.published += 1
+    def advance(self, seq: T, cached: int) -> None:
+        """Records that the KV of `seq.tokens[:cached]` has been written."""
+        seq.cached = cached
+        seq.wants_logits_from = max(seq.wants_logits_from, cached)
+        while self._prefix_cache and seq.published < cached // self.pool.size:
+            self.pool.publish(seq.salt, seq.tokens, seq.pages, seq.published)
+            seq.published += 1
 
     def audit(self) -> None:
-        self.pool.audit(sequence.pages for sequence in (*self.running, *self.waiting))
+        self.pool.audit(seq.pages for seq in (*self.running, *self.waiting))
 
     def _make_room(self) -> None:
         size = self.pool.size
-        for sequence in [t for t in self.running if len(t.tokens) > len(t.pages) * size]:
-            while sequence not in self.waiting and not self.pool.grow(
-                sequence.pages, len(sequence.tokens)
-            ):
+        for seq in [s for s in self.running if len(s.tokens) > len(s.pages) * size]:
+            while seq not in self.waiting and not self.pool.grow(seq.pages, len(seq.tokens)):
                 self._preempt_youngest()
 
     def _preempt_youngest(self) -> None:
-        sequence = self.running.pop()
-        self.pool.release(sequence.pages)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        seq = self.running.pop()
+        self.pool.release(seq.pages)
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
         self.preemptions += 1
 
     def _admit(self) -> T | None:
         if not self.waiting or len(self.running) == self._limits.max_chunks:
             return None
-        sequence, pool = next(iter(self.waiting)), self.pool
-        found = pool.find(sequence.salt, sequence.tokens, sequence.wants_logits_from)
-        needed = pool.pages_for(len(sequence.tokens)) - len(found) + pool.count_idle(found)
+        seq, pool = next(iter(self.waiting)), self.pool
+        found = pool.find(seq.salt, seq.tokens, seq.wants_logits_from)
+        needed = pool.pages_for(len(seq.tokens)) - len(found) + pool.count_idle(found)
         # Without a spare page for each growing sequence, the newcomer would soon be preempted.
         spare = sum(other.max_length > len(other.pages) * pool.size for other in self.running)
         if needed + spare > pool.available:
             return None
         for page in found:
             pool.share(page)
-        sequence.pages, sequence.published, sequence.cached = (
-            found,
-            len(found),
-            len(found) * pool.size,
-        )
-        pool.grow(sequence.pages, len(sequence.tokens))
-        if sequence.reused is None:
-            sequence.reused = sequence.cached
-        del self.waiting[sequence]
-        self.running.append(sequence)
-        return sequence
+        seq.pages, seq.published, seq.cached = (found, len(found), len(found) * pool.size)
+        pool.grow(seq.pages, len(seq.tokens))
+        if seq.reused is None:
+            seq.reused = seq.cached
+        del self.waiting[seq]
+        self.running.append(seq)
+        return seq

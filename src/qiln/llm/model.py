@@ -315,9 +315,7 @@ class LLM:
     def _submit(
         self, requests: Iterable[ValidatedRequest], into: _Started, stream: bool = False
     ) -> _Started:
-        self._worker.submit(
-            [self._intake.start(request, stream) for request in requests], self, into
-        )
+        self._worker.submit([self._intake.start(each, stream) for each in requests], self, into)
         return into
 
     def _feed(self, requests: list[ValidatedRequest]) -> Generator[Generation, None, None]:

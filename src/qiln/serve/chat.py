@@ -7,7 +7,7 @@ from qiln.chat.calls import CLOSING_TAG, CallReader
 from qiln.engine.results import Piece, Result
 from qiln.serve.errors import ApiError
 from qiln.serve.job import Job, ReplyKind, finite
-from qiln.serve.messages import plain_messages, plain_tools
+from qiln.serve.messages import plain_message
 from qiln.serve.protocol import ChatBody, JsonObject
 from qiln.serve.sampling import read_sampling, response_schema
 from qiln.serve.service import Service
@@ -32,9 +32,9 @@ def prepare_chat(service: Service, body: ChatBody, adapter: str | None) -> Job:
     )
     if plan.single:
         sampling = replace(sampling, stop=(*sampling.stop, CLOSING_TAG))
-    prompt = service.conversations.encode(
-        plain_messages(body), plain_tools(body) if plan.names else [], body.chat_template_kwargs
-    )
+    turns = [plain_message(message) for message in body.messages]
+    tools = [tool.model_dump(exclude_unset=True) for tool in body.tools if plan.names]
+    prompt = service.conversations.encode(turns, tools, body.chat_template_kwargs)
     return Job(
         [service.llm.check(prompt, sampling, adapter=adapter)],
         sampling,

@@ -1,20 +1,12 @@
-"""OpenAI's messages and tools, in the form that chat templates take."""
+"""OpenAI's messages, in the form that chat templates take."""
 
 import json
 
 from qiln.errors import RequestError
-from qiln.serve.protocol import ChatBody, JsonObject, Message, ToolCall
+from qiln.serve.protocol import JsonObject, Message, ToolCall
 
 
-def plain_messages(body: ChatBody) -> list[JsonObject]:
-    return [_turn(message) for message in body.messages]
-
-
-def plain_tools(body: ChatBody) -> list[JsonObject]:
-    return [tool.model_dump(exclude_unset=True) for tool in body.tools]
-
-
-def _turn(message: Message) -> JsonObject:
+def plain_message(message: Message) -> JsonObject:
     turn = message.model_dump(
         include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True
     )

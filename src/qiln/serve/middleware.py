@@ -1,13 +1,13 @@
 """What every request passes first: the API key, and a body that is JSON and not too large."""
 
 import hmac
-import json
 
 from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from qiln.inputs import detect_encoding
 from qiln.serve.errors import ApiError
 from qiln.serve.service import Service
 
@@ -90,6 +90,6 @@ def _check_json(headers: Headers, body: bytes) -> None:
         raise ApiError(415, "Send the body with 'Content-Type: application/json'.")
     try:
         # Unlike Python's parser, this one refuses lone surrogates and bottomless nesting.
-        from_json(body.decode(json.detect_encoding(body)))
+        from_json(body.decode(detect_encoding(body)))
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None

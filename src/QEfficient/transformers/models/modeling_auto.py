@@ -15,6 +15,7 @@ from QEfficient.utils._utils import find_hf_tokenizer
 from qiln import pipeline
 from qiln.checkpoint.overrides import overridden
 from qiln.errors import OptionError
+from qiln.inputs import whole_number
 from qiln.pipeline.recipe import Recipe
 from qiln.store.cache import Cache, cache_key
 
@@ -269,8 +270,7 @@ def _with_older_keywords(keywords: dict[str, Any], **given: Any) -> dict[str, An
 
 
 def _device_group(device_group: Sequence[int] | None, num_devices: int) -> Sequence[int] | None:
-    if not isinstance(num_devices, int) or not 1 <= num_devices <= 1024:
-        raise OptionError(f"num_devices must be a whole number from 1 to 1024, not {num_devices!r}")
+    whole_number("num_devices", num_devices, OptionError, 1, 1024)
     if device_group is None:
         return list(range(num_devices)) if num_devices > 1 else None
     if num_devices not in (1, len(device_group)):
