@@ -15,7 +15,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 include_directories(.)
 # A multiply and an add must round twice unless the source says fma, or bits would vary by build.
-add_compile_options(-ffp-contract=off -fno-math-errno)
+add_compile_options(-ffp-contract=off -fno-math-errno -Werror=switch)
 if(QILN_SANITIZE)
   add_compile_options(-fsanitize=${QILN_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${QILN_SANITIZE})
@@ -25,8 +25,9 @@ endif()
 find_package(Threads REQUIRED)
 add_library(qiln_core STATIC
   kernels/dispatch.cpp packing.cpp sampling.cpp
-  runtime/adapter.cpp runtime/attender.cpp runtime/kv_cache.cpp runtime/memory.cpp
-  runtime/mixer.cpp runtime/model.cpp runtime/pool.cpp runtime/program.cpp runtime/projector.cpp)
+  ops/attention.cpp ops/experts.cpp ops/rowwise.cpp
+  runtime/adapter.cpp runtime/kv_cache.cpp runtime/memory.cpp
+  runtime/model.cpp runtime/pool.cpp runtime/program.cpp runtime/projector.cpp)
 target_compile_options(qiln_core PRIVATE -Wall -Wextra)
 target_link_libraries(qiln_core PUBLIC Threads::Threads)
 

@@ -16,9 +16,24 @@ constexpr int kRange = 128;    // positions whose attention is summed before a m
 constexpr int kSumLanes = 16;  // long sums have this many strands on every instruction set
 constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, together
 
-enum class Format { float32, float16, bfloat16, int8, mxfp6, int4 };
-enum class KvFormat { float32, float16, mxint8 };
-enum class Activation { silu, gelu, gelu_tanh, quick_gelu, relu, relu2 };
+// Each list stands here alone: its enum, its names and its dispatch are made from it.
+#define QILN_FLOAT_FORMATS(X) X(float32) X(float16) X(bfloat16)
+#define QILN_PACKED_FORMATS(X) X(int8) X(mxfp6) X(int4)
+#define QILN_FORMATS(X) QILN_FLOAT_FORMATS(X) QILN_PACKED_FORMATS(X)
+#define QILN_KV_FORMATS(X) X(float32) X(float16) X(mxint8)
+#define QILN_ACTIVATIONS(X) X(silu) X(gelu) X(gelu_tanh) X(quick_gelu) X(relu) X(relu2)
+
+#define QILN_MEMBER(name) name,
+#define QILN_NAME(name) #name,
+#define QILN_ENUM(Kind, LIST)                                          \
+  enum class Kind { LIST(QILN_MEMBER) };                               \
+  static inline const char* const* names_of(Kind) {                    \
+    static constexpr const char* kNames[] = {LIST(QILN_NAME) nullptr}; \
+    return kNames;                                                     \
+  }
+QILN_ENUM(Format, QILN_FORMATS)
+QILN_ENUM(KvFormat, QILN_KV_FORMATS)
+QILN_ENUM(Activation, QILN_ACTIVATIONS)
 
 struct Half {
   uint16_t bits;
@@ -27,44 +42,40 @@ struct BFloat {
   uint16_t bits;
 };
 
-// A group of a float matrix is [inputs][kGroup] elements. A quantised one is a run of tiles, each
-// of kGroup outputs by kBlock inputs. Byte kQuad * output + i of a plane belongs to input i of a
-// quad.
-struct Int8Tile {
-  int8_t planes[kQuads][kQuadBytes];
-  Half scales[kGroup];
-};
-
-// Three planes hold four quads: one each in the low six bits, and the fourth in their top two.
-struct Mxfp6Tile {
-  uint8_t planes[6][kQuadBytes];
-  uint8_t exponents[kGroup];  // E8M0
-};
-
-// A plane holds two quads, the first in the low half of each byte.
-struct Int4Tile {
-  uint8_t planes[4][kQuadBytes];
-  Half scales[kGroup];
-};
-
-static_assert(sizeof(Mxfp6Tile) * 8 == 6.25 * kGroup * kBlock);
-
-// Eight times an E2M3 value is kMxfp6Base[code & 15] + 4 * (code >> 4): one byte shuffle decodes
-// it.
-constexpr int8_t kMxfp6Base[16] = {-64, -48, -32, -30, -16, -15, -14, -13,
-                                   0,   1,   2,   3,   16,  18,  32,  48};
-constexpr int kMxfp6FractionBits = 3;
-
-// Fitted to trained weights by Lloyd's algorithm, keeping zero.
-// Seven bits wide, so that AVX2's 16-bit pair sums are safe.
-constexpr int8_t kInt4Levels[16] = {-64, -50, -39, -30, -23, -16, -10, -5,
-                                    0,   6,   11,  17,  24,  32,  41,  53};
-
 // What a quantised product multiplies. Each instruction set lays the activations out as suits it.
 enum class Operands {
   narrow,  // weights within [-64, 63], and 8-bit activations that keep to kStrandLimit
   full,    // int8 weights and 8-bit activations
   fine,    // int8 weights and 16-bit activations
+};
+
+// A group of a float matrix is [inputs][kGroup] elements. A packed one is a run of tiles, each of
+// kGroup outputs by kBlock inputs. Byte kQuad * output + i of a plane belongs to input i of a quad.
+// The code that makes and reads a tile is its format's Traits, in kernels/formats/.
+template <Format>
+struct Tile;
+
+template <>
+struct Tile<Format::int8> {
+  static constexpr Operands kOperands = Operands::full;
+  int8_t planes[kQuads][kQuadBytes];
+  Half scales[kGroup];
+};
+
+// Three planes hold four quads: one each in the low six bits, and the fourth in their top two.
+template <>
+struct Tile<Format::mxfp6> {
+  static constexpr Operands kOperands = Operands::narrow;
+  uint8_t planes[6][kQuadBytes];
+  uint8_t exponents[kGroup];  // E8M0
+};
+
+// A plane holds two quads, the first in the low half of each byte.
+template <>
+struct Tile<Format::int4> {
+  static constexpr Operands kOperands = Operands::narrow;
+  uint8_t planes[4][kQuadBytes];
+  Half scales[kGroup];
 };
 
 // Input i of a block belongs to strand i % 8 / 2. If the sizes of a strand's activations add up to
@@ -82,21 +93,39 @@ constexpr int kMxint8FractionBits = 6;
 // These are static so that no copy built for a wider instruction set can be linked elsewhere.
 static constexpr size_t steps_in(size_t count, size_t step) { return (count + step - 1) / step; }
 static constexpr size_t round_up(size_t count, size_t step) { return steps_in(count, step) * step; }
-static constexpr bool is_quantized(Format format) { return format >= Format::int8; }
-static constexpr Operands operands_of(Format format, int terms) {
-  return format != Format::int8 ? Operands::narrow : terms == 1 ? Operands::full : Operands::fine;
-}
+static constexpr bool is_quantized(Format format) { return format > Format::bfloat16; }
 static constexpr size_t element_bytes(Format format) {
   return format == Format::float32 ? 4 : is_quantized(format) ? 1 : 2;
 }
 
-static constexpr size_t group_bytes(Format format, size_t inputs) {
+template <Format kFormat>
+struct FormatTag {
+  static constexpr Format kValue = kFormat;
+  using Layout = Tile<kFormat>;
+};
+
+// Calls `body` with the tag of a packed format. A float format is the caller's mistake.
+template <class Body>
+static inline auto with_packed(Format format, Body body) {
+  // clang-format off
+#define QILN_PACKED_CASE(name) case Format::name: return body(FormatTag<Format::name>{});
+#define QILN_FLOAT_CASE(name) case Format::name:
   switch (format) {
-    case Format::int8: return steps_in(inputs, kBlock) * sizeof(Int8Tile);
-    case Format::mxfp6: return steps_in(inputs, kBlock) * sizeof(Mxfp6Tile);
-    case Format::int4: return steps_in(inputs, kBlock) * sizeof(Int4Tile);
-    default: return inputs * kGroup * element_bytes(format);
+    QILN_PACKED_FORMATS(QILN_PACKED_CASE)
+    QILN_FLOAT_FORMATS(QILN_FLOAT_CASE) break;
   }
+  // clang-format on
+  __builtin_trap();
+}
+
+static inline Operands operands_of(Format format) {
+  return with_packed(format, [](auto tag) { return decltype(tag)::Layout::kOperands; });
+}
+
+static inline size_t group_bytes(Format format, size_t inputs) {
+  if (!is_quantized(format)) return inputs * kGroup * element_bytes(format);
+  return steps_in(inputs, kBlock) *
+         with_packed(format, [](auto tag) { return sizeof(typename decltype(tag)::Layout); });
 }
 
 static constexpr size_t kv_tile_bytes(KvFormat format) {

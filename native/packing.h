@@ -18,7 +18,4 @@ struct PlainMatrix {
 bool pack_group(const Kernels& kernels, const PlainMatrix& matrix, size_t group, Format format,
                 uint8_t* out);
 
-// The weights of one output of a packed group.
-void unpack_row(Format format, const uint8_t* group, int output, int inputs, float* out);
-
 }  // namespace qiln

@@ -47,7 +47,8 @@ static inline auto with_element(Format format, Body body) {
   if (format == Format::float32) return body(float{});
   if (format == Format::float16) return body(Half{});
   if (format == Format::bfloat16) return body(BFloat{});
-  return body(int8_t{});
+  if (format == Format::int8) return body(int8_t{});  // plain bytes, as in a narrowed adapter
+  __builtin_trap();
 }
 
 // The value of one integer step, under an E8M0 exponent.

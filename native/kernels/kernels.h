@@ -100,8 +100,9 @@ struct Kernels {
   void (*merge_partials)(const float* next, int rows, int head_dim, float* partials);
   void (*finish_partial)(const float* partial, int head_dim, float* out);
 
-  // Packing: the integer levels and scales that serve a tile best. Both arrays are input-major.
-  void (*fit_tile)(Format, const float (*weights)[kGroup], int8_t (*levels)[kGroup], float* scales);
+  // Packing: the tile that serves these input-major weights best; and one output of a group.
+  void (*pack_tile)(Format, const float (*weights)[kGroup], void* tile);
+  void (*unpack_row)(Format, const uint8_t* group, int output, int inputs, float* out);
 
   // Sampling. The first returns false if a logit is NaN or +inf.
   bool (*block_peaks)(const float* logits, int count, float* peaks);
@@ -111,5 +112,14 @@ struct Kernels {
   // Reads memory and does nothing else, to measure what decoding is up against.
   uint32_t (*read_memory)(const void* from, size_t bytes);
 };
+
+// Each member is filled with the function of the same name.
+// clang-format off
+#define QILN_KERNELS(X) \
+  X(float_product) X(quantized_product) X(quantize_row) X(block_bytes) X(lora_shrink) \
+  X(normalize) X(rotate) X(activate) X(add_scaled) X(adjust) \
+  X(store_kv) X(attend_range) X(merge_partials) X(finish_partial) \
+  X(pack_tile) X(unpack_row) X(block_peaks) X(softmax_weights) X(block_sums_above) X(read_memory)
+// clang-format on
 
 }  // namespace qiln

@@ -6,11 +6,11 @@
 
 namespace qiln {
 
-extern const Kernels QILN_ISA_TABLE = {
-    QILN_ISA_NAME,    float_product,  quantized_product, quantize_row, block_bytes, lora_shrink,
-    normalize,        rotate,         activate,          add_scaled,   adjust,      store_kv,
-    attend_range,     merge_partials, finish_partial,    fit_tile,     block_peaks, softmax_weights,
-    block_sums_above, read_memory,
-};
+extern constexpr Kernels QILN_ISA_TABLE = [] {
+  Kernels table{QILN_ISA_NAME};
+#define QILN_FILL(name) table.name = name;
+  QILN_KERNELS(QILN_FILL)
+  return table;
+}();
 
 }  // namespace qiln

@@ -11,7 +11,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "kernels/dispatch.h"
-#include "runtime/check.h"
 #include "runtime/program.h"
 
 namespace qiln {

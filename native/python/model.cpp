@@ -8,7 +8,7 @@ namespace {
 
 using ChunkFields =
     std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, std::optional<const Adapter*>, int>;
-using LoraFields = std::tuple<int, int, float, Format, RawBytes, RawBytes>;
+using LoraFields = std::tuple<int, int, float, std::string, RawBytes, RawBytes>;
 
 struct LoadedModel {
   RawBytes weights;
@@ -28,14 +28,14 @@ struct LoadedModel {
 
 void construct(LoadedModel* self, const ProgramBuilder& builder, int logits, const std::string& isa,
                const std::vector<std::pair<int, std::vector<int>>>& devices, bool crowded,
-               KvFormat kv, int pages) {
+               const std::string& kv, int pages) {
   Program program = builder.program;
   program.finish(logits);
   std::vector<Device> known;
   for (const auto& [threads, cpus] : devices) known.push_back({threads, cpus});
-  new (self)
-      LoadedModel{builder.weights,
-                  {kernels_named(isa), std::move(program), std::move(known), crowded, kv, pages}};
+  new (self) LoadedModel{builder.weights,
+                         {kernels_named(isa), std::move(program), std::move(known), crowded,
+                          named<KvFormat>(kv), pages}};
 }
 
 void step(LoadedModel& self, std::vector<ChunkFields> fields, Array<float, 2> logits) {
@@ -65,7 +65,9 @@ int check_kv(LoadedModel& self, int layer, const Array<T, 3>& keys, const Array<
 void bind_model(nb::module_& module) {
   using namespace nb::literals;
 
-  module.def("kv_head_bytes", KvCache::head_bytes);
+  module.def("kv_head_bytes", [](const std::string& format, int head_dim) {
+    return KvCache::head_bytes(named<KvFormat>(format), head_dim);
+  });
 
   nb::class_<LoadedModel>(module, "Model")
       .def("__init__", construct)
@@ -97,12 +99,14 @@ void bind_model(nb::module_& module) {
       });
 
   const auto load = [](Adapter* self, LoadedModel& owner, std::vector<LoraFields> fields,
-                       std::optional<Format> narrow) {
+                       std::optional<std::string> narrow) {
     std::vector<PlainLora> loras;
     for (const auto& [site, rank, scale, format, a, b] : fields)
-      loras.push_back({site, rank, scale, format, a.data(), b.data(), a.size(), b.size()});
+      loras.push_back(
+          {site, rank, scale, named<Format>(format), a.data(), b.data(), a.size(), b.size()});
     nb::gil_scoped_release released;
-    new (self) Adapter(owner.model.program(), std::move(loras), narrow);
+    new (self) Adapter(owner.model.program(), std::move(loras),
+                       narrow ? std::optional(named<Format>(*narrow)) : std::nullopt);
   };
   nb::class_<Adapter>(module, "Adapter")
       .def("__init__", load, "model"_a, "loras"_a, "narrow"_a.none());

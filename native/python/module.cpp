@@ -26,15 +26,17 @@ int count_of(const FloatVector& logits) {
   return logits.size();
 }
 
-size_t packed_size(Format format, int outputs, int inputs) {
+size_t packed_size(const std::string& name, int outputs, int inputs) {
   require(within(outputs, 1, kMaxWidth) && within(inputs, 1, kMaxWidth),
           "a matrix has an impossible shape");
-  return steps_in(outputs, kGroup) * group_bytes(format, inputs);
+  return steps_in(outputs, kGroup) * group_bytes(named<Format>(name), inputs);
 }
 
-bool pack(const std::string& isa, RawBytes plain, Format plain_format, int outputs, int inputs,
-          std::optional<FloatVector> column_scales, Format format, Array<uint8_t> out) {
-  require(out.size() == packed_size(format, outputs, inputs) &&
+bool pack(const std::string& isa, RawBytes plain, const std::string& plain_name, int outputs,
+          int inputs, std::optional<FloatVector> column_scales, const std::string& name,
+          Array<uint8_t> out) {
+  const Format format = named<Format>(name), plain_format = named<Format>(plain_name);
+  require(out.size() == packed_size(name, outputs, inputs) &&
               reinterpret_cast<uintptr_t>(out.data()) % 4 == 0,
           "the output has the wrong size");
   require(
@@ -55,16 +57,18 @@ bool pack(const std::string& isa, RawBytes plain, Format plain_format, int outpu
   return true;
 }
 
-void unpack(RawBytes packed, Format format, Array<float, 2> out) {
+void unpack(RawBytes packed, const std::string& name, Array<float, 2> out) {
+  const Format format = named<Format>(name);
   require(out.size() > 0 && out.shape(0) <= kMaxWidth && out.shape(1) <= kMaxWidth,
           "the output has the wrong size");
   const int outputs = out.shape(0), inputs = out.shape(1);
-  require(packed.size() == packed_size(format, outputs, inputs) &&
+  require(packed.size() == packed_size(name, outputs, inputs) &&
               reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0,
           "the matrix has the wrong size");
   for (int row = 0; row < outputs; ++row)
-    unpack_row(format, packed.data() + row / kGroup * group_bytes(format, inputs), row % kGroup,
-               inputs, &out(row, 0));
+    usable_kernels()[0]->unpack_row(format,
+                                    packed.data() + row / kGroup * group_bytes(format, inputs),
+                                    row % kGroup, inputs, &out(row, 0));
 }
 
 std::vector<double> time_reads(RawBytes memory, int threads, int rounds) {
@@ -94,24 +98,6 @@ NB_MODULE(_native, module) {
   using namespace nb::literals;
   nb::set_leak_warnings(false);  // a model that lives until exit is no fault
 
-  nb::enum_<Format>(module, "Format")
-      .value("float32", Format::float32)
-      .value("float16", Format::float16)
-      .value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8)
-      .value("mxfp6", Format::mxfp6)
-      .value("int4", Format::int4);
-  nb::enum_<KvFormat>(module, "KvFormat")
-      .value("float32", KvFormat::float32)
-      .value("float16", KvFormat::float16)
-      .value("mxint8", KvFormat::mxint8);
-  nb::enum_<Activation>(module, "Activation")
-      .value("silu", Activation::silu)
-      .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh)
-      .value("quick_gelu", Activation::quick_gelu)
-      .value("relu", Activation::relu)
-      .value("relu2", Activation::relu2);
   module.attr("GROUP") = kGroup;
   module.attr("PAGE") = kPage;
   module.attr("MAX_POSITION") = kMaxPosition;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "packing.h"
 #include "runtime/check.h"
 #include "scalar.h"
 
@@ -122,8 +121,8 @@ void Adapter::add_to_embedding(const Kernels& kernels, int site, int token, floa
   const Lora& lora = loras_[site];
   if (lora.rank == 0) return;
   float hidden[kMaxRank];
-  unpack_row(lora.format, lora.a + token / kGroup * group_bytes(lora.format, lora.rank),
-             token % kGroup, lora.rank, hidden);
+  kernels.unpack_row(lora.format, lora.a + token / kGroup * group_bytes(lora.format, lora.rank),
+                     token % kGroup, lora.rank, hidden);
   for (int r = 0; r < lora.rank; ++r) hidden[r] *= lora.scales[r];
   for (size_t group = 0; group < steps_in(program_->sites[site].outputs, kGroup); ++group)
     kernels.float_product(

@@ -30,16 +30,16 @@ class Stopwatch {
 };
 
 // Whether a branch's groups, just as they are, become the next projection's blocks.
-bool feeds_directly(const Branch& branch, const Stage& next, const Matrix& reader) {
-  return next.row_ops.empty() && std::get<Project>(next.op).x == branch.out &&
-         is_quantized(reader.format) && reader.column_scales.empty();
+bool feeds_directly(const Branch& branch, const Stage& next) {
+  const std::vector<InputForm>& forms = next.project->input.forms;
+  return next.row_ops.empty() && next.project->x == branch.out && !forms.empty() &&
+         std::all_of(forms.begin(), forms.end(),
+                     [](const InputForm& form) { return form.column_scales.empty(); });
 }
 
-std::string describe(const Program& program, const WideOp& op) {
-  if (std::holds_alternative<Attention>(op)) return "attention";
-  if (std::holds_alternative<Experts>(op)) return "experts";
-  const Project* project = std::get_if<Project>(&op);
-  if (!project) return "row ops";
+std::string describe(const Program& program, const Stage& stage) {
+  const std::optional<Project>& project = stage.project;
+  if (!project) return stage.op ? stage.op->label() : "row ops";
   size_t outputs = 0;
   for (const Branch& branch : project->branches)
     outputs += program.widths[branch.out] * (branch.second ? 2 : 1);
@@ -55,24 +55,22 @@ Model::Model(const Kernels& kernels, Program program, std::vector<Device> device
       pool_(std::move(devices), crowded),
       cache_(program_->kv_layers, kv, pages),
       projector_(kernels, *program_, pool_),
-      attender_(kernels, cache_, pool_),
-      mixer_(kernels, *program_, pool_, projector_),
+      step_{kernels, *program_, pool_, cache_, projector_},
       buffer_memory_(program_->widths.size()),
-      angle_memory_(program_->rotations.size()),
-      buffers_(program_->widths.size()),
-      angles_(program_->rotations.size()) {
+      angle_memory_(program_->rotations.size()) {
+  step_.buffers.resize(buffer_memory_.size()), step_.angles.resize(angle_memory_.size());
   if (pool_.devices() > 1) place_slices();
-  plan_previews();
+  plan_prefetches();
 }
 
-void Model::plan_previews() {
+void Model::plan_prefetches() {
   const std::vector<Stage>& stages = program_->stages;
-  previews_.resize(stages.size()), next_previews_.resize(stages.size());
-  const Preview* next = nullptr;
+  plans_.resize(stages.size()), next_plans_.resize(stages.size());
+  const PrefetchPlan* next = nullptr;
   for (size_t index = stages.size(); index-- > 0;) {
-    next_previews_[index] = next;
-    if (const Project* project = std::get_if<Project>(&stages[index].op))
-      next = &(previews_[index] = projector_.preview_of(project->branches));
+    next_plans_[index] = next;
+    if (const std::optional<Project>& project = stages[index].project)
+      next = &(plans_[index] = projector_.prefetch_plan(project->branches));
   }
 }
 
@@ -137,157 +135,91 @@ size_t Model::check(const std::vector<Chunk>& chunks) const {
 }
 
 // Rows of one adapter lie together, so that its weights are read once.
-void Model::lay_out_rows(std::vector<Chunk>& chunks) {
+void Model::lay_out_rows() {
   std::vector<Chunk*> order;
-  for (Chunk& chunk : chunks) order.push_back(&chunk);
+  for (Chunk& chunk : step_.chunks) order.push_back(&chunk);
   std::stable_sort(order.begin(), order.end(), [](const Chunk* a, const Chunk* b) {
     return std::less<const Adapter*>()(a->adapter, b->adapter);
   });
-  rows_.clear();
+  step_.rows.clear();
   for (Chunk* chunk : order) {
-    chunk->first_row = rows_.size();
+    chunk->first_row = step_.rows.size();
     int position = chunk->start;
-    for (int32_t token : chunk->tokens) rows_.push_back({token, position++, chunk->adapter});
+    for (int32_t token : chunk->tokens) step_.rows.push_back({token, position++, chunk->adapter});
   }
-  for (size_t i = 0; i < buffers_.size(); ++i)
+  for (size_t i = 0; i < step_.buffers.size(); ++i)
     if (int(i) != program_->logits)
-      buffers_[i] = reserve_rows(buffer_memory_[i], rows_.size(), program_->widths[i]);
-  for (size_t i = 0; i < angles_.size(); ++i)
-    angles_[i] =
-        reserve_rows(angle_memory_[i], rows_.size(), 2 * program_->rotations[i].frequencies.size());
+      step_.buffers[i] = reserve_rows(buffer_memory_[i], step_.rows.size(), program_->widths[i]);
+  for (size_t i = 0; i < step_.angles.size(); ++i)
+    step_.angles[i] = reserve_rows(angle_memory_[i], step_.rows.size(),
+                                   2 * program_->rotations[i].frequencies.size());
 }
 
 // The angle is rounded to float, as it was in training.
 void Model::compute_angles(size_t row) {
-  for (size_t i = 0; i < angles_.size(); ++i) {
+  for (size_t i = 0; i < step_.angles.size(); ++i) {
     const Rotation& rotation = program_->rotations[i];
     const size_t pairs = rotation.frequencies.size();
-    float* out = angles_[i].row(row);
+    float* out = step_.angles[i].row(row);
     for (size_t pair = 0; pair < pairs; ++pair) {
-      const double angle = float(rows_[row].position) * rotation.frequencies[pair];
+      const double angle = float(step_.rows[row].position) * rotation.frequencies[pair];
       out[pair] = std::cos(angle) * rotation.scale,
       out[pairs + pair] = std::sin(angle) * rotation.scale;
     }
   }
 }
 
-void Model::apply(const Embed& op, size_t row) {
-  float* out = buffers_[op.out].row(row);
-  const int width = program_->widths[op.out];
-  program_->matrices[op.matrix].read_row(rows_[row].token, out);
-  if (rows_[row].adapter)
-    rows_[row].adapter->add_to_embedding(kernels_, op.site, rows_[row].token, out);
-  if (op.scale != 1) kernels_.adjust(out, op.scale, -INFINITY, INFINITY, 0, width, out);
-}
-
-void Model::apply(const AddPositions& op, size_t row) {
-  float* out = buffers_[op.out].row(row);
-  program_->matrices[op.matrix].read_row(rows_[row].position + op.offset, out);
-  kernels_.add_scaled(buffers_[op.x].row(row), out, 1, program_->widths[op.out], out);
-}
-
-void Model::apply(const Norm& op, size_t row) {
-  const NormWeights norm{op.gain.data(), op.bias.empty() ? nullptr : op.bias.data(),
-                         int(op.gain.size()), op.eps, op.centered};
-  for (int first = 0; first < program_->widths[op.x]; first += norm.size)
-    kernels_.normalize(norm, buffers_[op.x].row(row) + first, buffers_[op.out].row(row) + first);
-}
-
-void Model::apply(const Rope& op, size_t row) {
-  const int pairs = program_->rotations[op.rotation].frequencies.size();
-  const float* angles = angles_[op.rotation].row(row);
-  kernels_.rotate(buffers_[op.x].row(row), angles, angles + pairs, pairs, op.interleaved,
-                  program_->widths[op.x] / op.head_dim, op.head_dim, buffers_[op.out].row(row));
-}
-
-void Model::apply(const Activate& op, size_t row) {
-  kernels_.activate(op.kind, buffers_[op.x].row(row),
-                    op.factor ? buffers_[*op.factor].row(row) : nullptr, program_->widths[op.x],
-                    buffers_[op.out].row(row));
-}
-
-void Model::apply(const AddResidual& op, size_t row) {
-  kernels_.add_scaled(buffers_[op.x].row(row), buffers_[op.branch].row(row), op.scale,
-                      program_->widths[op.x], buffers_[op.out].row(row));
-}
-
-void Model::apply(const Adjust& op, size_t row) {
-  kernels_.adjust(buffers_[op.x].row(row), op.scale, op.low, op.high, op.cap,
-                  program_->widths[op.x], buffers_[op.out].row(row));
-}
-
 void Model::run_row_ops(const Stage& stage, const ProjectionInput* input) {
-  if (stage.row_ops.empty() && !(input && is_quantized(input->like->format))) return;
+  if (stage.row_ops.empty() && (!input || input->shared->forms.empty())) return;
   const bool first_stage = &stage == &program_->stages[0];
   // Sixteen rows of quantised blocks fill whole cache lines.
-  const size_t size = std::min<size_t>(16, steps_in(rows_.size(), pool_.threads()));
-  pool_.run(steps_in(rows_.size(), size), [&](size_t task, int) {
-    for (size_t row = task * size; row < std::min(rows_.size(), (task + 1) * size); ++row) {
+  const size_t size = std::min<size_t>(16, steps_in(step_.rows.size(), pool_.threads()));
+  pool_.run(steps_in(step_.rows.size(), size), [&](size_t task, int) {
+    for (size_t row = task * size; row < std::min(step_.rows.size(), (task + 1) * size); ++row) {
       if (first_stage) compute_angles(row);
-      for (const RowOp& op : stage.row_ops)
-        std::visit([&](const auto& known) { apply(known, row); }, op);
+      for (const auto& op : stage.row_ops) op->apply(step_, row);
       if (input) input->quantize(kernels_, row);
     }
   });
 }
 
-// This also restores the caller's order.
-void Model::select(const SelectRows& op, const std::vector<Chunk>& chunks) {
-  std::vector<size_t> wanted;
-  std::vector<Row> rows;
-  for (const Chunk& chunk : chunks)
-    for (size_t token = chunk.tokens.size() - chunk.logits; token < chunk.tokens.size(); ++token)
-      wanted.push_back(chunk.first_row + token), rows.push_back(rows_[wanted.back()]);
-  rows_ = std::move(rows);
-  for (int index : op.buffers) {
-    const int width = program_->widths[index];
-    const Buffer kept = reserve_rows(selected_, wanted.size(), width);
-    for (size_t row = 0; row < wanted.size(); ++row)
-      std::copy_n(buffers_[index].row(wanted[row]), width, kept.row(row));
-    std::copy_n(kept.data, wanted.size() * kept.stride, buffers_[index].data);
-  }
-}
-
 std::optional<ProjectionInput> Model::input_of(size_t stage) {
-  const Project* project = std::get_if<Project>(&program_->stages[stage].op);
+  const std::optional<Project>& project = program_->stages[stage].project;
   if (!project) return std::nullopt;
-  const Matrix& like = program_->matrices[project->branches[0].first.matrix];
-  return ProjectionInput{buffers_[project->x], rows_.data(), int(rows_.size()), &like,
-                         blocks_[stage % 2].reserve<uint8_t>(
-                             ProjectionInput::bytes_needed(kernels_, like, rows_.size()))};
+  return ProjectionInput{step_.buffers[project->x], step_.rows.data(), int(step_.rows.size()),
+                         &project->input,
+                         blocks_[stage % 2].reserve<uint8_t>(ProjectionInput::bytes_needed(
+                             kernels_, project->input, step_.rows.size()))};
 }
 
 void Model::step(std::vector<Chunk> chunks, Buffer logits) {
   const Pool::Visit visit(pool_);
   Stopwatch stopwatch(profile);
   projector_.discard();
-  lay_out_rows(chunks);
-  buffers_[program_->logits] = logits;
+  step_.chunks = std::move(chunks);
+  lay_out_rows();
+  step_.buffers[program_->logits] = logits;
   const std::vector<Stage>& stages = program_->stages;
   bool quantized_already = false;
-  for (size_t index = 0; index < stages.size() && !rows_.empty(); ++index) {
+  for (size_t index = 0; index < stages.size() && !step_.rows.empty(); ++index) {
     const Stage& stage = stages[index];
     const std::optional<ProjectionInput> input = input_of(index);
-    pool_.preview(input ? &previews_[index] : next_previews_[index]);
+    pool_.prefetch(input ? &plans_[index] : next_plans_[index]);
     if (!std::exchange(quantized_already, false)) run_row_ops(stage, input ? &*input : nullptr);
     stopwatch.charge([] { return "row ops"; });
-    pool_.preview(next_previews_[index]);
-    if (const auto* project = std::get_if<Project>(&stage.op)) {
+    pool_.prefetch(next_plans_[index]);
+    if (const std::optional<Project>& project = stage.project) {
       const std::optional<ProjectionInput> next = input_of(index + 1);
       for (const Branch& branch : project->branches) {
-        const bool feeds = next && feeds_directly(branch, stages[index + 1], *next->like);
-        projector_.queue(*input, branch, buffers_[branch.out], feeds ? &*next : nullptr);
+        const bool feeds = next && feeds_directly(branch, stages[index + 1]);
+        projector_.queue(*input, branch, step_.buffers[branch.out], feeds ? &*next : nullptr);
         quantized_already |= feeds;
       }
       projector_.run();
-    } else if (const auto* attention = std::get_if<Attention>(&stage.op)) {
-      attender_.run(*attention, chunks, buffers_);
-    } else if (const auto* experts = std::get_if<Experts>(&stage.op)) {
-      mixer_.run(*experts, rows_, buffers_);
-    } else if (const auto* selection = std::get_if<SelectRows>(&stage.op)) {
-      select(*selection, chunks);
+    } else if (stage.op) {
+      stage.op->run(step_);
     }
-    stopwatch.charge([&] { return describe(*program_, stage.op); });
+    stopwatch.charge([&] { return describe(*program_, stage); });
   }
 }
 

@@ -4,8 +4,7 @@
 #include <map>
 #include <string>
 
-#include "runtime/attender.h"
-#include "runtime/mixer.h"
+#include "runtime/step.h"
 
 namespace qiln {
 
@@ -30,33 +29,22 @@ class Model {
 
  private:
   void place_slices();
-  void plan_previews();
+  void plan_prefetches();
   std::optional<ProjectionInput> input_of(size_t stage);
-  void lay_out_rows(std::vector<Chunk>& chunks);
+  void lay_out_rows();
   void compute_angles(size_t row);
   void run_row_ops(const Stage& stage, const ProjectionInput* input);
-  void apply(const Embed& op, size_t row);
-  void apply(const AddPositions& op, size_t row);
-  void apply(const Norm& op, size_t row);
-  void apply(const Rope& op, size_t row);
-  void apply(const Activate& op, size_t row);
-  void apply(const AddResidual& op, size_t row);
-  void apply(const Adjust& op, size_t row);
-  void select(const SelectRows& op, const std::vector<Chunk>& chunks);
 
   const Kernels& kernels_;
   std::shared_ptr<Program> program_;
-  std::vector<Preview> previews_;  // by stage; empty unless it projects
-  std::vector<const Preview*> next_previews_;
+  std::vector<PrefetchPlan> plans_;  // by stage; empty unless it projects
+  std::vector<const PrefetchPlan*> next_plans_;
   Pool pool_;
   KvCache cache_;
   Projector projector_;
-  Attender attender_;
-  Mixer mixer_;
+  Step step_;
   std::vector<Memory> device_weights_, buffer_memory_, angle_memory_;
-  Memory blocks_[2], selected_;  // a stage can fill the next one's blocks while it reads its own
-  std::vector<Row> rows_;
-  std::vector<Buffer> buffers_, angles_;  // an angle row is the cosines, then the sines
+  Memory blocks_[2];  // a stage can fill the next one's blocks while it reads its own
 };
 
 }  // namespace qiln

@@ -112,20 +112,18 @@ void Pool::launch(const std::vector<uint32_t>& counts, const void* closure, Call
   // A thread reads these only once it holds a task, and then the phase cannot end under it.
   closure_ = closure, call_ = call;
   unfinished_.store(total, std::memory_order_relaxed);
-  preview_.store(upcoming_, std::memory_order_release);
+  plan_.store(upcoming_, std::memory_order_release);
   for (int thread = 0; thread < threads(); ++thread)
     shares_[thread].span.store(share_of(thread, counts[device_of_[thread]]),
                                std::memory_order_release);
   ++phase_;
   if (sleepers_ > 0) {
-    {
-      std::lock_guard<std::mutex> lock(workers_->mutex);
-    }
+    { std::lock_guard<std::mutex> lock(workers_->mutex); }
     workers_->wake.notify_all();
   }
   drain(0);
   for (int spin = 0; unfinished_.load(std::memory_order_acquire) > 0;) {
-    if (previewer_.advance(upcoming_, 0)) continue;
+    if (prefetcher_.advance(upcoming_, 0)) continue;
     if (spin < spins_) ++spin, relax();
     else sched_yield();
   }
@@ -150,10 +148,10 @@ void Pool::drain(int thread) {
 }
 
 void Pool::serve(int thread) {
-  Previewer previewer;
+  Prefetcher prefetcher;
   for (uint32_t seen = 0;;) {
     const auto started = [&] { return phase_ != seen; };
-    while (!started() && previewer.advance(preview_.load(std::memory_order_acquire), thread)) {}
+    while (!started() && prefetcher.advance(plan_.load(std::memory_order_acquire), thread)) {}
     for (int spin = 0; spin < spins_ && !started(); ++spin) relax();
     if (!started()) {
       const auto bedtime = std::chrono::steady_clock::now() + kAwakeFor;

@@ -43,7 +43,7 @@ class Pool {
   int device_of(int thread) const { return device_of_[thread]; }
 
   // What threads should fetch when they run out of tasks. It must outlive the pool.
-  void preview(const Preview* upcoming) { upcoming_ = upcoming; }
+  void prefetch(const PrefetchPlan* upcoming) { upcoming_ = upcoming; }
 
   // Runs task(device, index, thread) for each index below counts[device]. Tasks must not throw.
   template <class Task>
@@ -99,13 +99,13 @@ class Pool {
   std::unique_ptr<Workers> workers_;
   int spins_, process_;
 
-  alignas(64) const Preview* upcoming_ = nullptr;  // the caller's own
-  Previewer previewer_;
+  alignas(64) const PrefetchPlan* upcoming_ = nullptr;  // the caller's own
+  Prefetcher prefetcher_;
 
   alignas(64) std::atomic<uint32_t> phase_{0};
   const void* closure_ = nullptr;
   Call call_ = nullptr;
-  std::atomic<const Preview*> preview_{nullptr};
+  std::atomic<const PrefetchPlan*> plan_{nullptr};
   std::atomic<bool> stopping_{false};
   std::atomic<int> sleepers_{0};
   alignas(64) std::atomic<uint32_t> unfinished_{0};

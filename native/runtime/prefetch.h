@@ -22,16 +22,16 @@ inline void fetch(Region region) {
 }
 
 // For each thread, what it will read first in a later phase.
-using Preview = std::vector<std::vector<Region>>;
+using PrefetchPlan = std::vector<std::vector<Region>>;
 
-// Works through one thread's part of a preview, a little at a time.
-class Previewer {
+// Works through one thread's part of a plan, a little at a time.
+class Prefetcher {
  public:
   // Returns false if nothing was left to fetch.
-  bool advance(const Preview* preview, int thread) {
-    if (preview != preview_) preview_ = preview, index_ = offset_ = 0;
-    if (!preview || index_ == (*preview)[thread].size()) return false;
-    const Region& region = (*preview)[thread][index_];
+  bool advance(const PrefetchPlan* plan, int thread) {
+    if (plan != plan_) plan_ = plan, index_ = offset_ = 0;
+    if (!plan || index_ == (*plan)[thread].size()) return false;
+    const Region& region = (*plan)[thread][index_];
     const size_t left = region.bytes - offset_;
     fetch({static_cast<const char*>(region.start) + offset_, left < kStep ? left : kStep});
     if (left > kStep) offset_ += kStep;
@@ -41,7 +41,7 @@ class Previewer {
 
  private:
   static constexpr size_t kStep = 1024;
-  const Preview* preview_ = nullptr;
+  const PrefetchPlan* plan_ = nullptr;
   size_t index_ = 0, offset_ = 0;
 };
 

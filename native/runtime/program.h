@@ -1,23 +1,32 @@
 // The step program: what one step does, in order, over numbered buffers.
-// Each `add` checks its op against the shapes so far, so a finished program stays in bounds.
+// `add` checks each op against the shapes so far, so a finished program stays in bounds.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
-#include <variant>
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "runtime/field.h"
 
 namespace qiln {
+
+// How activations are quantised to meet a packed matrix.
+struct InputForm {
+  Operands operands;
+  std::vector<float> column_scales;  // if any, the stored weights were divided by them
+
+  bool operator==(const InputForm& other) const {
+    return operands == other.operands && column_scales == other.column_scales;
+  }
+};
 
 struct Matrix {
   Format format;
   int outputs, inputs;
   const uint8_t* data;
-  // With column scales, the stored weights are multiplied by 1 / column_scales.
-  std::vector<float> column_scales;
-  int terms;  // bytes per activation: 2 for the sensitive head
+  std::optional<InputForm> form;  // a float matrix reads floats
 
   // Where each device keeps its groups.
   struct Slice {
@@ -26,16 +35,22 @@ struct Matrix {
   };
   std::vector<Slice> slices;
 
-  Operands operands() const { return operands_of(format, terms); }
   size_t groups() const { return steps_in(outputs, kGroup); }
   size_t bytes() const { return groups() * group_bytes(format, inputs); }
   const uint8_t* group(size_t index) const;
-  void read_row(int output, float* out) const;
+  void read_row(const Kernels& kernels, int output, float* out) const;
+};
+
+// An input that several projections read. It is quantised once for each form that they need.
+struct SharedInput {
+  int width;
+  std::vector<InputForm> forms{};
 };
 
 struct Projection {
   int matrix;
-  int site;  // the adapters' name for it
+  size_t form;  // among those of its input, if the matrix is packed
+  int site;     // the adapters' name for it
   std::vector<float> bias;
 };
 
@@ -47,69 +62,20 @@ struct Branch {
   std::optional<Projection> second;
 };
 
-// Row ops.
-struct Embed {
-  int out, matrix, site;
-  float scale;
-};
-struct AddPositions {
-  int out, x, matrix, offset;
-};
-struct Norm {
-  int out, x;
-  std::vector<float> gain, bias;
-  float eps;
-  bool centered;
-};
-struct Rope {
-  int out, x, rotation, head_dim;
-  bool interleaved;
-};
-struct Activate {
-  int out, x;
-  Activation kind;
-  std::optional<int> factor;
-};
-struct AddResidual {
-  int out, x, branch;
-  float scale;
-};
-struct Adjust {
-  int out, x;
-  float scale, low, high, cap;
-};
-using RowOp = std::variant<Embed, AddPositions, Norm, Rope, Activate, AddResidual, Adjust>;
-
-// Ops that need whole rows from every thread before they start.
 struct Project {
   int x;
+  SharedInput input;
   std::vector<Branch> branches;
 };
-struct Attention {
-  int out, q, k, v, heads, kv_heads, head_dim;
-  float scale;
-  ScoreRules rules;
-  std::vector<float> slopes;
-  int layer = 0;
-};
-struct Expert {
-  Branch hidden, down;
-};  // their `out` means nothing
-struct Experts {
-  int out, x, scores;
-  std::vector<Expert> experts;
-  int top_k;
-  bool renormalize;
-};
-struct SelectRows {
-  std::vector<int> buffers;
-};
-using WideOp = std::variant<std::monostate, Project, Attention, Experts, SelectRows>;
 
-// Row ops take a row through all of them at once, while it is in cache.
+struct RowOp;
+struct WideOp;
+
+// Row ops, and then at most one op that needs whole rows.
 struct Stage {
-  std::vector<RowOp> row_ops;
-  WideOp op;
+  std::vector<std::shared_ptr<const RowOp>> row_ops;
+  std::optional<Project> project;
+  std::shared_ptr<const WideOp> op;
 };
 
 struct Rotation {
@@ -124,26 +90,30 @@ struct KvLayer {
   int heads, head_dim;
 };
 
+class Program;
+using OpKinds = std::map<std::string, void (*)(Program&, const Field&)>;
+
 class Program {
  public:
   Program(const uint8_t* weights, size_t size) : weights_(weights), weights_size_(size) {}
 
-  void add_matrix(size_t offset, Format format, int outputs, int inputs,
-                  std::vector<float> column_scales, int terms);
-  void add_buffer(int width);
-  void add_rotation(Rotation rotation);
-  void add(Embed op);
-  void add(AddPositions op);
-  void add(Norm op);
-  void add(Rope op);
-  void add(Activate op);
-  void add(AddResidual op);
-  void add(Adjust op);
-  void add(Project op);
-  void add(Attention op);
-  void add(Experts op);
-  void add(SelectRows op);
+  // Besides the ops: "Matrix", "Buffer" and "Rotation", which are numbered as they are added.
+  static const OpKinds& kinds();
+  void add(const std::string& kind, const Field& fields);
   void finish(int logits_buffer);
+
+  // For the ops' constructors.
+  const Matrix& matrix_at(int index) const;
+  std::vector<float> floats(const Field& owner, const char* key) const;  // empty if left out
+  int read(int buffer) const;                                            // gives its width
+  int write(const Field& owner, int width);                              // gives its "out"
+  void select(const std::vector<int>& buffers);
+  void claim_site(int site, Site shape);
+  Branch branch(SharedInput& input, const Field& first, const Field* kind, const Field* second);
+  int outputs(const Branch& branch) const { return matrices[branch.first.matrix].outputs; }
+  size_t bytes(const Branch& branch) const;
+  void append(std::shared_ptr<const RowOp> op) { stages.back().row_ops.push_back(std::move(op)); }
+  void append(std::shared_ptr<const WideOp> op) { stages.back().op = op, stages.emplace_back(); }
 
   std::vector<Matrix> matrices;
   std::vector<int> widths;  // by buffer
@@ -153,21 +123,19 @@ class Program {
   std::vector<Stage> stages{1};
   int logits = -1;  // the buffer that is the caller's array
   int vocabulary = 0, max_positions = 1 << 24;
+  size_t bytes_per_token = 0;  // of the weights that decoding multiplies
+  bool selected = false;       // only the rows that want logits are left
 
  private:
-  const Matrix& matrix_at(int index) const;
-  int read(int buffer) const;  // gives its width
-  void write(int buffer, int width);
-  void claim_site(int site, Site shape);
-  int check(Projection& projection, int inputs);  // these give the output's width
-  int check(Branch& branch, int inputs);
-  void append(RowOp op) { stages.back().row_ops.push_back(std::move(op)); }
-  void close_stage(WideOp op);
+  void add_matrix(const Field& fields);
+  void add_buffer(const Field& fields);
+  void add_rotation(const Field& fields);
+  void add_project(const Field& fields);
+  Projection projection(SharedInput& input, const Field& fields);
 
   const uint8_t* weights_;
   size_t weights_size_;
   std::vector<bool> written_, used_for_all_rows_;
-  bool selected_ = false;
 };
 
 }  // namespace qiln

@@ -7,39 +7,50 @@ namespace qiln {
 namespace {
 
 constexpr int kBand = 64;  // rows of one task: their totals stay in the first-level cache
-constexpr size_t kPreviewBytes = 192 << 10;  // well within any second-level cache
-constexpr int kShrinkRows = 16;              // rows of one LoRA task
+constexpr size_t kPrefetchBytes = 192 << 10;  // well within any second-level cache
+constexpr int kShrinkRows = 16;               // rows of one LoRA task
 
-// A band is [block][row], so that the kernel reads it from front to back.
-uint8_t* band_of(const Kernels& kernels, const ProjectionInput& input, int first_row) {
-  return input.blocks + ProjectionInput::bytes_needed(kernels, *input.like, first_row);
+size_t row_bytes(const Kernels& kernels, const SharedInput& shared, size_t form) {
+  return steps_in(shared.width, kBlock) * kernels.block_bytes(shared.forms[form].operands);
 }
 
 }  // namespace
 
-size_t ProjectionInput::bytes_needed(const Kernels& kernels, const Matrix& like, size_t rows) {
-  if (!is_quantized(like.format)) return 0;
-  return rows * steps_in(like.inputs, kBlock) * kernels.block_bytes(like.operands());
+size_t ProjectionInput::bytes_needed(const Kernels& kernels, const SharedInput& shared,
+                                     size_t rows) {
+  size_t bytes = 0;
+  for (size_t form = 0; form < shared.forms.size(); ++form)
+    bytes += rows * row_bytes(kernels, shared, form);
+  return bytes;
+}
+
+// A band is [block][row], so that the kernel reads it from front to back.
+uint8_t* ProjectionInput::band(const Kernels& kernels, size_t form, int first_row) const {
+  uint8_t* start = blocks + first_row * row_bytes(kernels, *shared, form);
+  while (form-- > 0) start += count * row_bytes(kernels, *shared, form);
+  return start;
 }
 
 void ProjectionInput::quantize(const Kernels& kernels, int row) const {
-  if (!is_quantized(like->format)) return;
   const int first_row = row / kBand * kBand;
-  const Operands operands = like->operands();
-  kernels.quantize_row(
-      operands, x.row(row), like->column_scales.empty() ? nullptr : like->column_scales.data(),
-      like->inputs,
-      band_of(kernels, *this, first_row) + (row - first_row) * kernels.block_bytes(operands),
-      std::min(kBand, count - first_row));
+  for (size_t form = 0; form < shared->forms.size(); ++form) {
+    const auto& [operands, scales] = shared->forms[form];
+    kernels.quantize_row(
+        operands, x.row(row), scales.empty() ? nullptr : scales.data(), shared->width,
+        band(kernels, form, first_row) + (row - first_row) * kernels.block_bytes(operands),
+        std::min(kBand, count - first_row));
+  }
 }
 
 void ProjectionInput::quantize_block(const Kernels& kernels, const float* values, size_t block,
                                      int first_row, int rows) const {
   // These rows lie as the blocks of one long row would.
-  const Operands operands = like->operands();
-  kernels.quantize_row(
-      operands, values, nullptr, rows * kBlock,
-      band_of(kernels, *this, first_row) + block * rows * kernels.block_bytes(operands), 1);
+  for (size_t form = 0; form < shared->forms.size(); ++form) {
+    const Operands operands = shared->forms[form].operands;
+    kernels.quantize_row(
+        operands, values, nullptr, rows * kBlock,
+        band(kernels, form, first_row) + block * rows * kernels.block_bytes(operands), 1);
+  }
 }
 
 Projector::Projector(const Kernels& kernels, const Program& program, Pool& pool)
@@ -49,8 +60,8 @@ Projector::Projector(const Kernels& kernels, const Program& program, Pool& pool)
       cursors_(pool.threads()),
       task_counts_(pool.devices()) {}
 
-Preview Projector::preview_of(const std::vector<Branch>& branches) const {
-  Preview preview(pool_.threads());
+PrefetchPlan Projector::prefetch_plan(const std::vector<Branch>& branches) const {
+  PrefetchPlan plan(pool_.threads());
   for (int thread = 0; thread < pool_.threads(); ++thread) {
     const auto slice_of = [&](const Branch& branch) {
       return program_.matrices[branch.first.matrix].slices[pool_.device_of(thread)];
@@ -62,21 +73,21 @@ Preview Projector::preview_of(const std::vector<Branch>& branches) const {
     const auto add = [&](const Projection& projection, size_t group) {
       const Matrix& matrix = program_.matrices[projection.matrix];
       const size_t size =
-          std::min(kPreviewBytes - bytes, group_bytes(matrix.format, matrix.inputs));
-      if (size) preview[thread].push_back({matrix.group(group), size}), bytes += size;
+          std::min(kPrefetchBytes - bytes, group_bytes(matrix.format, matrix.inputs));
+      if (size) plan[thread].push_back({matrix.group(group), size}), bytes += size;
     };
     for (const Branch& branch : branches) {
       const Matrix::Slice slice = slice_of(branch);
       const size_t skipped = std::min(skip, slice.end_group - slice.first_group);
       skip -= skipped;
       for (size_t group = slice.first_group + skipped;
-           group < slice.end_group && bytes < kPreviewBytes; ++group) {
+           group < slice.end_group && bytes < kPrefetchBytes; ++group) {
         add(branch.first, group);
         if (branch.second) add(*branch.second, group);
       }
     }
   }
-  return preview;
+  return plan;
 }
 
 Projector::Product Projector::plan(const ProjectionInput& input, const Projection* projection) {
@@ -88,7 +99,7 @@ Projector::Product Projector::plan(const ProjectionInput& input, const Projectio
     for (end = row + 1; end < limit && input.rows[end].adapter == adapter;) ++end;
     if (!adapter || adapter->at(projection->site).rank == 0) continue;
     const Lora& lora = adapter->at(projection->site);
-    runs_.push_back({&lora, input.x, row, end - row, input.like->inputs, hidden_size_});
+    runs_.push_back({&lora, input.x, row, end - row, input.shared->width, hidden_size_});
     hidden_size_ += round_up((end - row) * round_up(lora.rank, kRankStep), 16);
   }
   return {projection, first_run, runs_.size()};
@@ -121,10 +132,10 @@ void Projector::shrink() {
 void Projector::multiply(const Job& job, const Product& product, size_t group, int first_row,
                          int rows, float* totals) const {
   const Matrix& matrix = program_.matrices[product.projection->matrix];
-  if (is_quantized(matrix.format)) {
-    kernels_.quantized_product(matrix.format, matrix.operands(), matrix.group(group),
-                               steps_in(matrix.inputs, kBlock),
-                               band_of(kernels_, job.input, first_row), rows, totals);
+  if (matrix.form) {
+    kernels_.quantized_product(
+        matrix.format, matrix.form->operands, matrix.group(group), steps_in(matrix.inputs, kBlock),
+        job.input.band(kernels_, product.projection->form, first_row), rows, totals);
   } else {
     kernels_.float_product(matrix.format,
                            {matrix.group(group), matrix.inputs, job.input.x.row(first_row),
@@ -152,7 +163,7 @@ void Projector::compute(const Job& job, size_t group, int first_row, Cursor& cur
   if (cursor.job != &job || group - cursor.group > 1) {
     if (cursor.job != &job && rows < kBand)
       fetch({job.input.blocks,
-             ProjectionInput::bytes_needed(kernels_, *job.input.like, std::min(rows, 8))});
+             ProjectionInput::bytes_needed(kernels_, *job.input.shared, std::min(rows, 8))});
     for (const Projection* projection : {job.first.projection, job.second.projection})
       if (projection)
         fetch({program_.matrices[projection->matrix].group(group), kPrefetchDistance});

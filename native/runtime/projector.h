@@ -11,10 +11,11 @@ struct ProjectionInput {
   Buffer x;
   const Row* rows;
   int count;
-  const Matrix* like;  // any of the matrices that will read it
-  uint8_t* blocks;
+  const SharedInput* shared;
+  uint8_t* blocks;  // all the rows in the first form, then all in the next
 
-  static size_t bytes_needed(const Kernels& kernels, const Matrix& like, size_t rows);
+  static size_t bytes_needed(const Kernels& kernels, const SharedInput& shared, size_t rows);
+  uint8_t* band(const Kernels& kernels, size_t form, int first_row) const;
   void quantize(const Kernels& kernels, int row) const;
   // One block of `rows` rows, given as [rows][kBlock]. The rows must be one band's.
   void quantize_block(const Kernels& kernels, const float* values, size_t block, int first_row,
@@ -35,7 +36,7 @@ class Projector {
   void discard() { jobs_.clear(), runs_.clear(), hidden_size_ = 0; }
 
   // The weights with which each thread will begin these branches, in a step of few rows.
-  Preview preview_of(const std::vector<Branch>& branches) const;
+  PrefetchPlan prefetch_plan(const std::vector<Branch>& branches) const;
 
  private:
   // Neighbouring rows that use one adapter, at one site.

@@ -3,7 +3,6 @@
 #include <deque>
 
 #include "packing.h"
-#include "runtime/check.h"
 #include "scalar.h"
 
 namespace qiln {
@@ -22,6 +21,15 @@ std::vector<uint8_t> stored_as(Format format, const std::vector<float>& values) 
   return bytes;
 }
 
+Field list(const char* name, const std::vector<float>& values) {
+  Field::Items items;
+  for (double value : values) items.push_back({"", value});
+  return {name, items};
+}
+
+Field whole(const char* name, int64_t value) { return {name, value}; }
+Field record(const char* name, Field::Items fields) { return {name, fields}; }
+
 }  // namespace
 
 std::vector<float> Dice::floats(size_t count, float reach) {
@@ -30,8 +38,9 @@ std::vector<float> Dice::floats(size_t count, float reach) {
   return values;
 }
 
+// clang-format off
 int RandomModel::buffer(int width) {
-  program_.add_buffer(width);
+  program_.add("Buffer", record("", {whole("width", width)}));
   return program_.widths.size() - 1;
 }
 
@@ -46,26 +55,46 @@ int RandomModel::matrix(int outputs, int inputs, Format format, int terms) {
                            {plain.data(), plain_format, size_t(outputs), size_t(inputs), nullptr},
                            group, format, weights_.as<uint8_t>() + used_),
             "packing failed");
-  program_.add_matrix(offset, format, outputs, inputs, dice_.floats(terms == 2 ? inputs : 0, 2),
-                      terms);
+  program_.add("Matrix", record("", {whole("offset", offset), whole("outputs", outputs),
+      whole("inputs", inputs), whole("terms", terms),
+      {"format", std::string(names_of(format)[int(format)])},
+      list("column_scales", dice_.floats(terms == 2 ? inputs : 0, 2))}));
   return program_.matrices.size() - 1;
 }
 
-Branch RandomModel::branch(int outputs, int inputs, bool gated) {
-  const auto projection = [&] {
-    return Projection{matrix(outputs, inputs, format_), sites_++,
-                      dice_.floats(dice_.flip() ? outputs : 0, 0.5f)};
-  };
-  Branch made{buffer(outputs), projection(), {}, {}};
-  if (gated) made.kind = Activation(dice_.between(0, 5)), made.second = projection();
-  return made;
+int RandomModel::add(const char* kind, int out, Field::Items fields) {
+  fields.push_back(whole("out", out));
+  program_.add(kind, record("", fields));
+  return out;
+}
+
+// Now and then in another format than its neighbours.
+Field RandomModel::projection(const char* name, int outputs, int inputs) {
+  const Format format = dice_.between(0, 4) ? format_ : dice_.member<Format>();
+  return record(name, {whole("matrix", matrix(outputs, inputs, format)), whole("site", sites_++),
+      list("bias", dice_.floats(dice_.flip() ? outputs : 0, 0.5f))});
+}
+
+Field RandomModel::activation() {
+  return {"kind", std::string(names_of(Activation{})[int(dice_.member<Activation>())])};
+}
+
+Field RandomModel::branch(int out, int inputs, bool gated) {
+  const int outputs = program_.widths[out];
+  Field::Items fields{whole("out", out), projection("first", outputs, inputs)};
+  if (gated) fields.insert(fields.end(), {activation(), projection("second", outputs, inputs)});
+  return record("", fields);
+}
+
+void RandomModel::project(int x, Field::Items branches) {
+  program_.add("Project", record("", {whole("x", x), record("branches", branches)}));
 }
 
 int RandomModel::norm(int x, int size) {
-  const int out = buffer(program_.widths[x]);
-  program_.add(Norm{out, x, dice_.floats(size, 1.5f), dice_.floats(dice_.flip() ? size : 0, 0.5f),
-                    1e-5f, dice_.flip()});
-  return out;
+  return add("Norm", buffer(program_.widths[x]), {whole("x", x),
+      list("gain", dice_.floats(size, 1.5f)),
+      list("bias", dice_.floats(dice_.flip() ? size : 0, 0.5f)), {"eps", 1e-5},
+      {"centered", dice_.flip()}});
 }
 
 int RandomModel::attention(int x) {
@@ -73,46 +102,46 @@ int RandomModel::attention(int x) {
   const int kv_heads = crowd ? 1 : dice_.between(1, 3),
             heads = crowd ? 51 : kv_heads * dice_.between(1, 5);
   const int dim = dice_.between(2, crowd ? 7 : 70);
-  const Project qkv{x,
-                    {branch(heads * dim, width_), branch(kv_heads * dim, width_),
-                     branch(kv_heads * dim, width_)}};
-  program_.add(qkv);
-  const int q = norm(qkv.branches[0].out, dim), k = qkv.branches[1].out, v = qkv.branches[2].out;
-  const int pairs = dice_.between(1, dim / 2);
-  program_.add_rotation({dice_.floats(pairs, 1), 1.1f});
-  const bool interleaved = dice_.flip();
+  const int raw = buffer(heads * dim), k = buffer(kv_heads * dim), v = buffer(kv_heads * dim);
+  project(x, {branch(raw, width_), branch(k, width_), branch(v, width_)});
+  const int q = norm(raw, dim), rotation = program_.rotations.size();
+  program_.add("Rotation",
+      record("", {list("frequencies", dice_.floats(dice_.between(1, dim / 2), 1)),
+      {"scale", 1.1}}));
+  const Field interleaved{"interleaved", dice_.flip()};
   for (int turned : {q, k})
-    program_.add(Rope{turned, turned, int(program_.rotations.size() - 1), dim, interleaved});
-  program_.add(Adjust{v, v, 0.9f, -2, 3, 0});
-  const ScoreRules rules{dice_.flip() ? kMaxPosition : dice_.between(1, 200),
-                         dice_.flip() ? 5.0f : 0.0f, 0.5f, dice_.flip()};
-  const int out = buffer(heads * dim);
-  program_.add(Attention{out, q, k, v, heads, kv_heads, dim, 0.3f, rules,
-                         dice_.floats(dice_.flip() ? heads : 0, 0.1f)});
-  const Branch back = branch(width_, heads * dim);
-  program_.add(Project{out, {back}});
-  return back.out;
+    add("Rope", turned, {whole("x", turned), whole("rotation", rotation),
+        whole("head_dim", dim), interleaved});
+  add("Adjust", v, {whole("x", v), {"scale", 0.9}, list("bounds", {-2, 3})});
+  const int out = add("Attention", buffer(heads * dim), {whole("q", q), whole("k", k),
+      whole("v", v), whole("heads", heads), whole("kv_heads", kv_heads), whole("head_dim", dim),
+      {"scale", 0.3}, whole("window", dice_.flip() ? kMaxPosition : dice_.between(1, 200)),
+      {"soft_cap", dice_.flip() ? 5.0 : 0.0}, {"alibi_gain", 0.5}, {"alibi_bfloat16", dice_.flip()},
+      list("alibi_slopes", dice_.floats(dice_.flip() ? heads : 0, 0.1f))});
+  const int back = buffer(width_);
+  project(out, {branch(back, heads * dim)});
+  return back;
 }
 
 int RandomModel::mlp(int x) {
-  const int hidden = dice_.between(1, 150);
-  const Branch up = branch(hidden, width_, true), down = branch(width_, hidden);
-  program_.add(Project{x, {up}});
-  program_.add(Activate{up.out, up.out, Activation(dice_.between(0, 5)), std::nullopt});
-  program_.add(Project{up.out, {down}});
-  return down.out;
+  const int hidden = dice_.between(1, 150), up = buffer(hidden), down = buffer(width_);
+  project(x, {branch(up, width_, true)});
+  if (dice_.flip()) add("Activate", up, {whole("x", up), activation()});
+  project(up, {branch(down, hidden)});
+  return down;
 }
 
 int RandomModel::experts(int x) {
-  const int count = dice_.between(1, 5), hidden = dice_.between(1, 50), scores = buffer(count),
-            out = buffer(width_);
-  program_.add(
-      Project{x, {{scores, {matrix(count, width_, Format::float32), sites_++, {}}, {}, {}}}});
-  Experts op{out, x, scores, {}, dice_.between(1, count), dice_.flip()};
+  const int count = dice_.between(1, 5), hidden = dice_.between(1, 50), scores = buffer(count);
+  project(x, {branch(scores, width_)});
+  Field::Items experts;
   for (int e = 0; e < count; ++e)
-    op.experts.push_back({branch(hidden, width_, true), branch(width_, hidden)});
-  program_.add(op);
-  return out;
+    experts.push_back(
+        record("", {projection("gate", hidden, width_), projection("up", hidden, width_),
+            projection("down", width_, hidden)}));
+  return add("Experts", buffer(width_), {whole("x", x), whole("scores", scores),
+      record("experts", experts), activation(), whole("top_k", dice_.between(1, count)),
+      {"renormalize", dice_.flip()}});
 }
 
 RandomModel::RandomModel(const Kernels& kernels, uint32_t seed, Format format)
@@ -123,20 +152,27 @@ RandomModel::RandomModel(const Kernels& kernels, uint32_t seed, Format format)
       program_(weights_.as<uint8_t>(), kWeightBytes),
       width_(dice_.between(3, 140)) {
   const int vocabulary = dice_.between(2, 400), tokens = buffer(width_), x = buffer(width_);
-  const int table = is_quantized(format) ? matrix(vocabulary, width_, Format::int8, 2)
-                                         : matrix(vocabulary, width_, format);
-  program_.add(Embed{tokens, table, sites_++, 1.5f});
-  program_.add(AddPositions{x, tokens, matrix(kPositions + 2, width_, format), 2});
-  program_.add(AddResidual{x, x, attention(norm(x, width_)), 0.7f});
-  program_.add(AddResidual{x, x, experts(norm(x, width_)), 1});
-  program_.add(AddResidual{x, x, attention(norm(x, width_)), 1});
-  program_.add(SelectRows{{x}});
-  program_.add(AddResidual{x, x, mlp(norm(x, width_)), 1});
+  const Field table =
+      whole("matrix", is_quantized(format) ? matrix(vocabulary, width_, Format::int8, 2)
+                                           : matrix(vocabulary, width_, format));
+  const auto join = [&](int branch, double scale) {
+    add("AddResidual", x, {whole("x", x), whole("branch", branch), {"scale", scale}});
+  };
+  add("Embed", tokens, {table, whole("site", sites_++), {"scale", 1.5}});
+  add("AddPositions", x, {whole("x", tokens),
+      whole("matrix", matrix(kPositions + 2, width_, format)), whole("offset", 2)});
+  join(attention(norm(x, width_)), 0.7);
+  join(experts(norm(x, width_)), 1);
+  join(attention(norm(x, width_)), 1);
+  program_.add("SelectRows", record("", {record("buffers", {whole("", x)})}));
+  join(mlp(norm(x, width_)), 1);
   const int last = norm(x, width_), logits = buffer(vocabulary);
-  program_.add(Project{last, {{logits, {table, sites_++, {}}, {}, {}}}});
-  program_.add(Adjust{logits, logits, 1, -1e9f, 1e9f, 30});
+  project(last,
+          {record("", {whole("out", logits), record("first", {table, whole("site", sites_++)})})});
+  add("Adjust", logits, {whole("x", logits), {"soft_cap", 30.0}});
   program_.finish(logits);
 }
+// clang-format on
 
 std::unique_ptr<Adapter> RandomModel::adapter(const Model& model, uint32_t seed) const {
   Dice dice(seed);

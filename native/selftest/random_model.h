@@ -15,6 +15,13 @@ class Dice {
   bool flip() { return between(0, 1); }
   std::vector<float> floats(size_t count, float reach);
 
+  template <class Kind>
+  Kind member() {
+    int count = 0;
+    while (names_of(Kind{})[count]) ++count;
+    return Kind(between(0, count - 1));
+  }
+
  private:
   std::mt19937 engine_;
 };
@@ -31,7 +38,11 @@ class RandomModel {
  private:
   int buffer(int width);
   int matrix(int outputs, int inputs, Format format, int terms = 1);
-  Branch branch(int outputs, int inputs, bool gated = false);
+  int add(const char* kind, int out, Field::Items fields);
+  Field projection(const char* name, int outputs, int inputs);
+  Field branch(int out, int inputs, bool gated = false);
+  Field activation();
+  void project(int x, Field::Items branches);
   int norm(int x, int size);
   int attention(int x);
   int mlp(int x);

@@ -1,7 +1,7 @@
 """The native module. Arguments that do not fit raise ValueError or TypeError, and never crash."""
 
 from collections.abc import Sequence
-from enum import Enum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,45 +15,24 @@ MAX_POSITION: int
 MAX_STEP_ROWS: int
 MAX_THREADS: int
 
-class Format(Enum):
-    float32 = ...
-    float16 = ...
-    bfloat16 = ...
-    int8 = ...
-    mxfp6 = ...
-    int4 = ...
-
-class KvFormat(Enum):
-    float32 = ...
-    float16 = ...
-    mxint8 = ...
-
-class Activation(Enum):
-    silu = ...
-    gelu = ...
-    gelu_tanh = ...
-    quick_gelu = ...
-    relu = ...
-    relu2 = ...
-
 def instruction_sets() -> list[str]:
     """Those that this processor can run, the fastest first."""
 
-def packed_size(format: Format, outputs: int, inputs: int, /) -> int: ...
+def packed_size(format: str, outputs: int, inputs: int, /) -> int: ...
 def pack(
     isa: str,
     plain: _Bytes,
-    plain_format: Format,
+    plain_format: str,
     outputs: int,
     inputs: int,
     column_scales: _Floats | None,
-    format: Format,
+    format: str,
     out: _Bytes,
 ) -> bool:
     """Returns False if a weight is not finite, or too large for the format."""
 
-def unpack(packed: _Bytes, format: Format, out: _Floats) -> None: ...
-def kv_head_bytes(format: KvFormat, head_dim: int, /) -> int:
+def unpack(packed: _Bytes, format: str, out: _Floats) -> None: ...
+def kv_head_bytes(format: str, head_dim: int, /) -> int:
     """One head's keys and values in one page."""
 
 def time_reads(memory: _Bytes, threads: int, rounds: int, /) -> list[float]:
@@ -70,75 +49,15 @@ def sample(
     """
 
 def log_sum_exp(logits: _Floats) -> float: ...
-
-class Projection:
-    def __init__(self, matrix: int, site: int, bias: _Floats | None) -> None: ...
-
-class Branch:
-    def __init__(
-        self, out: int, first: Projection, kind: Activation | None, second: Projection | None
-    ) -> None: ...
-
-class Expert:
-    def __init__(self, hidden: Branch, down: Branch, /) -> None: ...
+def op_kinds() -> list[str]: ...
 
 class Program:
-    """Matrices, buffers and rotations are numbered in the order in which they are added."""
-
     def __init__(self, weights: _Bytes) -> None: ...
-    def add_matrix(
-        self,
-        offset: int,
-        format: Format,
-        outputs: int,
-        inputs: int,
-        column_scales: _Floats | None,
-        terms: int,
-    ) -> None: ...
-    def add_buffer(self, width: int, /) -> None: ...
-    def add_rotation(self, frequencies: Sequence[float], scale: float, /) -> None: ...
-    def embed(self, out: int, matrix: int, site: int, scale: float, /) -> None: ...
-    def add_positions(self, out: int, x: int, matrix: int, offset: int, /) -> None: ...
-    def norm(
-        self, out: int, x: int, gain: _Floats, bias: _Floats | None, eps: float, centered: bool
-    ) -> None: ...
-    def rope(
-        self, out: int, x: int, rotation: int, head_dim: int, interleaved: bool, /
-    ) -> None: ...
-    def activate(self, out: int, x: int, kind: Activation, factor: int | None) -> None: ...
-    def add_residual(self, out: int, x: int, branch: int, scale: float, /) -> None: ...
-    def adjust(
-        self, out: int, x: int, scale: float, low: float, high: float, cap: float, /
-    ) -> None: ...
-    def project(self, x: int, branches: Sequence[Branch], /) -> None: ...
-    def attention(
-        self,
-        out: int,
-        q: int,
-        k: int,
-        v: int,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        scale: float,
-        window: int,
-        soft_cap: float,
-        slopes: Sequence[float],
-        alibi_gain: float,
-        alibi_bfloat16: bool,
-        /,
-    ) -> None: ...
-    def experts(
-        self,
-        out: int,
-        x: int,
-        scores: int,
-        experts: Sequence[Expert],
-        top_k: int,
-        renormalize: bool,
-        /,
-    ) -> None: ...
-    def select_rows(self, buffers: Sequence[int], /) -> None: ...
+    def add(self, kind: str, fields: dict[str, Any], /) -> None:
+        """Adds an op, "Matrix", "Buffer" or "Rotation". An unknown field is refused by name."""
+    def bytes_per_token(self) -> int:
+        """The weights that decoding one token reads: no lookup tables, and top_k experts."""
+    def kv_layers(self) -> list[tuple[int, int]]: ...
 
 class Model:
     def __init__(
@@ -148,7 +67,7 @@ class Model:
         isa: str,
         devices: Sequence[tuple[int, Sequence[int]]],  # threads, and the CPUs to pin them to
         crowded: bool,
-        kv: KvFormat,
+        kv: str,
         pages: int,
         /,
     ) -> None: ...
@@ -172,6 +91,6 @@ class Adapter:
         self,
         model: Model,
         # site, rank, scale, the format of both matrices, a, b
-        loras: Sequence[tuple[int, int, float, Format, _Bytes, _Bytes]],
-        narrow: Format | None,  # float16 or int8, to hold wider matrices in
+        loras: Sequence[tuple[int, int, float, str, _Bytes, _Bytes]],
+        narrow: str | None,  # float16 or int8, to hold wider matrices in
     ) -> None: ...

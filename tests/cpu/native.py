@@ -11,16 +11,15 @@ every_isa = pytest.mark.parametrize("isa", ISAS)
 
 
 def pack(weights, format, isa=ISAS[0]):
-    format = _native.Format[format]
     out = np.empty(_native.packed_size(format, *weights.shape), np.uint8)
-    plain = raw_bytes(weights), _native.Format[weights.dtype.name], *weights.shape
+    plain = raw_bytes(weights), weights.dtype.name, *weights.shape
     return out if _native.pack(isa, *plain, None, format, out) else None
 
 
 def stored(weights, format, isa=ISAS[0]):
     """The values that the weights have once they are packed."""
     out = np.empty(weights.shape, np.float32)
-    _native.unpack(pack(weights, format, isa), _native.Format[format], out)
+    _native.unpack(pack(weights, format, isa), format, out)
     return out
 
 
@@ -31,15 +30,16 @@ def linear(x, weights, format, isa, *, terms=1, activation=None):
     table[: len(x)] = x
     first = pack(table, "float32")
     program = _native.Program(np.concatenate([first, pack(weights, format)]))
-    program.add_matrix(0, _native.Format.float32, outputs, inputs, None, 1)
-    program.add_matrix(len(first), _native.Format[format], outputs, inputs, None, terms)
-    program.add_buffer(inputs)
-    program.add_buffer(outputs)
-    program.embed(0, 0, 0, 1.0)
-    program.select_rows([0])
-    kind = activation and _native.Activation[activation]
-    program.project(0, [_native.Branch(1, _native.Projection(1, 1, None), kind, None)])
-    model = _native.Model(program, 1, isa, [(2, [])], True, _native.KvFormat.float32, 1)
+    shape = {"outputs": outputs, "inputs": inputs}
+    program.add("Matrix", {"offset": 0, "format": "float32", **shape})
+    program.add("Matrix", {"offset": len(first), "format": format, "terms": terms, **shape})
+    program.add("Buffer", {"width": inputs})
+    program.add("Buffer", {"width": outputs})
+    program.add("Embed", {"out": 0, "matrix": 0, "site": 0})
+    program.add("SelectRows", {"buffers": [0]})
+    branch = {"out": 1, "first": {"matrix": 1, "site": 1}, "kind": activation}
+    program.add("Project", {"x": 0, "branches": [branch]})
+    model = _native.Model(program, 1, isa, [(2, [])], True, "float32", 1)
     result = np.empty((len(x), outputs + _native.GROUP), np.float32)
     model.step([(range(len(x)), 0, [0] * len(x), None, len(x))], result)
     return result[:, :outputs]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qiln import _native
-from qiln.checkpoint.adapter import read_adapter
+from qiln.adapters.reader import read_adapter
 from qiln.errors import AdapterError, CheckpointError, EngineError, OptionError, RequestError
 from qiln.pipeline import recipe_for
 from qiln.runner import Chunk

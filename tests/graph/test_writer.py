@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from qiln.checkpoint.adapter import read_adapter
+from qiln.adapters.reader import read_adapter
 from qiln.errors import AdapterError
 from qiln.graph import ops
 from qiln.graph.bake import bake_adapters

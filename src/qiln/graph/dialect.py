@@ -5,15 +5,54 @@ the rest of the op bodies. B is the batch, S the tokens of a row, C the context,
 heads and their size. Every body is valid in opsets 13 to 17.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from qiln.graph import ops
 from qiln.graph.builder import Builder
+from qiln.info import GraphForm
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    from qiln.graph import ops
+
+
+@dataclass(frozen=True)
+class Body:
+    """Where an op writes its nodes."""
+
+    b: Builder
+    dialect: Dialect
+    given: Mapping[str, ir.Value]  # the op's inputs by field ("x", "q", ...), and its implicit ones
+    width: int  # of the op's output
+
+    def __getitem__(self, name: str) -> ir.Value:
+        return self.given[name]
+
+
+Emit = Callable[[Body], Sequence[ir.Value]]
+
+
+class Context(Protocol):
+    """The main graph, as an op sees it when it chooses its implicit inputs."""
+
+    form: GraphForm
+    values: dict[str, ir.Value]
+
+    def pick(self, *names: str) -> dict[str, ir.Value]:
+        """Those of these values that this form of graph has."""
+        return {name: self.values[name] for name in names if name in self.values}
+
+    def shared(
+        self, name: str, variant: Hashable, inputs: Sequence[str], emit: Emit
+    ) -> Sequence[ir.Value]:
+        """Computes something once for all the layers that need the same `variant` of it."""
 
 
 class Dialect:

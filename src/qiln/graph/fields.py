@@ -6,7 +6,7 @@ This is how an op becomes the attributes and inputs of a function call, with no 
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import MISSING, fields, is_dataclass, replace
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -54,7 +54,7 @@ def with_float32_settings(item: T) -> T:
 
 
 def from_leaves(kind: type[T], flat: Mapping[str, Any]) -> T:
-    """The inverse of `leaves`. A ValueError names a leaf that is missing, unknown or ill-typed."""
+    """The inverse of `leaves`. A missing leaf takes its default; a ValueError names a wrong one."""
     tree: dict[str, Any] = {}
     for path, leaf in flat.items():
         *parents, key = path.split(".")
@@ -93,9 +93,13 @@ def _build(kind: Any, value: Any, path: str) -> Any:
             return tuple(_build(*pair, path) for pair in zip(kinds, value, strict=True))
     if kind is not Tensor and is_dataclass(kind) and isinstance(value, dict):
         hints = _hints(kind)
-        if unknown := value.keys() - hints.keys():
+        if unknown := value.keys() - {field.name for field in fields(kind)}:
             raise ValueError(f"{path}.{min(unknown)} is not a setting")
-        built = {key: _build(hint, value.get(key), f"{path}.{key}") for key, hint in hints.items()}
+        built = {
+            field.name: _build(hints[field.name], value.get(field.name), f"{path}.{field.name}")
+            for field in fields(kind)
+            if field.name in value or field.default is MISSING
+        }
         return kind(**built)  # type: ignore[operator]
     if kind is bool and value in (0, 1):
         return bool(value)

@@ -1,24 +1,15 @@
 """The names that the ONNX writer and reader agree on."""
 
-from typing import get_args
-
 import xxhash
 from onnx import ModelProto
-
-from qiln.graph import ops
 
 FORMAT = 1  # raised when an older reader would misread a newer file
 
 BLOCK_DOMAIN = "qiln"  # a call for each block op
 HELPER_DOMAIN = "qiln.shared"  # masks and tables that several block ops share
-OP_TYPES: dict[str, type[ops.Op]] = {kind.__name__: kind for kind in get_args(ops.Op)}
 
 # A call's attributes are the op's settings. This one more names each of its inputs.
 OPERANDS = "operands"
-IMPLICIT_INPUTS = frozenset(
-    {"input_ids", "position_ids", "batch_index", "lora_ids", "past_key", "past_value"}
-    | {"cos", "sin", "visible", "alibi_bias"}
-)
 
 FORMAT_KEY = "qiln.format"
 INFO_KEY = "qiln.info"

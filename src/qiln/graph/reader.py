@@ -1,11 +1,12 @@
 """Reads an export back into block ops, from its function calls. Weights are mapped, not read."""
 
-import json
 import mmap
+from collections.abc import Container
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
@@ -17,11 +18,11 @@ from qiln.graph import layout, ops
 from qiln.graph.fields import from_leaves
 from qiln.graph.verify import verify
 from qiln.info import ModelInfo
-from qiln.records import from_json
 from qiln.tensor import FloatType, Tensor
 
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
 _EXPORT_AGAIN = "export the model again with `qiln export MODEL`"
+_OP_TYPES = {kind.__name__: kind for kind in ops.Op.__subclasses__()}
 _FLOAT_TYPES: dict[int, FloatType] = {
     onnx.TensorProto.FLOAT: "float32",
     onnx.TensorProto.FLOAT16: "float16",
@@ -60,8 +61,12 @@ def _read(path: Path) -> ops.BlockGraph:
     files = _DataFiles(path.parent)
     tensors = {_text(each.name): _tensor(each, files) for each in model.graph.initializer}
     calls = (node for node in model.graph.node if node.domain == layout.BLOCK_DOMAIN)
-    info = from_json(ModelInfo, json.loads(described))
-    graph = ops.BlockGraph(info, tuple(_op(node, tensors) for node in calls))
+    info = msgspec.json.decode(described, type=ModelInfo)
+    found: dict[str, ops.Op] = {}
+    for op in (_op(node, tensors, found) for node in calls):
+        if found.setdefault(op.out, op) is not op:
+            raise ValueError(f"{op.out!r} is defined twice")
+    graph = ops.BlockGraph(info, tuple(found.values()))
     verify(graph)
     return graph
 
@@ -71,8 +76,8 @@ def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _op(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> ops.Op:
-    kind = layout.OP_TYPES.get(_text(node.op_type).partition("_")[0])
+def _op(node: onnx.NodeProto, tensors: dict[str, Tensor], earlier: Container[str]) -> ops.Op:
+    kind = _OP_TYPES.get(_text(node.op_type).partition("_")[0])
     if kind is None or not node.output:
         raise ValueError(f"{node.op_type!r} is not a block op")
     flat = {_text(attribute.name): _setting(attribute) for attribute in node.attribute}
@@ -80,12 +85,12 @@ def _op(node: onnx.NodeProto, tensors: dict[str, Tensor]) -> ops.Op:
     if not isinstance(roles, tuple) or len(roles) != len(node.input):
         raise ValueError(f"{node.output[0]!r} does not name its inputs")
     for role, name in zip(map(str, roles), node.input, strict=True):
-        if role in ops.VALUE_FIELDS:
+        if name in earlier or role in kind.operands():
             flat[role] = name
-        elif role not in layout.IMPLICIT_INPUTS:
-            if name not in tensors:
-                raise ValueError(f"the weight {name!r} is missing")
+        elif name in tensors:
             flat[role] = tensors[name]
+        elif role.partition(".")[0] in kind.__dataclass_fields__:  # else it is an implicit input
+            raise ValueError(f"the weight {name!r} is missing")
     return from_leaves(kind, {**flat, "out": node.output[0]})
 
 

@@ -1,23 +1,19 @@
 """Turns a block graph into an ONNX model in memory. Its weights stay unread."""
 
-import json
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
 
 from qiln.graph import layout, ops
-from qiln.graph.bodies import Bodies
 from qiln.graph.builder import DATA_TYPES, Builder
-from qiln.graph.dialect import Dialect
+from qiln.graph.dialect import Body, Context, Dialect, Emit
 from qiln.graph.fields import Leaf, leaves
 from qiln.graph.verify import verify
-from qiln.records import to_json
 from qiln.tensor import Tensor
-
-Body = Callable[[Bodies], Sequence[ir.Value]]
 
 
 def build_model(graph: ops.BlockGraph, dialect: Dialect | None = None) -> ir.Model:
@@ -25,9 +21,9 @@ def build_model(graph: ops.BlockGraph, dialect: Dialect | None = None) -> ir.Mod
     return _Model(graph, dialect or Dialect()).build()
 
 
-class _Model:
+class _Model(Context):
     def __init__(self, graph: ops.BlockGraph, dialect: Dialect) -> None:
-        self.graph = graph
+        self.graph, self.form = graph, graph.info.form
         self.dialect = dialect
         self.main = Builder(self._initializer, dialect.literal)
         self.inputs = _graph_inputs(graph)
@@ -35,7 +31,7 @@ class _Model:
         self.initializers: dict[str, ir.Value] = {}
         self.functions: dict[Hashable, ir.Function] = {}
         self.variants: Counter[str] = Counter()
-        self.shared: dict[Hashable, Sequence[ir.Value]] = {}
+        self._shared: dict[Hashable, Sequence[ir.Value]] = {}
 
     def build(self) -> ir.Model:
         info, widths = self.graph.info, verify(self.graph)
@@ -47,11 +43,8 @@ class _Model:
         _declare(logits, "logits", ir.DataType.FLOAT, ["batch_size", 1, info.vocab_size])
         pasts = [value for name, value in self.inputs.items() if name.startswith("past_")]
         for cache, past in zip(caches, pasts, strict=True):
-            cache.name, cache.type, cache.shape = (
-                f"{past.name}_RetainedState",
-                past.type,
-                past.shape,
-            )
+            cache.name = f"{past.name}_RetainedState"
+            cache.type, cache.shape = past.type, past.shape
         graph = ir.Graph(
             list(self.inputs.values()),
             [logits, *caches],
@@ -62,7 +55,7 @@ class _Model:
         )
         metadata = {
             layout.FORMAT_KEY: str(layout.FORMAT),
-            layout.INFO_KEY: json.dumps(to_json(info)),
+            layout.INFO_KEY: msgspec.json.encode(info).decode(),
         }
         return ir.Model(
             graph,
@@ -74,10 +67,8 @@ class _Model:
 
     def _add_positions(self) -> None:
         b, values = self.main, self.values
-        if self.graph.info.form == "cacheless":
-            (values["position_ids"],) = self._shared(
-                "Positions", None, ["attention_mask"], lambda body: [body.positions_from_mask()]
-            )
+        if self.form == "cacheless":
+            (values["position_ids"],) = self.shared("Positions", None, ["attention_mask"], _count)
             values["key_positions"] = values["position_ids"]
             values["context"] = b.size(values["input_ids"], 1)
         else:
@@ -89,97 +80,46 @@ class _Model:
         settings = {path: leaf for path, leaf in leaves(op) if path != "out"}
         operands: dict[str, ir.Value | Tensor] = {}
         for path, leaf in list(settings.items()):
-            if isinstance(leaf, Tensor) or path in ops.VALUE_FIELDS:
+            if isinstance(leaf, Tensor) or path in op.operands():
                 operands[path] = leaf if isinstance(leaf, Tensor) else self.values[str(leaf)]
                 del settings[path]
-        operands.update(self._implicit_inputs(op))
+        operands.update(op.implicit_inputs(self))
         if any(path.endswith("lora.scales") for path in settings):
             operands["lora_ids"] = self.values["lora_ids"]
         attributes = {path: _attribute(leaf) for path, leaf in settings.items()}
         attributes[layout.OPERANDS] = list(operands)
         self.main.scope = op.out
         name = layout.BLOCK_DOMAIN, type(op).__name__
-        value, *caches = self._call(name, operands, attributes, lambda body: body.emit(op, width))
+        value, *caches = self._call(name, operands, attributes, op.emit, width)
         value.name = op.out
         self.values[op.out] = value
         return caches
 
-    def _implicit_inputs(self, op: ops.Op) -> dict[str, ir.Value]:
-        values = self.values
-        match op:
-            case ops.Embed():
-                return {"input_ids": values["input_ids"]}
-            case ops.AddPositions() | ops.SelectRows():
-                return {"position_ids": values["position_ids"]}
-            case ops.Rope():
-                cos, sin = self._shared(
-                    "CosSin",
-                    (op.rotation, op.long_rotation, op.long_beyond),
-                    ["position_ids", "context"],
-                    lambda body: self.dialect.cos_sin(body.b, op, *body.given.values()),
-                )
-                return {"cos": cos, "sin": sin}
-            case ops.Attention():
-                return self._attention_inputs(op)
-        return {}
-
-    def _attention_inputs(self, op: ops.Attention) -> dict[str, ir.Value]:
-        values, positions = self.values, ["position_ids", "key_positions"]
-        inputs = {}
-        (inputs["visible"],) = self._shared(
-            "VisibleKeys", op.window, positions, lambda body: [body.visible_keys(op.window)]
-        )
-        if (alibi := op.alibi) is not None:
-            (inputs["alibi_bias"],) = self._shared(
-                "AlibiBias", alibi, positions, lambda body: [body.alibi_bias(alibi)]
-            )
-        if self.graph.info.form != "cacheless":
-            inputs |= {name: values[f"{name}.{op.layer}"] for name in ("past_key", "past_value")}
-            inputs |= {
-                name: values[name] for name in ("position_ids", "batch_index") if name in values
-            }
-        return inputs
-
-    def _shared(
-        self, name: str, variant: Hashable, inputs: Sequence[str], body: Body
+    def shared(
+        self, name: str, variant: Hashable, inputs: Sequence[str], emit: Emit
     ) -> Sequence[ir.Value]:
-        """Computes something once for all the layers that need the same `variant` of it."""
-        if (name, variant) not in self.shared:
+        if (name, variant) not in self._shared:
             self.main.scope = name
-            operands = {key: self.values[key] for key in inputs}
-            self.shared[name, variant] = self._call(
-                (layout.HELPER_DOMAIN, name), operands, {}, body
-            )
-        return self.shared[name, variant]
+            helper = layout.HELPER_DOMAIN, name
+            self._shared[name, variant] = self._call(helper, self.pick(*inputs), {}, emit, 0)
+        return self._shared[name, variant]
 
     def _call(
         self,
         name: tuple[str, str],
         operands: Mapping[str, ir.Value | Tensor],
         attributes: Mapping[str, Any],
-        body: Body,
+        emit: Emit,
+        width: int,
     ) -> Sequence[ir.Value]:
         if not self.dialect.block_functions:
             given = {key: each for key, each in operands.items() if isinstance(each, ir.Value)}
-            return body(Bodies(self.main, self.dialect, given))
-        function = self._function(name, operands, attributes, body)
-        inputs = [self._initializer(x) if isinstance(x, Tensor) else x for x in operands.values()]
-        return self.main.node(
-            function.name, inputs, attributes, domain=function.domain, outputs=len(function.outputs)
-        )
-
-    def _function(
-        self,
-        name: tuple[str, str],
-        operands: Mapping[str, ir.Value | Tensor],
-        attributes: Mapping[str, Any],
-        body: Body,
-    ) -> ir.Function:
-        """A body has no branches, so each variant of an op is a function: Norm, Norm_2, ..."""
+            return emit(Body(self.main, self.dialect, given, width))
+        # A body has no branches, so each variant of an op is a function: Norm, Norm_2, ...
         given = {key: ir.Value(name=key) for key in operands}
         weights = {x.name: given[key] for key, x in operands.items() if isinstance(x, Tensor)}
         b = Builder(lambda tensor: weights[tensor.name], self.dialect.literal)
-        outputs = body(Bodies(b, self.dialect, given))
+        outputs = emit(Body(b, self.dialect, given, width))
         content = name, tuple(operands), tuple(attributes), tuple(map(_content, b.nodes))
         if content not in self.functions:
             domain, kind = name
@@ -191,7 +131,11 @@ class _Model:
                 graph=ir.Graph(inputs, outputs, nodes=b.nodes, opset_imports=self._opsets(b)),
                 attributes=[ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in attributes],
             )
-        return self.functions[content]
+        function = self.functions[content]
+        inputs = [self._initializer(x) if isinstance(x, Tensor) else x for x in operands.values()]
+        return self.main.node(
+            function.name, inputs, attributes, domain=function.domain, outputs=len(outputs)
+        )
 
     def _opsets(self, b: Builder) -> dict[str, int]:
         return {node.domain: 1 for node in b.nodes} | {"": self.dialect.opset}
@@ -202,6 +146,12 @@ class _Model:
             lazy = ir.LazyTensor(lambda: ir.Tensor(tensor.read()), dtype, shape, name=tensor.name)
             self.initializers[tensor.name] = ir.Value(name=tensor.name, const_value=lazy)
         return self.initializers[tensor.name]
+
+
+def _count(body: Body) -> Sequence[ir.Value]:
+    """Counts the real tokens of each row from 0. Padding gets -1."""
+    b, mask = body.b, body["attention_mask"]
+    return [b.op("Sub", b.op("Mul", b.op("CumSum", mask, b.ints(1)), mask), b.ints(1))]
 
 
 def _graph_inputs(graph: ops.BlockGraph) -> dict[str, ir.Value]:

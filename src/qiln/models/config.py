@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from qiln.errors import CheckpointError, UnsupportedError
+from qiln.inputs import whole_number
 
 T = TypeVar("T")
 
@@ -58,9 +59,10 @@ class Config:
         value = self.get(key)
         if type(value) is float and value.is_integer():
             value = int(value)
-        if type(value) is not int or not least <= value <= most:
+        try:
+            return whole_number(key, value, CheckpointError, least, most)
+        except CheckpointError:
             self.reject(key, f"a whole number from {least} to {most}")
-        return value
 
     def optional_size(self, key: str, *, most: int = MAX_SIZE) -> int | None:
         return None if self.get(key) is None else self.size(key, most=most)

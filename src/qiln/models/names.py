@@ -21,10 +21,15 @@ class NormNames:
 
 @dataclass(frozen=True)
 class ExpertNames:
-    block: str = "mlp"  # holds the router "gate", and "experts.0", "experts.1", ...
+    block: str = "mlp"  # holds the router, and "experts.0", "experts.1", ...
+    router: str = "gate"
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
+    # In memory, and in files saved so, transformers stacks a layer's experts under these names.
+    stacked_router: str = "mlp.gate"
+    stacked_gate_up: str = "mlp.experts.gate_up_proj"
+    stacked_down: str = "mlp.experts.down_proj"
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
+
 from qiln.errors import PackageError, StorageError
 from qiln.info import ModelInfo
 from qiln.pipeline.lookup import find_intact
 from qiln.pipeline.recipe import Recipe
 from qiln.progress import notice
-from qiln.records import to_json
 from qiln.store.artifacts import Export
 from qiln.store.manifest import Manifest, as_export, read_manifest, write_manifest
 
@@ -134,6 +135,6 @@ class Exporter:
         fields = {
             "onnx": self._onnx_name,
             "spec": summarise(recipe.checkpoint),
-            "info": to_json(recipe.graph.info),
+            "info": msgspec.to_builtins(recipe.graph.info),
         }
         write_manifest(folder, "export", recipe.key, recipe.name, fields, self._cache)

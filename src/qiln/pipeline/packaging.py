@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from qiln.checkpoint.layout import SAVED_TOKENIZER_FILES
 from qiln.errors import PackageError
 from qiln.info import ModelInfo
@@ -13,7 +15,6 @@ from qiln.options import Options
 from qiln.pipeline.exporting import Origin
 from qiln.pipeline.lookup import find_intact, report_damage
 from qiln.progress import notice
-from qiln.records import to_json
 from qiln.store.artifacts import Export, Package
 from qiln.store.cache import Cache, cache_key
 from qiln.store.disk import link_or_copy, writing_to
@@ -112,7 +113,7 @@ class Packager:
             "options": recorded,
             "details": dict(details),
             "spec": spec,
-            "info": to_json(export.info),
+            "info": msgspec.to_builtins(export.info),
         }
         key = _package_key(export.key, recorded)
         write_manifest(folder, "package", key, export.info.name, fields, self.cache)

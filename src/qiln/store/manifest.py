@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from qiln.errors import OptionError, PackageError
 from qiln.info import ModelInfo
 from qiln.options import Options
-from qiln.records import from_json
 from qiln.store.artifacts import Export, Package
 from qiln.store.cache import FORMAT_VERSION, Cache, Kind, StrPath
 from qiln.store.digests import digest_of, file_digest
@@ -40,7 +41,7 @@ class Manifest:
 
     def field(self, name: str, kind: type[T]) -> T:
         try:
-            return from_json(kind, self.content.get(name))
+            return msgspec.convert(self.content.get(name), kind)
         except ValueError as error:
             raise _damaged(self.folder, self.kind, f"in its manifest, {name}: {error}") from error
 
@@ -105,8 +106,8 @@ def read_manifest(folder: Path, kind: Kind) -> Manifest:
     if content.pop("checksum", None) != digest_of(content):
         raise _damaged(folder, kind, "its manifest does not match its checksum")
     try:
-        files = from_json(tuple[FileRecord, ...], content.get("files"))
-        key, model = from_json(str, content.get("key")), from_json(str, content.get("model"))
+        files = msgspec.convert(content.get("files"), tuple[FileRecord, ...])
+        key, model = (msgspec.convert(content.get(name), str) for name in ("key", "model"))
     except ValueError as error:
         raise _damaged(folder, kind, f"in its manifest, {error}") from error
     if not (key.isascii() and key.replace("-", "").isalnum() and len(key) <= 64):

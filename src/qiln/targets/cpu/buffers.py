@@ -3,8 +3,6 @@
 from qiln.graph import ops
 from qiln.targets.cpu.fusion import Fused, reads, writes
 
-_WORKS_IN_PLACE = (ops.Norm, ops.Rope, ops.Activate, ops.AddResidual, ops.Adjust)
-
 
 class BufferPlan:
     """Call `place` for each value that an op writes, then `finish` for that op, in order."""
@@ -23,11 +21,9 @@ class BufferPlan:
     def __getitem__(self, name: str) -> int:
         return self._buffer_of[name]
 
-    def width(self, name: str) -> int:
-        return self.widths[self[name]]
-
     def place(self, op: Fused, name: str, width: int) -> int:
-        if isinstance(op, ops.SelectRows) or (isinstance(op, _WORKS_IN_PLACE) and self._owns(op)):
+        in_place = isinstance(op, ops.Op) and op.works_in_place and self._owns(op)
+        if in_place or isinstance(op, ops.SelectRows):
             buffer = self[reads(op)[0]]
         else:
             fitting = [b for b in self._free if self.widths[b] == width]

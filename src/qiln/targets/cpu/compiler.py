@@ -1,14 +1,16 @@
 """From block ops to a step program and packed weights."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any
 
+import msgspec
 import numpy as np
 
-from qiln import records
+from qiln import _native
 from qiln.graph import ops
+from qiln.graph.verify import verify
 from qiln.progress import track
 from qiln.runner import Floats
 from qiln.targets.cpu import fusion, program
@@ -19,6 +21,7 @@ from qiln.tensor import Tensor
 
 
 def compile_graph(graph: ops.BlockGraph, weights: str, folder: Path) -> None:
+    graph.require_ops({"Linear", *_native.op_kinds()}, "cpu")
     fused = fusion.fuse(graph.ops)
     with (
         open(folder / program.WEIGHTS_FILE, "wb") as file,
@@ -29,8 +32,7 @@ def compile_graph(graph: ops.BlockGraph, weights: str, folder: Path) -> None:
         steps = [lowering.lower(op) for op in track(fused, f"packing {weights}", len(fused))]
         result = lowering.finish(tuple(step for step in steps if step is not None))
         weights_file.flush()
-    text = json.dumps(records.to_json(result), separators=(",", ":"))
-    (folder / program.PROGRAM_FILE).write_text(text, encoding="utf-8")
+    (folder / program.PROGRAM_FILE).write_bytes(msgspec.json.encode(result))
 
 
 def _gain(norm: ops.Norm) -> Floats:
@@ -57,18 +59,19 @@ class _Lowering:
         self, graph: ops.BlockGraph, buffers: BufferPlan, weights: str, file: WeightsFile
     ) -> None:
         self._graph, self._buffers, self._weights, self._file = graph, buffers, weights, file
+        self._widths = verify(graph)
         self._heads = {
             op.projection.weight.name: op
             for op in graph.ops
             if isinstance(op, ops.Linear) and op.role == "head"
         }
-        self._matrices: list[program.Matrix] = []
+        self._matrices: list[program.Fields] = []
         self._matrix_of: dict[tuple[str, str], int] = {}
         self._rotations: dict[program.Rotations, int] = {}
         self._sites: list[str] = []
         self._adapters: list[list[program.BakedLora]] = [[] for _ in graph.info.adapters]
 
-    def finish(self, steps: tuple[program.Op, ...]) -> program.Program:
+    def finish(self, steps: tuple[program.Fields, ...]) -> program.Program:
         return program.Program(
             matrices=tuple(self._matrices),
             buffers=tuple(self._buffers.widths),
@@ -79,70 +82,60 @@ class _Lowering:
             adapters=tuple(map(tuple, self._adapters)),
         )
 
-    def lower(self, op: fusion.Fused) -> program.Op | None:
-        step: program.Op | None
+    def lower(self, op: fusion.Fused) -> program.Fields | None:
+        buffers = self._buffers
+        step: program.Fields | None = None
         if isinstance(op, fusion.KeepRows):
-            step = program.SelectRows(tuple(self._buffers[name] for name in op.values))
+            step = {"is": "SelectRows", "buffers": [buffers[name] for name in op.values]}
         elif isinstance(op, fusion.Project):
-            branches = tuple(self._branch(op, branch) for branch in op.branches)
-            step = program.Project(self._buffers[op.x], branches)
-        elif isinstance(op, ops.Embed):
-            out = self._buffers.place(op, op.out, op.table.shape[1])
-            table = self._matrix(op.table, "embedding")
-            step = program.Embed(out, table, self._site(op.site, op.lora), op.scale)
+            branches = [self._branch(op, branch) for branch in op.branches]
+            step = {"is": "Project", "x": buffers[op.x], "branches": branches}
         else:
-            first = ops.inputs_of(op)[0]
-            out = self._buffers.place(op, op.out, self._buffers.width(first))
-            step = self._same_width(op, out, self._buffers[first])
-        self._buffers.finish(op)
+            out = buffers.place(op, op.out, self._widths[op.out])
+            if not isinstance(op, ops.SelectRows):
+                step = {"is": type(op).__name__, **self._fields(op), "out": out}
+        buffers.finish(op)
         return step
 
-    def _same_width(self, op: ops.Op, out: int, x: int) -> program.Op | None:
-        buffers = self._buffers
+    def _fields(self, op: ops.Op) -> program.Fields:
+        """Every field goes to the native op under its own name, but for those worked out here."""
+        rest = {field.name: getattr(op, field.name) for field in fields(op)}
+        rest |= {name: self._buffers[rest[name]] for name in op.operands() if rest[name]}
+        replaced: tuple[str, ...] = ()
         match op:
+            case ops.Embed():
+                rest["matrix"] = self._matrix(op.table, "embedding")
+                rest["site"], replaced = self._site(op.site, op.lora), ("table", "lora")
             case ops.AddPositions():
-                return program.AddPositions(out, x, self._matrix(op.table, "positions"), op.offset)
+                rest["matrix"], replaced = self._matrix(op.table, "positions"), ("table",)
             case ops.Norm():
-                gain = self._file.add_array(_gain(op))
-                return program.Norm(out, x, gain, self._vector(op.bias), op.eps, op.kind == "layer")
+                rest = {"gain": self._file.add_array(_gain(op)), **rest}
+                rest["centered"] = op.kind == "layer"
+                replaced = "kind", "size", "weight", "weight_offset"
             case ops.Rope():
-                return program.Rope(out, x, self._rotation(op), op.head_dim, op.interleaved)
-            case ops.Activate():
-                factor = None if op.factor is None else buffers[op.factor]
-                return program.Activate(out, x, op.kind, factor)
-            case ops.AddResidual():
-                return program.AddResidual(out, x, buffers[op.branch], op.scale)
-            case ops.Adjust():
-                return program.Adjust(out, x, op.scale, op.bounds, op.soft_cap)
+                rest["rotation"], replaced = self._rotation(op), ("long_rotation", "long_beyond")
             case ops.Attention():
-                alibi = op.alibi or ops.Alibi(slopes=())
-                inputs = (x, buffers[op.k], buffers[op.v])
-                shape = (op.heads, op.kv_heads, op.head_dim)
-                scores = (op.scale, op.window, op.soft_cap)
-                bias = (alibi.slopes, alibi.gain, alibi.bfloat16)
-                return program.Attention(out, *inputs, *shape, *scores, *bias)
-            case ops.Experts():
-                experts = tuple(
-                    program.Expert(*(self._projection(p, "body") for p in (e.gate, e.up, e.down)))
-                    for e in op.experts
-                )
-                routing = (op.top_k, op.kind, op.renormalize)
-                return program.Experts(out, x, buffers[op.scores], experts, *routing)
-        assert isinstance(op, ops.SelectRows), op
-        return None
+                rest |= {f"alibi_{k}": v for k, v in (vars(op.alibi) if op.alibi else {}).items()}
+                replaced = "layer", "alibi"
+        return {name: self._value(value) for name, value in rest.items() if name not in replaced}
 
-    def _branch(self, op: fusion.Project, branch: fusion.Branch) -> program.Branch:
-        out = self._buffers.place(op, branch.out, branch.first.weight.shape[0])
-        first = self._projection(branch.first, op.role)
-        second = None if branch.second is None else self._projection(branch.second, op.role)
-        return program.Branch(out, first, branch.kind, second)
+    def _value(self, value: Any, role: str = "body") -> Any:
+        if isinstance(value, Tensor):
+            return self._file.add_array(value.as_float32())
+        if isinstance(value, ops.Projection):
+            matrix, site = self._matrix(value.weight, role), self._site(value.site, value.lora)
+            return {"matrix": matrix, "site": site, "bias": self._value(value.bias)}
+        if is_dataclass(value):
+            return {name: self._value(each) for name, each in vars(value).items()}
+        return [self._value(each) for each in value] if isinstance(value, tuple) else value
 
-    def _projection(self, projection: ops.Projection, role: str) -> program.Projection:
-        return program.Projection(
-            self._matrix(projection.weight, role),
-            self._site(projection.site, projection.lora),
-            self._vector(projection.bias),
+    def _branch(self, op: fusion.Project, branch: fusion.Branch) -> program.Fields:
+        out = self._buffers.place(op, branch.out, self._widths[branch.out])
+        first, second = (
+            each and self._value(each.projection, each.role)
+            for each in (branch.first, branch.second)
         )
+        return {"out": out, "first": first, "kind": branch.kind, "second": second}
 
     def _matrix(self, tensor: Tensor, role: str) -> int:
         if role == "embedding" and tensor.name in self._heads:
@@ -152,17 +145,13 @@ class _Lowering:
             self._matrices.append(self._pack(tensor, role))
         return self._matrix_of[tensor.name, role]
 
-    def _pack(self, tensor: Tensor, role: str) -> program.Matrix:
+    def _pack(self, tensor: Tensor, role: str) -> program.Fields:
         if self._weights == "exact" or role in ("router", "positions"):
             return self._file.add_matrix(tensor, tensor.dtype)
         if role == "head":
             gains = _head_gains(self._graph, self._heads[tensor.name])
             return self._file.add_matrix(tensor, "int8", gains, terms=2)
-        chosen = "int8" if role == "embedding" else cast(program.Format, self._weights)
-        return self._file.add_matrix(tensor, chosen)
-
-    def _vector(self, tensor: Tensor | None) -> program.Span | None:
-        return None if tensor is None else self._file.add_array(tensor.as_float32())
+        return self._file.add_matrix(tensor, "int8" if role == "embedding" else self._weights)
 
     def _rotation(self, op: ops.Rope) -> int:
         long = op.long_rotation

@@ -4,22 +4,22 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from qiln.graph import ops
+from qiln.models.spec import Activation
 
 
 @dataclass(frozen=True)
 class Branch:
     out: str
-    first: ops.Projection
-    kind: ops.ActivationKind | None = None
-    second: ops.Projection | None = None
+    first: ops.Linear
+    kind: Activation | None = None
+    second: ops.Linear | None = None
 
 
 @dataclass(frozen=True)
 class Project:
-    """Every projection of one value that is stored in one format, with its activation."""
+    """Every projection of one value, each with its activation."""
 
     x: str
-    role: str
     branches: tuple[Branch, ...]
 
 
@@ -36,7 +36,7 @@ Fused = ops.Op | Project | KeepRows
 def reads(op: Fused) -> tuple[str, ...]:
     if isinstance(op, Project):
         return (op.x,)
-    return op.values if isinstance(op, KeepRows) else ops.inputs_of(op)
+    return op.values if isinstance(op, KeepRows) else op.inputs
 
 
 def writes(op: Fused) -> tuple[str, ...]:
@@ -50,17 +50,16 @@ def fuse(block_ops: tuple[ops.Op, ...]) -> list[Fused]:
 
 
 def _fuse_projections(block_ops: tuple[ops.Op, ...]) -> list[Fused]:
-    uses = Counter(name for op in block_ops for name in ops.inputs_of(op))
-    groups: dict[tuple[str, str], dict[str, Branch]] = {}
+    uses = Counter(name for op in block_ops for name in op.inputs)
+    groups: dict[str, dict[str, Branch]] = {}
     group_of: dict[str, dict[str, Branch]] = {}
-    order: list[ops.Op | tuple[str, str]] = []
+    order: list[ops.Op | str] = []
     for op in block_ops:
         if isinstance(op, ops.Linear):
-            key = (op.x, op.role)
-            if key not in groups:
-                order.append(key)
-            group = group_of[op.out] = groups.setdefault(key, {})
-            group[op.out] = Branch(op.out, op.projection)
+            if op.x not in groups:
+                order.append(op.x)
+            group = group_of[op.out] = groups.setdefault(op.x, {})
+            group[op.out] = Branch(op.out, op)
         elif isinstance(op, ops.Activate) and _absorbs(op, group_of, uses):
             group = group_of[op.x]
             second = None if op.factor is None else group.pop(op.factor).first
@@ -68,7 +67,7 @@ def _fuse_projections(block_ops: tuple[ops.Op, ...]) -> list[Fused]:
         else:
             order.append(op)
     return [
-        Project(*item, tuple(groups[item].values())) if isinstance(item, tuple) else item
+        Project(item, tuple(groups[item].values())) if isinstance(item, str) else item
         for item in order
     ]
 
@@ -76,14 +75,13 @@ def _fuse_projections(block_ops: tuple[ops.Op, ...]) -> list[Fused]:
 def _absorbs(op: ops.Activate, group_of: dict[str, dict[str, Branch]], uses: Counter[str]) -> bool:
     """Whether the activation alone reads its inputs, and they are projections of one value."""
     return op.x in group_of and all(
-        uses[name] == 1 and group_of.get(name) is group_of[op.x] for name in ops.inputs_of(op)
+        uses[name] == 1 and group_of.get(name) is group_of[op.x] for name in op.inputs
     )
 
 
 def _select_early(fused: list[Fused]) -> list[Fused]:
     """Once the last layer has its keys and values, only rows that want logits need go on."""
-    attentions = [i for i, op in enumerate(fused) if isinstance(op, ops.Attention)]
-    cut = max(attentions, default=0) + 1
+    cut = 1 + max(i for i, op in enumerate(fused) if isinstance(op, ops.Op) and op.needs_every_row)
     needed = {name for op in fused[cut:] for name in reads(op)}
     live = tuple(name for op in fused[:cut] for name in writes(op) if name in needed)
     return [*fused[:cut], KeepRows(live), *fused[cut:]]

@@ -7,8 +7,6 @@ from qiln.options import Options
 from qiln.targets.cpu import machine
 from qiln.wording import size_text
 
-BITS_PER_WEIGHT = {"int8": 8.5, "mxfp6": 6.25, "int4": 4.5}
-
 
 def plan_threads(options: Options) -> list[tuple[int, tuple[int, ...]]]:
     """For each device, its number of threads and the CPUs to pin them to, if any."""
@@ -37,14 +35,15 @@ def is_crowded(plan: list[tuple[int, tuple[int, ...]]]) -> bool:
 
 
 def least_weight_bytes(info: ModelInfo, weights: str) -> int:
-    exact_bits = 32 if info.weight_type == "float32" else 16
-    return int(info.parameters * BITS_PER_WEIGHT.get(weights, exact_bits) / 8)
+    side = 4096  # of a matrix that needs no padding
+    size = _native.packed_size(info.weight_type if weights == "exact" else weights, side, side)
+    return info.parameters * size // side**2
 
 
 def plan_pages(options: Options, info: ModelInfo, weight_bytes: int) -> int:
     """A full context for every sequence, as far as the budget allows."""
     assert options.kv and options.ctx_len and options.max_batch
-    kv = _native.KvFormat[options.kv]
+    kv = options.kv
     page_bytes = sum(layer.heads * _native.kv_head_bytes(kv, layer.head_dim) for layer in info.kv)
     one_sequence = -(-options.ctx_len // _native.PAGE)
     needed, memory = one_sequence * page_bytes, machine.total_memory()

@@ -19,21 +19,17 @@ from qiln.targets.cpu.program import BakedLora
 from qiln.tensor import raw_bytes
 from qiln.wording import first_line
 
-_Lora = tuple[int, int, float, _native.Format, NDArray[np.uint8], NDArray[np.uint8]]
+_Lora = tuple[int, int, float, str, NDArray[np.uint8], NDArray[np.uint8]]
 
 # An adapter is held more finely than the weights beside it, but no more: its size costs speed.
-ADAPTER_FORMATS: dict[str | None, _native.Format] = {
-    "int8": _native.Format.float16,
-    "mxfp6": _native.Format.int8,
-    "int4": _native.Format.int8,
-}
+ADAPTER_FORMATS: dict[str | None, str | None] = {"exact": None, "int8": "float16"}  # else int8
 
 
 class CpuRunner:
     def __init__(self, package: Package, options: Options) -> None:
         assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
         self._info = package.info
-        self._narrow = ADAPTER_FORMATS.get(options.weights)
+        self._narrow = ADAPTER_FORMATS.get(options.weights, "int8")
         self.instruction_set = machine.instruction_set()
         threads = resources.plan_threads(options)
         self.threads = sum(count for count, _ in threads)
@@ -41,7 +37,7 @@ class CpuRunner:
             stored = StoredProgram(package.folder, package.info)
             built = stored.build(options.ctx_len)
         pages = resources.plan_pages(options, package.info, len(stored.weights))
-        crowded, kv = resources.is_crowded(threads), _native.KvFormat[options.kv]
+        crowded, kv = resources.is_crowded(threads), options.kv
         with _reading(package), _refusing():
             self._model: _native.Model | None = _native.Model(
                 built, stored.program.logits, self.instruction_set, threads, crowded, kv, pages
@@ -56,7 +52,7 @@ class CpuRunner:
                 )
         if len(threads) > 1:
             stored.drop_pages()
-        self.bytes_per_token = stored.bytes_per_token()
+        self.bytes_per_token = built.bytes_per_token()
         self._sites = {name: site for site, name in enumerate(stored.program.sites)}
         self._adapter_ids = itertools.count(len(self._adapters))
         self._padded_vocab = -(-package.info.vocab_size // _native.GROUP) * _native.GROUP
@@ -129,15 +125,14 @@ class CpuRunner:
 
 
 def _baked(stored: StoredProgram, lora: BakedLora) -> _Lora:
-    format = _native.Format[lora.format]
-    return lora.site, lora.rank, lora.scale, format, stored.span(lora.a), stored.span(lora.b)
+    return lora.site, lora.rank, lora.scale, lora.format, stored.span(lora.a), stored.span(lora.b)
 
 
 def _live(site: int, pair: LoraPair) -> _Lora:
     a, b = pair.a, pair.b
     if a.dtype != b.dtype:
         a, b = a.astype(np.float32), b.astype(np.float32)
-    return site, len(a), pair.scale, _native.Format[a.dtype.name], raw_bytes(a), raw_bytes(b)
+    return site, len(a), pair.scale, a.dtype.name, raw_bytes(a), raw_bytes(b)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from qiln import _native
 from qiln.errors import CheckpointError
 from qiln.targets.cpu.machine import instruction_set
-from qiln.targets.cpu.program import Format, Matrix, Span
+from qiln.targets.cpu.program import Fields, Span
 from qiln.tensor import Tensor, raw_bytes
 
 ALIGNMENT = 64  # a cache line
@@ -34,21 +34,21 @@ class WeightsFile:
     def add_matrix(
         self,
         tensor: Tensor,
-        format: Format,
+        format: str,
         column_gains: NDArray[np.float32] | None = None,
         terms: int = 1,
-    ) -> Matrix:
+    ) -> Fields:
         """With `column_gains`, the columns are stored multiplied by them."""
         undo = None if column_gains is None else self.add_array(1 / column_gains)
         outputs, inputs = tensor.shape
-        values, packed_format = tensor.read(), _native.Format[format]
+        values = tensor.read()
         rows = max(1, SLAB_WEIGHTS // inputs // _native.GROUP) * _native.GROUP
 
         def pack(first: int) -> NDArray[np.uint8]:
             slab = values[first : first + rows]
-            out = np.empty(_native.packed_size(packed_format, len(slab), inputs), np.uint8)
-            plain = (raw_bytes(slab), _native.Format[tensor.dtype], len(slab), inputs)
-            if not _native.pack(self._isa, *plain, column_gains, packed_format, out):
+            out = np.empty(_native.packed_size(format, len(slab), inputs), np.uint8)
+            plain = (raw_bytes(slab), tensor.dtype, len(slab), inputs)
+            if not _native.pack(self._isa, *plain, column_gains, format, out):
                 raise CheckpointError(
                     f"{tensor.name} holds NaN, infinite or absurdly large weights; "
                     "the checkpoint is damaged, or its training diverged"
@@ -58,7 +58,8 @@ class WeightsFile:
         offset = self._align()
         for packed in self._workers.map(pack, range(0, outputs, rows)):
             self._write(packed)
-        return Matrix(offset, format, outputs, inputs, undo, terms)
+        shape = {"format": format, "outputs": outputs, "inputs": inputs}
+        return {"offset": offset, **shape, "column_scales": undo, "terms": terms}
 
     def flush(self) -> None:
         self._file.write(self._pending)

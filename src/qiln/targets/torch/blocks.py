@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qiln.graph import ops
+from qiln.models.spec import Activation
 from qiln.targets.torch.step import Step
 from qiln.targets.torch.weights import Lora, Projection, Weights
 
-ACTIVATIONS: dict[ops.ActivationKind, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),

@@ -8,24 +8,16 @@ from torch import Tensor, nn
 
 from qiln.errors import RequestError
 from qiln.graph import ops
-from qiln.targets.torch import blocks
-from qiln.targets.torch.attention import Attention
-from qiln.targets.torch.experts import Experts
+from qiln.targets.torch import attention, blocks, experts
 from qiln.targets.torch.step import Step
 from qiln.targets.torch.weights import Weights
 
-BLOCKS: dict[type, Callable[[Any, Weights], nn.Module]] = {
-    ops.Embed: blocks.Embed,
-    ops.AddPositions: blocks.AddPositions,
-    ops.Norm: blocks.Norm,
-    ops.Linear: blocks.Linear,
-    ops.Rope: blocks.Rope,
-    ops.Attention: Attention,
-    ops.Activate: blocks.Activate,
-    ops.Experts: Experts,
-    ops.AddResidual: blocks.AddResidual,
-    ops.Adjust: blocks.Adjust,
-    ops.SelectRows: blocks.SelectRows,
+# A block has the name of its op.
+BLOCKS: dict[str, Callable[[Any, Weights], nn.Module]] = {
+    name: block
+    for module in (blocks, attention, experts)
+    for name, block in vars(module).items()
+    if getattr(block, "__module__", None) == module.__name__
 }
 
 
@@ -47,13 +39,14 @@ class GraphModule(nn.Module):
         dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
+        graph.require_ops(BLOCKS, "torch")
         self.info = graph.info
         weights = Weights(torch.device(device), dtype)
-        self.blocks = nn.ModuleList(BLOCKS[type(op)](op, weights) for op in graph.ops)
-        last_reader = {name: op.out for op in graph.ops for name in ops.inputs_of(op)}
+        self.blocks = nn.ModuleList(BLOCKS[type(op).__name__](op, weights) for op in graph.ops)
+        last_reader = {name: op.out for op in graph.ops for name in op.inputs}
         self._wiring = [
-            (op.out, reads, {name for name in reads if last_reader[name] == op.out})
-            for op, reads in zip(graph.ops, map(ops.inputs_of, graph.ops), strict=True)
+            (op.out, op.inputs, {name for name in op.inputs if last_reader[name] == op.out})
+            for op in graph.ops
         ]
 
     def forward(

@@ -1,9 +1,89 @@
-#include "runtime/attender.h"
-
+// Attention over the KV pages, and how one layer's is shared out across the pool.
 #include <algorithm>
 #include <new>
 
+#include "runtime/step.h"
+
 namespace qiln {
+namespace {
+
+struct Attention : WideOp {
+  int out, q, k, v, heads, kv_heads, head_dim, layer;
+  float scale;
+  ScoreRules rules;
+  std::vector<float> slopes;
+
+  Attention(Program& p, const Field& f) : slopes(p.floats(f, "alibi_slopes")) {
+    q = f.get<int>("q"), k = f.get<int>("k"), v = f.get<int>("v"), scale = f.get<float>("scale");
+    heads = f.get<int>("heads"), kv_heads = f.get<int>("kv_heads");
+    head_dim = f.get<int>("head_dim");
+    rules = {int(std::clamp<int64_t>(f.get("window", INT64_MAX), 0, kMaxPosition)),
+             f.get("soft_cap", 0.0f), f.get("alibi_gain", 1.0f), f.get("alibi_bfloat16", false)};
+    require(!p.selected, "attention comes after the rows were selected");
+    require(kv_heads > 0 && heads > 0 && head_dim > 0 && heads % kv_heads == 0 &&
+                p.read(q) == int64_t{heads} * head_dim &&
+                p.read(k) == int64_t{kv_heads} * head_dim && p.read(v) == p.read(k),
+            "attention does not fit its inputs");
+    require(rules.window > 0 && (slopes.empty() || slopes.size() == size_t(heads)),
+            "attention has an impossible window or slopes");
+    out = p.write(f, p.read(q));
+    require(out != q && out != k && out != v, "attention overwrites its input");
+    layer = p.kv_layers.size();
+    p.kv_layers.push_back({kv_heads, head_dim});
+  }
+
+  const char* label() const override { return "attention"; }
+  void run(Step& step) const override;
+};
+
+class Attender {
+ public:
+  explicit Attender(Step& step)
+      : kernels_(step.kernels), cache_(step.cache), pool_(step.pool), fetched_(pool_.threads()) {}
+
+  void run(const Attention& op, const Step& step);
+
+ private:
+  // Neighbouring tokens of a chunk, for query heads that share a KV head.
+  struct Tile {
+    const Chunk* chunk;
+    int kv_head, first_head, heads, first_token, tokens, first_range, end_range;
+    bool stores;  // no other tile reads this head's new keys, so this one writes them
+  };
+  struct Span {
+    const Chunk* chunk;
+    int kv_head, begin, end;  // positions
+  };
+  struct Piece {
+    size_t tile, first_piece;
+    int range;
+  };
+  struct alignas(64) Fetched {
+    const uint8_t* first_page;  // of the range that a thread has prefetched
+    int pages;
+  };
+
+  void plan(const std::vector<Chunk>& chunks);
+  void store(const Span& span) const;
+  Queries gather(const Tile& tile, float* values) const;
+  NextPages pages_of(const Tile& tile, int range) const;
+  void attend(const Tile& tile, const Queries& queries, int range, int thread, float* partials);
+  void scatter(const Tile& tile, const float* partials) const;
+  void run_whole_tiles();
+  void run_split_tiles();
+
+  const Kernels& kernels_;
+  KvCache& cache_;
+  Pool& pool_;
+  std::vector<Fetched> fetched_;
+  const Attention* op_ = nullptr;
+  const Buffer* buffers_ = nullptr;
+  std::vector<Tile> tiles_;
+  std::vector<Span> spans_;
+  std::vector<Piece> pieces_;
+  size_t tile_floats_ = 0;  // room for any tile's partials, or its queries
+  Memory scratch_, unfinished_;
+};
 
 constexpr int kTileRows = 48;  // whole register tiles on every instruction set that matters
 static_assert(kTileRows <= kMaxQueryRows);
@@ -140,13 +220,18 @@ void Attender::run_split_tiles() {
   });
 }
 
-void Attender::run(const Attention& op, const std::vector<Chunk>& chunks,
-                   const std::vector<Buffer>& buffers) {
-  op_ = &op, buffers_ = buffers.data();
-  plan(chunks);
+void Attender::run(const Attention& op, const Step& step) {
+  op_ = &op, buffers_ = step.buffers.data();
+  plan(step.chunks);
   if (!spans_.empty()) pool_.run(spans_.size(), [&](size_t index, int) { store(spans_[index]); });
   if (pool_.threads() > 1 && tiles_.size() < size_t{8} * pool_.threads()) run_split_tiles();
   else run_whole_tiles();
 }
+
+void Attention::run(Step& step) const { step.workspace<Attender>().run(*this, step); }
+
+}  // namespace
+
+const OpKinds kAttentionOps = {{"Attention", add_op<Attention>}};
 
 }  // namespace qiln

@@ -1,0 +1,131 @@
+"""From a ModelSpec and a checkpoint's tensors to block ops."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from qiln.adapters.fingerprint import fingerprint
+from qiln.graph import ops
+from qiln.graph.assemble.attention import add_attention
+from qiln.graph.assemble.mlp import add_experts, add_mlp
+from qiln.graph.assemble.parts import Layer, Parts
+from qiln.graph.fields import with_float32_settings
+from qiln.graph.weights import Weights
+from qiln.info import GraphForm, KvShape, ModelInfo
+from qiln.lora import Site
+from qiln.models import Translation
+from qiln.models.names import NormNames
+from qiln.models.spec import BranchNorms, ExpertsSpec, LayerSpec
+from qiln.progress import notice
+from qiln.tensor import Tensor
+
+
+def assemble(
+    translation: Translation,
+    tensors: Mapping[str, Tensor],
+    *,
+    name: str,
+    form: GraphForm,
+    stop_ids: Sequence[int] = (),
+    drop_extra_layers: bool = False,
+) -> ops.BlockGraph:
+    """`drop_extra_layers` lets the checkpoint hold more layers than the spec has."""
+    spec = translation.spec
+    weights = Weights(tensors, translation.names)
+    model = _Model(translation, weights)
+    model.build()
+    weights.check_all_taken(len(spec.layers), drop_extra_layers)
+    parameters = weights.parameters_by_type()
+    info = ModelInfo(
+        name=name,
+        vocab_size=spec.vocab_size,
+        trained_context=spec.trained_context,
+        max_context=spec.max_context,
+        kv=tuple(KvShape(each.attention.kv_heads, each.attention.head_dim) for each in spec.layers),
+        sites=tuple(model.sites),
+        parameters=parameters.total(),
+        weight_type=parameters.most_common(1)[0][0],
+        form=form,
+        stop_ids=tuple(stop_ids),
+    )
+    return ops.BlockGraph(info, tuple(map(with_float32_settings, model.ops)))
+
+
+class _Model(Parts):
+    def build(self) -> None:
+        table, head = self._table_and_head()
+        table_print = fingerprint(table)
+        x = self._embed(table, table_print)
+        for index, layer in enumerate(self.spec.layers):
+            x = _add_layer(Layer(self, index), x, layer)
+        x = self.add(ops.SelectRows("rows", x))
+        self._logits(x, head, table_print if head is table else fingerprint(head))
+
+    def _table_and_head(self) -> tuple[Tensor, Tensor]:
+        shape = self.spec.vocab_size, self.spec.embedding.width
+        table_key = f"{self.under_root(self.names.embedding)}.weight"
+        head_key = f"{self._head_module()}.weight"
+        has_head = self.weights.find(head_key) is not None
+        if self.spec.head.tied and has_head and self.weights.find(table_key) is None:
+            table_key, has_head = head_key, False  # a saver may keep either of two tied tensors
+        table = replace(self.weights.take(table_key, shape), name="embed.weight")
+        if self.spec.head.tied:
+            if not has_head or self.weights.drop_if_equal(head_key, table):
+                return table, table
+            notice(f"{head_key} differs from the embedding, so it is used, and they are not tied")
+        return table, replace(self.weights.take(head_key, shape), name="head.weight")
+
+    def _head_module(self) -> str:
+        """transformers renames every head to lm_head as it loads a model."""
+        return "lm_head" if self.weights.find("lm_head.weight") else self.names.head
+
+    def _embed(self, table: Tensor, table_print: str) -> str:
+        embedding, (vocab, width) = self.spec.embedding, table.shape
+        module = self.under_root(self.names.embedding)
+        site = Site("embed", module, vocab, width, ((0, width),), embedding=True)
+        self.sites.append(replace(site, fingerprint=table_print))
+        x = self.add(ops.Embed("embed", "embed", table, embedding.scale))
+        x = self._resize("project_in", x, self.names.project_in, (self.spec.width, width))
+        if embedding.positions is None:
+            return x
+        shape = embedding.positions + embedding.position_offset, self.spec.width
+        positions = self.weights.take(f"{self.under_root(self.names.positions)}.weight", shape)
+        positions = replace(positions, name="positions.weight")
+        return self.add(ops.AddPositions("positions", x, positions, embedding.position_offset))
+
+    def _resize(self, out: str, x: str, module: str, shape: tuple[int, int]) -> str:
+        if shape[0] == shape[1]:
+            return x
+        module = self.under_root(module)
+        weight = self.weights.take(f"{module}.weight", shape)
+        return self.add(ops.Linear(out, x, self.projection(out, module, weight)))
+
+    def _logits(self, x: str, weight: Tensor, weight_print: str) -> None:
+        spec, head = self.spec, self.spec.head
+        module = self.under_root(self.names.final_norm)
+        x = self.norm("final_norm", x, spec.final_norm, module, spec.width)
+        x = self._resize("project_out", x, self.names.project_out, (weight.shape[1], spec.width))
+        projection = self.projection("head", self._head_module(), weight, head.bias)
+        if projection.bias is not None:  # PEFT saves that too, beside an adapter of the head
+            weight_print += f" {fingerprint(projection.bias)}"
+        self.sites[-1] = replace(self.sites[-1], fingerprint=weight_print)
+        x = self.add(ops.Linear("head", x, replace(projection, weight=weight), role="head"))
+        if head.scale != 1 or head.soft_cap is not None:
+            self.add(ops.Adjust("head_adjusted", x, head.scale, soft_cap=head.soft_cap))
+
+
+def _add_layer(layer: Layer, x: str, spec: LayerSpec) -> str:
+    def join(part: str, x: str, branch: str, norms: BranchNorms, names: NormNames) -> str:
+        branch = layer.norm(f"{part}_output_norm", branch, norms.on_output, names.on_output)
+        residual = ops.AddResidual(layer.name(f"{part}_sum"), x, branch, spec.residual_scale)
+        return layer.norm(f"{part}_sum_norm", layer.parts.add(residual), norms.on_sum, names.on_sum)
+
+    norms, names = spec.attention_norms, layer.names.attention_norms
+    normed = layer.norm("attention_norm", x, norms.on_input, names.on_input)
+    total = join("attention", x, add_attention(layer, normed, spec.attention), norms, names)
+    norms, names = spec.mlp_norms, layer.names.mlp_norms
+    if not spec.parallel or norms.on_input is not None:
+        source = x if spec.parallel else total
+        normed = layer.norm("mlp_norm", source, norms.on_input, names.on_input)
+    if isinstance(spec.mlp, ExpertsSpec):
+        return join("mlp", total, add_experts(layer, normed, spec.mlp), norms, names)
+    return join("mlp", total, add_mlp(layer, normed, spec.mlp), norms, names)

@@ -1,0 +1,89 @@
+"""What the assemblers build with. Methods that add an op return the name of its value."""
+
+from dataclasses import replace
+
+from qiln.graph import ops
+from qiln.graph.weights import Rows, Weights, pick_rows, transposed
+from qiln.lora import Site
+from qiln.models import Translation
+from qiln.models.names import Fused
+from qiln.models.spec import NormSpec
+from qiln.tensor import Tensor
+
+
+class Parts:
+    """The ops and adapter sites so far. A site has the name of its op."""
+
+    def __init__(self, translation: Translation, weights: Weights) -> None:
+        self.spec = translation.spec
+        self.names = translation.names
+        self.weights = weights
+        self.ops: list[ops.Op] = []
+        self.sites: list[Site] = []
+
+    def add(self, op: ops.Op) -> str:
+        self.ops.append(op)
+        return op.out
+
+    def under_root(self, module: str) -> str:
+        return f"{self.names.root}.{module}"
+
+    def norm(self, out: str, x: str, spec: NormSpec | None, module: str, size: int) -> str:
+        if spec is None:
+            return x
+        gain, bias = (
+            replace(self.weights.take(f"{module}.{kind}", (size,)), name=f"{out}.{kind}")
+            if wanted
+            else None
+            for kind, wanted in (("weight", spec.gain), ("bias", spec.bias))
+        )
+        return self.add(ops.Norm(out, x, spec.kind, size, spec.eps, gain, bias, spec.gain_offset))
+
+    def projection(
+        self, site: str, module: str, weight: Tensor, bias: bool = False, rows: Rows | None = None
+    ) -> ops.Projection:
+        """Makes a site of some `rows` of a module, whose whole `weight` is given."""
+        outputs, inputs = weight.shape
+        rows = rows or ((0, outputs),)
+        self.sites.append(Site(site, module, inputs, outputs, rows))
+        offsets = None
+        if bias:
+            offsets = self.weights.take(f"{module}.bias", (outputs,))
+            offsets = replace(pick_rows(offsets, rows), name=f"{site}.bias")
+        return ops.Projection(
+            site, replace(pick_rows(weight, rows), name=f"{site}.weight"), offsets
+        )
+
+
+class Layer:
+    """Names the ops, and finds the weights, of one layer."""
+
+    def __init__(self, parts: Parts, index: int) -> None:
+        self.parts, self.index = parts, index
+        self.names, self.width = parts.names, parts.spec.width
+        self.module = parts.under_root(f"{self.names.layers}.{index}")
+
+    def name(self, part: str) -> str:
+        return f"layers.{self.index}.{part}"
+
+    def norm(self, part: str, x: str, spec: NormSpec | None, module: str, size: int = 0) -> str:
+        module = f"{self.module}.{module}"
+        return self.parts.norm(self.name(part), x, spec, module, size or self.width)
+
+    def linears(self, x: str, inputs: int, bias: bool, **outputs: int) -> list[str]:
+        """Adds projections of one input. They are named as in WeightNames, and may be fused."""
+        values = []
+        for part, count in outputs.items():
+            alone = Fused(getattr(self.names, part), (part,))
+            fused = next((fused for fused in self.names.fused if part in fused.parts), alone)
+            module, total = f"{self.module}.{fused.module}", sum(outputs[p] for p in fused.parts)
+            if self.names.transposed:
+                weight = transposed(self.parts.weights.take(f"{module}.weight", (inputs, total)))
+            else:
+                weight = self.parts.weights.take(f"{module}.weight", (total, inputs))
+            before = sum(outputs[p] for p in fused.parts[: fused.parts.index(part)])
+            starts = range(before // fused.groups, total, total // fused.groups)
+            rows = tuple((start, start + count // fused.groups) for start in starts)
+            projection = self.parts.projection(self.name(part), module, weight, bias, rows)
+            values.append(self.parts.add(ops.Linear(projection.site, x, projection)))
+        return values

@@ -1,0 +1,9 @@
+"""The block ops: what an export says. Every target is written against these."""
+
+# ruff: noqa: F401
+from qiln.graph.ops.attention import Alibi, Attention
+from qiln.graph.ops.base import BlockGraph, Op
+from qiln.graph.ops.experts import Expert, Experts
+from qiln.graph.ops.linear import Embed, Linear, LoraBank, Projection
+from qiln.graph.ops.rope import Rope, Rotation
+from qiln.graph.ops.rowwise import Activate, AddPositions, AddResidual, Adjust, Norm, SelectRows

@@ -1,0 +1,92 @@
+"""What an op declares: its fields, its output's width, and its meaning in standard ONNX.
+
+An op reads named values and defines one new one, `out`. A value is float32, with one row per
+token; in ONNX it is [batch, tokens, width]. A field that is added later needs a default that
+keeps the old maths, and an optional field's default is None.
+"""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, ClassVar, get_type_hints
+
+import onnx_ir as ir
+
+from qiln.errors import UnsupportedError
+from qiln.graph.dialect import Body, Context
+from qiln.info import ModelInfo
+from qiln.tensor import Tensor
+
+Value = Annotated[str, "names the `out` of an earlier op"]
+
+
+def need(condition: object, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def need_shape(tensor: Tensor | None, *shape: int) -> None:
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"has {tensor.name} of shape {list(tensor.shape)}, not {list(shape)}")
+
+
+def matrix_shape(tensor: Tensor) -> tuple[int, int]:
+    need(len(tensor.shape) == 2, f"has {tensor.name}, which is not a matrix")
+    return tensor.shape[0], tensor.shape[1]
+
+
+class Claims:
+    """The model's adapter sites and KV layers. Each must be claimed by exactly one op."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        self.info = info
+        self.free_sites = {site.name: site for site in info.sites}
+        self.layers = 0
+
+
+@dataclass(frozen=True)
+class Op:
+    # True if it reads other rows, or positions: rows can be dropped only after the last such op.
+    needs_every_row: ClassVar[bool] = False
+    works_in_place: ClassVar[bool] = False  # its output may overwrite its first input
+
+    out: str
+
+    @classmethod
+    @cache
+    def operands(cls) -> tuple[str, ...]:
+        """The fields that name a value."""
+        hints = get_type_hints(cls, include_extras=True)
+        return tuple(name for name, hint in hints.items() if hint in (Value, Value | None))
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        names = (getattr(self, field) for field in self.operands())
+        return tuple(name for name in names if name is not None)
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        """The output's width, given those of the inputs. A ValueError says what does not fit."""
+        need(len(set(inputs)) == 1, "has inputs of different widths")
+        return inputs[0]
+
+    def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
+        """What the body needs besides its fields, such as positions and caches."""
+        return {}
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        """The op's value in standard ONNX ops, and after it any caches that it has changed."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class BlockGraph:
+    info: ModelInfo
+    ops: tuple[Op, ...]  # in running order; the last one's `out` is the logits
+
+    def require_ops(self, known: Container[str], target: str) -> None:
+        for name in (type(op).__name__ for op in self.ops):
+            if name not in known:
+                raise UnsupportedError(
+                    f"{self.info.name} needs the op {name}, which the {target} target lacks; "
+                    "choose another target"
+                )

@@ -1,0 +1,71 @@
+"""Rotary positions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qiln.graph.dialect import Body, Context
+from qiln.graph.ops.base import Claims, Op, Value, need
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Angles are position * frequency; cos and sin are multiplied by `scale`."""
+
+    frequencies: tuple[float, ...]  # one per pair of rotated columns
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Rope(Op):
+    """Rotates the first 2 * len(frequencies) columns of each head."""
+
+    needs_every_row = works_in_place = True
+
+    x: Value
+    head_dim: int
+    rotation: Rotation
+    interleaved: bool = False  # pairs are (0, 1), (2, 3), ...; else (i, i + len(frequencies))
+    long_rotation: Rotation | None = None  # used instead when ctx_len > long_beyond
+    long_beyond: int = 0
+
+    def rotation_for(self, ctx_len: int) -> Rotation:
+        if self.long_rotation is not None and ctx_len > self.long_beyond:
+            return self.long_rotation
+        return self.rotation
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        pairs, long = len(self.rotation.frequencies), self.long_rotation or self.rotation
+        need(0 < 2 * pairs <= self.head_dim and inputs[0] % self.head_dim == 0, "does not fit")
+        need(len(long.frequencies) == pairs, "has rotations of different sizes")
+        return inputs[0]
+
+    def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
+        cos, sin = context.shared(
+            "CosSin",
+            (self.rotation, self.long_rotation, self.long_beyond),
+            ["position_ids", "context"],
+            lambda body: body.dialect.cos_sin(body.b, self, *body.given.values()),
+        )
+        return {"cos": cos, "sin": sin}
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        b, pairs = body.b, len(self.rotation.frequencies)
+        heads = b.reshape(body["x"], 0, 0, -1, self.head_dim)
+        cos, sin = (b.unsqueeze(body[name], 2) for name in ("cos", "sin"))
+        if self.interleaved:
+            paired = b.reshape(b.columns(heads, 0, 2 * pairs), 0, 0, 0, pairs, 2)
+            first, second = (b.op("Gather", paired, b.ints(side), axis=4) for side in (0, 1))
+        else:
+            first, second = b.columns(heads, 0, pairs), b.columns(heads, pairs, 2 * pairs)
+        pieces = [
+            b.op("Sub", b.op("Mul", first, cos), b.op("Mul", second, sin)),
+            b.op("Add", b.op("Mul", second, cos), b.op("Mul", first, sin)),
+        ]
+        if self.interleaved:
+            paired = b.op("Concat", *(b.unsqueeze(piece, 4) for piece in pieces), axis=4)
+            pieces = [b.reshape(paired, 0, 0, 0, 2 * pairs)]
+        if 2 * pairs < self.head_dim:
+            pieces.append(b.columns(heads, 2 * pairs, self.head_dim))
+        return [b.reshape(b.op("Concat", *pieces, axis=3), 0, 0, body.width)]

@@ -1,0 +1,165 @@
+"""The ops that look at one token at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from qiln.graph.builder import Builder
+from qiln.graph.dialect import Body, Context, Dialect
+from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
+from qiln.models.spec import Activation
+from qiln.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class AddPositions(Op):
+    """x + table[position + offset]."""
+
+    needs_every_row = True
+
+    x: Value
+    table: Tensor
+    offset: int = 0
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        rows, limit = matrix_shape(self.table)[0], claims.info.max_context
+        need_shape(self.table, rows, inputs[0])
+        need(limit and 0 <= self.offset <= rows - limit, "does not cover the context")
+        return inputs[0]
+
+    def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
+        return context.pick("position_ids")
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        b = body.b
+        rows = b.op("Add", body["position_ids"], b.ints(self.offset))
+        rows = b.op("Max", rows, b.ints(0))  # padding
+        return [b.op("Add", body["x"], body.dialect.lookup(b, self.table, rows))]
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    """Normalises each run of `size` columns, then applies (weight + weight_offset) and bias."""
+
+    works_in_place = True
+
+    x: Value
+    kind: Literal["rms", "layer"]
+    size: int  # the whole width, or one head
+    eps: float
+    weight: Tensor | None  # [size]
+    bias: Tensor | None = None
+    weight_offset: float = 0.0
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        need(self.size > 0 and inputs[0] % self.size == 0, "has a size that does not fit")
+        need(self.eps > 0, "has an epsilon that is not positive")
+        need_shape(self.weight, self.size)
+        need_shape(self.bias, self.size)
+        return inputs[0]
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        b, dialect, whole = body.b, body.dialect, self.size == body.width
+        x = body["x"] if whole else b.reshape(body["x"], 0, 0, -1, self.size)
+        gain = dialect.weight(b, self.weight) if self.weight else b.floats(np.ones(self.size))
+        if self.weight is not None and self.weight_offset:
+            gain = b.op("Add", gain, self.weight_offset)
+        if self.kind == "rms":
+            x = dialect.rms_norm(b, x, gain, self.eps)
+        else:
+            centred = b.op("Sub", x, b.op("ReduceMean", x, axes=[-1]))
+            x = Dialect.rms_norm(dialect, b, centred, gain, self.eps)  # compilers know this pattern
+        x = x if self.bias is None else b.op("Add", x, dialect.weight(b, self.bias))
+        return [x if whole else b.reshape(x, 0, 0, body.width)]
+
+
+@dataclass(frozen=True)
+class Activate(Op):
+    """kind(x), times `factor` in a gated MLP."""
+
+    works_in_place = True
+
+    x: Value
+    kind: Activation
+    factor: Value | None = None
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        return [activate(body.b, self.kind, body["x"], body.given.get("factor"))]
+
+
+@dataclass(frozen=True)
+class AddResidual(Op):
+    """x + branch * scale."""
+
+    works_in_place = True
+
+    x: Value
+    branch: Value
+    scale: float = 1.0
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        return [body.b.op("Add", body["x"], body.b.scaled(body["branch"], self.scale))]
+
+
+@dataclass(frozen=True)
+class Adjust(Op):
+    """x * scale; then clamped to [low, high]; then cap * tanh(x / cap)."""
+
+    works_in_place = True
+
+    x: Value
+    scale: float = 1.0
+    bounds: tuple[float, float] | None = None
+    soft_cap: float | None = None
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        need(self.bounds is None or self.bounds[0] <= self.bounds[1], "has crossed bounds")
+        need(self.soft_cap is None or self.soft_cap > 0, "has a cap that is not positive")
+        return inputs[0]
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        x = body.b.op("Mul", body["x"], self.scale)
+        x = x if self.bounds is None else body.b.op("Clip", x, *self.bounds)
+        return [soft_cap(body.b, x, self.soft_cap)]
+
+
+@dataclass(frozen=True)
+class SelectRows(Op):
+    """Keeps the rows that want logits. It comes once, after the last layer."""
+
+    x: Value
+
+    def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
+        return context.pick("position_ids")
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        b = body.b
+        positions = b.op("Cast", body["position_ids"], to=int(ir.DataType.INT32))
+        last = b.unsqueeze(b.op("ArgMax", positions, axis=1), 2)
+        return [b.op("GatherND", body["x"], last, batch_dims=1)]
+
+
+def soft_cap(b: Builder, x: ir.Value, cap: float | None) -> ir.Value:
+    return x if cap is None else b.op("Mul", b.op("Tanh", b.op("Div", x, cap)), cap)
+
+
+def activate(b: Builder, kind: Activation, x: ir.Value, factor: ir.Value | None) -> ir.Value:
+    match kind:
+        case "relu":
+            y = b.op("Relu", x)
+        case "relu2":
+            y = b.op("Mul", b.op("Relu", x), x)
+        case "silu" | "quick_gelu":
+            y = b.op("Mul", x, b.op("Sigmoid", b.scaled(x, 1 if kind == "silu" else 1.702)))
+        case "gelu" | "gelu_tanh":
+            if kind == "gelu":
+                step = b.op("Erf", b.op("Div", x, math.sqrt(2)))
+            else:
+                cubic = b.op("Add", x, b.op("Mul", b.op("Pow", x, 3.0), 0.044715))
+                step = b.op("Tanh", b.op("Mul", cubic, math.sqrt(2 / math.pi)))
+            y = b.op("Mul", b.op("Mul", x, 0.5), b.op("Add", step, 1.0))
+    return y if factor is None else b.op("Mul", y, factor)
