@@ -23,11 +23,8 @@ if(QILN_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(qiln_core STATIC
-  kernels/dispatch.cpp packing.cpp sampling.cpp
-  ops/attention.cpp ops/experts.cpp ops/rowwise.cpp
-  runtime/adapter.cpp runtime/kv_cache.cpp runtime/memory.cpp
-  runtime/model.cpp runtime/pool.cpp runtime/program.cpp runtime/projector.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp ops/*.cpp runtime/*.cpp)
+add_library(qiln_core STATIC kernels/dispatch.cpp ${sources})
 target_compile_options(qiln_core PRIVATE -Wall -Wextra)
 target_link_libraries(qiln_core PUBLIC Threads::Threads)
 
@@ -69,7 +66,8 @@ if(QILN_PYTHON)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native python/module.cpp python/model.cpp python/program.cpp)
+  file(GLOB bindings CONFIGURE_DEPENDS python/*.cpp)
+  nanobind_add_module(_native ${bindings})
   target_link_libraries(_native PRIVATE qiln_core)
   install(TARGETS _native LIBRARY DESTINATION qiln)
 endif()

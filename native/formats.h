@@ -1,4 +1,4 @@
-// How weights, activations and KV lie in memory. Every instruction set reads the same layouts.
+// How weights and activations lie in memory. Every instruction set reads the same layouts.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,6 @@ constexpr int kGroup = 32;  // outputs that are stored, and computed, together
 constexpr int kQuad = 4;    // inputs of one output that lie side by side, for dot instructions
 constexpr int kQuads = kBlock / kQuad;
 constexpr int kQuadBytes = kGroup * kQuad;
-constexpr int kPage = kGroup;  // positions in a KV page, so that attention is a matrix product
-constexpr int kRange = 128;    // positions whose attention is summed before a merge
 constexpr int kSumLanes = 16;  // long sums have this many strands on every instruction set
 constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, together
 
@@ -20,7 +18,6 @@ constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, toge
 #define QILN_FLOAT_FORMATS(X) X(float32) X(float16) X(bfloat16)
 #define QILN_PACKED_FORMATS(X) X(int8) X(mxfp6) X(int4)
 #define QILN_FORMATS(X) QILN_FLOAT_FORMATS(X) QILN_PACKED_FORMATS(X)
-#define QILN_KV_FORMATS(X) X(float32) X(float16) X(mxint8)
 #define QILN_ACTIVATIONS(X) X(silu) X(gelu) X(gelu_tanh) X(quick_gelu) X(relu) X(relu2)
 
 #define QILN_MEMBER(name) name,
@@ -32,7 +29,6 @@ constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, toge
     return kNames;                                                     \
   }
 QILN_ENUM(Format, QILN_FORMATS)
-QILN_ENUM(KvFormat, QILN_KV_FORMATS)
 QILN_ENUM(Activation, QILN_ACTIVATIONS)
 
 struct Half {
@@ -82,14 +78,6 @@ struct Tile<Format::int4> {
 // no more than this, its products with narrow weights add up within 16 bits.
 constexpr int kStrandLimit = INT16_MAX / 64;
 
-// Keys are [dimension][position] and values [position][dimension], so both are float groups.
-// Either way an exponent belongs to one position's 32 dimensions.
-struct Mxint8Tile {
-  int8_t values[kBlock][kGroup];
-  uint8_t exponents[kPage];  // E8M0
-};
-constexpr int kMxint8FractionBits = 6;
-
 // These are static so that no copy built for a wider instruction set can be linked elsewhere.
 static constexpr size_t steps_in(size_t count, size_t step) { return (count + step - 1) / step; }
 static constexpr size_t round_up(size_t count, size_t step) { return steps_in(count, step) * step; }
@@ -126,11 +114,6 @@ static inline size_t group_bytes(Format format, size_t inputs) {
   if (!is_quantized(format)) return inputs * kGroup * element_bytes(format);
   return steps_in(inputs, kBlock) *
          with_packed(format, [](auto tag) { return sizeof(typename decltype(tag)::Layout); });
-}
-
-static constexpr size_t kv_tile_bytes(KvFormat format) {
-  if (format == KvFormat::mxint8) return sizeof(Mxint8Tile);
-  return kBlock * kGroup * (format == KvFormat::float32 ? 4 : 2);
 }
 
 }  // namespace qiln

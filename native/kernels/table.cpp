@@ -7,7 +7,7 @@
 namespace qiln {
 
 extern constexpr Kernels QILN_ISA_TABLE = [] {
-  Kernels table{QILN_ISA_NAME};
+  Kernels table{{}, QILN_ISA_NAME};
 #define QILN_FILL(name) table.name = name;
   QILN_KERNELS(QILN_FILL)
   return table;

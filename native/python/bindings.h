@@ -11,7 +11,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "kernels/dispatch.h"
-#include "runtime/program.h"
+#include "runtime/model.h"
 
 namespace qiln {
 
@@ -28,6 +28,23 @@ struct ProgramBuilder {
   Program program;
 };
 
+struct LoadedModel {
+  RawBytes weights;
+  Model model;
+  std::mutex busy{};
+
+  // Runs `work` without the GIL, and alone.
+  template <class Work>
+  auto exclusively(Work work) {
+    if (model.forked())
+      throw std::runtime_error("the model was loaded before a fork; load it again in this process");
+    nb::gil_scoped_release released;
+    std::lock_guard<std::mutex> lock(busy);
+    return work();
+  }
+};
+
+void bind_adapter(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_model(nb::module_& module);
 

@@ -1,6 +1,4 @@
 // Running a model from Python.
-#include "runtime/model.h"
-
 #include "python/bindings.h"
 
 namespace qiln {
@@ -8,23 +6,6 @@ namespace {
 
 using ChunkFields =
     std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, std::optional<const Adapter*>, int>;
-using LoraFields = std::tuple<int, int, float, std::string, RawBytes, RawBytes>;
-
-struct LoadedModel {
-  RawBytes weights;
-  Model model;
-  std::mutex busy{};
-
-  // Runs `work` without the GIL, and alone.
-  template <class Work>
-  auto exclusively(Work work) {
-    if (model.forked())
-      throw std::runtime_error("the model was loaded before a fork; load it again in this process");
-    nb::gil_scoped_release released;
-    std::lock_guard<std::mutex> lock(busy);
-    return work();
-  }
-};
 
 void construct(LoadedModel* self, const ProgramBuilder& builder, int logits, const std::string& isa,
                const std::vector<std::pair<int, std::vector<int>>>& devices, bool crowded,
@@ -97,19 +78,6 @@ void bind_model(nb::module_& module) {
       .def("stop_profile", [](LoadedModel& self) {
         return self.exclusively([&] { return std::exchange(self.model.profile, std::nullopt); });
       });
-
-  const auto load = [](Adapter* self, LoadedModel& owner, std::vector<LoraFields> fields,
-                       std::optional<std::string> narrow) {
-    std::vector<PlainLora> loras;
-    for (const auto& [site, rank, scale, format, a, b] : fields)
-      loras.push_back(
-          {site, rank, scale, named<Format>(format), a.data(), b.data(), a.size(), b.size()});
-    nb::gil_scoped_release released;
-    new (self) Adapter(owner.model.program(), std::move(loras),
-                       narrow ? std::optional(named<Format>(*narrow)) : std::nullopt);
-  };
-  nb::class_<Adapter>(module, "Adapter")
-      .def("__init__", load, "model"_a, "loras"_a, "narrow"_a.none());
 }
 
 }  // namespace qiln

@@ -130,4 +130,5 @@ NB_MODULE(_native, module) {
       "logits"_a);
   bind_program(module);
   bind_model(module);
+  bind_adapter(module);
 }

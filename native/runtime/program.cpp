@@ -1,29 +1,18 @@
 #include "runtime/program.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "runtime/step.h"
 
 namespace qiln {
 
-const uint8_t* Matrix::group(size_t index) const {
-  const Slice* slice = slices.data();
-  while (index >= slice->end_group) ++slice;
-  return slice->data + (index - slice->first_group) * group_bytes(format, inputs);
-}
-
-void Matrix::read_row(const Kernels& kernels, int output, float* out) const {
-  kernels.unpack_row(format, group(output / kGroup), output % kGroup, inputs, out);
-  for (size_t i = 0; form && i < form->column_scales.size(); ++i) out[i] *= form->column_scales[i];
-}
-
 const OpKinds& Program::kinds() {
   static const OpKinds all = [] {
-    OpKinds kinds = {{"Matrix", [](Program& p, const Field& f) { p.add_matrix(f); }},
-                     {"Buffer", [](Program& p, const Field& f) { p.add_buffer(f); }},
-                     {"Rotation", [](Program& p, const Field& f) { p.add_rotation(f); }},
-                     {"Project", [](Program& p, const Field& f) { p.add_project(f); }}};
+    OpKinds kinds = {
+        {"Matrix", [](Program& p, const Field& f) { p.matrices.emplace_back(f, p.weights_); }},
+        {"Buffer", [](Program& p, const Field& f) { p.add_buffer(f); }},
+        {"Rotation", [](Program& p, const Field& f) { p.add_rotation(f); }},
+        {"Project", [](Program& p, const Field& f) { p.add_project(f); }}};
     for (const OpKinds* more : {&kRowOps, &kAttentionOps, &kExpertOps})
       kinds.insert(more->begin(), more->end());
     return kinds;
@@ -41,28 +30,6 @@ void Program::add(const std::string& kind, const Field& fields) {
   }
 }
 
-void Program::add_matrix(const Field& f) {
-  Matrix matrix{f.get<Format>("format"), f.get<int>("outputs"), f.get<int>("inputs"), {}, {}, {}};
-  require(within(matrix.outputs, 1, kMaxWidth) && within(matrix.inputs, 1, kMaxWidth),
-          "a matrix has an impossible shape");
-  const std::vector<float> scales = floats(f, "column_scales");
-  require(scales.empty() || scales.size() == size_t(matrix.inputs),
-          "column scales do not fit their matrix");
-  if (is_quantized(matrix.format)) matrix.form = {operands_of(matrix.format), scales};
-  const int terms = f.get("terms", 1);  // bytes per activation: 2 for the sensitive head
-  require(within(terms, 1, matrix.form && matrix.form->operands == Operands::full ? 2 : 1) &&
-              (matrix.form || scales.empty()),
-          "a matrix has settings that its format lacks");
-  if (terms == 2) matrix.form->operands = Operands::fine;
-  const size_t offset = f.get<size_t>("offset");
-  require(offset <= weights_size_ && matrix.bytes() <= weights_size_ - offset,
-          "a matrix lies outside the weights");
-  matrix.data = weights_ + offset;
-  require(reinterpret_cast<uintptr_t>(matrix.data) % sizeof(float) == 0, "a matrix is not aligned");
-  matrix.slices = {{0, matrix.groups(), matrix.data}};
-  matrices.push_back(std::move(matrix));
-}
-
 void Program::add_buffer(const Field& f) {
   const int width = f.get<int>("width");
   require(within(width, 1, kMaxWidth), "a buffer has an impossible width");
@@ -74,22 +41,6 @@ void Program::add_rotation(const Field& f) {
   require(within<size_t>(rotation.frequencies.size(), 1, kMaxWidth),
           "a rotation has no frequencies");
   rotations.push_back(std::move(rotation));
-}
-
-// A list of numbers, or a span of the weights.
-std::vector<float> Program::floats(const Field& owner, const char* key) const {
-  std::vector<float> values;
-  const Field* field = owner.find(key);
-  if (field && field->find("offset")) {
-    const size_t offset = field->get<size_t>("offset"), size = field->get<size_t>("size");
-    require(offset <= weights_size_ && size <= weights_size_ - offset && size && size % 4 == 0,
-            "a vector lies outside the weights");
-    values.resize(size / sizeof(float));
-    std::memcpy(values.data(), weights_ + offset, size);
-  } else if (field) {
-    for (const Field& item : field->items()) values.push_back(item.as<float>());
-  }
-  return values;
 }
 
 const Matrix& Program::matrix_at(int index) const {

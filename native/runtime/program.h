@@ -7,52 +7,9 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/kernels.h"
-#include "runtime/field.h"
+#include "runtime/matrix.h"
 
 namespace qiln {
-
-// How activations are quantised to meet a packed matrix.
-struct InputForm {
-  Operands operands;
-  std::vector<float> column_scales;  // if any, the stored weights were divided by them
-
-  bool operator==(const InputForm& other) const {
-    return operands == other.operands && column_scales == other.column_scales;
-  }
-};
-
-struct Matrix {
-  Format format;
-  int outputs, inputs;
-  const uint8_t* data;
-  std::optional<InputForm> form;  // a float matrix reads floats
-
-  // Where each device keeps its groups.
-  struct Slice {
-    size_t first_group, end_group;
-    const uint8_t* data;
-  };
-  std::vector<Slice> slices;
-
-  size_t groups() const { return steps_in(outputs, kGroup); }
-  size_t bytes() const { return groups() * group_bytes(format, inputs); }
-  const uint8_t* group(size_t index) const;
-  void read_row(const Kernels& kernels, int output, float* out) const;
-};
-
-// An input that several projections read. It is quantised once for each form that they need.
-struct SharedInput {
-  int width;
-  std::vector<InputForm> forms{};
-};
-
-struct Projection {
-  int matrix;
-  size_t form;  // among those of its input, if the matrix is packed
-  int site;     // the adapters' name for it
-  std::vector<float> bias;
-};
 
 // out = first(x), or kind(first(x)), or kind(first(x)) * second(x).
 struct Branch {
@@ -95,7 +52,7 @@ using OpKinds = std::map<std::string, void (*)(Program&, const Field&)>;
 
 class Program {
  public:
-  Program(const uint8_t* weights, size_t size) : weights_(weights), weights_size_(size) {}
+  Program(const uint8_t* weights, size_t size) : weights_{weights, size} {}
 
   // Besides the ops: "Matrix", "Buffer" and "Rotation", which are numbered as they are added.
   static const OpKinds& kinds();
@@ -104,9 +61,11 @@ class Program {
 
   // For the ops' constructors.
   const Matrix& matrix_at(int index) const;
-  std::vector<float> floats(const Field& owner, const char* key) const;  // empty if left out
-  int read(int buffer) const;                                            // gives its width
-  int write(const Field& owner, int width);                              // gives its "out"
+  std::vector<float> floats(const Field& owner, const char* key) const {
+    return weights_.floats(owner, key);
+  }
+  int read(int buffer) const;                // gives its width
+  int write(const Field& owner, int width);  // gives its "out"
   void select(const std::vector<int>& buffers);
   void claim_site(int site, Site shape);
   Branch branch(SharedInput& input, const Field& first, const Field* kind, const Field* second);
@@ -127,14 +86,12 @@ class Program {
   bool selected = false;       // only the rows that want logits are left
 
  private:
-  void add_matrix(const Field& fields);
   void add_buffer(const Field& fields);
   void add_rotation(const Field& fields);
   void add_project(const Field& fields);
   Projection projection(SharedInput& input, const Field& fields);
 
-  const uint8_t* weights_;
-  size_t weights_size_;
+  Weights weights_;
   std::vector<bool> written_, used_for_all_rows_;
 };
 

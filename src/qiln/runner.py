@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,14 @@ class Chunk:
     pages: Sequence[int]  # pages[i] holds positions from i * page_size; covers the new tokens too
     adapter: int = BASE_MODEL
     logits: int = 1  # how many of the last tokens want logits: 0 to len(tokens)
+    # Like `pages`, for the layers that have a window; empty means the same as `pages`. A page whose
+    # positions all come before start - window + 1 is not read, and may be given as -1.
+    window_pages: Sequence[int] = ()
+    # Recurrent state: the slot that holds it as of `start` (not read when that is 0), and the slot
+    # that gets it as of the chunk's end. If the two differ, the chunk can be run again.
+    states: tuple[int, int] | None = None
+    second_segment: int | None = None  # of a pair of texts: the position where token type 1 begins
+    pool_from: int = 0  # earlier positions are left out of a mean or a maximum
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,14 @@ class Limits:
     # True: pages can be shared, many logits of one chunk are cheap, and adapters load live.
     # False: fixed shapes, so no prefix cache, no speculation, and only the exported adapters.
     ragged: bool
+    window: int = 0  # the widest window of the layers that use `window_pages`; 0 if none does
+    window_page_count: int = 0  # a pool of its own, numbered from 0
+    state_slots: int = 0  # 0 without recurrent layers; memory is touched on first use
+    pooled_width: int = 0  # if not 0, a step gives vectors this wide instead of logits
+    whole_inputs: bool = False  # each chunk is a whole text, needs no pages, and gives one row
+
+
+MemoryKind = Literal["page", "window_page", "state"]
 
 
 class Runner(Protocol):

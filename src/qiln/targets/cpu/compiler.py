@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from qiln import _native
 from qiln.graph import ops
 from qiln.graph.verify import verify
 from qiln.progress import track
-from qiln.runner import Floats
 from qiln.targets.cpu import fusion, program
 from qiln.targets.cpu.buffers import BufferPlan
 from qiln.targets.cpu.machine import allowed_threads
+from qiln.targets.cpu.matrices import Matrices, norm_gain
 from qiln.targets.cpu.weights_file import WeightsFile
 from qiln.tensor import Tensor
 
@@ -35,45 +34,20 @@ def compile_graph(graph: ops.BlockGraph, weights: str, folder: Path) -> None:
     (folder / program.PROGRAM_FILE).write_bytes(msgspec.json.encode(result))
 
 
-def _gain(norm: ops.Norm) -> Floats:
-    if norm.weight is None:
-        return np.ones(norm.size, np.float32)
-    return norm.weight.as_float32() + np.float32(norm.weight_offset)
-
-
-def _head_gains(graph: ops.BlockGraph, head: ops.Linear) -> Floats | None:
-    """A column that the final norm amplifies needs finer weights, and a smaller activation."""
-    makers = {op.out: op for op in graph.ops}
-    source = makers[head.x]
-    while isinstance(source, ops.SelectRows | ops.Adjust):
-        source = makers[source.x]
-    if not isinstance(source, ops.Norm) or source.size != head.projection.weight.shape[1]:
-        return None
-    gain = np.abs(_gain(source))
-    median = np.median(gain)
-    return np.clip(gain / median, 1, 256).astype(np.float32) if median > 0 else None
-
-
 class _Lowering:
     def __init__(
         self, graph: ops.BlockGraph, buffers: BufferPlan, weights: str, file: WeightsFile
     ) -> None:
-        self._graph, self._buffers, self._weights, self._file = graph, buffers, weights, file
+        self._graph, self._buffers, self._file = graph, buffers, file
+        self._matrices = Matrices(graph, weights, file)
         self._widths = verify(graph)
-        self._heads = {
-            op.projection.weight.name: op
-            for op in graph.ops
-            if isinstance(op, ops.Linear) and op.role == "head"
-        }
-        self._matrices: list[program.Fields] = []
-        self._matrix_of: dict[tuple[str, str], int] = {}
         self._rotations: dict[program.Rotations, int] = {}
         self._sites: list[str] = []
         self._adapters: list[list[program.BakedLora]] = [[] for _ in graph.info.adapters]
 
     def finish(self, steps: tuple[program.Fields, ...]) -> program.Program:
         return program.Program(
-            matrices=tuple(self._matrices),
+            matrices=tuple(self._matrices.packed),
             buffers=tuple(self._buffers.widths),
             rotations=tuple(self._rotations),
             sites=tuple(self._sites),
@@ -104,12 +78,12 @@ class _Lowering:
         replaced: tuple[str, ...] = ()
         match op:
             case ops.Embed():
-                rest["matrix"] = self._matrix(op.table, "embedding")
+                rest["matrix"] = self._matrices.number(op.table, "embedding")
                 rest["site"], replaced = self._site(op.site, op.lora), ("table", "lora")
             case ops.AddPositions():
-                rest["matrix"], replaced = self._matrix(op.table, "positions"), ("table",)
+                rest["matrix"], replaced = self._matrices.number(op.table, "positions"), ("table",)
             case ops.Norm():
-                rest = {"gain": self._file.add_array(_gain(op)), **rest}
+                rest = {"gain": self._file.add_array(norm_gain(op)), **rest}
                 rest["centered"] = op.kind == "layer"
                 replaced = "kind", "size", "weight", "weight_offset"
             case ops.Rope():
@@ -123,7 +97,10 @@ class _Lowering:
         if isinstance(value, Tensor):
             return self._file.add_array(value.as_float32())
         if isinstance(value, ops.Projection):
-            matrix, site = self._matrix(value.weight, role), self._site(value.site, value.lora)
+            matrix, site = (
+                self._matrices.number(value.weight, role),
+                self._site(value.site, value.lora),
+            )
             return {"matrix": matrix, "site": site, "bias": self._value(value.bias)}
         if is_dataclass(value):
             return {name: self._value(each) for name, each in vars(value).items()}
@@ -136,22 +113,6 @@ class _Lowering:
             for each in (branch.first, branch.second)
         )
         return {"out": out, "first": first, "kind": branch.kind, "second": second}
-
-    def _matrix(self, tensor: Tensor, role: str) -> int:
-        if role == "embedding" and tensor.name in self._heads:
-            role = "head"  # tied weights are stored once
-        if (tensor.name, role) not in self._matrix_of:
-            self._matrix_of[tensor.name, role] = len(self._matrices)
-            self._matrices.append(self._pack(tensor, role))
-        return self._matrix_of[tensor.name, role]
-
-    def _pack(self, tensor: Tensor, role: str) -> program.Fields:
-        if self._weights == "exact" or role in ("router", "positions"):
-            return self._file.add_matrix(tensor, tensor.dtype)
-        if role == "head":
-            gains = _head_gains(self._graph, self._heads[tensor.name])
-            return self._file.add_matrix(tensor, "int8", gains, terms=2)
-        return self._file.add_matrix(tensor, "int8" if role == "embedding" else self._weights)
 
     def _rotation(self, op: ops.Rope) -> int:
         long = op.long_rotation

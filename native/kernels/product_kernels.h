@@ -1,0 +1,51 @@
+// The part of the kernel table that packs and multiplies matrices.
+#pragma once
+
+#include "formats.h"
+
+namespace qiln {
+
+// totals[row][column] = sum over i of x[row][i] * weights[i][column], for one group, i ascending.
+struct FloatProduct {
+  const void* weights;
+  int inputs;
+  const float* x;
+  size_t x_stride;
+  int rows;
+  float* totals;
+  size_t totals_stride;
+  bool accumulate;  // go on from what `totals` holds
+};
+
+// How far ahead of their reading the float products prefetch: a busy server's memory is that slow.
+constexpr size_t kPrefetchDistance = 8192;
+
+struct ProductKernels {
+  // Matrix products. A float one takes int8 weights as plain bytes.
+  // `x` of a quantised one is [blocks][rows], and `totals` is [rows][kGroup].
+  void (*float_product)(Format, const FloatProduct&);
+  void (*quantized_product)(Format, Operands, const void* tiles, int blocks, const void* x,
+                            int rows, float* totals);
+  // Writes every `block_stride`th block from `blocks` on.
+  void (*quantize_row)(Operands, const float* x, const float* column_scales, int width,
+                       void* blocks, size_t block_stride);
+  size_t (*block_bytes)(Operands);
+  // `a` is [rank / kRankStep][inputs / kSumLanes][kRankStep][kSumLanes], zero-padded.
+  void (*lora_shrink)(Format, const void* a, int rank, int inputs, const float* scales,
+                      const float* x, float* out);
+
+  // Packing: the tile that serves these input-major weights best; and one output of a group.
+  void (*pack_tile)(Format, const float (*weights)[kGroup], void* tile);
+  void (*unpack_row)(Format, const uint8_t* group, int output, int inputs, float* out);
+
+  // Reads memory and does nothing else, to measure what decoding is up against.
+  uint32_t (*read_memory)(const void* from, size_t bytes);
+};
+
+// clang-format off
+#define QILN_PRODUCT_KERNELS(X) \
+  X(float_product) X(quantized_product) X(quantize_row) X(block_bytes) X(lora_shrink) \
+  X(pack_tile) X(unpack_row) X(read_memory)
+// clang-format on
+
+}  // namespace qiln

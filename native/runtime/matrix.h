@@ -1,0 +1,65 @@
+// Matrices, and the projections that use them.
+#pragma once
+
+#include <optional>
+
+#include "kernels/kernels.h"
+#include "runtime/field.h"
+
+namespace qiln {
+
+// A package's weights file.
+struct Weights {
+  const uint8_t* data;
+  size_t size;
+
+  // A list of numbers, or a span of the file. Empty if the field is left out.
+  std::vector<float> floats(const Field& owner, const char* key) const;
+};
+
+// How activations are quantised to meet a packed matrix.
+struct InputForm {
+  Operands operands;
+  std::vector<float> column_scales;  // if any, the stored weights were divided by them
+
+  bool operator==(const InputForm& other) const {
+    return operands == other.operands && column_scales == other.column_scales;
+  }
+};
+
+struct Matrix {
+  Format format;
+  int outputs, inputs;
+  const uint8_t* data;
+  std::optional<InputForm> form;  // a float matrix reads floats
+
+  // Where each device keeps its groups.
+  struct Slice {
+    size_t first_group, end_group;
+    const uint8_t* data;
+  };
+  std::vector<Slice> slices;
+
+  // Checks the fields. Vectors and the matrix itself lie in `weights`.
+  Matrix(const Field& fields, Weights weights);
+
+  size_t groups() const { return steps_in(outputs, kGroup); }
+  size_t bytes() const { return groups() * group_bytes(format, inputs); }
+  const uint8_t* group(size_t index) const;
+  void read_row(const Kernels& kernels, int output, float* out) const;
+};
+
+// An input that several projections read. It is quantised once for each form that they need.
+struct SharedInput {
+  int width;
+  std::vector<InputForm> forms{};
+};
+
+struct Projection {
+  int matrix;
+  size_t form;  // among those of its input, if the matrix is packed
+  int site;     // the adapters' name for it
+  std::vector<float> bias;
+};
+
+}  // namespace qiln

@@ -1,0 +1,56 @@
+"""Chooses each matrix's format, and packs it once."""
+
+import numpy as np
+
+from qiln.graph import ops
+from qiln.runner import Floats
+from qiln.targets.cpu import program
+from qiln.targets.cpu.weights_file import WeightsFile
+from qiln.tensor import Tensor
+
+
+def norm_gain(norm: ops.Norm) -> Floats:
+    if norm.weight is None:
+        return np.ones(norm.size, np.float32)
+    return norm.weight.as_float32() + np.float32(norm.weight_offset)
+
+
+def _head_gains(graph: ops.BlockGraph, head: ops.Linear) -> Floats | None:
+    """A column that the final norm amplifies needs finer weights, and a smaller activation."""
+    makers = {op.out: op for op in graph.ops}
+    source = makers[head.x]
+    while isinstance(source, ops.SelectRows | ops.Adjust):
+        source = makers[source.x]
+    if not isinstance(source, ops.Norm) or source.size != head.projection.weight.shape[1]:
+        return None
+    gain = np.abs(norm_gain(source))
+    median = np.median(gain)
+    return np.clip(gain / median, 1, 256).astype(np.float32) if median > 0 else None
+
+
+class Matrices:
+    def __init__(self, graph: ops.BlockGraph, weights: str, file: WeightsFile) -> None:
+        self._graph, self._weights, self._file = graph, weights, file
+        self._heads = {
+            op.projection.weight.name: op
+            for op in graph.ops
+            if isinstance(op, ops.Linear) and op.role == "head"
+        }
+        self.packed: list[program.Fields] = []
+        self._matrix_of: dict[tuple[str, str], int] = {}
+
+    def number(self, tensor: Tensor, role: str) -> int:
+        if role == "embedding" and tensor.name in self._heads:
+            role = "head"  # tied weights are stored once
+        if (tensor.name, role) not in self._matrix_of:
+            self._matrix_of[tensor.name, role] = len(self.packed)
+            self.packed.append(self._pack(tensor, role))
+        return self._matrix_of[tensor.name, role]
+
+    def _pack(self, tensor: Tensor, role: str) -> program.Fields:
+        if self._weights == "exact" or role in ("router", "positions"):
+            return self._file.add_matrix(tensor, tensor.dtype)
+        if role == "head":
+            gains = _head_gains(self._graph, self._heads[tensor.name])
+            return self._file.add_matrix(tensor, "int8", gains, terms=2)
+        return self._file.add_matrix(tensor, "int8" if role == "embedding" else self._weights)
