@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from qiln.errors import CheckpointError
 from qiln.models.names import WeightNames
 from qiln.progress import notice
-from qiln.tensor import Tensor
+from qiln.tensor import Tensor, take_rows
+from qiln.tensor import transposed as transposed
 
 Rows = tuple[tuple[int, int], ...]
 
@@ -88,19 +89,12 @@ class Weights:
 def derived(
     source: Tensor, shape: tuple[int, ...], change: Callable[[NDArray[Any]], NDArray[Any]]
 ) -> Tensor:
+    """Any change of the values. A packed weight becomes floats."""
     return Tensor(source.name, shape, source.dtype, lambda: change(source.read()))
 
 
-def transposed(source: Tensor) -> Tensor:
-    return derived(source, source.shape[::-1], np.transpose)
-
-
 def pick_rows(source: Tensor, rows: Rows) -> Tensor:
-    def pick(values: NDArray[Any]) -> NDArray[Any]:
-        runs = [values[start:stop] for start, stop in rows]
-        return runs[0] if len(runs) == 1 else np.concatenate(runs)
-
-    return derived(source, (sum(stop - start for start, stop in rows), *source.shape[1:]), pick)
+    return take_rows(source, np.concatenate([np.arange(*run) for run in rows]))
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:
