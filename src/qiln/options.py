@@ -50,6 +50,8 @@ class Options:
     depth_first: bool | None = None  # qaic
     compiler_options: tuple[tuple[str, str | int | float | bool], ...] | None = None  # qaic
     emit_only: bool | None = None  # qaic: write the compiler's inputs and command, and stop
+    draft_lengths: tuple[int, ...] | None = None  # qaic: a decode shape of k + 1 tokens for each k
+    sdk_version: str | None = None  # qaic: that of the installed SDK, filled in for the cache key
 
     def __post_init__(self) -> None:
         for name in OPTION_NAMES:
@@ -90,6 +92,9 @@ def _checked(name: str, value: Any) -> Any:
         return _distinct(
             name, [whole_number("a device", v, OptionError, 0, 2**16) for v in _listed(value)]
         )
+    if name == "draft_lengths":
+        lengths = (whole_number("a draft length", v, OptionError, 0, 64) for v in _listed(value))
+        return _distinct(name, sorted(lengths))
     if name == "providers":
         return _distinct(name, [_text("a provider", v) for v in _listed(value)])
     if name == "compiler_options":
