@@ -1,7 +1,8 @@
-"""A LoRA adapter, once it has been fitted to a model: nothing of PEFT is left in it."""
+"""An adapter, once it has been fitted to a model: nothing of PEFT is left in it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,9 +18,52 @@ class LoraPair:
 
 
 @dataclass(frozen=True, eq=False)
+class OwnWeights:
+    """What an adapter has at a site besides its factors. A row is an output, or a token."""
+
+    size: int = 0  # how many rows the matrix has, if not as many as the base model's
+    indices: NDArray[Any] | None = None  # of the rows that it replaces or adds
+    rows: NDArray[Any] | None = None  # [indices, columns]
+    magnitudes: NDArray[Any] | None = None  # DoRA: the length of each output's merged weights
+    bias: NDArray[Any] | None = None  # in place of the base model's
+    added_bias: NDArray[Any] | None = None
+    gain: NDArray[Any] | None = None  # of a norm, with its offset added
+
+
+@dataclass(frozen=True, eq=False)
 class Adapter:
-    digest: str  # of the content, so equal adapters share the prefix cache
+    digest: str  # of the weights, so equal adapters share the prefix cache
     pairs: Mapping[str, LoraPair]  # by site name
+    own: Mapping[str, OwnWeights] = field(default_factory=dict)  # by site or norm name
+    features: tuple[str, ...] = ()  # what `own` holds, in words for a refusal
+    vocab_size: int | None = None  # if it is not the base model's
+    labels: int | None = None  # if it has a classifier: a step then gives that many scores a row
+    folder: Path | None = None  # which may hold a tokenizer; `tokenizer.adapted` reads the next two
+    tokenizer: Any = None  # a Tokenizer, if its tokens or chat templates are not the base model's
+    stop_ids: tuple[int, ...] | None = None  # in place of the base model's
+
+
+@dataclass(frozen=True)
+class NormSite:
+    """A norm whose weight or bias an adapter can replace."""
+
+    name: str  # `Norm.out`
+    module: str
+    size: int
+    offset: float = 0.0  # its gain is its weight plus this
+
+
+@dataclass(frozen=True)
+class StackPlace:
+    """Where transformers keeps an expert's matrix in memory: in one parameter for all experts."""
+
+    parameter: str  # its full path, such as "model.layers.0.mlp.experts.gate_up_proj"
+    expert: int
+    experts: int
+    outputs: int  # of one expert in that parameter
+    start: int = 0  # this site's are start, start + step, ...
+    step: int = 1
+    transposed: bool = False  # the parameter is [experts, inputs, outputs]
 
 
 @dataclass(frozen=True)
@@ -35,5 +79,7 @@ class Site:
     module_outputs: int
     rows: tuple[tuple[int, int], ...]  # [start, stop) runs of the module's outputs, in our order
     embedding: bool = False
-    # Of the base weight, for the embedding and the head: PEFT saves a copy, which must be equal.
+    # Of the base weight, for the embedding and the head: PEFT often saves an unchanged copy.
     fingerprint: str = ""
+    aliases: tuple[str, ...] = ()  # the module's paths in other releases of transformers
+    stack: "StackPlace | None" = None
