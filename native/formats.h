@@ -17,7 +17,8 @@ constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, toge
 // Each list stands here alone: its enum, its names and its dispatch are made from it.
 #define QILN_FLOAT_FORMATS(X) X(float32) X(float16) X(bfloat16)
 #define QILN_PACKED_FORMATS(X) X(int8) X(mxfp6) X(int4)
-#define QILN_FORMATS(X) QILN_FLOAT_FORMATS(X) QILN_PACKED_FORMATS(X)
+#define QILN_ROTATED_FORMATS(X) X(q8) X(q6) X(q5) X(q4)  // see kernels/rotated/layout.h
+#define QILN_FORMATS(X) QILN_FLOAT_FORMATS(X) QILN_PACKED_FORMATS(X) QILN_ROTATED_FORMATS(X)
 #define QILN_ACTIVATIONS(X) X(silu) X(gelu) X(gelu_tanh) X(quick_gelu) X(relu) X(relu2)
 
 #define QILN_MEMBER(name) name,
@@ -82,6 +83,10 @@ constexpr int kStrandLimit = INT16_MAX / 64;
 static constexpr size_t steps_in(size_t count, size_t step) { return (count + step - 1) / step; }
 static constexpr size_t round_up(size_t count, size_t step) { return steps_in(count, step) * step; }
 static constexpr bool is_quantized(Format format) { return format > Format::bfloat16; }
+static constexpr bool is_rotated(Format format) { return format >= Format::q8; }
+static constexpr int rotated_bits(Format format) {
+  return format == Format::q8 ? 8 : format == Format::q6 ? 6 : format == Format::q5 ? 5 : 4;
+}
 static constexpr size_t element_bytes(Format format) {
   return format == Format::float32 ? 4 : is_quantized(format) ? 1 : 2;
 }
@@ -92,15 +97,15 @@ struct FormatTag {
   using Layout = Tile<kFormat>;
 };
 
-// Calls `body` with the tag of a packed format. A float format is the caller's mistake.
+// Calls `body` with the tag of a packed format. Any other is the caller's mistake.
 template <class Body>
 static inline auto with_packed(Format format, Body body) {
   // clang-format off
 #define QILN_PACKED_CASE(name) case Format::name: return body(FormatTag<Format::name>{});
-#define QILN_FLOAT_CASE(name) case Format::name:
+#define QILN_OTHER_CASE(name) case Format::name:
   switch (format) {
     QILN_PACKED_FORMATS(QILN_PACKED_CASE)
-    QILN_FLOAT_FORMATS(QILN_FLOAT_CASE) break;
+    QILN_FLOAT_FORMATS(QILN_OTHER_CASE) QILN_ROTATED_FORMATS(QILN_OTHER_CASE) break;
   }
   // clang-format on
   __builtin_trap();
@@ -112,6 +117,8 @@ static inline Operands operands_of(Format format) {
 
 static inline size_t group_bytes(Format format, size_t inputs) {
   if (!is_quantized(format)) return inputs * kGroup * element_bytes(format);
+  if (is_rotated(format))
+    return kGroup * (sizeof(float) + round_up(inputs, kBlock) * rotated_bits(format) / 8);
   return steps_in(inputs, kBlock) *
          with_packed(format, [](auto tag) { return sizeof(typename decltype(tag)::Layout); });
 }

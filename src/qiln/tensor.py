@@ -87,6 +87,10 @@ class Tensor:
     def as_float32(self) -> NDArray[np.float32]:
         return np.ascontiguousarray(self.read(), dtype=np.float32)
 
+    def row_reader(self) -> Callable[[slice], NDArray[Any]]:
+        """Gives runs of a matrix's rows. A packed one is never expanded whole."""
+        return self.packing.expand if self.packing else self.read().__getitem__
+
 
 def raw_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

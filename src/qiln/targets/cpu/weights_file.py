@@ -1,5 +1,6 @@
 """Writes the weights file, a slab of one tensor at a time."""
 
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any, BinaryIO
 
@@ -21,7 +22,7 @@ WRITE_BYTES = 2**21
 class WeightsFile:
     def __init__(self, file: BinaryIO, workers: Executor) -> None:
         self._file = file
-        self._workers = workers
+        self.workers = workers
         self._isa = instruction_set()
         self._size = 0
         self._pending = bytearray()
@@ -41,11 +42,11 @@ class WeightsFile:
         """With `column_gains`, the columns are stored multiplied by them."""
         undo = None if column_gains is None else self.add_array(1 / column_gains)
         outputs, inputs = tensor.shape
-        values = tensor.read()
+        read_rows = tensor.row_reader()
         rows = max(1, SLAB_WEIGHTS // inputs // _native.GROUP) * _native.GROUP
 
         def pack(first: int) -> NDArray[np.uint8]:
-            slab = values[first : first + rows]
+            slab = read_rows(slice(first, min(first + rows, outputs)))
             out = np.empty(_native.packed_size(format, len(slab), inputs), np.uint8)
             plain = (raw_bytes(slab), tensor.dtype, len(slab), inputs)
             if not _native.pack(self._isa, *plain, column_gains, format, out):
@@ -55,11 +56,16 @@ class WeightsFile:
                 )
             return out
 
-        offset = self._align()
-        for packed in self._workers.map(pack, range(0, outputs, rows)):
-            self._write(packed)
+        offset = self.add_packed(self.workers.map(pack, range(0, outputs, rows)))
         shape = {"format": format, "outputs": outputs, "inputs": inputs}
         return {"offset": offset, **shape, "column_scales": undo, "terms": terms}
+
+    def add_packed(self, slabs: Iterable[NDArray[np.uint8]]) -> int:
+        """Writes them one after another, and returns where they begin."""
+        offset = self._align()
+        for slab in slabs:
+            self._write(slab)
+        return offset
 
     def flush(self) -> None:
         self._file.write(self._pending)
