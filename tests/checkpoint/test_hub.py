@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 
 import huggingface_hub
 import pytest
@@ -32,6 +33,11 @@ def server(tmp_path, monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     yield server
     server.stop()
+
+
+def download_as_another_program(checkpoint, pattern="*"):
+    for path in checkpoint.glob(pattern):
+        huggingface_hub.hf_hub_download(NAME, path.name, cache_dir=Hub().downloads())
 
 
 def test_only_needed_files_are_downloaded(server, checkpoint, tmp_path):
@@ -77,16 +83,59 @@ def test_the_cache_outlives_the_download(server, checkpoint, tmp_path, capsys):
     assert server.requests == []
 
 
-@pytest.mark.parametrize("files", [["*"], ["config.json"]])
+@pytest.mark.parametrize("files", ["*", "config.json"])
 def test_a_newer_download_by_another_program_is_followed(server, checkpoint, files):
     server.publish(NAME, checkpoint)
     old = qiln.compile(NAME)
     edit_json(checkpoint / "config.json", rms_norm_eps=0.1)
     server.publish(NAME, checkpoint)
     assert qiln.compile(NAME) == old
-    for path in (path for pattern in files for path in checkpoint.glob(pattern)):
-        huggingface_hub.hf_hub_download(NAME, path.name, cache_dir=Hub().downloads())
+    download_as_another_program(checkpoint, files)
     assert qiln.compile(NAME) != old
+
+
+@pytest.mark.parametrize("downloaded", ["*", "*.json"])
+def test_a_gated_newer_commit_leaves_the_shared_cache_as_it_was(server, checkpoint, downloaded):
+    server.publish(NAME, checkpoint)
+    download_as_another_program(checkpoint, downloaded)
+    before = contents(Hub().downloads())
+    edit_json(checkpoint / "config.json", rms_norm_eps=0.1)
+    server.publish(NAME, checkpoint, token="open-sesame")
+    if downloaded == "*":
+        assert qiln.export(NAME).exists()
+    else:
+        with pytest.raises(CheckpointError, match="is gated"):
+            qiln.export(NAME)
+    assert contents(Hub().downloads()) == before
+
+
+@pytest.mark.parametrize("newer", [{"rms_norm_eps": 0.1}, {"model_type": "unheard-of"}])
+def test_another_programs_files_stay_reachable_offline(server, checkpoint, newer):
+    (checkpoint / "extra.txt").write_text("only the other program wants this")
+    commit = server.publish(NAME, checkpoint)
+    download_as_another_program(checkpoint, "extra.txt")
+    edit_json(checkpoint / "config.json", **newer)
+    server.publish(NAME, checkpoint)
+    qiln.export(NAME)
+    for file in ("extra.txt", "model.safetensors"):
+        assert commit in huggingface_hub.try_to_load_from_cache(NAME, file, Hub().downloads())
+
+
+def test_a_refused_first_download_writes_nothing(server, checkpoint):
+    server.publish(NAME, checkpoint, token="open-sesame")
+    with pytest.raises(CheckpointError, match="is gated"):
+        qiln.export(NAME)
+    assert contents(Hub().downloads()) == {}
+
+
+def test_a_busy_hub_is_asked_again(server, checkpoint, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    server.publish(NAME, checkpoint)
+    server.refusals = [429] * 20
+    with pytest.raises(CheckpointError, match=r"HTTP 429 .* try again later"):
+        qiln.export(NAME)
+    server.refusals = [429, 503]
+    assert qiln.export(NAME).exists()
 
 
 def test_revisions_are_kept_apart(server, checkpoint):
@@ -132,8 +181,7 @@ def test_a_partial_download_is_completed(server, checkpoint):
 
 def test_without_a_network_only_downloaded_models_work(server, checkpoint, tmp_path):
     server.publish(NAME, checkpoint)
-    snapshot = locate(NAME, ["*"])
-    shutil.rmtree(snapshot.parent.parent / "qiln")  # as if another program had downloaded it
+    download_as_another_program(checkpoint)
     server.stop()
     assert qiln.export(NAME).exists()
     with pytest.raises(CheckpointError, match="cannot reach the hub to fetch owner/other"):
@@ -174,7 +222,7 @@ def test_what_is_unsupported_is_refused_before_its_weights(
         with pytest.raises(UnsupportedError, match=words):
             qiln.compile(model)
     assert server.downloads == ["config.json"]
-    assert not home.exists()
+    assert not (home / "exports").exists()
 
 
 def test_the_line_that_resaves_a_pickle_works(checkpoint, tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from tests.support.files import contents
+
 
 class HubServer(ThreadingHTTPServer):
     def __init__(self):
@@ -13,12 +15,13 @@ class HubServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}  # (repository, revision) -> (commit, {file: bytes})
         self.tokens = {}  # gated repository -> the token that opens it
+        self.refusals = []  # HTTP statuses with which the next listings are answered
         self.requests = []
         self.downloads = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, name, folder, revision="main", token=None):
-        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = contents(folder)
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         self.commits[name, revision] = self.commits[name, commit] = commit, files
         self.tokens[name] = token
@@ -36,6 +39,8 @@ class _Handler(BaseHTTPRequestHandler):
         is_listing = words[0] == "api"
         words = words[2:] if is_listing else words
         name, revision = "/".join(words[:2]), words[3] if len(words) > 3 else "main"
+        if is_listing and self.server.refusals:
+            return self._send(self.server.refusals.pop(0))
         if name not in self.server.tokens:
             return self._send(404, X_Error_Code="RepoNotFound")
         if (name, revision) not in self.server.commits:
@@ -47,9 +52,10 @@ class _Handler(BaseHTTPRequestHandler):
         token = self.server.tokens[name]
         if token and self.headers.get("Authorization") != f"Bearer {token}":
             return self._send(401, X_Error_Code="GatedRepo")
-        data = files[words[4]]
+        file = "/".join(words[4:])
+        data = files[file]
         if self.command == "GET":
-            self.server.downloads.append(words[4])
+            self.server.downloads.append(file)
         return self._send(200, data, X_Repo_Commit=commit, ETag=hashlib.sha1(data).hexdigest())
 
     do_HEAD = do_GET

@@ -253,3 +253,14 @@ def test_sentencepiece_names_its_extra_and_damage(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentencepiece.sentencepiece_model_pb2", None)
     with pytest.raises(UnsupportedError, match=r"qiln\[sentencepiece\]"):
         load_tokenizer(tmp_path)
+
+
+def test_a_callers_template_is_a_text_or_a_file(tokenizer, tokenizer_folder, tmp_path):
+    question, text = [{"role": "user", "content": "Hi"}], "{{ messages[0].content }}!"
+    (tmp_path / "own.jinja").write_text(text)
+    for given in (text, tmp_path / "own.jinja", str(tmp_path / "own.jinja")):
+        assert tokenizer.with_template(given).render_chat(question) == "Hi!"
+    settings = tokenizer_folder / "tokenizer_config.json"
+    assert tokenizer.with_template(settings).templates == tokenizer.templates != {"default": text}
+    with pytest.raises(OptionError, match=r"'absent\.jinja' is neither"):
+        tokenizer.with_template("absent.jinja")

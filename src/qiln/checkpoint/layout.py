@@ -8,6 +8,17 @@ NAMED_TEMPLATES = "additional_chat_templates"
 TOKEN_INDEX = "tokenizer.index"
 # What an export or package keeps of its tokenizer.
 SAVED_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", TOKEN_INDEX)
+# What an export or package keeps of generation_config.json.
+SAMPLING_SETTINGS = (
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 _TOKENIZER_SETTINGS = (
     "tokenizer_config.json",

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from qiln.checkpoint.layout import SAMPLING_SETTINGS
 from qiln.checkpoint.source import Checkpoint
 from qiln.checkpoint.weights import float_type, numpy_type
 from qiln.errors import CheckpointError, UnsupportedError
@@ -38,8 +39,12 @@ def from_transformers(model: Any) -> Checkpoint:
         dtype = float_type(key, str(value.dtype).removeprefix("torch."), f"this {kind}")
         if dtype is not None:
             tensors[key] = Tensor(key, tuple(value.shape), dtype, partial(_values, value, dtype))
-    stop = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    return Checkpoint(name, config, tensors, {"eos_token_id": stop})
+    generation = getattr(model, "generation_config", None)
+    given = generation.to_diff_dict() if generation else {}
+    settings = {key: given[key] for key in SAMPLING_SETTINGS if key in given}
+    return Checkpoint(
+        name, config, tensors, {**settings, "eos_token_id": given.get("eos_token_id")}
+    )
 
 
 def _drop_tied_head(model: Any, state: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Repository
-from qiln.checkpoint.layout import CONFIG, GENERATION_CONFIG, tokenizer_files
+from qiln.checkpoint.layout import CONFIG, GENERATION_CONFIG, SAMPLING_SETTINGS, tokenizer_files
 from qiln.checkpoint.weights import INDEX_FILE, SINGLE_FILE, read_weights, weight_files
 from qiln.errors import CheckpointError, QilnError, UnsupportedError
 from qiln.store.digests import bytes_digest, digest_of, file_digest
@@ -36,11 +36,19 @@ class Checkpoint:
         tokenizer = self.tokenizer and self.tokenizer.as_files()
         return digest_of([self.config, self.generation_config, tensors, tokenizer])
 
+    def sampling(self) -> dict[str, float]:
+        """The settings that the model's author recommends."""
+        given = {name: self.generation_config.get(name) for name in SAMPLING_SETTINGS}
+        return {name: value for name, value in given.items() if isinstance(value, int | float)}
+
     def stop_ids(self, vocab_size: int) -> tuple[int, ...]:
-        """As in transformers, generation_config.json wins over config.json."""
+        """Those that it lists. As in transformers, generation_config.json wins over config.json."""
         listed = self.generation_config.get("eos_token_id")
         if listed is None:
-            listed = self.config.get("eos_token_id", self.tokenizer and self.tokenizer.eos_id)
+            text_config = self.config.get("text_config")
+            nested = text_config.get("eos_token_id") if isinstance(text_config, dict) else None
+            listed = self.config.get("eos_token_id")
+            listed = nested if listed is None else listed
         ids = listed if isinstance(listed, list | tuple) else [] if listed is None else [listed]
         if not all(type(token) is int for token in ids):
             raise CheckpointError(

@@ -13,12 +13,13 @@ if TYPE_CHECKING:
 
 HUB_NAMES = ("token", "revision", "cache_dir", "offline")
 ANY_MODEL = "a hub id, or the path of a checkpoint folder, an export or a package"
+_ENGINE_NAMES = ("prefix_cache", "prefix_cache_dir", "chat_template", "speculate", "draft_tokens")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def add_model_flags(parser: ArgumentParser) -> None:
+def add_model_flags(parser: ArgumentParser, *, several: bool = False) -> None:
     """MODEL, and everything that `LLM` takes."""
-    parser.add_argument("model", metavar="MODEL", help=ANY_MODEL)
+    parser.add_argument("model", metavar="MODEL", nargs="+" if several else None, help=ANY_MODEL)
     add_option_flags(parser)
     group = parser.add_argument_group("engine")
     group.add_argument(
@@ -27,6 +28,12 @@ def add_model_flags(parser: ArgumentParser) -> None:
         action="store_false",
         default=None,
         help="do not reuse the KV of prompts that begin alike",
+    )
+    group.add_argument(
+        "--prefix-cache-dir", metavar="FOLDER", help="keep that KV on disk, for later runs"
+    )
+    group.add_argument(
+        "--chat-template", metavar="FILE|TEXT", help="a Jinja template in place of the model's own"
     )
     group.add_argument(
         "--speculate",
@@ -121,8 +128,7 @@ def checkpoint_arguments(args: Namespace) -> dict[str, Any]:
 
 def llm_arguments(args: Namespace) -> dict[str, Any]:
     """The keywords for `LLM`, `model` included. They can be pickled."""
-    names = ("model", *OPTION_NAMES, "prefix_cache", "speculate", "draft_tokens")
-    return {**given(args, *names), **checkpoint_arguments(args)}
+    return {**given(args, "model", *OPTION_NAMES, *_ENGINE_NAMES), **checkpoint_arguments(args)}
 
 
 def open_llm(args: Namespace, **overrides: Any) -> "LLM":

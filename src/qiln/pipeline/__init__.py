@@ -126,16 +126,17 @@ def prepare(
             raise OptionError(f"{model} is a finished {stage}; for {name}, give its checkpoint")
     if stage == "package":
         package = read_package(model)
-        return package, _options_for(package, options)
+        return _with_all_stops(package, tokenizer), _options_for(package, options)
     origin: Origin
     if stage == "export":
         origin = FinishedExport(read_export(model))
     else:
         form = form or get_target(options.target).graph_form(options)
         origin = Exporter(Recipe(model, form, hub, cache, adapters, config_overrides, tokenizer))
-    return Packager(
+    package, options = Packager(
         origin, options, cache, _folder(out), keep_run_options or out is not None
     ).obtain()
+    return _with_all_stops(package, tokenizer if stage else None), options
 
 
 def content_key(model: StrPath, hub: Hub) -> str:
@@ -157,6 +158,18 @@ def stage_of(model: Any) -> Kind | None:
             if any(os.path.exists(os.path.join(path, mark)) for mark in marks):
                 return kind
     return "export" if path.endswith(".onnx") and not os.path.isdir(path) else None
+
+
+def _with_all_stops(package: Package, tokenizer: Any) -> Package:
+    """Adds the stop tokens of a caller's tokenizer, and those that an older export left out."""
+    if tokenizer is None and package.generation_config is not None:
+        return package
+    from qiln.tokenizer.stops import stop_ids
+    from qiln.tokenizer.tokenizer import load_tokenizer, wrap_tokenizer
+
+    used = load_tokenizer(package.folder) if tokenizer is None else wrap_tokenizer(tokenizer)
+    stops = stop_ids(package.info.stop_ids, used, package.info.vocab_size)
+    return replace(package, info=replace(package.info, stop_ids=stops))
 
 
 def _options_for(package: Package, requested: Options) -> Options:

@@ -135,6 +135,7 @@ class Exporter:
         fields = {
             "onnx": self._onnx_name,
             "spec": summarise(recipe.checkpoint),
+            "generation_config": recipe.checkpoint.sampling(),
             "info": msgspec.to_builtins(recipe.graph.info),
         }
         write_manifest(folder, "export", recipe.key, recipe.name, fields, self._cache)

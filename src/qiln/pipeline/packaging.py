@@ -113,6 +113,7 @@ class Packager:
             "options": recorded,
             "details": dict(details),
             "spec": spec,
+            "generation_config": export.generation_config,
             "info": msgspec.to_builtins(export.info),
         }
         key = _package_key(export.key, recorded)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from qiln.graph.ops import BlockGraph
     from qiln.tokenizer.tokenizer import Tokenizer
 
+_EXPORT_REVISION = 2  # raised when exports gain something, so that cached ones are made again
+
 
 class Recipe:
     def __init__(
@@ -99,6 +101,7 @@ class Recipe:
     def graph(self) -> "BlockGraph":
         from qiln.graph.assemble import assemble
         from qiln.pipeline.vetting import report_idle_overrides, vetted_translation
+        from qiln.tokenizer.stops import stop_ids
 
         config = self._stored.config
         translation = vetted_translation(config, self._overrides)
@@ -108,8 +111,10 @@ class Recipe:
         graph = assemble(
             translation, tensors, name=self.name, form=self.form, drop_extra_layers=shortened
         )
-        stop_ids = self.checkpoint.stop_ids(graph.info.vocab_size)
-        graph = replace(graph, info=replace(graph.info, stop_ids=stop_ids))
+        stops = self.checkpoint.stop_ids(graph.info.vocab_size)
+        if "eos_token_id" not in self._overrides:  # the caller's list is the whole list
+            stops = stop_ids(stops, self.checkpoint.tokenizer, graph.info.vocab_size)
+        graph = replace(graph, info=replace(graph.info, stop_ids=stops))
         if not self._adapters:
             return graph
         from qiln.adapters.reader import read_adapter
@@ -137,7 +142,8 @@ class Recipe:
     def _key_for(self, digest: str) -> str:
         tokenizer = self._own_tokenizer and self._own_tokenizer.as_files()
         baked = [[a.name, a.digest] for a in self.graph.info.adapters] if self._adapters else []
-        return cache_key([self.name, digest, self.form, self._overrides, tokenizer, baked])
+        made_from = [self.name, digest, self.form, self._overrides, tokenizer, baked]
+        return cache_key([_EXPORT_REVISION, *made_from])
 
     @cached_property
     def _stored(self) -> Checkpoint:

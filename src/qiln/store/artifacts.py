@@ -15,6 +15,8 @@ class Export:
     onnx: Path
     key: str  # covers everything that the export was made from
     info: ModelInfo
+    # The sampling settings of generation_config.json. None: the export is too old to have them.
+    generation_config: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -24,3 +26,4 @@ class Package:
     info: ModelInfo
     options: Options  # as the target resolved them at compile time
     details: Mapping[str, Any]  # what the target's `compile` returned
+    generation_config: Mapping[str, Any] | None = None  # its export's

@@ -146,7 +146,8 @@ def as_export(manifest: Manifest) -> Export:
     onnx = manifest.field("onnx", str)
     if onnx not in (record.name for record in manifest.files):
         raise _damaged(manifest.folder, "export", "its manifest lists no ONNX file")
-    return Export(manifest.folder, manifest.folder / onnx, manifest.key, _info(manifest))
+    folder = manifest.folder
+    return Export(folder, folder / onnx, manifest.key, _info(manifest), _generation(manifest))
 
 
 def as_package(manifest: Manifest) -> Package:
@@ -157,12 +158,19 @@ def as_package(manifest: Manifest) -> Package:
         options = Options.parse(**chosen)
     except OptionError as error:
         raise _damaged(manifest.folder, "package", f"in its manifest, {error}") from error
-    return Package(manifest.folder, manifest.key, _info(manifest), options, details)
+    info = _info(manifest)
+    return Package(manifest.folder, manifest.key, info, options, details, _generation(manifest))
+
+
+def _generation(manifest: Manifest) -> dict[str, float] | None:
+    if manifest.content.get("generation_config") is None:
+        return None
+    return manifest.field("generation_config", dict[str, bool | int | float])
 
 
 def _info(manifest: Manifest) -> ModelInfo:
     info = manifest.field("info", ModelInfo)
-    sizes = [info.vocab_size, info.trained_context, len(info.kv)]
+    sizes = [info.vocab_size, info.trained_context]
     sizes += [size for shape in info.kv for size in (shape.heads, shape.head_dim)]
     sizes += [] if info.max_context is None else [info.max_context]
     if not all(0 < size < 2**31 for size in sizes):

@@ -37,6 +37,13 @@ class TokenIndex:
         text: str = self._speller.decoder.decode(kept)
         return text
 
+    @property
+    def decoder(self) -> Any:
+        return self._speller.decoder
+
+    def id_to_token(self, token: int) -> str | None:
+        return self._tokens[token] if 0 <= token < len(self._tokens) else None
+
     def token_to_id(self, token: str) -> int | None:
         found: int | None = self._speller.token_to_id(token)
         return self._tokens.index(token) if found is None and token in self._tokens else found

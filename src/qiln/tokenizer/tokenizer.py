@@ -1,11 +1,13 @@
 """A checkpoint's tokenizer and chat template, without transformers."""
 
+import copy
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from reprlib import repr as brief
 from typing import Any
 
 import tokenizers
@@ -13,7 +15,9 @@ import tokenizers
 from qiln.checkpoint.files import read_bytes, read_json, read_text
 from qiln.checkpoint.layout import NAMED_TEMPLATES, TOKEN_INDEX
 from qiln.errors import CheckpointError, OptionError, QilnError, RequestError
+from qiln.tokenizer.detokenizer import ChatTokens
 from qiln.tokenizer.index import TokenIndex, build_index, read_index
+from qiln.tokenizer.spelling import byte_level_bytes, fallback_byte
 from qiln.wording import first_line
 
 Messages = Sequence[Mapping[str, Any]]
@@ -23,6 +27,9 @@ _MOST_TOKENS = 2**22  # saving a tokenizer takes time and memory for every id up
 # Beyond these, loading the whole tokenizer is cheaper than going through the index.
 _INDEXED_TEXTS = 4
 _INDEXED_LENGTH = 2000
+_COUNTED_LENGTH = 16384  # characters at a time
+_TOKENS_PER_CUT = 256  # far more than cutting a text in two can add
+_USUAL_TOKEN_LENGTH = 8  # generously
 
 
 class Tokenizer:
@@ -71,9 +78,34 @@ class Tokenizer:
             return ids[1:]
         return ids
 
+    def far_exceeds(self, text: str, limit: int) -> bool:
+        """True if the text surely has over `limit` tokens. It reads little more than that many."""
+        if len(text) <= max(_COUNTED_LENGTH, limit * _USUAL_TOKEN_LENGTH):
+            return False
+        count = 0
+        for start in range(0, len(text), _COUNTED_LENGTH):
+            part = self.encode(text[start : start + _COUNTED_LENGTH], add_special=False)
+            count += max(len(part) - _TOKENS_PER_CUT, 0)
+            if count > limit:
+                return True
+        return False
+
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
         text: str = self.backend.decode(list(ids), skip_special_tokens=skip_special)
         return text
+
+    @cached_property
+    def is_byte_level(self) -> bool:
+        return b'"ByteLevel"' in self._decoder_state
+
+    def bytes_of(self, token: int) -> bytes | None:
+        """Empty for a token that `decode` leaves out, and None for one that is text, not bytes."""
+        piece = self._vocabulary.id_to_token(token)
+        if piece is None or piece in self.special_ids:
+            return b""
+        if self.is_byte_level:
+            return byte_level_bytes(piece)
+        return fallback_byte(piece) if b'"ByteFallback"' in self._decoder_state else None
 
     def render_chat(
         self,
@@ -102,7 +134,14 @@ class Tokenizer:
     ) -> list[int]:
         """The template alone writes the special tokens, as in transformers."""
         text = self.render_chat(messages, tools, add_generation_prompt, **variables)
-        return self.encode(text, add_special=False)
+        ids = self.encode(text, add_special=False)
+        return ChatTokens(ids) if add_generation_prompt else ids
+
+    def with_template(self, template: str | os.PathLike[str]) -> "Tokenizer":
+        """A copy whose only chat template is this Jinja text, or the one in this file."""
+        changed = copy.copy(self)
+        changed.templates = _given_templates(template)
+        return changed
 
     def as_files(self) -> dict[str, str]:
         """The whole tokenizer as two files, which transformers can load too."""
@@ -127,8 +166,17 @@ class Tokenizer:
     def _backend_for(self, text: str) -> tokenizers.Tokenizer:
         return self.backend
 
+    @property
+    def _vocabulary(self) -> Any:
+        return self.backend
+
+    @cached_property
+    def _decoder_state(self) -> bytes:
+        decoder = self._vocabulary.decoder
+        return b"" if decoder is None else bytes(decoder.__getstate__())
+
     def _id_of(self, token: str) -> int | None:
-        token_id: int | None = self.backend.token_to_id(token)
+        token_id: int | None = self._vocabulary.token_to_id(token)
         return token_id
 
 
@@ -166,8 +214,9 @@ class _IndexedTokenizer(Tokenizer):
         self._texts_left -= 1
         return self._index.tokenizer_for(text)
 
-    def _id_of(self, token: str) -> int | None:
-        return self._index.token_to_id(token)
+    @property
+    def _vocabulary(self) -> Any:
+        return self._index
 
 
 def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer | None:
@@ -278,6 +327,22 @@ def _templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
         return {name: read_text(path) for name, path in files.items()}
     older = read_json(folder / "chat_template.json", optional=True)
     return _named_templates(config.get("chat_template") or older.get("chat_template"))
+
+
+def _given_templates(template: object) -> dict[str, str]:
+    if isinstance(template, str) and ("{{" in template or "{%" in template):
+        return {"default": template}
+    if not isinstance(template, str | os.PathLike) or not os.path.isfile(
+        os.path.expanduser(template)
+    ):
+        raise OptionError(
+            f"chat_template is a Jinja text or file, and {brief(template)} is neither"
+        )
+    path = Path(template).expanduser()
+    if path.suffix != ".json":
+        return {"default": read_text(path)}
+    with _reported_as(OptionError, f"{path} has no chat_template"):
+        return _named_templates(read_json(path)["chat_template"])
 
 
 def _named_templates(value: Any) -> dict[str, str]:

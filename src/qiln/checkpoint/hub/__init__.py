@@ -1,6 +1,8 @@
 """Finds a model's files: in a local folder, in the Hugging Face cache, or on the hub.
 
 What is already downloaded is found without the network, and without importing the hub's client.
+Other programs share that cache, so only the client writes to it, and a branch that already stands
+for a downloaded commit there is never moved.
 """
 
 import json
@@ -14,10 +16,13 @@ from pathlib import Path
 
 from qiln.checkpoint.hub.settings import Hub as Hub
 from qiln.errors import CheckpointError, OptionError
+from qiln.store.cache import Cache
+from qiln.store.digests import digest_of
 from qiln.store.disk import try_write
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_IN_SUBFOLDERS = ("additional_chat_templates/*.jinja", "*/*.gguf")
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,21 @@ class Repository:
     files: frozenset[str]  # all that it offers, downloaded or not
     hub: Hub | None = None  # None for a local folder
     unreachable: str | None = None  # why the hub could not say whether `files` is everything
+    selection: str | None = None  # a GGUF file's name or quantisation type
 
     def has(self, names: Sequence[str]) -> bool:
         return all((self.folder / name).is_file() for name in names)
 
     def fetch(self, names: Sequence[str]) -> None:
         missing = [name for name in names if not self.has([name])]
-        if not missing:
-            return
+        if missing:
+            self._download(missing)
+        if names and self.hub and not self.hub.is_offline() and not _snapshot(self.name, self.hub):
+            from qiln.checkpoint.hub.download import download_file
+
+            download_file(self.name, self.hub.revision or "main", names[0], self.hub)
+
+    def _download(self, missing: Sequence[str]) -> None:
         if self.hub is None or self.unreachable or missing[0] not in self.files:
             advice = self.unreachable or "copy or download the checkpoint again"
             raise CheckpointError(f"{self.name} is incomplete: it lacks {missing[0]}; {advice}")
@@ -61,54 +73,91 @@ def open_repository(name: str | os.PathLike[str], hub: Hub) -> Repository:
     known = known_repository(name, hub)
     if known is not None:
         return known
-    name = os.fspath(name)
+    downloaded = as_downloaded(os.fspath(name), hub)
+    name, selection = _split(os.fspath(name))
     try:
         if hub.is_offline():
             raise CheckpointError(_offline_message(name, hub))
         from qiln.checkpoint.hub.download import list_files
 
-        commit, files = list_files(name, hub)
+        pinned = replace(hub, revision=downloaded.folder.name) if downloaded else hub
+        commit, files = list_files(name, pinned)
     except CheckpointError as error:
-        downloaded = as_downloaded(name, hub)
         if downloaded is None:
             raise
         return replace(downloaded, unreachable=str(error))
-    root = _repository_root(name, hub)
-    try_write(root / "qiln" / f"{commit}.json", json.dumps({"files": files}))
-    if hub.revision != commit:
-        try_write(root / "refs" / (hub.revision or "main"), commit)
-    return Repository(name, root / "snapshots" / commit, frozenset(files), hub)
+    try_write(_listing(name, commit), json.dumps({"files": files}))
+    snapshot = _repository_root(name, hub) / "snapshots" / commit
+    return Repository(name, snapshot, frozenset(files), hub, selection=selection)
 
 
 def known_repository(name: str | os.PathLike[str], hub: Hub) -> Repository | None:
-    """A local folder, or a snapshot whose list of files is on this machine."""
-    path = Path(os.path.expanduser(name))
-    if os.fspath(name) and os.path.isdir(path):
+    """A local folder or file, or a snapshot whose list of files is on this machine."""
+    if is_local(name):
         if hub.revision is not None:
-            raise OptionError(f"revision applies to hub ids, but {name} is a local folder")
-        return Repository(os.fspath(name), path, _files_in(path))
-    if os.path.isfile(path):
-        raise CheckpointError(f"{name} is a file; give the folder that holds it and its config")
-    if not isinstance(name, str) or not _HUB_ID.fullmatch(name):
+            raise OptionError(f"revision applies to hub ids, but {name} is a local folder or file")
+        return _local(os.fspath(name))
+    hub_id, selection = _split(os.fspath(name))
+    if hub_id.endswith(".gguf") and not selection:
+        raise CheckpointError(f"there is no file {name}; for one on the hub, write owner/name:FILE")
+    if not isinstance(name, str) or not _HUB_ID.fullmatch(hub_id):
         raise CheckpointError(
             f"there is no folder {os.fspath(name)!r}, and it is not a hub id such as owner/name"
         )
-    snapshot = _snapshot(name, hub)
+    snapshot = _snapshot(hub_id, hub)
     if snapshot is None:
         return None
-    # Newer hub clients keep the same list in `trees`.
-    for keeper in ("qiln", "trees"):
+    # Newer hub clients keep the same list in `trees`, and the first release kept it in `qiln`.
+    beside = (snapshot.parent.parent / by / f"{snapshot.name}.json" for by in ("trees", "qiln"))
+    for listing in (_listing(hub_id, snapshot.name), *beside):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            listing = snapshot.parent.parent / keeper / f"{snapshot.name}.json"
             files = frozenset(json.loads(listing.read_bytes())["files"])
-            return Repository(name, snapshot, files, hub)
+            return Repository(hub_id, snapshot, files, hub, selection=selection)
     return None
 
 
 def as_downloaded(name: str, hub: Hub) -> Repository | None:
     """A hub id's snapshot, taken to offer just the files that it has."""
+    name, selection = _split(name)
     snapshot = _snapshot(name, hub)
-    return Repository(name, snapshot, _files_in(snapshot), hub) if snapshot else None
+    if snapshot is None:
+        return None
+    return Repository(name, snapshot, _files_in(snapshot), hub, selection=selection)
+
+
+def is_local(name: str | os.PathLike[str]) -> bool:
+    path = os.path.expanduser(name)
+    return os.path.exists(path) or os.path.isdir(_split(path)[0])
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    """Parts `owner/name:Q4_K_M`."""
+    repository, _, selection = name.rpartition(":")
+    return (repository, selection) if repository and selection else (name, None)
+
+
+def _local(name: str) -> Repository:
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        return Repository(name, path, _files_in(path))
+    if not path.exists():
+        name, selection = _split(name)
+        return replace(_local(name), selection=selection)
+    if path.suffix != ".gguf" and not _starts_as_gguf(path):  # Ollama's files have no suffix
+        raise CheckpointError(f"{name} is a file; give the folder that holds it and its config")
+    return Repository(name, path.parent, frozenset([path.name]), selection=path.name)
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == b"GGUF"
+    return False
+
+
+def _listing(name: str, commit: str) -> Path:
+    return Cache().digests / f"hub-{digest_of(['files', name, commit])}"
 
 
 def _repository_root(name: str, hub: Hub) -> Path:
@@ -134,8 +183,8 @@ def _files_in(folder: Path) -> frozenset[str]:
             files = {entry.name for entry in entries if entry.is_file()}
     except OSError as error:
         raise CheckpointError(f"cannot read {folder}: {error.strerror}") from error
-    templates = folder.glob("additional_chat_templates/*.jinja")
-    return frozenset(files | {path.relative_to(folder).as_posix() for path in templates})
+    nested = (path for pattern in _IN_SUBFOLDERS for path in folder.glob(pattern))
+    return frozenset(files | {path.relative_to(folder).as_posix() for path in nested})
 
 
 def _offline_message(what: str, hub: Hub) -> str:

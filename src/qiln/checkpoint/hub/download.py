@@ -3,9 +3,17 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    validate_repo_id,
+)
 
 from qiln.checkpoint.hub.settings import Hub
 from qiln.errors import CheckpointError, QilnError, StorageError
@@ -15,28 +23,42 @@ from qiln.wording import first_line
 
 LISTING_TIMEOUT_SECONDS = 30
 PARALLEL_DOWNLOADS = 4
+_PASSING_FAULTS = (429, 500, 502, 503, 504)
 _TOKEN_ADVICE = "give a token that has access (--token, HF_TOKEN or `hf auth login`)"
 
 
 def list_files(name: str, hub: Hub) -> tuple[str, list[str]]:
     """The commit that the revision stands for, and the names of its files."""
     with _explained(name, hub):
-        info = huggingface_hub.HfApi().model_info(
-            name, revision=hub.revision, token=hub.token, timeout=LISTING_TIMEOUT_SECONDS
+        validate_repo_id(name)
+        revision = quote(hub.revision or "main", safe="")
+        # The request of `model_info`, which does not retry. Without a network, this fails at once.
+        response = http_backoff(
+            "GET",
+            f"{constants.ENDPOINT}/api/models/{name}/revision/{revision}",
+            headers=build_hf_headers(token=hub.token),
+            timeout=LISTING_TIMEOUT_SECONDS,
+            retry_on_status_codes=_PASSING_FAULTS,
+            retry_on_exceptions=(),
         )
+        hf_raise_for_status(response)
+        info = huggingface_hub.ModelInfo(**response.json())
     if not (info.sha or "").isalnum():
         raise CheckpointError(f"the hub named no commit for {name}; check HF_ENDPOINT")
     return str(info.sha), [file.rfilename for file in info.siblings or ()]
 
 
-def download_files(name: str, commit: str, files: Sequence[str], hub: Hub) -> None:
-    def download(file: str) -> None:
-        with _explained(name, hub):
-            huggingface_hub.hf_hub_download(
-                name, file, revision=commit, token=hub.token, cache_dir=hub.downloads()
-            )
+def download_file(name: str, revision: str, file: str, hub: Hub) -> None:
+    """Given a branch or tag, the client also records which commit that stands for."""
+    with _explained(name, hub):
+        huggingface_hub.hf_hub_download(
+            name, file, revision=revision, token=hub.token, cache_dir=hub.downloads()
+        )
 
-    weights = [file for file in files if file.endswith(".safetensors")]
+
+def download_files(name: str, commit: str, files: Sequence[str], hub: Hub) -> None:
+    download = partial(download_file, name, commit, hub=hub)
+    weights = [file for file in files if file.endswith((".safetensors", ".gguf"))]
     if weights:
         notice(f"downloading {name}")
     pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS)
@@ -62,7 +84,10 @@ def _explanation(error: Exception, name: str, hub: Hub) -> QilnError:
             f"{name} is gated: accept its terms on its hub page, then {_TOKEN_ADVICE}"
         )
     if isinstance(error, errors.RevisionNotFoundError):
-        return CheckpointError(f"{name} has no revision {hub.revision or 'main'!r} on the hub")
+        return CheckpointError(
+            f"{name} has no revision {hub.revision or 'main'!r} on the hub; "
+            f"choose one that it has, or fetch its newest files with `hf download {name}`"
+        )
     if isinstance(error, errors.HFValidationError):
         return CheckpointError(f"{name!r} is neither a local folder nor a valid hub id")
     if isinstance(error, OSError) and error.errno in UNWRITABLE:
