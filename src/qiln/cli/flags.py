@@ -94,6 +94,8 @@ def add_option_flags(parser: ArgumentParser, *, emit_only: bool = False) -> None
         "--mos", type=int, metavar="N", help="qaic: the effort to save on-chip memory, 1 to --cores"
     )
     add("--depth-first", action="store_true", default=None, help="qaic: compile depth first")
+    add("--draft-lengths", type=_numbers, metavar="0,3", help="qaic: score this many drafts a step")
+    add("--sdk-version", metavar="VERSION", help="qaic: refuse to compile with any other SDK")
     add(
         "--compiler-option",
         "--compiler-options",
