@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from reprlib import repr as brief
 
+from qiln.engine.intake import Intake
 from qiln.engine.request import LoadedAdapter
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError
@@ -41,10 +42,11 @@ class AdapterTable:
             raise self._unknown(name)
         return found
 
-    def load(self, name: str, adapter: Adapter) -> None:
+    def load(self, name: str, adapter: Adapter, intake: Intake | None = None) -> None:
         with self._loading:
             self._worker.check_alive()
-            loaded = LoadedAdapter(self._runner.load_adapter(adapter), adapter.digest)
+            id_ = self._runner.load_adapter(adapter)
+            loaded = LoadedAdapter(id_, adapter.digest, intake, adapter.labels)
             self._ids.add(loaded.id)
         weakref.finalize(loaded, self._worker.post, partial(self._free, loaded.id)).atexit = False
         self._live[name] = loaded

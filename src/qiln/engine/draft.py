@@ -66,8 +66,9 @@ class ModelDrafter:
                 if not chunk.logits:
                     continue
                 end, guesses = chunk.start + len(chunk.tokens), self._shadows[request].guesses
+                size = min(self._vocab_size, request.vocab_size or self._vocab_size)
                 try:
-                    guesses.append(request.sampler.draw(next(rows)[: self._vocab_size], end - 1))
+                    guesses.append(request.sampler.draw(next(rows)[:size], end - 1))
                 except RequestError:  # the draft model's logits are not finite
                     guesses.append(0)
                 if len(guesses) < lengths[request]:

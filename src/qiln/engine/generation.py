@@ -32,6 +32,7 @@ class Generation:
         self._owner = owner  # an LLM that is collected closes, so this keeps it alive
         self._pid = os.getpid()
         self._events: SimpleQueue[Event] = SimpleQueue()
+        self.unread = self._events.qsize
         self._waiter: Future[None] | None = None
         self._outcome: Result | QilnError | None = None
 

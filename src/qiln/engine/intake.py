@@ -1,7 +1,7 @@
 """Checks a prompt and its settings in the caller's thread, so the engine sees only sound ones."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import index
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from qiln.engine.grammar import Constraint, Grammars
 from qiln.engine.request import LoadedAdapter, Request
 from qiln.engine.sampling import Sampling
+from qiln.engine.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
-from qiln.runner import Floats, Limits
+from qiln.runner import Floats
 
 if TYPE_CHECKING:
     from qiln.tokenizer.tokenizer import Tokenizer
@@ -18,8 +19,15 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
-# No real text packs this many characters into each token, and tokenising it would take long.
+# No real text packs this many characters into each token.
 _MAX_CHARACTERS_PER_TOKEN = 256
+# A text with more characters than this for each position is measured in slices first.
+_USUAL_CHARACTERS_PER_TOKEN = 8
+_SLICE_CHARACTERS = 4096
+
+
+class PromptTooLong(RequestError):
+    """The prompt does not fit the context."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,75 +37,104 @@ class ValidatedRequest:
     prompt: list[int]
     sampling: Sampling
     adapter: LoadedAdapter | None
+    intake: "Intake"
+    logits_out: Floats | None = None
+
+    def start(self, streamed: bool) -> Request:
+        intake = self.intake
+        return Request(
+            self.prompt,
+            self.sampling,
+            ctx_len=intake.ctx_len,
+            vocab_size=intake.vocab_size,
+            stop_ids=intake.stop_ids,
+            special_stops=intake.special_stops(self.sampling),
+            adapter=self.adapter,
+            decode=intake.tokenizer.decode if intake.tokenizer else None,
+            constraint=intake.constraint(self.sampling, self.prompt),
+            streamed=streamed,
+            logits_out=self.logits_out,
+        )
 
 
 class Intake:
-    def __init__(
-        self, tokenizer: "Tokenizer | None", limits: Limits, stop_ids: Sequence[int]
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._limits = limits
-        self._stop_ids = stop_ids
-        self._grammars = Grammars(tokenizer, limits.vocab_size, stop_ids)
+    """For one vocabulary: the base model's, or an adapter's own."""
 
-    def check(
-        self, prompt: Prompt, sampling: Sampling, adapter: LoadedAdapter | None
-    ) -> ValidatedRequest:
-        if not isinstance(sampling, Sampling):
-            raise RequestError(f"settings must be a Sampling(...), not {brief(sampling)}")
-        self._check_ids("logit_bias", sampling.logit_bias or ())
-        self._check_ids("stop_token_ids", sampling.stop_token_ids)
-        if sampling.stop:
-            sampling = self._with_special_stops(sampling)
-        ids = self._encode(prompt)
+    def __init__(
+        self, tokenizer: "Tokenizer | None", ctx_len: int, vocab_size: int, stop_ids: Sequence[int]
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.ctx_len = ctx_len
+        self.vocab_size = vocab_size
+        self.stop_ids = stop_ids
+        self._grammars = Grammars(tokenizer, vocab_size, stop_ids)
+
+    def read_prompt(self, prompt: Prompt) -> list[int]:
+        ids = self._token_ids(prompt)
         if not ids:
             raise RequestError("the prompt is empty; give at least one token")
-        if len(ids) > self._limits.ctx_len:
-            raise self._too_long(f"{len(ids)} tokens")
-        self._check_ids("the prompt", ids)
-        self._constraint(sampling)
-        return ValidatedRequest(ids, sampling, adapter)
+        self._check_ids("the prompt", min(ids), max(ids))
+        return ids
 
-    def start(
-        self, request: ValidatedRequest, streamed: bool, logits_out: Floats | None = None
-    ) -> Request:
-        return Request(
-            request.prompt,
-            request.sampling,
-            ctx_len=self._limits.ctx_len,
-            stop_ids=self._stop_ids,
-            adapter=request.adapter,
-            decode=self._tokenizer.decode if self._tokenizer else None,
-            constraint=self._constraint(request.sampling),
-            streamed=streamed,
-            logits_out=logits_out,
-        )
+    def check(
+        self, prompt: list[int], sampling: Sampling, adapter: LoadedAdapter | None
+    ) -> ValidatedRequest:
+        """`prompt` comes from `read_prompt`."""
+        if not isinstance(sampling, Sampling):
+            raise RequestError(f"settings must be a Sampling(...), not {brief(sampling)}")
+        if sampling.logit_bias:
+            self._check_ids("logit_bias", LogitBias.parse(sampling.logit_bias).largest)
+        self._check_ids("stop_token_ids", StopTokens.parse(sampling.stop_token_ids).largest)
+        self.constraint(sampling, prompt)
+        if sampling.stop:
+            self.tokenizer_for("a stop string")
+        return ValidatedRequest(prompt, sampling, adapter, self)
+
+    def encode(self, text: str, add_special: bool) -> list[int]:
+        tokenizer = self.tokenizer_for("a text prompt")
+        if len(text) > self.ctx_len * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{len(text)} characters")
+        if len(text) > max(self.ctx_len * _USUAL_CHARACTERS_PER_TOKEN, _SLICE_CHARACTERS):
+            count = 0
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                count += len(tokenizer.encode(text[start : start + _SLICE_CHARACTERS], False))
+                if count > 2 * self.ctx_len:  # far more than cutting words in two can add
+                    share = min(start + _SLICE_CHARACTERS, len(text)) / len(text)
+                    raise self._too_long(f"about {round(count / share)} tokens")
+        ids = tokenizer.encode(text, add_special) if text else []
+        self._check_length(ids)
+        return ids
+
+    def constraint(self, sampling: Sampling, prompt: list[int]) -> Constraint | None:
+        if sampling.choices or sampling.reasoning_budget is not None:
+            raise RequestError("choices and reasoning_budget cannot be enforced")
+        if sampling.json_schema is None and sampling.regex is None:
+            return None
+        return self._grammars.start(sampling.json_schema, sampling.regex)
+
+    def special_stops(self, sampling: Sampling) -> list[int]:
+        """Text leaves special tokens out, so a stop string that is one must stop at its id."""
+        special = self.tokenizer.special_ids if self.tokenizer and sampling.stop else {}
+        return [special[stop] for stop in sampling.stop if stop in special]
 
     def tokenizer_for(self, what: str) -> "Tokenizer":
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise RequestError(
                 f"{what} needs a tokenizer, and this model has none; "
                 "use token ids, or pass tokenizer="
             )
-        return self._tokenizer
+        return self.tokenizer
 
-    def _with_special_stops(self, sampling: Sampling) -> Sampling:
-        """Text leaves special tokens out, so a stop string that is one must stop at its id."""
-        special = self.tokenizer_for("a stop string").special_ids
-        ids = [special[stop] for stop in sampling.stop if stop in special]
-        return (
-            replace(sampling, stop_token_ids=[*sampling.stop_token_ids, *ids]) if ids else sampling
-        )
-
-    def _encode(self, prompt: Any) -> list[int]:
+    def _token_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            return self._encode_text(prompt, add_special=True)
+            return self.encode(prompt, add_special=True)
         if hasattr(prompt, "tolist"):  # numpy or torch
             prompt = prompt.tolist()
         if isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray):
             if prompt and isinstance(prompt[0], Mapping):
                 text = self.tokenizer_for("a conversation").render_chat(prompt)
-                return self._encode_text(text, add_special=False)
+                return self.encode(text, add_special=False)
+            self._check_length(prompt)
             try:
                 if bool not in map(type, prompt):
                     return list(map(index, prompt))
@@ -107,29 +144,23 @@ class Intake:
             f"a prompt is a text, a list of token ids or a list of messages, not {brief(prompt)}"
         )
 
-    def _encode_text(self, text: str, add_special: bool) -> list[int]:
-        if len(text) > self._limits.ctx_len * _MAX_CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"{len(text)} characters")
-        return self.tokenizer_for("a text prompt").encode(text, add_special) if text else []
+    def _check_length(self, ids: Sequence[Any]) -> None:
+        if len(ids) > self.ctx_len:
+            raise self._too_long(f"{len(ids)} tokens")
 
-    def _check_ids(self, what: str, ids: Iterable[int]) -> None:
-        size = self._limits.vocab_size
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < size:
+    def _check_ids(self, what: str, *extremes: int) -> None:
+        for token in extremes:
+            if not 0 <= token < self.vocab_size:
                 raise RequestError(
-                    f"{what} has token id {brief(token)}; this model's run from 0 to {size - 1}"
+                    f"{what} has token id {brief(token)}; "
+                    f"this model's run from 0 to {self.vocab_size - 1}"
                 )
 
-    def _too_long(self, size: str) -> RequestError:
-        return RequestError(
-            f"the prompt has {size}, but the context holds {self._limits.ctx_len} tokens; "
+    def _too_long(self, size: str) -> PromptTooLong:
+        return PromptTooLong(
+            f"the prompt has {size}, but the context holds {self.ctx_len} tokens; "
             "shorten it, or raise ctx_len"
         )
-
-    def _constraint(self, sampling: Sampling) -> Constraint | None:
-        if sampling.json_schema is None and sampling.regex is None:
-            return None
-        return self._grammars.start(sampling.json_schema, sampling.regex)
 
 
 def one_each(what: str, given: Any, count: int) -> Sequence[Any]:

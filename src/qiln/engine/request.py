@@ -1,21 +1,30 @@
 """One request as it runs: it takes logits, and gives pieces and a result."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
+from qiln.engine.reply_text import ReplyText
 from qiln.engine.results import Alternatives, FinishReason, Piece, Result, Timings
 from qiln.engine.sampler import Sampler, score
 from qiln.engine.sampling import Sampling
 from qiln.engine.scheduler import SequenceState
+from qiln.engine.token_sets import StopTokens
+from qiln.errors import RequestError
 from qiln.runner import BASE_MODEL, Chunk, Floats
-from qiln.tokenizer.decoding import Decode, Detokenizer, StopStrings
+from qiln.tokenizer.decoding import Decode
 
 if TYPE_CHECKING:
     from qiln.engine.grammar import Constraint
+    from qiln.engine.intake import Intake
 
 _List = TypeVar("_List", bound=list[Any])
+
+# Beyond this many unread pieces, what follows waits to be given as one.
+MAX_UNREAD_PIECES = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +33,8 @@ class LoadedAdapter:
 
     id: int
     digest: str
+    intake: "Intake | None" = None  # if it has its own tokenizer, stop tokens or vocabulary
+    labels: int | None = None  # if it is a classifier
 
 
 class Request(SequenceState):
@@ -33,7 +44,9 @@ class Request(SequenceState):
         sampling: Sampling,
         *,
         ctx_len: int,
+        vocab_size: int | None = None,
         stop_ids: Collection[int] = (),
+        special_stops: Collection[int] = (),
         adapter: LoadedAdapter | None = None,
         decode: Decode | None = None,
         constraint: "Constraint | None" = None,
@@ -48,10 +61,12 @@ class Request(SequenceState):
             adapter=adapter.id if adapter else BASE_MODEL,
             salt=adapter.digest if adapter else "",
             all_logits=sampling.prompt_logprobs is not None or logits_out is not None,
-            streamed=streamed,
         )
+        self.prompt = prompt
         self.prompt_length = len(prompt)
-        self.sampler = Sampler(sampling, prompt, constraint)
+        self.streamed = streamed
+        self.unread: Callable[[], int] = int  # the pieces that the caller has yet to read
+        self.vocab_size = vocab_size  # a step's rows are as wide as its widest adapter's
         self.finish_reason: FinishReason | None = None
         if self.max_length == len(prompt) and sampling.prompt_logprobs is None:
             self.finish_reason = "length" if logits_out is None else None
@@ -60,10 +75,11 @@ class Request(SequenceState):
 
         # A grammar offers the model's stop tokens only as a way to end.
         own_stops = () if sampling.ignore_eos and not constraint else stop_ids
-        self._stop_ids = {*own_stops, *sampling.stop_token_ids}
+        self._own_stops = {*own_stops, *special_stops}
+        self._given_stops = StopTokens.parse(sampling.stop_token_ids).members
+        self.sampler = Sampler(sampling, prompt, constraint, self._own_stops)
         self._stop_token: int | None = None
-        self._stop_strings = StopStrings(sampling.stop) if sampling.stop else None
-        self._detokenizer = Detokenizer(decode, prompt) if decode else None
+        self._text = decode and ReplyText(decode, prompt, sampling.stop, sampling.min_tokens)
         self._decodes_as_it_goes = streamed or bool(sampling.stop)
         self._texts: list[str] = []
 
@@ -85,6 +101,10 @@ class Request(SequenceState):
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    @property
+    def watched(self) -> bool:
+        return self.streamed and self.unread() < MAX_UNREAD_PIECES
+
     def record(self, chunk: Chunk, rows: Floats) -> int:
         """Takes a chunk's logits, and returns up to where its KV is right.
 
@@ -92,7 +112,9 @@ class Request(SequenceState):
         """
         end = chunk.start + len(chunk.tokens)
         first = end - len(rows)
+        rows = rows[:, : self.vocab_size]
         if self._logits_out is not None:
+            check_finite(rows, "logits")
             self._logits_out[first:end] = rows
         for position in range(first, end):
             row, following = rows[position - first], position + 1
@@ -109,7 +131,7 @@ class Request(SequenceState):
     def take_piece(self) -> Piece | None:
         """What the caller has not yet been given, if it is time to give it."""
         sent = self._sent_tokens
-        if not self.finish_reason and not (self.streamed and self.generated > sent):
+        if not self.finish_reason and not (self.watched and self.generated > sent):
             return None
         result = self._result(self.finish_reason) if self.finish_reason else None
         with_prompt = self._scores_prompt and not sent
@@ -139,7 +161,7 @@ class Request(SequenceState):
         token = self.sampler.pick(row.copy() if spoils_scores else row, position)
         if self._first_token is None:
             self._first_token = perf_counter()
-        if token in self._stop_ids:
+        if token in self._own_stops or token in self._given_stops:
             self.finish_reason, self._stop_token = "stop", token
             return
         if self._scores_output:
@@ -147,21 +169,17 @@ class Request(SequenceState):
             self._logprobs.append(logprob)
             self._top.append(top)
         self.tokens.append(token)
-        stops = self._stop_strings
-        if self._decodes_as_it_goes and self._detokenizer:
-            text = self._detokenizer.push(token)
-            self._texts.append(stops.push(text) if stops else text)
-        if (stops and stops.found) or self.sampler.finished:
+        if self._text and self._decodes_as_it_goes:
+            self._texts.append(self._text.push(token))
+        if (self._text and self._text.stopped) or self.sampler.finished:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"
 
     def _result(self, reason: FinishReason) -> Result:
         token_ids = self.tokens[self.prompt_length :]
-        if self._stop_strings:
-            self._texts.append(self._stop_strings.held)
-        if self._detokenizer and not self._decodes_as_it_goes:
-            self._texts.append(self._detokenizer.finish(token_ids))
+        if self._text:
+            self._texts.append(self._text.finish([] if self._decodes_as_it_goes else token_ids))
         return Result(
             "".join(self._texts),
             token_ids,
@@ -185,6 +203,13 @@ class Request(SequenceState):
             first_token=first - self._submitted,
             total=now - self._submitted,
             decode_rate=later_tokens / (now - first) if later_tokens > 0 else 0.0,
+        )
+
+
+def check_finite(rows: Floats, what: str) -> None:
+    if not np.isfinite(rows).all():
+        raise RequestError(
+            f"the {what} are not finite; try kv='float32', or check the weights"
         )
 
 

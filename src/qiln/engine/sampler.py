@@ -3,7 +3,8 @@
 import math
 import os
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 from qiln import _native
 from qiln.engine.results import Alternatives
 from qiln.engine.sampling import Sampling
+from qiln.engine.token_sets import LogitBias
 from qiln.errors import RequestError
 from qiln.runner import Floats
 
@@ -50,20 +52,33 @@ class Sampler:
     """One request's choice of tokens. It depends on the logits and on nothing around it."""
 
     def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], constraint: "Constraint | None" = None
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        constraint: "Constraint | None" = None,
+        stop_ids: Collection[int] = (),
     ) -> None:
+        self._prompt = prompt
+        self._stop_ids = stop_ids
         self._sampling = sampling
         self._constraint = constraint
         self._greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_p == 0
         seed = int.from_bytes(os.urandom(8), "little") if sampling.seed is None else sampling.seed
         self._seed = seed % 2**64
-        self._seen = _TokenValues(prompt) if sampling.repetition_penalty != 1 else None
         counting = sampling.presence_penalty or sampling.frequency_penalty
         self._penalties = _TokenValues(()) if counting else None
-        bias = sampling.logit_bias or {}
-        self._bias_ids = np.fromiter(bias, np.intp)
-        self._bias = np.fromiter(bias.values(), np.float32)
-        self.adjusts = bool(bias or counting or constraint or self._seen)
+        self._bias = LogitBias.parse(sampling.logit_bias).arrays if sampling.logit_bias else None
+        repeats = sampling.repetition_penalty != 1
+        self.adjusts = bool(self._bias or counting or constraint or repeats or sampling.min_tokens)
+
+    # These two are made at the first token, so that a waiting request holds little.
+    @cached_property
+    def _seen(self) -> _TokenValues | None:
+        return _TokenValues(self._prompt) if self._sampling.repetition_penalty != 1 else None
+
+    @cached_property
+    def _stops(self) -> NDArray[np.intp]:
+        return np.array([*self._stop_ids, *self._sampling.stop_token_ids], np.intp)
 
     @property
     def finished(self) -> bool:
@@ -75,6 +90,8 @@ class Sampler:
         if not self.adjusts:
             return self.draw(logits, position)
         self._adjust(logits)
+        if position + 1 - len(self._prompt) < self._sampling.min_tokens:
+            self._put_off_stopping(logits)
         token = self.draw(logits, position)
         if self._seen:
             self._seen.add(token)
@@ -103,6 +120,12 @@ class Sampler:
         except ValueError:
             raise RequestError(_NOT_FINITE) from None
 
+    def _put_off_stopping(self, logits: Floats) -> None:
+        stops = self._stops[self._stops < len(logits)]
+        before, logits[stops] = logits[stops], -np.inf
+        if logits.max() == -np.inf:  # as when a grammar allows only the end
+            logits[stops] = before
+
     def _adjust(self, logits: Floats) -> None:
         if self._seen:
             ids, _ = self._seen.arrays()
@@ -111,8 +134,9 @@ class Sampler:
         if self._penalties:
             ids, penalties = self._penalties.arrays()
             logits[ids] -= penalties
-        if len(self._bias):
-            logits[self._bias_ids] += self._bias
+        if self._bias:
+            ids, amounts = self._bias
+            logits[ids] += amounts
         if self._constraint:
             self._constraint.mask(logits)
 

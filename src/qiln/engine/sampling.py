@@ -8,6 +8,7 @@ from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
+from qiln.engine.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
 from qiln.inputs import whole_number
 from qiln.wording import suggestion
@@ -19,7 +20,6 @@ MAX_STOP_LENGTH = 1024
 _whole = partial(whole_number, error=RequestError)
 
 # The wide bounds keep every adjusted logit finite in float32.
-_MAX_BIAS = 1e9
 _REAL_RANGES = {
     "temperature": (0.0, 1e4),
     "top_p": (0.0, 1.0),
@@ -52,6 +52,9 @@ class Sampling:
     prompt_logprobs: int | None = None  # as `logprobs`
     json_schema: Mapping[str, Any] | str | None = None
     regex: str | None = None
+    choices: Sequence[str] | None = None  # the reply is one of these texts
+    min_tokens: int = 0  # no stop token or stop string ends the reply before this many
+    reasoning_budget: int | None = None  # the most tokens of thinking, in a conversation
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -60,20 +63,30 @@ class Sampling:
         checked.update(
             top_k=_whole("top_k", self.top_k),
             stop=_stop_strings(self.stop),
-            stop_token_ids=_stop_tokens(self.stop_token_ids),
-            logit_bias=_bias(self.logit_bias),
+            stop_token_ids=StopTokens.parse(self.stop_token_ids),
+            logit_bias=None if self.logit_bias is None else LogitBias.parse(self.logit_bias),
+            choices=_choices(self.choices),
+            min_tokens=_whole("min_tokens", self.min_tokens),
             logprobs=_alternatives("logprobs", self.logprobs),
             top_logprobs=_whole("top_logprobs", self.top_logprobs, high=MAX_ALTERNATIVES),
             prompt_logprobs=_alternatives("prompt_logprobs", self.prompt_logprobs),
         )
         if self.max_tokens is not None:
             checked["max_tokens"] = _whole("max_tokens", self.max_tokens)
+            if checked["min_tokens"] > checked["max_tokens"]:
+                raise RequestError(
+                    f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}"
+                )
+        if self.reasoning_budget is not None:
+            checked["reasoning_budget"] = _whole("reasoning_budget", self.reasoning_budget)
         if self.seed is not None:
             checked["seed"] = _whole("seed", self.seed, low=-math.inf)
         if not isinstance(self.ignore_eos, bool):
             raise RequestError(f"ignore_eos must be true or false, not {brief(self.ignore_eos)}")
         if self.json_schema is not None and self.regex is not None:
             raise RequestError("give json_schema or regex, not both")
+        if checked["choices"] and (self.json_schema is not None or self.regex is not None):
+            raise RequestError("choices cannot be combined with json_schema or regex")
         self.__dict__.update(checked)
 
     @classmethod
@@ -113,23 +126,9 @@ def _stop_strings(value: object) -> tuple[str, ...]:
     return tuple(stops)
 
 
-def _stop_tokens(value: object) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple | set | frozenset):
-        raise RequestError(f"stop_token_ids must be a list of token ids, not {brief(value)}")
-    return tuple(_whole("each of stop_token_ids", token) for token in value)
-
-
-def _bias(value: object) -> dict[int, float] | None:
+def _choices(value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
-    if not isinstance(value, Mapping):
-        raise RequestError(f"logit_bias must map token ids to numbers, not {brief(value)}")
-    bias = {}
-    for key, amount in value.items():
-        # JSON has only text for keys.
-        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
-        banned = isinstance(amount, Real) and amount == -math.inf
-        bias[_whole("a logit_bias key", token)] = (
-            -math.inf if banned else _real("a logit_bias value", amount, -_MAX_BIAS, _MAX_BIAS)
-        )
-    return bias
+    if isinstance(value, list | tuple) and value and all(isinstance(c, str) and c for c in value):
+        return tuple(value)
+    raise RequestError(f"choices must be a list of texts, none empty: {brief(value)}")

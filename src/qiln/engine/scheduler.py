@@ -21,18 +21,22 @@ class SequenceState:
         adapter: int = BASE_MODEL,
         salt: str = "",
         all_logits: bool = False,
-        streamed: bool = False,
     ) -> None:
         self.tokens = prompt
         self.max_length = max_length
         self.adapter = adapter
         self.salt = salt  # KV is shared only between sequences of the same salt
-        self.streamed = streamed
+        self.client: object = self  # the batch is shared fairly between clients
         self.cached = 0  # tokens whose KV is in `pages`
         self.pages: list[int] = []
         self.published = 0  # pages that are in the prefix cache
         self.wants_logits_from = 0 if all_logits else len(prompt) - 1
         self.reused: int | None = None  # what the prefix cache supplied at first admission
+
+    @property
+    def watched(self) -> bool:
+        """Somebody is reading its tokens as they come."""
+        return False
 
     def chunk(self, count: int) -> Chunk:
         start, end = self.cached, self.cached + count
@@ -74,7 +78,7 @@ class Scheduler(Generic[T]):
         if len(step) == len(self.running) and not self.waiting:
             return step
         budget = min(self._limits.max_tokens - len(step), self._prefill_chunk)
-        if self._limits.ragged and any(seq.streamed for seq in step):
+        if self._limits.ragged and any(seq.watched for seq in step):
             budget = min(budget, _PREFILL_BESIDE_STREAMS)
         prefilling = (seq for seq in tuple(self.running) if seq not in step)
         while budget > 0 and (seq := next(prefilling, None) or self._admit()):

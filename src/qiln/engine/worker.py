@@ -7,6 +7,7 @@ leave it half changed, and a finalizer may cancel a request without taking a loc
 import os
 import threading
 from collections.abc import Callable, MutableSequence, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from queue import SimpleQueue
@@ -25,6 +26,7 @@ class Worker:
         self._batcher = batcher
         self._release = release
         self._closing = False
+        self.turn: AbstractContextManager[object] = nullcontext()  # entered for each step
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._unfinished: dict[Request, Generation] = {}
         self._error: str | None = None
@@ -52,10 +54,12 @@ class Worker:
         self.check_alive()
         generations = {
             request: Generation(
-                list(request.tokens), partial(self.post, partial(self._cancel, request)), owner
+                request.prompt, partial(self.post, partial(self._cancel, request)), owner
             )
             for request in requests
         }
+        for request, generation in generations.items():
+            request.unread = generation.unread
         into.extend(generations.values())
         self._unfinished.update(generations)
         self.post(partial(self._add, requests))
@@ -104,9 +108,10 @@ class Worker:
         self._release()
 
     def _step(self) -> None:
-        self._step_began = began = perf_counter()
-        events = self._batcher.step()
-        self._step_began, self._step_seconds = None, perf_counter() - began
+        with self.turn:
+            self._step_began = began = perf_counter()
+            events = self._batcher.step()
+            self._step_began, self._step_seconds = None, perf_counter() - began
         self._deliver(events)
 
     def _add(self, requests: Sequence[Request]) -> None:

@@ -22,7 +22,7 @@ _DEFAULT_DRAFT_TOKENS = 15
 _MAX_DRAFT_TOKENS = 64
 _MIN_PREFIX_TOKENS = 8192
 _DRAFT_OVERHEAD = 1.15  # a small model's step costs more than its share of the parameters
-_OTHER_KEYWORDS = ("adapters", "tokenizer", "config_overrides")
+_OTHER_KEYWORDS = ("adapters", "tokenizer", "config_overrides", "chat_template")
 
 
 @dataclass(frozen=True)

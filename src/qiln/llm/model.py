@@ -2,39 +2,34 @@
 
 import os
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, MutableSequence, Sequence
-from contextlib import ExitStack, closing
-from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import numpy as np
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.hub import Hub
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
-from qiln.engine.intake import Intake, Messages, Prompt, ValidatedRequest, list_prompts, one_each
+from qiln.engine.intake import Intake, Messages, Prompt
 from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling import Sampling
 from qiln.engine.worker import Worker
-from qiln.errors import AdapterError, OptionError, RequestError, UnsupportedError
+from qiln.errors import AdapterError, OptionError, UnsupportedError
 from qiln.llm.loading import EngineOptions, build_batcher, prepare_model
+from qiln.llm.logits import allocate_logits
+from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests, Samplings
+from qiln.llm.tokenizers import model_tokenizer, read_template, with_template
+from qiln.lora import Adapter
 from qiln.options import Options
 from qiln.runner import Floats, Runner
 from qiln.store.artifacts import Package
 from qiln.targets import get_target
-from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer, wrap_tokenizer
+from qiln.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from qiln.adapters.reader import AdapterSource
 
-Samplings = Sampling | Sequence[Sampling] | None
-AdapterNames = str | Sequence[str | None] | None
-
-_Started = TypeVar("_Started", bound=MutableSequence[Generation])
-_GREEDY = Sampling()
-# A long list goes to the engine this many batches at a time: enough to keep it full behind a
-# slow request, and few enough that other threads get their turn.
-BATCHES_AHEAD = 32
+__all__ = ["BATCHES_AHEAD", "LLM"]
 
 
 class LLM:
@@ -59,6 +54,7 @@ class LLM:
         draft_tokens: int | None = None,
         adapters: "Mapping[str, AdapterSource] | None" = None,
         tokenizer: Any = None,
+        chat_template: str | os.PathLike[str] | None = None,
         config_overrides: Mapping[str, Any] | None = None,
         token: str | None = None,
         revision: str | None = None,
@@ -80,12 +76,13 @@ class LLM:
         engine = EngineOptions(prefix_cache, speculate, draft_tokens)
         if adapters is not None and not isinstance(adapters, Mapping):
             raise OptionError("adapters maps names to folders, as in {'sql': 'path/to/sql'}")
+        template = read_template(chat_template)
         hub = Hub(token, revision, cache_dir, offline)
         package, options, live_adapters = prepare_model(
             model, options, hub, adapters or {}, config_overrides, tokenizer
         )
         runner = get_target(options.target).open(package, options)
-        self._start(package, runner, options, tokenizer, engine, hub, own_runner=True)
+        self._start(package, runner, options, tokenizer, template, engine, hub, own_runner=True)
         try:
             for name, source in live_adapters.items():
                 self.load_adapter(name, source)
@@ -101,6 +98,7 @@ class LLM:
         options: Options | None = None,
         *,
         tokenizer: Any = None,
+        chat_template: str | os.PathLike[str] | None = None,
         prefix_cache: bool | None = None,
         speculate: Any = None,
         draft_tokens: int | None = None,
@@ -109,9 +107,8 @@ class LLM:
         """An LLM over a runner that is open already, which it closes only if it owns it."""
         llm = cls.__new__(cls)
         engine = EngineOptions(prefix_cache, speculate, draft_tokens)
-        llm._start(
-            package, runner, options or package.options, tokenizer, engine, Hub(), own_runner
-        )
+        options, template = options or package.options, read_template(chat_template)
+        llm._start(package, runner, options, tokenizer, template, engine, Hub(), own_runner)
         return llm
 
     def _start(
@@ -120,6 +117,7 @@ class LLM:
         runner: Runner,
         options: Options,
         tokenizer: Any,
+        template: str | None,
         engine: EngineOptions,
         hub: Hub,
         own_runner: bool,
@@ -128,13 +126,11 @@ class LLM:
         self.info, self.limits, self.ctx_len = package.info, runner.limits, runner.limits.ctx_len
         # A revision names a commit of the model, not of its adapters or its draft model.
         self._hub = Hub(hub.token, None, hub.cache_dir, hub.offline)
+        self._template = template
         with ExitStack() as opened:
             if own_runner:
                 opened.callback(runner.close)
-            self.tokenizer: Tokenizer | None = (
-                load_tokenizer(package.folder) if tokenizer is None else wrap_tokenizer(tokenizer)
-            )
-            self._intake = Intake(self.tokenizer, self.limits, self.info.stop_ids)
+            self.tokenizer = model_tokenizer(package.folder, tokenizer, template)
             self._batcher = build_batcher(
                 runner, package, options, self.tokenizer, engine, self._hub, opened
             )
@@ -142,6 +138,8 @@ class LLM:
         self._worker = Worker(self._batcher, release.close)
         self._adapters = AdapterTable(runner, self.info.adapters, self._worker)
         release.callback(self._adapters.close)
+        intake = Intake(self.tokenizer, self.ctx_len, self.limits.vocab_size, self.info.stop_ids)
+        self._requests = Requests(intake, self._adapters, self._worker, self.limits)
         self._close = weakref.finalize(self, self._worker.close)
 
     def generate(
@@ -151,7 +149,8 @@ class LLM:
         adapters: AdapterNames = None,
     ) -> list[Result]:
         """One result per prompt, in order. Nothing runs unless every prompt passes its checks."""
-        with closing(self._feed(self._check_all(prompts, sampling, adapters))) as generations:
+        requests = self._requests.check_all(prompts, sampling, adapters)
+        with closing(self._requests.feed(requests, self)) as generations:
             return [generation.result() for generation in generations]
 
     async def agenerate(
@@ -162,19 +161,19 @@ class LLM:
     ) -> list[Result]:
         import asyncio
 
-        requests = await asyncio.to_thread(self._check_all, prompts, sampling, adapters)
-        with closing(self._feed(requests)) as generations:
+        requests = await asyncio.to_thread(self._requests.check_all, prompts, sampling, adapters)
+        with closing(self._requests.feed(requests, self)) as generations:
             return [await generation.aresult() for generation in generations]
 
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
     ) -> Generator[Piece, None, None]:
         """Checks the prompt now, and runs it once it is read. Dropping the stream cancels it."""
-        request = self._check(prompt, sampling, adapter)
+        request = self._requests.check(prompt, sampling, adapter)
 
         def pieces() -> Generator[Piece, None, None]:
             with cancelling() as started:
-                self._submit([request], started, stream=True)
+                self._requests.submit([request], self, started, stream=True)
                 yield from started[0]
 
         return pieces()
@@ -182,11 +181,11 @@ class LLM:
     def astream(
         self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
     ) -> AsyncGenerator[Piece, None]:
-        request = self._check(prompt, sampling, adapter)
+        request = self._requests.check(prompt, sampling, adapter)
 
         async def pieces() -> AsyncGenerator[Piece, None]:
             with cancelling() as started:
-                self._submit([request], started, stream=True)
+                self._requests.submit([request], self, started, stream=True)
                 async for piece in started[0]:
                     yield piece
 
@@ -201,23 +200,33 @@ class LLM:
         tools: Messages | None = None,
     ) -> Result:
         """The assistant's next reply. Earlier turns come from the prefix cache."""
-        ids = self._intake.tokenizer_for("a conversation").encode_chat(messages, tools)
-        return self.generate([ids], [sampling or _GREEDY], [adapter])[0]
+        tokenizer = self._requests.intake_for(adapter).tokenizer_for("a conversation")
+        ids = self.encode(tokenizer.render_chat(messages, tools), adapter, add_special=False)
+        return self.generate([ids], sampling, adapter)[0]
 
     def logits(self, prompt: Prompt, adapter: str | None = None) -> Floats:
         """Float32 [tokens, vocab]: row i scores the token that follows token i."""
-        request = self._check(prompt, Sampling(max_tokens=0), adapter)
-        logits = np.empty((len(request.prompt), self.limits.vocab_size), np.float32)
+        request = self._requests.check(prompt, Sampling(max_tokens=0), adapter)
+        logits = allocate_logits(len(request.prompt), request.intake.vocab_size)
         with cancelling() as started:
-            self._worker.submit([self._intake.start(request, False, logits)], self, started)
-            started[0].result()
+            self._requests.submit([replace(request, logits_out=logits)], self, started)[0].result()
         return logits
+
+    def tokenizer_for(self, adapter: str | None) -> Tokenizer | None:
+        """The adapter's own tokenizer and chat template, or else the model's."""
+        return self._requests.intake_for(adapter).tokenizer
+
+    def encode(
+        self, text: str, adapter: str | None = None, *, add_special: bool = True
+    ) -> list[int]:
+        """A text's token ids. One that is far too long is refused before it is all tokenised."""
+        return self._requests.intake_for(adapter).encode(text, add_special)
 
     def check(
         self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
     ) -> list[int]:
         """Raises whatever `submit` would, runs nothing, and returns the prompt's token ids."""
-        return self._check(prompt, sampling, adapter).prompt
+        return self._requests.check(prompt, sampling, adapter).prompt
 
     def submit(
         self,
@@ -228,7 +237,9 @@ class LLM:
         stream: bool = False,
     ) -> Generation:
         """Starts a request without waiting for it. With `stream`, it gives a piece a step."""
-        return self._submit([self._check(prompt, sampling, adapter)], [], stream)[0]
+        return self._requests.submit(
+            [self._requests.check(prompt, sampling, adapter)], self, [], stream
+        )[0]
 
     def submit_all(
         self,
@@ -237,9 +248,11 @@ class LLM:
         adapters: AdapterNames = None,
         *,
         stream: bool = False,
+        n: int = 1,
     ) -> list[Generation]:
-        """Starts all of these requests together, or none of them."""
-        return self._submit(self._check_all(prompts, sampling, adapters), [], stream)
+        """Starts all of these requests together, or none of them; `n` in a row for each prompt."""
+        requests = self._requests.check_all(prompts, sampling, adapters)
+        return self._requests.submit(self._requests.repeat(requests, n), self, [], stream)
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -250,6 +263,7 @@ class LLM:
     ) -> None:
         """Adds or replaces a PEFT adapter. Requests already made finish on the weights they had."""
         from qiln.adapters.reader import read_adapter
+        from qiln.tokenizer.adapted import with_own_text
 
         self._worker.check_alive()
         if not isinstance(name, str) or not name:
@@ -262,7 +276,8 @@ class LLM:
         adapter = read_adapter(
             source, self.info.sites, hub=self._hub, drop_missing_layers=drop_missing_layers
         )
-        self._adapters.load(name, adapter)
+        adapter = with_own_text(adapter, self.tokenizer, self.info)
+        self._adapters.load(name, adapter, self._own_intake(adapter))
 
     def unload_adapter(self, name: str) -> None:
         """Frees the name now, and the memory when the last request that uses it ends."""
@@ -272,6 +287,10 @@ class LLM:
     def clear_prefix_cache(self) -> None:
         """Forgets every cached prefix that no running request is using."""
         self._worker.post(self._batcher.scheduler.pool.forget_idle)
+
+    def take_turns(self, turn: AbstractContextManager[object]) -> None:
+        """Runs each step inside `turn`. Models that share a lock so share the cores."""
+        self._worker.turn = turn
 
     def stats(self) -> Stats:
         return self._worker.stats()
@@ -289,42 +308,15 @@ class LLM:
     def __repr__(self) -> str:
         return f"<LLM {self.info.name} on {self.options.target}, {self.options.weights} weights>"
 
-    def _check(
-        self, prompt: Prompt, sampling: Sampling | None, adapter: str | None
-    ) -> ValidatedRequest:
-        self._worker.check_alive()
-        sampling = _GREEDY if sampling is None else sampling
-        return self._intake.check(prompt, sampling, self._adapters.get(adapter))
-
-    def _check_all(
-        self, prompts: Any, sampling: Samplings, adapters: AdapterNames
-    ) -> list[ValidatedRequest]:
-        self._worker.check_alive()
-        prompts = list_prompts(prompts)
-        samplings = one_each("Sampling settings", sampling, len(prompts))
-        names = one_each("adapters", adapters, len(prompts))
-        requests: list[ValidatedRequest] = []
-        try:
-            requests.extend(map(self._check, prompts, samplings, names))
-        except RequestError as error:
-            if len(prompts) == 1:
-                raise
-            raise RequestError(f"prompts[{len(requests)}]: {error}") from None
-        return requests
-
-    def _submit(
-        self, requests: Iterable[ValidatedRequest], into: _Started, stream: bool = False
-    ) -> _Started:
-        self._worker.submit([self._intake.start(each, stream) for each in requests], self, into)
-        return into
-
-    def _feed(self, requests: list[ValidatedRequest]) -> Generator[Generation, None, None]:
-        """Yields each request's generation in turn; closing this cancels the unfinished ones."""
-        batch, remaining = self.limits.max_chunks, iter(requests)
-        with cancelling() as pending:
-            self._submit(islice(remaining, batch * BATCHES_AHEAD), pending)
-            while pending:
-                yield pending[0]
-                pending.popleft()
-                if len(pending) == batch * (BATCHES_AHEAD - 1):
-                    self._submit(islice(remaining, batch), pending)
+    def _own_intake(self, adapter: Adapter) -> Intake | None:
+        if (adapter.tokenizer, adapter.vocab_size, adapter.stop_ids) == (None, None, None):
+            return None
+        tokenizer = adapter.tokenizer or self.tokenizer
+        if adapter.tokenizer and self._template is not None:
+            tokenizer = with_template(adapter.tokenizer, self._template)
+        return Intake(
+            tokenizer,
+            self.ctx_len,
+            adapter.vocab_size or self.limits.vocab_size,
+            self.info.stop_ids if adapter.stop_ids is None else adapter.stop_ids,
+        )

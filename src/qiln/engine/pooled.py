@@ -1,0 +1,54 @@
+"""A request for one vector: an embedding, or a classifier's scores."""
+
+from dataclasses import dataclass, fields, replace
+
+from qiln.engine.request import LoadedAdapter, Request, check_finite
+from qiln.engine.results import FinishReason, Result
+from qiln.engine.sampling import Sampling
+from qiln.runner import Chunk, Floats
+
+_ONE_ROW = Sampling(max_tokens=1)
+
+
+@dataclass(frozen=True, slots=True)
+class PooledInput:
+    tokens: list[int]  # from `Intake.read_prompt`
+    width: int  # of the vector; a step's rows are as wide as its widest adapter's
+    adapter: LoadedAdapter | None = None
+    second_segment: int | None = None  # as in `Chunk`
+    pool_from: int = 0
+
+    def start(self, streamed: bool) -> Request:
+        return _PooledRequest(self)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PooledResult(Result):
+    vector: Floats | None  # None if it was cancelled
+
+
+class _PooledRequest(Request):
+    def __init__(self, given: PooledInput) -> None:
+        super().__init__(given.tokens, _ONE_ROW, ctx_len=len(given.tokens), adapter=given.adapter)
+        self.finish_reason = None
+        self._input = given
+        self._vector: Floats | None = None
+        if given.second_segment is not None:  # token types change the KV
+            self.salt += f" second segment {given.second_segment}"
+
+    def chunk(self, count: int) -> Chunk:
+        second, pool_from = self._input.second_segment, self._input.pool_from
+        return replace(super().chunk(count), second_segment=second, pool_from=pool_from)
+
+    def record(self, chunk: Chunk, rows: Floats) -> int:
+        end = chunk.start + len(chunk.tokens)
+        if end == len(self.tokens):
+            vector = rows[-1, : self._input.width].copy()
+            check_finite(vector, "outputs")
+            self._vector, self.finish_reason = vector, "stop"
+        return end
+
+    def _result(self, reason: FinishReason) -> Result:
+        result = super()._result(reason)
+        shared = {field.name: getattr(result, field.name) for field in fields(result)}
+        return PooledResult(**shared, vector=self._vector)

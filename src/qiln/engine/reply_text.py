@@ -1,0 +1,29 @@
+"""A reply's text, from its tokens."""
+
+from collections.abc import Sequence
+
+from qiln.tokenizer.decoding import Decode, Detokenizer, StopStrings
+
+
+class ReplyText:
+    def __init__(
+        self, decode: Decode, prompt: Sequence[int], stops: Sequence[str], min_tokens: int
+    ) -> None:
+        self._detokenizer = Detokenizer(decode, prompt)
+        self._stops = StopStrings(stops) if stops else None
+        self._unstoppable = min_tokens
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops is not None and self._stops.found
+
+    def push(self, token: int) -> str:
+        """The text that can be given out now."""
+        text = self._detokenizer.push(token)
+        self._unstoppable -= 1
+        return self._stops.push(text) if self._stops and self._unstoppable < 0 else text
+
+    def finish(self, tokens: Sequence[int]) -> str:
+        """The rest of the text. `tokens` were never pushed, which needs there to be no stops."""
+        held = self._stops.held if self._stops else ""
+        return held + self._detokenizer.finish(tokens) if tokens else held
