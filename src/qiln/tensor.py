@@ -26,7 +26,8 @@ class Part:
 
     def spread(self, rows: slice, columns: int) -> NDArray[np.float32]:
         """A float for every weight."""
-        return np.repeat(self.read(rows).astype(np.float32), self.span, axis=1)[:, :columns]
+        values = self.read(rows).astype(np.float32)
+        return np.repeat(values, min(self.span, columns), axis=1)[:, :columns]
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,20 @@
 """Reads an export back into block ops, from its function calls. Weights are mapped, not read."""
 
 import mmap
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+import ml_dtypes
 import msgspec
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from qiln.checkpoint.weights import numpy_type
 from qiln.errors import PackageError, UnsupportedError
-from qiln.graph import layout, ops
+from qiln.graph import layout, ops, packed
 from qiln.graph.fields import from_leaves
 from qiln.graph.verify import verify
 from qiln.info import ModelInfo
@@ -23,10 +23,15 @@ from qiln.tensor import FloatType, Tensor
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
 _EXPORT_AGAIN = "export the model again with `qiln export MODEL`"
 _OP_TYPES = {kind.__name__: kind for kind in ops.Op.__subclasses__()}
-_FLOAT_TYPES: dict[int, FloatType] = {
-    onnx.TensorProto.FLOAT: "float32",
-    onnx.TensorProto.FLOAT16: "float16",
-    onnx.TensorProto.BFLOAT16: "bfloat16",
+_FLOAT_TYPES: dict[str, FloatType] = {name: name for name in get_args(FloatType)}
+# Older releases of onnx would call bfloat16 float32.
+_NUMPY_TYPES: dict[int, Any] = {
+    onnx.TensorProto.FLOAT: np.float32,
+    onnx.TensorProto.FLOAT16: np.float16,
+    onnx.TensorProto.BFLOAT16: ml_dtypes.bfloat16,
+    onnx.TensorProto.UINT8: np.uint8,
+    onnx.TensorProto.INT8: np.int8,
+    onnx.TensorProto.INT32: np.int32,
 }
 
 
@@ -59,7 +64,16 @@ def _read(path: Path) -> ops.BlockGraph:
         raise ValueError("its graph has been changed since it was exported")
 
     files = _DataFiles(path.parent)
-    tensors = {_text(each.name): _tensor(each, files) for each in model.graph.initializer}
+    arrays = {_text(each.name): _array(each, files) for each in model.graph.initializer}
+    tensors = {
+        name: Tensor(name, values.shape, _FLOAT_TYPES[values.dtype.name], values.view)
+        for name, values in arrays.items()
+        if values.dtype.name in _FLOAT_TYPES
+    }
+    for node in model.graph.node:
+        if node.domain == layout.HELPER_DOMAIN and _text(node.op_type).startswith(packed.FUNCTION):
+            tensor = _packed(node, arrays)
+            tensors[tensor.name] = tensor
     calls = (node for node in model.graph.node if node.domain == layout.BLOCK_DOMAIN)
     info = msgspec.json.decode(described, type=ModelInfo)
     found: dict[str, ops.Op] = {}
@@ -80,11 +94,8 @@ def _op(node: onnx.NodeProto, tensors: dict[str, Tensor], earlier: Container[str
     kind = _OP_TYPES.get(_text(node.op_type).partition("_")[0])
     if kind is None or not node.output:
         raise ValueError(f"{node.op_type!r} is not a block op")
-    flat = {_text(attribute.name): _setting(attribute) for attribute in node.attribute}
-    roles = flat.pop(layout.OPERANDS, None)
-    if not isinstance(roles, tuple) or len(roles) != len(node.input):
-        raise ValueError(f"{node.output[0]!r} does not name its inputs")
-    for role, name in zip(map(str, roles), node.input, strict=True):
+    flat, inputs = _call(node)
+    for role, name in inputs.items():
         if name in earlier or role in kind.operands():
             flat[role] = name
         elif name in tensors:
@@ -92,6 +103,23 @@ def _op(node: onnx.NodeProto, tensors: dict[str, Tensor], earlier: Container[str
         elif role.partition(".")[0] in kind.__dataclass_fields__:  # else it is an implicit input
             raise ValueError(f"the weight {name!r} is missing")
     return from_leaves(kind, {**flat, "out": node.output[0]})
+
+
+def _packed(node: onnx.NodeProto, arrays: Mapping[str, NDArray[Any]]) -> Tensor:
+    if len(node.output) != 1 or not all(name in arrays for name in node.input):
+        raise ValueError("a packed weight lacks some of its parts")
+    settings, inputs = _call(node)
+    parts = {role: arrays[name] for role, name in inputs.items()}
+    return packed.read_packed(_text(node.output[0]), settings, parts)
+
+
+def _call(node: onnx.NodeProto) -> tuple[dict[str, Any], dict[str, str]]:
+    """Its settings, and the names of its inputs by role."""
+    settings = {_text(attribute.name): _setting(attribute) for attribute in node.attribute}
+    roles = settings.pop(layout.OPERANDS, None)
+    if not isinstance(roles, tuple) or len(roles) != len(node.input):
+        raise ValueError(f"{node.output[0]!r} does not name its inputs")
+    return settings, dict(zip(map(str, roles), node.input, strict=True))
 
 
 def _setting(attribute: onnx.AttributeProto) -> Any:
@@ -118,12 +146,11 @@ class _DataFiles:
         return self._mapped[name]
 
 
-def _tensor(proto: onnx.TensorProto, files: _DataFiles) -> Tensor:
+def _array(proto: onnx.TensorProto, files: _DataFiles) -> NDArray[Any]:
     name, shape = _text(proto.name), tuple(proto.dims)
-    if proto.data_type not in _FLOAT_TYPES or min(shape, default=0) <= 0:
+    if proto.data_type not in _NUMPY_TYPES or min(shape, default=0) <= 0:
         raise ValueError(f"{name!r} is not a weight")
-    # Older releases of onnx would call bfloat16 float32.
-    dtype = np.dtype(numpy_type(_FLOAT_TYPES[proto.data_type]))
+    dtype = np.dtype(_NUMPY_TYPES[proto.data_type])
     size = prod(shape) * dtype.itemsize
     source: bytes | mmap.mmap
     if proto.data_location == onnx.TensorProto.EXTERNAL:
@@ -135,5 +162,4 @@ def _tensor(proto: onnx.TensorProto, files: _DataFiles) -> Tensor:
         length = len(source)
     if length != size or not 0 <= offset <= len(source) - size:
         raise ValueError(f"the data of {name!r} is cut short")
-    values: NDArray[Any] = np.frombuffer(source, dtype, prod(shape), offset).reshape(shape)
-    return Tensor(name, shape, _FLOAT_TYPES[proto.data_type], lambda: values)
+    return np.frombuffer(source, dtype, prod(shape), offset).reshape(shape)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from qiln.errors import CheckpointError
 from qiln.models.names import WeightNames
 from qiln.progress import notice
-from qiln.tensor import Tensor, take_rows
+from qiln.tensor import Tensor, slabs, take_rows
 from qiln.tensor import transposed as transposed
 
 Rows = tuple[tuple[int, int], ...]
@@ -76,6 +76,14 @@ class Weights:
             counts[tensor.dtype] += prod(tensor.shape)
         return counts
 
+    def packed_bits(self) -> int:
+        """The bits of a code, in most of the packed weights; 0 if none is packed."""
+        counts: Counter[int] = Counter()
+        for tensor in self._taken.values():
+            if packing := (tensor.transpose_of or tensor).packing:
+                counts[packing.bits] += prod(tensor.shape)
+        return max(counts, key=counts.__getitem__, default=0)
+
     def _stored_key(self, key: str) -> str | None:
         spellings = key, key.removeprefix(f"{self._names.root}.")
         return next((spelling for spelling in spellings if spelling in self._tensors), None)
@@ -100,8 +108,8 @@ def pick_rows(source: Tensor, rows: Rows) -> Tensor:
 def _equal(one: Tensor, other: Tensor) -> bool:
     if one.shape != other.shape:
         return False
-    left, right, step = one.read(), other.read(), 4096
+    left, right = one.row_reader(), other.row_reader()
     return all(
-        np.array_equal(left[at : at + step], right[at : at + step].astype(np.float32))
-        for at in range(0, len(left), step)
+        np.array_equal(left(rows), right(rows).astype(np.float32))
+        for rows in slabs(one.shape[0], prod(one.shape[1:]))
     )
