@@ -4,7 +4,9 @@
 // So a query's result does not depend on which other queries are computed beside it.
 #pragma once
 
+#include "kernels/integer_attention.h"
 #include "kernels/quantized_product.h"
+#include "kernels/recurrent.h"
 
 namespace qiln {
 namespace {
@@ -13,19 +15,8 @@ template <class Element>
 constexpr bool kIsMx = sizeof(Element) == 1;
 
 template <class Element>
-constexpr size_t kKvTileBytes =
-    kIsMx<Element> ? sizeof(Mxint8Tile) : sizeof(Element) * kBlock * kGroup;
-
-template <class Body>
-QILN_INLINE void with_kv_element(KvFormat format, Body body) {
-  if (format == KvFormat::float32) body(float{});
-  else if (format == KvFormat::float16) body(Half{});
-  else body(int8_t{});
-}
-
-QILN_INLINE uint8_t* page_at(const KvHead& head, int position) {
-  return head.memory + head.pages[position / kPage] * head.page_bytes;
-}
+constexpr size_t kKvTileBytes = kIsMx<Element> ? sizeof(Mxint8Tile)
+                                               : sizeof(Element) * kBlock* kGroup;
 
 // Encodes up to kBlock dimensions of one position, and returns their exponent if they have one.
 template <class Element>
@@ -49,64 +40,40 @@ QILN_INLINE uint8_t encode_block(const float* from, int count, Element* to) {
   }
 }
 
-void store_kv(KvFormat format, const KvHead& head, int position, const float* key,
-              const float* value) {
-  with_kv_element(format, [&](auto element) {
-    using Element = decltype(element);
-    const int slot = position % kPage, dim = head.head_dim;
-    uint8_t* keys = page_at(head, position);
-    uint8_t* values = keys + steps_in(dim, kBlock) * kKvTileBytes<Element>;
-    for (int first = 0; first < dim; first += kBlock) {
-      Element column[kBlock];
-      const uint8_t key_exponent = encode_block(key + first, dim - first, column);
-      for (int i = 0; i < min(kBlock, dim - first); ++i)
-        reinterpret_cast<Element*>(keys)[i * kPage + slot] = column[i];
-      const uint8_t value_exponent = encode_block(
-          value + first, dim - first, reinterpret_cast<Element*>(values) + slot * kGroup);
-      if constexpr (kIsMx<Element>) {
-        reinterpret_cast<Mxint8Tile*>(keys)->exponents[slot] = key_exponent;
-        reinterpret_cast<Mxint8Tile*>(values)->exponents[slot] = value_exponent;
-      }
-      keys += kKvTileBytes<Element>, values += kKvTileBytes<Element>;
-    }
-  });
-}
+constexpr uint8_t kMxNan = 255;  // the exponent that E8M0 keeps for NaN
 
-QILN_INLINE Floats round_to_bfloat(Floats values) {
-  const Words bits = (Words)values;
-  return (Floats)((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u);
-}
-
-// Turns one row's scores for positions [start, start + count) into softmax weights, and writes the
-// peak and the sum to `tail`.
-QILN_INLINE void weigh_scores(const ScoreRules& rules, const float* slope, int query, int start,
-                              int count, float* scores, float* tail) {
-  const int oldest = query - min(rules.window - 1, query);
-  const bool all_visible = oldest <= start && start + count - 1 <= query;
-  Floats peaks = splat(-kInfinity);
-  if (all_visible && !slope && rules.soft_cap == 0) {
-    for (int i = 0; i < count; i += kLanes) peaks = max(load(scores + i), peaks);
-  } else {
-    for (int i = 0; i < count; i += kLanes) {
-      const Ints keys = lane_numbers() + (start + i);
-      Floats score = load(scores + i);
-      if (rules.soft_cap > 0) score = soft_cap(score, rules.soft_cap);
-      if (slope && rules.alibi_bfloat16)
-        score += rules.alibi_gain *
-                 round_to_bfloat(round_to_bfloat(splat(*slope)) * round_to_bfloat(to_floats(keys)));
-      else if (slope) score += rules.alibi_gain * *slope * to_floats(keys - query);
-      score = (Words)(keys - oldest) <= uint32_t(query - oldest) ? score : splat(-kInfinity);
-      store(scores + i, score);
-      peaks = max(score, peaks);
+template <class Element>
+bool store_elements(const KvHead& head, int position, const float* key, const float* value) {
+  const int slot = position % kPage, dim = head.head_dim;
+  const float limit = sizeof(Element) == 2 ? 65520 : kInfinity;  // float16 rounds that to infinity
+  const bool finite = peak_of(key, dim) < limit && peak_of(value, dim) < limit;
+  uint8_t* keys = page_at(head, position);
+  uint8_t* values = keys + steps_in(dim, kBlock) * kKvTileBytes<Element>;
+  for (int first = 0; first < dim; first += kBlock) {
+    Element column[kBlock];
+    const uint8_t key_exponent = encode_block(key + first, dim - first, column);
+    for (int i = 0; i < min(kBlock, dim - first); ++i)
+      reinterpret_cast<Element*>(keys)[i * kPage + slot] = column[i];
+    const uint8_t value_exponent = encode_block(value + first, dim - first,
+                                                reinterpret_cast<Element*>(values) + slot * kGroup);
+    if constexpr (kIsMx<Element>) {
+      reinterpret_cast<Mxint8Tile*>(keys)->exponents[slot] = key_exponent;
+      reinterpret_cast<Mxint8Tile*>(values)->exponents[slot] = finite ? value_exponent : kMxNan;
     }
+    keys += kKvTileBytes<Element>, values += kKvTileBytes<Element>;
   }
-  const float peak = max(largest<float>(peaks), -3e38f);
-  tail[0] = peak;
-  tail[1] = sum_over(count, [&](int i) {
-    const Floats weights = softmax_weight(load(scores + i) - peak);
-    store(scores + i, weights);
-    return weights;
-  });
+  return finite;
+}
+
+bool store_kv(KvFormat format, const KvHead& head, int position, const float* key,
+              const float* value) {
+  switch (format) {
+    case KvFormat::float32: return store_elements<float>(head, position, key, value);
+    case KvFormat::float16: return store_elements<Half>(head, position, key, value);
+    case KvFormat::mxint8: return store_elements<int8_t>(head, position, key, value);
+    case KvFormat::q8: return store_q8(head, position, key, value);
+  }
+  return false;
 }
 
 template <class Element>
@@ -116,18 +83,13 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
   const int dim = head.head_dim, tiles = steps_in(dim, kBlock),
             rows = queries.tokens * queries.heads;
   const size_t stride = partial_floats(dim), values_offset = tiles * kTileBytes;
-  const int begin = max(range * kRange, queries.first_position - rules.window + 1);
-  const int end = min(range * kRange + kRange, queries.first_position + queries.tokens);
-  const int start = begin / kPage * kPage, count = round_up(end, kPage) - start;
-  // Pages lie far apart, where the processor would not look: each prefetches one of the next range.
-  const auto twin_of = [&](int page) {
-    return reinterpret_cast<uintptr_t>(next.pages[min((page - start) / kPage, next.count - 1)]);
-  };
+  const Extent extent(rules, queries, range);
+  const int begin = extent.begin, end = extent.end, start = extent.start;
   alignas(64) float scores[kMaxQueryRows][kRange];
 
   for (int page = start; page < end; page += kPage) {
     const uint8_t* keys = page_at(head, page);
-    const uintptr_t ahead = twin_of(page);
+    const uintptr_t ahead = extent.twin(next, page);
     FloatProduct p{keys,   dim,  queries.values, size_t(dim), rows, scores[0] + page - start,
                    kRange, false};
     if constexpr (kIsMx<Element>) {
@@ -144,15 +106,14 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
 
   for (int token = 0, row = 0; token < queries.tokens; ++token)
     for (int h = 0; h < queries.heads; ++h, ++row)
-      weigh_scores(rules, queries.slopes ? queries.slopes + h : nullptr,
-                   queries.first_position + token, start, count, scores[row],
+      weigh_scores(rules, queries, token, h, extent, scores[row],
                    partials + row * stride + tiles * kGroup);
 
   // Positions outside [begin, end) are left out: their memory may hold anything, even NaN.
   for (int page = start; page < end; page += kPage) {
     const int first = max(begin - page, 0), inputs = min(end - page, kPage) - first;
     const uint8_t* values = page_at(head, page) + values_offset;
-    const uintptr_t ahead = twin_of(page) + values_offset;
+    const uintptr_t ahead = extent.twin(next, page) + values_offset;
     for (int t = 0; t < tiles; ++t, values += kTileBytes) {
       FloatProduct p{reinterpret_cast<const Element*>(values) + first * kGroup,
                      inputs,
@@ -167,7 +128,9 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
         // A position's exponent is cheaper to apply to its one weight than to its 32 values.
         const uint8_t* exponents = reinterpret_cast<const Mxint8Tile*>(values)->exponents;
         for (int i = 0; i < kPage; i += kLanes) {
-          const Floats steps = mx_steps(exponents + i, kMxint8FractionBits);
+          const Floats steps = load_words(exponents + i) == kMxNan
+                                   ? splat(__builtin_nanf(""))
+                                   : mx_steps(exponents + i, kMxint8FractionBits);
           for (int row = 0; row < rows; ++row)
             store(scaled[row] + i, load(scores[row] + page - start + i) * steps);
         }
@@ -181,9 +144,12 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
 
 void attend_range(KvFormat format, const KvHead& head, const ScoreRules& rules,
                   const Queries& queries, int range, const NextPages& next, float* partials) {
-  with_kv_element(format, [&](auto element) {
-    attend<decltype(element)>(head, rules, queries, range, next, partials);
-  });
+  switch (format) {
+    case KvFormat::float32: return attend<float>(head, rules, queries, range, next, partials);
+    case KvFormat::float16: return attend<Half>(head, rules, queries, range, next, partials);
+    case KvFormat::mxint8: return attend<int8_t>(head, rules, queries, range, next, partials);
+    case KvFormat::q8: return attend_q8(head, rules, queries, range, next, partials);
+  }
 }
 
 void merge_partials(const float* next, int rows, int head_dim, float* partials) {

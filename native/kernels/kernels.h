@@ -27,7 +27,14 @@ struct ScoreRules {
   float soft_cap;  // 0: none
   float alibi_gain;
   bool alibi_bfloat16;
+  bool causal;     // if not, the window reaches as far ahead as it does back
+  int bias_reach;  // the distance beyond which a relative bias stays the same
 };
+
+// One head's relative biases: by distance, with the outermost repeated for a whole vector.
+static constexpr size_t bias_floats(int reach) { return 2 * (size_t(reach) + kSumLanes); }
+// One query as integers, and their scale.
+static constexpr size_t query_shorts(int head_dim) { return round_up(head_dim, kBlock) + 2; }
 
 // The queries that share one KV head, for neighbouring tokens: row = token * heads + head.
 struct Queries {
@@ -35,7 +42,16 @@ struct Queries {
   int first_position;
   int tokens;
   int heads;
-  const float* slopes;  // [heads], or null
+  const float* slopes;    // [heads], or null
+  const float* biases;    // [heads][bias_floats], or null
+  int length;             // of the text, if attention is not causal
+  const int16_t* levels;  // [rows][query_shorts], for q8 pages
+
+  // The position after the last key that any of them sees.
+  __attribute__((always_inline)) int end(const ScoreRules& rules) const {
+    const int own = first_position + tokens, reach = own + rules.window - 1;
+    return rules.causal ? own : reach < length ? reach : length;
+  }
 };
 
 // The pages of one head that the thread will attend to next. There is always at least one.
@@ -52,6 +68,18 @@ static constexpr size_t partial_floats(int head_dim) {
 }
 constexpr int kMaxQueryRows = 64;
 
+// One token of one head of a recurrent layer. With dt = softplus(step), within [low, high], the
+// state decays by exp(-exp(log_rate) * dt). The delta rule then writes sigmoid(beta) times the
+// error in what the key recalls; Mamba-2, which has no beta, writes dt times the value.
+struct Recurrence {
+  const float *query, *key, *value;
+  int key_dim, value_dim;
+  float step, log_rate;
+  const float* beta = nullptr;
+  float low = 0, high = __builtin_inff();
+  float skip = 0;  // how much of the value goes straight to the output
+};
+
 constexpr int kSampleBlock = 128;  // logits whose maximum, or whose sum of weights, is kept
 
 struct Kernels : ProductKernels {
@@ -65,9 +93,19 @@ struct Kernels : ProductKernels {
   void (*add_scaled)(const float* x, const float* branch, float scale, int count, float* out);
   void (*adjust)(const float* x, float scale, float low, float high, float cap, int count,
                  float* out);
+  void (*multiply)(const float* x, const float* factor, int count, float* out);
+  void (*gate)(const float* x, const float* gates, int columns_each, int count, float* out);
+  float (*peak_of)(const float* x, int count);  // the largest size; NaN if any is NaN
 
-  // Attention.
-  void (*store_kv)(KvFormat, const KvHead&, int position, const float* key, const float* value);
+  // Recurrent layers. `weights` is [count][width] and then the bias. A state is
+  // [value_dim / kGroup][key_dim][kGroup], and `to` may be `from`.
+  void (*convolve)(const float* const* taps, const float* weights, int count, int width,
+                   float* out);
+  void (*recur)(const Recurrence&, const float* from, float* to, float* out);
+
+  // Attention. `store_kv` returns false if what it has stored is not finite.
+  void (*quantize_queries)(const float* queries, int rows, int head_dim, int16_t* levels);
+  bool (*store_kv)(KvFormat, const KvHead&, int position, const float* key, const float* value);
   void (*attend_range)(KvFormat, const KvHead&, const ScoreRules&, const Queries&, int range,
                        const NextPages&, float* partials);
   void (*merge_partials)(const float* next, int rows, int head_dim, float* partials);
@@ -83,7 +121,8 @@ struct Kernels : ProductKernels {
 // clang-format off
 #define QILN_KERNELS(X) \
   QILN_PRODUCT_KERNELS(X) \
-  X(normalize) X(rotate) X(activate) X(add_scaled) X(adjust) \
+  X(normalize) X(rotate) X(activate) X(add_scaled) X(adjust) X(multiply) X(gate) X(peak_of) \
+  X(convolve) X(recur) X(quantize_queries) \
   X(store_kv) X(attend_range) X(merge_partials) X(finish_partial) \
   X(block_peaks) X(softmax_weights) X(block_sums_above)
 // clang-format on

@@ -101,6 +101,19 @@ void add_scaled(const float* x, const float* branch, float scale, int count, flo
   map_row(count, out, [&](auto read) { return read(x) + read(branch) * scale; });
 }
 
+void multiply(const float* x, const float* factor, int count, float* out) {
+  map_row(count, out, [&](auto read) { return read(x) * read(factor); });
+}
+
+void gate(const float* x, const float* gates, int columns_each, int count, float* out) {
+  if (columns_each == 1)
+    return map_row(count, out, [&](auto read) { return times_sigmoid(read(x), read(gates)); });
+  for (int first = 0; first < count; first += columns_each) {
+    const Floats share = times_sigmoid(splat(1), splat(*gates++));
+    map_row(columns_each, out + first, [&](auto read) { return read(x + first) * share; });
+  }
+}
+
 void adjust(const float* x, float scale, float low, float high, float cap, int count, float* out) {
   map_row(count, out, [&](auto read) {
     const Floats clamped = min(splat(high), max(splat(low), read(x) * scale));

@@ -1,6 +1,7 @@
 // Attention over the KV pages, and how one layer's is shared out across the pool.
 #include <algorithm>
 #include <new>
+#include <numeric>
 
 #include "runtime/step.h"
 
@@ -8,28 +9,62 @@ namespace qiln {
 namespace {
 
 struct Attention : WideOp {
-  int out, q, k, v, heads, kv_heads, head_dim, layer;
+  int out, q, k, v, heads, kv_heads, head_dim, layer = -1;  // without k and v, it only reads
   float scale;
   ScoreRules rules;
-  std::vector<float> slopes;
+  std::vector<float> slopes, sinks, biases;
 
-  Attention(Program& p, const Field& f) : slopes(p.floats(f, "alibi_slopes")) {
-    q = f.get<int>("q"), k = f.get<int>("k"), v = f.get<int>("v"), scale = f.get<float>("scale");
+  Attention(Program& p, const Field& f)
+      : slopes(p.floats(f, "alibi_slopes")), sinks(p.floats(f, "sinks")) {
+    q = f.get<int>("q"), k = f.get("k", -1), v = f.get("v", -1), scale = f.get<float>("scale");
     heads = f.get<int>("heads"), kv_heads = f.get<int>("kv_heads");
     head_dim = f.get<int>("head_dim");
     rules = {int(std::clamp<int64_t>(f.get("window", INT64_MAX), 0, kMaxPosition)),
-             f.get("soft_cap", 0.0f), f.get("alibi_gain", 1.0f), f.get("alibi_bfloat16", false)};
-    require(!p.selected, "attention comes after the rows were selected");
+             f.get("soft_cap", 0.0f),
+             f.get("alibi_gain", 1.0f),
+             f.get("alibi_bfloat16", false),
+             f.get("causal", true),
+             0};
     require(kv_heads > 0 && heads > 0 && head_dim > 0 && heads % kv_heads == 0 &&
-                p.read(q) == int64_t{heads} * head_dim &&
-                p.read(k) == int64_t{kv_heads} * head_dim && p.read(v) == p.read(k),
+                p.read(q) == int64_t{heads} * head_dim,
             "attention does not fit its inputs");
-    require(rules.window > 0 && (slopes.empty() || slopes.size() == size_t(heads)),
-            "attention has an impossible window or slopes");
+    require(rules.window > 0 && (slopes.empty() || slopes.size() == size_t(heads)) &&
+                (sinks.empty() || sinks.size() == size_t(heads)),
+            "attention has an impossible window, slopes or sinks");
+    if (f.find("relative_bias")) pad_biases(p.floats(f, "relative_bias"));
+    if (writes()) claim_cache(p);
+    else share_cache(p, f.get<int>("layer"));
     out = p.write(f, p.read(q));
     require(out != q && out != k && out != v, "attention overwrites its input");
+  }
+
+  bool writes() const { return k != -1 || v != -1 || !rules.causal; }
+
+  void claim_cache(Program& p) {
+    require(!p.selected, "attention comes after the rows were selected");
+    require(p.read(k) == kv_heads * head_dim && p.read(v) == p.read(k),
+            "attention does not fit its inputs");
+    p.whole_inputs |= !rules.causal;
+    if (!rules.causal) return;
     layer = p.kv_layers.size();
-    p.kv_layers.push_back({kv_heads, head_dim});
+    p.kv_layers.push_back({kv_heads, head_dim, rules.window});
+  }
+
+  void share_cache(const Program& p, int shared) {
+    require(size_t(layer = shared) < p.kv_layers.size(), "attention reads a layer that is unknown");
+    const KvLayer& owner = p.kv_layers[layer];
+    require(owner.heads == kv_heads && owner.head_dim == head_dim && owner.window >= rules.window,
+            "attention does not fit the cache that it shares");
+  }
+
+  void pad_biases(const std::vector<float>& table) {
+    const int64_t size = table.size() / heads;
+    require(size % 2 == 1 && size < kMaxPosition && table.size() % heads == 0,
+            "relative biases do not fit their heads");
+    rules.bias_reach = size / 2;
+    for (int head = 0; head < heads; ++head)
+      for (int64_t i = 0; i < int64_t(bias_floats(rules.bias_reach)); ++i)
+        biases.push_back(table[head * size + std::clamp<int64_t>(i - kSumLanes, 0, size - 1)]);
   }
 
   const char* label() const override { return "attention"; }
@@ -41,17 +76,17 @@ class Attender {
   explicit Attender(Step& step)
       : kernels_(step.kernels), cache_(step.cache), pool_(step.pool), fetched_(pool_.threads()) {}
 
-  void run(const Attention& op, const Step& step);
+  void run(const Attention& op, Step& step);
 
  private:
   // Neighbouring tokens of a chunk, for query heads that share a KV head.
   struct Tile {
-    const Chunk* chunk;
+    Chunk* chunk;
     int kv_head, first_head, heads, first_token, tokens, first_range, end_range;
-    bool stores;  // no other tile reads this head's new keys, so this one writes them
+    bool stores;  // no other tile reads this head's new keys, so this one writes any
   };
   struct Span {
-    const Chunk* chunk;
+    Chunk* chunk;
     int kv_head, begin, end;  // positions
   };
   struct Piece {
@@ -63,12 +98,16 @@ class Attender {
     int pages;
   };
 
-  void plan(const std::vector<Chunk>& chunks);
+  void plan(std::vector<Chunk>& chunks);
+  void borrow_pages(const std::vector<Chunk>& chunks);
+  KvHead head_of(const Chunk& chunk, int kv_head) const;
   void store(const Span& span) const;
   Queries gather(const Tile& tile, float* values) const;
   NextPages pages_of(const Tile& tile, int range) const;
   void attend(const Tile& tile, const Queries& queries, int range, int thread, float* partials);
-  void scatter(const Tile& tile, const float* partials) const;
+  void attend_one_by_one(const KvHead& head, Queries queries, int range, const NextPages& next,
+                         float* partials) const;
+  void scatter(const Tile& tile, float* partials) const;
   void run_whole_tiles();
   void run_split_tiles();
 
@@ -83,43 +122,69 @@ class Attender {
   std::vector<Piece> pieces_;
   size_t tile_floats_ = 0;  // room for any tile's partials, or its queries
   Memory scratch_, unfinished_;
+  KvFormat format_{};
+  // Attention that is not causal keeps nothing, so its keys and values go into pages of its own.
+  Memory borrowed_;
+  std::vector<int32_t> page_numbers_, first_page_;  // 0, 1, 2, ...; by a chunk's first row
+  std::vector<float> sinks_;                        // by head: a partial with no value
 };
 
 constexpr int kTileRows = 48;  // whole register tiles on every instruction set that matters
 static_assert(kTileRows <= kMaxQueryRows);
 
-void Attender::plan(const std::vector<Chunk>& chunks) {
+void Attender::plan(std::vector<Chunk>& chunks) {
   const int shared = op_->heads / op_->kv_heads, heads = std::min(shared, kTileRows),
             tokens = kTileRows / heads;
   tiles_.clear(), spans_.clear();
   int most_rows = 0;
-  for (const Chunk& chunk : chunks) {
+  for (Chunk& chunk : chunks) {
     const int count = chunk.tokens.size(), end = chunk.start + count;
-    const bool stores = count <= tokens && heads == shared;
+    const bool stores = count <= tokens && heads == shared && op_->rules.causal;
     for (int kv_head = 0; kv_head < op_->kv_heads; ++kv_head) {
-      for (int begin = chunk.start; !stores && begin < end; begin = spans_.back().end)
+      for (int begin = chunk.start; op_->writes() && !stores && begin < end;
+           begin = spans_.back().end)
         spans_.push_back({&chunk, kv_head, begin, std::min(end, (begin / kPage + 1) * kPage)});
       for (int head = 0; head < shared; head += heads)
         for (int token = 0; token < count; token += tokens) {
           const int position = chunk.start + token, size = std::min(tokens, count - token);
+          const Queries reach{nullptr, position, size, 0, nullptr, nullptr, end, nullptr};
           tiles_.push_back({&chunk, kv_head, kv_head * shared + head,
                             std::min(heads, shared - head), token, size,
                             std::max(0, position - op_->rules.window + 1) / kRange,
-                            int(steps_in(position + size, kRange)), stores});
+                            int(steps_in(reach.end(op_->rules), kRange)), stores});
           most_rows = std::max(most_rows, size * heads);
         }
     }
   }
-  tile_floats_ = most_rows * partial_floats(op_->head_dim);
+  tile_floats_ = 2 * most_rows * partial_floats(op_->head_dim);
+}
+
+void Attender::borrow_pages(const std::vector<Chunk>& chunks) {
+  size_t pages = 0;
+  for (const Chunk& chunk : chunks) {
+    first_page_.resize(std::max<size_t>(first_page_.size(), chunk.first_row + 1));
+    first_page_[chunk.first_row] = pages, pages += steps_in(chunk.tokens.size(), kPage);
+  }
+  page_numbers_.resize(pages);
+  std::iota(page_numbers_.begin(), page_numbers_.end(), 0);
+  borrowed_.reserve<uint8_t>(pages * op_->kv_heads * kv_head_bytes(format_, op_->head_dim));
+}
+
+KvHead Attender::head_of(const Chunk& chunk, int kv_head) const {
+  if (op_->rules.causal) return cache_.head(op_->layer, kv_head, chunk);
+  const size_t bytes = kv_head_bytes(format_, op_->head_dim);
+  return {borrowed_.as<uint8_t>() + kv_head * bytes, op_->kv_heads * bytes,
+          &page_numbers_[first_page_[chunk.first_row]], op_->head_dim};
 }
 
 void Attender::store(const Span& span) const {
-  const KvHead head = cache_.head(op_->layer, span.kv_head, span.chunk->pages.data());
+  const KvHead head = head_of(*span.chunk, span.kv_head);
   const size_t column = size_t(span.kv_head) * op_->head_dim;
   for (int position = span.begin; position < span.end; ++position) {
     const int row = span.chunk->first_row + position - span.chunk->start;
-    kernels_.store_kv(cache_.format(), head, position, buffers_[op_->k].row(row) + column,
-                      buffers_[op_->v].row(row) + column);
+    if (!kernels_.store_kv(format_, head, position, buffers_[op_->k].row(row) + column,
+                           buffers_[op_->v].row(row) + column))
+      span.chunk->spoil(position);
   }
 }
 
@@ -132,14 +197,25 @@ Queries Attender::gather(const Tile& tile, float* values) const {
     std::transform(q, q + width, values + size_t(token) * width,
                    [scale](float value) { return value * scale; });
   }
-  return {values, tile.chunk->start + tile.first_token, tile.tokens, tile.heads,
-          op_->slopes.empty() ? nullptr : &op_->slopes[tile.first_head]};
+  auto* levels = reinterpret_cast<int16_t*>(values + size_t(tile.tokens) * width);
+  if (format_ == KvFormat::q8)
+    kernels_.quantize_queries(values, tile.tokens * tile.heads, op_->head_dim, levels);
+  const size_t biases = tile.first_head * bias_floats(op_->rules.bias_reach);
+  return {values,
+          tile.chunk->start + tile.first_token,
+          tile.tokens,
+          tile.heads,
+          op_->slopes.empty() ? nullptr : &op_->slopes[tile.first_head],
+          op_->biases.empty() ? nullptr : &op_->biases[biases],
+          tile.chunk->end(),
+          levels};
 }
 
 NextPages Attender::pages_of(const Tile& tile, int range) const {
-  const KvHead head = cache_.head(op_->layer, tile.kv_head, tile.chunk->pages.data());
+  const KvHead head = head_of(*tile.chunk, tile.kv_head);
   const int position = tile.chunk->start + tile.first_token;
-  const int end = std::min(position + tile.tokens, (range + 1) * kRange);
+  const int end = std::min(op_->rules.causal ? position + tile.tokens : tile.chunk->end(),
+                           (range + 1) * kRange);
   NextPages found{};
   for (int page = std::max(range * kRange, position - op_->rules.window + 1) / kPage;
        page * kPage < end; ++page)
@@ -156,24 +232,46 @@ void Attender::attend(const Tile& tile, const Queries& queries, int range, int t
   Fetched& fetched = fetched_[thread];
   for (int i = fetched.first_page == own.pages[0] ? fetched.pages : 0; tile.stores && i < own.count;
        ++i)
-    fetch({own.pages[i], KvCache::head_bytes(cache_.format(), op_->head_dim)});
+    fetch({own.pages[i], kv_head_bytes(format_, op_->head_dim)});
   fetched = {next.pages[0], std::min(own.count, next.count)};
-  if (tile.stores)
+  if (tile.stores && op_->writes())
     store({tile.chunk, tile.kv_head, std::max(queries.first_position, range * kRange),
            std::min(queries.first_position + tile.tokens, (range + 1) * kRange)});
-  kernels_.attend_range(cache_.format(),
-                        cache_.head(op_->layer, tile.kv_head, tile.chunk->pages.data()), op_->rules,
-                        queries, range, next, partials);
+  const KvHead head = head_of(*tile.chunk, tile.kv_head);
+  kernels_.attend_range(format_, head, op_->rules, queries, range, next, partials);
+  // A key that only some of the tile's tokens see has weight zero for the others, but zero times
+  // infinity is NaN. Every row multiplies every key, so the first shows it. q8 pages hold only
+  // integers.
+  const int last = queries.first_position + tile.tokens - 1, dim = op_->head_dim;
+  const bool partly_seen = queries.first_position < (range + 1) * kRange - 1 ||
+                           last - op_->rules.window >= range * kRange;
+  if (tile.tokens > 1 && partly_seen && op_->rules.causal && format_ != KvFormat::q8 &&
+      !std::isfinite(kernels_.peak_of(partials, dim)))
+    attend_one_by_one(head, queries, range, next, partials);
 }
 
-void Attender::scatter(const Tile& tile, const float* partials) const {
+void Attender::attend_one_by_one(const KvHead& head, Queries queries, int range,
+                                 const NextPages& next, float* partials) const {
+  const size_t floats = queries.heads * partial_floats(op_->head_dim);
+  for (int left = std::exchange(queries.tokens, 1); left > 0; --left, partials += floats) {
+    const int position = queries.first_position;
+    if (position < range * kRange || position - op_->rules.window + 1 >= (range + 1) * kRange)
+      std::fill_n(partials, floats, 0.0f);
+    else kernels_.attend_range(format_, head, op_->rules, queries, range, next, partials);
+    ++queries.first_position, queries.values += queries.heads * op_->head_dim;
+  }
+}
+
+void Attender::scatter(const Tile& tile, float* partials) const {
   const int dim = op_->head_dim;
-  for (int token = 0; token < tile.tokens; ++token)
-    for (int head = 0; head < tile.heads; ++head, partials += partial_floats(dim))
-      kernels_.finish_partial(
-          partials, dim,
-          buffers_[op_->out].row(tile.chunk->first_row + tile.first_token + token) +
-              (tile.first_head + head) * dim);
+  const size_t floats = partial_floats(dim);
+  for (int token = 0; token < tile.tokens; ++token) {
+    if (!op_->sinks.empty())
+      kernels_.merge_partials(&sinks_[tile.first_head * floats], tile.heads, dim, partials);
+    float* out = buffers_[op_->out].row(tile.chunk->first_row + tile.first_token + token);
+    for (int head = 0; head < tile.heads; ++head, partials += floats)
+      kernels_.finish_partial(partials, dim, out + (tile.first_head + head) * dim);
+  }
 }
 
 void Attender::run_whole_tiles() {
@@ -220,8 +318,15 @@ void Attender::run_split_tiles() {
   });
 }
 
-void Attender::run(const Attention& op, const Step& step) {
+void Attender::run(const Attention& op, Step& step) {
   op_ = &op, buffers_ = step.buffers.data();
+  format_ = op.rules.causal ? cache_.format() : KvFormat::float32;
+  if (!op.rules.causal) borrow_pages(step.chunks);
+  sinks_.clear();
+  for (float sink : op.sinks) {
+    sinks_.resize(sinks_.size() + partial_floats(op.head_dim));
+    sinks_.end()[-kPartialTail] = sink, sinks_.end()[1 - kPartialTail] = 1;
+  }
   plan(step.chunks);
   if (!spans_.empty()) pool_.run(spans_.size(), [&](size_t index, int) { store(spans_[index]); });
   if (pool_.threads() > 1 && tiles_.size() < size_t{8} * pool_.threads()) run_split_tiles();

@@ -1,4 +1,4 @@
-// The ops that look at one token at a time, and the one that drops tokens.
+// The ops that look at one token at a time.
 #include <algorithm>
 
 #include "runtime/step.h"
@@ -13,10 +13,9 @@ struct Embed : RowOp {
   Embed(Program& p, const Field& f)
       : matrix(f.get<int>("matrix")), site(f.get<int>("site")), scale(f.get("scale", 1.0f)) {
     const Matrix& table = p.matrix_at(matrix);
-    require(p.stages.size() == 1 && p.stages[0].row_ops.empty(),
-            "a program looks its tokens up once, at the start");
-    p.vocabulary = table.outputs;
-    p.claim_site(site, {table.outputs, table.inputs, true});
+    if (!p.vocabulary) p.vocabulary = table.outputs;
+    require(table.outputs == p.vocabulary, "a table does not cover the vocabulary");
+    p.claim_site(site, {table.outputs, table.inputs, true, matrix});
     out = p.write(f, table.inputs);
   }
 
@@ -60,6 +59,7 @@ struct AddPositions : SameWidth {
 struct Norm : SameWidth {
   std::vector<float> gain, bias;
   NormWeights norm;
+  int site;  // -1 in older packages
 
   Norm(Program& p, const Field& f)
       : SameWidth(p, f), gain(p.floats(f, "gain")), bias(p.floats(f, "bias")) {
@@ -67,6 +67,8 @@ struct Norm : SameWidth {
     require(bias.empty() || bias.size() == gain.size(), "a norm's bias does not fit");
     norm = {gain.data(), bias.empty() ? nullptr : bias.data(), int(gain.size()),
             f.get<float>("eps"), f.get<bool>("centered")};
+    site = f.get("site", -1);
+    if (f.find("site")) p.claim_site(site, {norm.size, norm.size, false, -1, {}, true});
     finish(p, f);
   }
 
@@ -85,8 +87,7 @@ struct Rope : SameWidth {
         rotation(f.get<int>("rotation")),
         head_dim(f.get<int>("head_dim")),
         interleaved(f.get("interleaved", false)) {
-    require(size_t(rotation) < p.rotations.size() && !p.selected,
-            "an op names an unknown rotation");
+    require(size_t(rotation) < p.rotations.size(), "an op names an unknown rotation");
     pairs = p.rotations[rotation].frequencies.size();
     require(2 * pairs <= head_dim && width % head_dim == 0, "a rotation does not fit its heads");
     finish(p, f);
@@ -146,45 +147,115 @@ struct Adjust : SameWidth {
   }
 };
 
-// From here on, only the rows that want logits go on, in the caller's order, in these buffers.
-struct SelectRows : WideOp {
-  struct Workspace {
-    Step& step;
-    Memory kept{};
-  };
-  std::vector<int> buffers;
+struct Gate : SameWidth {
+  int gate, columns_each;
 
-  SelectRows(Program& p, const Field& f) {
-    for (const Field& buffer : f.at("buffers").items()) buffers.push_back(buffer.as<int>());
-    p.select(buffers);
+  Gate(Program& p, const Field& f)
+      : SameWidth(p, f), gate(f.get<int>("gate")), columns_each(width / p.read(gate)) {
+    require(width % p.read(gate) == 0, "a gate does not fit its input");
+    finish(p, f);
   }
 
-  const char* label() const override { return "row ops"; }
+  void apply(const Step& s, size_t row) const override {
+    s.kernels.gate(s.row(x, row), s.row(gate, row), columns_each, width, s.row(out, row));
+  }
+};
 
-  void run(Step& s) const override {
-    std::vector<size_t> wanted;
-    std::vector<Row> rows;
-    for (const Chunk& chunk : s.chunks)
-      for (size_t token = chunk.tokens.size() - chunk.logits; token < chunk.tokens.size(); ++token)
-        wanted.push_back(chunk.first_row + token), rows.push_back(s.rows[wanted.back()]);
-    s.rows = std::move(rows);
-    for (int buffer : buffers) {
-      const int width = s.program.widths[buffer];
-      const Buffer kept = reserve_rows(s.workspace<Workspace>().kept, wanted.size(), width);
-      for (size_t row = 0; row < wanted.size(); ++row)
-        std::copy_n(s.row(buffer, wanted[row]), width, kept.row(row));
-      std::copy_n(kept.data, wanted.size() * kept.stride, s.row(buffer, 0));
-    }
+struct Multiply : SameWidth {
+  int factor;
+
+  Multiply(Program& p, const Field& f) : SameWidth(p, f), factor(f.get<int>("factor")) {
+    require(p.read(factor) == width, "a factor does not fit its input");
+    finish(p, f);
+  }
+
+  void apply(const Step& s, size_t row) const override {
+    s.kernels.multiply(s.row(x, row), s.row(factor, row), width, s.row(out, row));
+  }
+};
+
+struct Scale : SameWidth {
+  std::vector<float> weight;
+
+  Scale(Program& p, const Field& f) : SameWidth(p, f), weight(p.floats(f, "weight")) {
+    if (weight.size() == 1) weight = std::vector(width, weight[0]);
+    require(weight.size() == size_t(width), "a scale does not fit its input");
+    finish(p, f);
+  }
+
+  void apply(const Step& s, size_t row) const override {
+    s.kernels.multiply(s.row(x, row), weight.data(), width, s.row(out, row));
+  }
+};
+
+struct ScaleByPosition : SameWidth {
+  float beta;
+  int period;
+
+  ScaleByPosition(Program& p, const Field& f)
+      : SameWidth(p, f), beta(f.get<float>("beta")), period(f.get<int>("period")) {
+    require(period > 0, "a period is not positive");
+    finish(p, f);
+  }
+
+  void apply(const Step& s, size_t row) const override {
+    const float scale = 1 + beta * float(std::log(1.0 + s.rows[row].position / period));
+    s.kernels.adjust(s.row(x, row), scale, -INFINITY, INFINITY, 0, width, s.row(out, row));
+  }
+};
+
+struct AddTokenTypes : SameWidth {
+  std::vector<float> table;
+
+  AddTokenTypes(Program& p, const Field& f) : SameWidth(p, f), table(p.floats(f, "table")) {
+    require(table.size() == size_t{2} * width, "token types do not fit their input");
+    finish(p, f);
+  }
+
+  void apply(const Step& s, size_t row) const override {
+    s.kernels.add_scaled(s.row(x, row), &table[s.rows[row].second_segment * width], 1, width,
+                         s.row(out, row));
+  }
+};
+
+struct Tanh : SameWidth {
+  Tanh(Program& p, const Field& f) : SameWidth(p, f) { finish(p, f); }
+
+  void apply(const Step& s, size_t row) const override {
+    s.kernels.adjust(s.row(x, row), 1, -INFINITY, INFINITY, 1, width, s.row(out, row));
+  }
+};
+
+struct UnitLength : SameWidth {
+  std::vector<float> gain;
+
+  UnitLength(Program& p, const Field& f) : SameWidth(p, f), gain(width, 1 / std::sqrt(width)) {
+    finish(p, f);
+  }
+
+  void apply(const Step& s, size_t row) const override {
+    s.kernels.normalize({gain.data(), nullptr, width, 1e-24f / width, false}, s.row(x, row),
+                        s.row(out, row));
   }
 };
 
 }  // namespace
 
 const OpKinds kRowOps = {
-    {"Embed", add_op<Embed>},       {"AddPositions", add_op<AddPositions>},
-    {"Norm", add_op<Norm>},         {"Rope", add_op<Rope>},
-    {"Activate", add_op<Activate>}, {"AddResidual", add_op<AddResidual>},
-    {"Adjust", add_op<Adjust>},     {"SelectRows", add_op<SelectRows>},
+    {"Embed", add_op<Embed>},
+    {"AddPositions", add_op<AddPositions>},
+    {"Norm", add_op<Norm>},
+    {"Rope", add_op<Rope>},
+    {"Activate", add_op<Activate>},
+    {"AddResidual", add_op<AddResidual>},
+    {"Adjust", add_op<Adjust>},
+    {"Gate", add_op<Gate>},
+    {"Multiply", add_op<Multiply>},
+    {"Scale", add_op<Scale>},
+    {"ScaleByPosition", add_op<ScaleByPosition>},
+    {"AddTokenTypes", add_op<AddTokenTypes>},
+    {"Tanh", add_op<Tanh>},
+    {"UnitLength", add_op<UnitLength>},
 };
 
 }  // namespace qiln

@@ -43,9 +43,11 @@ void bind_program(nb::module_& module) {
       .def("add", [](ProgramBuilder& self, const std::string& kind,
                      nb::dict fields) { self.program.add(kind, field_of("", fields)); })
       .def("bytes_per_token", [](ProgramBuilder& self) { return self.program.bytes_per_token; })
+      .def("whole_inputs", [](ProgramBuilder& self) { return self.program.whole_inputs; })
       .def("kv_layers", [](ProgramBuilder& self) {
-        std::vector<std::pair<int, int>> shapes;
-        for (const auto [heads, size] : self.program.kv_layers) shapes.push_back({heads, size});
+        std::vector<std::tuple<int, int, int>> shapes;
+        for (const auto [heads, size, window] : self.program.kv_layers)
+          shapes.push_back({heads, size, window});
         return shapes;
       });
 }

@@ -1,6 +1,7 @@
 #include "runtime/kv_cache.h"
 
-#include "runtime/check.h"
+#include <algorithm>
+
 #include "scalar.h"
 
 namespace qiln {
@@ -16,21 +17,41 @@ float read_element(KvFormat format, const uint8_t* tile, int index, int slot) {
 
 }  // namespace
 
-KvCache::KvCache(const std::vector<KvLayer>& layers, KvFormat format, int pages)
-    : layers_(layers), format_(format), pages_(pages) {
-  for (const KvLayer& layer : layers) {
-    layer_offsets_.push_back(page_bytes_);
-    page_bytes_ += layer.heads * head_bytes(format, layer.head_dim);
+KvCache::KvCache(const Program& program, KvFormat format, int pages, int state_slots)
+    : layers_(program.kv_layers), format_(format) {
+  for (const KvLayer& layer : layers_) {
+    size_t& bytes = pools_[int(kind_of(layer))].bytes;
+    layer_offsets_.push_back(bytes);
+    bytes += layer.heads * kv_head_bytes(format, layer.head_dim);
+    if (layer.window < kMaxPosition) window_ = std::max(window_, layer.window);
   }
-  require(pages > 0 && page_bytes_ <= (size_t{1} << 46) / pages,
-          "the KV cache has an impossible size");
-  memory_ = Memory(page_bytes_ * pages);
+  Items& states = pools_[int(MemoryKind::state)];
+  states.bytes = program.state_floats * sizeof(float);
+  for (Items& items : pools_) {
+    items.count = &items == &states ? state_slots : pages;
+    require(pages > 0 && items.count >= 0 &&
+                items.bytes <= (size_t{1} << 46) / std::max(items.count, 1),
+            "the KV cache has an impossible size");
+    items.memory = Memory(items.bytes * items.count);
+  }
 }
 
 KvHead KvCache::head(int layer, int index, const int32_t* pages) const {
   const int dim = layers_[layer].head_dim;
-  return {memory_.as<uint8_t>() + layer_offsets_[layer] + index * head_bytes(format_, dim),
-          page_bytes_, pages, dim};
+  const Items& items = pool(kind_of(layers_[layer]));
+  return {items.at(0) + layer_offsets_[layer] + index * kv_head_bytes(format_, dim), items.bytes,
+          pages, dim};
+}
+
+KvHead KvCache::head(int layer, int index, const Chunk& chunk) const {
+  const bool own =
+      kind_of(layers_[layer]) == MemoryKind::window_page && !chunk.window_pages.empty();
+  return head(layer, index, (own ? chunk.window_pages : chunk.pages).data());
+}
+
+std::pair<uint8_t*, size_t> KvCache::item(MemoryKind kind, int index) const {
+  require(within(index, 0, pool(kind).count - 1), "no such page or state slot");
+  return {pool(kind).at(index), pool(kind).bytes};
 }
 
 const KvLayer& KvCache::layer_at(int layer) const {
@@ -38,34 +59,53 @@ const KvLayer& KvCache::layer_at(int layer) const {
   return layers_[layer];
 }
 
-void KvCache::check(const std::vector<int32_t>& pages, int64_t length) const {
-  require(within<int64_t>(length, 0, kMaxPosition) && steps_in(length, kPage) <= pages.size(),
+void KvCache::check(const std::vector<int32_t>& pages, int64_t begin, int64_t end) const {
+  require(within<int64_t>(end, 0, kMaxPosition) && steps_in(end, kPage) <= pages.size(),
           "a sequence has too few KV pages");
-  for (int32_t page : pages) require(within(page, 0, pages_ - 1), "no such KV page");
+  for (size_t index = std::max<int64_t>(begin, 0) / kPage; index < pages.size(); ++index)
+    require(within(pages[index], 0, pool(MemoryKind::page).count - 1), "no such KV page");
+}
+
+void KvCache::check(const Chunk& chunk) const {
+  if (pool(MemoryKind::page).bytes) check(chunk.pages, 0, chunk.end());
+  if (window_)
+    check(chunk.window_pages.empty() ? chunk.pages : chunk.window_pages, chunk.start - window_ + 1,
+          chunk.end());
+  const Items& states = pool(MemoryKind::state);
+  require(!states.bytes || (within(chunk.state_out, 0, states.count - 1) &&
+                            (chunk.start == 0 || within(chunk.state_in, 0, states.count - 1))),
+          "the model has recurrent layers, and a chunk names no state slots that exist");
 }
 
 void KvCache::read(int layer, const std::vector<int32_t>& pages, int length, float* keys,
                    float* values) const {
-  const auto [heads, dim] = layer_at(layer);
+  const int heads = layer_at(layer).heads, dim = layers_[layer].head_dim;
   const size_t tile_bytes = kv_tile_bytes(format_),
                values_offset = steps_in(dim, kBlock) * tile_bytes;
-  check(pages, length);
+  check(pages, 0, length);
   for (int h = 0; h < heads; ++h)
     for (int position = 0; position < length; ++position) {
-      const uint8_t* page = head(layer, h, nullptr).memory + pages[position / kPage] * page_bytes_;
+      const KvHead found = head(layer, h, nullptr);
+      uint8_t* page = found.memory + pages[position / kPage] * found.page_bytes;
       const int slot = position % kPage;
-      for (int d = 0; d < dim; ++d) {
+      for (int d = 0; d < dim; ++d, ++keys, ++values) {
+        if (format_ == KvFormat::q8) {
+          const Q8Page q8(page, dim);
+          *keys = q8.origin[d] + *q8.key(slot, d) * q8.key_scales[slot];
+          *values = *q8.value(slot, d) * q8.value_scales[slot];
+          continue;
+        }
         const uint8_t* tile = page + d / kBlock * tile_bytes;
-        *keys++ = read_element(format_, tile, d % kBlock * kPage + slot, slot);
-        *values++ = read_element(format_, tile + values_offset, slot * kGroup + d % kBlock, slot);
+        *keys = read_element(format_, tile, d % kBlock * kPage + slot, slot);
+        *values = read_element(format_, tile + values_offset, slot * kGroup + d % kBlock, slot);
       }
     }
 }
 
 void KvCache::write(const Kernels& kernels, int layer, const std::vector<int32_t>& pages,
                     int length, const float* keys, const float* values) {
-  const auto [heads, dim] = layer_at(layer);
-  check(pages, length);
+  const int heads = layer_at(layer).heads, dim = layers_[layer].head_dim;
+  check(pages, 0, length);
   for (int h = 0; h < heads; ++h)
     for (int position = 0; position < length; ++position, keys += dim, values += dim)
       kernels.store_kv(format_, head(layer, h, pages.data()), position, keys, values);

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstring>
+#include <functional>
 
 #include "runtime/check.h"
 
@@ -49,11 +50,11 @@ std::string describe(const Program& program, const Stage& stage) {
 }  // namespace
 
 Model::Model(const Kernels& kernels, Program program, std::vector<Device> devices, bool crowded,
-             KvFormat kv, int pages)
+             KvFormat kv, int pages, int state_slots)
     : kernels_(kernels),
       program_(std::make_shared<Program>(std::move(program))),
       pool_(std::move(devices), crowded),
-      cache_(program_->kv_layers, kv, pages),
+      cache_(*program_, kv, pages, state_slots),
       projector_(kernels, *program_, pool_),
       step_{kernels, *program_, pool_, cache_, projector_},
       buffer_memory_(program_->widths.size()),
@@ -76,7 +77,9 @@ void Model::plan_prefetches() {
 
 // Memory belongs to the node whose thread touches it first, so each device copies its own slices.
 void Model::place_slices() {
-  std::vector<Matrix>& matrices = program_->matrices;
+  std::vector<std::reference_wrapper<Matrix>> matrices;
+  for (size_t index = 0; index < program_->matrices.size(); ++index)
+    if (program_->multiplied[index]) matrices.push_back(program_->matrices[index]);
   for (Matrix& matrix : matrices) matrix.slices.clear();
   const auto bytes_of = [](const Matrix& matrix, int device) {
     return (matrix.slices[device].end_group - matrix.slices[device].first_group) *
@@ -110,7 +113,8 @@ std::vector<size_t> Model::device_bytes() const {
   for (const Memory& memory : device_weights_) sizes.push_back(memory.size());
   if (sizes.empty()) {
     sizes.push_back(0);
-    for (const Matrix& matrix : program_->matrices) sizes[0] += matrix.bytes();
+    for (size_t index = 0; index < program_->matrices.size(); ++index)
+      if (program_->multiplied[index]) sizes[0] += program_->matrices[index].bytes();
   }
   return sizes;
 }
@@ -128,7 +132,10 @@ size_t Model::check(const std::vector<Chunk>& chunks) const {
             "the adapter belongs to another model");
     for (int32_t token : chunk.tokens)
       require(within(token, 0, program_->vocabulary - 1), "a token is outside the vocabulary");
-    cache_.check(chunk.pages, chunk.start + count);
+    require(!program_->whole_inputs || (chunk.start == 0 && chunk.logits == 1 &&
+                                        within<int64_t>(chunk.pool_from, 0, count - 1)),
+            "this model takes each text whole, and gives one row for it");
+    cache_.check(chunk);
     wanted += chunk.logits;
   }
   return wanted;
@@ -145,7 +152,9 @@ void Model::lay_out_rows() {
   for (Chunk* chunk : order) {
     chunk->first_row = step_.rows.size();
     int position = chunk->start;
-    for (int32_t token : chunk->tokens) step_.rows.push_back({token, position++, chunk->adapter});
+    for (int32_t token : chunk->tokens)
+      step_.rows.push_back({token, position, chunk->adapter, position >= chunk->second_segment}),
+          ++position;
   }
   for (size_t i = 0; i < step_.buffers.size(); ++i)
     if (int(i) != program_->logits)
@@ -192,7 +201,7 @@ std::optional<ProjectionInput> Model::input_of(size_t stage) {
                              kernels_, project->input, step_.rows.size()))};
 }
 
-void Model::step(std::vector<Chunk> chunks, Buffer logits) {
+std::vector<int> Model::step(std::vector<Chunk> chunks, Buffer logits) {
   const Pool::Visit visit(pool_);
   Stopwatch stopwatch(profile);
   projector_.discard();
@@ -221,6 +230,12 @@ void Model::step(std::vector<Chunk> chunks, Buffer logits) {
     }
     stopwatch.charge([&] { return describe(*program_, stage); });
   }
+  // Which NaN an instruction passes on depends on the order of its operands, and that on the batch.
+  for (size_t row = 0; row < step_.rows.size(); ++row)
+    if (!std::isfinite(logits.row(row)[0])) std::fill_n(logits.row(row), logits.stride, NAN);
+  std::vector<int> spoilt;
+  for (const Chunk& chunk : step_.chunks) spoilt.push_back(chunk.spoilt);
+  return spoilt;
 }
 
 }  // namespace qiln

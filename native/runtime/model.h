@@ -11,7 +11,7 @@ namespace qiln {
 class Model {
  public:
   Model(const Kernels& kernels, Program program, std::vector<Device> devices, bool crowded,
-        KvFormat kv, int pages);
+        KvFormat kv, int pages, int state_slots = 0);
 
   const Kernels& kernels() const { return kernels_; }
   const std::shared_ptr<Program>& program() const { return program_; }
@@ -21,8 +21,8 @@ class Model {
 
   // Checks the chunks, and returns how many rows of logits they want.
   size_t check(const std::vector<Chunk>& chunks) const;
-  // `logits` has that many rows, of at least whole groups each.
-  void step(std::vector<Chunk> chunks, Buffer logits);
+  // `logits` has that many rows, of at least whole groups each. Returns each chunk's `spoilt`.
+  std::vector<int> step(std::vector<Chunk> chunks, Buffer logits);
 
   // Seconds by kind of op, while profiling is on.
   std::optional<std::map<std::string, double>> profile;

@@ -1,6 +1,7 @@
 #include "runtime/program.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/step.h"
 
@@ -13,7 +14,8 @@ const OpKinds& Program::kinds() {
         {"Buffer", [](Program& p, const Field& f) { p.add_buffer(f); }},
         {"Rotation", [](Program& p, const Field& f) { p.add_rotation(f); }},
         {"Project", [](Program& p, const Field& f) { p.add_project(f); }}};
-    for (const OpKinds* more : {&kRowOps, &kAttentionOps, &kExpertOps})
+    for (const OpKinds* more :
+         {&kRowOps, &kAttentionOps, &kExpertOps, &kRecurrentOps, &kSelectionOps})
       kinds.insert(more->begin(), more->end());
     return kinds;
   }();
@@ -63,6 +65,13 @@ int Program::write(const Field& owner, int width) {
   return buffer;
 }
 
+size_t Program::add_state(const Field& owner, size_t floats) {
+  owner.find("state");  // states lie in the order of their ops, whatever their numbers
+  require(!selected, "a recurrent layer comes after the rows were selected");
+  require(floats < size_t{1} << 30, "a recurrent state is too large");
+  return std::exchange(state_floats, state_floats + round_up(floats, kSumLanes));
+}
+
 void Program::claim_site(int site, Site shape) {
   require(within(site, 0, 1 << 20), "an adapter site is out of range");
   if (size_t(site) >= sites.size()) sites.resize(site + 1);
@@ -78,7 +87,8 @@ Projection Program::projection(SharedInput& input, const Field& f) {
     require(made.bias.size() == size_t(matrix.outputs), "a bias does not fit its matrix");
     made.bias.resize(round_up(matrix.outputs, kGroup));
   }
-  claim_site(made.site, {input.width, matrix.outputs, false});
+  multiplied.resize(matrices.size()), multiplied[made.matrix] = true;
+  claim_site(made.site, {input.width, matrix.outputs, false, made.matrix, made.bias});
   if (matrix.form) {
     std::vector<InputForm>& forms = input.forms;
     made.form = std::find(forms.begin(), forms.end(), *matrix.form) - forms.begin();
@@ -130,9 +140,9 @@ void Program::select(const std::vector<int>& buffers) {
 }
 
 void Program::finish(int logits_buffer) {
-  require(selected && read(logits_buffer) == vocabulary && !used_for_all_rows_[logits_buffer],
+  require(selected && vocabulary && read(logits_buffer) && !used_for_all_rows_[logits_buffer],
           "the program does not end in logits");
-  logits = logits_buffer;
+  logits = logits_buffer, multiplied.resize(matrices.size());
 }
 
 }  // namespace qiln

@@ -42,9 +42,12 @@ struct Rotation {
 struct Site {
   int inputs, outputs;
   bool embedding;
+  int matrix = -1;  // DoRA takes the norms of its rows
+  std::vector<float> bias{};
+  bool norm = false;  // it has no matrix, only a gain and a bias
 };
 struct KvLayer {
-  int heads, head_dim;
+  int heads, head_dim, window;
 };
 
 class Program;
@@ -58,6 +61,7 @@ class Program {
   static const OpKinds& kinds();
   void add(const std::string& kind, const Field& fields);
   void finish(int logits_buffer);
+  int output_width() const { return widths[logits]; }
 
   // For the ops' constructors.
   const Matrix& matrix_at(int index) const;
@@ -67,6 +71,7 @@ class Program {
   int read(int buffer) const;                // gives its width
   int write(const Field& owner, int width);  // gives its "out"
   void select(const std::vector<int>& buffers);
+  size_t add_state(const Field& owner, size_t floats);  // gives its place in a slot
   void claim_site(int site, Site shape);
   Branch branch(SharedInput& input, const Field& first, const Field* kind, const Field* second);
   int outputs(const Branch& branch) const { return matrices[branch.first.matrix].outputs; }
@@ -75,7 +80,8 @@ class Program {
   void append(std::shared_ptr<const WideOp> op) { stages.back().op = op, stages.emplace_back(); }
 
   std::vector<Matrix> matrices;
-  std::vector<int> widths;  // by buffer
+  std::vector<bool> multiplied;  // by matrix; the others are only looked up
+  std::vector<int> widths;       // by buffer
   std::vector<Rotation> rotations;
   std::vector<Site> sites;
   std::vector<KvLayer> kv_layers;
@@ -83,7 +89,9 @@ class Program {
   int logits = -1;  // the buffer that is the caller's array
   int vocabulary = 0, max_positions = 1 << 24;
   size_t bytes_per_token = 0;  // of the weights that decoding multiplies
-  bool selected = false;       // only the rows that want logits are left
+  size_t state_floats = 0;
+  bool whole_inputs = false;  // each chunk is a whole text, and gives one row
+  bool selected = false;      // only the rows that want logits are left
 
  private:
   void add_buffer(const Field& fields);

@@ -13,12 +13,26 @@ struct Chunk {
   std::vector<int32_t> pages;
   const Adapter* adapter;  // may be null
   int logits;
+  std::vector<int32_t> window_pages{};  // empty: the same as `pages`
+  int state_in = -1, state_out = -1;
+  int second_segment = kMaxPosition, pool_from = 0;
   int first_row = 0;
+  int spoilt = kMaxPosition;  // the first position whose stored KV or state is not finite
+
+  int end() const { return start + tokens.size(); }
+
+  // Any thread may call this.
+  void spoil(int position) {
+    int seen = __atomic_load_n(&spoilt, __ATOMIC_RELAXED);
+    while (position < seen && !__atomic_compare_exchange_n(&spoilt, &seen, position, true,
+                                                           __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+  }
 };
 
 struct Row {
   int token, position;
   const Adapter* adapter;
+  bool second_segment = false;
 };
 
 struct Buffer {

@@ -52,6 +52,6 @@ void add_op(Program& program, const Field& fields) {
 }
 
 // One table for each file of ops/.
-extern const OpKinds kRowOps, kAttentionOps, kExpertOps;
+extern const OpKinds kRowOps, kAttentionOps, kExpertOps, kRecurrentOps, kSelectionOps;
 
 }  // namespace qiln

@@ -57,7 +57,15 @@ class Program:
         """Adds an op, "Matrix", "Buffer" or "Rotation". An unknown field is refused by name."""
     def bytes_per_token(self) -> int:
         """The weights that decoding one token reads: no lookup tables, and top_k experts."""
-    def kv_layers(self) -> list[tuple[int, int]]: ...
+    def kv_layers(self) -> list[tuple[int, int, int]]:
+        """Heads, their size, and the window, which is MAX_POSITION if there is none."""
+    def whole_inputs(self) -> bool: ...
+
+class MappingGuard:
+    """While it lives, reading past the end of this mapping gives zeros instead of SIGBUS."""
+
+    def __init__(self, mapped: _Bytes) -> None: ...
+    def tripped(self) -> bool: ...
 
 class Model:
     def __init__(
@@ -69,14 +77,19 @@ class Model:
         crowded: bool,
         kv: str,
         pages: int,
-        /,
+        state_slots: int = 0,
     ) -> None: ...
     def step(
         self,
         # tokens, start, pages, adapter, logits wanted
         chunks: Sequence[tuple[Sequence[int], int, Sequence[int], Adapter | None, int]],
         logits: _Floats,
-    ) -> None: ...
+        # for each chunk: window pages, state in, state out, second segment, pool from
+        extras: Sequence[tuple[Sequence[int], int, int, int, int]] = (),
+    ) -> list[int]:
+        """For each chunk, the first position whose KV or state is not finite, or MAX_POSITION."""
+    def memory(self, kind: str, index: int, /) -> _Bytes: ...
+    def output_width(self) -> int: ...
     def read_kv(self, layer: int, pages: Sequence[int], keys: _Floats, values: _Floats) -> None: ...
     def write_kv(
         self, layer: int, pages: Sequence[int], keys: _Floats, values: _Floats, /

@@ -1,7 +1,7 @@
 """Gives each value a buffer, reusing those whose values are no longer needed."""
 
 from qiln.graph import ops
-from qiln.targets.cpu.fusion import Fused, reads, writes
+from qiln.targets.cpu.fusion import Fused, only_renames, reads, writes
 
 
 class BufferPlan:
@@ -12,6 +12,7 @@ class BufferPlan:
         self._buffer_of: dict[str, int] = {}
         self._last_reader = {name: op for op in fused for name in reads(op)}
         self._free: list[int] = []
+        self.result = -1  # the buffer of the logits
         # The caller's array holds the logits, so that buffer can serve nothing else.
         self._logits = set(writes(fused[-1]))
         for op in reversed(fused):
@@ -23,7 +24,9 @@ class BufferPlan:
 
     def place(self, op: Fused, name: str, width: int) -> int:
         in_place = isinstance(op, ops.Op) and op.works_in_place and self._owns(op)
-        if in_place or isinstance(op, ops.SelectRows):
+        if in_place and name in self._logits:
+            in_place = self[reads(op)[0]] == self.result
+        if in_place or only_renames(op):
             buffer = self[reads(op)[0]]
         else:
             fitting = [b for b in self._free if self.widths[b] == width]
@@ -33,6 +36,8 @@ class BufferPlan:
             else:
                 buffer = len(self.widths)
                 self.widths.append(width)
+                if name in self._logits:
+                    self.result = buffer
         self._buffer_of[name] = buffer
         return buffer
 

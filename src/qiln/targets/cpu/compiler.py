@@ -52,7 +52,7 @@ class _Lowering:
             rotations=tuple(self._rotations),
             sites=tuple(self._sites),
             ops=steps,
-            logits=self._buffers[self._graph.ops[-1].out],
+            logits=self._buffers.result,
             adapters=tuple(map(tuple, self._adapters)),
         )
 
@@ -61,12 +61,14 @@ class _Lowering:
         step: program.Fields | None = None
         if isinstance(op, fusion.KeepRows):
             step = {"is": "SelectRows", "buffers": [buffers[name] for name in op.values]}
+            step["first"] = op.first or None
         elif isinstance(op, fusion.Project):
             branches = [self._branch(op, branch) for branch in op.branches]
             step = {"is": "Project", "x": buffers[op.x], "branches": branches}
         else:
-            out = buffers.place(op, op.out, self._widths[op.out])
-            if not isinstance(op, ops.SelectRows):
+            width = self._widths.get(op.out) or self._widths[op.inputs[0]]  # fusion may add a copy
+            out = buffers.place(op, op.out, width)
+            if not fusion.only_renames(op):
                 step = {"is": type(op).__name__, **self._fields(op), "out": out}
         buffers.finish(op)
         return step
@@ -84,13 +86,13 @@ class _Lowering:
                 rest["matrix"], replaced = self._matrices.number(op.table, "positions"), ("table",)
             case ops.Norm():
                 rest = {"gain": self._file.add_array(norm_gain(op)), **rest}
-                rest["centered"] = op.kind == "layer"
+                rest["centered"], rest["site"] = op.kind == "layer", self._site(op.out, None)
                 replaced = "kind", "size", "weight", "weight_offset"
             case ops.Rope():
                 rest["rotation"], replaced = self._rotation(op), ("long_rotation", "long_beyond")
             case ops.Attention():
                 rest |= {f"alibi_{k}": v for k, v in (vars(op.alibi) if op.alibi else {}).items()}
-                replaced = "layer", "alibi"
+                replaced = ("alibi",) if op.k is None else ("alibi", "layer")
         return {name: self._value(value) for name, value in rest.items() if name not in replaced}
 
     def _value(self, value: Any, role: str = "body") -> Any:

@@ -28,6 +28,7 @@ class KeepRows:
     """The rows are dropped here. The graph's own SelectRows is then only another name."""
 
     values: tuple[str, ...]
+    first: bool  # each chunk's first row is wanted, not its last ones
 
 
 Fused = ops.Op | Project | KeepRows
@@ -45,7 +46,15 @@ def writes(op: Fused) -> tuple[str, ...]:
     return () if isinstance(op, KeepRows) else (op.out,)
 
 
+def only_renames(op: Fused) -> bool:
+    """Whether KeepRows has done all of the op's work."""
+    pools_one_row = type(op).__name__ == "Pool" and getattr(op, "kind") in ("first", "last")  # noqa: B009
+    return pools_one_row or isinstance(op, ops.SelectRows)
+
+
 def fuse(block_ops: tuple[ops.Op, ...]) -> list[Fused]:
+    if only_renames(last := block_ops[-1]):  # the result needs a buffer of its own
+        block_ops += (ops.Adjust(f"{last.out}.copy", last.out),)
     return _select_early(_fuse_projections(block_ops))
 
 
@@ -80,8 +89,15 @@ def _absorbs(op: ops.Activate, group_of: dict[str, dict[str, Branch]], uses: Cou
 
 
 def _select_early(fused: list[Fused]) -> list[Fused]:
-    """Once the last layer has its keys and values, only rows that want logits need go on."""
-    cut = 1 + max(i for i, op in enumerate(fused) if isinstance(op, ops.Op) and op.needs_every_row)
+    """Once the last KV and state are written, only the rows that are wanted need go on."""
+    selector = next(filter(only_renames, fused), None)
+    if selector is None:  # all the rows are pooled
+        return fused
+    cut = 1 + max((i for i, op in enumerate(fused) if _is_read_by_other_rows(op)), default=0)
     needed = {name for op in fused[cut:] for name in reads(op)}
     live = tuple(name for op in fused[:cut] for name in writes(op) if name in needed)
-    return [*fused[:cut], KeepRows(live), *fused[cut:]]
+    return [*fused[:cut], KeepRows(live, getattr(selector, "kind", "") == "first"), *fused[cut:]]
+
+
+def _is_read_by_other_rows(op: Fused) -> bool:
+    return op.k is not None if isinstance(op, ops.Attention) else hasattr(op, "state")

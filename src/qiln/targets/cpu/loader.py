@@ -2,29 +2,40 @@
 
 import contextlib
 import mmap
-from pathlib import Path
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from qiln import _native
-from qiln.info import KvShape, ModelInfo
+from qiln.store.artifacts import Package
 from qiln.targets.cpu import program
+from qiln.targets.watch import WatchedFile
 
 
 class StoredProgram:
     """Damage shows as OSError, ValueError or TypeError, here or in `build`."""
 
-    def __init__(self, folder: Path, info: ModelInfo) -> None:
+    def __init__(self, package: Package) -> None:
+        folder, info = package.folder, package.info
         text = (folder / program.PROGRAM_FILE).read_bytes()
         self.program, self._info = msgspec.json.decode(text, type=program.Program), info
         if len(self.program.adapters) != len(info.adapters):
             raise ValueError("its adapters are not those of the manifest")
-        with open(folder / program.WEIGHTS_FILE, "rb") as file:
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._watched = WatchedFile(package, program.WEIGHTS_FILE)
+        self._mapping = mmap.mmap(self._watched.file.fileno(), 0, access=mmap.ACCESS_READ)
         self._advise("MADV_HUGEPAGE")
         self.weights = np.frombuffer(self._mapping, np.uint8)
+        self._guard = _native.MappingGuard(self.weights)
+
+    def was_touched(self) -> bool:
+        """As for a `WatchedFile`."""
+        if self._guard.tripped():
+            raise self._watched.changed()
+        return self._watched.was_touched()
+
+    def close(self) -> None:
+        self._watched.file.close()
 
     def drop_pages(self) -> None:
         """For when the devices have taken their own copies."""
@@ -50,6 +61,7 @@ class StoredProgram:
             built.add("Rotation", msgspec.structs.asdict(rotation))
         for op in self.program.ops:
             built.add(str(op.get("is")), op)
-        if tuple(KvShape(*shape) for shape in built.kv_layers()) != self._info.kv:
+        layers = [(heads, head_dim) for heads, head_dim, _ in built.kv_layers()]
+        if layers != [(layer.heads, layer.head_dim) for layer in self._info.kv]:
             raise ValueError("its layers are not those of the manifest")
         return built

@@ -1,11 +1,18 @@
 """Turns options into threads and KV pages, or refuses before anything is allocated."""
 
+from collections.abc import Iterable
+from math import prod
+from typing import NamedTuple
+
 from qiln import _native
 from qiln.errors import CapacityError, OptionError
 from qiln.info import ModelInfo
 from qiln.options import Options
 from qiln.targets.cpu import machine
 from qiln.wording import size_text
+
+SLOTS_EACH = 4  # of recurrent state: two for a running sequence, and two snapshots
+LEAST_SLOTS = 16
 
 
 def plan_threads(options: Options) -> list[tuple[int, tuple[int, ...]]]:
@@ -40,13 +47,37 @@ def least_weight_bytes(info: ModelInfo, weights: str) -> int:
     return info.parameters * size // side**2
 
 
-def plan_pages(options: Options, info: ModelInfo, weight_bytes: int) -> int:
-    """A full context for every sequence, as far as the budget allows."""
-    assert options.kv and options.ctx_len and options.max_batch
-    kv = options.kv
-    page_bytes = sum(layer.heads * _native.kv_head_bytes(kv, layer.head_dim) for layer in info.kv)
-    one_sequence = -(-options.ctx_len // _native.PAGE)
-    needed, memory = one_sequence * page_bytes, machine.total_memory()
+class MemoryPlan(NamedTuple):
+    pages: int
+    window: int  # 0 if no layer's is shorter than the context
+    window_pages: int
+    state_slots: int
+
+
+def plan_pages(
+    options: Options,
+    info: ModelInfo,
+    weight_bytes: int,
+    windows: Iterable[int | None] | None = None,
+) -> MemoryPlan:
+    """A full context for every sequence, as far as the budget allows.
+
+    `windows` are those of the layers, which the manifests of older packages lack.
+    """
+    assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
+    page_bytes = window_bytes = window = 0
+    windows = windows or (getattr(layer, "window", None) for layer in info.kv)
+    for layer, reach in zip(info.kv, windows, strict=True):
+        size = layer.heads * _native.kv_head_bytes(options.kv, layer.head_dim)
+        if reach and reach < _native.MAX_POSITION:
+            window_bytes, window = window_bytes + size, max(window, reach)
+        else:
+            page_bytes += size
+    state_bytes = 4 * sum(map(prod, getattr(info, "states", ())))
+    pages = -(-options.ctx_len // _native.PAGE)
+    window_pages = min(pages, (window + options.prefill_chunk) // _native.PAGE + 2)
+    needed = pages * page_bytes + window_pages * window_bytes + SLOTS_EACH * state_bytes
+    memory = machine.total_memory()
     context = f"ctx_len={options.ctx_len} needs {size_text(needed)} of {options.kv} KV"
     if weight_bytes + needed > memory:
         raise CapacityError(
@@ -55,12 +86,19 @@ def plan_pages(options: Options, info: ModelInfo, weight_bytes: int) -> int:
             "choose a smaller ctx_len, kv or weights format"
         )
     spare = memory - weight_bytes
-    if options.kv_memory is None:
-        full_batch = one_sequence * options.max_batch
-        return max(one_sequence, min(full_batch, spare // 2 // max(page_bytes, 1), 2**31 - 1))
-    if not needed <= options.kv_memory <= spare:
+    if options.kv_memory is not None and not needed <= options.kv_memory <= spare:
         raise CapacityError(
             f"kv_memory is {size_text(options.kv_memory)}, but {context} and the weights leave "
             f"{size_text(spare)}; choose a value between those, or a smaller ctx_len"
         )
-    return min(options.kv_memory // max(page_bytes, 1), 2**31 - 1)
+    budget = options.kv_memory or max(needed, min(needed * options.max_batch, spare // 2))
+
+    def share(each: int) -> int:
+        return min(each * budget // needed, 2**31 - 1) if needed else each
+
+    if not 0 < window < options.ctx_len:
+        window = window_pages = 0
+    slots = share(SLOTS_EACH) if state_bytes else 0
+    if slots and options.kv_memory is None:  # a small batch, too, has conversations to remember
+        slots = max(slots, min(LEAST_SLOTS, (spare // 2 - budget) // state_bytes))
+    return MemoryPlan(share(pages), window, share(window_pages), slots)

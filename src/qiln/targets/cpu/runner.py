@@ -11,7 +11,7 @@ from qiln import _native
 from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
 from qiln.lora import Adapter, LoraPair
 from qiln.options import Options
-from qiln.runner import BASE_MODEL, Chunk, Floats, Limits
+from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import machine, resources
 from qiln.targets.cpu.loader import StoredProgram
@@ -34,15 +34,28 @@ class CpuRunner:
         threads = resources.plan_threads(options)
         self.threads = sum(count for count, _ in threads)
         with _reading(package):
-            stored = StoredProgram(package.folder, package.info)
+            stored = self._stored = StoredProgram(package)
             built = stored.build(options.ctx_len)
-        pages = resources.plan_pages(options, package.info, len(stored.weights))
+        windows = [window for *_, window in built.kv_layers()]
+        plan = resources.plan_pages(options, package.info, len(stored.weights), windows)
+        pooled_width = getattr(package.info, "pooled_width", 0)
+        self._width = pooled_width or package.info.vocab_size
         crowded, kv = resources.is_crowded(threads), options.kv
         with _reading(package), _refusing():
             self._model: _native.Model | None = _native.Model(
-                built, stored.program.logits, self.instruction_set, threads, crowded, kv, pages
+                built,
+                stored.program.logits,
+                self.instruction_set,
+                threads,
+                crowded,
+                kv,
+                plan.pages,
+                plan.state_slots,
             )
-            if self._model.vocabulary() != package.info.vocab_size:
+            if (self._model.vocabulary(), self._model.output_width()) != (
+                package.info.vocab_size,
+                self._width,
+            ):
                 raise ValueError("its vocabulary is not that of the manifest")
             self._adapters: dict[int, _native.Adapter | None] = {BASE_MODEL: None}
             for loras in stored.program.adapters:
@@ -55,16 +68,26 @@ class CpuRunner:
         self.bytes_per_token = built.bytes_per_token()
         self._sites = {name: site for site, name in enumerate(stored.program.sites)}
         self._adapter_ids = itertools.count(len(self._adapters))
-        self._padded_vocab = -(-package.info.vocab_size // _native.GROUP) * _native.GROUP
+        self._padded_width = -(-self._width // _native.GROUP) * _native.GROUP
+        self.spoilt: Sequence[int | None] = ()
+        whole_inputs = built.whole_inputs()
         self.limits = Limits(
             vocab_size=package.info.vocab_size,
             ctx_len=options.ctx_len,
             max_chunks=options.max_batch,
-            max_tokens=max(options.prefill_chunk, options.max_batch),
+            max_tokens=max(
+                options.prefill_chunk, options.max_batch, whole_inputs * options.ctx_len
+            ),
             page_size=_native.PAGE,
-            page_count=pages,
+            page_count=plan.pages,
             ragged=True,
+            window=plan.window,
+            window_page_count=plan.window_pages,
+            state_slots=plan.state_slots,
+            pooled_width=pooled_width,
+            whole_inputs=whole_inputs,
         )
+        self._needs_extras = bool(plan.window or plan.state_slots or pooled_width)
 
     @property
     def model(self) -> _native.Model:
@@ -85,13 +108,22 @@ class CpuRunner:
             adapter = self._adapters[chunk.adapter]
             fields.append((chunk.tokens, chunk.start, chunk.pages, adapter, chunk.logits))
             wanted += chunk.logits
+        extras = [_extras(chunk) for chunk in chunks] if self._needs_extras else ()
+        self._stored.was_touched()
         try:
-            logits = np.empty((wanted, self._padded_vocab), np.float32)
-            model.step(fields, logits)
+            logits = np.empty((wanted, self._padded_width), np.float32)
+            spoilt = model.step(fields, logits, extras)
         except Exception:
             with _refusing(RequestError):  # entered only now, to keep it off the hot path
                 raise
-        return logits[:, : self.limits.vocab_size]
+        if self._stored.was_touched():
+            raise PackageError("the package was rewritten during a step; try again")
+        self.spoilt = [None if first == _native.MAX_POSITION else first for first in spoilt]
+        return logits[:, : self._width]
+
+    def memory(self, kind: MemoryKind, index: int) -> NDArray[np.uint8]:
+        """A page's or state slot's own bytes, which are the same on every instruction set."""
+        return self.model.memory(kind, index)
 
     def load_adapter(self, adapter: Adapter) -> int:
         if unknown := adapter.pairs.keys() - self._sites.keys():
@@ -122,6 +154,12 @@ class CpuRunner:
     def close(self) -> None:
         self._model = None
         self._adapters = {}
+        self._stored.close()
+
+
+def _extras(chunk: Chunk) -> tuple[Sequence[int], int, int, int, int]:
+    second = _native.MAX_POSITION if chunk.second_segment is None else chunk.second_segment
+    return chunk.window_pages, *(chunk.states or (-1, -1)), second, chunk.pool_from
 
 
 def _baked(stored: StoredProgram, lora: BakedLora) -> _Lora:

@@ -1,0 +1,92 @@
+// The ops after which only the rows that are wanted go on, in the caller's order.
+#include <algorithm>
+
+#include "runtime/step.h"
+
+namespace qiln {
+namespace {
+
+// Cuts each chunk down to its wanted tokens, and returns the rows that they had.
+std::vector<size_t> keep_wanted(Step& s, bool from_start) {
+  std::vector<size_t> wanted;
+  std::vector<Row> rows;
+  for (Chunk& chunk : s.chunks) {
+    const int skipped = from_start ? 0 : chunk.tokens.size() - chunk.logits;
+    const int first = std::exchange(chunk.first_row, wanted.size()) + skipped;
+    for (int row = first; row < first + chunk.logits; ++row)
+      wanted.push_back(row), rows.push_back(s.rows[row]);
+    chunk.start += skipped, chunk.tokens.resize(chunk.logits);  // only their number counts now
+  }
+  s.rows = std::move(rows);
+  return wanted;
+}
+
+struct SelectRows : WideOp {
+  struct Workspace {
+    Step& step;
+    Memory kept{};
+  };
+  std::vector<int> buffers;
+  bool first;  // a chunk's first token is wanted, not its last ones
+
+  SelectRows(Program& p, const Field& f) : first(f.get("first", false)) {
+    for (const Field& buffer : f.at("buffers").items()) buffers.push_back(buffer.as<int>());
+    p.select(buffers);
+    p.whole_inputs |= first;
+  }
+
+  const char* label() const override { return "row ops"; }
+
+  void run(Step& s) const override {
+    const std::vector<size_t> wanted = keep_wanted(s, first);
+    const auto gather = [&](Buffer rows, size_t width) {
+      const Buffer kept = reserve_rows(s.workspace<Workspace>().kept, wanted.size(), width);
+      for (size_t row = 0; row < wanted.size(); ++row)
+        std::copy_n(rows.row(wanted[row]), width, kept.row(row));
+      std::copy_n(kept.data, wanted.size() * kept.stride, rows.data);
+    };
+    for (int buffer : buffers) gather(s.buffers[buffer], s.program.widths[buffer]);
+    for (size_t i = 0; i < s.angles.size(); ++i)
+      gather(s.angles[i], 2 * s.program.rotations[i].frequencies.size());
+  }
+};
+
+// One row for a text: the mean or the maximum of its tokens' rows.
+struct PoolRows : WideOp {
+  int x, width, out;
+  bool mean;
+
+  PoolRows(Program& p, const Field& f) : x(f.get<int>("x")), width(p.read(x)) {
+    const std::string kind = f.get<std::string>("kind");
+    require((mean = kind == "mean") || kind == "max", "this release does not know that pooling");
+    p.select({});
+    p.whole_inputs = true;
+    out = p.write(f, width);
+    require(out != x, "pooling overwrites its input");
+  }
+
+  const char* label() const override { return "row ops"; }
+
+  void run(Step& s) const override {
+    s.pool.run(s.chunks.size(), [&](size_t index, int) {
+      const Chunk& chunk = s.chunks[index];
+      const int count = chunk.tokens.size() - chunk.pool_from;
+      float* to = s.row(out, index);
+      std::copy_n(s.row(x, chunk.first_row + chunk.pool_from), width, to);
+      for (int token = 1; token < count; ++token) {
+        const float* row = s.row(x, chunk.first_row + chunk.pool_from + token);
+        if (mean) s.kernels.add_scaled(to, row, 1, width, to);
+        for (int i = 0; !mean && i < width; ++i)
+          if (row[i] > to[i] || std::isnan(row[i])) to[i] = row[i];
+      }
+      if (mean) s.kernels.adjust(to, 1.0f / count, -INFINITY, INFINITY, 0, width, to);
+    });
+    keep_wanted(s, true);
+  }
+};
+
+}  // namespace
+
+const OpKinds kSelectionOps = {{"SelectRows", add_op<SelectRows>}, {"Pool", add_op<PoolRows>}};
+
+}  // namespace qiln

@@ -1,0 +1,44 @@
+// Dot products of 16-bit integers. They are exact, so every instruction set gives the same sums.
+#pragma once
+
+#include "vector/vector.h"
+
+namespace qiln {
+namespace {
+
+using ShortPairs = Vector<int16_t, 2 * kLanes>;
+
+// Two neighbouring bytes to a lane.
+QILN_INLINE ShortPairs load_pairs(const int8_t* from) {
+#if defined(__AVX512BW__)
+  return (ShortPairs)_mm512_cvtepi8_epi16(load_as<__m256i>(from));
+#elif defined(__AVX2__)
+  if constexpr (kLanes == 8) {
+    const __m256i wide = _mm256_cvtepi8_epi16(load_as<__m128i>(from));
+    return load_as<ShortPairs>(&wide);
+  }
+#endif
+  return __builtin_convertvector(load_as<Vector<int8_t, 2 * kLanes>>(from), ShortPairs);
+}
+
+// Adds to each lane the products of its pair with the two numbers at `pair`.
+QILN_INLINE Ints dot_pairs(Ints sums, ShortPairs pairs, const int16_t* pair) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)pairs,
+                                   _mm512_set1_epi32(load_as<int32_t>(pair)));
+#elif defined(__AVXVNNI__)
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)pairs,
+                                       _mm256_set1_epi32(load_as<int32_t>(pair)));
+#elif defined(QILN_LACKS_DOT_BYTES)
+  return settled(sums + (Ints)multiply_shorts((Words)pairs, load_as<uint32_t>(pair) + Words{}));
+#else
+  return sums + ((Ints)((Words)pairs << 16) >> 16) * pair[0] + ((Ints)pairs >> 16) * pair[1];
+#endif
+}
+
+QILN_INLINE void store_shorts(int16_t* to, Ints values) {
+  store(to, __builtin_convertvector(values, Vector<int16_t>));
+}
+
+}  // namespace
+}  // namespace qiln
