@@ -118,7 +118,10 @@ def test_gpt2_streams_a_run_of_one_character_whole():
                 pieces = list(llm.stream(character * 12, Sampling(max_tokens=count)))
                 (result,) = llm.generate(character * 12, Sampling(max_tokens=count))
                 assert "".join(piece.text for piece in pieces) == result.text
-                assert result.text == llm.tokenizer.decode(result.token_ids).rstrip("\ufffd")
+                assert llm.tokenizer.decode(result.token_ids) in (
+                    result.text,
+                    f"{result.text}\ufffd",
+                )
                 texts.append(result.text)
             assert set("".join(texts)) == {character} and texts[0] == ""
 

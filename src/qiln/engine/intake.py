@@ -12,6 +12,7 @@ from qiln.engine.sampling import Sampling
 from qiln.engine.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
 from qiln.runner import Floats
+from qiln.tokenizer.detokenizer import ChatTokens
 
 if TYPE_CHECKING:
     from qiln.tokenizer.tokenizer import Tokenizer
@@ -21,9 +22,6 @@ Prompt = str | Sequence[int] | Messages
 
 # No real text packs this many characters into each token.
 _MAX_CHARACTERS_PER_TOKEN = 256
-# A text with more characters than this for each position is measured in slices first.
-_USUAL_CHARACTERS_PER_TOKEN = 8
-_SLICE_CHARACTERS = 4096
 
 
 class PromptTooLong(RequestError):
@@ -50,7 +48,7 @@ class ValidatedRequest:
             stop_ids=intake.stop_ids,
             special_stops=intake.special_stops(self.sampling),
             adapter=self.adapter,
-            decode=intake.tokenizer.decode if intake.tokenizer else None,
+            tokenizer=intake.tokenizer,
             constraint=intake.constraint(self.sampling, self.prompt),
             streamed=streamed,
             logits_out=self.logits_out,
@@ -92,15 +90,9 @@ class Intake:
 
     def encode(self, text: str, add_special: bool) -> list[int]:
         tokenizer = self.tokenizer_for("a text prompt")
-        if len(text) > self.ctx_len * _MAX_CHARACTERS_PER_TOKEN:
+        most = self.ctx_len
+        if len(text) > most * _MAX_CHARACTERS_PER_TOKEN or tokenizer.far_exceeds(text, most):
             raise self._too_long(f"{len(text)} characters")
-        if len(text) > max(self.ctx_len * _USUAL_CHARACTERS_PER_TOKEN, _SLICE_CHARACTERS):
-            count = 0
-            for start in range(0, len(text), _SLICE_CHARACTERS):
-                count += len(tokenizer.encode(text[start : start + _SLICE_CHARACTERS], False))
-                if count > 2 * self.ctx_len:  # far more than cutting words in two can add
-                    share = min(start + _SLICE_CHARACTERS, len(text)) / len(text)
-                    raise self._too_long(f"about {round(count / share)} tokens")
         ids = tokenizer.encode(text, add_special) if text else []
         self._check_length(ids)
         return ids
@@ -133,11 +125,12 @@ class Intake:
         if isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray):
             if prompt and isinstance(prompt[0], Mapping):
                 text = self.tokenizer_for("a conversation").render_chat(prompt)
-                return self.encode(text, add_special=False)
+                return ChatTokens(self.encode(text, add_special=False))
             self._check_length(prompt)
             try:
                 if bool not in map(type, prompt):
-                    return list(map(index, prompt))
+                    kind = ChatTokens if isinstance(prompt, ChatTokens) else list
+                    return kind(map(index, prompt))
             except TypeError:
                 pass
         raise RequestError(

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from qiln.tokenizer.decoding import Decode, Detokenizer, StopStrings
+from qiln.tokenizer.decoding import StopStrings
+from qiln.tokenizer.detokenizer import Detokenizer
+from qiln.tokenizer.tokenizer import Tokenizer
 
 
 class ReplyText:
     def __init__(
-        self, decode: Decode, prompt: Sequence[int], stops: Sequence[str], min_tokens: int
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], min_tokens: int
     ) -> None:
-        self._detokenizer = Detokenizer(decode, prompt)
+        self._detokenizer = Detokenizer(tokenizer, prompt)
         self._stops = StopStrings(stops) if stops else None
         self._unstoppable = min_tokens
 
@@ -26,4 +28,4 @@ class ReplyText:
     def finish(self, tokens: Sequence[int]) -> str:
         """The rest of the text. `tokens` were never pushed, which needs there to be no stops."""
         held = self._stops.held if self._stops else ""
-        return held + self._detokenizer.finish(tokens) if tokens else held
+        return held + self._detokenizer.finish(tokens)

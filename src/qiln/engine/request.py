@@ -15,11 +15,11 @@ from qiln.engine.scheduler import SequenceState
 from qiln.engine.token_sets import StopTokens
 from qiln.errors import RequestError
 from qiln.runner import BASE_MODEL, Chunk, Floats
-from qiln.tokenizer.decoding import Decode
 
 if TYPE_CHECKING:
     from qiln.engine.grammar import Constraint
     from qiln.engine.intake import Intake
+    from qiln.tokenizer.tokenizer import Tokenizer
 
 _List = TypeVar("_List", bound=list[Any])
 
@@ -48,7 +48,7 @@ class Request(SequenceState):
         stop_ids: Collection[int] = (),
         special_stops: Collection[int] = (),
         adapter: LoadedAdapter | None = None,
-        decode: Decode | None = None,
+        tokenizer: "Tokenizer | None" = None,
         constraint: "Constraint | None" = None,
         streamed: bool = False,
         logits_out: Floats | None = None,
@@ -79,7 +79,7 @@ class Request(SequenceState):
         self._given_stops = StopTokens.parse(sampling.stop_token_ids).members
         self.sampler = Sampler(sampling, prompt, constraint, self._own_stops)
         self._stop_token: int | None = None
-        self._text = decode and ReplyText(decode, prompt, sampling.stop, sampling.min_tokens)
+        self._text = tokenizer and ReplyText(tokenizer, prompt, sampling.stop, sampling.min_tokens)
         self._decodes_as_it_goes = streamed or bool(sampling.stop)
         self._texts: list[str] = []
 
@@ -208,9 +208,7 @@ class Request(SequenceState):
 
 def check_finite(rows: Floats, what: str) -> None:
     if not np.isfinite(rows).all():
-        raise RequestError(
-            f"the {what} are not finite; try kv='float32', or check the weights"
-        )
+        raise RequestError(f"the {what} are not finite; try kv='float32', or check the weights")
 
 
 def _kept(values: _List, wanted: int) -> _List | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from qiln.checkpoint.hub import Hub
@@ -15,7 +16,7 @@ from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
 from qiln.targets import get_target
-from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
+from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer, wrap_tokenizer
 from qiln.wording import suggestion
 
 _DEFAULT_DRAFT_TOKENS = 15
@@ -79,6 +80,15 @@ def prepare_model(
         tokenizer=tokenizer,
     )
     return package, options, adapters if live else {}
+
+
+def model_tokenizer(folder: Path, given: Any, template: Any) -> Tokenizer | None:
+    tokenizer = load_tokenizer(folder) if given is None else wrap_tokenizer(given)
+    if template is None:
+        return tokenizer
+    if tokenizer is None:
+        raise OptionError("chat_template needs a tokenizer, and this model has none")
+    return tokenizer.with_template(template)
 
 
 def build_batcher(

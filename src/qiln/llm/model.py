@@ -5,6 +5,7 @@ import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.hub import Hub
@@ -15,15 +16,16 @@ from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling import Sampling
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError, OptionError, UnsupportedError
-from qiln.llm.loading import EngineOptions, build_batcher, prepare_model
+from qiln.llm.loading import EngineOptions, build_batcher, model_tokenizer, prepare_model
 from qiln.llm.logits import allocate_logits
+from qiln.llm.recommended import recommended_settings
 from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests, Samplings
-from qiln.llm.tokenizers import model_tokenizer, read_template, with_template
 from qiln.lora import Adapter
 from qiln.options import Options
 from qiln.runner import Floats, Runner
 from qiln.store.artifacts import Package
 from qiln.targets import get_target
+from qiln.tokenizer.detokenizer import ChatTokens
 from qiln.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -76,13 +78,14 @@ class LLM:
         engine = EngineOptions(prefix_cache, speculate, draft_tokens)
         if adapters is not None and not isinstance(adapters, Mapping):
             raise OptionError("adapters maps names to folders, as in {'sql': 'path/to/sql'}")
-        template = read_template(chat_template)
         hub = Hub(token, revision, cache_dir, offline)
         package, options, live_adapters = prepare_model(
             model, options, hub, adapters or {}, config_overrides, tokenizer
         )
         runner = get_target(options.target).open(package, options)
-        self._start(package, runner, options, tokenizer, template, engine, hub, own_runner=True)
+        self._start(
+            package, runner, options, tokenizer, chat_template, engine, hub, own_runner=True
+        )
         try:
             for name, source in live_adapters.items():
                 self.load_adapter(name, source)
@@ -107,8 +110,8 @@ class LLM:
         """An LLM over a runner that is open already, which it closes only if it owns it."""
         llm = cls.__new__(cls)
         engine = EngineOptions(prefix_cache, speculate, draft_tokens)
-        options, template = options or package.options, read_template(chat_template)
-        llm._start(package, runner, options, tokenizer, template, engine, Hub(), own_runner)
+        options = options or package.options
+        llm._start(package, runner, options, tokenizer, chat_template, engine, Hub(), own_runner)
         return llm
 
     def _start(
@@ -117,7 +120,7 @@ class LLM:
         runner: Runner,
         options: Options,
         tokenizer: Any,
-        template: str | None,
+        template: str | os.PathLike[str] | None,
         engine: EngineOptions,
         hub: Hub,
         own_runner: bool,
@@ -202,7 +205,7 @@ class LLM:
         """The assistant's next reply. Earlier turns come from the prefix cache."""
         tokenizer = self._requests.intake_for(adapter).tokenizer_for("a conversation")
         ids = self.encode(tokenizer.render_chat(messages, tools), adapter, add_special=False)
-        return self.generate([ids], sampling, adapter)[0]
+        return self.generate([ChatTokens(ids)], sampling, adapter)[0]
 
     def logits(self, prompt: Prompt, adapter: str | None = None) -> Floats:
         """Float32 [tokens, vocab]: row i scores the token that follows token i."""
@@ -211,6 +214,15 @@ class LLM:
         with cancelling() as started:
             self._requests.submit([replace(request, logits_out=logits)], self, started)[0].result()
         return logits
+
+    @cached_property
+    def recommended_settings(self) -> Mapping[str, Any]:
+        """Only those fields of `recommended_sampling` that the checkpoint sets."""
+        return recommended_settings(self.package)
+
+    @property
+    def recommended_sampling(self) -> Sampling:
+        return Sampling(**self.recommended_settings)
 
     def tokenizer_for(self, adapter: str | None) -> Tokenizer | None:
         """The adapter's own tokenizer and chat template, or else the model's."""
@@ -313,7 +325,7 @@ class LLM:
             return None
         tokenizer = adapter.tokenizer or self.tokenizer
         if adapter.tokenizer and self._template is not None:
-            tokenizer = with_template(adapter.tokenizer, self._template)
+            tokenizer = adapter.tokenizer.with_template(self._template)
         return Intake(
             tokenizer,
             self.ctx_len,
