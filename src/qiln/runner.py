@@ -41,9 +41,10 @@ class Limits:
     max_tokens: int  # per step, over all its chunks; at least max_chunks
     page_size: int  # ctx_len on a fixed-shape target, where a page is a cache slot
     page_count: int  # enough for one full sequence at least; memory is touched on first use
-    # True: pages can be shared, many logits of one chunk are cheap, and adapters load live.
-    # False: fixed shapes, so no prefix cache, no speculation, and only the exported adapters.
-    ragged: bool
+    ragged: bool = False
+    shares_pages: bool = False  # sequences can read the same page, as the prefix cache needs
+    cheap_rows: bool = False  # a step costs only the rows that it has, as speculation needs
+    live_adapters: bool = False  # `load_adapter` works; otherwise only exported adapters do
     window: int = 0  # the widest window of the layers that use `window_pages`; 0 if none does
     window_page_count: int = 0  # a pool of its own, numbered from 0
     state_slots: int = 0  # 0 without recurrent layers; memory is touched on first use
