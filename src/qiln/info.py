@@ -29,13 +29,20 @@ class ModelInfo:
     vocab_size: int
     trained_context: int  # the length that the checkpoint advertises
     max_context: int | None  # a hard limit, as with learned positions or dynamic RoPE
-    kv: tuple[KvShape, ...]  # one per layer
+    kv: tuple[KvShape, ...]  # one per layer that owns a cache
     sites: tuple[Site, ...]
     parameters: int
     weight_type: str  # the type that holds most of the checkpoint's weights
     form: GraphForm = "plain"
     adapters: tuple[BakedAdapter, ...] = ()  # `lora_ids` 1, 2, ...
     stop_ids: tuple[int, ...] = ()
+    states: tuple[tuple[int, ...], ...] = ()  # the shape of each recurrent state of one sequence
+    pooled_width: int = 0  # if not 0, the output is one vector this wide for each text
+    whole_inputs: bool = False  # a text is never split into chunks, as when attention looks ahead
+
+    @property
+    def output(self) -> Literal["logits", "pooled"]:
+        return "pooled" if self.pooled_width else "logits"
 
     def check_context(self, ctx_len: int) -> None:
         if self.max_context is not None and ctx_len > self.max_context:

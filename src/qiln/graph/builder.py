@@ -83,5 +83,26 @@ class Builder:
     def size(self, x: ir.Value, axis: int) -> ir.Value:
         return self.op("Gather", self.op("Shape", x), self.ints(axis))
 
+    def scan(
+        self,
+        state: ir.Value,
+        sequences: Sequence[ir.Value],
+        step: Callable[["Builder", ir.Value, Sequence[ir.Value]], tuple[ir.Value, ir.Value]],
+    ) -> Sequence[ir.Value]:
+        """Runs `step` along axis 1, the tokens. Returns the last state and the stacked outputs."""
+        inner = Builder(self.stored, self._literal)
+        inner.scope = f"{self.scope}_{len(self.nodes)}_step"
+        given = [ir.Value(name=f"{inner.scope}_in{at}") for at in range(1 + len(sequences))]
+        outputs = step(inner, given[0], given[1:])
+        for value in (*given, *outputs):
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+        attributes = {
+            "body": ir.Graph(given, outputs, nodes=inner.nodes, name=inner.scope),
+            "num_scan_inputs": len(sequences),
+            "scan_input_axes": [1] * len(sequences),
+            "scan_output_axes": [1],
+        }
+        return self.node("Scan", [state, *sequences], attributes, outputs=2)
+
     def count_to(self, stop: ir.Value) -> ir.Value:
         return self.op("Range", self.ints(0), stop, self.ints(1))

@@ -36,18 +36,19 @@ class _Model(Context):
     def build(self) -> ir.Model:
         info, widths = self.graph.info, verify(self.graph)
         self._add_positions()
-        caches: list[ir.Value] = []
         for op in self.graph.ops:
-            caches += self._add_op(op, widths[op.out])
-        logits = self.main.op("Identity", self.values[self.graph.ops[-1].out])
-        _declare(logits, "logits", ir.DataType.FLOAT, ["batch_size", 1, info.vocab_size])
+            self._add_op(op, widths[op.out])
+        last = self.graph.ops[-1].out
+        output = self.main.op("Identity", self.values[last])
+        _declare(output, info.output, ir.DataType.FLOAT, ["batch_size", 1, widths[last]])
         pasts = [value for name, value in self.inputs.items() if name.startswith("past_")]
+        caches = [self.values[str(past.name)] for past in pasts]
         for cache, past in zip(caches, pasts, strict=True):
             cache.name = f"{past.name}_RetainedState"
             cache.type, cache.shape = past.type, past.shape
         graph = ir.Graph(
             list(self.inputs.values()),
-            [logits, *caches],
+            [output, *caches],
             nodes=self.main.nodes,
             initializers=list(self.initializers.values()),
             opset_imports=self._opsets(self.main),
@@ -69,14 +70,14 @@ class _Model(Context):
         b, values = self.main, self.values
         if self.form == "cacheless":
             (values["position_ids"],) = self.shared("Positions", None, ["attention_mask"], _count)
+        if "past_key.0" not in values:
             values["key_positions"] = values["position_ids"]
             values["context"] = b.size(values["input_ids"], 1)
         else:
             values["context"] = b.size(values["past_key.0"], 2)
             values["key_positions"] = b.unsqueeze(b.count_to(values["context"]), 0)
 
-    def _add_op(self, op: ops.Op, width: int) -> Sequence[ir.Value]:
-        """Returns the new caches, if the op makes any."""
+    def _add_op(self, op: ops.Op, width: int) -> None:
         settings = {path: leaf for path, leaf in leaves(op) if path != "out"}
         operands: dict[str, ir.Value | Tensor] = {}
         for path, leaf in list(settings.items()):
@@ -93,7 +94,8 @@ class _Model(Context):
         value, *caches = self._call(name, operands, attributes, op.emit, width)
         value.name = op.out
         self.values[op.out] = value
-        return caches
+        if caches:
+            self.values.update(zip(op.retained, caches, strict=True))
 
     def shared(
         self, name: str, variant: Hashable, inputs: Sequence[str], emit: Emit
@@ -168,6 +170,12 @@ def _graph_inputs(graph: ops.BlockGraph) -> dict[str, ir.Value]:
     for layer, kv in enumerate(info.kv if cached else ()):
         for name in ("past_key", "past_value"):
             add(f"{name}.{layer}", ir.DataType.FLOAT, rows, kv.heads, "ctx_len", kv.head_dim)
+    for index, shape in enumerate(info.states if cached else ()):
+        add(f"past_state.{index}", ir.DataType.FLOAT, rows, *shape)
+    if any(isinstance(op, ops.AddTokenTypes) for op in graph.ops):
+        add("token_type_ids", ir.DataType.INT64, "batch_size", "seq_len")
+    if any(isinstance(op, ops.Pool) and op.kind in ("mean", "max") for op in graph.ops):
+        add("pool_from", ir.DataType.INT64, "batch_size", 1)
     if info.form == "slots":
         add("batch_index", ir.DataType.INT64, "batch_size", 1)
     if info.adapters:
@@ -190,9 +198,12 @@ def _attribute(leaf: Leaf) -> Any:
 
 def _content(node: ir.Node) -> Hashable:
     """Equal for nodes that do the same at the same place of two bodies."""
-    arrays = [
-        (key, np.asarray(each.value.numpy() if key == "value" else each.value))
-        for key, each in node.attributes.items()
-    ]
-    settings = tuple((key, array.dtype.str, array.shape, array.tobytes()) for key, array in arrays)
+    settings = tuple((key, _setting(each.value)) for key, each in node.attributes.items())
     return node.domain, node.op_type, tuple(each and each.name for each in node.inputs), settings
+
+
+def _setting(value: Any) -> Hashable:
+    if isinstance(value, ir.Graph):
+        return tuple(map(_content, value))
+    array = np.asarray(value.numpy() if isinstance(value, ir.Tensor) else value)
+    return array.dtype.str, array.shape, array.tobytes()

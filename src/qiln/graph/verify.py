@@ -12,7 +12,7 @@ def verify(graph: ops.BlockGraph) -> dict[str, int]:
     widths: dict[str, int] = {}
     selected: set[str] = set()  # the values that have only the rows that want logits
     for op in graph.ops:
-        selects = isinstance(op, ops.SelectRows)
+        selects = isinstance(op, ops.SelectRows | ops.Pool)
         tensors = [leaf for _, leaf in leaves(op) if isinstance(leaf, Tensor)]
         try:
             need(op.out not in widths, "is defined twice")
@@ -27,8 +27,16 @@ def verify(graph: ops.BlockGraph) -> dict[str, int]:
         if selected or selects:
             selected.add(op.out)
     need(selected, "there is no SelectRows")
-    need(widths[graph.ops[-1].out] == info.vocab_size, "it does not end in logits")
-    need(0 < claims.layers == len(info.kv), "some layers are missing")
+    pools = any(isinstance(op, ops.Pool) for op in graph.ops)
+    need(pools == (info.output == "pooled"), "its kind of output is not the one stated")
+    width = info.pooled_width or info.vocab_size
+    need(
+        widths[graph.ops[-1].out] == width,
+        f"it does not end in {'a vector' if pools else 'logits'}",
+    )
+    claimed = len(claims.windows), claims.states
+    need(claimed == (len(info.kv), len(info.states)), "some layers are missing")
+    need(any(claimed) or info.whole_inputs, "some layers are missing")
     need(not claims.free_sites, "some projections are missing")
     need(info.trained_context > 0, "its context length is not positive")
     need(info.max_context is None or info.max_context > 0, "its context limit is not positive")

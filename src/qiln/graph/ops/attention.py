@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
-from qiln.graph.ops.base import Claims, Op, Value, need
+from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
 from qiln.graph.ops.rowwise import soft_cap
 from qiln.info import KvShape
+from qiln.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,17 @@ class Alibi:
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """Writes k and v to the layer's cache, then attends causally. Scores: scale, cap, ALiBi."""
+    """Writes k and v to the layer's cache, then attends. Scores: scale, cap, then biases.
+
+    Without k and v it reads the cache as an earlier op of the same `layer` and window left it.
+    """
 
     needs_every_row = True
 
     q: Value
-    k: Value
-    v: Value
-    layer: int
+    k: Value | None
+    v: Value | None
+    layer: int  # indexes `info.kv`
     heads: int  # head h reads KV head h // (heads // kv_heads)
     kv_heads: int
     head_dim: int
@@ -46,54 +50,96 @@ class Attention(Op):
     window: int | None = None  # a query sees this many keys, its own included
     soft_cap: float | None = None
     alibi: Alibi | None = None
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
+    # If False there is no cache, `layer` is unused, and a window means |distance| < window.
+    causal: bool = True
+    relative_bias: Tensor | None = None  # [heads, 2R + 1], at R + clamp(key - query, -R, R)
+
+    @property
+    def retained(self) -> tuple[str, ...]:
+        writes = self.causal and self.k is not None
+        return (f"past_key.{self.layer}", f"past_value.{self.layer}") if writes else ()
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
-        caches, heads = claims.info.kv, (self.heads, self.kv_heads, self.kv_heads)
-        need(self.layer == claims.layers < len(caches), "is out of order")
-        need(caches[self.layer] == KvShape(self.kv_heads, self.head_dim), "does not fit its cache")
+        heads = (self.heads,) if self.k is None else (self.heads, self.kv_heads, self.kv_heads)
+        need((self.k is None) == (self.v is None), "has only one of keys and values")
+        if self.causal:
+            self._claim_cache(claims)
+        else:
+            need(self.k is not None and claims.info.whole_inputs, "needs the whole input")
         need(self.kv_heads > 0 and self.heads % self.kv_heads == 0, "has uneven groups of heads")
         need(inputs == [count * self.head_dim for count in heads], "does not fit its inputs")
         need(self.window is None or self.window > 0, "has an empty window")
         need(self.soft_cap is None or self.soft_cap > 0, "has a cap that is not positive")
         need(not self.alibi or len(self.alibi.slopes) == self.heads, "lacks a slope for each head")
-        claims.layers += 1
+        need_shape(self.sinks, self.heads)
+        if self.relative_bias is not None:
+            rows, columns = matrix_shape(self.relative_bias)
+            need(rows == self.heads and columns % 2, "has a relative bias that does not fit")
         return inputs[0]
+
+    def _claim_cache(self, claims: Claims) -> None:
+        caches, windows = claims.info.kv, claims.windows
+        if self.k is None:
+            need(0 <= self.layer < len(windows), "reads a cache that nothing has written")
+            need(windows[self.layer] == self.window, "has another window than its cache")
+        else:
+            need(self.layer == len(windows) < len(caches), "is out of order")
+            windows.append(self.window)
+        need(caches[self.layer] == KvShape(self.kv_heads, self.head_dim), "does not fit its cache")
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
         inputs, positions = {}, ["position_ids", "key_positions"]
-        (inputs["visible"],) = context.shared("VisibleKeys", self.window, positions, self._visible)
+        reach = self.window, self.causal
+        (inputs["visible"],) = context.shared("VisibleKeys", reach, positions, self._visible)
         if alibi := self.alibi:
             (inputs["alibi_bias"],) = context.shared("AlibiBias", alibi, positions, alibi.emit)
-        if context.form != "cacheless":
+        if self.relative_bias is not None:
+            (inputs["distance"],) = context.shared(
+                "Distance", None, positions, lambda body: [_distance(body)]
+            )
+        if not self.causal:
+            return inputs
+        if f"past_key.{self.layer}" in context.values:
             for name in ("past_key", "past_value"):
                 inputs[name] = context.values[f"{name}.{self.layer}"]
-            inputs |= context.pick("position_ids", "batch_index")
+            return inputs | context.pick("position_ids", "batch_index")
+        for name, own in (("keys", self.k), ("values", self.v)):
+            if own is None:
+                inputs[name] = context.values[f"{name}.{self.layer}"]
+            else:  # kept for the layers that share them
+                context.values[f"{name}.{self.layer}"] = context.values[own]
         return inputs
 
     def _visible(self, body: Body) -> Sequence[ir.Value]:
         """Which keys each query sees: [batch, 1, tokens, context]."""
         b, distance = body.b, _distance(body)
         is_real = b.op("Greater", b.unsqueeze(body["key_positions"], 1, 2), b.ints(-1))
-        visible = b.op("And", b.op("Less", distance, b.ints(1)), is_real)
+        ahead = 1 if self.causal else self.window or 2**31 - 1
+        visible = b.op("And", b.op("Less", distance, b.ints(ahead)), is_real)
         if self.window is None:
             return [visible]
         return [b.op("And", visible, b.op("Greater", distance, b.ints(-self.window)))]
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
         b, given = body.b, body.given
-        queries, keys, values = (
-            b.transpose(b.reshape(given[name], 0, 0, count, self.head_dim), 0, 2, 1, 3)
-            for name, count in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads))
-        )
-        caches = []
+
+        def by_head(name: str, count: int = self.kv_heads) -> ir.Value:
+            return b.transpose(b.reshape(given[name], 0, 0, count, self.head_dim), 0, 2, 1, 3)
+
+        queries, written = by_head("q", self.heads), []
         if "past_key" in given:
             positions, slots = given["position_ids"], given.get("batch_index")
-            caches = [
-                body.dialect.cache_write(b, given[name], positions, fresh, slots, self.kv_heads)
-                for name, fresh in (("past_key", keys), ("past_value", values))
-            ]
+            caches = [given["past_key"], given["past_value"]]
+            if self.k is not None:
+                caches = written = [
+                    body.dialect.cache_write(b, past, positions, fresh, slots, self.kv_heads)
+                    for past, fresh in zip(caches, (by_head("k"), by_head("v")), strict=True)
+                ]
             keys = body.dialect.cache_read(b, caches[0], positions, slots, is_value=False)
             values = body.dialect.cache_read(b, caches[1], positions, slots, is_value=True)
+        else:
+            keys, values = map(by_head, ("keys", "values") if self.k is None else ("k", "v"))
 
         def in_groups(x: ir.Value, groups: int) -> ir.Value:
             # The heads that share a KV head become rows of one product, so K and V are not copied.
@@ -104,10 +150,28 @@ class Attention(Op):
         scores = soft_cap(b, scores, self.soft_cap)
         if self.alibi is not None:
             scores = b.op("Add", scores, given["alibi_bias"])
+        if self.relative_bias is not None:
+            scores = b.op("Add", scores, _relative_bias(body, self.relative_bias))
         scores = b.op("Where", given["visible"], scores, body.dialect.hidden_score)
-        shares = in_groups(b.op("Softmax", scores, axis=-1), self.kv_heads)
+        shares = in_groups(self._softmax(body, scores), self.kv_heads)
         mixed = b.transpose(in_groups(b.op("MatMul", shares, values), self.heads), 0, 2, 1, 3)
-        return [b.reshape(mixed, 0, 0, self.heads * self.head_dim), *caches]
+        return [b.reshape(mixed, 0, 0, self.heads * self.head_dim), *written]
+
+    def _softmax(self, body: Body, scores: ir.Value) -> ir.Value:
+        b = body.b
+        if self.sinks is None:
+            return b.op("Softmax", scores, axis=-1)
+        sinks = b.reshape(body.dialect.weight(b, self.sinks), -1, 1, 1)
+        column = b.op("Expand", sinks, b.op("Shape", b.columns(scores, 0, 1)))
+        return b.columns(b.op("Softmax", b.op("Concat", scores, column, axis=3), axis=-1), 0, -1)
+
+
+def _relative_bias(body: Body, table: Tensor) -> ir.Value:
+    b, (heads, columns) = body.b, table.shape
+    radius = columns // 2
+    near = b.op("Max", b.op("Min", body["distance"], b.ints(radius)), b.ints(-radius))
+    centres = b.ints([[[head * columns + radius]] for head in range(heads)])
+    return b.op("Gather", b.reshape(body.dialect.weight(b, table), -1), b.op("Add", near, centres))
 
 
 def _distance(body: Body) -> ir.Value:

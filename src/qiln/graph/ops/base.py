@@ -36,12 +36,13 @@ def matrix_shape(tensor: Tensor) -> tuple[int, int]:
 
 
 class Claims:
-    """The model's adapter sites and KV layers. Each must be claimed by exactly one op."""
+    """The model's adapter sites, KV layers and states. Each must be claimed by exactly one op."""
 
     def __init__(self, info: ModelInfo) -> None:
         self.info = info
         self.free_sites = {site.name: site for site in info.sites}
-        self.layers = 0
+        self.windows: list[int | None] = []  # of each KV layer so far
+        self.states = 0
 
 
 @dataclass(frozen=True)
@@ -73,15 +74,20 @@ class Op:
         """What the body needs besides its fields, such as positions and caches."""
         return {}
 
+    @property
+    def retained(self) -> tuple[str, ...]:
+        """The graph inputs that it changes, in the forms that keep caches and states."""
+        return ()
+
     def emit(self, body: Body) -> Sequence[ir.Value]:
-        """The op's value in standard ONNX ops, and after it any caches that it has changed."""
+        """The op's value in standard ONNX ops, and after it whatever it retains."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class BlockGraph:
     info: ModelInfo
-    ops: tuple[Op, ...]  # in running order; the last one's `out` is the logits
+    ops: tuple[Op, ...]  # in running order; the last one's `out` is the output
 
     def require_ops(self, known: Container[str], target: str) -> None:
         for name in (type(op).__name__ for op in self.ops):

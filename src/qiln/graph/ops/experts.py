@@ -2,62 +2,128 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
+from qiln.graph.builder import Builder
 from qiln.graph.dialect import Body
-from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need
+from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
 from qiln.graph.ops.linear import Projection
 from qiln.graph.ops.rowwise import activate
 from qiln.models.spec import Activation
+from qiln.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Expert:
-    gate: Projection
+    gate: Projection | None  # without one, the expert is down(kind(up(x)))
     up: Projection
     down: Projection
 
 
 @dataclass(frozen=True)
+class Clamp:
+    """Hidden values are g * sigmoid(slope * g) * (u + 1): gate g <= limit, and up |u| <= limit."""
+
+    limit: float
+    slope: float
+
+
+@dataclass(frozen=True)
 class Experts(Op):
-    """Sums down(kind(gate(x)) * up(x)) over the top_k experts, weighted by softmax(scores)."""
+    """Sums down(kind(gate(x)) * up(x)) over the top_k experts, each times its share."""
 
     x: Value
     scores: Value
     experts: tuple[Expert, ...]
     top_k: int
     kind: Activation
-    renormalize: bool  # the chosen weights are scaled to sum to 1
+    renormalize: bool  # the chosen shares are divided by their sum + renormalize_eps
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # turns scores into shares
+    selection_bias: Tensor | None = None  # [experts]: added to the shares, only to choose
+    # Experts form equal runs. Only the `top_groups` runs whose best two add up highest can win.
+    groups: int = 1
+    top_groups: int = 1
+    renormalize_eps: float = 0.0
+    scale: float = 1.0  # of every share, after renormalising
+    expert_scales: Tensor | None = None  # [experts]: likewise, of each one's share
+    clamp: Clamp | None = None  # takes the place of `kind`
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         width, scores = inputs
         need(0 < self.top_k <= len(self.experts) == scores, "does not fit its router")
-        inner = matrix_shape(self.experts[0].gate.weight)[0]
+        need_shape(self.selection_bias, scores)
+        need_shape(self.expert_scales, scores)
+        need(0 < self.top_groups <= self.groups and scores % self.groups == 0, "has uneven groups")
+        size = scores // self.groups
+        need(self.groups == 1 or size > 1, "has groups of one")
+        need(self.top_k <= self.top_groups * size, "has too few experts to choose from")
+        need(self.renormalize_eps >= 0, "has a negative epsilon")
+        gated = self.experts[0].gate is not None
+        need(not self.clamp or (gated and self.clamp.limit > 0), "has a clamp that does not fit")
+        inner = matrix_shape(self.experts[0].up.weight)[0]
         for expert in self.experts:
-            gate, up = expert.gate.width(claims, width), expert.up.width(claims, width)
+            need((expert.gate is not None) == gated, "has experts with and without gates")
+            gate = expert.gate.width(claims, width) if expert.gate else inner
+            up = expert.up.width(claims, width)
             down = expert.down.width(claims, inner)
             need((gate, up, down) == (inner, inner, width), "has experts of different sizes")
         return width
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
         """With fixed shapes every expert runs on every row; those not chosen count for nothing."""
-        b, x = body.b, body["x"]
-        every = b.op("Softmax", body["scores"], axis=-1)
-        shares, chosen = b.node("TopK", [every, b.ints([self.top_k])], {"axis": -1}, outputs=2)
-        if self.renormalize:
-            shares = b.op("Div", shares, b.op("ReduceSum", shares, b.ints([-1])))
-        marks = b.op("Equal", b.unsqueeze(chosen, 3), b.ints(np.arange(len(self.experts))))
-        spread = b.op("Mul", b.to_float(marks), b.unsqueeze(shares, 3))
-        shares = b.op("ReduceSum", spread, b.ints([2]), keepdims=0)
+        b, shares = body.b, self._shares(body)
         total = None
         for index, expert in enumerate(self.experts):
-            gate, up = expert.gate.emit(body, x), expert.up.emit(body, x)
             share = b.columns(shares, index, index + 1)
-            y = expert.down.emit(body, activate(b, self.kind, gate, up))
+            y = expert.down.emit(body, self._hidden(body, expert))
             # Where, since a product would let an unchosen expert's overflow through as NaN.
-            y = b.op("Where", b.op("Greater", share, 0.0), b.op("Mul", y, share), 0.0)
+            y = b.op("Where", b.op("Greater", b.op("Abs", share), 0.0), b.op("Mul", y, share), 0.0)
             total = y if total is None else b.op("Add", total, y)
         assert total is not None
         return [total]
+
+    def _hidden(self, body: Body, expert: Expert) -> ir.Value:
+        b, x = body.b, body["x"]
+        if expert.gate is None:
+            return activate(b, self.kind, expert.up.emit(body, x), None)
+        gate, up = expert.gate.emit(body, x), expert.up.emit(body, x)
+        if self.clamp is None:
+            return activate(b, self.kind, gate, up)
+        limit = self.clamp.limit
+        gate, up = b.op("Min", gate, limit), b.op("Add", b.op("Clip", up, -limit, limit), 1.0)
+        return b.op("Mul", b.op("Mul", gate, b.op("Sigmoid", b.scaled(gate, self.clamp.slope))), up)
+
+    def _shares(self, body: Body) -> ir.Value:
+        """[batch, tokens, experts], with zeros for those not chosen."""
+        b, scores, count = body.b, body["scores"], len(self.experts)
+        softmax = self.scoring == "softmax"
+        merits = shares = b.op("Softmax", scores, axis=-1) if softmax else b.op("Sigmoid", scores)
+        if self.selection_bias is not None:
+            merits = b.op("Add", merits, body.dialect.weight(b, self.selection_bias))
+        if self.top_groups < self.groups:
+            grouped = b.reshape(merits, 0, 0, self.groups, -1)
+            best_two = b.op("ReduceSum", _top(b, grouped, 2)[0], b.ints([-1]), keepdims=0)
+            allowed = b.unsqueeze(_marks(b, best_two, self.top_groups, self.groups), 3)
+            grouped = b.op("Where", b.op("Greater", allowed, 0.0), grouped, -1e4)
+            merits = b.reshape(grouped, 0, 0, count)
+        shares = b.op("Mul", shares, _marks(b, merits, self.top_k, count))
+        if self.renormalize:
+            total = b.op("ReduceSum", shares, b.ints([-1]))
+            total = b.op("Add", total, self.renormalize_eps) if self.renormalize_eps else total
+            shares = b.op("Div", shares, total)
+        if self.expert_scales is not None:
+            shares = b.op("Mul", shares, body.dialect.weight(b, self.expert_scales))
+        return b.scaled(shares, self.scale)
+
+
+def _top(b: Builder, x: ir.Value, k: int) -> Sequence[ir.Value]:
+    return b.node("TopK", [x, b.ints([k])], {"axis": -1}, outputs=2)
+
+
+def _marks(b: Builder, x: ir.Value, k: int, count: int) -> ir.Value:
+    """Ones at the k largest of each row's `count` values, and zeros elsewhere."""
+    marks = b.op("Equal", b.unsqueeze(_top(b, x, k)[1], 3), b.ints(np.arange(count)))
+    return b.op("ReduceSum", b.to_float(marks), b.ints([2]), keepdims=0)

@@ -128,6 +128,78 @@ class Adjust(Op):
 
 
 @dataclass(frozen=True)
+class Multiply(Op):
+    works_in_place = True
+
+    x: Value
+    factor: Value
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        return [body.b.op("Mul", body["x"], body["factor"])]
+
+
+@dataclass(frozen=True)
+class Gate(Op):
+    """x * sigmoid(gate). Each column of `gate` covers an equal run of the columns of x."""
+
+    works_in_place = True
+
+    x: Value
+    gate: Value
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        need(inputs[0] % inputs[1] == 0, "has a gate that does not fit")
+        return inputs[0]
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        b = body.b
+        gate = b.unsqueeze(b.op("Sigmoid", body["gate"]), 3)
+        runs = b.op("Concat", b.op("Shape", body["gate"]), b.ints([-1]), axis=0)
+        return [b.reshape(b.op("Mul", b.op("Reshape", body["x"], runs), gate), 0, 0, body.width)]
+
+
+@dataclass(frozen=True)
+class Scale(Op):
+    """x * weight."""
+
+    works_in_place = True
+
+    x: Value
+    weight: Tensor  # [width] or [1]
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        need(self.weight.shape in ((1,), (inputs[0],)), "has a weight that does not fit")
+        return inputs[0]
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        return [body.b.op("Mul", body["x"], body.dialect.weight(body.b, self.weight))]
+
+
+@dataclass(frozen=True)
+class ScaleByPosition(Op):
+    """x * (1 + beta * ln(1 + floor(position / period)))."""
+
+    needs_every_row = works_in_place = True
+
+    x: Value
+    beta: float
+    period: int
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        need(self.period > 0, "has a period that is not positive")
+        return inputs[0]
+
+    def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
+        return context.pick("position_ids")
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        b = body.b
+        periods = b.op("Div", b.op("Max", body["position_ids"], b.ints(0)), b.ints(self.period))
+        growth = b.op("Mul", b.op("Log", b.op("Add", b.to_float(periods), 1.0)), self.beta)
+        return [b.op("Mul", body["x"], b.unsqueeze(b.op("Add", growth, 1.0), 2))]
+
+
+@dataclass(frozen=True)
 class SelectRows(Op):
     """Keeps the rows that want logits. It comes once, after the last layer."""
 
