@@ -24,6 +24,38 @@ class BakedAdapter:
 
 
 @dataclass(frozen=True)
+class ModuleNames:
+    """How checkpoints and adapters may spell a model's modules."""
+
+    # Paths are the same module if these replacements, in this order, make them equal. Expert 3 is
+    # then "....experts.3.gate_proj", "up_proj" and "down_proj". Stacked, all of a layer's are
+    # "....experts.gate_up_proj" ("up_proj" if they have no gates) and "down_proj".
+    renames: tuple[tuple[str, str], ...] = ()
+    passed_over: tuple[str, ...] = ()  # modules that text does not go through, such as "visual"
+    router: str = "gate"  # beside "experts"
+    interleaved: bool = False  # the rows of gate_up_proj alternate; else the gate's come first
+
+    def canonical(self, path: str) -> str:
+        path = f".{path}."
+        for old, new in self.renames:
+            path = path.replace(old, new)
+        return path[1:-1]
+
+    def passes_over(self, path: str) -> bool:
+        return path.removeprefix("model.").partition(".")[0] in self.passed_over
+
+
+# For the exports that were made before families stated their own.
+_FIRST_RENAMES = (
+    (".block_sparse_moe.", ".mlp."),
+    (".w1.", ".gate_proj."),
+    (".w3.", ".up_proj."),
+    (".w2.", ".down_proj."),
+    (".embed_out.", ".lm_head."),
+)
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     name: str
     vocab_size: int
@@ -39,6 +71,7 @@ class ModelInfo:
     states: tuple[tuple[int, ...], ...] = ()  # the shape of each recurrent state of one sequence
     pooled_width: int = 0  # if not 0, the output is one vector this wide for each text
     whole_inputs: bool = False  # a text is never split into chunks, as when attention looks ahead
+    module_names: ModuleNames = ModuleNames(_FIRST_RENAMES)
 
     @property
     def output(self) -> Literal["logits", "pooled"]:
