@@ -1,10 +1,10 @@
 """What every later stage needs to know of a model, without opening its graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from qiln.errors import OptionError
-from qiln.lora import Site
+from qiln.lora import NormSite, Site
 
 # "plain": one cache row per batch row. "slots": `batch_index` picks the cache row.
 # "cacheless": `input_ids` and a left-padded `attention_mask` in, no KV.
@@ -15,6 +15,7 @@ GraphForm = Literal["plain", "slots", "cacheless"]
 class KvShape:
     heads: int
     head_dim: int
+    window: int | None = field(default=None, compare=False)  # older manifests do not state it
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class ModelInfo:
     states: tuple[tuple[int, ...], ...] = ()  # the shape of each recurrent state of one sequence
     pooled_width: int = 0  # if not 0, the output is one vector this wide for each text
     whole_inputs: bool = False  # a text is never split into chunks, as when attention looks ahead
+    norms: tuple[NormSite, ...] = ()
     module_names: ModuleNames = ModuleNames(_FIRST_RENAMES)
 
     @property

@@ -40,7 +40,10 @@ def assemble(
         vocab_size=spec.vocab_size,
         trained_context=spec.trained_context,
         max_context=spec.max_context,
-        kv=tuple(KvShape(each.attention.kv_heads, each.attention.head_dim) for each in spec.layers),
+        kv=tuple(
+            KvShape(a.kv_heads, a.head_dim, a.window) for a in (e.attention for e in spec.layers)
+        ),
+        norms=tuple(model.norms),
         sites=tuple(model.sites),
         parameters=parameters.total(),
         weight_type=parameters.most_common(1)[0][0],

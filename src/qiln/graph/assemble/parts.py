@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from qiln.graph import ops
 from qiln.graph.weights import Rows, Weights, pick_rows, transposed
-from qiln.lora import Site
+from qiln.lora import NormSite, Site
 from qiln.models import Translation
 from qiln.models.names import Fused
 from qiln.models.spec import NormSpec
@@ -20,6 +20,7 @@ class Parts:
         self.weights = weights
         self.ops: list[ops.Op] = []
         self.sites: list[Site] = []
+        self.norms: list[NormSite] = []
 
     def add(self, op: ops.Op) -> str:
         self.ops.append(op)
@@ -37,6 +38,8 @@ class Parts:
             else None
             for kind, wanted in (("weight", spec.gain), ("bias", spec.bias))
         )
+        if spec.gain:
+            self.norms.append(NormSite(out, module, size, spec.gain_offset))
         return self.add(ops.Norm(out, x, spec.kind, size, spec.eps, gain, bias, spec.gain_offset))
 
     def projection(
