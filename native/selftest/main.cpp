@@ -28,6 +28,7 @@ struct Sequence {
   std::vector<int32_t> tokens, pages;
   std::unique_ptr<Adapter> adapter;
   size_t done = 0;
+  int slot;  // of its recurrent state; its neighbour is its other one
   Digest digest;
 };
 
@@ -46,8 +47,8 @@ uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
   const RandomModel source(kernels, seed, Format(seed % 6));
   std::vector<Device> devices(schedule.between(1, 2));
   for (Device& device : devices) device.threads = schedule.between(1, 3);
-  Model model(kernels, source.program(), devices, true, KvFormat((seed + seed / 6) % 3),
-              kSequences * kPagesEach);
+  Model model(kernels, source.program(), devices, true, Dice(seed).member<KvFormat>(),
+              kSequences * kPagesEach, 2 * kSequences);
   const int vocabulary = source.program().vocabulary;
 
   Dice dice(seed);
@@ -57,6 +58,7 @@ uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
     sequences[s].tokens.resize(dice.between(1, s == 0 ? RandomModel::kPositions : 70));
     for (int32_t& token : sequences[s].tokens) token = dice.between(0, vocabulary - 1), ++left;
     for (int page = kPagesEach; page-- > 0;) sequences[s].pages.push_back(page * kSequences + s);
+    sequences[s].slot = 2 * s;
     if (s > 0) sequences[s].adapter = source.adapter(model, seed + s);
   }
   while (left > 0) {
@@ -72,6 +74,8 @@ uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
                         sequence.pages,
                         sequence.adapter.get(),
                         count});
+      chunks.back().state_in = sequence.slot;
+      chunks.back().state_out = sequence.slot ^= schedule.flip();
       owners.insert(owners.end(), count, &sequence);
       sequence.done += count, left -= count;
     }

@@ -12,13 +12,11 @@ using ShortPairs = Vector<int16_t, 2 * kLanes>;
 QILN_INLINE ShortPairs load_pairs(const int8_t* from) {
 #if defined(__AVX512BW__)
   return (ShortPairs)_mm512_cvtepi8_epi16(load_as<__m256i>(from));
-#elif defined(__AVX2__)
-  if constexpr (kLanes == 8) {
-    const __m256i wide = _mm256_cvtepi8_epi16(load_as<__m128i>(from));
-    return load_as<ShortPairs>(&wide);
-  }
-#endif
+#elif defined(__AVXVNNI__) || defined(QILN_LACKS_DOT_BYTES)
+  return (ShortPairs)_mm256_cvtepi8_epi16(load_as<__m128i>(from));
+#else
   return __builtin_convertvector(load_as<Vector<int8_t, 2 * kLanes>>(from), ShortPairs);
+#endif
 }
 
 // Adds to each lane the products of its pair with the two numbers at `pair`.

@@ -52,7 +52,7 @@ def test_a_window_that_spans_ranges_matches_transformers(tmp_path, open_runner):
 
 @pytest.mark.parametrize(
     ("weights", "kv"),
-    [("exact", "float32"), ("int8", "float16"), ("mxfp6", "mxint8"), ("int4", "float16")],
+    [("exact", "float32"), ("int8", "float16"), ("mxfp6", "mxint8"), ("int4", "q8")],
 )
 def test_bits_depend_on_no_instruction_set_chunk_or_thread(
     odd_llama, open_runner, monkeypatch, weights, kv
@@ -64,7 +64,7 @@ def test_bits_depend_on_no_instruction_set_chunk_or_thread(
         assert np.array_equal(logits_of(runner, [1, 7, 130][turn % 3]), expected), isa
 
 
-@pytest.mark.parametrize("kv", ["float32", "float16", "mxint8"])
+@pytest.mark.parametrize("kv", ["float32", "float16", "mxint8", "q8"])
 def test_what_a_page_held_before_never_shows(odd_llama, open_runner, kv):
     runner = open_runner(odd_llama, kv=kv)
     expected = logits_of(runner, 5, tokens=TOKENS[:45])

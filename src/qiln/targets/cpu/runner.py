@@ -11,6 +11,7 @@ from qiln import _native
 from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
 from qiln.lora import Adapter, LoraPair
 from qiln.options import Options
+from qiln.progress import notice
 from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import machine, resources
@@ -23,6 +24,7 @@ _Lora = tuple[int, int, float, str, NDArray[np.uint8], NDArray[np.uint8]]
 
 # An adapter is held more finely than the weights beside it, but no more: its size costs speed.
 ADAPTER_FORMATS: dict[str | None, str | None] = {"exact": None, "int8": "float16"}  # else int8
+MXINT8_RANGE = 64  # a block's largest value has at least this many steps
 
 
 class CpuRunner:
@@ -36,7 +38,7 @@ class CpuRunner:
         with _reading(package):
             stored = self._stored = StoredProgram(package)
             built = stored.build(options.ctx_len)
-        windows = [window for *_, window in built.kv_layers()]
+        windows = self._windows = [window for *_, window in built.kv_layers()]
         plan = resources.plan_pages(options, package.info, len(stored.weights), windows)
         pooled_width = getattr(package.info, "pooled_width", 0)
         self._width = pooled_width or package.info.vocab_size
@@ -90,6 +92,7 @@ class CpuRunner:
             pooled_width=pooled_width,
             whole_inputs=whole_inputs,
         )
+        self._keys_unchecked = options.kv == "mxint8"
         self._needs_extras = bool(plan.window or plan.state_slots or pooled_width)
 
     @property
@@ -122,7 +125,22 @@ class CpuRunner:
         if self._stored.was_touched():
             raise PackageError("the package was rewritten during a step; try again")
         self.spoilt = [None if first == _native.MAX_POSITION else first for first in spoilt]
+        if self._keys_unchecked and chunks[0].start == 0:
+            self._check_keys(chunks[0])
         return logits[:, : self._width]
+
+    def _check_keys(self, chunk: Chunk) -> None:
+        """Looks at the first keys, since one that is huge rounds the rest of its block away."""
+        self._keys_unchecked = False
+        for layer, window in enumerate(self._windows):
+            pages = chunk.window_pages if window < _native.MAX_POSITION else ()
+            sizes = np.abs(self.read_kv(layer, pages or chunk.pages, min(len(chunk.tokens), 8))[0])
+            if (sizes.max((1, 2)) > MXINT8_RANGE * np.median(sizes, (1, 2))).any():
+                notice(
+                    f"{self._info.name} has keys with a few huge values, which mxint8 KV holds "
+                    "poorly; use kv=q8, which is about as small, or float16"
+                )
+                return
 
     def memory(self, kind: MemoryKind, index: int) -> NDArray[np.uint8]:
         """A page's or state slot's own bytes, which are the same on every instruction set."""
