@@ -45,7 +45,12 @@ def test_mxint8_says_that_it_cannot_hold_such_keys(biased_qwen, tiny_llama, open
 
 @pytest.mark.parametrize(
     ("family", "config"),
-    [("llama", {"head_dim": 38}), ("gemma2", {}), ("mpt", {}), ("mistral", {"sliding_window": 130})],
+    [
+        ("llama", {"head_dim": 38}),
+        ("gemma2", {}),
+        ("mpt", {}),
+        ("mistral", {"sliding_window": 130}),
+    ],
 )
 def test_q8_is_close_to_transformers(tmp_path, open_runner, family, config):
     folder = tiny_checkpoint(tmp_path / "model", family, **config)

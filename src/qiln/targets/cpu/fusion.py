@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from qiln.graph import ops
+from qiln.graph.ops.recurrent import Recurrent
 from qiln.models.spec import Activation
 
 
@@ -48,7 +49,7 @@ def writes(op: Fused) -> tuple[str, ...]:
 
 def only_renames(op: Fused) -> bool:
     """Whether KeepRows has done all of the op's work."""
-    pools_one_row = type(op).__name__ == "Pool" and getattr(op, "kind") in ("first", "last")  # noqa: B009
+    pools_one_row = isinstance(op, ops.Pool) and op.kind in ("first", "last")
     return pools_one_row or isinstance(op, ops.SelectRows)
 
 
@@ -93,11 +94,12 @@ def _select_early(fused: list[Fused]) -> list[Fused]:
     selector = next(filter(only_renames, fused), None)
     if selector is None:  # all the rows are pooled
         return fused
+    first = isinstance(selector, ops.Pool) and selector.kind == "first"
     cut = 1 + max((i for i, op in enumerate(fused) if _is_read_by_other_rows(op)), default=0)
     needed = {name for op in fused[cut:] for name in reads(op)}
     live = tuple(name for op in fused[:cut] for name in writes(op) if name in needed)
-    return [*fused[:cut], KeepRows(live, getattr(selector, "kind", "") == "first"), *fused[cut:]]
+    return [*fused[:cut], KeepRows(live, first), *fused[cut:]]
 
 
 def _is_read_by_other_rows(op: Fused) -> bool:
-    return op.k is not None if isinstance(op, ops.Attention) else hasattr(op, "state")
+    return op.k is not None if isinstance(op, ops.Attention) else isinstance(op, Recurrent)

@@ -40,7 +40,7 @@ class CpuRunner:
             built = stored.build(options.ctx_len)
         windows = self._windows = [window for *_, window in built.kv_layers()]
         plan = resources.plan_pages(options, package.info, len(stored.weights), windows)
-        pooled_width = getattr(package.info, "pooled_width", 0)
+        pooled_width = package.info.pooled_width
         self._width = pooled_width or package.info.vocab_size
         crowded, kv = resources.is_crowded(threads), options.kv
         with _reading(package), _refusing():
