@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from qiln import Sampling
 from qiln.engine.batcher import Batcher
 from qiln.engine.request import Request
+from qiln.errors import RequestError
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,15 @@ class Trace:
     outcome: tuple = ()
 
 
-def random_jobs(rng, count, ctx_len, adapters=(None,), vocab=256):
+def random_jobs(rng, count, ctx_len, adapters=(None,), vocab=256, overflows=None):
     """Prompts share stems, so that the prefix cache matters, and repeat, so that lookup does."""
     stems = [(rng.choices(range(vocab), k=rng.randint(3, 9)) * ctx_len) for _ in range(2)]
     jobs = []
     for _ in range(count):
         prompt = rng.choice(stems)[: rng.randint(0, ctx_len * 2 // 3)]
         prompt += rng.choices(range(vocab), k=rng.randint(0 if prompt else 1, 6))
+        if overflows is not None and rng.random() < 0.2:
+            prompt.insert(rng.randint(0, len(prompt)), overflows)
         sampling = Sampling(
             max_tokens=rng.randint(1, ctx_len // 2),
             temperature=rng.choice([0, 0, 0.8]),
@@ -54,6 +57,7 @@ def run_schedule(batcher, jobs, ctx_len, rng, cancel_chance=0.0):
             adapter=job.adapter,
             streamed=rng.random() < 0.5,
         )
+        request.client = rng.choice([request.client, "one", "one", "another"])
         traces[request] = _traced(request)
         arrivals[rng.randrange(2 * len(jobs))].append(request)
     clock, scheduler = 0, batcher.scheduler
@@ -65,12 +69,15 @@ def run_schedule(batcher, jobs, ctx_len, rng, cancel_chance=0.0):
             events += batcher.step()
         scheduler.audit()
         for request, piece in events:
-            if piece.finish_reason == "cancelled":
+            if isinstance(piece, RequestError):
+                traces[request].outcome = ("failed", str(piece))
+            elif piece.finish_reason == "cancelled":
                 traces[request] = None
             elif result := piece.result:
                 scores = result.logprobs, result.top_logprobs, result.prompt_logprobs
                 traces[request].outcome = result.token_ids, result.finish_reason, *scores
         clock += 1
+        assert clock < 100_000
     assert scheduler.pool.available == scheduler.pool.count
     return list(traces.values())
 
@@ -82,7 +89,7 @@ def run_solo(runner, jobs):
 
 def assert_same(traces, solo):
     for index, (got, want) in enumerate(zip(traces, solo, strict=True)):
-        assert want.outcome and want.logits
+        assert want.outcome and (want.logits or want.outcome[0] == "failed")
         assert got is None or got == want, f"job {index} differs from its solo run"
 
 

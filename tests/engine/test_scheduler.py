@@ -9,18 +9,21 @@ from qiln.engine.batcher import Batcher
 from qiln.engine.draft import ModelDrafter
 from qiln.engine.lookup import LookupDrafter
 from qiln.engine.pages import PagePool
+from qiln.engine.prefill_cost import PrefillCost
 from qiln.engine.request import LoadedAdapter, Request
 from qiln.engine.speculation import Speculator
 from qiln.lora import Adapter
 from tests.engine.schedules import assert_same, random_jobs, run_schedule, run_solo
 from tests.support.checkpoints import VOCAB
-from tests.support.fake_runner import FakeRunner, noise
+from tests.support.fake_runner import FIXED, FakeRunner, noise
 
 CONTEXT = 40
+OVERFLOWS = 290
+KINDS = ("plain", "windowed", "recurrent", "hybrid")
 
 
-def runner_with_adapters(**limits):
-    runner = FakeRunner(ctx_len=CONTEXT, **limits)
+def runner_with_adapters(kind=FakeRunner, **limits):
+    runner = kind(overflows=OVERFLOWS, ctx_len=CONTEXT, **limits)
     loaded = [LoadedAdapter(runner.load_adapter(Adapter(name, {})), name) for name in "ab"]
     return runner, [None, *loaded]
 
@@ -29,38 +32,73 @@ def often_right(history, adapter):
     return noise(history, adapter if len(history) % 5 else "wrong")
 
 
-def test_any_schedule_gives_each_request_its_solo_logits():
+def layers(rng, kind, size):
+    """From the least memory that a runner may offer, to plenty."""
+    limits = {}
+    if kind in ("windowed", "hybrid"):
+        window = rng.choice([1, 5, 9, 17])
+        least = -(-(window - 1) // size) + 1
+        limits.update(
+            window=window, window_page_count=least + rng.choice([0, 2, least * 2, 200, 200])
+        )
+    if kind in ("recurrent", "hybrid"):
+        limits.update(state_slots=rng.choice([2, 5, 8, 50, 50]))
+    return limits
+
+
+class Faltering(FakeRunner):
+    """Now and then a step of several chunks does all its work, and then fails."""
+
+    def step(self, chunks):
+        logits = super().step(chunks)
+        if len(chunks) > 1 and len(self.steps) % 23 == 0:
+            raise MemoryError
+        return logits
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_schedule_gives_each_request_its_solo_logits(kind):
     seen = Counter()
     for seed in range(40):
-        rng = random.Random(seed)
+        rng = random.Random(f"{kind} {seed}")
         size, chunks = rng.choice([1, 3, 4, 8]), rng.randint(1, 6)
         runner, adapters = runner_with_adapters(
+            rng.choice([FakeRunner, Faltering]),
+            **layers(rng, kind, size),
             page_size=size,
             page_count=-(-CONTEXT // size) + rng.choice([0, 3, 100]),
             max_chunks=chunks,
             max_tokens=chunks + rng.choice([0, 5, 50]),
         )
         draft = FakeRunner(
-            often_right, ctx_len=rng.choice([24, 64]), page_count=rng.choice([16, 64])
+            often_right,
+            ctx_len=rng.choice([24, 64]),
+            page_count=rng.choice([16, 64]),
+            **layers(rng, rng.choice(KINDS), 4),
         )
         drafter = rng.choice([None, LookupDrafter(), ModelDrafter(draft, 0.05, VOCAB)])
         batcher = Batcher(
             runner,
             prefill_chunk=rng.choice([1, 4, 7, None]),
-            prefix_tokens=rng.choice([0, 8, 1000]),
+            prefill_cost=PrefillCost(1, rng.choice([0, 0.3])),
+            prefix_tokens=rng.choice([0, 8, 1000, 1000]),
             speculator=drafter and Speculator(drafter, runner.limits, rng.randint(1, 8)),
         )
-        jobs = random_jobs(rng, 8, CONTEXT, adapters)
+        jobs = random_jobs(rng, 8, CONTEXT, adapters, overflows=OVERFLOWS)
         solo = run_solo(runner_with_adapters()[0], jobs)
         for _cold_then_warm in range(2):
             assert_same(run_schedule(batcher, jobs, CONTEXT, rng, cancel_chance=0.02), solo)
-        seen.update(asdict(batcher.counts), preemptions=batcher.scheduler.preemptions)
+        assert not any(OVERFLOWS in tokens for _, tokens in batcher.cache.pages)
+        failed = sum(trace.outcome[0] == "failed" for trace in solo)
+        seen.update(
+            asdict(batcher.counts), preemptions=batcher.scheduler.preemptions, failed=failed
+        )
     assert min(seen.values()) > 20 and seen["drafted_tokens"] > seen["accepted_tokens"], seen
 
 
 def test_fixed_shape_slots_are_refilled_without_preemption():
     rng = random.Random(0)
-    runner, adapters = runner_with_adapters(page_size=CONTEXT, page_count=4, ragged=False)
+    runner, adapters = runner_with_adapters(page_size=CONTEXT, page_count=4, **FIXED)
     batcher, jobs = Batcher(runner), random_jobs(rng, 12, CONTEXT, adapters)
     traces = run_schedule(batcher, jobs, CONTEXT, rng)
     assert max(map(len, runner.steps)) == 4 and batcher.scheduler.preemptions == 0

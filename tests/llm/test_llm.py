@@ -14,7 +14,7 @@ from qiln import Sampling
 from qiln.errors import AdapterError, EngineError, OptionError, RequestError, UnsupportedError
 from qiln.lora import Adapter
 from tests.support.checkpoints import BOS, PAD, VOCAB
-from tests.support.fake_runner import FakeRunner, fake_llm, noise, reciting
+from tests.support.fake_runner import FIXED, FakeRunner, fake_llm, noise, reciting
 
 FEW = Sampling(max_tokens=6)
 
@@ -183,12 +183,12 @@ def test_timings_are_in_order(make_llm):
 
 def test_fixed_shapes_refuse_what_they_cannot_honour(make_llm):
     for option in ({"prefix_cache": True}, {"speculate": "lookup"}):
-        runner = FakeRunner(page_size=64, ragged=False)
+        runner = FakeRunner(page_size=64, **FIXED)
         with pytest.raises(OptionError, match=next(iter(option))):
             make_llm(runner, **option)
         assert runner.closed
     with pytest.raises(UnsupportedError, match="adapters="):
-        make_llm(FakeRunner(page_size=64, ragged=False)).load_adapter("a", "anywhere")
+        make_llm(FakeRunner(page_size=64, **FIXED)).load_adapter("a", "anywhere")
 
 
 def test_cancelling_frees_pages_in_the_queue_in_prefill_and_in_decode(make_llm):

@@ -1,11 +1,12 @@
 """A model without weights, for testing what stands on a Runner.
 
-Its KV is the tokens themselves, written to and read back from the pages. So a wrong, stale or
-wrongly shared page changes the logits, just as with a real model.
+Its KV is the tokens themselves, with a running digest that is also its recurrent state. So a wrong,
+stale or wrongly shared page or state fails an assertion or changes the logits.
 """
 
 import threading
 import zlib
+from array import array
 from itertools import count
 
 import numpy as np
@@ -35,48 +36,97 @@ def reciting(tokens, vocab=VOCAB):
     return model
 
 
+FIXED = {"shares_pages": False, "cheap_rows": False, "live_adapters": False}
+HYBRID = {"window": 6, "window_page_count": 64, "state_slots": 16}
+
+
 class FakeRunner:
-    def __init__(self, model=noise, **limits):
+    def __init__(self, model=noise, overflows=None, **limits):
+        """From the token `overflows` on, a sequence's KV and logits are not finite."""
         defaults = {"vocab_size": VOCAB, "ctx_len": 64, "max_chunks": 4, "max_tokens": 16}
-        self.limits = Limits(
-            **{**defaults, "page_size": 4, "page_count": 64, "ragged": True, **limits}
-        )
+        defaults.update(dict.fromkeys(FIXED, True), page_size=4, page_count=64)
+        self.limits = Limits(**{**defaults, **limits})
+        self.overflows = overflows
+        self.spoilt = []
         self.model = model
         self.steps = []  # the number of tokens in each chunk of each step
         self.adapters = {0: None}
         self.closed = False
         self.entered = threading.Semaphore(0)  # released as each step begins
         self.gate = None  # if set to a semaphore, each step waits for it
-        self._kv = {}
+        self._memory = {}
         self._ids = count(1)
 
     def step(self, chunks):
         self.entered.release()
         if self.gate:
             assert self.gate.acquire(timeout=60)
-        limits, size = self.limits, self.limits.page_size
+        limits = self.limits
         assert not self.closed and 0 < len(chunks) <= limits.max_chunks
         assert sum(len(chunk.tokens) for chunk in chunks) <= limits.max_tokens
         self.steps.append([len(chunk.tokens) for chunk in chunks])
         for chunk in chunks:
             assert 0 <= chunk.logits <= len(chunk.tokens) <= limits.ctx_len - chunk.start
-            assert all(0 <= page < limits.page_count for page in chunk.pages)
-            for at, token in enumerate(chunk.tokens, chunk.start):
-                self._kv[chunk.pages[at // size], at % size] = (
-                    at,
-                    token,
-                    self.adapters[chunk.adapter],
-                )
-        rows = []
+            assert chunk.tokens and (
+                not limits.whole_inputs or chunk.start == len(chunk.pages) == 0
+            )
+            if not limits.whole_inputs:
+                self._write(chunk)
+        rows, self.spoilt = [], []
         for chunk in chunks:
             end, adapter = chunk.start + len(chunk.tokens), self.adapters[chunk.adapter]
-            cached = [self._kv[chunk.pages[at // size], at % size] for at in range(end)]
-            assert [(at, by) for at, _, by in cached] == [(at, adapter) for at in range(end)]
-            history = [token for _, token, _ in cached]
+            history = list(chunk.tokens) if limits.whole_inputs else self._read(chunk)
+            first = history.index(self.overflows) if self.overflows in history else end
+            self.spoilt.append(max(first, chunk.start) if first < end else None)
             rows += [
-                self.model(history[: at + 1], adapter) for at in range(end - chunk.logits, end)
+                self.model(history[: at + 1], adapter) + (0 if at < first else np.nan)
+                for at in range(end - chunk.logits, end)
             ]
         return np.array(rows, np.float32).reshape(len(rows), limits.vocab_size)
+
+    def memory(self, kind, index):
+        return memoryview(self._values(kind, index)).cast("B")
+
+    def _values(self, kind, index):
+        limits = self.limits
+        counts = limits.page_count, limits.window_page_count, limits.state_slots
+        assert 0 <= index < counts[("page", "window_page", "state").index(kind)]
+        if (kind, index) not in self._memory:
+            self._memory[kind, index] = array("q", [0] * 2 * limits.page_size)
+        return self._memory[kind, index]
+
+    def _digests(self, chunk, tokens, digest=0):
+        """For each token, a digest of it, of those before it and of the adapter."""
+        salt = repr(self.adapters[chunk.adapter])
+        return [digest := zlib.crc32(f"{salt} {token}".encode(), digest) for token in tokens]
+
+    def _entry(self, kind, pages, at):
+        size = self.limits.page_size
+        values = self._values(kind, pages[at // size])
+        return values[at % size], values[size + at % size]
+
+    def _write(self, chunk):
+        limits, size = self.limits, self.limits.page_size
+        before = self._entry("page", chunk.pages, chunk.start - 1)[1] if chunk.start else 0
+        digests = self._digests(chunk, chunk.tokens, before)
+        kinds = [("page", chunk.pages), ("window_page", chunk.window_pages)]
+        for kind, pages in kinds[: 1 + bool(limits.window)]:
+            for at, entry in enumerate(zip(chunk.tokens, digests, strict=True), chunk.start):
+                values = self._values(kind, pages[at // size])
+                values[at % size], values[size + at % size] = entry
+        if limits.state_slots:
+            source, target = (self._values("state", slot) for slot in chunk.states)
+            assert not chunk.start or source[0] == before
+            target[0] = digests[-1]
+
+    def _read(self, chunk):
+        end, window = chunk.start + len(chunk.tokens), self.limits.window
+        entries = [self._entry("page", chunk.pages, at) for at in range(end)]
+        history = [token for token, _ in entries]
+        assert [digest for _, digest in entries] == self._digests(chunk, history)
+        for at in range(max(chunk.start - window + 1, 0), end) if window else ():
+            assert self._entry("window_page", chunk.window_pages, at) == entries[at]
+        return history
 
     def hold(self):
         """From now on, a step waits until `allow` lets it run."""

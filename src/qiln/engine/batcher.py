@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from time import perf_counter
 
-from qiln.engine.pages import PagePool
+from qiln.engine.cache import Cache
+from qiln.engine.prefill_cost import PrefillCost
 from qiln.engine.request import Request
 from qiln.engine.results import Piece
 from qiln.engine.scheduler import Scheduler
@@ -31,17 +32,18 @@ class Batcher:
         runner: Runner,
         *,
         prefill_chunk: int | None = None,
+        prefill_cost: PrefillCost | None = None,
         prefix_tokens: int = 0,
         speculator: Speculator | None = None,
     ) -> None:
         """The prefix cache keeps about `prefix_tokens` tokens that no request uses; 0 is off."""
         limits = runner.limits
-        pool = PagePool(limits.page_count, limits.page_size, prefix_tokens // limits.page_size)
+        self.cache = Cache(limits, prefix_tokens)
         self.scheduler: Scheduler[Request] = Scheduler(
             limits,
-            pool,
+            self.cache,
             prefill_chunk=prefill_chunk or limits.max_tokens,
-            prefix_cache=prefix_tokens > 0,
+            cost=prefill_cost or PrefillCost(),
         )
         self.counts = Counts()
         self._runner = runner
@@ -64,7 +66,7 @@ class Batcher:
         self._note_arrivals(step)
         self.counts.steps += 1
         speculator = self._speculator
-        if not speculator or not (rows := speculator.add_drafts(step, self.scheduler.pool)):
+        if not speculator or not (rows := speculator.add_drafts(step, self.cache)):
             return self._run(step)
         began = perf_counter()
         events = self._run(step)
@@ -83,25 +85,36 @@ class Batcher:
             logits = self._runner.step(list(step.values()))
         except (ValueError, MemoryError, CapacityError) as error:
             if len(step) > 1:  # find the request at fault, and spare the others
-                return [event for key in step for event in self._run({key: step[key]})]
+                return [event for key in step for event in self._retry(key, step[key])]
             kind = RequestError if isinstance(error, ValueError) else CapacityError
             return self._fail(next(iter(step)), kind(f"the request could not be run: {error!r}"))
         events, row = [], 0
-        for request, chunk in step.items():
+        # A runner of the caller's own may not say; it then gets no help against overflow.
+        spoilt = getattr(self._runner, "spoilt", None) or [None] * len(step)
+        for (request, chunk), spoilt_from in zip(step.items(), spoilt, strict=True):
+            end = chunk.start + len(chunk.tokens)
             known = len(request.tokens)
             try:
                 cached = request.record(chunk, logits[row : row + chunk.logits])
             except QilnError as error:
                 events += self._fail(request, error)
             else:
-                self.scheduler.advance(request, cached)
+                self.scheduler.advance(request, cached, end, spoilt_from)
                 self.counts.generated_tokens += len(request.tokens) - known
-                if (drafted := chunk.start + len(chunk.tokens) - known) > 0:
+                if (drafted := end - known) > 0:
                     self.counts.drafted_tokens += drafted
                     self.counts.accepted_tokens += cached - known
                 events += self._report(request)
             row += chunk.logits
         return events
+
+    def _retry(self, request: Request, chunk: Chunk) -> Events:
+        if chunk.start and chunk.states and chunk.states[0] == chunk.states[1]:
+            # The failed step may have changed its state in place, so it resumes from a checkpoint.
+            request.keeps_state = True
+            self.scheduler.preempt(request)
+            return []
+        return self._run({request: chunk})
 
     def _report(self, request: Request) -> Events:
         if request.finish_reason:

@@ -1,10 +1,11 @@
 """Guesses from a smaller model with the same vocabulary."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-from qiln.engine.pages import PagePool
+from qiln.engine.cache import Cache
 from qiln.engine.request import Request
+from qiln.engine.sequence import SequenceState
 from qiln.engine.speculation import HitRate
 from qiln.engine.step_cost import TYPICAL_ROW_COST
 from qiln.errors import RequestError
@@ -14,26 +15,25 @@ _PRIOR = 0.7
 _LIKELY_SAVING = 0.25  # of a step per token, against which reading the prompt is weighed
 
 
-@dataclass
-class _Shadow:
-    """The draft model's copy of a request."""
+class _Shadow(SequenceState):
+    """The draft model's copy of a request. Its guesses follow the tokens that are cached."""
 
-    pages: list[int] = field(default_factory=list)
-    cached: int = 0  # the request's own tokens that are in `pages`; the guesses follow them
-    guesses: list[int] = field(default_factory=list)
-    rate: HitRate = field(default_factory=lambda: HitRate(_PRIOR))
+    def __init__(self, request: Request, ctx_len: int) -> None:
+        super().__init__(request.tokens, min(request.max_length, ctx_len))
+        self.admitted = False
+        self.guesses: list[int] = []
+        self.rate = HitRate(_PRIOR)
 
-    def check_guesses(self, tokens: list[int]) -> None:
-        start, right = self.cached, 0
-        for guess, token in zip(self.guesses, tokens[start:], strict=False):
+    def check_guesses(self) -> int:
+        """Returns up to where the KV is right."""
+        guesses, self.guesses, right = self.guesses, [], 0
+        for guess, token in zip(guesses, self.tokens[self.cached :], strict=False):
             self.rate.note(guess == token)
             if guess != token:
                 break
             right += 1
-        if self.guesses:
-            # The last guess was never run, and the newest token must be, for its logits.
-            self.cached = min(start + right, start + len(self.guesses) - 1, len(tokens) - 1)
-        self.guesses = []
+        # The last guess was never run, and the newest token must be, for its logits.
+        return min(self.cached + min(right, len(guesses) - 1), len(self.tokens) - 1)
 
 
 class ModelDrafter:
@@ -44,14 +44,21 @@ class ModelDrafter:
         self._runner = runner
         self._limits = runner.limits
         self._vocab_size = min(vocab_size, self._limits.vocab_size)  # their padding may differ
-        self._pool = PagePool(self._limits.page_count, self._limits.page_size)
+        self._cache = Cache(self._limits)
         self._shadows: dict[Request, _Shadow] = {}
 
     def chances(self, request: Request, most: int) -> list[float]:
         if request not in self._shadows:
-            self._shadows[request] = _Shadow()
+            self._shadows[request] = _Shadow(request, self._limits.ctx_len)
         shadow, known = self._shadows[request], len(request.tokens)
-        shadow.check_guesses(request.tokens)
+        if shadow.cached == known:  # the step that was to check its guesses failed
+            return []
+        if shadow.guesses:
+            right = shadow.check_guesses()
+            if self._cache.recurrent:
+                self._cache.take_back(shadow)
+            else:
+                self._cache.advance(shadow, right)
         catching_up = (known - shadow.cached - 1) * TYPICAL_ROW_COST * self.cost
         if catching_up > (request.max_length - known) * _LIKELY_SAVING:
             return []
@@ -63,35 +70,48 @@ class ModelDrafter:
             rows = iter(self._runner.step(list(step.values())))
             following = {}
             for request, chunk in step.items():
+                shadow, end = self._shadows[request], chunk.start + len(chunk.tokens)
+                if not shadow.guesses:
+                    self._cache.advance(shadow, end)
                 if not chunk.logits:
                     continue
-                end, guesses = chunk.start + len(chunk.tokens), self._shadows[request].guesses
                 size = min(self._vocab_size, request.vocab_size or self._vocab_size)
                 try:
-                    guesses.append(request.sampler.draw(next(rows)[:size], end - 1))
+                    shadow.guesses.append(request.sampler.draw(next(rows)[:size], end - 1))
                 except RequestError:  # the draft model's logits are not finite
-                    guesses.append(0)
-                if len(guesses) < lengths[request]:
-                    following[request] = Chunk(guesses[-1:], end, chunk.pages)
+                    shadow.guesses.append(0)
+                wants_more = len(shadow.guesses) < lengths[request]
+                if wants_more and self._cache.prepare_draft(shadow, end + 1):
+                    following[request] = _last_guess(shadow, end)
             step = following
         return {request: self._shadows[request].guesses for request in lengths}
 
     def forget(self, request: Request) -> None:
         if shadow := self._shadows.pop(request, None):
-            self._pool.release(shadow.pages)
+            self._cache.release(shadow)
 
     def _catch_up(self, lengths: Mapping[Request, int]) -> dict[Request, Chunk]:
         """One step over the tokens that the draft model has not seen; a long prompt takes more."""
         step: dict[Request, Chunk] = {}
-        budget = self._limits.max_tokens
-        for request, length in lengths.items():
+        budget, cache = self._limits.max_tokens, self._cache
+        for request in lengths:
             shadow, known = self._shadows[request], len(request.tokens)
             if not budget or len(step) == self._limits.max_chunks:
                 break
-            if self._pool.grow(shadow.pages, known + length):
-                start, end = shadow.cached, min(known, shadow.cached + budget)
-                tokens = [min(token, self._vocab_size - 1) for token in request.tokens[start:end]]
-                step[request] = Chunk(tokens, start, shadow.pages, logits=int(end == known))
-                shadow.cached = end
-                budget -= end - start
+            shadow.admitted = shadow.admitted or cache.admit(shadow)
+            if shadow.admitted and cache.pages.grow(shadow.pages, known):
+                end = cache.reach(shadow, min(known, shadow.cached + budget))
+                cache.prepare(shadow, end)
+                chunk = shadow.chunk(end - shadow.cached)
+                tokens = [min(token, self._vocab_size - 1) for token in chunk.tokens]
+                step[request] = replace(chunk, tokens=tokens, logits=int(end == known))
+                budget -= len(tokens)
         return step
+
+
+def _last_guess(shadow: _Shadow, position: int) -> Chunk:
+    chunk = shadow.chunk(0, shadow.guesses[-1:])
+    states = chunk.states
+    if states and position > shadow.cached:  # the second slot holds the guesses before it
+        states = states[1], states[1]
+    return replace(chunk, start=position, logits=1, states=states)

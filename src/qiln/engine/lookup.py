@@ -6,6 +6,7 @@ from qiln.engine.request import Request
 from qiln.engine.speculation import HitRate
 
 _LONGEST_KEY = 3
+_READ_AT_ONCE = 2048
 # The chance of a right guess after a match of 1, 2-3, 4-7, 8-15, and more tokens.
 _PRIORS = (0.15, 0.35, 0.6, 0.8, 0.9)
 _LONG_MATCH = 2 ** (len(_PRIORS) - 1)
@@ -28,8 +29,10 @@ class _Echo:
     def rate(self, matched: int) -> HitRate:
         return self._rates[min(matched, _LONG_MATCH).bit_length() - 1]
 
-    def follow(self, tokens: list[int], prompt_length: int) -> None:
-        for end in range(self._read + 1, len(tokens) + 1):
+    def follow(self, tokens: list[int], prompt_length: int) -> bool:
+        """Returns whether it has caught up, which after a long prompt takes several calls."""
+        last = min(len(tokens), self._read + _READ_AT_ONCE)
+        for end in range(self._read + 1, last + 1):
             if self.matched:
                 hit = tokens[self.source] == tokens[end - 1]
                 self.rate(self.matched).note(hit)
@@ -44,7 +47,8 @@ class _Echo:
                     self.source = self._after[key]
                     self.matched = _match_length(tokens, self.source, end)
                 self._after[key] = end
-        self._read = len(tokens)
+        self._read = last
+        return last == len(tokens)
 
     def _rejoin(self, tokens: list[int], end: int) -> None:
         """After a small edit, a copied passage goes on near where it was left."""
@@ -69,8 +73,7 @@ class LookupDrafter:
         if request not in self._echoes:
             self._echoes[request] = _Echo()
         echo = self._echoes[request]
-        echo.follow(request.tokens, request.prompt_length)
-        if not echo.matched:
+        if not echo.follow(request.tokens, request.prompt_length) or not echo.matched:
             return []
         return [echo.rate(echo.matched + ahead).chance for ahead in range(most)]
 

@@ -1,34 +1,119 @@
-"""KV pages, and the prefix cache, which is the pages that are kept after use."""
+"""Numbered pieces of the runner's memory. The prefix cache is those that are kept after use."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
-
-# What a full page follows (a page, or the adapter's digest for a first page), and its tokens.
-# A page can stand for its whole prefix because it is never evicted before those that follow it.
-_Key = tuple[int | str, tuple[int, ...]]
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 
-class PagePool:
-    """Memory is touched on a page's first use, so pages that were used before go out first.
+class Pool:
+    """Memory is touched on a slot's first use, so slots that were used before go out first.
 
-    A new page is touched, rather than a cached one evicted, only while fewer than `keep` cached
-    pages lie idle.
+    A new slot is touched, rather than a cached one evicted, only while fewer than `keep` cached
+    slots lie idle.
     """
 
-    def __init__(self, count: int, size: int, keep: int = 0) -> None:
+    def __init__(self, count: int, keep: int = 0) -> None:
         self.count = count
-        self.size = size
-        self.touched = 0  # pages 0 to touched - 1 have been handed out before
-        self._keep = keep
+        self.keep = keep
+        self.touched = 0  # slots 0 to touched - 1 have been handed out before
+        self.on_evict: Callable[[int], object] = int
+        # A cached slot is never written. Its stamp is replaced before it is, so another thread
+        # that sees the same stamp after reading the slot knows that it read what was cached.
+        self.stamps: dict[int, object] = {}
         self._users: dict[int, int] = {}
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
-        self._page_of: dict[_Key, int] = {}
-        self._key_of: dict[int, _Key] = {}
+        self._slot_of: dict[Hashable, int] = {}
+        self._key_of: dict[int, Hashable] = {}
 
     @property
     def available(self) -> int:
         return self.count - len(self._users)
+
+    def take(self) -> int:
+        if not self._blank and (self.touched == self.count or len(self._idle) > self.keep):
+            self._evict(next(iter(self._idle)))
+        if self._blank:
+            slot = self._blank.pop()
+        else:
+            slot = self.touched
+            self.touched += 1
+        self._users[slot] = 1
+        return slot
+
+    def share(self, slot: int) -> int:
+        self._idle.pop(slot, None)
+        self._users[slot] = self._users.get(slot, 0) + 1
+        return slot
+
+    def drop(self, slot: int) -> None:
+        if self._users[slot] > 1:
+            self._users[slot] -= 1
+            return
+        del self._users[slot]
+        if slot in self._key_of:
+            self._idle[slot] = None
+        else:
+            self._blank.append(slot)
+
+    def publish(self, key: Hashable, slot: int) -> int:
+        """Caches a slot that is in use, or swaps it for an equal one that is cached."""
+        known = self._slot_of.setdefault(key, slot)
+        if known != slot:
+            self.share(known)
+            self.drop(slot)
+        elif slot not in self._key_of:
+            self._key_of[slot], self.stamps[slot] = key, object()
+        return known
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._slot_of
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._slot_of)
+
+    def __getitem__(self, key: Hashable) -> int:
+        return self._slot_of[key]
+
+    def is_cached(self, slot: int) -> bool:
+        return slot in self._key_of
+
+    def count_idle(self, slots: Iterable[int]) -> int:
+        return sum(slot in self._idle for slot in slots)
+
+    def forget(self, key: Hashable) -> None:
+        """Does nothing to a slot that is in use."""
+        if key in self._slot_of and self._slot_of[key] in self._idle:
+            self._evict(self._slot_of[key])
+
+    def forget_idle(self) -> None:
+        while self._idle:
+            self._evict(next(iter(self._idle)))
+
+    def audit(self, holders: Iterable[Iterable[int]]) -> None:
+        """Checks the books against every list of slots that is in use."""
+        assert Counter(slot for slots in holders for slot in slots) == self._users
+        assert sorted([*self._users, *self._blank, *self._idle]) == list(range(self.touched))
+        assert self.touched <= self.count
+        assert self._key_of == {slot: key for key, slot in self._slot_of.items()}
+        assert self._idle.keys() <= self._key_of.keys() == self.stamps.keys()
+        assert self._key_of.keys().isdisjoint(self._blank)
+        assert all(users == 1 or slot in self._key_of for slot, users in self._users.items())
+
+    def _evict(self, slot: int) -> None:
+        del self._idle[slot], self.stamps[slot], self._slot_of[self._key_of.pop(slot)]
+        self._blank.append(slot)
+        self.on_evict(slot)
+
+
+class PagePool(Pool):
+    """KV pages. A full one is cached under its tokens and what it follows: a page, or a salt.
+
+    A page can stand for its whole prefix because it is never evicted before those that follow it.
+    """
+
+    def __init__(self, count: int, size: int, keep: int = 0) -> None:
+        super().__init__(count, keep)
+        self.size = size
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.size)
@@ -38,84 +123,29 @@ class PagePool:
         missing = self.pages_for(tokens) - len(pages)
         if missing > self.available:
             return False
-        for _ in range(missing):
-            pages.append(self._take())
+        pages += [self.take() for _ in range(missing)]
         return True
 
     def release(self, pages: list[int]) -> None:
         """Gives a sequence's pages back, last first, and empties the list."""
         while pages:
-            self._drop(pages.pop())
+            self.drop(pages.pop())
 
     def find(self, salt: str, tokens: Sequence[int], limit: int) -> list[int]:
         """The cached pages that hold the longest prefix of `tokens[:limit]`."""
         pages: list[int] = []
         for index in range(limit // self.size):
-            page = self._page_of.get(self._key(salt, tokens, pages, index))
+            page = self._slot_of.get(self.key(salt, tokens, pages, index))
             if page is None:
                 break
             pages.append(page)
         return pages
 
-    def count_idle(self, pages: Iterable[int]) -> int:
-        return sum(page in self._idle for page in pages)
-
-    def share(self, page: int) -> None:
-        self._idle.pop(page, None)
-        self._users[page] = self._users.get(page, 0) + 1
-
-    def publish(self, salt: str, tokens: Sequence[int], pages: list[int], index: int) -> None:
-        """Caches the full page `pages[index]`, or swaps it for an equal one that is cached."""
-        key, page = self._key(salt, tokens, pages, index), pages[index]
-        known = self._page_of.setdefault(key, page)
-        if known == page:
-            self._key_of[page] = key
-        else:
-            self.share(known)
-            self._drop(page)
-            pages[index] = known
-
-    def forget_idle(self) -> None:
-        while self._idle:
-            self._blank.append(self._evict())
-
-    def audit(self, holders: Iterable[Sequence[int]]) -> None:
-        """Checks the books against every list of pages that is in use."""
-        assert Counter(page for pages in holders for page in pages) == self._users
-        assert sorted([*self._users, *self._blank, *self._idle]) == list(range(self.touched))
-        assert self.touched <= self.count
-        assert self._key_of == {page: key for key, page in self._page_of.items()}
-        assert self._idle.keys() <= self._key_of.keys()
-        assert self._key_of.keys().isdisjoint(self._blank)
-        assert all(users == 1 or page in self._key_of for page, users in self._users.items())
-        assert all(isinstance(before, str) or before in self._key_of for before, _ in self._page_of)
-
-    def _key(self, salt: str, tokens: Sequence[int], pages: list[int], index: int) -> _Key:
+    def key(self, salt: str, tokens: Sequence[int], pages: list[int], index: int) -> Hashable:
         start = index * self.size
         return pages[index - 1] if index else salt, tuple(tokens[start : start + self.size])
 
-    def _take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        elif self.touched == self.count or len(self._idle) > self._keep:
-            page = self._evict()
-        else:
-            page = self.touched
-            self.touched += 1
-        self._users[page] = 1
-        return page
-
-    def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
-        return page
-
-    def _drop(self, page: int) -> None:
-        if self._users[page] > 1:
-            self._users[page] -= 1
-            return
-        del self._users[page]
-        if page in self._key_of:
-            self._idle[page] = None
-        else:
-            self._blank.append(page)
+    def audit(self, holders: Iterable[Iterable[int]]) -> None:
+        super().audit(holders)
+        befores = (key[0] for key in self._slot_of if isinstance(key, tuple))
+        assert all(isinstance(before, str) or before in self._key_of for before in befores)

@@ -1,5 +1,6 @@
 """A request for one vector: an embedding, or a classifier's scores."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 from qiln.engine.request import LoadedAdapter, Request, check_finite
@@ -36,7 +37,7 @@ class _PooledRequest(Request):
         if given.second_segment is not None:  # token types change the KV
             self.salt += f" second segment {given.second_segment}"
 
-    def chunk(self, count: int) -> Chunk:
+    def chunk(self, count: int, draft: Sequence[int] = ()) -> Chunk:
         second, pool_from = self._input.second_segment, self._input.pool_from
         return replace(super().chunk(count), second_segment=second, pool_from=pool_from)
 

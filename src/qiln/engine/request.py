@@ -11,7 +11,7 @@ from qiln.engine.reply_text import ReplyText
 from qiln.engine.results import Alternatives, FinishReason, Piece, Result, Timings
 from qiln.engine.sampler import Sampler, score
 from qiln.engine.sampling import Sampling
-from qiln.engine.scheduler import SequenceState
+from qiln.engine.sequence import SequenceState
 from qiln.engine.token_sets import StopTokens
 from qiln.errors import RequestError
 from qiln.runner import BASE_MODEL, Chunk, Floats
@@ -63,7 +63,6 @@ class Request(SequenceState):
             all_logits=sampling.prompt_logprobs is not None or logits_out is not None,
         )
         self.prompt = prompt
-        self.prompt_length = len(prompt)
         self.streamed = streamed
         self.unread: Callable[[], int] = int  # the pieces that the caller has yet to read
         self.vocab_size = vocab_size  # a step's rows are as wide as its widest adapter's

@@ -1,132 +1,204 @@
-"""Chooses each step's work. It sees only integers: tokens known, tokens cached, and pages."""
+"""Chooses each step's work. It sees only integers: tokens known, tokens cached, and pages.
 
-from collections import OrderedDict
-from typing import Generic, TypeVar
+Prompts are read first come, first served, with two exceptions, so that no client holds up another:
+short prompts take turns with a long one, and clients get equal shares of a full batch. When pages
+run out, the youngest sequence waits and is recomputed.
+"""
 
-from qiln.engine.pages import PagePool
-from qiln.runner import BASE_MODEL, Chunk, Limits
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Generic
+
+from qiln.engine.cache import Cache
+from qiln.engine.prefill_cost import PrefillCost
+from qiln.engine.waiting import T, Waiting
+from qiln.runner import Chunk, Limits
 
 # While somebody watches a stream, prompts advance by this much a step, so that it stays smooth.
 _PREFILL_BESIDE_STREAMS = 64
-
-
-class SequenceState:
-    """A token sequence's progress through the model."""
-
-    def __init__(
-        self,
-        prompt: list[int],
-        max_length: int,
-        *,
-        adapter: int = BASE_MODEL,
-        salt: str = "",
-        all_logits: bool = False,
-    ) -> None:
-        self.tokens = prompt
-        self.max_length = max_length
-        self.adapter = adapter
-        self.salt = salt  # KV is shared only between sequences of the same salt
-        self.client: object = self  # the batch is shared fairly between clients
-        self.cached = 0  # tokens whose KV is in `pages`
-        self.pages: list[int] = []
-        self.published = 0  # pages that are in the prefix cache
-        self.wants_logits_from = 0 if all_logits else len(prompt) - 1
-        self.reused: int | None = None  # what the prefix cache supplied at first admission
-
-    @property
-    def watched(self) -> bool:
-        """Somebody is reading its tokens as they come."""
-        return False
-
-    def chunk(self, count: int) -> Chunk:
-        start, end = self.cached, self.cached + count
-        logits = max(end - self.wants_logits_from, 0)
-        return Chunk(self.tokens[start:end], start, self.pages, self.adapter, logits)
-
-
-T = TypeVar("T", bound=SequenceState)
+_ROW_TILE = 8  # a chunk that its depth cuts short is a multiple of this
+_LONG_STEPS = 2  # a prompt that needs more steps than this lets shorter ones pass
+_MOST_STEPS_AHEAD = 4  # of a long prompt, in a row
+_MOST_PASSES = 64  # of a prompt that waits for memory
 
 
 class Scheduler(Generic[T]):
-    """First come, first served. When pages run out, the youngest waits and is recomputed."""
-
     def __init__(
-        self, limits: Limits, pool: PagePool, *, prefill_chunk: int, prefix_cache: bool
+        self, limits: Limits, cache: Cache, *, prefill_chunk: int, cost: PrefillCost
     ) -> None:
-        self.pool = pool
+        self.cache = cache
+        self.pool = cache.pages
         self.running: list[T] = []  # oldest first
-        self.waiting: OrderedDict[T, None] = OrderedDict()
+        self.waiting: Waiting[T] = Waiting()
         self.preemptions = 0
         self._limits = limits
-        self._prefill_chunk = prefill_chunk
-        self._prefix_cache = prefix_cache
+        self._prefill_chunk = min(prefill_chunk, limits.max_tokens)
+        self._cost = cost
+        self._owed = 0.0  # to the long prompt, in steps
 
     def add(self, seq: T) -> None:
-        self.waiting[seq] = None
+        self.waiting.add(seq)
 
     def remove(self, seq: T) -> None:
         if seq in self.waiting:
-            del self.waiting[seq]
+            self.waiting.remove(seq)
         elif seq in self.running:  # Ctrl-C can cancel a sequence that was never added
             self.running.remove(seq)
-            self.pool.release(seq.pages)
+            self.cache.release(seq)
+
+    def preempt(self, seq: T) -> None:
+        self.remove(seq)
+        self.waiting.add(seq, first=True)
+        seq.work = None
+        self.preemptions += 1
 
     def plan(self) -> dict[T, Chunk]:
         """A token of every sequence that is decoding, and then as much prefill as fits."""
+        if self._limits.whole_inputs:
+            return self._pack_whole_inputs()
         self._make_room()
-        step = {t: t.chunk(1) for t in self.running if len(t.tokens) - t.cached == 1}
+        if self.waiting and self.cache.keeps_prefixes:
+            self._even_out_shares()
+        step = {t: self._chunk(t, 1) for t in self.running if len(t.tokens) - t.cached == 1}
         if len(step) == len(self.running) and not self.waiting:
             return step
-        budget = min(self._limits.max_tokens - len(step), self._prefill_chunk)
-        if self._limits.ragged and any(seq.watched for seq in step):
-            budget = min(budget, _PREFILL_BESIDE_STREAMS)
-        prefilling = (seq for seq in tuple(self.running) if seq not in step)
-        while budget > 0 and (seq := next(prefilling, None) or self._admit()):
-            count = min(len(seq.tokens) - seq.cached, budget)
-            step[seq] = seq.chunk(count)
-            budget -= count
+        reading = [seq for seq in self.running if seq not in step]
+        may_pass = reading and self._owed < 1 and self._is_long(reading[0])
+        if may_pass and (spent := self._fill(step, self._passing(reading))):
+            self._owed += max(spent, 1 / _MOST_STEPS_AHEAD)
+            return step
+        self._owed = 0.0
+        self._fill(step, chain(reading, self._arrivals()))
         return step
 
-    def advance(self, seq: T, cached: int) -> None:
-        """Records that the KV of `seq.tokens[:cached]` has been written."""
-        seq.cached = cached
-        seq.wants_logits_from = max(seq.wants_logits_from, cached)
-        while self._prefix_cache and seq.published < cached // self.pool.size:
-            self.pool.publish(seq.salt, seq.tokens, seq.pages, seq.published)
-            seq.published += 1
+    def advance(self, seq: T, right: int, end: int, spoilt: int | None = None) -> None:
+        """Records a chunk that ran to `end`, and whose tokens up to `right` were no wrong guesses.
+
+        From `spoilt` on, what it stored is not finite.
+        """
+        seq.wants_logits_from = max(seq.wants_logits_from, right)
+        if spoilt is not None and spoilt < right:
+            seq.finite_until = min(seq.finite_until, spoilt)
+        if right < end and self.cache.recurrent:
+            self.cache.take_back(seq)  # a state cannot be cut short, so the right ones run again
+        else:
+            self.cache.advance(seq, right)
 
     def audit(self) -> None:
-        self.pool.audit(seq.pages for seq in (*self.running, *self.waiting))
+        self.cache.audit([*self.running, *self.waiting])
+
+    def _chunk(self, seq: T, count: int) -> Chunk:
+        if not self.cache.plain:
+            self.cache.prepare(seq, seq.cached + count)
+        return seq.chunk(count)
+
+    def _fill(self, step: dict[T, Chunk], sequences: Iterable[T]) -> float:
+        """Adds prefill to a step that decodes, and returns the share of its budget that it took."""
+        budget, decoding = self._prefill_chunk, len(step)
+        if self._limits.cheap_rows and any(seq.watched for seq in step):
+            budget = min(budget, _PREFILL_BESIDE_STREAMS)
+        attending = sum(self._cost.at(seq.cached) - 1 for seq in step)
+        work = allowed = max(budget - attending, budget / 2)
+        rows, remaining = min(self._limits.max_tokens - decoding, budget), iter(sequences)
+        while rows > 0 and work >= min(_ROW_TILE, rows) / 2 and (seq := next(remaining, None)):
+            cost, count = self._cost.at(seq.cached), min(len(seq.tokens) - seq.cached, rows)
+            if count * cost > work + _ROW_TILE:
+                affordable = int(work / cost)
+                if not affordable and len(step) > decoding:
+                    break
+                count = affordable - affordable % _ROW_TILE or affordable or 1
+            end = self.cache.reach(seq, seq.cached + count)
+            count = end - seq.cached
+            step[seq] = self._chunk(seq, count)
+            rows, work = rows - count, work - count * cost
+            if len(seq.tokens) - end > 2 * self.cache.size and self.cache.keeps_prefixes:
+                break  # the next may share the rest of this prompt, and should find it cached
+        return (allowed - work) / allowed
+
+    def _passing(self, reading: list[T]) -> Iterator[T]:
+        """Those with much less to read than the oldest, shortest first."""
+        alone = True
+        for seq in self._shorter(reading[0], reading[1:]):
+            if self._is_long(seq) and not alone:
+                return
+            if seq not in self.waiting or self._admit(seq):
+                alone = False
+                yield seq
+
+    def _arrivals(self) -> Iterator[T]:
+        while self.waiting and len(self.running) < self._limits.max_chunks:
+            seq = self.waiting.next_up(self._shares())
+            if self._admit(seq):
+                yield seq
+                continue
+            shorter = self._shorter(seq, []) if seq.passed < _MOST_PASSES else []
+            if not shorter or not self._admit(shorter[0]):
+                return
+            seq.passed += 1
+            yield shorter[0]
+
+    def _shorter(self, than: T, running: list[T]) -> list[T]:
+        has_place = len(self.running) < self._limits.max_chunks
+        others = chain(running, self.waiting.near_front() if has_place else ())
+        most = self._work(than) / 2
+        return sorted((seq for seq in others if self._work(seq) < most), key=self._work)
+
+    def _is_long(self, seq: T) -> bool:
+        return self._work(seq) > _LONG_STEPS * self._prefill_chunk
+
+    def _work(self, seq: T) -> float:
+        if seq not in self.waiting:
+            return self._cost.between(seq.cached, len(seq.tokens))
+        if seq.work is None:
+            start = self.cache.find(seq)[1] * self.cache.size
+            seq.work = self._cost.between(start, len(seq.tokens))
+        return seq.work
+
+    def _shares(self) -> Counter[object]:
+        return Counter(seq.client for seq in self.running)
+
+    def _even_out_shares(self) -> None:
+        """The prefix cache keeps the work of a sequence that gives way, so this costs little."""
+        if len(self.running) < 2:
+            return
+        shares = self._shares()
+        seq, [(largest, most)] = self.waiting.next_up(shares), shares.most_common(1)
+        if most < shares[seq.client] + 2:
+            return
+        if len(self.running) < self._limits.max_chunks:
+            found, usable = self.cache.find(seq)
+            if self.cache.fits(seq, found[:usable]):
+                return
+        self.preempt(next(each for each in reversed(self.running) if each.client is largest))
 
     def _make_room(self) -> None:
         size = self.pool.size
         for seq in [s for s in self.running if len(s.tokens) > len(s.pages) * size]:
             while seq not in self.waiting and not self.pool.grow(seq.pages, len(seq.tokens)):
-                self._preempt_youngest()
+                self.preempt(self.running[-1])
 
-    def _preempt_youngest(self) -> None:
-        seq = self.running.pop()
-        self.pool.release(seq.pages)
-        self.waiting[seq] = None
-        self.waiting.move_to_end(seq, last=False)
-        self.preemptions += 1
+    def _admit(self, seq: T) -> bool:
+        if len(self.running) == self._limits.max_chunks or not self.cache.admit(seq):
+            return False
+        self._start(seq)
+        return True
 
-    def _admit(self) -> T | None:
-        if not self.waiting or len(self.running) == self._limits.max_chunks:
-            return None
-        seq, pool = next(iter(self.waiting)), self.pool
-        found = pool.find(seq.salt, seq.tokens, seq.wants_logits_from)
-        needed = pool.pages_for(len(seq.tokens)) - len(found) + pool.count_idle(found)
-        # Without a spare page for each growing sequence, the newcomer would soon be preempted.
-        spare = sum(other.max_length > len(other.pages) * pool.size for other in self.running)
-        if needed + spare > pool.available:
-            return None
-        for page in found:
-            pool.share(page)
-        seq.pages, seq.published, seq.cached = (found, len(found), len(found) * pool.size)
-        pool.grow(seq.pages, len(seq.tokens))
+    def _start(self, seq: T) -> None:
         if seq.reused is None:
             seq.reused = seq.cached
-        del self.waiting[seq]
+        self.waiting.remove(seq)
         self.running.append(seq)
-        return seq
+
+    def _pack_whole_inputs(self) -> dict[T, Chunk]:
+        """Each ends with its step, and needs no memory after it."""
+        step: dict[T, Chunk] = {}
+        rows = self._prefill_chunk
+        while self.waiting and len(step) < self._limits.max_chunks:
+            seq = self.waiting.next_up({})
+            if step and len(seq.tokens) > rows:
+                break
+            self._start(seq)
+            step[seq] = seq.chunk(len(seq.tokens))
+            rows -= len(seq.tokens)
+        return step

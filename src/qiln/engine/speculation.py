@@ -7,10 +7,14 @@ logits, so guessing can change the speed and nothing else.
 from collections.abc import Mapping
 from typing import Protocol
 
-from qiln.engine.pages import PagePool
+from qiln.engine.cache import Cache
 from qiln.engine.request import Request
 from qiln.engine.step_cost import StepCost
 from qiln.runner import Chunk, Limits
+
+# After a wrong guess, recurrent layers run the right ones again. With more than this many tokens
+# to run again, a step goes without guesses, so that they are not run a third time.
+_LONGEST_REPLAY = 6
 
 
 class Drafter(Protocol):
@@ -33,29 +37,27 @@ class Speculator:
         self.cost = StepCost()
         self.forget = drafter.forget
 
-    def add_drafts(self, step: dict[Request, Chunk], pool: PagePool) -> int:
+    def add_drafts(self, step: dict[Request, Chunk], cache: Cache) -> int:
         """Lengthens the chunks of a step that only decodes, and returns its rows.
 
         A step with prefill is full already, and gives 0.
         """
         chances = {}
+        most_tokens = _LONGEST_REPLAY + self._draft_tokens + 1 if cache.recurrent else 1
         for request, chunk in step.items():
-            if len(chunk.tokens) > 1 or not chunk.logits or not request.generated:
+            count = len(chunk.tokens)
+            if count > most_tokens or not chunk.logits or not request.generated:
                 return 0
-            room = request.max_length - len(request.tokens) - 1
+            room = request.max_length - len(request.tokens) - 1 if count <= _LONGEST_REPLAY else 0
             chances[request] = self._drafter.chances(request, min(room, self._draft_tokens))
         if not any(chances.values()):
             return len(step)
-        lengths = choose_lengths(
-            list(chances.values()), self.cost, self._drafter.cost, self._max_rows
-        )
+        max_rows = self._max_rows - sum(len(chunk.tokens) - 1 for chunk in step.values())
+        lengths = choose_lengths(list(chances.values()), self.cost, self._drafter.cost, max_rows)
         wanted = {request: n for request, n in zip(chances, lengths, strict=True) if n}
         for request, draft in self._drafter.guess(wanted).items():
-            if pool.grow(request.pages, len(request.tokens) + len(draft)):
-                tokens = [request.tokens[-1], *draft]
-                step[request] = Chunk(
-                    tokens, request.cached, request.pages, request.adapter, len(tokens)
-                )
+            if draft and cache.prepare_draft(request, len(request.tokens) + len(draft)):
+                step[request] = request.chunk(len(step[request].tokens), draft)
         return sum(chunk.logits for chunk in step.values())
 
 

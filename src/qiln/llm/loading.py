@@ -10,6 +10,7 @@ from qiln.checkpoint.hub import Hub
 from qiln.engine.batcher import Batcher
 from qiln.engine.draft import ModelDrafter
 from qiln.engine.lookup import LookupDrafter
+from qiln.engine.prefill_cost import PrefillCost
 from qiln.engine.speculation import Drafter, Speculator
 from qiln.errors import CheckpointError, OptionError
 from qiln.options import Options
@@ -102,13 +103,18 @@ def build_batcher(
 ) -> Batcher:
     """A draft model's runner goes onto `opened`."""
     limits = runner.limits
-    if not limits.ragged:
-        if engine.prefix_cache or engine.speculate is not None:
-            name = "prefix_cache" if engine.prefix_cache else "speculate"
+    for name, asked, able in (
+        ("prefix_cache", engine.prefix_cache, limits.shares_pages),
+        ("speculate", engine.speculate is not None, limits.cheap_rows),
+    ):
+        if asked and (limits.whole_inputs or (limits.pooled_width and name == "speculate")):
+            raise OptionError(f"{name} is for models that generate text; leave it out")
+        if asked and not able:
             raise OptionError(
                 f"the {options.target} target has fixed shapes, so it cannot honour {name}; "
                 "leave it out, or use the cpu target"
             )
+    if not limits.cheap_rows:
         return Batcher(runner)
     speculator = None
     if engine.speculate is not None:
@@ -120,10 +126,12 @@ def build_batcher(
     kept = max(_MIN_PREFIX_TOKENS, 2 * limits.ctx_len)
     if options.kv_memory:
         kept = limits.page_count * limits.page_size
+    caches = limits.shares_pages and not limits.whole_inputs and engine.prefix_cache is not False
     return Batcher(
         runner,
         prefill_chunk=options.prefill_chunk,
-        prefix_tokens=0 if engine.prefix_cache is False else kept,
+        prefill_cost=PrefillCost.of(package.info),
+        prefix_tokens=kept if caches else 0,
         speculator=speculator,
     )
 

@@ -280,7 +280,7 @@ class LLM:
         self._worker.check_alive()
         if not isinstance(name, str) or not name:
             raise AdapterError(f"an adapter's name must be a text that is not empty, not {name!r}")
-        if not self.limits.ragged:
+        if not self.limits.live_adapters:
             raise UnsupportedError(
                 f"the {self.options.target} target cannot load adapters while it runs; "
                 "build them in, with LLM(checkpoint, target=..., adapters={name: source})"
@@ -298,7 +298,7 @@ class LLM:
 
     def clear_prefix_cache(self) -> None:
         """Forgets every cached prefix that no running request is using."""
-        self._worker.post(self._batcher.scheduler.pool.forget_idle)
+        self._worker.post(self._batcher.cache.forget_idle)
 
     def take_turns(self, turn: AbstractContextManager[object]) -> None:
         """Runs each step inside `turn`. Models that share a lock so share the cores."""
