@@ -35,8 +35,12 @@ class Batcher:
         prefill_cost: PrefillCost | None = None,
         prefix_tokens: int = 0,
         speculator: Speculator | None = None,
+        repeatable: bool = True,
     ) -> None:
-        """The prefix cache keeps about `prefix_tokens` tokens that no request uses; 0 is off."""
+        """The prefix cache keeps about `prefix_tokens` tokens that no request uses; 0 is off.
+
+        Steps are not `repeatable` if the runner changes a recurrent state that it keeps to itself.
+        """
         limits = runner.limits
         self.cache = Cache(limits, prefix_tokens)
         self.scheduler: Scheduler[Request] = Scheduler(
@@ -47,6 +51,7 @@ class Batcher:
         )
         self.counts = Counts()
         self._runner = runner
+        self._repeatable = repeatable
         self._speculator = speculator
 
     @property
@@ -84,10 +89,13 @@ class Batcher:
         try:
             logits = self._runner.step(list(step.values()))
         except (ValueError, MemoryError, CapacityError) as error:
-            if len(step) > 1:  # find the request at fault, and spare the others
+            if (
+                len(step) > 1 and self._repeatable
+            ):  # find the request at fault, and spare the others
                 return [event for key in step for event in self._retry(key, step[key])]
             kind = RequestError if isinstance(error, ValueError) else CapacityError
-            return self._fail(next(iter(step)), kind(f"the request could not be run: {error!r}"))
+            reason = f"the request could not be run: {error!r}"
+            return [event for request in step for event in self._fail(request, kind(reason))]
         events, row = [], 0
         # A runner of the caller's own may not say; it then gets no help against overflow.
         spoilt = getattr(self._runner, "spoilt", None) or [None] * len(step)

@@ -9,6 +9,7 @@ _WEIGHTS_PER_KEY_VALUE = 20
 # A model smaller than this has such quick steps that they may grow to match this one's.
 _QUICK_BELOW_PARAMETERS = 360_000_000
 _SHALLOW = 256
+_NARROW_WINDOW = 1024
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class PrefillCost:
 
     @classmethod
     def of(cls, info: ModelInfo) -> "PrefillCost":
-        attention = _WEIGHTS_PER_KEY_VALUE * sum(kv.heads * kv.head_dim for kv in info.kv)
+        growing = [kv for kv in info.kv if not kv.window or kv.window > _NARROW_WINDOW]
+        attention = _WEIGHTS_PER_KEY_VALUE * sum(kv.heads * kv.head_dim for kv in growing)
         unit = max(info.parameters, _QUICK_BELOW_PARAMETERS) + _SHALLOW * attention
         return cls(info.parameters / unit, attention / unit)
 

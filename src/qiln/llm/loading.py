@@ -115,7 +115,7 @@ def build_batcher(
                 "leave it out, or use the cpu target"
             )
     if not limits.cheap_rows:
-        return Batcher(runner)
+        return Batcher(runner, repeatable=not package.info.states or limits.state_slots > 0)
     speculator = None
     if engine.speculate is not None:
         drafter: Drafter = LookupDrafter()
