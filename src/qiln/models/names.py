@@ -1,6 +1,8 @@
 """Where a checkpoint keeps each weight. The defaults are Llama's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from qiln.info import ModuleNames
 
 
 @dataclass(frozen=True)
@@ -65,3 +67,4 @@ class WeightNames:
 
     # The ends of the names of tensors that old checkpoints hold, and that the config implies.
     buffers: tuple[str, ...] = ("rotary_emb.inv_freq",)
+    modules: ModuleNames = field(default_factory=ModuleNames)
