@@ -1,7 +1,7 @@
 // The part of the kernel table that packs and multiplies matrices.
 #pragma once
 
-#include "formats.h"
+#include "kernels/rotated/layout.h"
 
 namespace qiln {
 
@@ -38,6 +38,17 @@ struct ProductKernels {
   void (*pack_tile)(Format, const float (*weights)[kGroup], void* tile);
   void (*unpack_row)(Format, const uint8_t* group, int output, int inputs, float* out);
 
+  // The rotated formats. Rotated rows are padded to whole blocks. A `band` has rotated_row_bytes
+  // for each of its `rows`.
+  void (*rotate_row)(const float* x, const float* column_scales, int width, float* rotated);
+  void (*quantize_rotated)(const float* rotated, int width, void* band, int row, int rows);
+  size_t (*rotated_row_bytes)(int width);
+  void (*rotated_product)(Format, const uint8_t* group, int inputs, const void* band, int rows,
+                          float* totals);
+  void (*round_rotated)(Format, const float (*weights)[kGroup], int inputs, const Compensation&,
+                        uint8_t* group);
+  void (*unpack_rotated_row)(Format, const uint8_t* group, int output, int inputs, float* out);
+
   // Reads memory and does nothing else, to measure what decoding is up against.
   uint32_t (*read_memory)(const void* from, size_t bytes);
 };
@@ -45,7 +56,9 @@ struct ProductKernels {
 // clang-format off
 #define QILN_PRODUCT_KERNELS(X) \
   X(float_product) X(quantized_product) X(quantize_row) X(block_bytes) X(lora_shrink) \
-  X(pack_tile) X(unpack_row) X(read_memory)
+  X(pack_tile) X(unpack_row) X(read_memory) \
+  X(rotate_row) X(quantize_rotated) X(rotated_row_bytes) X(rotated_product) X(round_rotated) \
+  X(unpack_rotated_row)
 // clang-format on
 
 }  // namespace qiln

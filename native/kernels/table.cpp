@@ -2,6 +2,8 @@
 // with external linkage (so no standard containers): the linker could hand it to other callers.
 #include "kernels/attention.h"
 #include "kernels/fitting.h"
+#include "kernels/rotated/product.h"
+#include "kernels/rotated/rounding.h"
 #include "kernels/vocabulary.h"
 
 namespace qiln {

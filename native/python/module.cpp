@@ -1,9 +1,10 @@
 // The module itself: formats, packing and sampling. src/qiln/_native.pyi describes it.
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 
 #include "packing.h"
-#include "python/bindings.h"
+#include "python/rotated.h"
 #include "runtime/pool.h"
 #include "sampling.h"
 
@@ -42,6 +43,7 @@ bool pack(const std::string& isa, RawBytes plain, const std::string& plain_name,
   require(
       !is_quantized(plain_format) && plain.size() == element_bytes(plain_format) * outputs * inputs,
       "the matrix has the wrong size");
+  require(!is_rotated(format), "a RotatedPacker packs the rotated formats");
   require(is_quantized(format) || (format == plain_format && !column_scales),
           "float weights are packed as they are");
   require(!column_scales || column_scales->size() == size_t(inputs),
@@ -65,10 +67,13 @@ void unpack(RawBytes packed, const std::string& name, Array<float, 2> out) {
   require(packed.size() == packed_size(name, outputs, inputs) &&
               reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0,
           "the matrix has the wrong size");
-  for (int row = 0; row < outputs; ++row)
-    usable_kernels()[0]->unpack_row(format,
-                                    packed.data() + row / kGroup * group_bytes(format, inputs),
-                                    row % kGroup, inputs, &out(row, 0));
+  const Kernels& kernels = *usable_kernels()[0];
+  for (int row = 0; row < outputs; ++row) {
+    (is_rotated(format) ? kernels.unpack_rotated_row : kernels.unpack_row)(
+        format, packed.data() + row / kGroup * group_bytes(format, inputs), row % kGroup, inputs,
+        scratch_row(inputs));
+    std::copy_n(scratch_row(inputs), inputs, &out(row, 0));
+  }
 }
 
 std::vector<double> time_reads(RawBytes memory, int threads, int rounds) {
@@ -131,4 +136,5 @@ NB_MODULE(_native, module) {
   bind_program(module);
   bind_model(module);
   bind_adapter(module);
+  bind_rotated(module);
 }

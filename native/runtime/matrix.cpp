@@ -1,8 +1,30 @@
 #include "runtime/matrix.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace qiln {
+namespace {
+
+std::vector<int> as_permutation(const std::vector<float>& numbers, int count) {
+  std::vector<int> order;
+  std::vector<bool> seen(numbers.empty() ? 0 : count);
+  require(numbers.size() == seen.size(), "a column order does not fit its matrix");
+  for (float number : numbers) {
+    require(number >= 0 && number < count && number == int(number) && !seen[int(number)],
+            "a column order does not name each column once");
+    seen[order.emplace_back(number)] = true;
+  }
+  return order;
+}
+
+}  // namespace
+
+float* scratch_row(int width) {
+  thread_local std::vector<float> row;
+  row.resize(std::max(row.size(), round_up(width, kBlock)));
+  return row.data();
+}
 
 std::vector<float> Weights::floats(const Field& owner, const char* key) const {
   std::vector<float> values;
@@ -28,10 +50,17 @@ Matrix::Matrix(const Field& f, Weights weights)
   const std::vector<float> scales = weights.floats(f, "column_scales");
   require(scales.empty() || scales.size() == size_t(inputs),
           "column scales do not fit their matrix");
-  if (is_quantized(format)) form = {operands_of(format), scales};
+  const std::vector<int> order = as_permutation(weights.floats(f, "column_order"), inputs);
+  if (is_rotated(format)) {
+    require(inputs <= kMaxRotatedInputs, "a matrix is too wide for a rotated format");
+    require(!scales.empty() && order.empty(), "a rotated matrix has column scales, and no order");
+    form = {Operands::narrow, scales, {}, true};
+  } else if (is_quantized(format)) {
+    form = {operands_of(format), scales, order};
+  }
   const int terms = f.get("terms", 1);  // bytes per activation: 2 for the sensitive head
   require(within(terms, 1, form && form->operands == Operands::full ? 2 : 1) &&
-              (form || scales.empty()),
+              (form || (scales.empty() && order.empty())),
           "a matrix has settings that its format lacks");
   if (terms == 2) form->operands = Operands::fine;
   const size_t offset = f.get<size_t>("offset");
@@ -42,15 +71,36 @@ Matrix::Matrix(const Field& f, Weights weights)
   slices = {{0, groups(), data}};
 }
 
+Matrix::Matrix(int outputs, int inputs, std::shared_ptr<const Proxy> proxy)
+    : format(Format::float32), outputs(outputs), inputs(inputs), data(nullptr), proxy(proxy) {
+  require(within(outputs, 1, kMaxWidth) && within(inputs, 1, kMaxWidth),
+          "a matrix has an impossible shape");
+  slices = {{0, groups(), data}};
+}
+
 const uint8_t* Matrix::group(size_t index) const {
+  if (proxy) return nullptr;
   const Slice* slice = slices.data();
   while (index >= slice->end_group) ++slice;
   return slice->data + (index - slice->first_group) * group_bytes(format, inputs);
 }
 
 void Matrix::read_row(const Kernels& kernels, int output, float* out) const {
-  kernels.unpack_row(format, group(output / kGroup), output % kGroup, inputs, out);
-  for (size_t i = 0; form && i < form->column_scales.size(); ++i) out[i] *= form->column_scales[i];
+  if (proxy) return proxy->read_row(output, out);
+  const bool rotated = is_rotated(format), ordered = form && !form->column_order.empty();
+  float* stored = rotated || ordered ? scratch_row(inputs) : out;
+  (rotated ? kernels.unpack_rotated_row : kernels.unpack_row)(format, group(output / kGroup),
+                                                              output % kGroup, inputs, stored);
+  for (size_t i = 0; form && i < form->column_scales.size(); ++i)
+    stored[i] *= form->column_scales[i];
+  for (int i = 0; stored != out && i < inputs; ++i)
+    out[ordered ? form->column_order[i] : i] = stored[i];
+}
+
+bool SharedInput::quantizes_by_block() const {
+  return std::all_of(forms.begin(), forms.end(), [](const InputForm& form) {
+    return form.column_scales.empty() && form.column_order.empty();
+  });
 }
 
 }  // namespace qiln

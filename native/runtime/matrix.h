@@ -1,6 +1,7 @@
 // Matrices, and the projections that use them.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "kernels/kernels.h"
@@ -21,17 +22,32 @@ struct Weights {
 struct InputForm {
   Operands operands;
   std::vector<float> column_scales;  // if any, the stored weights were divided by them
+  std::vector<int> column_order{};   // if any, stored column j meets input column_order[j]
+  bool rotated = false;              // with one scale for the row; `operands` then says nothing
 
   bool operator==(const InputForm& other) const {
-    return operands == other.operands && column_scales == other.column_scales;
+    return operands == other.operands && column_scales == other.column_scales &&
+           column_order == other.column_order && rotated == other.rotated;
   }
 };
+
+// Stands in for a matrix during calibration, and so sees what the matrix would be given.
+struct Proxy {
+  virtual ~Proxy() = default;
+  // Gives [rows][outputs]. It is called on the thread that called the step, and may throw.
+  virtual std::vector<float> multiply(const float* x, size_t stride, int rows) const = 0;
+  virtual void read_row(int output, float* out) const = 0;
+};
+
+// This thread's room for one row, padded to whole blocks. The next call may move it.
+float* scratch_row(int width);
 
 struct Matrix {
   Format format;
   int outputs, inputs;
   const uint8_t* data;
-  std::optional<InputForm> form;  // a float matrix reads floats
+  std::optional<InputForm> form;       // a float matrix reads floats
+  std::shared_ptr<const Proxy> proxy;  // if any, there is no data
 
   // Where each device keeps its groups.
   struct Slice {
@@ -42,6 +58,7 @@ struct Matrix {
 
   // Checks the fields. Vectors and the matrix itself lie in `weights`.
   Matrix(const Field& fields, Weights weights);
+  Matrix(int outputs, int inputs, std::shared_ptr<const Proxy> proxy);
 
   size_t groups() const { return steps_in(outputs, kGroup); }
   size_t bytes() const { return groups() * group_bytes(format, inputs); }
@@ -53,6 +70,9 @@ struct Matrix {
 struct SharedInput {
   int width;
   std::vector<InputForm> forms{};
+
+  // Whether each block can be quantised alone, as soon as a product has made it.
+  bool quantizes_by_block() const;
 };
 
 struct Projection {

@@ -11,6 +11,7 @@ constexpr size_t kPrefetchBytes = 192 << 10;  // well within any second-level ca
 constexpr int kShrinkRows = 16;               // rows of one LoRA task
 
 size_t row_bytes(const Kernels& kernels, const SharedInput& shared, size_t form) {
+  if (shared.forms[form].rotated) return kernels.rotated_row_bytes(shared.width);
   return steps_in(shared.width, kBlock) * kernels.block_bytes(shared.forms[form].operands);
 }
 
@@ -32,13 +33,21 @@ uint8_t* ProjectionInput::band(const Kernels& kernels, size_t form, int first_ro
 }
 
 void ProjectionInput::quantize(const Kernels& kernels, int row) const {
-  const int first_row = row / kBand * kBand;
+  const int first_row = row / kBand * kBand, rows = std::min(kBand, count - first_row);
+  const int width = shared->width;
   for (size_t form = 0; form < shared->forms.size(); ++form) {
-    const auto& [operands, scales] = shared->forms[form];
-    kernels.quantize_row(
-        operands, x.row(row), scales.empty() ? nullptr : scales.data(), shared->width,
-        band(kernels, form, first_row) + (row - first_row) * kernels.block_bytes(operands),
-        std::min(kBand, count - first_row));
+    const auto& [operands, scales, order, rotated] = shared->forms[form];
+    uint8_t* const start = band(kernels, form, first_row);
+    float* const scratch = rotated || !order.empty() ? scratch_row(width) : nullptr;
+    if (rotated) {
+      kernels.rotate_row(x.row(row), scales.data(), width, scratch);
+      kernels.quantize_rotated(scratch, width, start, row - first_row, rows);
+      continue;
+    }
+    for (size_t i = 0; i < order.size(); ++i) scratch[i] = x.row(row)[order[i]];
+    kernels.quantize_row(operands, scratch ? scratch : x.row(row),
+                         scales.empty() ? nullptr : scales.data(), width,
+                         start + (row - first_row) * kernels.block_bytes(operands), rows);
   }
 }
 
@@ -102,7 +111,10 @@ Projector::Product Projector::plan(const ProjectionInput& input, const Projectio
     runs_.push_back({&lora, input.x, row, end - row, input.shared->width, hidden_size_});
     hidden_size_ += round_up((end - row) * round_up(lora.rank, kRankStep), 16);
   }
-  return {projection, first_run, runs_.size()};
+  const Proxy* proxy = projection ? program_.matrices[projection->matrix].proxy.get() : nullptr;
+  return {
+      projection, first_run, runs_.size(),
+      proxy ? proxy->multiply(input.x.data, input.x.stride, input.count) : std::vector<float>()};
 }
 
 void Projector::queue(const ProjectionInput& input, const Branch& branch, Buffer out,
@@ -132,7 +144,17 @@ void Projector::shrink() {
 void Projector::multiply(const Job& job, const Product& product, size_t group, int first_row,
                          int rows, float* totals) const {
   const Matrix& matrix = program_.matrices[product.projection->matrix];
-  if (matrix.form) {
+  if (is_rotated(matrix.format)) {
+    kernels_.rotated_product(matrix.format, matrix.group(group), matrix.inputs,
+                             job.input.band(kernels_, product.projection->form, first_row), rows,
+                             totals);
+  } else if (matrix.proxy) {
+    const size_t outputs = matrix.outputs, first = group * kGroup;
+    std::fill_n(totals, rows * kGroup, 0.0f);
+    for (int row = 0; row < rows; ++row)
+      std::copy_n(&product.from_proxy[(first_row + row) * outputs + first],
+                  std::min<size_t>(kGroup, outputs - first), totals + row * kGroup);
+  } else if (matrix.form) {
     kernels_.quantized_product(
         matrix.format, matrix.form->operands, matrix.group(group), steps_in(matrix.inputs, kBlock),
         job.input.band(kernels_, product.projection->form, first_row), rows, totals);

@@ -49,6 +49,7 @@ class Projector {
   struct Product {
     const Projection* projection;
     size_t first_run, end_run;
+    std::vector<float> from_proxy;
   };
   struct Job {
     ProjectionInput input;

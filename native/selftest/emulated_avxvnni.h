@@ -1,4 +1,4 @@
-// The AVX-VNNI kernels for a processor with AVX2 alone: they need one more instruction, vpdpbusd.
+// The AVX-VNNI kernels for a processor with AVX2 alone: they need two more instructions.
 #pragma once
 
 #include <immintrin.h>
@@ -13,6 +13,7 @@ static inline __m256i emulated_dpbusd(__m256i sums, __m256i unsigned_bytes, __m2
 
 #define __AVXVNNI__ 1
 #undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpwssd_avx_epi32(sums, a, b) _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
 #define _mm256_dpbusd_avx_epi32 emulated_dpbusd
 
 #include "vector/avx2.h"

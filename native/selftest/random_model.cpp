@@ -117,9 +117,36 @@ int RandomModel::attention(int x) {
       whole("v", v), whole("heads", heads), whole("kv_heads", kv_heads), whole("head_dim", dim),
       {"scale", 0.3}, whole("window", dice_.flip() ? kMaxPosition : dice_.between(1, 200)),
       {"soft_cap", dice_.flip() ? 5.0 : 0.0}, {"alibi_gain", 0.5}, {"alibi_bfloat16", dice_.flip()},
+      list("sinks", dice_.floats(dice_.flip() ? heads : 0, 2)),
       list("alibi_slopes", dice_.floats(dice_.flip() ? heads : 0, 0.1f))});
   const int back = buffer(width_);
   project(out, {branch(back, heads * dim)});
+  return back;
+}
+
+int RandomModel::recurrent(int x) {
+  const int groups = dice_.between(1, 2), heads = groups * dice_.between(1, 3);
+  const int key_dim = dice_.between(1, 40), value_dim = dice_.between(1, 70);
+  const int q = buffer(groups * key_dim), k = buffer(groups * key_dim), a = buffer(heads),
+            b = buffer(heads), raw = buffer(heads * value_dim), back = buffer(width_);
+  project(x, {branch(q, width_), branch(k, width_), branch(a, width_), branch(b, width_),
+      branch(raw, width_)});
+  const int v = add("Convolve", buffer(heads * value_dim), {whole("x", raw), activation(),
+      list("weight", dice_.floats(heads * value_dim * dice_.between(1, 7), 0.3f))});
+  Field::Items fields{list("a_log", dice_.floats(heads, 3)), list("dt_bias", dice_.floats(heads, 2))};
+  const bool delta = dice_.flip();
+  if (delta)
+    fields.insert(fields.end(), {whole("q", q), whole("k", k), whole("v", v), whole("a", a),
+        whole("b", b), whole("key_heads", groups), whole("value_heads", heads),
+        whole("key_dim", key_dim), whole("value_dim", value_dim)});
+  else
+    fields.insert(fields.end(), {whole("c", q), whole("b", k), whole("x", v), whole("dt", a),
+        whole("groups", groups), whole("heads", heads), whole("state_size", key_dim),
+        whole("head_dim", value_dim), list("d", dice_.floats(heads, 1))});
+  const int out = add(delta ? "DeltaRule" : "Mamba2", buffer(heads * value_dim), fields);
+  add("Gate", out, {whole("x", out), whole("gate", dice_.flip() ? b : raw)});
+  add("UnitLength", out, {whole("x", out)});
+  project(out, {branch(back, heads * value_dim)});
   return back;
 }
 
@@ -162,6 +189,7 @@ RandomModel::RandomModel(const Kernels& kernels, uint32_t seed, Format format)
   add("AddPositions", x, {whole("x", tokens),
       whole("matrix", matrix(kPositions + 2, width_, format)), whole("offset", 2)});
   join(attention(norm(x, width_)), 0.7);
+  join(recurrent(norm(x, width_)), 1);
   join(experts(norm(x, width_)), 1);
   join(attention(norm(x, width_)), 1);
   program_.add("SelectRows", record("", {record("buffers", {whole("", x)})}));

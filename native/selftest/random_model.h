@@ -45,6 +45,7 @@ class RandomModel {
   void project(int x, Field::Items branches);
   int norm(int x, int size);
   int attention(int x);
+  int recurrent(int x);
   int mlp(int x);
   int experts(int x);
 

@@ -46,6 +46,7 @@ QILN_INLINE Words lookup16(Words table, Words indices) {
 
 #ifdef __AVXVNNI__
 constexpr int kDotTileRows = 4, kDotTileVectors = 1, kDotOffset = 128;
+constexpr int kRowDotRows = 6, kRowDotVectors = 2;
 
 QILN_INLINE Words dot_bytes(Words sums, Words weights, Words inputs) {
   return (Words)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);
@@ -59,6 +60,11 @@ QILN_INLINE Words multiply_bytes(Words unsigned_bytes, Words signed_bytes) {
 }
 QILN_INLINE Words multiply_shorts(Words a, Words b) {
   return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+QILN_INLINE Words byte_sizes(Words bytes) { return (Words)_mm256_abs_epi8((__m256i)bytes); }
+QILN_INLINE Words byte_signs(Words bytes, Words signs) {
+  return (Words)_mm256_sign_epi8((__m256i)bytes, (__m256i)signs);
 }
 
 // Without this the compiler regroups long sums, and runs out of registers.

@@ -4,6 +4,7 @@
 #include "scalar.h"
 
 #define QILN_INLINE inline __attribute__((always_inline))
+#define QILN_INLINE_LAMBDA __attribute__((always_inline))
 #define QILN_UNROLL _Pragma("GCC unroll 16")
 
 namespace qiln {

@@ -1,5 +1,6 @@
 """How a model is compiled and run."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -8,10 +9,11 @@ from qiln.errors import OptionError
 from qiln.inputs import whole_number
 from qiln.wording import suggestion
 
+ROTATED = ("q8", "q6", "q5", "q4")  # the weight formats that are calibrated
 CHOICES = {
     "target": ("cpu", "onnxruntime", "torch", "qaic"),
     "weights": ("exact", "int8", "mxfp6", "int4"),
-    "kv": ("float32", "float16", "mxint8"),
+    "kv": ("float32", "float16", "q8", "mxint8"),
 }
 LARGEST = {
     "ctx_len": 2**24,  # float32 holds every position up to here exactly
@@ -34,8 +36,8 @@ class Options:
     """None leaves the choice to the target. A target refuses, by name, what it cannot honour."""
 
     target: str = _Unchosen("cpu")  # cpu, onnxruntime, torch or qaic
-    weights: str | None = None  # exact, int8, mxfp6 or int4
-    kv: str | None = None  # float32, float16 or mxint8
+    weights: str | None = None  # exact, q8, q6, q5, q4, int8, mxfp6 or int4
+    kv: str | None = None  # float32, float16, q8 or mxint8
     ctx_len: int | None = None
     max_batch: int | None = None
     prefill_chunk: int | None = None
@@ -52,6 +54,8 @@ class Options:
     emit_only: bool | None = None  # qaic: write the compiler's inputs and command, and stop
     draft_lengths: tuple[int, ...] | None = None  # qaic: a decode shape of k + 1 tokens for each k
     sdk_version: str | None = None  # qaic: that of the installed SDK, filled in for the cache key
+    calibration: str | None = None  # cpu: a text file, for q8 to q4 to be calibrated on
+    calibration_digest: str | None = None  # cpu: that file's, filled in for the cache key
 
     def __post_init__(self) -> None:
         for name in OPTION_NAMES:
@@ -95,6 +99,8 @@ def _checked(name: str, value: Any) -> Any:
     if name == "draft_lengths":
         lengths = (whole_number("a draft length", v, OptionError, 0, 64) for v in _listed(value))
         return _distinct(name, sorted(lengths))
+    if name == "calibration" and isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if name == "providers":
         return _distinct(name, [_text("a provider", v) for v in _listed(value)])
     if name == "compiler_options":

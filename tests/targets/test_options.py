@@ -26,6 +26,8 @@ OWNERS = {
     "mos": (2, {"qaic"}),
     "depth_first": (True, {"qaic"}),
     "compiler_options": ({"ols": 2}, {"qaic"}),
+    "draft_lengths": ([0, 3], {"qaic"}),
+    "sdk_version": ("1.22", {"qaic"}),
     "emit_only": (True, {"qaic"}),
 }
 

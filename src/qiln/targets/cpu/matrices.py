@@ -1,10 +1,16 @@
 """Chooses each matrix's format, and packs it once."""
 
+from collections.abc import Mapping
+from typing import Protocol
+
 import numpy as np
 
 from qiln.graph import ops
+from qiln.options import ROTATED
 from qiln.runner import Floats
 from qiln.targets.cpu import program
+from qiln.targets.cpu.balance import Balance
+from qiln.targets.cpu.rotated import RotatedWriter
 from qiln.targets.cpu.weights_file import WeightsFile
 from qiln.tensor import Tensor
 
@@ -28,8 +34,24 @@ def _head_gains(graph: ops.BlockGraph, head: ops.Linear) -> Floats | None:
     return np.clip(gain / median, 1, 256).astype(np.float32) if median > 0 else None
 
 
+class MatrixSink(Protocol):
+    """Where the compiler puts matrices."""
+
+    packed: list[program.Fields]
+
+    def number(self, tensor: Tensor, role: str) -> int:
+        """Its place in `packed`."""
+
+
 class Matrices:
-    def __init__(self, graph: ops.BlockGraph, weights: str, file: WeightsFile) -> None:
+    def __init__(
+        self,
+        graph: ops.BlockGraph,
+        weights: str,
+        file: WeightsFile,
+        balances: Mapping[str, Balance] | None = None,  # a rotated format needs them
+    ) -> None:
+        self._rotated = RotatedWriter(file, balances or {})
         self._graph, self._weights, self._file = graph, weights, file
         self._heads = {
             op.projection.weight.name: op
@@ -50,6 +72,8 @@ class Matrices:
     def _pack(self, tensor: Tensor, role: str) -> program.Fields:
         if self._weights == "exact" or role in ("router", "positions"):
             return self._file.add_matrix(tensor, tensor.dtype)
+        if self._weights in ROTATED and role != "embedding":
+            return self._rotated.add(tensor, "q8" if role == "head" else self._weights)
         if role == "head":
             gains = _head_gains(self._graph, self._heads[tensor.name])
             return self._file.add_matrix(tensor, "int8", gains, terms=2)

@@ -1,0 +1,189 @@
+// Integer dot products that run over whole rows, and the activations that they read.
+#pragma once
+
+#include "kernels/rotated/rotation.h"
+
+namespace qiln {
+namespace {
+
+constexpr int kGroupVectors = kGroup / kLanes;
+
+// In both kinds of RowDots, `add` takes a span of up to kSpanTiles tiles: weights(tile, quad, v) is
+// a vector of levels with kOffset added, and row r's blocks begin at x + r * kSpanTiles. It calls
+// each_tile() as it goes, and adds its sums to totals[r][v].
+
+#ifdef QILN_LACKS_DOT_BYTES
+
+constexpr int kSpanTiles = 1;
+constexpr int kRowOffset = 0;  // of the weights, as far as the blocks do not cancel it
+
+struct InputBlock {
+  int8_t values[kBlock];
+  uint16_t corrections[2];  // by strand: cancel the narrow weights' offset
+
+  QILN_INLINE void correct(int strand, int sum) { corrections[strand] = -64 * sum; }
+};
+
+template <bool kNarrow>
+struct RowDots {
+  static constexpr int kOffset = kNarrow ? 64 : 0;
+  static constexpr int kTileRows = 2, kTileVectors = 4;
+  static constexpr int kDirectRows = 2, kDirectVectors = kNarrow ? 1 : 4;
+
+  template <int kRows, int kVectors, class Weights, class EachTile>
+  static QILN_INLINE void add(Weights weights, int, const InputBlock* x, EachTile each_tile,
+                              uint32_t* totals) {
+    using Shorts = Vector<uint16_t, 2 * kLanes>;
+    const Words ones = 0x00010001 + Words{};
+    Words sums[kRows][kVectors];
+    each_tile();
+    QILN_UNROLL
+    for (int q = 0; q < kQuads; ++q) {
+      Words inputs[kRows];
+      QILN_UNROLL
+      for (int r = 0; r < kRows; ++r)
+        inputs[r] = load_as<uint32_t>(x[r].values + kQuad * q) + Words{};
+      QILN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Words quad = weights(0, q, v);
+        QILN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          Words& sum = sums[r][v];
+          if constexpr (kNarrow) {
+            // A strand's sum wraps around on the way, but its true value fits 16 bits.
+            if (q == 0) sum = load_as<uint32_t>(x[r].corrections) + Words{};
+            sum = (Words)settled((Shorts)sum + (Shorts)multiply_bytes(quad, inputs[r]));
+          } else {
+            // With the input's sign moved to the weight, a pair of products cannot saturate.
+            const Words pairs = multiply_bytes(byte_sizes(inputs[r]), byte_signs(quad, inputs[r]));
+            sum = settled((q ? sum : Words{}) + multiply_shorts(pairs, ones));
+          }
+        }
+      }
+    }
+    QILN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      QILN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        uint32_t* to = totals + r * kGroup + v * kLanes;
+        store(to, load_as<Words>(to) + (kNarrow ? multiply_shorts(sums[r][v], ones) : sums[r][v]));
+      }
+    }
+  }
+};
+
+#else
+
+constexpr int kSpanTiles = 8;
+constexpr int kRowOffset = kDotOffset;
+
+struct InputBlock {
+  int8_t values[kBlock];
+
+  QILN_INLINE void correct(int, int) {}
+};
+
+template <bool kNarrow>
+struct RowDots {
+  static constexpr int kOffset = kDotOffset;
+  static constexpr int kTileRows = kRowDotRows, kTileVectors = kRowDotVectors;
+  static constexpr int kDirectRows = kTileRows / 2, kDirectVectors = 2;
+
+  template <int kRows, int kVectors, class Weights, class EachTile>
+  static QILN_INLINE void add(Weights weights, int tiles, const InputBlock* x, EachTile each_tile,
+                              uint32_t* totals) {
+    // Few sums would wait on the dot instruction's latency, so each gets two chains.
+    constexpr int kChains = kRows * kVectors <= 4 ? 2 : 1;
+    Words sums[kRows][kVectors][kChains] = {};
+    for (int tile = 0; tile < tiles; ++tile) {
+      each_tile();
+      QILN_UNROLL
+      for (int q = 0; q < kQuads; ++q) {
+        Words quads[kVectors];
+        QILN_UNROLL
+        for (int v = 0; v < kVectors; ++v) quads[v] = weights(tile, q, v);
+        QILN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Words inputs =
+              load_as<uint32_t>(x[r * kSpanTiles + tile].values + kQuad * q) + Words{};
+          QILN_UNROLL
+          for (int v = 0; v < kVectors; ++v)
+            sums[r][v][q % kChains] = dot_bytes(sums[r][v][q % kChains], quads[v], inputs);
+        }
+      }
+    }
+    QILN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      QILN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        uint32_t* to = totals + r * kGroup + v * kLanes;
+        if constexpr (kChains == 2) sums[r][v][0] += sums[r][v][1];
+        store(to, load_as<Words>(to) + sums[r][v][0]);
+      }
+    }
+  }
+};
+
+#endif
+
+// A band of rows is a header for each, and then their blocks as [span][row][kSpanTiles].
+struct RowHeader {
+  float scale;
+  uint32_t correction;  // cancels kRowOffset
+};
+
+size_t rotated_row_bytes(int width) {
+  return sizeof(RowHeader) + round_up(steps_in(width, kBlock), kSpanTiles) * sizeof(InputBlock);
+}
+
+// Returns the greatest squared length of a strand.
+uint32_t round_inputs(const float* x, int size, float gain, RowHeader& header, InputBlock* blocks,
+                      int rows) {
+  constexpr int kSquaresShift = 13, kSumBias = 127 * kBlock / 2;
+  uint32_t longest = 0, row_sum = 0;
+  for (int tile = 0; tile < size / kBlock; ++tile, x += kBlock) {
+    InputBlock& block = blocks[tile / kSpanTiles * rows * kSpanTiles + tile % kSpanTiles];
+    Words both = {};  // the sum of the levels in the low bits, and of their squares above
+    QILN_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
+      const Ints levels = round_to_ints(load(x + v * kLanes) * gain);
+      store_bytes(block.values + v * kLanes, levels);
+      both += (Words)levels * (((Words)levels << kSquaresShift) + 1);
+    }
+    Vector<uint32_t, kQuad> quads[kLanes / kQuad];
+    std::memcpy(quads, &both, sizeof both);
+    QILN_UNROLL
+    for (int i = 1; i < kLanes / kQuad; ++i) quads[0] += quads[i];
+    QILN_UNROLL
+    for (int strand = 0; strand < 2; ++strand) {
+      const uint32_t packed = quads[0][2 * strand] + quads[0][2 * strand + 1] + kSumBias;
+      const int sum = int(packed & ((1 << kSquaresShift) - 1)) - kSumBias;
+      block.correct(strand, sum);
+      row_sum += sum, longest = max(longest, packed >> kSquaresShift);
+    }
+  }
+  header = {1 / gain, -kRowOffset * row_sum};
+  return longest;
+}
+
+// Compared as integers, so that a NaN wins and spoils the result instead of vanishing.
+QILN_INLINE float row_peak(const float* x, int size) {
+  Ints peaks = {};
+  for (int i = 0; i < size; i += kLanes) peaks = max(peaks, (Ints)abs(load(x + i)));
+  return reinterpret<float>(largest<int32_t>(peaks));
+}
+
+void quantize_rotated(const float* rotated, int width, void* band, int row, int rows) {
+  const int size = round_up(width, kBlock);
+  RowHeader* headers = static_cast<RowHeader*>(band);
+  InputBlock* blocks = reinterpret_cast<InputBlock*>(headers + rows) + row * kSpanTiles;
+  const float gain = 127 / max(1e-20f, row_peak(rotated, size));
+  const uint32_t longest = round_inputs(rotated, size, gain, headers[row], blocks, rows);
+  if (longest <= kInputStrandLength * kInputStrandLength) return;
+  // Rounding changes a strand's length by at most 2, then and now.
+  const float shrink = (kInputStrandLength - 3) / (__builtin_sqrtf(longest) + 2);
+  round_inputs(rotated, size, gain * shrink, headers[row], blocks, rows);
+}
+
+}  // namespace
+}  // namespace qiln

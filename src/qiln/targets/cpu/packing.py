@@ -1,0 +1,32 @@
+"""From an export to weights and a step program, calibrating first if the format needs it."""
+
+from functools import partial
+from pathlib import Path
+
+from qiln.errors import OptionError
+from qiln.graph.reader import read_onnx
+from qiln.options import ROTATED, Options
+from qiln.store.artifacts import Export
+from qiln.targets.cpu.calibration import calibrate
+from qiln.targets.cpu.compiler import compile_graph
+from qiln.targets.cpu.matrices import Matrices
+from qiln.targets.cpu.passages import passages, read_calibration
+from qiln.tokenizer.tokenizer import load_tokenizer
+
+
+def pack_export(export: Export, options: Options, folder: Path) -> None:
+    assert options.weights is not None
+    graph, weights, balances = read_onnx(export.onnx), options.weights, {}
+    if weights in ROTATED:
+        tokens = passages(graph.info, load_tokenizer(export.folder), _own_text(options))
+        balances = calibrate(graph, tokens, folder, compensate=weights != "q8")
+    compile_graph(graph, weights, folder, partial(Matrices, balances=balances))
+
+
+def _own_text(options: Options) -> str | None:
+    if options.calibration is None:
+        return None
+    text, digest = read_calibration(options.calibration)
+    if digest != options.calibration_digest:
+        raise OptionError(f"{options.calibration} changed while compiling; try again")
+    return text

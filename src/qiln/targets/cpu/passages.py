@@ -1,0 +1,71 @@
+"""The tokens that calibration runs: from Qiln's own text, from the user's, or from no text."""
+
+import hashlib
+from importlib.resources import files
+from pathlib import Path
+
+from qiln.errors import OptionError
+from qiln.info import ModelInfo
+from qiln.tokenizer.tokenizer import Tokenizer
+
+COUNT = 8  # each begins a sequence, whose first position has by far the largest activations
+LENGTH = 96
+FEWEST_TOKENS = 256  # in a user's text
+LARGEST_FILE = 2**26
+_LONGEST_TOKEN = 32  # characters, near enough: no more of a long text than this is tokenised
+
+
+def read_calibration(path: str) -> tuple[str, str]:
+    """The file's text, and its digest."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(LARGEST_FILE + 1)
+        if len(data) > LARGEST_FILE:
+            raise OptionError(f"the calibration file {path} is over 64 MiB; a few pages are enough")
+        return data.decode("utf-8-sig"), hashlib.sha256(data).hexdigest()
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise OptionError(
+            f"the calibration file {path} cannot be read ({reason}); name a text file"
+        ) from error
+
+
+def passages(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> list[list[int]]:
+    if tokenizer is None and text is not None:
+        raise OptionError(f"{info.name} has no tokenizer to read calibration with; leave it out")
+    if tokenizer is None:
+        scattered = [(n * n * 2654435761 + n * 40503) >> 8 for n in range(COUNT * LENGTH)]
+        found = [scattered[first::COUNT] for first in range(COUNT)]
+    elif text is None:
+        found = [_with_turns(tokenizer, part, info.stop_ids) for part in _builtin_text()]
+    else:
+        found = [tokenizer.encode(part) for part in _spread_over(text)]
+        if (total := sum(map(len, found))) < FEWEST_TOKENS:
+            raise OptionError(
+                f"the calibration text has {total} tokens; give at least {FEWEST_TOKENS}"
+            )
+    length = min(LENGTH, info.max_context or LENGTH)
+    # The last token stays, because an encoder's is special.
+    cut = (ids[:-1][: length - 1] + ids[-1:] for ids in found if ids)
+    return [[token % info.vocab_size for token in ids] for ids in cut]
+
+
+def _builtin_text() -> list[str]:
+    text = files("qiln.targets.cpu").joinpath("calibration.txt").read_text(encoding="utf-8")
+    return text.split("=====\n")
+
+
+def _with_turns(tokenizer: Tokenizer, text: str, stop_ids: tuple[int, ...]) -> list[int]:
+    """A chat template may print today's date, so turns end in a stop token and nothing more."""
+    first, *turns = text.split("=turn=")
+    ids = tokenizer.encode(first)
+    for index, turn in enumerate(turns):
+        ids += [stop_ids[index % len(stop_ids)]] if stop_ids else []
+        ids += tokenizer.encode(turn, add_special=False)
+    return ids
+
+
+def _spread_over(text: str) -> list[str]:
+    step = max(1, -(-len(text) // COUNT))
+    size = min(step, LENGTH * _LONGEST_TOKEN)
+    return [text[start : start + size] for start in range(0, len(text), step)]
