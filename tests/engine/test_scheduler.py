@@ -1,15 +1,18 @@
 import random
 from collections import Counter
+from contextlib import closing
 from dataclasses import asdict
 
 import pytest
 
 from qiln import Sampling
 from qiln.engine.batcher import Batcher
+from qiln.engine.disk_cache import DiskCache
 from qiln.engine.draft import ModelDrafter
 from qiln.engine.lookup import LookupDrafter
 from qiln.engine.pages import PagePool
 from qiln.engine.prefill_cost import PrefillCost
+from qiln.engine.prefix_folder import PrefixFolder
 from qiln.engine.request import LoadedAdapter, Request
 from qiln.engine.speculation import Speculator
 from qiln.lora import Adapter
@@ -94,6 +97,28 @@ def test_any_schedule_gives_each_request_its_solo_logits(kind):
             asdict(batcher.counts), preemptions=batcher.scheduler.preemptions, failed=failed
         )
     assert min(seen.values()) > 20 and seen["drafted_tokens"] > seen["accepted_tokens"], seen
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_schedule_over_a_damaged_folder_gives_the_solo_logits(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("qiln.engine.disk_cache._SECONDS_A_STEP", 0)  # a file a step
+    rng = random.Random(kind)
+    jobs = random_jobs(rng, 8, CONTEXT, runner_with_adapters()[1], overflows=OVERFLOWS)
+    solo, shapes, loaded = run_solo(runner_with_adapters()[0], jobs), layers(rng, kind, 4), 0
+    for restart in range(12):
+        runner, _ = runner_with_adapters(**shapes, page_count=rng.choice([12, 64]))
+        folder = PrefixFolder(tmp_path, 2**20)
+        with closing(DiskCache(runner.limits, 1000, folder, "fake", runner.memory)) as cache:
+            speculator = Speculator(LookupDrafter(), runner.limits, 4)
+            batcher = Batcher(runner, cache=cache, speculator=speculator)
+            some = rng.sample(range(8), 3)
+            traces = run_schedule(batcher, [jobs[n] for n in some], CONTEXT, rng, 0.02)
+            assert_same(traces, [solo[n] for n in some])
+        loaded += batcher.counts.cached_tokens
+        for path in folder.path.iterdir() if restart % 3 == 2 else ():
+            if rng.random() < 0.1:
+                path.write_bytes(rng.randbytes(rng.choice([0, path.stat().st_size])))
+    assert loaded > 60
 
 
 def test_fixed_shape_slots_are_refilled_without_preemption():

@@ -34,15 +34,17 @@ class Batcher:
         prefill_chunk: int | None = None,
         prefill_cost: PrefillCost | None = None,
         prefix_tokens: int = 0,
+        cache: Cache | None = None,
         speculator: Speculator | None = None,
         repeatable: bool = True,
     ) -> None:
         """The prefix cache keeps about `prefix_tokens` tokens that no request uses; 0 is off.
 
+        A `cache` that is given has its own such number.
         Steps are not `repeatable` if the runner changes a recurrent state that it keeps to itself.
         """
         limits = runner.limits
-        self.cache = Cache(limits, prefix_tokens)
+        self.cache = cache or Cache(limits, prefix_tokens)
         self.scheduler: Scheduler[Request] = Scheduler(
             limits,
             self.cache,
@@ -68,6 +70,8 @@ class Batcher:
 
     def step(self) -> Events:
         step = self.scheduler.plan()
+        if not step:  # a prefix is still being read from disk
+            return []
         self._note_arrivals(step)
         self.counts.steps += 1
         speculator = self._speculator
@@ -81,7 +85,7 @@ class Batcher:
     def _note_arrivals(self, step: dict[Request, Chunk]) -> None:
         for request in step:
             if request.started is None:
-                request.started = perf_counter()
+                request.started, request.reused = perf_counter(), request.cached
                 self.counts.prompt_tokens += request.prompt_length
                 self.counts.cached_tokens += request.cached
 

@@ -5,7 +5,7 @@ a checkpoint: the end of a cached page, for which the window pages before it and
 state were kept too. Both are cached under the number of the full page that they go with.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from qiln.engine.pages import PagePool, Pool
 from qiln.engine.sequence import SequenceState
@@ -33,8 +33,6 @@ class Cache:
         self.states = Pool(limits.state_slots)
         self.windowed, self.recurrent = limits.window > 0, limits.state_slots > 0
         self.plain = not (self.windowed or self.recurrent)
-        # Told of a sequence, and of a number of its pages that can now be resumed from.
-        self.on_checkpoint: Callable[[SequenceState, int], None] = lambda seq, count: None
         self._window_span = self.pages.pages_for(max(limits.window - 1, 0))
         self._snapshots_kept = max(prefix_tokens // _TOKENS_PER_SNAPSHOT, _FEWEST_SNAPSHOTS)
         # For each sequence, the page of its latest snapshot, which its next one replaces.
@@ -85,9 +83,15 @@ class Cache:
         elif self.recurrent:
             seq.state = self.states.take()
         self.pages.grow(seq.pages, len(seq.tokens))
-        if self.keeps_prefixes and not self.plain:
-            self._plan_checkpoints(seq, len(matched))
+        self.plan_checkpoints(seq, len(matched))
         return True
+
+    def load_some(self, seq: SequenceState) -> bool:
+        """For a sequence that `admit` left loading. On False, it must be admitted afresh."""
+        raise NotImplementedError
+
+    def on_checkpoint(self, seq: SequenceState, count: int) -> None:
+        """Its first `count` pages can now be resumed from."""
 
     def reach(self, seq: SequenceState, end: int) -> int:
         """How far towards `end` its next chunk may go. That is at least one token."""
@@ -141,7 +145,9 @@ class Cache:
     def release(self, seq: SequenceState) -> None:
         if seq not in self._holders:
             return
-        self.keep_checkpoint(seq, seq.published)
+        if not seq.loading:
+            self.keep_checkpoint(seq, seq.published)
+        seq.loading = False
         if (latest := self._holders.pop(seq)) is not None:
             self._replaceable.discard(latest)
         self.take_back(seq)
@@ -196,7 +202,9 @@ class Cache:
             )
         self.on_checkpoint(seq, count)
 
-    def _plan_checkpoints(self, seq: SequenceState, matched: int) -> None:
+    def plan_checkpoints(self, seq: SequenceState, matched: int) -> None:
+        if self.plain or not self.keeps_prefixes:
+            return
         # A conversation's next prompt can differ from this one in its last few tokens, as when the
         # template opens a reply with <think>, and leaves that out of earlier turns.
         last = (seq.prompt_length - (self.size + 1) // 2) // self.size

@@ -93,6 +93,7 @@ class Request(SequenceState):
 
         self._sent_tokens = self._sent_texts = 0
         self._submitted = perf_counter()
+        self.reused = 0  # what the prefix cache had supplied by its first step
         self.started: float | None = None
         self._first_token: float | None = None
 
@@ -185,7 +186,7 @@ class Request(SequenceState):
             reason,
             self._stop_token,
             self.prompt_length,
-            self.reused or 0,
+            self.reused,
             self._timings(),
             _kept(self._logprobs, self._scores_output),
             _kept(self._top, self._alternatives),

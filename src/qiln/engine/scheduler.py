@@ -102,6 +102,8 @@ class Scheduler(Generic[T]):
         work = allowed = max(budget - attending, budget / 2)
         rows, remaining = min(self._limits.max_tokens - decoding, budget), iter(sequences)
         while rows > 0 and work >= min(_ROW_TILE, rows) / 2 and (seq := next(remaining, None)):
+            if seq.loading and not self._load(seq):
+                return 1.0
             cost, count = self._cost.at(seq.cached), min(len(seq.tokens) - seq.cached, rows)
             if count * cost > work + _ROW_TILE:
                 affordable = int(work / cost)
@@ -115,6 +117,13 @@ class Scheduler(Generic[T]):
             if len(seq.tokens) - end > 2 * self.cache.size and self.cache.keeps_prefixes:
                 break  # the next may share the rest of this prompt, and should find it cached
         return (allowed - work) / allowed
+
+    def _load(self, seq: T) -> bool:
+        """Returns whether it is ready to run."""
+        if not self.cache.load_some(seq):
+            self.preempt(seq)
+            return False
+        return not seq.loading
 
     def _passing(self, reading: list[T]) -> Iterator[T]:
         """Those with much less to read than the oldest, shortest first."""
@@ -185,8 +194,6 @@ class Scheduler(Generic[T]):
         return True
 
     def _start(self, seq: T) -> None:
-        if seq.reused is None:
-            seq.reused = seq.cached
         self.waiting.remove(seq)
         self.running.append(seq)
 

@@ -22,7 +22,6 @@ class SequenceState:
         self.adapter = adapter
         self.salt = salt  # KV is shared only between sequences of the same salt
         self.wants_logits_from = 0 if all_logits else len(prompt) - 1
-        self.reused: int | None = None  # what the prefix cache supplied at first admission
 
         # The scheduler's.
         self.client: object = object()  # the batch is shared fairly between clients
@@ -41,6 +40,8 @@ class SequenceState:
         self.keeps_state = False  # every step gets a second slot, so that it can be run again
         self.checkpoints: list[int] = []  # page counts to be resumable from; see `Cache`
         self.rough_checkpoints: list[int] = []
+        self.loading = False  # its memory is being filled from disk
+        self.loadable = sys.maxsize  # pages; a file beyond them was damaged
 
     @property
     def watched(self) -> bool:

@@ -1,21 +1,27 @@
 """From `LLM`'s arguments to a package, and to an engine with its prefix cache and drafter."""
 
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from qiln import _native
 from qiln.checkpoint.hub import Hub
 from qiln.engine.batcher import Batcher
+from qiln.engine.cache import Cache
 from qiln.engine.draft import ModelDrafter
 from qiln.engine.lookup import LookupDrafter
 from qiln.engine.prefill_cost import PrefillCost
 from qiln.engine.speculation import Drafter, Speculator
 from qiln.errors import CheckpointError, OptionError
+from qiln.inputs import whole_number
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
+from qiln.store.cache import cache_key
+from qiln.store.digests import bytes_digest
 from qiln.targets import get_target
 from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer, wrap_tokenizer
 from qiln.wording import suggestion
@@ -23,6 +29,7 @@ from qiln.wording import suggestion
 _DEFAULT_DRAFT_TOKENS = 15
 _MAX_DRAFT_TOKENS = 64
 _MIN_PREFIX_TOKENS = 8192
+_DEFAULT_DISK_BYTES = 8 * 2**30
 _DRAFT_OVERHEAD = 1.15  # a small model's step costs more than its share of the parameters
 _OTHER_KEYWORDS = ("adapters", "tokenizer", "config_overrides", "chat_template")
 
@@ -34,10 +41,13 @@ class EngineOptions:
     prefix_cache: bool | None = None  # None: on, where the target can
     speculate: Any = None  # "lookup", or a draft model
     draft_tokens: int | None = None
+    prefix_cache_dir: str | os.PathLike[str] | None = None
+    prefix_cache_size: int | None = None  # the most bytes in that folder
 
     def __post_init__(self) -> None:
         if not isinstance(self.prefix_cache, bool | None):
             raise OptionError(f"prefix_cache must be True or False, not {self.prefix_cache!r}")
+        self._check_folder()
         if isinstance(self.speculate, bool):
             object.__setattr__(self, "speculate", "lookup" if self.speculate else None)
         if isinstance(self.speculate, int | float):
@@ -50,6 +60,19 @@ class EngineOptions:
             raise OptionError(
                 f"draft_tokens must be from 1 to {_MAX_DRAFT_TOKENS}, not {self.draft_tokens!r}"
             )
+
+    def _check_folder(self) -> None:
+        folder, size = self.prefix_cache_dir, self.prefix_cache_size
+        if folder is None:
+            if size is not None:
+                raise OptionError("prefix_cache_size needs prefix_cache_dir; kv_memory bounds RAM")
+            return
+        if not isinstance(folder, str | os.PathLike) or not str(folder) or "\0" in str(folder):
+            raise OptionError(f"prefix_cache_dir must name a folder, not {folder!r}")
+        if self.prefix_cache is False:
+            raise OptionError("prefix_cache_dir needs the prefix cache; do not turn that off")
+        if size is not None:
+            whole_number("prefix_cache_size", size, OptionError, 1)
 
     @classmethod
     def refuse_misspelt(cls, keywords: Iterable[str]) -> None:
@@ -101,10 +124,11 @@ def build_batcher(
     hub: Hub,
     opened: ExitStack,
 ) -> Batcher:
-    """A draft model's runner goes onto `opened`."""
+    """Whatever must be closed before the runner goes onto `opened`."""
     limits = runner.limits
     for name, asked, able in (
         ("prefix_cache", engine.prefix_cache, limits.shares_pages),
+        ("prefix_cache_dir", engine.prefix_cache_dir, limits.shares_pages),
         ("speculate", engine.speculate is not None, limits.cheap_rows),
     ):
         if asked and (limits.whole_inputs or (limits.pooled_width and name == "speculate")):
@@ -132,8 +156,32 @@ def build_batcher(
         prefill_chunk=options.prefill_chunk,
         prefill_cost=PrefillCost.of(package.info),
         prefix_tokens=kept if caches else 0,
+        cache=_open_disk_cache(runner, package, options, engine, kept, opened),
         speculator=speculator,
     )
+
+
+def _open_disk_cache(
+    runner: Runner,
+    package: Package,
+    options: Options,
+    engine: EngineOptions,
+    prefix_tokens: int,
+    opened: ExitStack,
+) -> Cache | None:
+    if engine.prefix_cache_dir is None:
+        return None
+    from qiln.engine.disk_cache import DiskCache
+    from qiln.engine.prefix_folder import PrefixFolder
+
+    folder = PrefixFolder(engine.prefix_cache_dir, engine.prefix_cache_size or _DEFAULT_DISK_BYTES)
+    # RoPE's frequencies can depend on ctx_len, and another build's kernels may round otherwise.
+    kernels = bytes_digest([Path(_native.__file__).read_bytes()])
+    limits = runner.limits
+    identity = cache_key([package.key, options.kv, limits.ctx_len, limits.page_size, kernels])
+    cache = DiskCache(limits, prefix_tokens, folder, identity, runner.memory)
+    opened.callback(cache.close)
+    return cache
 
 
 def _open_draft(

@@ -52,6 +52,8 @@ class LLM:
         prefill_chunk: int | None = None,
         threads: int | None = None,
         prefix_cache: bool | None = None,
+        prefix_cache_dir: str | os.PathLike[str] | None = None,
+        prefix_cache_size: int | None = None,
         speculate: Any = None,
         draft_tokens: int | None = None,
         adapters: "Mapping[str, AdapterSource] | None" = None,
@@ -75,7 +77,9 @@ class LLM:
             threads=threads,
             **other_options,
         )
-        engine = EngineOptions(prefix_cache, speculate, draft_tokens)
+        engine = EngineOptions(
+            prefix_cache, speculate, draft_tokens, prefix_cache_dir, prefix_cache_size
+        )
         if adapters is not None and not isinstance(adapters, Mapping):
             raise OptionError("adapters maps names to folders, as in {'sql': 'path/to/sql'}")
         hub = Hub(token, revision, cache_dir, offline)
@@ -103,13 +107,17 @@ class LLM:
         tokenizer: Any = None,
         chat_template: str | os.PathLike[str] | None = None,
         prefix_cache: bool | None = None,
+        prefix_cache_dir: str | os.PathLike[str] | None = None,
+        prefix_cache_size: int | None = None,
         speculate: Any = None,
         draft_tokens: int | None = None,
         own_runner: bool = True,
     ) -> "LLM":
         """An LLM over a runner that is open already, which it closes only if it owns it."""
         llm = cls.__new__(cls)
-        engine = EngineOptions(prefix_cache, speculate, draft_tokens)
+        engine = EngineOptions(
+            prefix_cache, speculate, draft_tokens, prefix_cache_dir, prefix_cache_size
+        )
         options = options or package.options
         llm._start(package, runner, options, tokenizer, chat_template, engine, Hub(), own_runner)
         return llm
