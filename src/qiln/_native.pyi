@@ -1,6 +1,6 @@
 """The native module. Arguments that do not fit raise ValueError or TypeError, and never crash."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ PAGE: int  # positions in a KV page
 MAX_POSITION: int
 MAX_STEP_ROWS: int
 MAX_THREADS: int
+MAX_ROTATED_INPUTS: int
 
 def instruction_sets() -> list[str]:
     """Those that this processor can run, the fastest first."""
@@ -35,6 +36,25 @@ def unpack(packed: _Bytes, format: str, out: _Floats) -> None: ...
 def kv_head_bytes(format: str, head_dim: int, /) -> int:
     """One head's keys and values in one page."""
 
+def multiply(
+    isa: str,
+    a: NDArray[np.uint8],
+    a_format: str,
+    b: NDArray[np.float32],
+    out: NDArray[np.float32],
+    squares: NDArray[np.float32],
+) -> None: ...
+def rotate(
+    isa: str, x: NDArray[np.float32], column_scales: NDArray[np.float32], out: NDArray[np.float32]
+) -> None: ...
+def orthonormalize(rows: NDArray[np.float32]) -> None: ...
+def add_proxy(
+    program: Program,
+    outputs: int,
+    inputs: int,
+    product: Callable[[NDArray[np.float32]], NDArray[np.float32]],
+    rows: dict[int, NDArray[np.float32]],
+) -> None: ...
 def time_reads(memory: _Bytes, threads: int, rounds: int, /) -> list[float]:
     """The seconds that each plain read of the memory takes."""
 
@@ -50,6 +70,14 @@ def sample(
 
 def log_sum_exp(logits: _Floats) -> float: ...
 def op_kinds() -> list[str]: ...
+
+class RotatedPacker:
+    def __init__(
+        self, isa: str, gains: NDArray[np.float32], directions: NDArray[np.float32]
+    ) -> None: ...
+    def pack(
+        self, plain: NDArray[np.uint8], plain_format: str, format: str, out: NDArray[np.uint8]
+    ) -> bool: ...
 
 class Program:
     def __init__(self, weights: _Bytes) -> None: ...

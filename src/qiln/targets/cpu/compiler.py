@@ -1,5 +1,6 @@
 """From block ops to a step program and packed weights."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -14,12 +15,17 @@ from qiln.progress import track
 from qiln.targets.cpu import fusion, program
 from qiln.targets.cpu.buffers import BufferPlan
 from qiln.targets.cpu.machine import allowed_threads
-from qiln.targets.cpu.matrices import Matrices, norm_gain
+from qiln.targets.cpu.matrices import Matrices, MatrixSink, norm_gain
 from qiln.targets.cpu.weights_file import WeightsFile
 from qiln.tensor import Tensor
 
 
-def compile_graph(graph: ops.BlockGraph, weights: str, folder: Path) -> None:
+def compile_graph(
+    graph: ops.BlockGraph,
+    weights: str,
+    folder: Path,
+    sink: Callable[[ops.BlockGraph, str, WeightsFile], MatrixSink] = Matrices,
+) -> None:
     graph.require_ops({"Linear", *_native.op_kinds()}, "cpu")
     fused = fusion.fuse(graph.ops)
     with (
@@ -27,7 +33,8 @@ def compile_graph(graph: ops.BlockGraph, weights: str, folder: Path) -> None:
         ThreadPoolExecutor(allowed_threads()) as workers,
     ):
         weights_file = WeightsFile(file, workers)
-        lowering = _Lowering(graph, BufferPlan(fused), weights, weights_file)
+        matrices = sink(graph, weights, weights_file)
+        lowering = _Lowering(graph, BufferPlan(fused), matrices, weights_file)
         steps = [lowering.lower(op) for op in track(fused, f"packing {weights}", len(fused))]
         result = lowering.finish(tuple(step for step in steps if step is not None))
         weights_file.flush()
@@ -36,10 +43,10 @@ def compile_graph(graph: ops.BlockGraph, weights: str, folder: Path) -> None:
 
 class _Lowering:
     def __init__(
-        self, graph: ops.BlockGraph, buffers: BufferPlan, weights: str, file: WeightsFile
+        self, graph: ops.BlockGraph, buffers: BufferPlan, matrices: MatrixSink, file: WeightsFile
     ) -> None:
         self._graph, self._buffers, self._file = graph, buffers, file
-        self._matrices = Matrices(graph, weights, file)
+        self._matrices = matrices
         self._widths = verify(graph)
         self._rotations: dict[program.Rotations, int] = {}
         self._sites: list[str] = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from collections.abc import Callable
 
 import msgspec
 import numpy as np
@@ -11,6 +12,13 @@ from qiln import _native
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import program
 from qiln.targets.watch import WatchedFile
+
+# Calibration puts proxies in the matrices' place.
+AddMatrix = Callable[[_native.Program, program.Fields], None]
+
+
+def add_stored_matrix(built: _native.Program, fields: program.Fields) -> None:
+    built.add("Matrix", fields)
 
 
 class StoredProgram:
@@ -50,10 +58,10 @@ class StoredProgram:
             raise ValueError("a vector lies outside the weights")
         return self.weights[span.offset : span.offset + span.size]
 
-    def build(self, ctx_len: int) -> _native.Program:
+    def build(self, ctx_len: int, add_matrix: AddMatrix = add_stored_matrix) -> _native.Program:
         built = _native.Program(self.weights)
         for matrix in self.program.matrices:
-            built.add("Matrix", matrix)
+            add_matrix(built, matrix)
         for width in self.program.buffers:
             built.add("Buffer", {"width": width})
         for each in self.program.rotations:

@@ -15,7 +15,7 @@ from qiln.progress import notice
 from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import machine, resources
-from qiln.targets.cpu.loader import StoredProgram
+from qiln.targets.cpu.loader import AddMatrix, StoredProgram, add_stored_matrix
 from qiln.targets.cpu.program import BakedLora
 from qiln.tensor import raw_bytes
 from qiln.wording import first_line
@@ -23,12 +23,15 @@ from qiln.wording import first_line
 _Lora = tuple[int, int, float, str, NDArray[np.uint8], NDArray[np.uint8]]
 
 # An adapter is held more finely than the weights beside it, but no more: its size costs speed.
-ADAPTER_FORMATS: dict[str | None, str | None] = {"exact": None, "int8": "float16"}  # else int8
+# Beside the formats that are not listed, it is int8.
+ADAPTER_FORMATS: dict[str | None, str | None] = {"exact": None, "int8": "float16", "q8": "float16"}
 MXINT8_RANGE = 64  # a block's largest value has at least this many steps
 
 
 class CpuRunner:
-    def __init__(self, package: Package, options: Options) -> None:
+    def __init__(
+        self, package: Package, options: Options, add_matrix: AddMatrix = add_stored_matrix
+    ) -> None:
         assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
         self._info = package.info
         self._narrow = ADAPTER_FORMATS.get(options.weights, "int8")
@@ -37,7 +40,7 @@ class CpuRunner:
         self.threads = sum(count for count, _ in threads)
         with _reading(package):
             stored = self._stored = StoredProgram(package)
-            built = stored.build(options.ctx_len)
+            built = stored.build(options.ctx_len, add_matrix)
         windows = self._windows = [window for *_, window in built.kv_layers()]
         plan = resources.plan_pages(options, package.info, len(stored.weights), windows)
         pooled_width = package.info.pooled_width
