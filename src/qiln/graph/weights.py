@@ -24,6 +24,17 @@ class Weights:
         self._names = names
         self._taken: dict[str, Tensor] = {}
         self._duplicates: set[str] = set()
+        self._passed_over = set(filter(names.modules.passes_over, tensors))
+        self._keys = {names.modules.canonical(key): key for key in sorted(tensors)}
+
+    def has(self, key: str) -> bool:
+        """Under this very spelling."""
+        return key in self._tensors
+
+    def pass_over(self, module: str) -> None:
+        """Accounts for a module that the model does not use, if the checkpoint has it."""
+        keys = (self._stored_key(f"{module}.{kind}") for kind in ("weight", "bias"))
+        self._passed_over.update(key for key in keys if key is not None)
 
     def find(self, key: str) -> Tensor | None:
         stored = self._stored_key(key)
@@ -54,10 +65,9 @@ class Weights:
 
     def check_all_taken(self, layer_count: int, drop_extra_layers: bool) -> None:
         buffers = tuple(f".{name}" for name in self._names.buffers)
+        known = self._taken.keys() | self._duplicates | self._passed_over
         left = [
-            key
-            for key in sorted(self._tensors.keys() - self._taken.keys() - self._duplicates)
-            if not f".{key}".endswith(buffers)
+            key for key in sorted(self._tensors.keys() - known) if not f".{key}".endswith(buffers)
         ]
         extra = {key for key in left if self._layer_of(key) >= layer_count}
         if extra and drop_extra_layers:
@@ -68,6 +78,11 @@ class Weights:
             raise CheckpointError(
                 f"the checkpoint has tensors that its config.json has no place for: {listed}; "
                 "it is a modified architecture, or config.json belongs to another model"
+            )
+        if self._passed_over:
+            owners = ", ".join(sorted(set(map(self._owner_of, self._passed_over))))
+            notice(
+                f"Passing over {len(self._passed_over)} tensors that text does not use: {owners}."
             )
 
     def parameters_by_type(self) -> Counter[str]:
@@ -86,10 +101,16 @@ class Weights:
 
     def _stored_key(self, key: str) -> str | None:
         spellings = key, key.removeprefix(f"{self._names.root}.")
-        return next((spelling for spelling in spellings if spelling in self._tensors), None)
+        found = (self._keys.get(self._names.modules.canonical(each)) for each in spellings)
+        return next(filter(None, found), None)
+
+    def _owner_of(self, key: str) -> str:
+        if self._names.modules.passes_over(key):
+            return key.removeprefix("model.").partition(".")[0]
+        return "keys and values of the layers that share another's"
 
     def _layer_of(self, key: str) -> int:
-        local = key.removeprefix(f"{self._names.root}.")
+        local = self._names.modules.canonical(key).removeprefix(f"{self._names.root}.")
         found = re.match(rf"{re.escape(self._names.layers)}\.([0-9]{{1,9}})\.", local)
         return int(found[1]) if found else -1
 
