@@ -32,10 +32,8 @@ class Stopwatch {
 
 // Whether a branch's groups, just as they are, become the next projection's blocks.
 bool feeds_directly(const Branch& branch, const Stage& next) {
-  const std::vector<InputForm>& forms = next.project->input.forms;
-  return next.row_ops.empty() && next.project->x == branch.out && !forms.empty() &&
-         std::all_of(forms.begin(), forms.end(),
-                     [](const InputForm& form) { return form.column_scales.empty(); });
+  return next.row_ops.empty() && next.project->x == branch.out &&
+         next.project->input.quantizes_by_block();
 }
 
 std::string describe(const Program& program, const Stage& stage) {
