@@ -17,8 +17,11 @@ constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, toge
 // Each list stands here alone: its enum, its names and its dispatch are made from it.
 #define QILN_FLOAT_FORMATS(X) X(float32) X(float16) X(bfloat16)
 #define QILN_PACKED_FORMATS(X) X(int8) X(mxfp6) X(int4)
+#define QILN_KEPT_FORMATS(X) /* see kept_formats.h */ \
+  X(q4_0) X(q5_0) X(q4_1) X(q5_1) X(q4_k) X(q5_k) X(q6_k) X(zero32) X(zero128) X(mxfp4)
 #define QILN_ROTATED_FORMATS(X) X(q8) X(q6) X(q5) X(q4)  // see kernels/rotated/layout.h
-#define QILN_FORMATS(X) QILN_FLOAT_FORMATS(X) QILN_PACKED_FORMATS(X) QILN_ROTATED_FORMATS(X)
+#define QILN_FORMATS(X) \
+  QILN_FLOAT_FORMATS(X) QILN_PACKED_FORMATS(X) QILN_KEPT_FORMATS(X) QILN_ROTATED_FORMATS(X)
 #define QILN_ACTIVATIONS(X) X(silu) X(gelu) X(gelu_tanh) X(quick_gelu) X(relu) X(relu2)
 
 #define QILN_MEMBER(name) name,
@@ -41,10 +44,13 @@ struct BFloat {
 
 // What a quantised product multiplies. Each instruction set lays the activations out as suits it.
 enum class Operands {
-  narrow,  // weights within [-64, 63], and 8-bit activations that keep to kStrandLimit
-  full,    // int8 weights and 8-bit activations
-  fine,    // int8 weights and 16-bit activations
+  narrow,      // weights within [-64, 63], and 8-bit activations that keep to kStrandLimit
+  full,        // int8 weights and 8-bit activations
+  fine,        // int8 weights and 16-bit activations
+  plain,       // a kept format, and 8-bit activations
+  plain_fine,  // a kept format, and activations in two terms of 8 bits
 };
+constexpr int kMaxProductRows = 64;  // of one call
 
 // A group of a float matrix is [inputs][kGroup] elements. A packed one is a run of tiles, each of
 // kGroup outputs by kBlock inputs. Byte kQuad * output + i of a plane belongs to input i of a quad.
@@ -105,18 +111,100 @@ static inline auto with_packed(Format format, Body body) {
 #define QILN_OTHER_CASE(name) case Format::name:
   switch (format) {
     QILN_PACKED_FORMATS(QILN_PACKED_CASE)
-    QILN_FLOAT_FORMATS(QILN_OTHER_CASE) QILN_ROTATED_FORMATS(QILN_OTHER_CASE) break;
+    QILN_FLOAT_FORMATS(QILN_OTHER_CASE) QILN_KEPT_FORMATS(QILN_OTHER_CASE)
+    QILN_ROTATED_FORMATS(QILN_OTHER_CASE) break;
   }
   // clang-format on
   __builtin_trap();
 }
 
+// Kept formats hold a quantised checkpoint's values as they are. src/qiln/targets/cpu/kept.py
+// writes them, and kernels/kept/ reads them.
+//
+// A group is a list of runs. A run is its Head, if the format has one, and then the tiles of up to
+// kRun blocks. A tile is kBits planes of codes, and then its Tail.
+//
+// Plane p holds quad p in the low kBits of its bytes. The bits left over, from plane 0's lowest to
+// the last plane's highest, hold the other quads in order.
+struct Nothing {};
+struct Scales {
+  Half scales[kGroup];
+};
+struct ScalesAndOffsets {
+  Half scales[kGroup], offsets[kGroup];
+};
+struct ScalesAndZeros {
+  Half scales[kGroup];
+  uint8_t zeros[kGroup];
+};
+struct Multipliers {  // of the head's
+  uint8_t scales[kGroup], offsets[kGroup];
+};
+struct HalfBlockMultipliers {
+  int8_t scales[2][kGroup];
+};
+struct Exponents {
+  uint8_t exponents[kGroup];  // E8M0, at least 1
+};
+
+template <int kCodeBits, class TailOf, class HeadOf = Nothing, int kBlocks = 1>
+struct KeptLayout {
+  using Head = HeadOf;
+  using Tail = TailOf;
+  static constexpr int kBits = kCodeBits, kRun = kBlocks;
+  static constexpr size_t kHeadBytes = __is_empty(Head) ? 0 : sizeof(Head);
+  static constexpr size_t kCodeBytes = kBits * kQuadBytes;
+  static constexpr size_t kTileBytes = kCodeBytes + (__is_empty(Tail) ? 0 : sizeof(Tail));
+};
+
+// The names are those of the GGUF types with the same values, where there is one.
+template <Format>
+struct Kept;
+// clang-format off
+template <> struct Kept<Format::q4_0> : KeptLayout<4, Scales> {};  // (code - 8) * scale
+template <> struct Kept<Format::q5_0> : KeptLayout<5, Scales> {};  // (code - 16) * scale
+template <> struct Kept<Format::q4_1> : KeptLayout<4, ScalesAndOffsets> {};  // code * scale + offset
+template <> struct Kept<Format::q5_1> : KeptLayout<5, ScalesAndOffsets> {};
+template <> struct Kept<Format::q4_k> : KeptLayout<4, Multipliers, ScalesAndOffsets, 8> {};
+template <> struct Kept<Format::q5_k> : KeptLayout<5, Multipliers, ScalesAndOffsets, 8> {};
+template <> struct Kept<Format::q6_k> : KeptLayout<6, HalfBlockMultipliers, Scales, 8> {};
+template <> struct Kept<Format::zero32> : KeptLayout<4, ScalesAndZeros> {};  // (code - zero) * scale
+template <> struct Kept<Format::zero128> : KeptLayout<4, Nothing, ScalesAndZeros, 4> {};
+template <> struct Kept<Format::mxfp4> : KeptLayout<4, Exponents> {};
+// clang-format on
+
+static constexpr bool is_kept(Format format) {
+#define QILN_IS(name) format == Format::name ||
+  return QILN_KEPT_FORMATS(QILN_IS) false;
+}
+
+// Calls `body` with the layout of a kept format. Any other is the caller's mistake.
+template <class Body>
+static inline auto with_kept(Format format, Body body) {
+#define QILN_KEPT_CASE(name) \
+  if (format == Format::name) return body(Kept<Format::name>{});
+  QILN_KEPT_FORMATS(QILN_KEPT_CASE)
+  __builtin_trap();
+}
+
 static inline Operands operands_of(Format format) {
+  if (is_kept(format)) return Operands::plain;
   return with_packed(format, [](auto tag) { return decltype(tag)::Layout::kOperands; });
+}
+
+// The operands with two bytes for each activation, or the same ones if there are none such.
+static constexpr Operands refined(Operands operands) {
+  return operands == Operands::full    ? Operands::fine
+         : operands == Operands::plain ? Operands::plain_fine
+                                       : operands;
 }
 
 static inline size_t group_bytes(Format format, size_t inputs) {
   if (!is_quantized(format)) return inputs * kGroup * element_bytes(format);
+  if (is_kept(format))
+    return with_kept(format, [blocks = steps_in(inputs, kBlock)](auto layout) {
+      return blocks * layout.kTileBytes + steps_in(blocks, layout.kRun) * layout.kHeadBytes;
+    });
   if (is_rotated(format))
     return kGroup * (sizeof(float) + round_up(inputs, kBlock) * rotated_bits(format) / 8);
   return steps_in(inputs, kBlock) *

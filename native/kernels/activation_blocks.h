@@ -1,6 +1,7 @@
 // Turns activations into the blocks of integers that quantised products read.
 #pragma once
 
+#include "kernels/kept/dots.h"
 #include "vector/vector.h"
 
 #ifdef QILN_LACKS_DOT_BYTES
@@ -11,6 +12,16 @@
 
 namespace qiln {
 namespace {
+
+QILN_INLINE void load_block(const float* x, const float* column_scales, int first, int width,
+                            Floats* values) {
+  QILN_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v) {
+    const int at = first + v * kLanes;
+    values[v] = load_first(x + at, width - at);
+    if (column_scales) values[v] *= load_first(column_scales + at, width - at);
+  }
+}
 
 // Compared as integers, so that a NaN wins and spoils the result instead of vanishing.
 QILN_INLINE float block_peak(const Floats* values) {
@@ -43,12 +54,7 @@ void quantize_blocks(const float* x, const float* column_scales, int width, void
   auto* out = static_cast<typename Dots<kOperands>::Block*>(blocks);
   for (int first = 0; first < width; first += kBlock, out += block_stride) {
     Floats values[kBlockVectors];
-    QILN_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      const int at = first + v * kLanes;
-      values[v] = load_first(x + at, width - at);
-      if (column_scales) values[v] *= load_first(column_scales + at, width - at);
-    }
+    load_block(x, column_scales, first, width, values);
     float peak = max(1e-20f, block_peak(values));
     // Rounding can add a half to each of a strand's eight levels.
     if constexpr (kOperands == Operands::narrow)
@@ -62,18 +68,47 @@ void quantize_blocks(const float* x, const float* column_scales, int width, void
   }
 }
 
+constexpr int kFineSteps = 254;  // of the second term, in one step of the first
+
+// With two terms, each block is followed by one of what its rounding lost.
+template <int kTerms>
+void quantize_plain(const float* x, const float* column_scales, int width, void* blocks,
+                    size_t block_stride) {
+  auto* out = static_cast<PlainBlock*>(blocks);
+  for (int first = 0; first < width; first += kBlock, out += kTerms * block_stride) {
+    Floats values[kBlockVectors];
+    load_block(x, column_scales, first, width, values);
+    const float peak = max(1e-20f, block_peak(values));
+    float gain = 127 / peak, scale = peak * (1.0f / 127);
+    QILN_UNROLL
+    for (int term = 0; term < kTerms; ++term, gain = kFineSteps, scale *= 1.0f / kFineSteps) {
+      Ints levels[kBlockVectors];
+      QILN_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v) {
+        values[v] *= gain;
+        levels[v] = round_to_ints(values[v]), values[v] -= round(values[v]);
+      }
+      fill_plain(out[term], levels, scale);
+    }
+  }
+}
+
 void quantize_row(Operands operands, const float* x, const float* column_scales, int width,
                   void* blocks, size_t block_stride) {
-  const auto quantize = operands == Operands::narrow ? quantize_blocks<Operands::narrow>
-                        : operands == Operands::full ? quantize_blocks<Operands::full>
-                                                     : quantize_blocks<Operands::fine>;
+  const auto quantize = operands == Operands::narrow       ? quantize_blocks<Operands::narrow>
+                        : operands == Operands::plain      ? quantize_plain<1>
+                        : operands == Operands::plain_fine ? quantize_plain<2>
+                        : operands == Operands::full       ? quantize_blocks<Operands::full>
+                                                           : quantize_blocks<Operands::fine>;
   quantize(x, column_scales, width, blocks, block_stride);
 }
 
 size_t block_bytes(Operands operands) {
-  return operands == Operands::narrow ? sizeof(Dots<Operands::narrow>::Block)
-         : operands == Operands::full ? sizeof(Dots<Operands::full>::Block)
-                                      : sizeof(Dots<Operands::fine>::Block);
+  return operands == Operands::narrow       ? sizeof(Dots<Operands::narrow>::Block)
+         : operands == Operands::plain      ? sizeof(PlainBlock)
+         : operands == Operands::plain_fine ? 2 * sizeof(PlainBlock)
+         : operands == Operands::full       ? sizeof(Dots<Operands::full>::Block)
+                                            : sizeof(Dots<Operands::fine>::Block);
 }
 
 }  // namespace

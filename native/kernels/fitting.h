@@ -48,6 +48,7 @@ void pack_tile(Format format, const float (*weights)[kGroup], void* tile) {
 }
 
 void unpack_row(Format format, const uint8_t* group, int output, int inputs, float* out) {
+  if (is_kept(format)) return unpack_kept_row(format, group, output, inputs, out);
   if (!is_quantized(format))
     return with_element(format, [&](auto element) {
       const auto* weights = reinterpret_cast<const decltype(element)*>(group);

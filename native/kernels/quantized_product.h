@@ -9,6 +9,7 @@
 #include "kernels/formats/int4.h"
 #include "kernels/formats/int8.h"
 #include "kernels/formats/mxfp6.h"
+#include "kernels/kept/product.h"
 
 namespace qiln {
 namespace {
@@ -80,6 +81,7 @@ QILN_INLINE void multiply_rows(const void* tiles, int blocks, const void* x, int
 
 void quantized_product(Format format, Operands operands, const void* tiles, int blocks,
                        const void* x, int rows, float* totals) {
+  if (is_kept(format)) return kept_product(format, operands, tiles, blocks, x, rows, totals);
   with_packed(format, [&](auto tag) {
     using Packed = Traits<tag.kValue>;
     constexpr Operands kUsual = Packed::Layout::kOperands;

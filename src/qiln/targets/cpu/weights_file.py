@@ -9,14 +9,31 @@ from numpy.typing import NDArray
 
 from qiln import _native
 from qiln.errors import CheckpointError
+from qiln.progress import notice
+from qiln.targets.cpu import kept
 from qiln.targets.cpu.machine import instruction_set
 from qiln.targets.cpu.program import Fields, Span
 from qiln.tensor import Tensor, raw_bytes
 
 ALIGNMENT = 64  # a cache line
 SLAB_WEIGHTS = 2**18  # few enough to share a small matrix between threads
+KEPT_SLAB_WEIGHTS = 2**21  # enough to hide the cost of calling numpy
 # Where the system can, it maps with huge pages the parts of a file that were written so.
 WRITE_BYTES = 2**21
+
+
+def _slabs(matrix: Tensor, weights: int) -> list[slice]:
+    """Runs of whole groups."""
+    outputs, inputs = matrix.shape
+    rows = max(1, weights // inputs // _native.GROUP) * _native.GROUP
+    return [slice(first, min(first + rows, outputs)) for first in range(0, outputs, rows)]
+
+
+def _damaged(tensor: Tensor) -> CheckpointError:
+    return CheckpointError(
+        f"{tensor.name} holds NaN, infinite or absurdly large weights; "
+        "the checkpoint is damaged, or its training diverged"
+    )
 
 
 class WeightsFile:
@@ -25,6 +42,7 @@ class WeightsFile:
         self.workers = workers
         self._isa = instruction_set()
         self._size = 0
+        self._rounded_again = False
         self._pending = bytearray()
 
     def add_array(self, array: NDArray[Any]) -> Span:
@@ -43,22 +61,45 @@ class WeightsFile:
         undo = None if column_gains is None else self.add_array(1 / column_gains)
         outputs, inputs = tensor.shape
         read_rows = tensor.row_reader()
-        rows = max(1, SLAB_WEIGHTS // inputs // _native.GROUP) * _native.GROUP
 
-        def pack(first: int) -> NDArray[np.uint8]:
-            slab = read_rows(slice(first, min(first + rows, outputs)))
+        def pack(rows: slice) -> NDArray[np.uint8]:
+            slab = read_rows(rows)
             out = np.empty(_native.packed_size(format, len(slab), inputs), np.uint8)
             plain = (raw_bytes(slab), tensor.dtype, len(slab), inputs)
             if not _native.pack(self._isa, *plain, column_gains, format, out):
-                raise CheckpointError(
-                    f"{tensor.name} holds NaN, infinite or absurdly large weights; "
-                    "the checkpoint is damaged, or its training diverged"
-                )
+                raise _damaged(tensor)
             return out
 
-        offset = self.add_packed(self.workers.map(pack, range(0, outputs, rows)))
+        offset = self.add_packed(self.workers.map(pack, _slabs(tensor, SLAB_WEIGHTS)))
         shape = {"format": format, "outputs": outputs, "inputs": inputs}
         return {"offset": offset, **shape, "column_scales": undo, "terms": terms}
+
+    def add_kept(self, tensor: Tensor, terms: int = 1) -> Fields | None:
+        """Stores a packed weight's values as they are. None if no format holds them."""
+        (outputs, inputs), packing = tensor.shape, tensor.packing
+        if packing is None:
+            return None
+        format = kept.kept_format(packing, inputs)
+        if format is None:
+            if not self._rounded_again:
+                notice(
+                    f"the cpu target has no format for weights such as {tensor.name}, so they are "
+                    "rounded again, to 8 bits; weights=exact keeps their values"
+                )
+            self._rounded_again = True
+            return None
+
+        def lay_out(rows: slice) -> NDArray[np.uint8]:
+            groups = kept.lay_out(packing, format, rows)
+            if groups is None:
+                raise _damaged(tensor)
+            return groups
+
+        fields = {"format": format, "outputs": outputs, "inputs": inputs, "terms": terms}
+        if packing.order is not None:
+            fields["column_order"] = self.add_array(packing.order.astype(np.float32))
+        slabs = self.workers.map(lay_out, _slabs(tensor, KEPT_SLAB_WEIGHTS))
+        return {"offset": self.add_packed(slabs), **fields}
 
     def add_packed(self, slabs: Iterable[NDArray[np.uint8]]) -> int:
         """Writes them one after another, and returns where they begin."""
