@@ -59,7 +59,7 @@ struct Experts : WideOp {
                   (!up || p.outputs(*up) == inner()),
               "an expert has the wrong shape");
       one_input_form &= hidden.input.forms == experts[0].hidden.input.forms;
-      for (const InputForm& form : down.input.forms) feeds_down &= form.column_scales.empty();
+      feeds_down &= down.input.quantizes_by_block();
       if (int(experts.size()) <= router.top_k())
         p.bytes_per_token +=
             p.bytes(hidden.branch) + p.bytes(down.branch) + (up ? p.bytes(*up) : 0);
