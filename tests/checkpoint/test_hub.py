@@ -202,14 +202,13 @@ def test_unknown_names(server, tmp_path):
     ("config", "weights", "words"),
     [
         ({"model_type": "mamba"}, "model.safetensors", "mamba"),
-        ({"quantization_config": {"quant_method": "awq"}}, "model.safetensors", "quantised.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "model.safetensors", "quantised.*hqq"),
         (
             {"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model"}},
             "model.safetensors",
             "remote code",
         ),
         ({}, "pytorch_model.bin", r"pickled[\s\S]*save_pretrained"),
-        ({}, "tiny.gguf", "GGUF"),
     ],
 )
 def test_what_is_unsupported_is_refused_before_its_weights(

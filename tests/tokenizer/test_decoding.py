@@ -4,9 +4,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from qiln import Sampling
-from qiln.tokenizer.decoding import Detokenizer, StopStrings
+from qiln.tokenizer.decoding import StopStrings
+from qiln.tokenizer.detokenizer import Detokenizer
+from qiln.tokenizer.tokenizer import load_tokenizer, wrap_tokenizer
 from tests.support.checkpoints import BOS, EOS, PAD
 from tests.support.fake_runner import FakeRunner, reciting
+from tests.support.sentencepiece import AS_IS, train_sentencepiece
 
 
 def saying(make_llm, tokenizer, reply, **options):
@@ -78,15 +81,15 @@ def test_any_tokens_give_their_whole_decoding_but_for_an_unfinished_end(tokenize
     rng = random.Random(0)
     for _ in range(300):
         tokens = rng.choices(range(300), k=12)
-        streaming = Detokenizer(tokenizer.decode, [BOS])
-        text = tokenizer.decode(tokens).rstrip("\ufffd")
-        assert "".join(map(streaming.push, tokens)) == text
-        assert Detokenizer(tokenizer.decode, [BOS]).finish(tokens) == text
+        streaming, whole = Detokenizer(tokenizer, [BOS]), tokenizer.decode(tokens)
+        text = streaming.finish(tokens)
+        assert whole in (text, f"{text}\ufffd")
+        assert text + streaming.finish(tokenizer.encode("a")) == f"{whole}a"
 
 
 def test_a_prompts_broken_last_character_is_not_repeated(tokenizer):
     prompt, reply = tokenizer.encode("a \u732b")[:-1], tokenizer.encode("ok", add_special=False)
-    assert Detokenizer(tokenizer.decode, prompt).finish(reply) == "ok"
+    assert Detokenizer(tokenizer, prompt).finish(reply) == "ok"
 
 
 def test_sentencepiece_keeps_its_spaces_and_its_byte_runs():
@@ -103,5 +106,50 @@ def test_sentencepiece_keeps_its_spaces_and_its_byte_runs():
             n for n in range(split, 0, -1) if "\ufffd" not in backend.decode(tokens[:n])
         )
         expected = whole[len(backend.decode(tokens[:finished])) :]
-        assert "".join(map(Detokenizer(backend.decode, prompt).push, reply)) == expected, split
-        assert Detokenizer(backend.decode, prompt).finish(reply) == expected
+        assert Detokenizer(wrap_tokenizer(backend), prompt).finish(reply) == expected, split
+
+
+@pytest.mark.parametrize("reply", ["a \ufffd", "\ufffd\ufffd"])
+def test_a_real_replacement_character_ends_a_reply(make_llm, tokenizer, reply):
+    llm = saying(make_llm, tokenizer, reply)
+    assert "".join(piece.text for piece in llm.stream([BOS])) == reply
+    assert llm.generate([[BOS]])[0].text == reply
+
+
+@pytest.mark.parametrize("reply", ["the name", " two spaces", "\u732b \ufffd", "\nnew line"])
+def test_a_sentencepiece_reply_has_no_added_space_but_a_continuation_has(make_llm, tmp_path, reply):
+    reference, _ = train_sentencepiece(tmp_path, model_type="bpe", **AS_IS)
+    (tmp_path / "chat_template.jinja").write_text("[INST] {{ messages[0].content }} [/INST]")
+    tokenizer, question = load_tokenizer(tmp_path), [{"role": "user", "content": "Hi"}]
+    prompt, answer = list(tokenizer.encode_chat(question)), reference.encode(reply)
+    runner = FakeRunner(reciting([*prompt, *answer, 2], 700), vocab_size=700)
+    llm = make_llm(runner, tmp_path, stop_ids=(2,))
+    assert llm.chat(question).text == reference.decode(answer) == reply
+    assert "".join(piece.text for piece in llm.stream(question)) == reply
+    assert llm.generate([prompt])[0].text == f" {reply}"
+
+
+@pytest.mark.parametrize("kind", ["special", "first byte", "last byte"])
+def test_decoding_looks_at_each_token_a_few_times(make_llm, tokenizer, kind, monkeypatch):
+    cat = tokenizer.encode("\u732b", add_special=False)
+    token = {"special": PAD, "first byte": cat[0], "last byte": cat[-1]}[kind]
+    decoded, decode = [], type(tokenizer).decode
+    monkeypatch.setattr(
+        type(tokenizer), "decode", lambda self, ids: decoded.extend(ids) or decode(self, ids)
+    )
+    pieces = list(saying(make_llm, tokenizer, [token] * 50).stream([BOS]))
+    assert len(pieces[-1].result.token_ids) == 50
+    assert len(decoded) <= 3 * 50
+
+
+def test_a_far_too_long_text_is_refused_from_its_start(tokenizer, monkeypatch):
+    text = "a few words, \u732b\n" * 20_000
+    count = len(tokenizer.encode(text, add_special=False))
+    assert not tokenizer.far_exceeds(text, count)
+    assert not tokenizer.far_exceeds("<pad>" * 9000, 9000)
+    lengths, encode = [], tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **options: lengths.append(len(text)) or encode(text)
+    )
+    assert tokenizer.far_exceeds(text, 4096)
+    assert sum(lengths) < len(text) / 10

@@ -1,5 +1,6 @@
 """The names of a checkpoint's small files. Only these, and the weights, are ever downloaded."""
 
+import re
 from collections.abc import Collection
 
 CONFIG = "config.json"
@@ -28,6 +29,10 @@ _TOKENIZER_SETTINGS = (
     "chat_template.json",
 )
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt")
+_POOLING = re.compile(
+    r"(modules|sentence_bert_config|config_sentence_transformers)\.json"
+    r"|\d+_\w+/(config\.json|model\.safetensors)"
+)
 
 
 def tokenizer_files(offered: Collection[str]) -> list[str]:
@@ -35,3 +40,8 @@ def tokenizer_files(offered: Collection[str]) -> list[str]:
     names = [name for name in (*vocabulary, *_TOKENIZER_SETTINGS) if name in offered]
     templates = (f for f in offered if f.startswith(f"{NAMED_TEMPLATES}/") and f.endswith(".jinja"))
     return names + sorted(templates)
+
+
+def pooling_files(offered: Collection[str]) -> list[str]:
+    """What sentence-transformers keeps beside a model: its settings, and its further modules."""
+    return sorted(filter(_POOLING.fullmatch, offered)) if "modules.json" in offered else []

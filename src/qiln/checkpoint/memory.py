@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 from qiln.checkpoint.layout import SAMPLING_SETTINGS
 from qiln.checkpoint.source import Checkpoint
+from qiln.checkpoint.tidying import tidied
 from qiln.checkpoint.weights import float_type, numpy_type
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.tensor import FloatType, Tensor
 
 
 def from_transformers(model: Any) -> Checkpoint:
+    model = getattr(model, "_orig_mod", model)  # the result of torch.compile
     kind = type(model).__name__
     if not hasattr(model, "state_dict") or not hasattr(getattr(model, "config", 0), "to_dict"):
         raise CheckpointError(
@@ -33,7 +35,7 @@ def from_transformers(model: Any) -> Checkpoint:
     state = model.state_dict()
     config["tie_word_embeddings"] = _drop_tied_head(model, state)
     tensors = {}
-    for key, value in _as_saved(model, state).items():
+    for key, value in tidied(_as_saved(model, state), f"this {kind}").items():
         if value.is_meta:
             raise CheckpointError(f"{key} of this {kind} is not loaded; give its folder or hub id")
         dtype = float_type(key, str(value.dtype).removeprefix("torch."), f"this {kind}")

@@ -8,6 +8,7 @@ from qiln.errors import OptionError
 from qiln.wording import first_line
 
 LAYER_COUNT = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_OF_THE_WRAPPER = ("model_type", "architectures", "text_config")
 # transformers lets the first name of each group stand for a family's own.
 _SYNONYMS = (
     LAYER_COUNT,
@@ -34,7 +35,11 @@ def own_names(name: str, config: Mapping[str, Any]) -> list[str]:
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A model that wraps a text model has that one's settings changed too."""
     result = dict(config)
+    if isinstance(inner := config.get("text_config"), Mapping):
+        own = {name: value for name, value in overrides.items() if name not in _OF_THE_WRAPPER}
+        result["text_config"] = overridden(inner, own)
     for name, value in overrides.items():
         result.update(dict.fromkeys(own_names(name, config) or [name], value))
         kinds = result.get("layer_types")

@@ -1,20 +1,41 @@
 """A checkpoint, whether it lies in a folder, on the hub or in memory."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.files import read_json
+from qiln.checkpoint.gguf.choosing import chosen_files
 from qiln.checkpoint.hub import Repository
-from qiln.checkpoint.layout import CONFIG, GENERATION_CONFIG, SAMPLING_SETTINGS, tokenizer_files
-from qiln.checkpoint.weights import INDEX_FILE, SINGLE_FILE, read_weights, weight_files
+from qiln.checkpoint.layout import (
+    CONFIG,
+    GENERATION_CONFIG,
+    SAMPLING_SETTINGS,
+    pooling_files,
+    tokenizer_files,
+)
+from qiln.checkpoint.tidying import tidied
+from qiln.checkpoint.weights import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    float_tensors,
+    read_index,
+    read_shards,
+    weight_files,
+)
 from qiln.errors import CheckpointError, QilnError, UnsupportedError
+from qiln.store.cache import Cache
 from qiln.store.digests import bytes_digest, digest_of, file_digest
+from qiln.store.disk import read_or_empty, try_write
+from qiln.version import VERSION
 
 if TYPE_CHECKING:
     from qiln.tensor import Tensor
     from qiln.tokenizer.tokenizer import Tokenizer
+
+# Refuses a config, or returns a test for the names of the tensors that its model does not use.
+Vet = Callable[[dict[str, Any]], Callable[[str], bool]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +45,7 @@ class Checkpoint:
     tensors: "Mapping[str, Tensor]" = field(repr=False)
     generation_config: dict[str, Any] = field(default_factory=dict, repr=False)
     tokenizer: "Tokenizer | None" = None
+    folder: Path | None = None  # of safetensors, which may have sentence-transformers' files too
 
     def digest(self) -> str:
         """Reads every tensor. For a checkpoint in files, `files_digest` is far cheaper."""
@@ -57,21 +79,22 @@ class Checkpoint:
         return tuple(token for token in dict.fromkeys(ids) if 0 <= token < vocab_size)
 
 
-def fetch_checkpoint(repository: Repository, vet: Callable[[dict[str, Any]], object]) -> list[str]:
+def fetch_checkpoint(repository: Repository, vet: Vet) -> list[str]:
     """Downloads the config, lets `vet` refuse it, then downloads the rest. Returns the names."""
-    _refuse_other_repositories(repository)
-    repository.fetch([CONFIG])
-    vet(read_json(repository.folder / CONFIG))
-    repository.fetch(_index(repository))
-    names = _needed(repository)
+    if not is_gguf(repository):
+        _refuse_other_repositories(repository)
+        repository.fetch([CONFIG])
+        _vetted(repository.folder, vet)
+        repository.fetch(_index(repository))
+    names = _needed(repository, vet)
     repository.fetch(names)
     return names
 
 
-def files_at_hand(repository: Repository) -> list[str] | None:
+def files_at_hand(repository: Repository, vet: Vet) -> list[str] | None:
     """The checkpoint's files, if all of them are on this machine."""
     try:
-        names = _needed(repository)
+        names = _needed(repository, vet)
     except QilnError:  # `fetch_checkpoint` will find the most useful complaint
         return None
     return names if repository.has(names) else None
@@ -86,14 +109,38 @@ def files_digest(repository: Repository, names: list[str], digest_cache: Path) -
         raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def read_checkpoint(name: str, folder: Path, tokenizer: "Tokenizer | None" = None) -> Checkpoint:
-    return Checkpoint(
-        name,
-        read_json(folder / CONFIG),
-        read_weights(folder),
-        read_json(folder / GENERATION_CONFIG, optional=True),
-        tokenizer,
+def is_gguf(repository: Repository) -> bool:
+    """Safetensors win over GGUF files beside them, unless the name chooses one."""
+    offered = repository.files
+    return repository.selection is not None or (
+        any(file.endswith(".gguf") for file in offered)
+        and not (CONFIG in offered and offered & {SINGLE_FILE, INDEX_FILE})
     )
+
+
+def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -> Checkpoint:
+    """Reads a folder of safetensors, but not its tokenizer."""
+    from qiln.checkpoint.quantised import unpack
+    from qiln.checkpoint.quantised.settings import float_config
+
+    config, unused = read_json(folder / CONFIG), _vetted(folder, vet)
+    shards = [file for file in weight_files(folder, files, name) if file in files]
+    arrays = {
+        key: replace(array, name=key)
+        for key, array in tidied(read_shards(folder, shards), name).items()
+    }
+    # Assembling reports the unused ones, whose values and so whose types do not matter.
+    spare = {key: replace(arrays.pop(key), dtype="float32") for key in list(arrays) if unused(key)}
+    weights, rest = unpack(config, arrays, str(folder))
+    tensors = {**weights, **float_tensors({**rest, **spare}, str(folder))}
+    generation = read_json(folder / GENERATION_CONFIG, optional=True)
+    return Checkpoint(name, float_config(config), tensors, generation, folder=folder)
+
+
+def _vetted(folder: Path, vet: Vet) -> Callable[[str], bool]:
+    from qiln.checkpoint.quantised.settings import float_config
+
+    return vet(float_config(read_json(folder / CONFIG)))
 
 
 def _index(repository: Repository) -> list[str]:
@@ -101,16 +148,33 @@ def _index(repository: Repository) -> list[str]:
     return [INDEX_FILE] if sharded else []
 
 
-def _needed(repository: Repository) -> list[str]:
+def _needed(repository: Repository, vet: Vet) -> list[str]:
     offered = repository.files
     try:
+        if is_gguf(repository):
+            return chosen_files(offered, repository.selection, repository.name)
         weights = weight_files(repository.folder, offered, repository.name)
     except CheckpointError as error:
         if repository.unreachable:
             raise CheckpointError(repository.unreachable) from error
         raise
+    if _index(repository) and not repository.has(weights):
+        weights = _shards_in_use(repository.folder, vet)
     generation = [GENERATION_CONFIG] if GENERATION_CONFIG in offered else []
-    return [CONFIG, *generation, *tokenizer_files(offered), *_index(repository), *weights]
+    small = [*generation, *tokenizer_files(offered), *pooling_files(offered)]
+    return [CONFIG, *small, *_index(repository), *weights]
+
+
+def _shards_in_use(folder: Path, vet: Vet) -> list[str]:
+    """Leaves out those that hold only towers or draft heads. A warm start finds them noted."""
+    index = read_index(folder)
+    note = Cache().digests / f"hub-{digest_of([VERSION, read_json(folder / CONFIG), index])}"
+    if shards := read_or_empty(note).splitlines():
+        return shards
+    unused = _vetted(folder, vet)
+    shards = sorted({file for name, file in index.items() if not unused(name)})
+    try_write(note, "\n".join(shards))
+    return shards
 
 
 def _refuse_other_repositories(repository: Repository) -> None:
@@ -123,6 +187,4 @@ def _refuse_other_repositories(repository: Repository) -> None:
         raise UnsupportedError(
             f"{name} is an adapter; give its base model, with --adapter NAME={name}"
         )
-    if any(file.endswith(".gguf") for file in offered):
-        weight_files(repository.folder, offered, name)
     raise CheckpointError(f"{name} is not a checkpoint, export or package: it has no {CONFIG}")

@@ -6,7 +6,8 @@ import mmap
 import os
 import re
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -22,9 +23,28 @@ if TYPE_CHECKING:
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_FLOAT_TYPES: "dict[str, FloatType]" = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_FLOAT_TYPES: "tuple[FloatType, ...]" = ("float32", "float16", "bfloat16")
+_TYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    "U8": "uint8",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 # Older checkpoints saved these constants, which are not weights, as booleans or integers.
 _CONSTANT = re.compile(r"(attn|attention)\.(bias|causal_mask)$|position_ids$")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array of any type, as a file holds it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    read: "Callable[[], NDArray[Any]]"
 
 
 def weight_files(folder: Path, offered: Collection[str], name: str) -> list[str]:
@@ -32,7 +52,7 @@ def weight_files(folder: Path, offered: Collection[str], name: str) -> list[str]
     if SINGLE_FILE in offered:
         return [SINGLE_FILE]
     if INDEX_FILE in offered:
-        return sorted(set(_read_index(folder).values()))
+        return sorted(set(read_index(folder).values()))
     if any(file.endswith(".safetensors") and "-of-" in file for file in offered):
         raise CheckpointError(f"{name} is incomplete: it has shards, but no {INDEX_FILE}")
     if any(re.fullmatch(r"(pytorch_model.*\.bin|.*\.(pt|pth|ckpt))", file) for file in offered):
@@ -42,71 +62,86 @@ def weight_files(folder: Path, offered: Collection[str], name: str) -> list[str]
             "AutoModelForCausalLM as M, AutoTokenizer as T; "
             f"[c.from_pretrained({name!r}).save_pretrained('resaved') for c in (M, T)]"
         )
-    if any(file.endswith(".gguf") for file in offered):
-        raise UnsupportedError(
-            f"{name} holds GGUF files, which Qiln does not read; use its safetensors release"
-        )
     raise CheckpointError(f"{name} has no weights: neither {SINGLE_FILE} nor {INDEX_FILE}")
 
 
 def read_weights(folder: Path) -> "dict[str, Tensor]":
-    offered = os.listdir(folder)
-    tensors: dict[str, Tensor] = {}
-    for file in weight_files(folder, offered, str(folder)):
-        shard = read_safetensors(folder / file)
-        if repeated := shard.keys() & tensors.keys():
-            raise CheckpointError(f"{min(repeated)} is in two shards of {folder}; fetch it again")
-        tensors.update(shard)
-    if SINGLE_FILE not in offered:
-        for name, file in _read_index(folder).items():
-            if name not in tensors and not _CONSTANT.search(name):
-                raise CheckpointError(f"{folder / file} lacks {name}, which the index puts there")
-    return tensors
+    files = weight_files(folder, os.listdir(folder), str(folder))
+    return float_tensors(read_shards(folder, files), str(folder))
 
 
 def read_safetensors(path: str | os.PathLike[str]) -> "dict[str, Tensor]":
+    return float_tensors(_read_file(Path(path)), str(path))
+
+
+def read_shards(folder: Path, files: Collection[str]) -> dict[str, Stored]:
+    arrays: dict[str, Stored] = {}
+    for file in files:
+        shard = _read_file(folder / file)
+        if repeated := shard.keys() & arrays.keys():
+            raise CheckpointError(f"{min(repeated)} is in two shards of {folder}; fetch it again")
+        arrays.update(shard)
+    if not (folder / SINGLE_FILE).exists():
+        for name, file in read_index(folder).items():
+            if file in files and name not in arrays and not _CONSTANT.search(name):
+                raise CheckpointError(f"{folder / file} lacks {name}, which the index puts there")
+    return arrays
+
+
+def float_tensors(arrays: Mapping[str, Stored], holder: str) -> "dict[str, Tensor]":
     from qiln.tensor import Tensor
 
-    path = Path(path)
+    tensors = {}
+    for name, array in arrays.items():
+        if array.dtype == "float64":
+            tensors[name] = Tensor(name, array.shape, "float32", partial(_narrowed, array))
+        elif dtype := float_type(name, array.dtype, holder):
+            tensors[name] = Tensor(name, array.shape, dtype, array.read)
+    return tensors
+
+
+def _narrowed(array: Stored) -> "NDArray[Any]":
+    return array.read().astype("float32")
+
+
+def _read_file(path: Path) -> dict[str, Stored]:
     mapping = _map_checked(path)
     start = 8 + int.from_bytes(mapping[:8], "little")
-    tensors = {}
+    arrays = {}
     for name, entry in json.loads(mapping[8:start]).items():
         if name == "__metadata__":
             continue
         if not isinstance(entry, dict):
             raise CheckpointError(f"{path} is damaged: its entry for {name} is not an object")
-        stored = str(entry["dtype"])
-        dtype = float_type(name, _FLOAT_TYPES.get(stored, stored), str(path))
-        if dtype is not None:
-            shape, offset = tuple(entry["shape"]), start + entry["data_offsets"][0]
-            if 0 in shape or len(shape) > 8:
-                raise CheckpointError(f"{path} is damaged: {name} has the shape {list(shape)}")
-            tensors[name] = Tensor(
-                name, shape, dtype, partial(_view, mapping, offset, shape, dtype)
-            )
-    return tensors
+        dtype = _TYPES.get(str(entry["dtype"]), str(entry["dtype"]))
+        shape, offset = tuple(entry["shape"]), start + entry["data_offsets"][0]
+        if (0 in shape and not name.endswith("_extra_state")) or len(shape) > 8:
+            raise CheckpointError(f"{path} is damaged: {name} has the shape {list(shape)}")
+        arrays[name] = Stored(
+            name, shape, dtype, partial(mapped_view, mapping, offset, shape, dtype)
+        )
+    return arrays
 
 
 def float_type(name: str, dtype: str, holder: str) -> "FloatType | None":
     """Refuses a weight of any other type. None stands for a constant that nothing needs."""
-    for known in _FLOAT_TYPES.values():
+    for known in _FLOAT_TYPES:
         if dtype == known:
             return known
     if _CONSTANT.search(name):
         return None
     raise UnsupportedError(
-        f"{name} in {holder} is {dtype}, but Qiln reads float32, float16 and bfloat16 weights; "
-        "if the model is pre-quantised, use its original release"
+        f"{name} in {holder} is {dtype}, which is neither a float type nor part of a weight that "
+        "a quantization_config describes; use the model's float checkpoint"
     )
 
 
-def numpy_type(dtype: "FloatType") -> Any:
-    if dtype != "bfloat16":
+def numpy_type(dtype: str) -> Any:
+    if not dtype.startswith(("bfloat", "float8")):
         return dtype
     import ml_dtypes
 
-    return ml_dtypes.bfloat16
+    return getattr(ml_dtypes, dtype)
 
 
 def _map_checked(path: Path) -> mmap.mmap:
@@ -126,8 +161,8 @@ def _map_checked(path: Path) -> mmap.mmap:
         ) from error
 
 
-def _view(
-    mapping: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: "FloatType"
+def mapped_view(
+    mapping: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: str
 ) -> "NDArray[Any]":
     import numpy as np
 
@@ -141,7 +176,7 @@ def _view(
     return (flat if flat.flags.aligned else flat.copy()).reshape(shape)
 
 
-def _read_index(folder: Path) -> dict[str, str]:
+def read_index(folder: Path) -> dict[str, str]:
     path = folder / INDEX_FILE
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not shards:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from qiln.llm import LLM
 
 HUB_NAMES = ("token", "revision", "cache_dir", "offline")
-ANY_MODEL = "a hub id, or the path of a checkpoint folder, an export or a package"
+ANY_MODEL = "a hub id (OWNER/NAME:Q4_K_M for GGUF), or a checkpoint, .gguf file, export or package"
 _ENGINE_NAMES = ("prefix_cache", "prefix_cache_dir", "chat_template", "speculate", "draft_tokens")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 

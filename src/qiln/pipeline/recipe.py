@@ -1,17 +1,25 @@
 """Everything that an export is made from. Its key is cheap; the rest is read only when needed."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint import source
-from qiln.checkpoint.hub import Hub, Repository, as_downloaded, known_repository, open_repository
+from qiln.checkpoint.hub import (
+    Hub,
+    Repository,
+    as_downloaded,
+    is_local,
+    known_repository,
+    open_repository,
+)
+from qiln.checkpoint.layout import CONFIG
 from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides, overridden
 from qiln.checkpoint.source import Checkpoint
-from qiln.errors import AdapterError, CheckpointError, OptionError
+from qiln.errors import AdapterError, CheckpointError, OptionError, QilnError
 from qiln.info import GraphForm
 from qiln.store.cache import Cache, cache_key
 from qiln.store.digests import digest_of
@@ -47,7 +55,7 @@ class Recipe:
         self._in_memory: Checkpoint | None = None
         if isinstance(model, str | os.PathLike):
             path = os.path.expanduser(model)
-            self.name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else path
+            self.name = os.path.basename(os.path.abspath(path)) if is_local(path) else path
             return
         if hub.revision is not None:
             raise OptionError("revision applies to hub ids, but this model is in memory")
@@ -66,10 +74,10 @@ class Recipe:
         """A key to look in the cache with. A download that was deleted still has its old one."""
         if self._in_memory or self._at_hand or self._adapters:
             return self.key
-        if os.path.isdir(os.path.expanduser(self._model)):
+        if is_local(self._model):
             return None
         snapshot = as_downloaded(self._model, self.hub)
-        if snapshot and (names := source.files_at_hand(snapshot)):
+        if snapshot and (names := source.files_at_hand(snapshot, self._vet)):
             return self._key_for(source.files_digest(snapshot, names, self.cache.digests))
         commit, digest = self._last_download()
         moved_on = snapshot is not None and snapshot.folder.name != commit
@@ -104,13 +112,18 @@ class Recipe:
         from qiln.tokenizer.stops import stop_ids
 
         config = self._stored.config
-        translation = vetted_translation(config, self._overrides)
-        report_idle_overrides(translation, config, self._overrides)
         shortened = any(name in LAYER_COUNT for name in self._overrides)
         tensors = self.checkpoint.tensors
-        graph = assemble(
-            translation, tensors, name=self.name, form=self.form, drop_extra_layers=shortened
-        )
+        try:
+            translation = vetted_translation(config, self._overrides)
+            report_idle_overrides(translation, config, self._overrides)
+            graph = assemble(
+                translation, tensors, name=self.name, form=self.form, drop_extra_layers=shortened
+            )
+        except QilnError as error:
+            if not self._in_memory and source.is_gguf(self._files[0]):  # it has no such file
+                error.args = (str(error).replace(CONFIG, "GGUF header"),)
+            raise
         stops = self.checkpoint.stop_ids(graph.info.vocab_size)
         if "eos_token_id" not in self._overrides:  # the caller's list is the whole list
             stops = stop_ids(stops, self.checkpoint.tokenizer, graph.info.vocab_size)
@@ -149,10 +162,29 @@ class Recipe:
     def _stored(self) -> Checkpoint:
         if self._in_memory:
             return self._in_memory
+        repository, files = self._files
+        if source.is_gguf(repository):
+            return self._read_gguf([self.folder / file for file in files])
         from qiln.tokenizer.tokenizer import load_tokenizer
 
         tokenizer = load_tokenizer(self.folder) if self._own_tokenizer is None else None
-        return source.read_checkpoint(self.name, self.folder, tokenizer)
+        checkpoint = source.read_checkpoint(self.name, self.folder, files, self._vet)
+        return replace(checkpoint, tokenizer=tokenizer)
+
+    def _read_gguf(self, paths: list[Path]) -> Checkpoint:
+        from qiln.checkpoint.gguf.reading import read_gguf
+        from qiln.tokenizer.gguf import gguf_tokenizer
+
+        model = read_gguf(paths)
+        tokenizer = self._own_tokenizer or gguf_tokenizer(model.metadata, str(paths[0]))
+        return Checkpoint(
+            self.name, model.config, model.tensors, model.generation_config, tokenizer
+        )
+
+    def _vet(self, config: dict[str, Any]) -> Callable[[str], bool]:
+        from qiln.pipeline.vetting import vetted_translation
+
+        return vetted_translation(config, self._overrides).names.modules.passes_over
 
     @cached_property
     def _digest(self) -> str:
@@ -179,19 +211,15 @@ class Recipe:
     @cached_property
     def _at_hand(self) -> tuple[Repository, list[str]] | None:
         repository = known_repository(self._model, self.hub)
-        names = repository and source.files_at_hand(repository)
+        names = repository and source.files_at_hand(repository, self._vet)
         return (repository, names) if repository and names else None
 
     @cached_property
     def _files(self) -> tuple[Repository, list[str]]:
         if self._at_hand:
             return self._at_hand
-        from qiln.pipeline.vetting import vetted_translation
-
         repository = open_repository(self._model, self.hub)
-        return repository, source.fetch_checkpoint(
-            repository, lambda config: vetted_translation(config, self._overrides)
-        )
+        return repository, source.fetch_checkpoint(repository, self._vet)
 
 
 def _checked_adapters(adapters: Mapping[str, Any] | None) -> dict[str, Any]:

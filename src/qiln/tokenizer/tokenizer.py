@@ -69,7 +69,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         """Adds the tokenizer's BOS unless the text already begins with it."""
-        with _reported_as(RequestError, "the text cannot be tokenised; is it valid Unicode?"):
+        with reported_as(RequestError, "the text cannot be tokenised; is it valid Unicode?"):
             backend = self._backend_for(text)
             # Unlike `encode`, this skips the offsets and lets other threads run.
             encoding = backend.encode_batch_fast([text], add_special_tokens=add_special)[0]
@@ -221,7 +221,7 @@ class _IndexedTokenizer(Tokenizer):
 
 def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer | None:
     """Reads a checkpoint's, export's or package's tokenizer. None: the folder has none."""
-    with _reported_as(CheckpointError, f"the tokenizer in {folder} is damaged; fetch it again"):
+    with reported_as(CheckpointError, f"the tokenizer in {folder} is damaged; fetch it again"):
         return _load(Path(folder))
 
 
@@ -252,7 +252,7 @@ def _load(folder: Path) -> Tokenizer | None:
 
 
 @contextmanager
-def _reported_as(kind: type[QilnError], message: str) -> Iterator[None]:
+def reported_as(kind: type[QilnError], message: str) -> Iterator[None]:
     """The library raises bare Exceptions, and its panics are not even those."""
     try:
         yield
@@ -341,7 +341,7 @@ def _given_templates(template: object) -> dict[str, str]:
     path = Path(template).expanduser()
     if path.suffix != ".json":
         return {"default": read_text(path)}
-    with _reported_as(OptionError, f"{path} has no chat_template"):
+    with reported_as(OptionError, f"{path} has no chat_template"):
         return _named_templates(read_json(path)["chat_template"])
 
 

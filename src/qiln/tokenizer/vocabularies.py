@@ -3,7 +3,7 @@
 They have either a SentencePiece model, or a byte-level vocabulary with its merges.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,10 @@ from qiln.errors import CheckpointError, UnsupportedError
 
 Config = dict[str, Any]
 
-_SPACE = "\u2581"  # how SentencePiece writes a space
+SPACE = "\u2581"  # how SentencePiece writes a space
+_LONGEST_PIECE = 512  # the most that its trainer allows
 _END_OF_TEXT = "<|endoftext|>"
-_QWEN_WORDS = (
+QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -57,6 +58,24 @@ def add_bos_and_eos(backend: Tokenizer, config: Config, special: Mapping[str, st
         )
 
 
+def piece_decoder(prefix: bool) -> Any:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefix else steps)
+
+
+def merges_by_score(
+    scored: Iterable[tuple[str, float]], known: Container[str]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever neighbours make the piece with the highest score."""
+    return [
+        (piece[:cut], piece[cut:])
+        for piece, _ in sorted(scored, key=lambda pair: -pair[1])
+        if len(piece) <= _LONGEST_PIECE
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in known and piece[cut:] in known
+    ]
+
+
 def _from_merges(folder: Path, config: Config) -> tuple[Tokenizer, Config]:
     family = str(read_json(folder / CONFIG, optional=True).get("model_type"))
     usual = "Qwen2Tokenizer" if family.startswith("qwen") else "GPT2Tokenizer"
@@ -68,7 +87,7 @@ def _from_merges(folder: Path, config: Config) -> tuple[Tokenizer, Config]:
     backend.decoder = decoders.ByteLevel()
     prefix = bool(config.get("add_prefix_space"))
     if kind == "Qwen2Tokenizer":
-        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+        words = pre_tokenizers.Split(Regex(QWEN_WORDS), "isolated")
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
         roles = ("eos_token", "unk_token", "pad_token")
@@ -93,9 +112,8 @@ def _from_sentencepiece(path: Path, config: Config) -> tuple[Tokenizer, Config]:
     backend.normalizer = _piece_normalizer(proto.normalizer_spec)
     # "legacy" also puts the dummy space after each special token, as SentencePiece users did.
     scheme = "never" if not prefix else "always" if config.get("legacy") else "first"
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefix else steps)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    backend.decoder = piece_decoder(prefix)
     backend.add_tokens(
         [
             AddedToken(piece.piece, normalized=False, special=piece.type == piece.CONTROL)
@@ -134,14 +152,8 @@ def _piece_model(proto: Any, path: Path) -> Any:
     if trainer.model_type != trainer.BPE:
         raise UnsupportedError(f"{path} is neither a BPE nor a unigram model; {_CONVERT_ADVICE}")
     ids = {text: index for index, (text, _) in enumerate(scored)}
-    # SentencePiece joins whichever neighbours make the piece with the highest score.
-    ordinary = (piece for piece in proto.pieces if piece.type == piece.NORMAL)
-    merges = [
-        (piece.piece[:cut], piece.piece[cut:])
-        for piece in sorted(ordinary, key=lambda piece: -piece.score)
-        for cut in range(len(piece.piece) - 1, 0, -1)
-        if piece.piece[:cut] in ids and piece.piece[cut:] in ids
-    ]
+    ordinary = [(piece.piece, piece.score) for piece in proto.pieces if piece.type == piece.NORMAL]
+    merges = merges_by_score(ordinary, ids)
     unknown = scored[trainer.unk_id][0]
     return models.BPE(
         ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback

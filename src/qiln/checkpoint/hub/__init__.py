@@ -22,7 +22,7 @@ from qiln.store.disk import try_write
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_IN_SUBFOLDERS = ("additional_chat_templates/*.jinja", "*/*.gguf")
+_IN_SUBFOLDERS = ("additional_chat_templates/*.jinja", "*/*.gguf", "[0-9]*_*/*")
 
 
 @dataclass(frozen=True)

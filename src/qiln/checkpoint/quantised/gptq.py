@@ -1,0 +1,85 @@
+"""GPTQ and AWQ. Both store a module as [inputs, outputs], with a zero and scale for each group."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qiln.checkpoint.quantised.unpacking import (
+    FLOATS,
+    Unpacker,
+    bit_fields,
+    integer_packing,
+    scale_part,
+)
+from qiln.checkpoint.weights import Stored
+from qiln.tensor import Part, Tensor, packed, transposed
+
+_AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of a word's eight outputs is
+_WORDS = ("int32",)
+
+
+def read_gptq(source: Unpacker) -> list[Tensor]:
+    return [_oriented(source, _gptq(source, module)) for module in source.stems(".qweight")]
+
+
+def read_awq(source: Unpacker) -> list[Tensor]:
+    return [_oriented(source, _awq(source, module)) for module in source.stems(".qweight")]
+
+
+def _gptq(source: Unpacker, module: str) -> Tensor:
+    """Codes are packed along the inputs, and zeros along the outputs."""
+    scales = source.take(f"{module}.scales", FLOATS, None, None)
+    groups, outputs = scales.shape
+    qzeros = source.take(f"{module}.qzeros", _WORDS, groups, None)
+    qweight = source.take(f"{module}.qweight", _WORDS, None, outputs)
+    bits = 32 * qzeros.shape[1] / outputs
+    if bits not in (2, 3, 4, 8) or 32 * qweight.shape[0] % bits:
+        source.reject(qzeros.name, f"has the shape {list(qzeros.shape)}")
+    width = int(bits)
+    inputs = 32 * qweight.shape[0] // width
+
+    def zeros(rows: slice) -> NDArray[np.uint8]:
+        stored = bit_fields(qzeros.read(), width).T[rows]
+        return (stored + np.uint8(source.scheme.zeros_less_one)) & np.uint8(2**width - 1)
+
+    def codes(rows: slice) -> NDArray[np.uint8]:
+        return bit_fields(qweight.read()[:, rows].T, width)
+
+    part = _scales(source, scales, inputs)
+    order = source.column_order(f"{module}.g_idx", inputs, part.span)
+    # AutoGPTQ used to save a bias of zeros for every module that had none.
+    if (bias := source.arrays.get(f"{module}.bias")) and not bias.read().any():
+        del source.arrays[bias.name]
+    packing = integer_packing(width, codes, part, zeros, order)
+    return packed(f"{module}.weight", (outputs, inputs), packing)
+
+
+def _awq(source: Unpacker, module: str) -> Tensor:
+    """Codes and zeros are both packed along the outputs."""
+    qweight = source.take(f"{module}.qweight", _WORDS, None, None)
+    inputs, words = qweight.shape
+    scales = source.take(f"{module}.scales", FLOATS, None, 8 * words)
+    qzeros = source.take(f"{module}.qzeros", _WORDS, scales.shape[0], words)
+
+    def nibbles(array: Stored, rows: slice) -> NDArray[np.uint8]:
+        start, stop, _ = rows.indices(8 * words)
+        fields = bit_fields(array.read()[:, start // 8 : -(-stop // 8)], 4)
+        wanted = np.arange(start % 8, start % 8 + stop - start)
+        return fields.T[wanted // 8 * 8 + _AWQ_NIBBLES[wanted % 8]]
+
+    packing = integer_packing(
+        4,
+        lambda rows: nibbles(qweight, rows),
+        _scales(source, scales, inputs),
+        lambda rows: nibbles(qzeros, rows),
+    )
+    return packed(f"{module}.weight", (8 * words, inputs), packing)
+
+
+def _scales(source: Unpacker, scales: Stored, inputs: int) -> Part:
+    groups, outputs = scales.shape
+    _, span = source.block(scales.name, (outputs, inputs), (outputs, groups))
+    return scale_part(scales, span, lambda rows: scales.read().T[rows])
+
+
+def _oriented(source: Unpacker, weight: Tensor) -> Tensor:
+    return transposed(weight) if source.scheme.conv1d and "lm_head" not in weight.name else weight

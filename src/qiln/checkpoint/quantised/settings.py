@@ -1,0 +1,125 @@
+"""Reads `quantization_config`, and refuses what would need other maths, before any download."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from reprlib import repr as brief
+from typing import Any, Literal
+
+import msgspec
+
+from qiln.errors import CheckpointError, UnsupportedError
+
+_KEYS = ("quantization_config", "compression_config")
+METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4")
+_COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
+    "dense",
+)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A module may have its own width and group size, so the tensors' shapes have the last word."""
+
+    method: str
+    bits: frozenset[int]
+    blocks: frozenset[tuple[int, int]]  # the rows and columns that share a scale
+    zeros_less_one: bool  # as GPTQ's first format stores them
+    conv1d: bool  # the float checkpoint has the layers' matrices transposed
+
+
+@dataclass(frozen=True)
+class _Weights:
+    num_bits: int = 8
+    type: Literal["int", "float"] = "int"
+    group_size: int | None = None
+    block_structure: tuple[int, int] | None = None
+    sub_block_structure: Any = None
+
+
+@dataclass(frozen=True)
+class _Group:
+    weights: _Weights | None = None
+    format: str | None = None
+
+
+@dataclass(frozen=True)
+class _Stated:
+    quant_method: str
+    bits: int = 4
+    group_size: int | None = None
+    weight_block_size: tuple[int, int] | None = None
+    checkpoint_format: str | None = None
+    format: str | None = None
+    version: str | None = None
+    backend: str | None = None
+    config_groups: dict[str, _Group | list[str]] | None = None
+    sparsity_config: dict[str, Any] | None = None
+
+
+def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
+    """None for a float checkpoint."""
+    given = next((part[key] for part in _parts(config) for key in _KEYS if part.get(key)), None)
+    if given is None:
+        return None
+    method = given.get("quant_method") if isinstance(given, Mapping) else None
+    _require("quant_method", method, *METHODS)
+    try:
+        stated = msgspec.convert(given, _Stated)
+    except ValueError as error:
+        raise CheckpointError(f"config.json has a damaged quantization_config: {error}") from error
+    for key in ("transform_config", "rotation", "adapter", "is_marlin_format"):
+        _require(key, given.get(key) or None, None)
+    layout = (stated.checkpoint_format or stated.format or "").lower()
+    groups = [g for g in (stated.config_groups or {}).values() if isinstance(g, _Group)]
+    weights = [group.weights for group in groups if group.weights]
+    if method == "gptq":
+        _require("checkpoint_format", layout or "gptq", "gptq", "gptq_v2")
+        _require("bits", stated.bits, 2, 3, 4, 8)
+    elif method == "awq":
+        _require("version", (stated.version or layout or "gemm").lower(), "gemm")
+        _require("backend", "llm-awq" if stated.backend == "llm-awq" else None, None)
+        _require("bits", stated.bits, 4)
+    elif method == "compressed-tensors":
+        for name in (layout, *(group.format for group in groups)):
+            _require("format", name or "dense", *_COMPRESSED_FORMATS)
+        _require("sparsity_config", (stated.sparsity_config or {}).get("format", "dense"), "dense")
+        for each in weights:
+            _require("sub_block_structure", each.sub_block_structure, None)
+    blocks = [stated.weight_block_size, *(each.block_structure for each in weights)]
+    blocks += [(1, each.group_size or 0) for each in (stated, *weights)]
+    return Scheme(
+        stated.quant_method,
+        frozenset(each.num_bits for each in weights if 1 <= each.num_bits <= 8),
+        frozenset(block for block in blocks if block and min(block) > 0),
+        zeros_less_one=method == "gptq" and layout != "gptq_v2",
+        conv1d=config.get("model_type") == "gpt2",
+    )
+
+
+def float_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of the model that the packed tensors stand for."""
+    read_scheme(config)
+    outer, *inner = ({k: v for k, v in part.items() if k not in _KEYS} for part in _parts(config))
+    return {**outer, "text_config": inner[0]} if inner else outer
+
+
+def _parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    inner = config.get("text_config")
+    return [config, inner] if isinstance(inner, Mapping) else [config]
+
+
+def _require(key: str, value: Any, *supported: Any) -> None:
+    if value not in supported:
+        others = f" (supported: {', '.join(map(str, supported))})" if supported[0] else ""
+        raise UnsupportedError(
+            f"the checkpoint is quantised with {key} = {brief(value)}, which Qiln does not read"
+            f"{others}; use the model's float checkpoint, or a GGUF file"
+        )

@@ -1,0 +1,28 @@
+"""Removes what trainers leave in a checkpoint, and transformers passes over as it loads one."""
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+from qiln.errors import CheckpointError
+from qiln.progress import notice
+
+T = TypeVar("T")
+
+# torch.compile, DistributedDataParallel, FSDP and activation checkpointing each wrap a module.
+_WRAPPER = re.compile(r"^(_orig_mod\.|module\.)+|(?<![^.])_(orig_mod|\w+_wrapped_module)\.")
+# TRL's value head, and Transformer Engine's bookkeeping.
+_LEFTOVER = re.compile(r"^(v_head|value_head)\.|\._extra_state$")
+
+
+def tidied(tensors: Mapping[str, T], holder: str) -> dict[str, T]:
+    renamed = {_WRAPPER.sub("", name): tensor for name, tensor in tensors.items()}
+    if len(renamed) < len(tensors):
+        raise CheckpointError(f"{holder} holds a tensor both with a wrapper's prefix and without")
+    if wrapped := next(filter(None, map(_WRAPPER.search, tensors)), None):
+        notice(f"passing over {wrapped[0]!r}, which a trainer left in the tensors' names")
+    if leftovers := sorted(filter(_LEFTOVER.search, renamed)):
+        notice(
+            f"passing over {len(leftovers)} tensors that only training uses: {leftovers[0]}, ..."
+        )
+    return {name: tensor for name, tensor in renamed.items() if not _LEFTOVER.search(name)}

@@ -1,0 +1,161 @@
+"""Builds the tokenizer that a GGUF file's metadata describes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from reprlib import repr as brief
+from typing import Any
+
+import tokenizers
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from qiln.errors import CheckpointError, UnsupportedError
+from qiln.tokenizer import vocabularies
+from qiln.tokenizer.tokenizer import Tokenizer, reported_as
+from qiln.tokenizer.vocabularies import QWEN_WORDS, SPACE
+
+_ADVICE = "convert the model again with a recent llama.cpp, or pass its own tokenizer="
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_QWEN35_WORDS = QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+
+
+def _cased_words(ending: str, number: str) -> str:
+    """Words end where lower case turns to upper."""
+    lead, upper = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    rest = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{number}|{rest}"
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """What `tokenizer.ggml.pre` stands for."""
+
+    patterns: tuple[str, ...]  # each splits the pieces of the one before
+    whole_words: bool = False  # a piece that is a token is taken as it is
+    bos: bool = False  # unless the file says
+    nfc: bool = False  # likewise
+
+
+_NAMED_SPLITTINGS = {
+    "gpt-2 phi-2 granite-docling": _Splitting((_GPT2_WORDS,)),
+    "mpt olmo": _Splitting((_GPT2_WORDS,), nfc=True),
+    "starcoder refact smollm codeshell command-r minerva-7b": _Splitting((r"\p{N}", _GPT2_WORDS)),
+    "falcon": _Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2_WORDS, "[0-9]{3}")),
+    "deepseek-coder": _Splitting(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
+    ),
+    "llama3 llama-v3 llama-bpe falcon3 lfm2": _Splitting((_LLAMA3_WORDS,), True, bos=True),
+    "dbrx smaug-bpe": _Splitting((_LLAMA3_WORDS,)),
+    "qwen2 deepseek-r1-qwen": _Splitting((QWEN_WORDS,), nfc=True),
+    "qwen35": _Splitting((_QWEN35_WORDS,), nfc=True),
+    "tekken pixtral": _Splitting((_cased_words("", r"\p{N}"),), True, bos=True),
+    "gpt-4o": _Splitting((_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
+}
+_SPLITTINGS = {name: way for names, way in _NAMED_SPLITTINGS.items() for name in names.split()}
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+
+
+def gguf_tokenizer(metadata: Mapping[str, Any], name: str) -> Tokenizer | None:
+    """None: the file has no tokenizer."""
+    prefix = "tokenizer.ggml."
+    stated = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+    if stated.get("model", "none") in ("none", "no_vocab"):
+        return None
+    with reported_as(CheckpointError, f"the tokenizer in {name} is damaged; fetch it again"):
+        tokens = stated["tokens"]
+        kinds = stated.get("token_type") or [TokenType.NORMAL] * len(tokens)
+        ids = {role: stated.get(f"{key}_token_id", -1) for role, key in _ROLES.items()}
+        special = {f"{role}_token": tokens[i] for role, i in ids.items() if 0 <= i < len(tokens)}
+        ends = ids["bos"], ids["eos"]  # older files leave these as ordinary tokens
+        kinds = [TokenType.CONTROL if i in ends else kind for i, kind in enumerate(kinds)]
+        backend, bos = _backend(stated, kinds, name)
+        # Phi-3's added tokens take the white space after them, which GGUF has no way to say.
+        greedy = metadata.get("general.architecture") == "phi3" and stated["model"] == "llama"
+        backend.add_tokens(
+            [
+                AddedToken(
+                    token,
+                    normalized=False,
+                    special=kind != TokenType.USER_DEFINED,
+                    rstrip=greedy and token not in ("<unk>", "<s>", "<|endoftext|>"),
+                )
+                for token, kind in zip(tokens, kinds, strict=True)
+                if kind in _ADDED
+            ]
+        )
+        vocabularies.add_bos_and_eos(backend, {"add_bos_token": bos, **stated}, special)
+        backend.decode(backend.encode("").ids)  # some damage shows only in use
+        return Tokenizer(backend, special, _templates(metadata))
+
+
+def _backend(
+    stated: dict[str, Any], kinds: list[int], name: str
+) -> tuple[tokenizers.Tokenizer, bool]:
+    """Also returns whether this kind of tokenizer adds BOS, where the file does not say."""
+    count = len(kinds)
+    while count and kinds[count - 1] == TokenType.UNUSED:  # rows that only pad the embedding
+        count -= 1
+    ids = {token: i for i, token in reversed(list(enumerate(stated["tokens"][:count])))}
+    for key in ("precompiled_charsmap", "remove_extra_whitespaces", "normalizer.lowercase"):
+        if stated.get(key):
+            raise UnsupportedError(f"{name} has tokenizer.ggml.{key}; pass its own tokenizer=")
+    if stated["model"] in ("llama", "gemma4") or stated.get("pre") == "gemma4":
+        return _with_byte_fallback(stated, ids, kinds), True
+    if stated["model"] != "gpt2":
+        raise UnsupportedError(
+            f"{name} has a tokenizer of the kind {brief(stated['model'])}, which Qiln lacks; "
+            "pass its own tokenizer="
+        )
+    if (splitting := _SPLITTINGS.get(stated.get("pre", ""))) is None:
+        raise UnsupportedError(
+            f"{name} has the pre-tokenizer {brief(stated.get('pre'))}, which Qiln does not know, "
+            f"and a guess could give other tokens; {_ADVICE}"
+        )
+    model = models.BPE(ids, _merges(stated), ignore_merges=splitting.whole_words)
+    backend = tokenizers.Tokenizer(model)
+    if stated.get("normalizer.nfc", splitting.nfc):
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend, splitting.bos
+
+
+def _with_byte_fallback(
+    stated: dict[str, Any], ids: dict[str, int], kinds: list[int]
+) -> tokenizers.Tokenizer:
+    if "merges" in stated:
+        merges = _merges(stated)
+    else:
+        scores = stated.get("scores") or [0] * len(kinds)
+        scored = zip(stated["tokens"], scores, kinds, strict=True)
+        merges = vocabularies.merges_by_score(
+            [(token, score) for token, score, kind in scored if kind == TokenType.NORMAL], ids
+        )
+    unknown = "<unk>" if "<unk>" in ids else None
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    prefix = stated.get("add_space_prefix", stated["model"] == "llama")
+    spaces = [normalizers.Prepend(SPACE)] if prefix else []
+    backend.normalizer = normalizers.Sequence([*spaces, normalizers.Replace(" ", SPACE)])
+    backend.decoder = vocabularies.piece_decoder(prefix)
+    return backend
+
+
+def _merges(stated: dict[str, Any]) -> list[tuple[str, str]]:
+    cuts = ((merge, merge.index(" ", 1)) for merge in stated.get("merges", ()))
+    return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
+
+
+def _templates(metadata: Mapping[str, Any]) -> dict[str, str]:
+    key = "tokenizer.chat_template"
+    return {
+        name.removeprefix(key).removeprefix(".") or "default": text
+        for name, text in metadata.items()
+        if f"{name}.".startswith(f"{key}.") and isinstance(text, str) and text
+    }
