@@ -68,7 +68,7 @@ def test_integer_weights_are_refused_and_saved_masks_are_not(tmp_path):
     save_file({"h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool), "w": torch.ones(2)}, path)
     assert list(read_safetensors(path)) == ["w"]
     save_file({"q_proj.qweight": torch.ones(4, dtype=torch.int32)}, path)
-    with pytest.raises(UnsupportedError, match=r"q_proj\.qweight .* I32.*pre-quantised"):
+    with pytest.raises(UnsupportedError, match=r"q_proj\.qweight .* int32.*quantization_config"):
         read_safetensors(path)
 
 
@@ -99,7 +99,7 @@ def test_a_head_untied_by_hand_is_kept():
         ({"eos_token_id": 0}, {}, (0,)),
         ({"eos_token_id": [2, 50256]}, {"eos_token_id": None}, (2,)),
         ({"eos_token_id": None}, {}, ()),
-        ({}, {}, (EOS,)),
+        ({"text_config": {"eos_token_id": EOS}}, {}, (EOS,)),
     ],
 )
 def test_stop_ids(tiny_llama, config, generation, want):

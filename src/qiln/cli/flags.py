@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 
 HUB_NAMES = ("token", "revision", "cache_dir", "offline")
 ANY_MODEL = "a hub id (OWNER/NAME:Q4_K_M for GGUF), or a checkpoint, .gguf file, export or package"
-_ENGINE_NAMES = ("prefix_cache", "prefix_cache_dir", "chat_template", "speculate", "draft_tokens")
+_ENGINE_NAMES = (
+    "prefix_cache",
+    "prefix_cache_dir",
+    "prefix_cache_size",
+    "chat_template",
+    "speculate",
+    "draft_tokens",
+)
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -31,6 +38,9 @@ def add_model_flags(parser: ArgumentParser, *, several: bool = False) -> None:
     )
     group.add_argument(
         "--prefix-cache-dir", metavar="FOLDER", help="keep that KV on disk, for later runs"
+    )
+    group.add_argument(
+        "--prefix-cache-size", type=_size, metavar="SIZE", help="that folder's limit (8GiB)"
     )
     group.add_argument(
         "--chat-template", metavar="FILE|TEXT", help="a Jinja template in place of the model's own"
@@ -73,6 +83,7 @@ def add_option_flags(parser: ArgumentParser, *, emit_only: bool = False) -> None
     ).add_argument
     add("--target", choices=CHOICES["target"], help="what runs the model (default: cpu)")
     add("--weights", choices=CHOICES["weights"], help="the weights' format (on cpu: mxfp6)")
+    add("--calibration", metavar="FILE", help="q8 to q4: text to calibrate on (default: built in)")
     add("--kv", choices=CHOICES["kv"], help="the KV cache's format (on cpu: float16)")
     add("--ctx-len", type=int, metavar="N", help="the most tokens in a prompt and its answer")
     add("--max-batch", type=int, metavar="N", help="the most sequences that run together")

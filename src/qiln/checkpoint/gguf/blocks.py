@@ -81,7 +81,7 @@ def _six_bit(which: int) -> Field:
     return "uint8", 32, lambda b: quants.Q4_K.get_scale_min(b[:, 4:16])[which]
 
 
-def _centred(span: int, values: Callable[[Blocks], Blocks]) -> Field:
+def _centred(span: int, values: Callable[[Blocks], NDArray[Any]]) -> Field:
     return "int8", span, lambda b: values(b).astype(np.int8) - np.int8(32)
 
 

@@ -94,13 +94,6 @@ def experts(file: Conversion) -> Config:
     }
 
 
-def expert_names(
-    block: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
-) -> dict[str, str]:
-    parts = {"gate": gate, "up": up, "down": down}
-    return {f"ffn_{part}_exps": f"{block}.experts.{{}}.{name}" for part, name in parts.items()}
-
-
 def layer_types(flags: Iterable[object], kind: str = "sliding_attention") -> list[str]:
     return [kind if flag else "full_attention" for flag in flags]
 

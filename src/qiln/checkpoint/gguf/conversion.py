@@ -20,6 +20,7 @@ Config = dict[str, Any]
 Change = Callable[[Tensor], Tensor]
 
 MOST_LAYERS = 1024
+MOST_EXPERTS = 1024
 _REQUIRED: Any = object()
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)")
 
@@ -127,14 +128,13 @@ class Conversion:
                 rows = np.arange(start, start := start + size)
                 self.tensors[key.replace(name, part)] = take_rows(tensor, rows)
 
-    def join(self, first: str, second: str, name: str, *, interleaved: bool = False) -> None:
-        """Fuses the outputs of two modules that the converter parted."""
-        for key in self._matching(first):
+    def join(self, first: str, second: str, name: str) -> None:
+        """Fuses two matrices that the converter parted."""
+        for key in self._matching(f"{first}.weight"):
             one, other = self.take(key), self.take(key.replace(first, second))
-            axis = len(one.shape) - (1 if key.endswith(".bias") else 2)
-            if one.shape != other.shape or axis < 0:
+            if one.shape != other.shape or len(one.shape) != 2:
                 self.reject_shape(other)
-            self.tensors[key.replace(first, name)] = joined(one, other, axis, interleaved)
+            self.tensors[key.replace(first, name)] = joined(one, other)
 
     def transpose(self, name: str) -> None:
         for key in self._matching(f"{name}.weight"):
@@ -153,16 +153,22 @@ class Conversion:
             elif module in names and ending in ("weight", "bias"):
                 self.put(prefix + names[module] + dot + ending, self.tensors.pop(key))
 
-    def unstack(self, layers: str, names: Mapping[str, str]) -> None:
-        """Gives each expert its own tensor. The new names have {} for the expert's number."""
-        for old, new in names.items():
-            for index in range(self.layers):
-                if stack := self.tensors.pop(f"blk.{index}.{old}.weight", None):
-                    if len(stack.shape) != 3 or stack.shape[0] != self.size("expert_count"):
-                        self.reject_shape(stack)
-                    for expert in range(stack.shape[0]):
-                        name = f"{layers}.{index}.{new.format(expert)}.weight"
-                        self.put(name, take_matrix(stack, expert))
+    def unstack(
+        self, experts: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+    ) -> None:
+        """Gives each expert its own tensors. `experts` has {} for the layer's number."""
+        stacks = {"gate": [gate], "up": [up], "gate_up": [gate, up], "down": [down]}
+        for stacked, parts in stacks.items():
+            for key in filter(_IN_LAYER.fullmatch, self._matching(f"ffn_{stacked}_exps")):
+                stack, words = self.take(key), key.split(".")
+                count = self.size("expert_count")
+                if len(stack.shape) < 2 or not stack.shape[0] == count <= MOST_EXPERTS:
+                    self.reject_shape(stack)
+                for expert in range(count):
+                    matrix, height = take_matrix(stack, expert), stack.shape[1] // len(parts)
+                    for place, part in enumerate(parts):
+                        own = take_rows(matrix, np.arange(place * height, (place + 1) * height))
+                        self.put(f"{experts.format(words[1])}.{expert}.{part}.{words[-1]}", own)
 
     def put(self, name: str, tensor: Tensor) -> None:
         if name in self.converted:

@@ -22,8 +22,6 @@ _GEMMA4_NAMES = {
     "ffn_gate_inp": "router.proj",
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
-    "ffn_gate_up_exps.weight": "experts.gate_up_proj",
-    "ffn_down_exps.weight": "experts.down_proj",
 }
 
 
@@ -57,7 +55,7 @@ def gemma3(file: Conversion) -> Config:
 
 def gemma4(file: Conversion) -> Config:
     sliding = file.pattern(WINDOW_PATTERN, 6)
-    kv_heads = dict(zip(sliding, file.by_layer(common.KV_HEADS), strict=True))
+    kv_heads, far = file.by_layer(common.KV_HEADS), common.head_dim(file)
     widths, near = file.by_layer("feed_forward_length"), file.size("attention.key_length_swa")
     for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
         file.require(key, near)
@@ -69,9 +67,11 @@ def gemma4(file: Conversion) -> Config:
         "layer_types": common.layer_types(sliding),
         "sliding_window": file.size(WINDOW),
         "head_dim": near,
-        "global_head_dim": common.head_dim(file),
-        "num_key_value_heads": kv_heads.get(True) or kv_heads[False],
-        "num_global_key_value_heads": kv_heads.get(False),
+        "num_key_value_heads": kv_heads[0],
+        "per_layer_config": {
+            str(index): {"head_dim": near if slides else far, "num_key_value_heads": heads}
+            for index, (slides, heads) in enumerate(zip(sliding, kv_heads, strict=True))
+        },
         "attention_k_eq_v": any(
             file.has(f"blk.{index}.attn_k") and not file.has(f"blk.{index}.attn_v")
             for index, slides in enumerate(sliding)
@@ -89,7 +89,7 @@ def gemma4(file: Conversion) -> Config:
         config["num_experts"] = file.size("expert_count")
         config["top_k_experts"] = file.size("expert_used_count")
         config["moe_intermediate_size"] = file.size("expert_feed_forward_length")
-        file.join("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps")
+        file.unstack("model.layers.{}.experts")
     file.ignore("expert_count", "expert_used_count", "expert_feed_forward_length")
     file.rename(LAYERS, _GEMMA4_NAMES)
     return config

@@ -24,8 +24,6 @@ _QWEN35_NAMES = {
     "ssm_out": "linear_attn.out_proj",
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
-    "ffn_down_exps.weight": "mlp.experts.down_proj",
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
 }
 _LFM2_NAMES = {
@@ -44,6 +42,13 @@ _LFM2_NAMES = {
     "ffn_gate_inp": "feed_forward.gate",
     "exp_probs_b.bias": "feed_forward.expert_bias",
 }
+_LFM3_NAMES = {
+    **_LFM2_NAMES,
+    **{name: LLAMA_NAMES[name] for name in ("attn_output", "attn_q_norm", "attn_k_norm")},
+    "attn_gate": "self_attn.gate_proj",
+    "post_attention_norm": "post_operator_norm",
+    "post_ffw_norm": "post_ffn_norm",
+}
 _MAMBA_NAMES = {
     "ssm_in": "in_proj",
     "ssm_conv1d": "conv1d",
@@ -57,8 +62,6 @@ _GRANITE_NAMES = {
     **LLAMA_NAMES,
     **{old: f"mamba.{new}" for old, new in _MAMBA_NAMES.items()},
     "ffn_gate_inp": "block_sparse_moe.router.layer",
-    "ffn_gate_up_exps": "block_sparse_moe.input_linear",
-    "ffn_down_exps": "block_sparse_moe.output_linear",
     "ffn_gate_up": "shared_mlp.input_linear",
     "ffn_down_shexp": "shared_mlp.output_linear",
 }
@@ -105,8 +108,7 @@ def qwen35(file: Conversion) -> Config:
         config["moe_intermediate_size"] = file.size("expert_feed_forward_length")
         config["shared_expert_intermediate_size"] = file.size("expert_shared_feed_forward_length")
         file.change("ffn_gate_inp_shexp", reshaped(lambda shape: (1, int(np.prod(shape)))))
-        if not file.has("ffn_gate_up_exps"):
-            file.unstack(LAYERS, common.expert_names("mlp"))
+        file.unstack("model.layers.{}.mlp.experts")
     else:
         config["intermediate_size"] = file.size("feed_forward_length")
     _restore_delta_rule(file)
@@ -157,8 +159,22 @@ def lfm2(file: Conversion) -> Config:
         config["num_experts"], config["num_experts_per_tok"] = common.experts(file).values()
         config["moe_intermediate_size"] = file.size("expert_feed_forward_length")
         config["num_dense_layers"] = file.get("leading_dense_block_count", int, 0)
-        file.unstack(LAYERS, common.expert_names("feed_forward", "w1", "w3", "w2"))
+        file.unstack("model.layers.{}.feed_forward.experts", "w1", "w3", "w2")
     file.rename(LAYERS, _LFM2_NAMES)
+    return config
+
+
+def lfm3(file: Conversion) -> Config:
+    config = _convolutional(file, "lfm3")
+    kinds = zip(config["layer_types"], file.pattern(common.WINDOW_PATTERN, 1), strict=True)
+    config.update(
+        layer_types=["sliding_attention" if slides else kind for kind, slides in kinds],
+        sliding_window=file.size(common.WINDOW),
+        rope_parameters=common.rope_by_layer_type(file, common.proportional_rope(file)),
+        use_sandwich_norm=file.has("post_ffw_norm"),
+        use_attention_gate=file.has("attn_gate"),
+    )
+    file.rename(LAYERS, _LFM3_NAMES)
     return config
 
 
@@ -169,6 +185,7 @@ def _convolutional(file: Conversion, family: str) -> Config:
         **common.grouped(file, family),
         "norm_eps": file.get(RMS_EPS, float),
         "intermediate_size": file.size("feed_forward_length"),
+        "conv_bias": file.has("shortconv.in_proj.bias"),
         "conv_L_cache": file.size("shortconv.l_cache"),
         "layer_types": common.layer_types((not n for n in file.by_layer(KV_HEADS)), "conv"),
     }
@@ -188,7 +205,7 @@ def granite(file: Conversion) -> Config:
     }
     file.ignore("expert_count", "expert_used_count", "expert_shared_feed_forward_length")
     common.unpermute_qk(file)
-    file.join("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps")
+    file.unstack("model.layers.{}.block_sparse_moe.experts")
     names = _GRANITE_NAMES
     if hybrid or file.has("ffn_up_shexp"):
         shared = "_shexp" if sparse else ""
@@ -242,7 +259,7 @@ def nemotron_h(file: Conversion) -> Config:
             n_group=file.size("expert_group_count", 1),
             topk_group=file.size("expert_group_used_count", 1),
         )
-        file.unstack("backbone.layers", common.expert_names("mixer"))
+        file.unstack("backbone.layers.{}.mixer.experts")
     common.split_qkv(file)
     common.unpermute_qk(file)
     file.rename("backbone.layers", _NEMOTRON_NAMES)

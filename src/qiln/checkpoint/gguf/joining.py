@@ -1,6 +1,5 @@
-"""Fuses two weights that the converter parted, and keeps them packed."""
+"""Fuses two matrices that the converter parted, and keeps them packed."""
 
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,51 +8,35 @@ from numpy.typing import NDArray
 from qiln.tensor import Packing, Part, Tensor, packed
 
 
-def joined(first: Tensor, second: Tensor, axis: int, interleaved: bool) -> Tensor:
-    """The two have one shape. `axis` counts their outputs."""
-    shape = (*first.shape[:axis], 2 * first.shape[axis], *first.shape[axis + 1 :])
-    one, other = first.packing, second.packing
-    if one is None or other is None or axis != len(shape) - 2 or _form(one) != _form(other):
+def joined(first: Tensor, second: Tensor) -> Tensor:
+    """The rows of one, then those of the other, which has the same shape."""
+    height, pair = first.shape[0], (first, second)
+    shape, one, other = (2 * height, *first.shape[1:]), first.packing, second.packing
+    if one is None or other is None or _form(one) != _form(other):
         dtype = first.dtype if first.dtype == second.dtype else "float32"
 
-        def read() -> NDArray[Any]:
-            pair = [t.read() if t.dtype == dtype else t.as_float32() for t in (first, second)]
-            return np.stack(pair, axis + interleaved).reshape(shape)
+        def floats() -> NDArray[Any]:
+            return np.concatenate([t.read() if t.dtype == dtype else t.as_float32() for t in pair])
 
-        return Tensor(first.name, shape, dtype, read)
+        return Tensor(first.name, shape, dtype, floats)
+    partners = iter(_parts(other))
 
-    run, partners = 1 if interleaved else first.shape[axis], iter(_parts(other))
+    def join(upper: Part) -> Part:
+        lower = next(partners)
 
-    def join(part: Part) -> Part:
-        pair = part, next(partners)
+        def read(rows: slice) -> NDArray[Any]:
+            start, stop, _ = rows.indices(2 * height)
+            runs = (upper, start, min(stop, height)), (lower, max(start - height, 0), stop - height)
+            return np.concatenate([part.read(slice(a, b)) for part, a, b in runs if a < b])
 
-        def read(wanted: slice) -> NDArray[Any]:
-            rows = np.arange(*wanted.indices(prod(shape[:-1])))
-            sides, places = rows // run % 2, rows // (2 * run) * run + rows % run
-            taken = {
-                side: pair[side].read(slice(own[0], own[-1] + 1))
-                for side in (0, 1)
-                if len(own := places[sides == side].tolist())
-            }
-            return np.concatenate(list(taken.values()))[
-                np.argsort(np.argsort(sides, kind="stable"))
-            ]
-
-        return Part(part.dtype, part.span, read)
+        return Part(upper.dtype, upper.span, read)
 
     return packed(first.name, shape, one.with_parts(join))
 
 
 def _parts(packing: Packing) -> list[Part]:
-    """In the order in which `with_parts` visits them."""
-    parts: list[Part] = []
-
-    def note(part: Part) -> Part:
-        parts.append(part)
-        return part
-
-    packing.with_parts(note)
-    return parts
+    """In the order in which `with_parts` visits them. ggml's types have no zeros."""
+    return [packing.codes, *packing.scales, *packing.offsets]
 
 
 def _form(packing: Packing) -> object:

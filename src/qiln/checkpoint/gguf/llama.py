@@ -12,7 +12,7 @@ def llama(file: Conversion) -> Config:
         file.require("expert_used_count", 0)
         return config
     file.rename(LAYERS, {"ffn_gate_inp": "block_sparse_moe.gate"})
-    file.unstack(LAYERS, common.expert_names("block_sparse_moe", "w1", "w3", "w2"))
+    file.unstack("model.layers.{}.block_sparse_moe.experts", "w1", "w3", "w2")
     return {**config, "model_type": "mixtral", **common.experts(file)}
 
 
@@ -39,7 +39,7 @@ def qwen3(file: Conversion) -> Config:
 
 def qwen3_moe(file: Conversion) -> Config:
     file.rename(LAYERS, {"ffn_gate_inp": "mlp.gate"})
-    file.unstack(LAYERS, common.expert_names("mlp"))
+    file.unstack("model.layers.{}.mlp.experts")
     file.require("expert_shared_feed_forward_length", 0)
     width = file.size("expert_feed_forward_length")
     sparse = {**common.experts(file), "moe_intermediate_size": width, "norm_topk_prob": True}
@@ -87,17 +87,11 @@ def gpt_oss(file: Conversion) -> Config:
     }
     if config["rope_parameters"]["rope_type"] == "yarn":  # the first files leave this out
         config["rope_parameters"].setdefault("truncate", False)
-    file.join("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", interleaved=True)
-    for stack in ("ffn_gate_up_exps", "ffn_down_exps"):
-        file.transpose(stack)
+    file.unstack("model.layers.{}.mlp.experts")
     names = {
         "post_attention_norm": "post_attention_layernorm",
         "attn_sinks.weight": "self_attn.sinks",
         "ffn_gate_inp": "mlp.router",
-        "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
-        "ffn_gate_up_exps.bias": "mlp.experts.gate_up_proj_bias",
-        "ffn_down_exps.weight": "mlp.experts.down_proj",
-        "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
     }
     file.rename(LAYERS, {**LLAMA_NAMES, **names})
     return config

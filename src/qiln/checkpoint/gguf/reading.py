@@ -26,6 +26,7 @@ ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "granitemoe": hybrid.granite,
     "lfm2": hybrid.lfm2,
     "lfm2moe": hybrid.lfm2,
+    "lfm3": hybrid.lfm3,
     "llama": llama.llama,
     "mistral3": llama.mistral3,
     "mpt": layer_norm.mpt,

@@ -42,10 +42,11 @@ def list_files(name: str, hub: Hub) -> tuple[str, list[str]]:
             retry_on_exceptions=(),
         )
         hf_raise_for_status(response)
-        info = huggingface_hub.ModelInfo(**response.json())
-    if not (info.sha or "").isalnum():
+        info = response.json()
+        commit, files = info.get("sha"), [file["rfilename"] for file in info.get("siblings") or ()]
+    if not (isinstance(commit, str) and commit.isalnum()):
         raise CheckpointError(f"the hub named no commit for {name}; check HF_ENDPOINT")
-    return str(info.sha), [file.rfilename for file in info.siblings or ()]
+    return commit, files
 
 
 def download_file(name: str, revision: str, file: str, hub: Hub) -> None:

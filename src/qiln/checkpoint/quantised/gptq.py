@@ -64,7 +64,7 @@ def _awq(source: Unpacker, module: str) -> Tensor:
         start, stop, _ = rows.indices(8 * words)
         fields = bit_fields(array.read()[:, start // 8 : -(-stop // 8)], 4)
         wanted = np.arange(start % 8, start % 8 + stop - start)
-        return fields.T[wanted // 8 * 8 + _AWQ_NIBBLES[wanted % 8]]
+        return np.take(fields.T, wanted // 8 * 8 + _AWQ_NIBBLES[wanted % 8], axis=0)
 
     packing = integer_packing(
         4,

@@ -94,7 +94,7 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
         for each in weights:
             _require("sub_block_structure", each.sub_block_structure, None)
     blocks = [stated.weight_block_size, *(each.block_structure for each in weights)]
-    blocks += [(1, each.group_size or 0) for each in (stated, *weights)]
+    blocks += [(1, size or 0) for size in (stated.group_size, *(w.group_size for w in weights))]
     return Scheme(
         stated.quant_method,
         frozenset(each.num_bits for each in weights if 1 <= each.num_bits <= 8),
