@@ -69,6 +69,7 @@ class ModelInfo:
     form: GraphForm = "plain"
     adapters: tuple[BakedAdapter, ...] = ()  # `lora_ids` 1, 2, ...
     stop_ids: tuple[int, ...] = ()
+    packed_bits: int = 0  # of a code, in most of a quantised checkpoint's packed weights
     states: tuple[tuple[int, ...], ...] = ()  # the shape of each recurrent state of one sequence
     pooled_width: int = 0  # if not 0, the output is one vector this wide for each text
     whole_inputs: bool = False  # a text is never split into chunks, as when attention looks ahead

@@ -8,9 +8,8 @@ import pytest
 
 from qiln.models import FAMILIES, translate
 from qiln.models.spec import ExpertsSpec
-from qiln.runner import Chunk
 from tests.models.editing import edit_config, read_config
-from tests.models.stepping import IDS, TARGETS, assert_steps_match, open_model, pages_of
+from tests.models.stepping import IDS, TARGETS, assert_steps_match, chunk_of, open_model
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import (
@@ -87,9 +86,12 @@ def test_a_mixed_batch_gives_each_sequence_the_bits_of_its_solo_run(folder):
         runner = llm.runner
 
         def chunks(index, size):
-            ids, pages = sequences[index], pages_of(runner, index)
+            ids = sequences[index]
             pieces = [(start, ids[start : start + size]) for start in range(0, len(ids), size)]
-            return [(index, Chunk(piece, at, pages, logits=len(piece))) for at, piece in pieces]
+            return [
+                (index, chunk_of(runner, index, piece, at, logits=len(piece)))
+                for at, piece in pieces
+            ]
 
         batched = [[] for _ in sequences]
         for step in zip_longest(*(chunks(*each) for each in enumerate(chunk_sizes))):

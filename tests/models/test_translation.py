@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from qiln.errors import CheckpointError, UnsupportedError
-from qiln.models import FAMILIES, translate
+from qiln.models import FAMILIES, WRAPPERS, translate
 from qiln.models.parts import ACTIVATIONS
 
 CUSTOM = {"AutoModelForCausalLM": "modeling_custom.CustomForCausalLM"}
@@ -22,11 +22,11 @@ def spec_of(family, **settings):
     [
         ("mamba", {}, "'mamba' is not supported; the families are codegen, falcon"),
         ("lama", {}, "nearest supported family is 'llama'"),
-        ("gemma3", {}, "nearest supported family is 'gemma3_text'"),
+        ("gemma3n", {}, "nearest supported family is 'gemma3'"),
         ("RefinedWebModel", {"auto_map": CUSTOM}, "remote code; .*family is 'falcon'"),
         ("llama", {"auto_map": CUSTOM}, "remote code.*CustomForCausalLM"),
         ("phi3", {"auto_map": CUSTOM}, "remote code"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq.*; use .* float"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq.*; Qiln reads gptq"),
         ("llama", {"quantization": {"bits": 4}}, "already quantised"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ("llama", {"is_causal": False}, "is_causal = false"),
@@ -112,4 +112,8 @@ def test_activations_of_one_kind_are_one_function_in_transformers(name, kind):
 
 def test_the_manual_lists_every_family():
     manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == {"model_type", *FAMILIES}
+    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == {
+        "model_type",
+        *FAMILIES,
+        *WRAPPERS,
+    }

@@ -24,7 +24,26 @@ _PLAIN = {**_SIZES, "intermediate_size": 96}
 _GROUPED = {**_PLAIN, "num_key_value_heads": 2}
 _GPT = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}
 _GEMMA2 = {**_GROUPED, "head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 8}
+_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_QWEN3_5 = {
+    **_GROUPED,
+    "head_dim": 32,
+    "layer_types": [_LINEAR, _FULL],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_GRANITE = {
+    **_GROUPED,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+}
 
+# Left to their defaults, tiny configs would lack most of what sets the newer families apart.
 # A family that is not listed gets the grouped-query sizes, under their usual names.
 TINY_CONFIGS = {
     "codegen": {**_GPT, "n_head": 8, "n_embd": 128, "n_inner": 96, "rotary_dim": 8},
@@ -32,28 +51,86 @@ TINY_CONFIGS = {
     "gemma": {**_GROUPED, "head_dim": 32},
     "gemma2": {**_GEMMA2, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 6.0},
     "gemma3_text": {**_GEMMA2, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma4_text": {
+        **_GROUPED,
+        "num_hidden_layers": 4,
+        "layer_types": [_SLIDING, _FULL, _SLIDING, _FULL],
+        "num_kv_shared_layers": 2,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": 8,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 32,
+    },
     "gpt2": _GPT,
     "gpt_bigcode": _GPT,
     "gpt_neox": _PLAIN,
-    "gptj": {**_GPT, "rotary_dim": 8},
-    "granite": {
+    "gpt_oss": {
         **_GROUPED,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.6,
-        "attention_multiplier": 0.2,
-        "logits_scaling": 1.5,
+        "head_dim": 16,
+        "sliding_window": 8,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+    },
+    "gptj": {**_GPT, "rotary_dim": 8},
+    "granite": _GRANITE,
+    "granitemoe": {**_GRANITE, "num_local_experts": 4},
+    "granitemoehybrid": {
+        **_GRANITE,
+        "num_local_experts": 4,
+        "shared_intermediate_size": 48,
+        "layer_types": [_LINEAR, _FULL],
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+    },
+    "lfm2": {**_GROUPED, "layer_types": ["conv", _FULL], "block_multiple_of": 32},
+    "lfm2_moe": {**_GROUPED, **_FEW_EXPERTS, "layer_types": ["conv", _FULL], "num_dense_layers": 1},
+    "lfm3": {
+        **_GROUPED,
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", _SLIDING, _FULL],
+        "head_dim": 32,
+        "sliding_window": 8,
+    },
+    "ministral3": {
+        **_GROUPED,
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 32.0,
+            "original_max_position_embeddings": 8,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        },
     },
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "mpt": {"d_model": 64, "n_layers": 2, "n_heads": 4, "max_seq_len": CONTEXT},
+    "nemotron_h": {
+        **_GROUPED,
+        "num_hidden_layers": 4,
+        "hybrid_override_pattern": "ME*-",
+        "head_dim": 16,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 12,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 48,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "olmo3": {**_GROUPED, "layer_types": [_SLIDING, _FULL], "sliding_window": 8},
     "opt": {**_SIZES, "ffn_dim": 96},
     "phi3": {**_GROUPED, "original_max_position_embeddings": CONTEXT},
     "qwen3": {**_GROUPED, "head_dim": 32},
-    "qwen3_moe": {
-        **_GROUPED,
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 48,
-    },
+    "qwen3_5_moe_text": {**_QWEN3_5, **_FEW_EXPERTS, "shared_expert_intermediate_size": 32},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_moe": {**_GROUPED, **_FEW_EXPERTS},
+    "smollm3": {**_GROUPED, "no_rope_layer_interval": 2},
 }
 
 
@@ -70,16 +147,36 @@ def tiny_config(family="llama", **config):
 
 def tiny_model(family="llama", *, seed=0, **config):
     """A float32 transformers model, with weights large enough that attention is not flat."""
-    import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_config(
-        tiny_config(family, **config), attn_implementation="eager"
-    )
+    config = tiny_config(family, **config)
+    return randomised(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed)
+
+
+# The mean and spread of the tensors that need their own. A state must fade slowly, or a lost one
+# would go unnoticed. The last three are buffers, which start out as ones or zeros.
+_DRAWS = {
+    "A_log": (-4, 0.7),
+    "dt_bias": (0, 0.5),
+    "D": (1, 0.5),
+    "sinks": (2, 1),
+    "gate_up_proj_bias": (0, 0.3),
+    "down_proj_bias": (0, 0.3),
+    "per_expert_scale": (1, 0.4),
+    "layer_scalar": (0.8, 0.15),
+    "expert_bias": (0, 0.3),
+    "e_score_correction_bias": (0, 0.3),
+}
+
+
+def randomised(model, seed=0):
+    import torch
+
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for module in model.modules():
-            for name, weight in module.named_parameters(recurse=False):
+            buffers = [each for each in module.named_buffers(recurse=False) if each[0] in _DRAWS]
+            for name, weight in (*module.named_parameters(recurse=False), *buffers):
                 noise = torch.randn(weight.shape, generator=generator)
                 weight.copy_(_enlarged(module, name, weight, noise))
     return model.eval()
@@ -87,6 +184,8 @@ def tiny_model(family="llama", *, seed=0, **config):
 
 def _enlarged(module, name, weight, noise):
     kind = type(module).__name__
+    if name in _DRAWS:
+        return _DRAWS[name][0] + _DRAWS[name][1] * noise
     if name == "bias":
         return 0.1 * noise
     if weight.ndim == 1:
@@ -95,7 +194,7 @@ def _enlarged(module, name, weight, noise):
         return noise.sign() * (0.8 + 0.25 * noise.abs()) + (weight - 1)
     if "Embedding" in kind:
         return 0.2 * noise
-    inputs = weight.shape[0] if kind == "Conv1D" else weight.shape[-1]
+    inputs = weight.shape[-2 if kind in ("Conv1D", "GptOssExperts") else -1]
     return 1.4 * noise / inputs**0.5
 
 
@@ -110,6 +209,42 @@ def tiny_checkpoint(folder, family="llama", *, seed=0, dtype="float32", tokenize
     if tokenizer:
         save_tiny_tokenizer(folder)
     return folder
+
+
+_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
+_TOWERS = {
+    "gemma4": {**_TOWER, "head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 4},
+    "mistral3": {**_TOWER, "model_type": "pixtral", "head_dim": 8},
+    "qwen3_5": {**_QWEN_TOWER, "out_hidden_size": 64},
+    "qwen3_5_moe": {**_QWEN_TOWER, "out_hidden_size": 64},
+}
+
+
+def tiny_multimodal(folder, wrapper, family=None, *, seed=0, tokenizer=True, **config):
+    """Saves a tiny text model with an image tower. `config` overrides the text model's settings."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+    from transformers.utils import logging
+
+    from qiln.models import WRAPPERS
+
+    logging.disable_progress_bar()
+    text = tiny_config(family or WRAPPERS[wrapper].text_family, **config)
+    whole = AutoConfig.for_model(
+        wrapper,
+        text_config=text,
+        vision_config=dict(_TOWERS.get(wrapper, _TOWER)),
+        tie_word_embeddings=text.tie_word_embeddings,
+    )
+    randomised(AutoModelForImageTextToText.from_config(whole), seed).save_pretrained(folder)
+    if tokenizer:
+        save_tiny_tokenizer(folder)
+    return Path(folder)
 
 
 def save_tiny_tokenizer(folder):

@@ -24,14 +24,15 @@ def _file_versions(folder):
 @functools.lru_cache(maxsize=3)
 def _load(folder, adapter, *_versions):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.utils import logging
 
     logging.disable_progress_bar()
+    is_multimodal = "text_config" in AutoConfig.from_pretrained(folder).sub_configs
     # Only eager attention applies every setting, such as the soft cap.
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    model = (
+        AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    ).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     if adapter is not None:
         from peft import PeftModel
 

@@ -12,6 +12,7 @@ from qiln.graph import layout, ops
 from qiln.graph.builder import DATA_TYPES, Builder
 from qiln.graph.dialect import Body, Context, Dialect, Emit
 from qiln.graph.fields import Leaf, leaves
+from qiln.graph.packed import Unpacker
 from qiln.graph.verify import verify
 from qiln.tensor import Tensor
 
@@ -30,6 +31,7 @@ class _Model(Context):
         self.values = dict(self.inputs)
         self.initializers: dict[str, ir.Value] = {}
         self.functions: dict[Hashable, ir.Function] = {}
+        self.unpacker = Unpacker(self.main, self.initializers, self.functions, dialect.opset)
         self.variants: Counter[str] = Counter()
         self._shared: dict[Hashable, Sequence[ir.Value]] = {}
 
@@ -143,6 +145,8 @@ class _Model(Context):
         return {node.domain: 1 for node in b.nodes} | {"": self.dialect.opset}
 
     def _initializer(self, tensor: Tensor) -> ir.Value:
+        if tensor.packing and len(tensor.shape) == 2 and self.dialect.block_functions:
+            return self.unpacker.value(tensor, tensor.packing)
         if tensor.name not in self.initializers:
             dtype, shape = DATA_TYPES[tensor.dtype], ir.Shape(tensor.shape)
             lazy = ir.LazyTensor(lambda: ir.Tensor(tensor.read()), dtype, shape, name=tensor.name)

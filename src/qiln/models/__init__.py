@@ -3,5 +3,6 @@
 from qiln.models.families import FAMILIES
 from qiln.models.spec import ModelSpec
 from qiln.models.translation import Translation, translate
+from qiln.models.wrappers import WRAPPERS
 
-__all__ = ["FAMILIES", "ModelSpec", "Translation", "translate"]
+__all__ = ["FAMILIES", "WRAPPERS", "ModelSpec", "Translation", "translate"]

@@ -26,6 +26,15 @@ class Config:
     def set_defaults(self, **defaults: Any) -> None:
         self._defaults.update(defaults)
 
+    def set_if_null(self, key: str, value: Any) -> None:
+        """Gives a default that also stands for null."""
+        if self.get(key) is None:
+            self._values = {**self._values, self._spelling(key): value}
+
+    def has(self, key: str) -> bool:
+        self.keys_read.add(key)
+        return key in self._values
+
     def set_spellings(self, **spellings: tuple[str, ...]) -> None:
         """Gives the keys under which a setting may be found. The first that is there wins."""
         self._aliases.update(spellings)
@@ -81,6 +90,12 @@ class Config:
         if len(values) != count or not all(map(_is_positive, values)):
             self.reject(key, f"a list of {count} positive numbers")
         return tuple(map(float, values))
+
+    def divisor(self, key: str, whole: int, of: str) -> int:
+        value = self.size(key)
+        if whole % value:
+            self.reject(key, f"a divisor of the {whole} {of}")
+        return value
 
     def choice(self, key: str, choices: Mapping[str, T]) -> T:
         value = self.get(key)

@@ -23,15 +23,50 @@ class NormNames:
 
 @dataclass(frozen=True)
 class ExpertNames:
-    block: str = "mlp"  # holds the router, and "experts.0", "experts.1", ...
-    router: str = "gate"
+    """A file may also stack a layer's experts, as transformers does in memory: see ModuleNames."""
+
+    experts: str = "mlp.experts"  # holds "0", "1", ..., each with these three:
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
-    # In memory, and in files saved so, transformers stacks a layer's experts under these names.
-    stacked_router: str = "mlp.gate"
-    stacked_gate_up: str = "mlp.experts.gate_up_proj"
-    stacked_down: str = "mlp.experts.down_proj"
+    transposed: bool = False  # the stacks are [experts, inputs, outputs]
+    router: str = "mlp.gate"
+    selection_bias: str = ""  # a tensor
+    shared: tuple[Fused, ...] = ()  # the shared expert's gate, up and down, and its own "scale"
+    latent: tuple[Fused, ...] = ()  # "narrow" and "widen"
+
+
+@dataclass(frozen=True)
+class ParallelExpertNames:
+    dense_norm: str = ""
+    expert_norms: NormNames = NormNames()
+    router_gain: str = ""  # a tensor
+    expert_scales: str = ""  # a tensor
+
+
+@dataclass(frozen=True)
+class RecurrentNames:
+    """Under `block`. The assembler of each mechanism says which parts it projects."""
+
+    block: str = ""
+    projections: tuple[Fused, ...] = ()
+    convolution: str = "conv1d"
+    norm: str = "norm"
+    # Tensors:
+    a_log: str = "A_log"
+    dt_bias: str = "dt_bias"
+    d: str = "D"
+
+
+@dataclass(frozen=True)
+class LayerInputNames:
+    # Under the root, with a share for each layer:
+    table: str = ""
+    projection: str = ""
+    projection_norm: str = ""
+    # Under each layer:
+    projections: tuple[Fused, ...] = ()  # "gate" and "out"
+    norm: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,16 +90,31 @@ class WeightNames:
     k: str = "self_attn.k_proj"
     v: str = "self_attn.v_proj"
     out: str = "self_attn.o_proj"
+    output_gate: str = "self_attn.g_proj"
     q_norm: str = "self_attn.q_norm"
     k_norm: str = "self_attn.k_norm"
+    sinks: str = "self_attn.sinks"  # a tensor
+    recurrent: RecurrentNames = RecurrentNames()
     mlp_norms: NormNames = NormNames("post_attention_layernorm")
     gate: str = "mlp.gate_proj"
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
     experts: ExpertNames = ExpertNames()
+    parallel_experts: ParallelExpertNames = ParallelExpertNames()
+    layer_input: LayerInputNames = LayerInputNames()
+    output_scale: str = ""  # a tensor
     fused: tuple[Fused, ...] = ()  # takes the place of the names of its parts
     transposed: bool = False  # the layers' matrices are stored [inputs, outputs]
 
     # The ends of the names of tensors that old checkpoints hold, and that the config implies.
     buffers: tuple[str, ...] = ("rotary_emb.inv_freq",)
     modules: ModuleNames = field(default_factory=ModuleNames)
+
+
+def separate(**modules: str) -> tuple[Fused, ...]:
+    """Projections that each have a module of their own."""
+    return tuple(Fused(module, (part,)) for part, module in modules.items())
+
+
+# Older names of an expert's three matrices.
+NUMBERED_MATRICES = ((".w1.", ".gate_proj."), (".w3.", ".up_proj."), (".w2.", ".down_proj."))

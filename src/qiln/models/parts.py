@@ -1,7 +1,8 @@
 """The pieces from which families are put together, read from settings of the usual names."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from qiln.models.config import Config
 from qiln.models.names import WeightNames
@@ -17,8 +18,10 @@ from qiln.models.spec import (
     MlpSpec,
     ModelSpec,
     NormSpec,
+    RecurrentSpec,
 )
 
+T = TypeVar("T")
 Described = tuple[ModelSpec, WeightNames]
 Family = Callable[[Config], Described]
 
@@ -26,6 +29,9 @@ MAX_LAYERS = 1024
 MAX_HEADS = 1024
 MAX_HEAD_DIM = 1024
 MAX_EXPERTS = 1024
+MAX_KERNEL = 64
+
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -119,9 +125,14 @@ def experts(config: Config, width_key: str, *, renormalize: bool) -> ExpertsSpec
     return ExpertsSpec(config.size(width_key), activation, count, top_k, renormalize)
 
 
-def serial_layer(attention: AttentionSpec, mlp: MlpSpec | ExpertsSpec, norm: NormSpec) -> LayerSpec:
-    """Attention, then the MLP, each behind a norm."""
-    return LayerSpec(attention, mlp, BranchNorms(norm), BranchNorms(norm))
+def serial_layer(
+    first: AttentionSpec | RecurrentSpec | None, mlp: MlpSpec | ExpertsSpec | None, norm: NormSpec
+) -> LayerSpec:
+    """Attention or a recurrence, then the MLP, each behind a norm."""
+    norms = BranchNorms(norm if first else None), BranchNorms(norm if mlp else None)
+    if isinstance(first, AttentionSpec):
+        return LayerSpec(first, mlp, *norms)
+    return LayerSpec(None, mlp, *norms, recurrent=first)
 
 
 def parallel_layer(attention: AttentionSpec, mlp: MlpSpec, norm: NormSpec) -> LayerSpec:
@@ -129,21 +140,39 @@ def parallel_layer(attention: AttentionSpec, mlp: MlpSpec, norm: NormSpec) -> La
     return LayerSpec(attention, mlp, BranchNorms(norm), BranchNorms(), parallel=True)
 
 
-def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> list[bool]:
-    """Says of each layer whether it has a window: by `layer_types`, where that is given."""
+def layer_types(
+    config: Config, known: Mapping[str, T], by_default: Callable[[int], str]
+) -> list[T]:
+    """What `known` has for each layer's type: by `layer_types`, where that is given."""
     count = layer_count(config)
     kinds = config.sequence("layer_types")
     if kinds is None:
-        return [by_default(index) for index in range(count)]
+        kinds = [by_default(index) for index in range(count)]
     if len(kinds) < count:
         config.reject("layer_types", f"a list with an entry for each of the {count} layers")
-    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        config.refuse("layer_types", "supported: full_attention, sliding_attention")
-    return [kind == "sliding_attention" for kind in kinds[:count]]
+    return look_up_types(config, "layer_types", kinds, known)[:count]
+
+
+def look_up_types(
+    config: Config, key: str, kinds: Sequence[Any], known: Mapping[str, T]
+) -> list[T]:
+    if not all(isinstance(kind, str) and kind in known for kind in kinds):
+        config.refuse(key, f"supported: {', '.join(known)}")
+    return [known[kind] for kind in kinds]
+
+
+def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> list[bool]:
+    """Says of each layer whether it has a window."""
+    known = {FULL: False, SLIDING: True}
+    return layer_types(config, known, lambda index: SLIDING if by_default(index) else FULL)
+
+
+def with_attention(layer: LayerSpec, **changes: Any) -> LayerSpec:
+    return replace(layer, attention=layer.attention and replace(layer.attention, **changes))
 
 
 def with_window(layer: LayerSpec, window: int | None) -> LayerSpec:
-    return replace(layer, attention=replace(layer.attention, window=window))
+    return with_attention(layer, window=window)
 
 
 def decoder(

@@ -1,7 +1,7 @@
 """RoPE settings, in the old spelling or as `rope_parameters`, worked out to frequencies."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,15 @@ def read_rope(
     *,
     partial: bool = False,
     type_names: Mapping[str, str] | None = None,
+    own_keys: Collection[str] = (),
 ) -> RopeSpec:
-    """`partial` says that the family can rotate a part of each head; `type_names` renames types."""
-    key = "rope_scaling" if config.mapping("rope_scaling") else "rope_parameters"
+    """`partial` says that the family can rotate a part of each head; `type_names` renames types.
+
+    `own_keys` are settings that the family keeps among RoPE's, and answers for.
+    """
+    key = rope_key(config)
     settings = {**_outer_settings(config, "rope_theta"), **config.mapping(key)}
+    settings = {name: value for name, value in settings.items() if name not in own_keys}
     for name in ("rope_theta", "partial_rotary_factor"):
         # transformers lets rope_scaling replace the whole of rope_parameters.
         if config.mapping("rope_parameters").get(name, settings[name]) != settings[name]:
@@ -48,6 +53,35 @@ def read_rope(
     if original is not None:
         settings["original_max_position_embeddings"] = original
     return _rope(config, settings, key, head_dim, partial, type_names or {})
+
+
+def rope_key(config: Config) -> str:
+    return "rope_scaling" if config.mapping("rope_scaling") else "rope_parameters"
+
+
+def set_default_rope(config: Config, **parameters: Any) -> None:
+    """For a config that has no RoPE settings in either spelling."""
+    if not config.mapping("rope_scaling"):
+        config.set_if_null("rope_parameters", parameters)
+
+
+def read_typed_rope(config: Config, head_dim: int, layer_type: str) -> RopeSpec:
+    """For a family that has only ever kept RoPE in `rope_parameters`, by the type of layer."""
+    config.require("rope_scaling")
+    settings = config.section("rope_parameters").mapping(layer_type)
+    key = f"rope_parameters.{layer_type}"
+    if settings.get("rope_type") != "proportional":
+        return _rope(config, {"rope_theta": None, **settings}, key, head_dim, False, {})
+    # Pairs and exponents span the whole head, and the pairs after the first share stand still.
+    rope = Config(settings, f"{key}.")
+    share = rope.optional_number("partial_rotary_factor") or 1.0
+    if share > 1:
+        rope.reject("partial_rotary_factor", "at most 1")
+    factor = rope.optional_number("factor") or 1.0
+    whole = {**settings, "rope_type": "linear", "factor": factor, "partial_rotary_factor": None}
+    frequencies = _rope(config, whole, key, head_dim, False, {}).frequencies
+    turning = int(share * head_dim // 2)
+    return RopeSpec(frequencies[:turning] + (0.0,) * (len(frequencies) - turning))
 
 
 def read_layer_rope(config: Config, head_dim: int, layer_type: str, theta_key: str) -> RopeSpec:

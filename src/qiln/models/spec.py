@@ -47,6 +47,52 @@ class AttentionSpec:
     alibi: AlibiSpec | None = None
     window: int | None = None  # a query sees this many keys, its own included
     soft_cap: float | None = None
+    sinks: bool = False
+    output_gate: Literal["column", "head"] | None = None  # what each sigmoid covers
+    v_norm: NormSpec | None = None
+    v_from_k: bool = False  # the values are the keys, before their norm and RoPE
+    kv_from: int | None = None  # the earlier layer whose keys and values it reads
+    query_growth: tuple[float, int] | None = None  # `beta` and `period` of ops.ScaleByPosition
+
+
+@dataclass(frozen=True)
+class ShortConvolutionSpec:
+    """c * convolve(b * x), for three projections of the input."""
+
+    kernel: int
+    bias: bool
+
+
+@dataclass(frozen=True)
+class DeltaRuleSpec:
+    """q, k and v are convolved first. Each head's result is normalised, then gated."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    kernel: int
+    activation: Activation  # of the convolution
+    norm: NormSpec
+
+
+@dataclass(frozen=True)
+class Mamba2Spec:
+    """x, b and c are convolved first. The result is gated, then normalised group by group."""
+
+    heads: int
+    head_dim: int
+    groups: int
+    state_size: int
+    kernel: int
+    activation: Activation  # of the convolution
+    norm: NormSpec
+    bias: bool
+    convolution_bias: bool
+    dt_bounds: tuple[float, float] | None
+
+
+RecurrentSpec = ShortConvolutionSpec | DeltaRuleSpec | Mamba2Spec
 
 
 @dataclass(frozen=True)
@@ -59,13 +105,44 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """Gated MLPs without biases, of which a router picks `top_k` for each token."""
+    """MLPs, of which a router picks `top_k` for each token. ops.Experts explains the routing."""
 
     width: int
     activation: Activation
     count: int
     top_k: int
     renormalize: bool
+    gated: bool = True
+    bias: bool = False  # of the experts and the router
+    clamp: tuple[float, float] | None = None  # limit and slope
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    renormalize_eps: float = 0.0
+    scale: float = 1.0
+    shared: MlpSpec | None = None  # an expert that every token goes through
+    shared_gate: bool = False  # a sigmoid scales it
+    latent_width: int | None = None  # the routed experts work between projections to this width
+    latent_bias: bool = False
+
+
+@dataclass(frozen=True)
+class ParallelExpertsSpec:
+    """A dense MLP plus experts. The experts and their router each normalise the residual."""
+
+    dense: MlpSpec
+    experts: ExpertsSpec
+    norm: NormSpec
+
+
+@dataclass(frozen=True)
+class LayerInputSpec:
+    """A third branch, gated by an embedding of the token that is the layer's own."""
+
+    width: int
+    activation: Activation
+    norm: NormSpec
 
 
 @dataclass(frozen=True)
@@ -79,13 +156,16 @@ class BranchNorms:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    attention: AttentionSpec
-    mlp: MlpSpec | ExpertsSpec
+    attention: AttentionSpec | None
+    mlp: MlpSpec | ExpertsSpec | ParallelExpertsSpec | None
     attention_norms: BranchNorms
     mlp_norms: BranchNorms
     # The MLP reads the layer's input, through attention's norm if it has none of its own.
     parallel: bool = False
     residual_scale: float = 1.0
+    recurrent: RecurrentSpec | None = None  # takes attention's place, and its norms
+    layer_input: LayerInputSpec | None = None
+    output_scale: bool = False  # one learned number multiplies the layer's output
 
 
 @dataclass(frozen=True)
@@ -117,6 +197,6 @@ class ModelSpec:
     @property
     def max_context(self) -> int | None:
         """The longest context that can be run at all, if there is such a limit."""
-        ropes = (layer.attention.rope for layer in self.layers)
+        ropes = (layer.attention.rope for layer in self.layers if layer.attention)
         limits = [self.embedding.positions, *(rope.max_context for rope in ropes if rope)]
         return min((limit for limit in limits if limit is not None), default=None)

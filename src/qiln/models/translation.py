@@ -10,12 +10,15 @@ from qiln.errors import CheckpointError, UnsupportedError
 from qiln.models.config import Config
 from qiln.models.families import FAMILIES
 from qiln.models.names import WeightNames
+from qiln.models.parts import Described
 from qiln.models.spec import ModelSpec
+from qiln.models.wrappers import WRAPPERS
 
 # These families began as code in their checkpoints, which still point to it.
 _FORMERLY_REMOTE = {
     "falcon": "FalconForCausalLM",
     "mpt": "MPTForCausalLM",
+    "nemotron_h": "NemotronHForCausalLM",
     "phi": "PhiForCausalLM",
     "phi3": "Phi3ForCausalLM",
 }
@@ -24,10 +27,18 @@ _FORMERLY_REMOTE = {
 _RELATIVES = {
     "RefinedWeb": "falcon",
     "RefinedWebModel": "falcon",
-    "gemma3": "gemma3_text",
     "mixformer-sequential": "phi",
     "phi-msft": "phi",
     "qwen2_moe": "qwen3_moe",
+}
+
+_COMMON_SETTINGS: dict[str, Any] = {
+    "is_causal": True,
+    "use_bidirectional_attention": False,
+    "add_cross_attention": False,
+    "is_encoder_decoder": False,
+    "pruned_heads": {},
+    "per_layer_config": {},
 }
 
 
@@ -42,28 +53,48 @@ def translate(config: Mapping[str, Any]) -> Translation:
     if not isinstance(config, Mapping):
         raise CheckpointError("config.json must hold a JSON object")
     settings = Config(config)
-    family = _family_name(settings)
+    family = _family_name(settings, sorted([*FAMILIES, *WRAPPERS]))
     _refuse_remote_code(settings, family)
     _refuse_quantised(settings)
-    _refuse_other_tasks(settings)
-    spec, names = FAMILIES[family](settings)
-    return Translation(spec, names, frozenset(settings.keys_read))
+    _refuse_other_tasks(
+        settings, "ForConditionalGeneration" if family in WRAPPERS else "ForCausalLM"
+    )
+    if family not in WRAPPERS:
+        return Translation(*_describe(settings, family), frozenset(settings.keys_read))
+    wrapper, text = WRAPPERS[family], settings.section("text_config")
+    if not settings.mapping("text_config"):
+        settings.reject("text_config", "the settings of the text model")
+    text.set_defaults(model_type=wrapper.text_family)
+    settings.set_defaults(tie_word_embeddings=wrapper.tied)
+    _refuse_quantised(text)
+    described = _describe(text, _family_name(text, list(FAMILIES)))
+    spec, names = wrapper.around(described, settings.flag("tie_word_embeddings"))
+    return Translation(spec, names, frozenset(settings.keys_read | text.keys_read))
 
 
-def _family_name(config: Config) -> str:
+def _describe(config: Config, family: str) -> Described:
+    """Any config may have these settings. Unless the family reads one, it must change nothing."""
+    described = FAMILIES[family](config)
+    for key, harmless in _COMMON_SETTINGS.items():
+        if key not in config.keys_read:
+            config.require(key, harmless)
+    return described
+
+
+def _family_name(config: Config, known: list[str]) -> str:
     name = config.get("model_type")
     if not isinstance(name, str):
         config.reject("model_type", "the name of a model family, such as 'llama'")
-    if name in FAMILIES:
+    if name in known:
         return name
     nearest = _RELATIVES.get(name) or next(
-        iter(difflib.get_close_matches(name[:100].lower(), FAMILIES, n=1, cutoff=0.65)), None
+        iter(difflib.get_close_matches(name[:100].lower(), known, n=1, cutoff=0.65)), None
     )
     cause = "is not supported"
     if config.get("auto_map"):
         cause = "needs the checkpoint's own code (auto_map), and Qiln never runs remote code"
     advice = f"the nearest supported family is {nearest!r}; " if nearest else ""
-    advice += f"the families are {', '.join(FAMILIES)}"
+    advice += f"the families are {', '.join(known)}"
     raise UnsupportedError(f"the model_type {reprlib.repr(name)} {cause}; {advice}")
 
 
@@ -83,16 +114,15 @@ def _refuse_quantised(config: Config) -> None:
             named = f"{key}: {reprlib.repr(method)}" if method else key
             raise UnsupportedError(
                 f"the checkpoint is already quantised ({named}), and such weights are not read; "
-                "use the model's float checkpoint: Qiln quantises it (weights=int4, mxfp6 or int8)"
+                "Qiln reads gptq, awq, fp8, compressed-tensors and mxfp4 checkpoints and GGUF "
+                "files, and quantises a float checkpoint itself"
             )
 
 
-def _refuse_other_tasks(config: Config) -> None:
+def _refuse_other_tasks(config: Config, task: str) -> None:
     classes = [str(name) for name in config.sequence("architectures") or ()]
-    if classes and all("For" in name and "ForCausalLM" not in name for name in classes):
-        config.refuse("architectures", "use a checkpoint that generates text (...ForCausalLM)")
-    config.require("is_causal", True)
-    for key in ("use_bidirectional_attention", "add_cross_attention", "is_encoder_decoder"):
-        config.require(key, False)
-    for key in ("pruned_heads", "per_layer_config"):
-        config.require(key, {})
+    others = [
+        name for name in classes if "For" in name and not (task in name or "ForCausalLM" in name)
+    ]
+    if classes and others == classes:
+        config.refuse("architectures", f"use a checkpoint that generates text (...{task})")

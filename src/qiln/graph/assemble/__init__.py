@@ -5,16 +5,13 @@ from dataclasses import replace
 
 from qiln.adapters.fingerprint import fingerprint
 from qiln.graph import ops
-from qiln.graph.assemble.attention import add_attention
-from qiln.graph.assemble.mlp import add_experts, add_mlp
+from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
 from qiln.graph.fields import with_float32_settings
 from qiln.graph.weights import Weights
-from qiln.info import GraphForm, KvShape, ModelInfo
+from qiln.info import GraphForm, ModelInfo
 from qiln.lora import Site
 from qiln.models import Translation
-from qiln.models.names import NormNames
-from qiln.models.spec import BranchNorms, ExpertsSpec, LayerSpec
 from qiln.progress import notice
 from qiln.tensor import Tensor
 
@@ -40,13 +37,14 @@ def assemble(
         vocab_size=spec.vocab_size,
         trained_context=spec.trained_context,
         max_context=spec.max_context,
-        kv=tuple(
-            KvShape(a.kv_heads, a.head_dim, a.window) for a in (e.attention for e in spec.layers)
-        ),
+        kv=tuple(model.kv.values()),
+        states=tuple(model.states),
+        module_names=translation.names.modules,
         norms=tuple(model.norms),
         sites=tuple(model.sites),
         parameters=parameters.total(),
         weight_type=parameters.most_common(1)[0][0],
+        packed_bits=weights.packed_bits(),
         form=form,
         stop_ids=tuple(stop_ids),
     )
@@ -57,9 +55,9 @@ class _Model(Parts):
     def build(self) -> None:
         table, head = self._table_and_head()
         table_print = fingerprint(table)
-        x = self._embed(table, table_print)
+        x = embedded = self._embed(table, table_print)
         for index, layer in enumerate(self.spec.layers):
-            x = _add_layer(Layer(self, index), x, layer)
+            x = add_layer(Layer(self, index), x, layer, embedded)
         x = self.add(ops.SelectRows("rows", x))
         self._logits(x, head, table_print if head is table else fingerprint(head))
 
@@ -79,7 +77,7 @@ class _Model(Parts):
 
     def _head_module(self) -> str:
         """transformers renames every head to lm_head as it loads a model."""
-        return "lm_head" if self.weights.find("lm_head.weight") else self.names.head
+        return self.names.head if self.weights.has(f"{self.names.head}.weight") else "lm_head"
 
     def _embed(self, table: Tensor, table_print: str) -> str:
         embedding, (vocab, width) = self.spec.embedding, table.shape
@@ -114,21 +112,3 @@ class _Model(Parts):
         x = self.add(ops.Linear("head", x, replace(projection, weight=weight), role="head"))
         if head.scale != 1 or head.soft_cap is not None:
             self.add(ops.Adjust("head_adjusted", x, head.scale, soft_cap=head.soft_cap))
-
-
-def _add_layer(layer: Layer, x: str, spec: LayerSpec) -> str:
-    def join(part: str, x: str, branch: str, norms: BranchNorms, names: NormNames) -> str:
-        branch = layer.norm(f"{part}_output_norm", branch, norms.on_output, names.on_output)
-        residual = ops.AddResidual(layer.name(f"{part}_sum"), x, branch, spec.residual_scale)
-        return layer.norm(f"{part}_sum_norm", layer.parts.add(residual), norms.on_sum, names.on_sum)
-
-    norms, names = spec.attention_norms, layer.names.attention_norms
-    normed = layer.norm("attention_norm", x, norms.on_input, names.on_input)
-    total = join("attention", x, add_attention(layer, normed, spec.attention), norms, names)
-    norms, names = spec.mlp_norms, layer.names.mlp_norms
-    if not spec.parallel or norms.on_input is not None:
-        source = x if spec.parallel else total
-        normed = layer.norm("mlp_norm", source, norms.on_input, names.on_input)
-    if isinstance(spec.mlp, ExpertsSpec):
-        return join("mlp", total, add_experts(layer, normed, spec.mlp), norms, names)
-    return join("mlp", total, add_mlp(layer, normed, spec.mlp), norms, names)

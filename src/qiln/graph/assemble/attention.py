@@ -4,37 +4,69 @@ from dataclasses import asdict
 
 from qiln.graph import ops
 from qiln.graph.assemble.parts import Layer
+from qiln.info import KvShape
 from qiln.models.spec import AttentionSpec, RopeSpec
 
 
 def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
-    q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    q, k, v = layer.linears(x, layer.width, spec.qkv_bias, q=q_width, k=kv_width, v=kv_width)
-    if spec.qkv_clip is not None:
-        bounds = -spec.qkv_clip, spec.qkv_clip
-        q, k, v = (layer.parts.add(ops.Adjust(f"{x}_clip", x, bounds=bounds)) for x in (q, k, v))
-    per_head = spec.head_dim if spec.qk_norm_per_head else None
-    q = layer.norm("q_norm", q, spec.qk_norm, layer.names.q_norm, per_head or q_width)
-    k = layer.norm("k_norm", k, spec.qk_norm, layer.names.k_norm, per_head or kv_width)
-    if spec.rope is not None:
-        q = layer.parts.add(_rope(layer.name("q_rope"), q, spec.head_dim, spec.rope))
-        k = layer.parts.add(_rope(layer.name("k_rope"), k, spec.head_dim, spec.rope))
-    alibi = ops.Alibi(**asdict(spec.alibi)) if spec.alibi else None
+    add, names, q_width = layer.parts.add, layer.names, spec.heads * spec.head_dim
+    given = _project(layer, x, spec)
+    q, k, v = given["q"], given.get("k"), given.get("k" if spec.v_from_k else "v")
+    q = _positioned(layer, "q", q, spec, spec.heads)
+    if spec.query_growth is not None:
+        q = add(ops.ScaleByPosition(layer.name("q_scaled"), q, *spec.query_growth))
+    if k is not None and v is not None:
+        k = _positioned(layer, "k", k, spec, spec.kv_heads)
+        v = layer.norm("v_norm", v, spec.v_norm, "", spec.head_dim)
+        layer.parts.kv[layer.index] = KvShape(spec.kv_heads, spec.head_dim, spec.window)
+    else:
+        # Some checkpoints keep the weights that such a layer no longer uses.
+        for module in (names.k, names.v, names.k_norm):
+            layer.parts.weights.pass_over(f"{layer.module}.{module}")
     attention = ops.Attention(
         out=layer.name("attention"),
         q=q,
         k=k,
         v=v,
-        layer=layer.index,
+        layer=list(layer.parts.kv).index(layer.index if spec.kv_from is None else spec.kv_from),
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         head_dim=spec.head_dim,
         scale=spec.scale,
         window=spec.window,
         soft_cap=spec.soft_cap,
-        alibi=alibi,
+        alibi=ops.Alibi(**asdict(spec.alibi)) if spec.alibi else None,
+        sinks=layer.tensor("sinks", names.sinks, spec.heads) if spec.sinks else None,
     )
-    return layer.linears(layer.parts.add(attention), q_width, spec.out_bias, out=layer.width)[0]
+    y = add(attention)
+    if spec.output_gate is not None:
+        y = add(ops.Gate(layer.name("attention_gated"), y, given["output_gate"]))
+    return layer.linears(y, q_width, spec.out_bias, out=layer.width)[0]
+
+
+def _project(layer: Layer, x: str, spec: AttentionSpec) -> dict[str, str]:
+    sizes = {"q": spec.heads * spec.head_dim}
+    if spec.kv_from is None:
+        sizes |= dict.fromkeys("k" if spec.v_from_k else "kv", spec.kv_heads * spec.head_dim)
+    if spec.output_gate == "column":
+        sizes["output_gate"] = sizes["q"]
+    given = dict(zip(sizes, layer.linears(x, layer.width, spec.qkv_bias, **sizes), strict=True))
+    if spec.qkv_clip is not None:
+        bounds = -spec.qkv_clip, spec.qkv_clip
+        for part, value in given.items():
+            given[part] = layer.parts.add(ops.Adjust(f"{value}_clip", value, bounds=bounds))
+    if spec.output_gate == "head":
+        part = "output_gate"
+        (given[part],) = layer.linears(x, layer.width, False, (part,), output_gate=spec.heads)
+    return given
+
+
+def _positioned(layer: Layer, part: str, x: str, spec: AttentionSpec, heads: int) -> str:
+    size = spec.head_dim * (1 if spec.qk_norm_per_head else heads)
+    x = layer.norm(f"{part}_norm", x, spec.qk_norm, getattr(layer.names, f"{part}_norm"), size)
+    if spec.rope is None:
+        return x
+    return layer.parts.add(_rope(layer.name(f"{part}_rope"), x, spec.head_dim, spec.rope))
 
 
 def _rope(out: str, x: str, head_dim: int, spec: RopeSpec) -> ops.Rope:

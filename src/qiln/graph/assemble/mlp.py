@@ -1,11 +1,11 @@
 """Assembles a feed-forward branch, dense or sparse."""
 
-from operator import itemgetter
+from dataclasses import replace
 
 from qiln.graph import ops
 from qiln.graph.assemble.parts import Layer
-from qiln.graph.weights import derived
-from qiln.models.spec import ExpertsSpec, MlpSpec
+from qiln.models.spec import ExpertsSpec, MlpSpec, ParallelExpertsSpec
+from qiln.tensor import Tensor, take_matrix, take_rows, transposed
 
 
 def add_mlp(layer: Layer, x: str, spec: MlpSpec) -> str:
@@ -20,32 +20,106 @@ def add_mlp(layer: Layer, x: str, spec: MlpSpec) -> str:
 
 
 def add_experts(layer: Layer, x: str, spec: ExpertsSpec) -> str:
-    parts, names = layer.parts, layer.names.experts
-    block = f"{layer.module}.{names.block}"
-    stacked = parts.weights.find(f"{layer.module}.{names.stacked_down}") is not None
-    module = f"{block}.{names.router}"
-    stored = f"{layer.module}.{names.stacked_router}" if stacked else module
-    weight = parts.weights.take(f"{stored}.weight", (spec.count, layer.width))
-    router = parts.projection(layer.name("router"), module, weight)
-    scores = parts.add(ops.Linear(router.site, x, router, role="router"))
+    add, names, scores = layer.parts.add, layer.names.experts, _scores(layer, x, spec)
+    if spec.latent_width is None:
+        routed = _routed(layer, x, scores, spec, layer.width)
+    else:
+        latent, width = layer.within("latent", names.latent), spec.latent_width
+        (narrow,) = latent.linears(x, layer.width, spec.latent_bias, narrow=width)
+        routed = _routed(layer, narrow, scores, spec, width)
+        (routed,) = latent.linears(routed, width, spec.latent_bias, widen=layer.width)
+    if spec.shared is None:
+        return routed
+    block = layer.within("shared_expert", names.shared)
+    shared = add_mlp(block, x, spec.shared)
+    if spec.shared_gate:
+        (scale,) = block.linears(x, layer.width, False, ("scale",), scale=1)
+        shared = add(ops.Gate(block.name("gated"), shared, scale))
+    return add(ops.AddResidual(layer.name("all_experts"), routed, shared))
 
+
+def add_parallel_experts(layer: Layer, x: str, residual: str, spec: ParallelExpertsSpec) -> str:
+    """`x` is the residual, normalised for the dense MLP."""
+    add, names, norm = layer.parts.add, layer.names.parallel_experts, spec.norm
+    dense = layer.norm("dense_norm", add_mlp(layer, x, spec.dense), norm, names.dense_norm)
+    gain = layer.tensor("router_gain", names.router_gain, layer.width)
+    x = add(ops.Norm(layer.name("router_norm"), residual, norm.kind, layer.width, norm.eps, gain))
+    x = add(ops.Adjust(layer.name("router_input"), x, scale=layer.width**-0.5))
+    scores = _scores(layer, x, spec.experts)
+    x = layer.norm("experts_norm", residual, norm, names.expert_norms.on_input)
+    scales = layer.tensor("expert_scales", names.expert_scales, spec.experts.count)
+    routed = _routed(layer, x, scores, spec.experts, layer.width, scales)
+    routed = layer.norm("experts_output_norm", routed, norm, names.expert_norms.on_output)
+    return add(ops.AddResidual(layer.name("all_experts"), dense, routed))
+
+
+def _scores(layer: Layer, x: str, spec: ExpertsSpec) -> str:
+    parts, module = layer.parts, f"{layer.module}.{layer.names.experts.router}"
+    weight = parts.weights.take(f"{module}.weight", (spec.count, layer.width))
+    router = parts.projection(layer.name("router"), module, weight, spec.bias)
+    return parts.add(ops.Linear(router.site, x, router, role="router"))
+
+
+def _routed(
+    layer: Layer, x: str, scores: str, spec: ExpertsSpec, width: int, scales: Tensor | None = None
+) -> str:
     def projection(index: int, part: str) -> ops.Projection:
-        module = f"{block}.experts.{index}.{getattr(names, part)}"
-        rows, inputs = (layer.width, spec.width) if part == "down" else (spec.width, layer.width)
-        if stacked:
-            name, shares = (names.stacked_down, 1) if part == "down" else (names.stacked_gate_up, 2)
-            stack = parts.weights.take(
-                f"{layer.module}.{name}", (spec.count, shares * rows, inputs)
-            )
-            start = rows if part == "up" else 0
-            weight = derived(stack, (rows, inputs), itemgetter((index, slice(start, start + rows))))
-        else:
-            weight = parts.weights.take(f"{module}.weight", (rows, inputs))
-        return parts.projection(layer.name(f"experts.{index}.{part}"), module, weight)
+        module = f"{layer.module}.{names.experts}.{index}.{getattr(names, part)}"
+        shape = (width, spec.width) if part == "down" else (spec.width, width)
+        site = layer.name(f"experts.{index}.{part}")
+        if not stacked:
+            weight = layer.parts.weights.take(f"{module}.weight", shape)
+            return layer.parts.projection(site, module, weight, spec.bias)
+        weight, bias = _from_stack(layer, spec, index, part, shape)
+        bias = bias and replace(bias, name=f"{site}.bias")
+        return replace(layer.parts.projection(site, module, weight), bias=bias)
 
+    names = layer.names.experts
+    stacked = layer.parts.weights.find(f"{layer.module}.{names.experts}.down_proj") is not None
     experts = tuple(
-        ops.Expert(*(projection(index, part) for part in ("gate", "up", "down")))
+        ops.Expert(
+            projection(index, "gate") if spec.gated else None,
+            projection(index, "up"),
+            projection(index, "down"),
+        )
         for index in range(spec.count)
     )
-    routing = spec.top_k, spec.activation, spec.renormalize
-    return parts.add(ops.Experts(layer.name("experts"), x, scores, experts, *routing))
+    bias = None
+    if spec.selection_bias:
+        bias = layer.tensor("selection_bias", names.selection_bias, spec.count)
+    op = ops.Experts(
+        *(layer.name("experts"), x, scores, experts, spec.top_k, spec.activation, spec.renormalize),
+        scoring=spec.scoring,
+        selection_bias=bias,
+        groups=spec.groups,
+        top_groups=spec.top_groups,
+        renormalize_eps=spec.renormalize_eps,
+        scale=spec.scale,
+        expert_scales=scales,
+        clamp=ops.Clamp(*spec.clamp) if spec.clamp else None,
+    )
+    return layer.parts.add(op)
+
+
+def _from_stack(
+    layer: Layer, spec: ExpertsSpec, index: int, part: str, shape: tuple[int, int]
+) -> tuple[Tensor, Tensor | None]:
+    """One expert's matrix and bias, from the tensors that hold all of a layer's."""
+    (outputs, inputs), weights, names = shape, layer.parts.weights, layer.names.experts
+    name, total, rows = f"{part}_proj", outputs, range(outputs)
+    if spec.gated and part != "down":
+        name, total, second = "gate_up_proj", 2 * outputs, int(part == "up")
+        rows = range(second * outputs, (second + 1) * outputs)
+        if layer.names.modules.interleaved:
+            rows = range(second, total, 2)
+    key = f"{layer.module}.{names.experts}.{name}"
+    if names.transposed:
+        stack = transposed(weights.take(key, (spec.count, inputs, total)))
+    else:
+        stack = weights.take(key, (spec.count, total, inputs))
+    weight = take_rows(take_matrix(stack, index), rows)
+    if not spec.bias:
+        return weight, None
+    return weight, take_rows(
+        take_matrix(weights.take(f"{key}_bias", (spec.count, total)), index), rows
+    )

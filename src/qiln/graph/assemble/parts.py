@@ -1,9 +1,13 @@
 """What the assemblers build with. Methods that add an op return the name of its value."""
 
+from collections.abc import Container
+from copy import copy
 from dataclasses import replace
 
 from qiln.graph import ops
+from qiln.graph.ops.recurrent import Recurrent
 from qiln.graph.weights import Rows, Weights, pick_rows, transposed
+from qiln.info import KvShape
 from qiln.lora import NormSite, Site
 from qiln.models import Translation
 from qiln.models.names import Fused
@@ -21,9 +25,13 @@ class Parts:
         self.ops: list[ops.Op] = []
         self.sites: list[Site] = []
         self.norms: list[NormSite] = []
+        self.kv: dict[int, KvShape] = {}  # by the index of the layer that writes it
+        self.states: list[tuple[int, ...]] = []
 
     def add(self, op: ops.Op) -> str:
         self.ops.append(op)
+        if isinstance(op, Recurrent):
+            self.states.append(op.state_shape)
         return op.out
 
     def under_root(self, module: str) -> str:
@@ -65,20 +73,37 @@ class Layer:
         self.parts, self.index = parts, index
         self.names, self.width = parts.names, parts.spec.width
         self.module = parts.under_root(f"{self.names.layers}.{index}")
+        self._prefix, self._fused = f"layers.{index}", self.names.fused
+
+    def within(self, part: str, projections: tuple[Fused, ...], module: str = "") -> "Layer":
+        """A block of the layer that has its own projections, and may have its own module."""
+        block = copy(self)
+        block._prefix, block._fused = self.name(part), projections
+        block.module = f"{self.module}.{module}" if module else self.module
+        return block
 
     def name(self, part: str) -> str:
-        return f"layers.{self.index}.{part}"
+        return f"{self._prefix}.{part}"
+
+    def tensor(self, part: str, key: str, *shape: int) -> Tensor:
+        taken = self.parts.weights.take(f"{self.module}.{key}", shape)
+        return replace(taken, name=f"{self.name(part)}.weight")
 
     def norm(self, part: str, x: str, spec: NormSpec | None, module: str, size: int = 0) -> str:
         module = f"{self.module}.{module}"
         return self.parts.norm(self.name(part), x, spec, module, size or self.width)
 
-    def linears(self, x: str, inputs: int, bias: bool, **outputs: int) -> list[str]:
-        """Adds projections of one input. They are named as in WeightNames, and may be fused."""
+    def linears(
+        self, x: str, inputs: int, bias: bool, sensitive: Container[str] = (), /, **outputs: int
+    ) -> list[str]:
+        """Adds projections of one input. They are named as in WeightNames, and may be fused.
+
+        The `sensitive` ones are narrow gates, which cost little to keep unrounded, as routers are.
+        """
         values = []
         for part, count in outputs.items():
-            alone = Fused(getattr(self.names, part), (part,))
-            fused = next((fused for fused in self.names.fused if part in fused.parts), alone)
+            fused = next((fused for fused in self._fused if part in fused.parts), None)
+            fused = fused or Fused(getattr(self.names, part), (part,))
             module, total = f"{self.module}.{fused.module}", sum(outputs[p] for p in fused.parts)
             if self.names.transposed:
                 weight = transposed(self.parts.weights.take(f"{module}.weight", (inputs, total)))
@@ -88,5 +113,8 @@ class Layer:
             starts = range(before // fused.groups, total, total // fused.groups)
             rows = tuple((start, start + count // fused.groups) for start in starts)
             projection = self.parts.projection(self.name(part), module, weight, bias, rows)
-            values.append(self.parts.add(ops.Linear(projection.site, x, projection)))
+            linear = ops.Linear(
+                projection.site, x, projection, "router" if part in sensitive else "body"
+            )
+            values.append(self.parts.add(linear))
         return values

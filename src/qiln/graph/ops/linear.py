@@ -51,7 +51,7 @@ class Projection:
 class Linear(Op):
     x: Value
     projection: Projection
-    # "head" gives the logits; "router" chooses experts. Both are sensitive to rounding.
+    # "head" gives logits; "router" chooses experts or sets gates. Both are sensitive to rounding.
     role: Literal["body", "head", "router"] = "body"
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:

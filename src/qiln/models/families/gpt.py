@@ -38,8 +38,8 @@ def gpt2(config: Config) -> Described:
 def gpt_bigcode(config: Config) -> Described:
     _set_defaults(config)
     config.set_defaults(multi_query=True)
-    spec = _with_learned_positions(config, kv_heads=1 if config.flag("multi_query") else None)
-    fused = Fused("attn.c_attn", groups=spec.layers[0].attention.kv_heads)
+    kv_heads = 1 if config.flag("multi_query") else config.size("num_attention_heads")
+    spec, fused = _with_learned_positions(config, kv_heads), Fused("attn.c_attn", groups=kv_heads)
     return spec, replace(_GPT2_NAMES, fused=(fused,), buffers=("transformer.bias",))
 
 
@@ -73,7 +73,8 @@ def _mlp(config: Config) -> MlpSpec:
 
 
 def _scores_over(layer: LayerSpec, divisor: int) -> LayerSpec:
-    return replace(layer, attention=replace(layer.attention, scale=layer.attention.scale / divisor))
+    assert layer.attention is not None
+    return parts.with_attention(layer, scale=layer.attention.scale / divisor)
 
 
 def _with_learned_positions(config: Config, kv_heads: int | None) -> ModelSpec:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from qiln.info import ModuleNames
 from qiln.models import parts
 from qiln.models.config import Config
 from qiln.models.names import Fused, WeightNames
@@ -30,5 +31,6 @@ def gpt_neox(config: Config) -> Described:
         up="mlp.dense_h_to_4h",
         down="mlp.dense_4h_to_h",
         buffers=("rotary_emb.inv_freq", "attention.bias", "attention.masked_bias"),
+        modules=ModuleNames(((".embed_out.", ".lm_head."),)),
     )
     return parts.decoder(config, layer, norm), names

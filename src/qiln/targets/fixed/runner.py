@@ -11,7 +11,7 @@ from qiln.errors import AdapterError, RequestError, UnsupportedError
 from qiln.lora import Adapter
 from qiln.runner import Chunk, Floats, Limits
 from qiln.targets.fixed.session import Session
-from qiln.targets.fixed.signature import PADDING, RETAINED, Array, cache_names
+from qiln.targets.fixed.signature import PADDING, RETAINED, Array, cache_names, state_name
 
 
 class SessionRunner(ABC):
@@ -26,7 +26,6 @@ class SessionRunner(ABC):
             max_tokens=max(max_tokens, slots),
             page_size=ctx_len,
             page_count=slots,
-            ragged=False,
         )
         self._has_adapters = "lora_ids" in session.signature.inputs
 
@@ -86,8 +85,7 @@ class FixedRunner(SessionRunner):
 
     def __init__(self, session: Session) -> None:
         signature = session.signature
-        cache = signature.dims(signature.states[0])
-        slots, ctx_len = cache[0], cache[-2]
+        slots, ctx_len = signature.dims(signature.states[0])[0], signature.context
         self._prefill_rows, self._prefill_length = signature.dims("input_ids")
         self._indexed = "batch_index" in signature.inputs
         # Rows that prefill in step cost the same whether idle or not, so take whole prompts.
@@ -96,6 +94,18 @@ class FixedRunner(SessionRunner):
         super().__init__(session, ctx_len, slots, budget)
         # A hidden position still counts 0 times its value, which is NaN after an overflow.
         self._overflowed: set[int] = set()
+        # A recurrent state belongs to its slot, and is good for one position: this one.
+        self._recurrent = state_name(0) in signature.states
+        self._state_positions: dict[int, int] = {}
+
+    def _check(self, chunks: Sequence[Chunk]) -> None:
+        super()._check(chunks)
+        for chunk in chunks if self._recurrent else ():
+            if chunk.start not in (0, self._state_positions.get(chunk.pages[0])):
+                raise RequestError(
+                    f"this slot's recurrent state is not that of position {chunk.start}, and a "
+                    "fixed-shape target cannot take a state back; start again from position 0"
+                )
 
     def _fill(self, chunks: Sequence[Chunk], logits: Floats) -> None:
         plans, first_row = [], 0
@@ -103,6 +113,7 @@ class FixedRunner(SessionRunner):
             if chunk.start == 0 and chunk.pages[0] in self._overflowed:
                 self.session.clear_slot(chunk.pages[0])
                 self._overflowed.remove(chunk.pages[0])
+            self._state_positions.pop(chunk.pages[0], None)  # unknown, if the step fails
             plans.append(list(self._cut(chunk, first_row)))
             first_row += chunk.logits
         # Within a chunk the long pieces come first, so this keeps every sequence in order.
@@ -113,6 +124,7 @@ class FixedRunner(SessionRunner):
                 self._run(group, self._prefill_rows, self._prefill_length, logits)
         for pieces in _rounds(single):
             self._run(pieces, self.limits.page_count, 1, logits)
+        self._state_positions |= {each.pages[0]: each.start + len(each.tokens) for each in chunks}
 
     def _cut(self, chunk: Chunk, first_row: int) -> Iterator[_Piece]:
         count, length = len(chunk.tokens), self._prefill_length

@@ -24,6 +24,10 @@ def cache_names(layer: int) -> tuple[str, str]:
     return f"past_key.{layer}", f"past_value.{layer}"
 
 
+def state_name(index: int) -> str:
+    return f"past_state.{index}"
+
+
 def is_state(name: str) -> bool:
     return name.startswith("past_")
 
@@ -47,6 +51,7 @@ class Signature:
     bindings: tuple[Binding, ...]
     allowed_shapes: tuple[tuple[SizedShape, ...], ...]  # [specialisation][binding]; prefill first
     adapters: int | None = None  # how many are in the graph; None where that cannot be known
+    ctx_len: int | None = None  # None leaves it to the shape of the KV cache
 
     @cached_property
     def _by_name(self) -> dict[str, Binding]:
@@ -64,6 +69,11 @@ class Signature:
     def states(self) -> tuple[str, ...]:
         """The inputs that the program retains between runs."""
         return tuple(name for name in self.inputs if is_state(name))
+
+    @property
+    def context(self) -> int:
+        """Of a program that retains something."""
+        return self.ctx_len or self.dims(self.states[0])[-2]
 
     @cached_property
     def feeds(self) -> tuple[str, ...]:
@@ -123,9 +133,8 @@ class Signature:
         if "logits" in self.outputs:
             ranges["input_ids"] = (0, self.dims("logits")[-1] - 1)
         if self.states:
-            cache = self.dims(self.states[0])
-            ranges["position_ids"] = (PADDING, cache[-2] - 1)
-            ranges["batch_index"] = (0, cache[0] - 1)
+            ranges["position_ids"] = (PADDING, self.context - 1)
+            ranges["batch_index"] = (0, self.dims(self.states[0])[0] - 1)
         if self.adapters is not None:
             ranges["lora_ids"] = (0, self.adapters)
         return {name: bounds for name, bounds in ranges.items() if name in self.feeds}
@@ -154,7 +163,9 @@ def signature_for(info: ModelInfo, options: Options) -> Signature:
         tuple((binding.dtype.itemsize, shape[binding.name]) for binding in bindings)
         for shape in shapes
     )
-    return Signature(tuple(bindings), allowed, len(info.adapters))
+    return Signature(
+        tuple(bindings), allowed, len(info.adapters), None if info.kv else options.ctx_len
+    )
 
 
 def _tensor_shapes(info: ModelInfo, symbols: Mapping[str, int]) -> dict[str, list[int]]:
@@ -169,6 +180,7 @@ def _tensor_shapes(info: ModelInfo, symbols: Mapping[str, int]) -> dict[str, lis
         for layer, kv in enumerate(info.kv):
             for name in cache_names(layer):
                 caches[name] = [slots, kv.heads, symbols["ctx_len"], kv.head_dim]
+        caches |= {state_name(index): [slots, *shape] for index, shape in enumerate(info.states)}
     shapes.update(caches)
     if info.form == "slots":
         shapes["batch_index"] = [rows, 1]

@@ -12,6 +12,7 @@ from qiln.targets.fixed.files import link_graph
 from qiln.targets.fixed.signature import signature_for
 from qiln.targets.fixed.target import FixedTarget, import_library
 from qiln.targets.fixed.window import runner_for
+from qiln.targets.watch import WatchedFile
 
 
 class OnnxRuntimeTarget(FixedTarget):
@@ -31,7 +32,9 @@ class OnnxRuntimeTarget(FixedTarget):
 
         graph = package.folder / package.details["graph"]
         signature = signature_for(package.info, options)
-        return runner_for(OrtSession(graph, signature, options.providers, options.threads))
+        weights = WatchedFile(package, f"{graph.name}.data")  # which ONNX Runtime maps
+        session = OrtSession(graph, weights, signature, options.providers, options.threads)
+        return runner_for(session)
 
 
 TARGET = OnnxRuntimeTarget()

@@ -11,6 +11,7 @@ from qiln.errors import CapacityError, OptionError, TargetError
 from qiln.targets.cpu import machine
 from qiln.targets.fixed.session import Session
 from qiln.targets.fixed.signature import RETAINED, Array, Signature
+from qiln.targets.watch import WatchedFile
 
 CPU = "CPUExecutionProvider"
 # These may write a cache over itself, which saves copying all of it at every step.
@@ -24,13 +25,19 @@ class OrtSession(Session):
     def __init__(
         self,
         graph: Path,
+        weights: WatchedFile,
         signature: Signature,
         providers: Sequence[str] | None = None,
         threads: int | None = None,
     ) -> None:
         super().__init__(signature)
         providers = providers or (CPU,)
-        self._session = _load(graph, providers, threads)
+        self._weights = weights
+        try:
+            self._session = _load(graph, providers, threads)
+        except BaseException:
+            weights.file.close()
+            raise
         self._device = "cuda" if providers[0] in _ON_CUDA else "cpu"
         self._caches = self._new_caches()
         in_place = set(providers) <= SCATTER_IN_PLACE
@@ -61,6 +68,7 @@ class OrtSession(Session):
     def _run(
         self, specialisation: int, inputs: Mapping[str, Array], outputs: Collection[str]
     ) -> dict[str, Array]:
+        self._weights.was_touched()
         for name, array in inputs.items():
             if name in self._caches:
                 self._caches[name].update_inplace(array)
@@ -72,6 +80,8 @@ class OrtSession(Session):
             self._session.run_with_iobinding(self._bound)
         except Exception as error:  # its exception classes have no other base in common
             raise TargetError(f"ONNX Runtime failed in a step: {_summary(error)}") from error
+        if self._weights.was_touched():  # it is whole again, but the step may have read it torn
+            raise self._weights.changed()
         self._caches, self._spares = self._spares, self._caches
         self._bound, self._bound_next = self._bound_next, self._bound
         return {name: logits if name == "logits" else self._copy_cache(name) for name in outputs}
@@ -86,6 +96,7 @@ class OrtSession(Session):
             cache.update_inplace(values)
 
     def _release(self) -> None:
+        self._weights.file.close()
         del self._bound, self._bound_next, self._caches, self._spares, self._session
 
 

@@ -1,4 +1,4 @@
-"""Causal attention over a static KV cache, which it updates in place."""
+"""Attention over a static KV cache, which it updates in place."""
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +17,18 @@ class Attention(nn.Module):
         super().__init__()
         self.op, self.group = op, op.heads // op.kv_heads
         self.slopes = weights.keep(op.alibi.slopes, torch.float32) if op.alibi else None
+        self.sinks, self.relative = weights.optional(op.sinks), weights.optional(op.relative_bias)
 
-    def forward(self, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(
+        self, step: Step, q: Tensor, k: Tensor | None = None, v: Tensor | None = None
+    ) -> Tensor:
         op, (rows, length, _) = self.op, q.shape
-        keys, values = (
-            self._remember(step, side, torch.unflatten(x, -1, (op.kv_heads, -1))).to(q.dtype)
-            for side, x in enumerate((k, v))
-        )
+        keys, values = (self._remember(step, side, x).to(q.dtype) for side, x in enumerate((k, v)))
         queries = torch.unflatten(q, -1, (op.heads, -1)).transpose(1, 2)
         queries = queries.reshape(rows, op.kv_heads, self.group * length, op.head_dim)
-        fused = op.soft_cap is None and op.alibi is None
+        fused = not (op.soft_cap or op.alibi or op.sinks or op.relative_bias)
         dtype = q.dtype if fused else torch.float32
-        kind = ("bias", op.window, op.alibi, self.group, dtype)
+        kind = ("bias", op.window, op.causal, op.alibi, op.relative_bias, self.group, dtype)
         bias = step.shared(kind, lambda: self._bias(step, dtype))
         if fused:
             mixed = functional.scaled_dot_product_attention(
@@ -36,36 +36,57 @@ class Attention(nn.Module):
             )
         else:
             scores = soft_cap((queries @ keys.mT).float() * op.scale, op.soft_cap) + bias
-            mixed = scores.softmax(-1).to(q.dtype) @ values
+            mixed = self._softmax(scores).to(q.dtype) @ values
         mixed = torch.unflatten(mixed, 2, (self.group, length))
         return mixed.permute(0, 3, 1, 2, 4).flatten(2)
 
-    def _remember(self, step: Step, side: int, new: Tensor) -> Tensor:
-        """Takes [rows, length, kv_heads, head_dim]; gives [rows, kv_heads, span, head_dim]."""
-        if step.caches is None:
-            return new.transpose(1, 2)
-        cache, rows = step.caches[self.op.layer][side], len(new)
-        slots = step.slots
-        if slots is None:
-            slots = step.shared("rows", lambda: torch.arange(rows, device=new.device))
-        cache[slots[:, None], :, step.positions] = new.to(cache.dtype)
+    def _softmax(self, scores: Tensor) -> Tensor:
+        if self.sinks is None:
+            return scores.softmax(-1)
+        sinks = self.sinks.float().view(self.op.kv_heads, self.group, 1)
+        sinks = sinks.repeat_interleave(scores.shape[2] // self.group, 1)
+        return (scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks)).exp()
+
+    def _remember(self, step: Step, side: int, new: Tensor | None) -> Tensor:
+        """Gives [rows, kv_heads, span, head_dim]. Without `new`, an earlier layer has written."""
+        op = self.op
+        heads = None if new is None else torch.unflatten(new, -1, (op.kv_heads, -1))
+        if step.caches is None or not op.causal:
+            if op.causal:
+                heads = step.shared(("kv", op.layer, side), lambda: heads)
+            assert heads is not None
+            return heads.transpose(1, 2)
+        cache = step.caches[op.layer][side]
+        if heads is not None:
+            cache[step.row_slots()[:, None], :, step.positions] = heads.to(cache.dtype)
         seen = cache[:, :, : step.span]
-        return seen[:rows] if step.slots is None else seen[step.slots]
+        return seen[: len(step.tokens)] if step.slots is None else seen[step.slots]
 
     def _bias(self, step: Step, dtype: torch.dtype) -> Tensor:
         """What is added to the scores: [rows, 1 or kv_heads, group * length, span]."""
         device = step.positions.device
         queries = step.positions[:, None, None, :, None]
-        if step.caches is None:
+        if step.caches is None or not self.op.causal:
             keys = step.positions[:, None, None, None, :]
         else:
             keys = torch.arange(step.span, device=device)
-        visible = (keys >= 0) & (keys <= queries)
+        visible = (keys >= 0) & ((keys <= queries) | (not self.op.causal))
         if self.op.window is not None:
-            visible &= keys > queries - self.op.window
+            visible &= (keys - queries).abs() < self.op.window
         # Finite, so that a row of padding gives numbers and not NaN. Halved, so that sums fit.
-        bias = torch.where(visible, self._alibi(keys, queries), torch.finfo(dtype).min / 2)
+        bias = torch.where(
+            visible,
+            self._alibi(keys, queries) + self._relative(keys - queries),
+            torch.finfo(dtype).min / 2,
+        )
         return bias.to(dtype).expand(-1, -1, self.group, -1, -1).flatten(2, 3).contiguous()
+
+    def _relative(self, distance: Tensor) -> Tensor | float:
+        if self.relative is None:
+            return 0.0
+        radius = self.relative.shape[1] // 2
+        by_head = self.relative.float()[:, distance[:, 0, 0].clamp(-radius, radius) + radius]
+        return torch.unflatten(by_head.transpose(0, 1), 1, (self.op.kv_heads, self.group))
 
     def _alibi(self, keys: Tensor, queries: Tensor) -> Tensor | float:
         alibi = self.op.alibi

@@ -143,6 +143,42 @@ class Adjust(nn.Module):
         return soft_cap(x, self.op.soft_cap)
 
 
+class Multiply(nn.Module):
+    def __init__(self, op: ops.Multiply, weights: Weights) -> None:
+        super().__init__()
+
+    def forward(self, step: Step, x: Tensor, factor: Tensor) -> Tensor:
+        return x * factor
+
+
+class Gate(nn.Module):
+    def __init__(self, op: ops.Gate, weights: Weights) -> None:
+        super().__init__()
+
+    def forward(self, step: Step, x: Tensor, gate: Tensor) -> Tensor:
+        runs = torch.unflatten(x, -1, (gate.shape[-1], -1))
+        return (runs * gate.sigmoid()[..., None]).flatten(-2)
+
+
+class Scale(nn.Module):
+    def __init__(self, op: ops.Scale, weights: Weights) -> None:
+        super().__init__()
+        self.weight = weights.load(op.weight)
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+class ScaleByPosition(nn.Module):
+    def __init__(self, op: ops.ScaleByPosition, weights: Weights) -> None:
+        super().__init__()
+        self.beta, self.period = op.beta, op.period
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        periods = step.positions.clamp(min=0) // self.period
+        return x * (1 + self.beta * periods.float().log1p())[..., None].to(x.dtype)
+
+
 class SelectRows(nn.Module):
     def __init__(self, op: ops.SelectRows, weights: Weights) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """A mixture of experts."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -48,20 +49,50 @@ class _Stack(nn.Module):
 class Experts(nn.Module):
     def __init__(self, op: ops.Experts, weights: Weights) -> None:
         super().__init__()
-        self.top_k, self.kind, self.renormalize = op.top_k, op.kind, op.renormalize
-        self.gate = _Stack([expert.gate for expert in op.experts], weights)
+        self.op = replace(op, experts=())
+        self.selection_bias, self.expert_scales = (
+            weights.keep(each.as_float32().copy(), torch.float32) if each else None
+            for each in (op.selection_bias, op.expert_scales)
+        )
+        gates = [expert.gate for expert in op.experts if expert.gate]
+        self.gate = _Stack(gates, weights) if gates else None
         self.up = _Stack([expert.up for expert in op.experts], weights)
         self.down = _Stack([expert.down for expert in op.experts], weights)
 
     def forward(self, step: Step, x: Tensor, scores: Tensor) -> Tensor:
-        shares, chosen = scores.float().softmax(-1).topk(self.top_k)
-        if self.renormalize:
-            shares = shares / shares.sum(-1, keepdim=True)
+        shares, chosen = self._route(scores.float())
         mix = self._mix_all if step.static else self._mix_routed
         return mix(x, shares.to(x.dtype), chosen, step.adapters)
 
+    def _route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        op = self.op
+        merits = shares = scores.softmax(-1) if op.scoring == "softmax" else scores.sigmoid()
+        if self.selection_bias is not None:
+            merits = merits + self.selection_bias
+        if op.top_groups < op.groups:
+            grouped = torch.unflatten(merits, -1, (op.groups, -1))
+            best = grouped.topk(2).values.sum(-1).topk(op.top_groups).indices
+            barred = torch.full_like(grouped[..., 0], -torch.inf).scatter(-1, best, 0)
+            merits = (grouped + barred[..., None]).flatten(-2)
+        chosen = merits.topk(op.top_k).indices
+        shares = shares.gather(-1, chosen)
+        if op.renormalize:
+            shares = shares / (shares.sum(-1, keepdim=True) + op.renormalize_eps)
+        if self.expert_scales is not None:
+            shares = shares * self.expert_scales[chosen]
+        return shares if op.scale == 1 else shares * op.scale, chosen
+
     def _mlp(self, x: Tensor, project: Callable[[_Stack, Tensor], Tensor]) -> Tensor:
-        hidden = ACTIVATIONS[self.kind](project(self.gate, x)) * project(self.up, x)
+        up, activate, clamp = project(self.up, x), ACTIVATIONS[self.op.kind], self.op.clamp
+        if self.gate is None:
+            hidden = activate(up)
+        elif clamp is None:
+            hidden = activate(project(self.gate, x)) * up
+        else:
+            gate = project(self.gate, x).clamp(max=clamp.limit)
+            hidden = (
+                gate * (gate * clamp.slope).sigmoid() * (up.clamp(-clamp.limit, clamp.limit) + 1)
+            )
         return project(self.down, hidden)
 
     def _mix_routed(
@@ -83,7 +114,7 @@ class Experts(nn.Module):
         self, x: Tensor, shares: Tensor, chosen: Tensor, adapters: Tensor | None
     ) -> Tensor:
         """Every expert computes every token, so that no shape depends on the routing."""
-        copies = x.expand(len(self.gate.weight), *x.shape)
+        copies = x.expand(len(self.up.weight), *x.shape)
         y = self._mlp(copies, lambda stack, values: stack.every(values, adapters))
         picked = y.permute(1, 2, 0, 3).take_along_dim(chosen[..., None], 2)
         return (picked * shares[..., None]).sum(2)

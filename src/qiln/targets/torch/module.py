@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from qiln.errors import RequestError
 from qiln.graph import ops
-from qiln.targets.torch import attention, blocks, experts
+from qiln.targets.torch import attention, blocks, experts, recurrent
 from qiln.targets.torch.step import Step
 from qiln.targets.torch.weights import Weights
 
 # A block has the name of its op.
 BLOCKS: dict[str, Callable[[Any, Weights], nn.Module]] = {
     name: block
-    for module in (blocks, attention, experts)
+    for module in (blocks, attention, experts, recurrent)
     for name, block in vars(module).items()
     if getattr(block, "__module__", None) == module.__name__
 }
@@ -57,18 +57,26 @@ class GraphModule(nn.Module):
         batch_index: Tensor | None = None,
         lora_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        past_states: Sequence[Tensor] | None = None,
     ) -> Output:
         """Updates the caches in place. Without them, `attention_mask` may stand for positions."""
+        cached = past_key_values is not None or past_states is not None
+        given = len(past_key_values or ()), len(past_states or ())
+        if cached and self.info.states and given != (len(self.info.kv), len(self.info.states)):
+            raise RequestError(
+                f"{self.info.name} has recurrent layers, so it needs past_key_values and "
+                "past_states together: a float32 [slots, *shape] for each of info.states"
+            )
         if position_ids is None:
-            if past_key_values is not None:
+            if cached:
                 raise RequestError("past_key_values needs position_ids, with -1 for padding")
             mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
             position_ids = mask.cumsum(1) * mask - 1
         elif attention_mask is not None:
             position_ids = position_ids.masked_fill(attention_mask == 0, -1)
-        ctx_len = input_ids.shape[1] if past_key_values is None else past_key_values[0][0].shape[2]
+        ctx_len = past_key_values[0][0].shape[2] if past_key_values else input_ids.shape[1]
         span = max(int(position_ids.max()) + 1, 1)
-        if past_key_values is not None and span > ctx_len:
+        if past_key_values and span > ctx_len:
             raise RequestError(f"position {span - 1} is beyond the cache's {ctx_len} rows")
         step = Step(
             input_ids,
@@ -79,6 +87,7 @@ class GraphModule(nn.Module):
             ctx_len=ctx_len,
             span=span,
             static=False,
+            states=past_states,
         )
         caches = None if past_key_values is None else tuple(map(tuple, past_key_values))
         return Output(self.run(step), caches)

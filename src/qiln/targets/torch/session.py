@@ -11,7 +11,7 @@ from qiln.errors import CapacityError, OptionError, TargetError
 from qiln.graph.ops import BlockGraph
 from qiln.options import Options
 from qiln.targets.fixed.session import Session
-from qiln.targets.fixed.signature import RETAINED, Array, cache_names, signature_for
+from qiln.targets.fixed.signature import RETAINED, Array, cache_names, signature_for, state_name
 from qiln.targets.torch.module import GraphModule
 from qiln.targets.torch.replay import Replayer
 from qiln.targets.torch.step import Step
@@ -29,12 +29,19 @@ class TorchSession(Session):
         narrow = on_cuda and options.kv != "float32"
         self.dtype: torch.dtype = getattr(torch, graph.info.weight_type if narrow else "float32")
         kv_type = getattr(torch, options.kv) if options.kv else self.dtype
+        count = 0 if graph.info.form == "cacheless" else len(graph.info.states)
+        states = [state_name(index) for index in range(count)]
         with self._working():
             self.module = GraphModule(graph, self.device, self.dtype)
-            self._caches = {name: self._zeros(name, kv_type) for name in self.signature.states}
-        layers = range(len(self._caches) // 2)
+            self._caches = {
+                name: self._zeros(name, torch.float32 if name in states else kv_type)
+                for name in self.signature.states
+            }
+        layers = range((len(self._caches) - len(states)) // 2)
+        self._states = [self._caches[name] for name in states]
         self._pairs = [[self._caches[name] for name in cache_names(layer)] for layer in layers]
-        self.replayer = Replayer(self.device) if on_cuda else None  # None runs op by op
+        # None runs op by op. Recording runs a step twice, which a recurrent state does not allow.
+        self.replayer = Replayer(self.device) if on_cuda and not graph.info.states else None
 
     def _zeros(self, name: str, dtype: torch.dtype) -> Tensor:
         dims = self.signature.dims(name)
@@ -106,6 +113,7 @@ class TorchSession(Session):
                 ctx_len=self._ctx_len,
                 span=span,
                 static=self.replayer is not None,
+                states=self._states or None,
             )
             return self.module.run(step)
 
@@ -122,7 +130,7 @@ class TorchSession(Session):
 
     def _release(self) -> None:
         self.replayer = None
-        del self.module, self._caches, self._pairs
+        del self.module, self._caches, self._pairs, self._states
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 T = TypeVar("T")
@@ -19,7 +20,15 @@ class Step:
     ctx_len: int
     span: int  # no position reaches this, so attention reads no further
     static: bool  # no shape may depend on a tensor's values, as inside a CUDA graph
+    states: Sequence[Tensor] | None = None  # float32 [slots, ...] for each recurrent op
     _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def row_slots(self) -> Tensor:
+        if self.slots is not None:
+            return self.slots
+        return self.shared(
+            "rows", lambda: torch.arange(len(self.tokens), device=self.tokens.device)
+        )
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """Makes a mask or table once, for all the layers that need it."""

@@ -1,0 +1,91 @@
+"""Qwen 3.5 and later: three layers of the gated delta rule to each one of gated attention."""
+
+from dataclasses import replace
+
+from qiln.info import ModuleNames
+from qiln.models import parts
+from qiln.models.config import Config
+from qiln.models.names import ExpertNames, Fused, RecurrentNames, WeightNames, separate
+from qiln.models.parts import Described
+from qiln.models.rope import read_rope
+from qiln.models.spec import AttentionSpec, DeltaRuleSpec, ExpertsSpec, MlpSpec, RecurrentSpec
+from qiln.models.wrappers import WRAPPED
+
+_RECURRENT = RecurrentNames(
+    "linear_attn",
+    (
+        Fused("in_proj_qkv"),
+        *separate(z="in_proj_z", a="in_proj_a", b="in_proj_b", out="out_proj"),
+    ),
+)
+_SHARED_EXPERT = separate(
+    gate="mlp.shared_expert.gate_proj",
+    up="mlp.shared_expert.up_proj",
+    down="mlp.shared_expert.down_proj",
+    scale="mlp.shared_expert_gate",
+)
+
+
+def qwen3_5_text(config: Config) -> Described:
+    _set_defaults(config)
+    return _hybrid(config, parts.mlp(config))
+
+
+def qwen3_5_moe_text(config: Config) -> Described:
+    _set_defaults(config)
+    config.set_defaults(hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2)
+    config.set_defaults(moe_intermediate_size=512, shared_expert_intermediate_size=512)
+    config.set_defaults(num_experts=256, num_experts_per_tok=8)
+    config.require("mlp_only_layers", [])
+    config.require("norm_topk_prob", True)
+    experts = parts.experts(config, "moe_intermediate_size", renormalize=True)
+    shared = MlpSpec(config.size("shared_expert_intermediate_size"), experts.activation, gated=True)
+    return _hybrid(config, replace(experts, shared=shared, shared_gate=True))
+
+
+def _set_defaults(config: Config) -> None:
+    parts.set_sizes(config, vocab=248320, width=4096, layers=32, heads=16, context=32768)
+    config.set_defaults(intermediate_size=12288, num_key_value_heads=4, head_dim=256)
+    config.set_defaults(hidden_act="silu", rms_norm_eps=1e-6, full_attention_interval=4)
+    config.set_defaults(rope_theta=1e4, partial_rotary_factor=0.25, linear_conv_kernel_dim=4)
+    config.set_defaults(linear_num_key_heads=16, linear_num_value_heads=32)
+    config.set_defaults(linear_key_head_dim=128, linear_value_head_dim=128)
+
+
+def _hybrid(config: Config, mlp: MlpSpec | ExpertsSpec) -> Described:
+    config.require("attn_output_gate", True)
+    config.require("output_gate_type", "swish", "silu")
+    norm = replace(parts.rms_norm(config), gain_offset=1.0)
+    attention = parts.grouped_heads(config, bias=config.flag("attention_bias"))
+    # These share frequencies out among an image's axes. In text all axes have the same position.
+    own_keys = "mrope_section", "mrope_interleaved"
+    rope = read_rope(config, attention.head_dim, partial=True, own_keys=own_keys)
+    kinds: dict[str, AttentionSpec | RecurrentSpec] = {
+        parts.FULL: replace(attention, qk_norm=norm, rope=rope, output_gate="column"),
+        "linear_attention": _delta_rule(config),
+    }
+    period = config.size("full_attention_interval")
+    firsts = parts.layer_types(
+        config, kinds, lambda index: "linear_attention" if (index + 1) % period else parts.FULL
+    )
+    names = WeightNames(
+        fused=(Fused("self_attn.q_proj", ("q", "output_gate"), groups=attention.heads),),
+        recurrent=_RECURRENT,
+        experts=ExpertNames(shared=_SHARED_EXPERT),
+        modules=ModuleNames(WRAPPED, passed_over=("visual", "mtp")),
+    )
+    layers = [parts.serial_layer(first, mlp, norm) for first in firsts]
+    return parts.decoder(config, layers, norm), names
+
+
+def _delta_rule(config: Config) -> DeltaRuleSpec:
+    value_heads = config.size("linear_num_value_heads", most=parts.MAX_HEADS)
+    return DeltaRuleSpec(
+        key_heads=config.divisor("linear_num_key_heads", value_heads, "value heads"),
+        value_heads=value_heads,
+        key_dim=config.size("linear_key_head_dim", most=parts.MAX_HEAD_DIM),
+        value_dim=config.size("linear_value_head_dim", most=parts.MAX_HEAD_DIM),
+        kernel=config.size("linear_conv_kernel_dim", least=2, most=parts.MAX_KERNEL),
+        activation=config.choice("hidden_act", parts.ACTIVATIONS),
+        norm=parts.rms_norm(config),  # the only one whose gain is stored as it is
+    )

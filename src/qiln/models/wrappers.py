@@ -1,0 +1,45 @@
+"""Multimodal checkpoints. Each wraps a text model, whose settings are in `text_config`."""
+
+from dataclasses import dataclass, replace
+
+from qiln.models.parts import Described
+
+# The places where one release of transformers or another keeps the text model and its head.
+WRAPPED = (
+    (".language_model.model.", ".language_model."),
+    (".model.language_model.", ".language_model."),
+    (".language_model.lm_head.", ".lm_head."),
+    (".language_model.", ".model."),
+    (".model.text_model.", ".model."),
+)
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    text_family: str  # unless `text_config` names another
+    towers: tuple[str, ...]
+    tied: bool  # the default of the wrapper's own tie_word_embeddings
+
+    def around(self, described: Described, tied: bool) -> Described:
+        """Either level may say that the head is tied. A stored head that differs is still used."""
+        spec, names = described
+        modules = replace(
+            names.modules,
+            renames=tuple(dict.fromkeys((*WRAPPED, *names.modules.renames))),
+            passed_over=tuple(dict.fromkeys((*self.towers, *names.modules.passed_over))),
+        )
+        head = replace(spec.head, tied=tied or spec.head.tied)
+        return replace(spec, head=head), replace(names, modules=modules)
+
+
+_LLAVA = "vision_tower", "multi_modal_projector"
+_GEMMA4 = "vision_tower", "embed_vision", "audio_tower", "embed_audio"
+
+WRAPPERS = {
+    "gemma3": Wrapper("gemma3_text", _LLAVA, tied=True),
+    "gemma4": Wrapper("gemma4_text", _GEMMA4, tied=True),
+    "idefics3": Wrapper("llama", ("vision_model", "connector"), tied=False),
+    "mistral3": Wrapper("mistral", _LLAVA, tied=True),
+    "qwen3_5": Wrapper("qwen3_5_text", ("visual",), tied=False),
+    "qwen3_5_moe": Wrapper("qwen3_5_moe_text", ("visual",), tied=False),
+}
