@@ -32,7 +32,7 @@ def compile(
     full_batch_size: int | None = None,
     *,
     target: str | None = None,
-    num_speculative_tokens: int | None = None,
+    num_speculative_tokens: int | list[int] | None = None,
     **compiler_options: Any,
 ) -> str:
     """Returns the package's folder. Other files in `qpc_path` are left alone."""
@@ -86,7 +86,7 @@ def _fitted(settings: CompileSettings, form: str, onnx: Path) -> CompileSettings
             "leave full_batch_size out, or export again with it"
         )
     if form == "cacheless":
-        if settings.num_speculative_tokens:
+        if settings.draft_lengths:
             raise OptionError("num_speculative_tokens needs a graph with a KV cache (kv=True)")
         return replace(settings, ctx_len=settings.prompt_len)
     return settings

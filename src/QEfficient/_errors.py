@@ -3,11 +3,19 @@
 from importlib import import_module
 from typing import Any
 
-from qiln.errors import QilnError, UnsupportedError
+from qiln.errors import OptionError, QilnError, RequestError, UnsupportedError
 
 
 class UsageError(QilnError, TypeError):
     """An argument is missing or of the wrong kind, or a call has come too early."""
+
+
+class UnknownKeywordError(OptionError, TypeError):
+    """A keyword, or its value, is not one that the call has."""
+
+
+class EmptyRequestError(RequestError, AssertionError):
+    """There is no prompt, or no token is asked for."""
 
 
 class MissingFileError(QilnError, FileNotFoundError):

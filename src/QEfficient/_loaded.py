@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from QEfficient._package import EXPORT_AGAIN, find_package, speculative_tokens
+from QEfficient._package import EXPORT_AGAIN, draft_lengths, find_package
 from QEfficient._target import PathLike, choose_target, fit_to_machine, qeff_home
 from qiln import LLM, progress
 from qiln.errors import AdapterError, OptionError, PackageError
@@ -21,6 +21,7 @@ from qiln.targets import get_target
 from qiln.targets.fixed.runner import SessionRunner
 from qiln.targets.fixed.session import Session
 from qiln.targets.ragged_session import RaggedSession
+from qiln.targets.speculative import ColumnByColumn, WithoutDrafts
 from qiln.tokenizer.tokenizer import Tokenizer
 
 _POLL_SECONDS = 0.001
@@ -30,19 +31,19 @@ class Loaded:
     """One open package. Its named-tensor program and its engine share weights and KV memory."""
 
     def __init__(
-        self, package: Package, options: Options, runner: Runner | None = None, speculative: int = 0
+        self,
+        package: Package,
+        options: Options,
+        runner: Runner | None = None,
+        drafts: tuple[int, ...] = (),
     ) -> None:
         self.package, self.options, self.path = package, options, package.folder
-        self.speculative_tokens = speculative
+        self.draft_lengths = options.draft_lengths or drafts
         self._runner = runner or get_target(options.target).open(package, options)
         self._opened, self._engine = ExitStack(), ExitStack()
         self._opened.callback(self._runner.close)
         self.close = weakref.finalize(self, self._opened.close)
-        self.program: Session = (
-            self._runner.session
-            if isinstance(self._runner, SessionRunner)
-            else RaggedSession(self._runner, package.info, options, speculative + 1)
-        )
+        self.program = self._open_program()
         self._opened.callback(self.program.close)
         self._opened.callback(self._engine.close)
         signature = self.program.signature
@@ -55,6 +56,14 @@ class Loaded:
         self._tokenizer_state: object = None
         self._engine_may_run = False
 
+    def _open_program(self) -> Session:
+        if not isinstance(self._runner, SessionRunner):
+            return RaggedSession(self._runner, self.package.info, self.options, self.draft_lengths)
+        session = self._runner.session
+        if isinstance(session, WithoutDrafts):
+            return session.inner
+        return ColumnByColumn(session, self.draft_lengths) if self.draft_lengths else session
+
     def llm(self, tokenizer: Any) -> LLM:
         """The engine, which is kept for as long as the caller's tokenizer stays the same."""
         self.program.require_active()
@@ -62,6 +71,7 @@ class Loaded:
         if self._llm is None or tokenizer is not self._tokenizer or state != self._tokenizer_state:
             self._llm = None
             self._engine.close()
+            drafts = max(self.draft_lengths, default=0) if self._runner.limits.ragged else 0
             # No prefix cache, since the program writes to the same pages behind its back.
             self._llm = self._engine.enter_context(
                 LLM.from_runner(
@@ -70,8 +80,8 @@ class Loaded:
                     self.options,
                     tokenizer=tokenizer,
                     prefix_cache=False,
-                    speculate="lookup" if self.speculative_tokens else None,
-                    draft_tokens=self.speculative_tokens or None,
+                    speculate="lookup" if drafts else None,
+                    draft_tokens=drafts or None,
                     own_runner=False,
                 )
             )
@@ -79,6 +89,12 @@ class Loaded:
             self._take_special_ids(self._llm.tokenizer)
         self._engine_may_run = True
         return self._llm
+
+    def engine(self, tokenizer: Any) -> LLM:
+        """The `llm`, for a caller who will generate, and so overwrite what the program holds."""
+        if isinstance(self.program, RaggedSession):
+            self.program.forget_states()
+        return self.llm(tokenizer)
 
     def idle_program(self) -> Session:
         """Waits for the engine, which keeps stepping behind a stream that is paused or dropped."""
@@ -110,7 +126,10 @@ class Loaded:
         folder = find_package(qpc_path)
         if stage_of(folder) == "package":
             same = read_manifest(folder, "package").key == self.package.key
-            same = same and speculative_tokens(folder, self.package.key) == self.speculative_tokens
+            same = same and (
+                self.options.target == "qaic"  # whose key covers them
+                or draft_lengths(folder, self.package.key) == self.draft_lengths
+            )
         else:
             same = folder.resolve() == self.path.resolve()
         if not same:
@@ -162,4 +181,4 @@ def load_package(
         options = get_target("qaic").resolve(
             replace(options, devices=Options.parse(devices=device_ids).devices), package.info
         )
-    return Loaded(package, options, speculative=speculative_tokens(folder, package.key))
+    return Loaded(package, options, drafts=draft_lengths(folder, package.key))

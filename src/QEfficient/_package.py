@@ -9,13 +9,14 @@ from qiln import progress
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
-from qiln.errors import CheckpointError, PackageError
+from qiln.errors import CheckpointError, PackageError, UnsupportedError
 from qiln.options import Options
 from qiln.pipeline import stage_of
 from qiln.store.artifacts import Package
 from qiln.store.disk import write_atomically, writing_to
 from qiln.store.manifest import as_package, read_manifest
 from qiln.targets.fixed.signature import specialisations
+from qiln.targets.speculative import with_drafts
 from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 QPC_FOLDER = "qpcs"
@@ -37,13 +38,18 @@ def find_package(qpc_path: PathLike) -> Path:
 
 
 def write_records(package: Package, options: Options, settings: CompileSettings) -> None:
-    shapes = specialisations(package.info, options)
-    if speculative := settings.num_speculative_tokens:
-        shapes = [shapes[0], {**shapes[-1], "seq_len": speculative + 1}]
+    lengths = settings.draft_lengths
+    if lengths and getattr(package.info, "states", ()):
+        raise UnsupportedError(
+            f"num_speculative_tokens is refused: {package.info.name} has recurrent state, which "
+            "cannot go back after a rejected draft; leave it out"
+        )
+    shapes = with_drafts(specialisations(package.info, options), lengths)
     as_text = [{name: str(value) for name, value in shape.items()} for shape in shapes]
     record = {
         "package": package.key,
-        "num_speculative_tokens": int(speculative or 0),
+        "num_speculative_tokens": max(lengths, default=0),
+        "draft_lengths": lengths,
         "options_without_effect": settings.idle_options(options.target),
     }
     parent = package.folder.parent
@@ -54,12 +60,15 @@ def write_records(package: Package, options: Options, settings: CompileSettings)
         write_atomically(package.folder / RECORD, json.dumps(record, indent=1, default=str))
 
 
-def speculative_tokens(folder: Path, key: str) -> int:
+def draft_lengths(folder: Path, key: str) -> tuple[int, ...]:
     record = read_json(folder / RECORD, optional=True)
-    count = record.get("num_speculative_tokens") if record.get("package") == key else 0
-    if type(count) is not int or count < 0:
+    if record.get("package") != key:
+        return ()
+    longest = record.get("num_speculative_tokens")  # all that an older record has
+    lengths = record.get("draft_lengths", [longest] if longest else [])
+    if type(lengths) is not list or any(type(k) is not int or k < 0 for k in [longest, *lengths]):
         raise PackageError(f"{folder / RECORD} is damaged; compile the package again")
-    return count
+    return tuple(lengths)
 
 
 def get_compilation_dims(qpc_path: PathLike) -> tuple[int, int]:
@@ -73,8 +82,8 @@ def get_compilation_dims(qpc_path: PathLike) -> tuple[int, int]:
     if not path.is_file():
         raise MissingFileError(f"there is no {path}; give the folder that compile returned")
     try:
-        entry = read_json(path)["specializations"][0]
-        symbols = entry.get("symbols", entry)
+        entries = [entry.get("symbols", entry) for entry in read_json(path)["specializations"]]
+        symbols = min(entries, key=lambda x: (-int(x.get("seq_len", 1)), int(x["batch_size"])))
         return int(symbols["batch_size"]), int(symbols.get("ctx_len") or symbols["seq_len"])
     except (LookupError, TypeError, ValueError, AttributeError):
         raise PackageError(f"{path} gives no batch_size and ctx_len; compile again") from None

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from QEfficient._errors import NotOfferedError
+from QEfficient._keywords import sift
 from qiln.errors import OptionError, UnsupportedError
 from qiln.inputs import whole_number
 from qiln.options import Options
@@ -50,6 +51,12 @@ def refuse_never_offered(given: Mapping[str, Any]) -> None:
             raise UnsupportedError(f"{name} is refused: {reason}; leave it out")
 
 
+def pass_over_remote_code(keywords: dict[str, Any]) -> None:
+    """A family that Qiln has needs none, and any other is refused when its config is read."""
+    if keywords.pop("trust_remote_code", None):
+        notice("trust_remote_code has no effect: Qiln never runs a checkpoint's code")
+
+
 def require_cloud(form_factor: str) -> None:
     if form_factor != "cloud":
         raise NotOfferedError(f"form_factor={form_factor!r} is not supported; use 'cloud'")
@@ -67,21 +74,36 @@ class CompileSettings:
     ctx_len: int
     mxfp6: bool
     kv: str
-    num_speculative_tokens: int | None = None
+    num_speculative_tokens: int | Sequence[int] | None = None
     card_options: Mapping[str, Any] = field(default_factory=dict)  # mos and the like
 
     def __post_init__(self) -> None:
         refuse_never_offered(self.card_options)
+        object.__setattr__(self, "card_options", sift(self.card_options))
         sizes = ["num_cores", "batch_size", "prompt_len", "ctx_len"]
-        optional = ("full_batch_size", "num_speculative_tokens")
-        for name in sizes + [name for name in optional if getattr(self, name) is not None]:
+        for name in sizes + ([] if self.full_batch_size is None else ["full_batch_size"]):
             whole_number(name, getattr(self, name), OptionError, 1)
-        if (self.num_speculative_tokens or 0) > MAX_SPECULATIVE_TOKENS:
-            raise OptionError(f"num_speculative_tokens is at most {MAX_SPECULATIVE_TOKENS}")
+        if self.prompt_len <= (longest := max(self.draft_lengths, default=0)):
+            raise OptionError(
+                f"num_speculative_tokens={longest} needs a prefill_seq_len of {longest + 1} or "
+                f"more, not {self.prompt_len}"
+            )
         if self.full_batch_size is not None and self.batch_size != 1:
             raise OptionError(
                 f"with full_batch_size, batch_size must be 1, not {self.batch_size}; leave it out"
             )
+
+    @property
+    def draft_lengths(self) -> tuple[int, ...]:
+        """Empty, unless the package is to be a speculation target."""
+        given = self.num_speculative_tokens
+        if given is None:
+            return ()
+        lengths = {
+            whole_number("num_speculative_tokens", k, OptionError, 0, MAX_SPECULATIVE_TOKENS)
+            for k in (given if isinstance(given, Sequence) and given else [given])
+        }
+        return tuple(sorted(lengths))
 
     def used_card_options(self) -> dict[str, Any]:
         """Without those that are at their "off" value."""
@@ -97,11 +119,6 @@ class CompileSettings:
         return idle
 
     def options(self, target: str) -> Options:
-        if self.num_speculative_tokens and target != "cpu":
-            raise NotOfferedError(
-                f"num_speculative_tokens is not built for the {target} target; "
-                "leave it out, or use the cpu target"
-            )
         chosen: dict[str, Any] = {
             "target": target,
             "ctx_len": self.ctx_len,
@@ -115,6 +132,7 @@ class CompileSettings:
             others = self.used_card_options()
             chosen.update(
                 cores=self.num_cores,
+                draft_lengths=self.draft_lengths or None,
                 devices=self.device_group,
                 mos=others.pop("mos", None),
                 depth_first=bool(others.pop("aic_enable_depth_first", False)) or None,

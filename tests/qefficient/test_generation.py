@@ -148,9 +148,7 @@ def test_a_speculative_target_model_really_drafts(qpc, tokenizer):
     assert session.loaded.llm(tokenizer).stats().drafted_tokens > 0
 
 
-def test_speculation_is_refused_where_it_is_not_built(qpc):
-    with refused(NotImplementedError, "num_speculative_tokens.*onnxruntime"):
-        qpc(num_speculative_tokens=3, target="onnxruntime")
+def test_too_many_drafts_are_refused(qpc):
     with refused(ValueError, "at most 64"):
         qpc(num_speculative_tokens=65)
 

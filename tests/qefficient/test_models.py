@@ -117,7 +117,7 @@ def test_continuous_batching(tiny_llama, tokenizer, expected):
     with refused(ValueError, "continuous_batching=True"):
         QEFFAutoModelForCausalLM.from_pretrained(tiny_llama).compile(full_batch_size=2)
     assert QEFFAutoModelForCausalLM(tiny_model(), full_batch_size=2).continuous_batching
-    model = QEFFAutoModelForCausalLM.from_pretrained(tiny_llama, full_batch_size=2)
+    model = QEFFAutoModelForCausalLM.from_pretrained(tiny_llama, full_batch_size=2, is_tlm=True)
     model.compile(num_speculative_tokens=2, **SMALL)
     assert_generated(model.generate(tokenizer, PROMPTS, generation_len=4), expected(PROMPTS, 4))
 
@@ -146,7 +146,7 @@ def test_from_pretrained_keywords(tiny_gpt2, capsys):
     model = load(tiny_gpt2, num_hidden_layers=1, token="hush", torch_dtype="auto")
     assert model.num_layers == model.get_model_config["n_layer"] == model.model.config.n_layer == 1
     assert "torch_dtype" in capsys.readouterr().err
-    for keyword in ("trust_remote_code", "subfolder"):
+    for keyword in ("enable_qnn", "subfolder"):
         with refused(Exception, keyword):
             load(tiny_gpt2, **{keyword: True})
     with refused(ValueError, "did you mean layer_norm_epsilon"):

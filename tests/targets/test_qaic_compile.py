@@ -15,6 +15,7 @@ from qiln.errors import OptionError, PackageError, TargetError
 from qiln.options import Options
 from qiln.targets.qaic import sdk
 from qiln.targets.qaic.foreign import compile_onnx, open_qpc
+from tests.support.checkpoints import tiny_model
 from tests.support.oracle import assert_logits_match, mean_kl, reference_logits
 from tests.support.qaic import stand_in_sdk, using_sdk
 from tests.targets.platforms import CARD, CHUNK, CTX_LEN, STAND_IN, random_ids
@@ -38,6 +39,7 @@ def without_folders(arguments):
     [
         ("1.20", "qaic-exec", "2.0", 13, "specializations.json", ["-compile-only"]),
         ("1.21", "qaic-exec", "ai100", 17, "specializations.json", ["-compile-only"]),
+        ("1.21.6", "qaic-compile", "ai100", 17, "specializations.json", ["-compile-only"]),
         ("1.22", "qaic-compile", "ai100", 17, "specializations_named.json", []),
     ],
 )
@@ -112,7 +114,7 @@ def test_other_device_ids_need_no_new_compile_but_another_number_does(qaic_sdk, 
         LLM(llm.package.folder, devices=[0, 1])
 
 
-@pytest.mark.parametrize("version", ["1.20", "1.22"])
+@pytest.mark.parametrize("version", ["1.20", "1.21.6", "1.22"])
 def test_emit_only_leaves_a_script_for_another_machine(version, tiny_gpt2, tmp_path, capsys):
     flags = ["--target=qaic", "--emit-only", "--weights=exact", "--ctx-len=32", "--devices=0,1"]
     flags += ["--compiler-option=ols=$HOME 'x'", f"--out={tmp_path / 'here'}"]
@@ -130,6 +132,26 @@ def test_emit_only_leaves_a_script_for_another_machine(version, tiny_gpt2, tmp_p
         qiln.compile(tiny_gpt2, folder, target="qaic", emit_only=True, ctx_len=16)
         with pytest.raises(TargetError, match="not from this package"):
             LLM(folder)
+
+
+def test_another_sdk_version_compiles_again(tiny_gpt2, tmp_path):
+    for place, (version, compiles) in enumerate([("1.22", 1), ("1.22.4", 1), ("1.22", 0)]):
+        with stand_in_sdk(tmp_path / str(place), version) as stand_in:
+            qiln.compile(tiny_gpt2, target="qaic", **SIZES)
+            assert len(stand_in.compiles) == compiles
+
+
+@pytest.mark.parametrize("version", ["1.20", "1.22"])
+def test_scores_far_below_zero_beat_the_mask(version, tmp_path):
+    model = tiny_model("qwen2")
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        slowest = attention.head_dim // 2 - 1  # RoPE hardly turns this pair
+        attention.q_proj.bias.data[slowest :: attention.head_dim] = 250
+        attention.k_proj.bias.data[slowest :: attention.head_dim] = -250
+    model.save_pretrained(folder := tmp_path / "model")
+    with stand_in_sdk(tmp_path, version), STAND_IN.open(folder) as llm:
+        assert (llm.logits(IDS).argmax(-1) == reference_logits(folder, IDS).argmax(-1)).all()
 
 
 def test_a_missing_sdk_says_what_to_do(tiny_gpt2, tmp_path):

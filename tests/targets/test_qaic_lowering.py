@@ -10,9 +10,12 @@ import onnxruntime
 import pytest
 
 import qiln
+from qiln.errors import UnsupportedError
+from qiln.graph import ops
 from qiln.graph.dialect import Dialect
 from qiln.pipeline import recipe_for
 from qiln.targets.qaic import lowering
+from qiln.targets.qaic.refusals import require_lowerable
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import logit_error, reference_logits
 from tests.support.qaic.graph_rules import Refusal, check_graph, emulate_device
@@ -94,7 +97,7 @@ def test_constants_are_clipped_and_data_files_split(
 
 @pytest.mark.parametrize(
     ("hook", "complaint"),
-    [("literal", "overflows float16"), ("cos_sin", "Cos has no"), ("cache_write", "ScatterND")],
+    [("literal", "overflows float16"), ("cache_write", "ScatterND")],
 )
 def test_the_stand_in_refuses_a_graph_that_is_not_fully_lowered(
     hook, complaint, graph_with_a_huge_weight, tmp_path, monkeypatch
@@ -102,6 +105,19 @@ def test_the_stand_in_refuses_a_graph_that_is_not_fully_lowered(
     monkeypatch.setattr(lowering.CardDialect, hook, getattr(Dialect, hook))
     with pytest.raises(Refusal, match=complaint):
         check_graph(lowered(graph_with_a_huge_weight, tmp_path), opset=17)
+
+
+def test_what_cannot_be_lowered_is_refused_by_name(graph_with_a_huge_weight, tmp_path, monkeypatch):
+    graph = graph_with_a_huge_weight
+    novel = type("Novel", (ops.Op,), {})("x")
+    with pytest.raises(UnsupportedError, match="op Novel, which the qaic target lacks"):
+        require_lowerable(replace(graph, ops=(novel,)))
+    two_way = type("Attention", (ops.Op,), {"causal": False})("x")
+    with pytest.raises(UnsupportedError, match="field causal of Attention"):
+        require_lowerable(replace(graph, ops=(two_way,)))
+    monkeypatch.setattr(lowering.CardDialect, "cos_sin", Dialect.cos_sin)
+    with pytest.raises(UnsupportedError, match="ONNX's Cos"):
+        lowered(graph, tmp_path)
 
 
 def test_the_stand_in_refuses_a_plain_export(tiny_llama, tmp_path):

@@ -63,6 +63,19 @@ def test_a_program_that_the_runtime_cannot_read(qaic_sdk, tmp_path):
         QaicSession(tmp_path)
 
 
+def test_descriptor_code_that_protobuf_refuses_says_what_to_do(qaic_sdk, package):
+    old = 'raise TypeError("Descriptors cannot be created directly.")'
+    (qaic_sdk.root / "dev" / "python" / "QAicApi_pb2.py").write_text(old)
+    with pytest.raises(TargetError, match="PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION=python"):
+        LLM(package)
+
+
+def test_prefill_is_found_by_its_size(qaic_sdk, package):
+    with LLM(package) as llm:  # the stand-in lists decode first
+        signature = llm.runner.session.signature
+        assert [signature.dims("input_ids", n) for n in (0, 1)] == [[1, CHUNK], [1, 1]]
+
+
 def test_kv_stays_on_the_device_and_closing_frees_it(qaic_sdk, package):
     with LLM(package) as llm:
         (program,) = qaic_sdk.runtime.PROGRAMS

@@ -40,7 +40,7 @@ def main(
             prompts,
             generation_len=generation_len,
             full_batch_size=full_batch_size,
-            is_tlm=bool(loaded.speculative_tokens),
+            is_tlm=bool(loaded.draft_lengths),
             session=QAICInferenceSession(loaded),
         )
     finally:

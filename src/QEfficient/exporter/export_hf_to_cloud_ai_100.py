@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from QEfficient._keywords import sift_all
 from QEfficient._target import PathLike, qeff_home, require_cloud
 from QEfficient.transformers.models.modeling_auto import QEFFAutoModelForCausalLM
 from qiln import pipeline
@@ -21,8 +22,10 @@ def qualcomm_efficient_converter(
     kv: bool = True,
     form_factor: str = "cloud",
     full_batch_size: int | None = None,
+    **unused: Any,
 ) -> tuple[str, str]:
     """Returns the folder and the ONNX file. The graph takes any sizes; `compile` fixes them."""
+    sift_all("export", unused)
     require_cloud(form_factor)
     for name, size in (("seq_length", seq_length), ("full_batch_size", full_batch_size)):
         if size is not None:

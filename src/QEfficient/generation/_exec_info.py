@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from qiln.engine.results import Result
 
 Ids = NDArray[np.int64]
+T = TypeVar("T")
 
 _RULE_WIDTH = 69
 
@@ -23,6 +25,23 @@ class PerfMetrics(NamedTuple):
     total_time: float
 
 
+def _taking_perf_metrics(cls: type[T]) -> type[T]:
+    """Later versions give the four figures as one object, by keyword or in their place."""
+    plain = cls.__init__
+
+    @wraps(plain)
+    def init(self: T, *args: Any, perf_metrics: Any = None, **kwargs: Any) -> None:
+        if args and hasattr(args[-1], "decode_perf"):
+            args, perf_metrics = args[:-1], args[-1]
+        if perf_metrics is not None:
+            kwargs |= {name: getattr(perf_metrics, name) for name in PerfMetrics._fields}
+        plain(self, *args, **kwargs)
+
+    cls.__init__ = init  # type: ignore[method-assign,assignment]
+    return cls
+
+
+@_taking_perf_metrics
 @dataclass(repr=False, eq=False)
 class CloudAI100ExecInfo:
     batch_size: int
@@ -36,6 +55,16 @@ class CloudAI100ExecInfo:
     @property
     def perf_metrics(self) -> PerfMetrics:
         return PerfMetrics(self.prefill_time, self.decode_perf, self.total_perf, self.total_time)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CloudAI100ExecInfo) and self._content() == other._content()
+
+    def __hash__(self) -> int:
+        return hash((self.batch_size, self.perf_metrics))
+
+    def _content(self) -> object:
+        ids = [np.asarray(each).tolist() for each in self.generated_ids]
+        return self.batch_size, self.generated_texts, ids, self.perf_metrics
 
     def __repr__(self) -> str:
         return (
@@ -53,7 +82,8 @@ def print_latency_stats_kv(
         print(f"input= {prompt}\noutput= {exec_info.generated_texts}\n{exec_info}")
     else:
         title = " Performance Stats ".center(_RULE_WIDTH, "=")
-        print(f"\n{title}\n{exec_info}\n{'=' * _RULE_WIDTH}")
+        batch = "Batch Performance :\n" if exec_info.batch_size > 1 else ""
+        print(f"\n{title}\n{batch}{exec_info}\n{'=' * _RULE_WIDTH}")
 
 
 def ids_with_stop(result: Result) -> list[int]:

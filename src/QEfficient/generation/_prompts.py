@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import cycle, islice
 from pathlib import Path
 
-from QEfficient._errors import MissingFileError
+from QEfficient._errors import EmptyRequestError, MissingFileError
 from QEfficient._target import PathLike
 from QEfficient.utils.logging_utils import logger
 from qiln.batch.lines import Lines
@@ -15,7 +15,7 @@ Prompts = str | Iterable[str]
 
 def list_prompts(prompt: Prompts | None) -> list[str]:
     if prompt is None:
-        raise RequestError("there is no prompt; give --prompt or --prompts_txt_file_path")
+        raise EmptyRequestError("there is no prompt; give --prompt or --prompts_txt_file_path")
     return (
         list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str) else [prompt]
     )
@@ -28,7 +28,7 @@ def get_input_prompts(prompt: Prompts | None, prompts_txt_file_path: PathLike | 
         logger.warning("Both a prompt and a prompts file were given; the file is used.")
     prompts = read_prompts_txt_file(prompts_txt_file_path)
     if not prompts:
-        raise RequestError(f"{prompts_txt_file_path} holds no prompt; write one on each line")
+        raise EmptyRequestError(f"{prompts_txt_file_path} holds no prompt; write one on each line")
     return prompts
 
 

@@ -8,6 +8,7 @@ from QEfficient._loaded import Loaded
 from QEfficient.generation._exec_info import padded
 from qiln.errors import EngineError, RequestError
 from qiln.targets.fixed.signature import PADDING, Array
+from qiln.targets.speculative import KEEP
 
 Tensors = dict[str, Array]
 
@@ -23,18 +24,22 @@ def greedy(logits: Array) -> Array:
 class Stepper:
     """Remembers, for each cache slot, the token that comes next and its position."""
 
-    def __init__(self, loaded: Loaded, pad_id: int, stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, loaded: Loaded, pad_id: int, stop_ids: Collection[int], ctx_len: int
+    ) -> None:
         self._loaded, self._signature = loaded, loaded.program.signature
-        self._ctx_len, self._pad_id, self._stop_ids = loaded.ctx_len, pad_id, list(stop_ids)
+        self._ctx_len, self._pad_id, self._stop_ids = ctx_len, pad_id, list(stop_ids)
         self._slots, width = self._signature.dims("input_ids", -1)
         self._next = {
             "input_ids": np.full((self._slots, width), pad_id, np.int64),
             "position_ids": np.full((self._slots, width), PADDING, np.int64),
             "batch_index": np.arange(self._slots, dtype=np.int64).reshape(-1, 1),
             "lora_ids": np.zeros((self._slots, 1), np.int64),
+            KEEP: np.zeros((width, 1), np.int64),
         }
         self.generated_ids = np.full((self._slots, self._ctx_len), pad_id, np.int64)
         self._prompt_lengths = np.full(self._slots, self._ctx_len)  # not known before a prefill
+        self.prefilled: Array | None = None  # the `batch_index` of the last prefill
         self.last_run: tuple[Tensors, Tensors] = ({}, {})
 
     def prefill(
@@ -58,12 +63,15 @@ class Stepper:
         positions = np.where(np.arange(span) < lengths[:, None], np.arange(span), PADDING)
         self._next["lora_ids"][slots, 0] = [*lora_ids, *[0] * idle]
         inputs = {name: array[slots] for name, array in self.decode_inputs().items()}
+        if KEEP in inputs:
+            inputs[KEEP] = np.zeros((1, 1), np.int64)
+        self.prefilled = inputs.get("batch_index")
         logits = np.zeros(self._signature.dims("logits"), np.float32)
         for start in range(0, span, width):
             inputs["input_ids"] = tokens[:, start : start + width]
             inputs["position_ids"] = positions[:, start : start + width]
             reached = lengths > start
-            logits[reached] = self.run(inputs, 0)[reached]
+            logits[reached] = self.run(inputs)[reached]
         first_tokens = np.where(lengths > 0, greedy(logits[:, 0]), self._pad_id)
         self._next["input_ids"][slots, 0] = first_tokens
         self._next["position_ids"][slots, 0] = np.where(lengths > 0, lengths, PADDING)
@@ -75,30 +83,35 @@ class Stepper:
     def decode_inputs(self) -> Tensors:
         return {name: self._next[name].copy() for name in self._signature.feeds}
 
-    def decode(self, inputs: Tensors, generation_len: int) -> int:
-        """Steps until every row has stopped, or has `generation_len` tokens. Updates `inputs`."""
+    def next_column(self, name: str) -> Array:
+        """A view, so that a caller's changes count."""
+        return self._next[name][:, :1]
+
+    def live(self, inputs: Tensors, generation_len: int) -> Array:
+        """Which rows have more to do. Those that have stopped get position -1 in `inputs`."""
         tokens, positions = inputs["input_ids"][:, 0], inputs["position_ids"][:, 0]
         # A row that the caller has filled, or taken back, begins where it now stands.
         starts = self._prompt_lengths
         np.minimum(starts, positions, out=starts, where=positions != PADDING)
+        positions[np.isin(tokens, self._stop_ids) | (positions + 1 >= self._ctx_len)] = PADDING
+        live: Array = (positions != PADDING) & (positions - starts + 1 < generation_len)
+        return live
+
+    def decode(self, inputs: Tensors, generation_len: int, most_steps: int | None = None) -> int:
+        """Steps until every row has stopped, or has `generation_len` tokens. Updates `inputs`."""
+        tokens, positions = inputs["input_ids"][:, 0], inputs["position_ids"][:, 0]
         steps = 0
-        while True:
-            positions[np.isin(tokens, self._stop_ids) | (positions + 1 >= self._ctx_len)] = PADDING
-            held = positions - starts + 1
-            live = (positions != PADDING) & (held < generation_len)
-            if not live.any():
-                break
+        while (live := self.live(inputs, generation_len)).any() and steps != most_steps:
+            held = positions - self._prompt_lengths + 1
             places = np.where(live[:, None], inputs["position_ids"], PADDING)
-            chosen = greedy(self.run({**inputs, "position_ids": places}, -1)[live, 0])
+            chosen = greedy(self.run({**inputs, "position_ids": places})[live, 0])
             steps += 1
             tokens[live] = self.generated_ids[live, held[live]] = chosen
             positions[live] += 1
         self._next.update({name: array.copy() for name, array in inputs.items()})
         return steps
 
-    def run(self, inputs: Tensors, specialisation: int) -> Array:
-        # Only the shape of `logits` can tell prefill from a speculative decode of the same width.
-        sized = np.broadcast_to(np.float32(0), self._signature.dims("logits", specialisation))
-        outputs = self._loaded.idle_program().run(inputs, ("logits",), {"logits": sized})
+    def run(self, inputs: Tensors) -> Array:
+        outputs = self._loaded.idle_program().run(inputs)
         self.last_run = (dict(inputs), outputs)
         return outputs["logits"]

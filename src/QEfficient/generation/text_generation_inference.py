@@ -1,13 +1,18 @@
 """Greedy generation on a compiled package."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from itertools import zip_longest
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from QEfficient._errors import AdapterMappingError
+from QEfficient._errors import AdapterMappingError, EmptyRequestError, optional_library
+from QEfficient._keywords import sift_all
 from QEfficient._package import get_compilation_dims
 from QEfficient._target import PathLike
 from QEfficient.generation._bertstyle import latency_stats_bertstyle
@@ -29,6 +34,7 @@ from QEfficient.generation._prompts import (
     list_prompts,
     read_prompts_txt_file,
 )
+from QEfficient.generation._queue import SlotQueue
 from QEfficient.generation._stepping import Stepper, Tensors
 from QEfficient.generation.cloud_infer import QAICInferenceSession, session_for
 from QEfficient.utils._utils import padding_check_and_fix
@@ -69,8 +75,10 @@ def cloud_ai_100_exec_kv(
     prompt_to_lora_id_mapping: Sequence[int] | None = None,
     is_tlm: bool = False,
     session: QAICInferenceSession | None = None,
+    **unused: Any,
 ) -> CloudAI100ExecInfo:
     """One completion per prompt, in order. `session` saves loading the package again."""
+    sift_all("cloud_ai_100_exec_kv", unused)
     prompts = get_input_prompts(prompt, prompts_txt_file_path)
     generator = TextGeneration(
         tokenizer,
@@ -91,7 +99,7 @@ def cloud_ai_100_exec_kv(
 def checked_length(generation_len: Any) -> int | None:
     if generation_len is None or generation_len is False:
         return None
-    return whole_number("generation_len", generation_len, RequestError, 1)
+    return whole_number("generation_len", generation_len, EmptyRequestError, 1)
 
 
 class TextGeneration:
@@ -110,7 +118,9 @@ class TextGeneration:
         *,
         is_tlm: bool = False,
         session: QAICInferenceSession | None = None,
+        **unused: Any,
     ) -> None:
+        sift_all("TextGeneration", unused)
         self.tokenizer, self.qpc_path, self.prompt = tokenizer, qpc_path, prompt
         self.generation_len, self.device_id = checked_length(generation_len), device_id
         self.enable_debug_logs, self.stream = enable_debug_logs, stream
@@ -118,43 +128,107 @@ class TextGeneration:
         self.session = session_for(qpc_path, device_id, enable_debug_logs, session)
         self._loaded = loaded = self.session.loaded
         signature = loaded.program.signature
-        if not signature.states:
+        if loaded.package.info.form == "cacheless":
             raise OptionError("this package has no KV cache; run it with latency_stats_bertstyle")
         self.batch_size, self.prefill_seq_len = signature.dims("input_ids")
         self.vocab_size = signature.dims("logits")[-1]
         self.ctx_len, self.full_batch_size = loaded.ctx_len, loaded.full_batch_size
+        if ctx_len is not None:  # a smaller one is a limit
+            self.ctx_len = min(whole_number("ctx_len", ctx_len, OptionError, 2), self.ctx_len)
         for name, given in (("ctx_len", ctx_len), ("full_batch_size", full_batch_size)):
             if given is not None and given != getattr(self, name):
                 raise OptionError(
                     f"{name}={given}, but the package was compiled with {getattr(self, name)}; "
                     "leave it out, or compile again"
                 )
-        if bool(is_tlm) != bool(loaded.speculative_tokens):
+        if bool(is_tlm) != bool(loaded.draft_lengths):
             raise OptionError(
                 f"is_tlm={is_tlm}, but the package was compiled with num_speculative_tokens="
-                f"{loaded.speculative_tokens or None}; pass is_tlm={not is_tlm}, or compile again"
+                f"{max(loaded.draft_lengths, default=None)}; "
+                f"pass is_tlm={not is_tlm}, or compile again"
             )
         self.session.skip_buffers(filter(is_state, self.session.binding_index_map))
         self.set_tokenizer_params()
         self.generated_ids: list[Ids] | Ids | None = None
+        slots = self.full_batch_size
+        self.batch_index = None if slots is None else np.arange(slots, dtype=np.int64)[:, None]
+        self.batch_index_prefill: Ids | None = None  # the slot of the last prefill
+
+    @cached_property
+    def streamer(self) -> Any:
+        """For scripts that print as they step by hand."""
+        return optional_library("transformers").TextStreamer(self.tokenizer)
+
+    @property
+    def decode_input_ids(self) -> Ids:
+        return self._stepper.next_column("input_ids")
+
+    @decode_input_ids.setter
+    def decode_input_ids(self, tokens: Ids) -> None:
+        self.decode_input_ids[:] = tokens
+
+    @property
+    def decode_pos_ids(self) -> Ids:
+        return self._stepper.next_column("position_ids")
+
+    @decode_pos_ids.setter
+    def decode_pos_ids(self, positions: Ids) -> None:
+        self.decode_pos_ids[:] = positions
 
     def set_tokenizer_params(self) -> None:
         """Takes up the tokenizer again, after the caller has changed it."""
         padding_check_and_fix(self.tokenizer)
         self._loaded.llm(self.tokenizer)
         self._pad_id, self._stop_ids = self._loaded.pad_id, self._loaded.stop_ids
-        self._stepper = Stepper(self._loaded, self._pad_id, self._stop_ids)
+        self._start_stepping()
 
     def cloud_ai_100_exec_kv_helper(
         self, prompt: Prompts, generation_len: int | None = None
     ) -> CloudAI100ExecInfo:
-        return self.generate(prompt, generation_len, self.stream)
+        """Flat texts and one array of ids, with or without continuous batching."""
+        return self._generate(prompt, generation_len, self.stream)
+
+    def regular_model_execution(
+        self, prompt: Prompts, generation_len: int | None
+    ) -> tuple[float, float, float, float, list[str]]:
+        """Returns the four figures, and the texts."""
+        info = self._generate(prompt, generation_len, self.stream)
+        return (*info.perf_metrics, info.generated_texts)
+
+    def continuous_batching_execution(
+        self, prompt: Prompts, prompt_queue: deque[str], generation_len: int | None
+    ) -> tuple[float, float, float, float, list[str]]:
+        """Runs and empties the queue. `prompt`, upstream's copy of it, is not needed."""
+        result = self.regular_model_execution(list(prompt_queue), generation_len)
+        prompt_queue.clear()
+        return result
 
     def generate(
         self,
         prompt: Prompts,
         generation_len: int | None = None,
         stream: bool = True,
+        prompt_to_lora_id_mapping: Sequence[int] | None = None,
+        *,
+        automation: bool = False,
+        **unused: Any,
+    ) -> CloudAI100ExecInfo:
+        sift_all("generate", unused)
+        info = self._generate(
+            prompt, generation_len, stream and not automation, prompt_to_lora_id_mapping
+        )
+        if self.full_batch_size is None:
+            texts, ids = info.generated_texts, np.asarray(info.generated_ids)
+            batches = [slice(n, n + self.batch_size) for n in range(0, len(ids), self.batch_size)]
+            info.generated_texts = [texts[batch] for batch in batches]
+            info.generated_ids = self.generated_ids = [ids[batch] for batch in batches]
+        return info
+
+    def _generate(
+        self,
+        prompt: Prompts,
+        generation_len: int | None,
+        stream: bool,
         prompt_to_lora_id_mapping: Sequence[int] | None = None,
     ) -> CloudAI100ExecInfo:
         start = perf_counter()
@@ -163,21 +237,26 @@ class TextGeneration:
         adapters = [self._loaded.adapter_name(lora_id) for lora_id in lora_ids]
         if self.write_io_dir is not None and prompts:
             self._dump_first_runs(self.write_io_dir, prompts, lora_ids)
+        llm, samplings = self._loaded.engine(self.tokenizer), self._fitted(sampling, prompts)
         if stream:
             with cancelling() as runs:
-                runs.extend(self._llm.submit_all(prompts, sampling, adapters, stream=True))
+                runs.extend(llm.submit_all(prompts, samplings, adapters, stream=True))
                 results = list(map(_print_as_it_goes, prompts, runs))
         else:
-            results = self._llm.generate(prompts, sampling, adapters)
-        texts: list[Any] = [result.text for result in results]
-        ids = self.generated_ids = padded(
-            list(map(ids_with_stop, results)), self.ctx_len, self._pad_id
-        )
-        if self.full_batch_size is None:
-            batches = [slice(n, n + self.batch_size) for n in range(0, len(ids), self.batch_size)]
-            texts, self.generated_ids = [texts[b] for b in batches], [ids[b] for b in batches]
-        figures = measure(results, perf_counter() - start)
+            results = llm.generate(prompts, samplings, adapters)
+        self.generated_ids = padded(list(map(ids_with_stop, results)), self.ctx_len, self._pad_id)
+        texts, figures = [x.text for x in results], measure(results, perf_counter() - start)
         return CloudAI100ExecInfo(self.batch_size, texts, self.generated_ids, *figures)
+
+    def _fitted(self, sampling: Sampling, prompts: list[str]) -> Sampling | list[Sampling]:
+        """The engine knows only the package's `ctx_len`, so a smaller one shortens each budget."""
+        if self.ctx_len == self._loaded.ctx_len:
+            return sampling
+        rooms = [self.ctx_len - len(self._llm.check(text)) for text in prompts]
+        if min(rooms, default=1) < 1:
+            raise RequestError(f"a prompt fills ctx_len={self.ctx_len}; shorten it")
+        most = sampling.max_tokens or self.ctx_len
+        return [replace(sampling, max_tokens=min(room, most)) for room in rooms]
 
     def generate_stream_tokens(
         self, prompt: Prompts, generation_len: int | None = None
@@ -185,7 +264,8 @@ class TextGeneration:
         """Yields, step by step, each prompt's new text; "" for one that has finished."""
         prompts, sampling = self._prompts(prompt), self._sampling(generation_len)
         with cancelling() as runs:
-            runs.extend(self._llm.submit_all(prompts, sampling, stream=True))
+            llm = self._loaded.engine(self.tokenizer)
+            runs.extend(llm.submit_all(prompts, self._fitted(sampling, prompts), stream=True))
             for pieces in zip_longest(*runs):
                 yield [piece.text if piece else "" for piece in pieces]
 
@@ -204,6 +284,7 @@ class TextGeneration:
         slot = 0 if decode_batch_id is None else int(np.asarray(decode_batch_id).item())
         outputs = self._stepper.prefill(prompts, slot, [0] * len(prompts))
         self.generated_ids = self._stepper.generated_ids
+        self.batch_index_prefill = self._stepper.prefilled
         positions = np.array([[len(ids)] for ids in prompts], np.int64)
         return outputs, positions, min(limit, self.ctx_len - int(positions.min()))
 
@@ -215,6 +296,41 @@ class TextGeneration:
         limit = self._sampling(generation_len).max_tokens or self.ctx_len
         self.generated_ids = self._stepper.generated_ids
         return self._stepper.decode(decode_inputs, limit)
+
+    def run_prefill_for_all_inputs(
+        self, prompt_queue: deque[str], generation_len: int | None
+    ) -> None:
+        """Starts afresh, with a prompt from the queue in each slot."""
+        checked_length(generation_len)
+        self._start_stepping()
+        with self._queued():
+            self._queue.fill(prompt_queue)
+
+    def run_continuous_batching_decode(
+        self, prompt_queue: deque[str], generation_len: int | None
+    ) -> float:
+        """Gives `generated_ids` a row for each prompt. Returns the seconds spent on refills."""
+        limit = self._sampling(generation_len).max_tokens or self.ctx_len
+        with self._queued():
+            return self._queue.drain(prompt_queue, limit)
+
+    @contextmanager
+    def _queued(self) -> Iterator[None]:
+        if self.full_batch_size is None:
+            raise OptionError("the queue methods need a package compiled with full_batch_size")
+        try:
+            yield
+        finally:
+            self.generated_ids = self._queue.generated_ids
+            self.batch_index_prefill = self._stepper.prefilled
+
+    def _new_stepper(self) -> Stepper:
+        return Stepper(self._loaded, self._pad_id, self._stop_ids, self.ctx_len)
+
+    def _start_stepping(self) -> None:
+        self._stepper = self._new_stepper()
+        loaded, tokenizer = self._loaded, self.tokenizer  # not self, which would make a cycle
+        self._queue = SlotQueue(self._stepper, lambda text: loaded.llm(tokenizer).check(text))
 
     def calculate_latency(
         self,
@@ -245,6 +361,7 @@ class TextGeneration:
         return Sampling(max_tokens=limit, stop_token_ids=self._stop_ids)
 
     def _lora_ids(self, mapping: Sequence[int] | None, count: int) -> list[int]:
+        mapping = None if mapping is None or not len(mapping) else mapping
         if mapping is not None and len(mapping) != count:
             raise AdapterMappingError(
                 f"{count} prompts came with {len(mapping)} adapters; give one for each prompt"
@@ -253,13 +370,13 @@ class TextGeneration:
 
     def _dump_first_runs(self, folder: PathLike, prompts: list[str], lora_ids: list[int]) -> None:
         """The engine has no named tensors, so the first batch is run once more, by name."""
-        stepper, rows = Stepper(self._loaded, self._pad_id, self._stop_ids), self.batch_size
+        stepper, rows = self._new_stepper(), self.batch_size
         first_batch = [self._llm.check(text) for text in prompts[: self.full_batch_size or rows]]
         for slot in reversed(range(0, len(first_batch), rows)):  # so the first prompt's is kept
             batch = first_batch[slot : slot + rows]
             stepper.prefill(batch, slot, lora_ids[slot : slot + len(batch)])
         write_io_files(*stepper.last_run, folder, "prefill", "aic_batch_io", True, reset=True)
-        stepper.run(stepper.decode_inputs(), -1)
+        stepper.run(stepper.decode_inputs())
         write_io_files(*stepper.last_run, folder, "decode", "aic_batch_io", True)
 
 

@@ -1,16 +1,18 @@
 """`QEffAutoPeftModelForCausalLM`: one adapter is active at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from QEfficient._errors import UsageError, optional_library
+from QEfficient._errors import NotOfferedError, UsageError, optional_library
+from QEfficient._keywords import also_named, sift_all
 from QEfficient._target import PathLike
 from QEfficient.generation._exec_info import Ids, ids_with_stop, padded
 from QEfficient.peft._base import ModelWithAdapters
+from QEfficient.peft._in_memory import split_peft_model
 from QEfficient.peft.lora.auto import QEffAutoLoraModelForCausalLM
 from QEfficient.transformers.models._origin import take_hub
 from qiln import LLM, Sampling
@@ -19,14 +21,27 @@ from qiln.engine.generation import cancelling
 from qiln.errors import AdapterError, RequestError
 from qiln.progress import notice
 
+_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1}
+
 
 class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
     def __init__(self, model: Any, continuous_batching: bool = False, **kwargs: Any) -> None:
+        """`model` is a `PeftModel`, which is left as it is, or a model without adapters."""
+        model, adapters = (
+            split_peft_model(model) if hasattr(model, "get_base_model") else (model, {})
+        )
         super().__init__(model, continuous_batching, **kwargs)
         self.active_adapter: str | None = None
         self._digests: dict[str, str] = {}
+        for name, adapter in adapters.items():
+            self.load_adapter(adapter, name)
+
+    @property
+    def adapter_weights(self) -> dict[str, Mapping[str, Any]]:
+        return {name: adapter.tensors for name, adapter in self._adapters.items()}
 
     @classmethod
+    @also_named(pretrained_name_or_path="adapter_id", pretrained_model_name_or_path="adapter_id")
     def from_pretrained(  # type: ignore[override]
         cls,
         adapter_id: PathLike,
@@ -75,6 +90,7 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
             raise AdapterError(f"unknown adapter {adapter_name!r}; the loaded ones are {loaded}")
         self.active_adapter = adapter_name
 
+    @also_named(inputs="input_ids", device_id="device_ids")
     def generate(  # type: ignore[override]
         self,
         input_ids: Any = None,
@@ -83,8 +99,17 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
         streamer: Any = None,
         *,
         device_ids: Sequence[int] | None = None,
+        generation_config: Any = None,
+        **settings: Any,
     ) -> Ids:
         """Greedy tokens, filled up with the pad id. The streamer is given the first row."""
+        settings = {**(generation_config.to_diff_dict() if generation_config else {}), **settings}
+        configured = settings.pop("max_new_tokens", None)
+        max_new_tokens = configured if max_new_tokens is None else max_new_tokens
+        stops, pad_id = settings.pop("eos_token_id", None), settings.pop("pad_token_id", None)
+        _require_greedy(settings)
+        if isinstance(input_ids, Mapping):
+            input_ids, attention_mask = input_ids["input_ids"], input_ids.get("attention_mask")
         if input_ids is None or max_new_tokens is None:
             raise UsageError("generate needs input_ids and max_new_tokens")
         rows = np.atleast_2d(np.asarray(input_ids))
@@ -94,6 +119,8 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
         prompts = [row[kept != 0].tolist() for row, kept in zip(rows, mask, strict=True)]
         llm, adapter = self._engine(device_ids)
         sampling = Sampling(max_tokens=max_new_tokens)
+        if stops is not None:  # as in transformers, they replace the model's own
+            sampling = replace(sampling, stop_token_ids=np.ravel(stops).tolist(), ignore_eos=True)
         with cancelling() as generations:
             generations.extend(
                 llm.submit_all(prompts, sampling, adapter, stream=streamer is not None)
@@ -105,12 +132,12 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
                         streamer.put(np.array([token]))
                 streamer.end()
             results = [generation.result() for generation in generations]
-        pad_id = self._open_session(device_ids).loaded.pad_id
+        pad_id = self._open_session(device_ids).loaded.pad_id if pad_id is None else pad_id
         return padded(list(map(ids_with_stop, results)), max_new_tokens, pad_id)
 
     def _engine(self, device_ids: Sequence[int] | None) -> tuple[LLM, str | None]:
         """The engine, and the name under which it has the active adapter's present weights."""
-        llm = self._open_session(device_ids).loaded.llm(None)
+        llm = self._open_session(device_ids).loaded.engine(None)
         if self.active_adapter is None:
             return llm, None
         digest = self._digests[self.active_adapter]
@@ -126,3 +153,12 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
             with self._origin.reading():
                 llm.load_adapter(digest, source, drop_missing_layers=self._is_shortened)
         return llm, digest
+
+
+def _require_greedy(settings: dict[str, Any]) -> None:
+    for name, greedy in _GREEDY.items():
+        if settings.pop(name, None) not in (None, greedy):
+            raise NotOfferedError(f"{name} must be {greedy}, as decoding is greedy; use qiln.LLM")
+    for name in ("transformers_version", "_from_model_config", "bos_token_id", "use_cache"):
+        settings.pop(name, None)
+    sift_all("generate", settings, "temperature", "top_k", "top_p", "max_length", "token_type_ids")

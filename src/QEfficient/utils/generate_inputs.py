@@ -19,6 +19,15 @@ from qiln.targets.fixed.signature import PADDING, RETAINED, Array, cache_names
 from qiln.tokenizer.tokenizer import wrap_tokenizer
 
 
+class _Inputs(dict[str, Any]):
+    """Its keys are attributes too, as in what a tokenizer returns."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
 class InputHandler:
     """With `full_batch_size`, prompt n has cache slot n."""
 
@@ -39,29 +48,37 @@ class InputHandler:
         self.n_layer = get_num_layers_from_config(config)
         self.padding_shape = get_padding_shape_from_config(config, self._rows, ctx_len)
         self._cache_names = [name for n in range(self.n_layer) for name in cache_names(n)]
-        encoder = wrap_tokenizer(tokenizer)
+        self._encoder = encoder = wrap_tokenizer(tokenizer)
         size = model_spec(config).vocab_size  # a pad token that was added later lies beyond it
         candidates = (encoder.pad_id, encoder.eos_id, 0)
         self.pad_id = next(n for n in candidates if n is not None and n < size)
-        self.prompt_ids = [encoder.encode(text) for text in list_prompts(prompt)]
-        if not 1 <= len(self.prompt_ids) <= self._rows:
-            raise RequestError(f"give 1 to {self._rows} prompts, not {len(self.prompt_ids)}")
-        for ids in self.prompt_ids:
-            if not 1 <= len(ids) <= prompt_len:
+        self._encode()  # so that a prompt which does not fit is refused now
+
+    @property
+    def prompt_ids(self) -> list[list[int]]:
+        return self._encode()
+
+    def _encode(self) -> list[list[int]]:
+        rows = [self._encoder.encode(text) for text in list_prompts(self.prompt)]
+        if not 1 <= len(rows) <= self._rows:
+            raise RequestError(f"give 1 to {self._rows} prompts, not {len(rows)}")
+        for ids in rows:
+            if not 1 <= len(ids) <= self.prompt_len:
                 raise RequestError(
-                    f"a prompt has {len(ids)} tokens, but prompt_len is {prompt_len}"
+                    f"a prompt has {len(ids)} tokens, but prompt_len is {self.prompt_len}"
                 )
+        return rows
 
     def prepare_pytorch_inputs(self) -> dict[str, Any]:
         torch = optional_library("torch")
         width = max(map(len, self.prompt_ids)) if self.full_batch_size else self.prompt_len
         inputs = {name: torch.from_numpy(array) for name, array in self._prefill(width).items()}
         caches = [torch.zeros(self.padding_shape, dtype=torch.float32) for _ in self._cache_names]
-        return {**inputs, "past_key_values": tuple(zip(caches[::2], caches[1::2], strict=True))}
+        return _Inputs(inputs, past_key_values=tuple(zip(caches[::2], caches[1::2], strict=True)))
 
     def prepare_ort_inputs(self) -> dict[str, Array]:
         caches = {name: np.zeros(self.padding_shape, np.float32) for name in self._cache_names}
-        return {**self._prefill(self.prompt_len), **caches}
+        return _Inputs(self._prefill(self.prompt_len), **caches)
 
     def update_pytorch_inputs(
         self, inputs: Mapping[str, Any], pt_outputs: Mapping[str, Any]
@@ -71,7 +88,7 @@ class InputHandler:
         step = self._next_step(np.asarray(inputs["position_ids"]), logits)
         caches = tuple((key, value) for key, value in pt_outputs["past_key_values"])
         tensors = {name: torch.from_numpy(array) for name, array in step.items()}
-        return {**inputs, **tensors, "past_key_values": caches}
+        return _Inputs(inputs, **tensors, past_key_values=caches)
 
     def update_ort_inputs(
         self, inputs: Mapping[str, Array], ort_outputs: Mapping[str, Any]
@@ -83,7 +100,8 @@ class InputHandler:
         return {**inputs, **step, **caches}
 
     def update_ort_outputs(self, ort_outputs: Mapping[str, Array]) -> dict[str, Any]:
-        caches = [ort_outputs[name + RETAINED] for name in self._cache_names]
+        names = [name + RETAINED for name in self._cache_names]
+        caches = [ort_outputs[name] for name in names if name in ort_outputs]
         return {"past_key_values": caches, "logits": ort_outputs["logits"]}
 
     def _prefill(self, width: int) -> dict[str, Array]:

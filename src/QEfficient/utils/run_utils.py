@@ -51,7 +51,8 @@ class ApiRunner:
             lambda inputs: handler.update_pytorch_inputs(inputs, model(**inputs)),
         )
 
-    def run_kv_model_on_ort(self, model_path: PathLike) -> Ids:
+    def run_kv_model_on_ort(self, model_path: PathLike, is_tlm: bool = False) -> Ids:
+        """A target's export is like any other, so `is_tlm` changes nothing."""
         handler = self.input_handler
         onnxruntime = optional_library("onnxruntime", "onnxruntime")
         session = onnxruntime.InferenceSession(str(model_path), providers=["CPUExecutionProvider"])

@@ -17,26 +17,30 @@ from qiln.targets.fixed.signature import (
     PADDING,
     RETAINED,
     Array,
-    Signature,
     cache_names,
     signature_for,
 )
+from qiln.targets.speculative import target_signature
 
 
 class RaggedSession(Session):
     """Cache slot n is a fixed run of the runner's pages. Closing it leaves the runner open.
 
-    With `decode_tokens` above 1, a decode step takes that many tokens a row, and scores each.
+    With `draft_lengths`, it is the program of a speculation target.
     """
 
     def __init__(
-        self, runner: Runner, info: ModelInfo, options: Options, decode_tokens: int = 1
+        self, runner: Runner, info: ModelInfo, options: Options, draft_lengths: Sequence[int] = ()
     ) -> None:
-        super().__init__(_signature(info, options, decode_tokens))
+        # Recurrent state stays in the runner, so it has no tensor here.
+        recurrent = {"states": ()} if runner.limits.state_slots else {}
+        signature = signature_for(replace(info, **recurrent), options)
+        super().__init__(target_signature(signature, draft_lengths) if draft_lengths else signature)
         self._runner, self._limits = runner, runner.limits
         self._layers = {name: n for n in range(len(info.kv)) for name in cache_names(n)}
         self._slot_count = options.max_batch or 1
         self._pages_per_slot = -(-self._limits.ctx_len // self._limits.page_size)
+        self._reached = [0] * self._slot_count  # the position that each slot's state stands at
 
     def _run(
         self, specialisation: int, inputs: Mapping[str, Array], outputs: Collection[str]
@@ -46,15 +50,51 @@ class RaggedSession(Session):
                 f"the KV memory cannot hold {self._slot_count} full contexts of "
                 f"{self._limits.ctx_len} tokens; compile with a smaller batch or ctx_len"
             )
+        if 0 < self._limits.state_slots < self._slot_count:
+            raise CapacityError(
+                f"there is room for the recurrent state of {self._limits.state_slots} sequences, "
+                f"not {self._slot_count}; compile with a smaller batch"
+            )
         shape = self.signature.dims("logits", specialisation)
         chunks = self._chunks(inputs, every_token=shape[1] > 1)
         for layer in {self._layers[name] for name in inputs if name in self._layers}:
             self._replace_caches(layer, inputs)
         scored = [self._runner.step(step) for step in self._steps([c for _, _, c in chunks])]
+        for _, _, chunk in chunks:
+            if chunk.states:
+                self._reached[chunk.states[1]] = chunk.start + len(chunk.tokens)
         results = self._caches(outputs)
         if "logits" in outputs:
             results = {"logits": _placed(scored, chunks, shape), **results}
         return results
+
+    def forget_states(self) -> None:
+        """Another user of the runner is about to overwrite them."""
+        self._reached = [0] * self._slot_count
+
+    def _states(self, slot: int, start: int) -> tuple[int, int] | None:
+        if not self._limits.state_slots:
+            return None
+        if start not in (0, self._reached[slot]):
+            raise RequestError(
+                f"this model has recurrent state, which cannot skip or go back: slot {slot} can "
+                f"go on from position {self._reached[slot]} or begin at 0, but not at {start}"
+            )
+        return slot, slot
+
+    def _window_pages(self, slot: int) -> list[int]:
+        """A ring over this slot's share of the pool that the windowed layers have."""
+        limits = self._limits
+        if not limits.window:
+            return []
+        share = min(limits.window_page_count // self._slot_count, self._pages_per_slot)
+        span = limits.window + min(self.signature.dims("input_ids")[1], limits.max_tokens)
+        if share < min(-(-(span - 2) // limits.page_size) + 1, self._pages_per_slot):
+            raise CapacityError(
+                f"the KV memory cannot hold {self._slot_count} windows of {limits.window} tokens; "
+                "compile with a smaller batch"
+            )
+        return [slot * share + page % share for page in range(self._pages_per_slot)]
 
     def _release(self) -> None:
         pass
@@ -90,6 +130,8 @@ class RaggedSession(Session):
                 self._pages(slots[row]),
                 adapters[row],
                 len(columns) if every_token else 1,
+                window_pages=self._window_pages(slots[row]),
+                states=self._states(slots[row], start),
             )
             chunks.append((row, columns, chunk))
         if len({slots[row] for row, _, _ in chunks}) < len(chunks):
@@ -159,15 +201,3 @@ def _placed(
         for column in columns if shape[1] > 1 else [0]:
             logits[row, column] = next(rows)
     return logits
-
-
-def _signature(info: ModelInfo, options: Options, decode_tokens: int) -> Signature:
-    signature = signature_for(info, options)
-    if decode_tokens == 1:
-        return signature
-    decode = list(signature.allowed_shapes[-1])
-    for name in ("input_ids", "position_ids", "logits"):
-        index = signature.binding(name).index
-        itemsize, dims = decode[index]
-        decode[index] = (itemsize, [dims[0], decode_tokens, *dims[2:]])
-    return replace(signature, allowed_shapes=(signature.allowed_shapes[0], tuple(decode)))

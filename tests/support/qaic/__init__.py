@@ -19,11 +19,11 @@ RUNTIME_MODULES = ("qaicrt", "QAicApi_pb2")
 
 
 class StandInSdk:
-    """Laid out as the real one is. SDK 1.22 has qaic-compile; earlier ones have qaic-exec."""
+    """Laid out as the real one is. From 1.21.6 it has qaic-compile, and before that qaic-exec."""
 
     def __init__(self, root, version):
         self.root = root
-        name = "qaic-compile" if version >= "1.22" else "qaic-exec"
+        name = "qaic-compile" if version >= "1.21.6" else "qaic-exec"
         self.compiler = root / "exec" / name
         words = [sys.executable, HERE / "compiler.py", root, name]
         self.write_script(self.compiler, f'exec {shlex.join(map(str, words))} "$@"')

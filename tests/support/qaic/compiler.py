@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 import yaml
-from graph_rules import RETAINED, Refusal, check_graph, emulate_device, require
+from graph_rules import KEEP, RETAINED, Refusal, check_graph, emulate_device, require
 
 SWITCHES = {"aic-hw", "convert-to-fp16", "retained-state", "mxfp6-matmul", "aic-enable-depth-first"}
 SWITCHES |= {"allow-mxint8-mdp-io", "sub-functions"}
@@ -41,22 +41,24 @@ def read_specializations(path, version, symbols):
     entries = json.loads(Path(path).read_text())["specializations"]
     if version >= "1.22":
         require(all(each.keys() == {"name", "symbols"} for each in entries), "use the named form")
-        require(
-            [each["name"] for each in entries] == ["Prefill", "Decode"][: len(entries)], "names"
-        )
+        names = [each["name"] for each in entries]
+        require(names[0] == "Prefill" and len(set(names)) == len(names), "names")
         entries = [each["symbols"] for each in entries]
     for entry in entries:
+        require("symbols" not in entry, "use the flat form")
         require(entry.keys() == symbols, f"a specialization must set {sorted(symbols)}")
         require(all(type(value) is str for value in entry.values()), "values are strings")
-    require(len(entries) == 1 or (len(entries) == 2 and entries[0] != entries[1]), "duplicates")
-    prefill, decode = entries[0], entries[-1]
-    if "ctx_len" in symbols:
-        require(decode["seq_len"] == "1", "decode comes last")
-        shared = symbols - {"seq_len"} - ({"batch_size"} if "full_batch_size" in symbols else set())
-        require(all(prefill[key] == decode[key] for key in shared), "the cache must keep its shape")
-    if "full_batch_size" in symbols:
-        rows = prefill["batch_size"], decode["batch_size"]
-        require(rows == ("1", decode["full_batch_size"]), "prefill has one row, and decode all")
+    require(all(entries.count(entry) == 1 for entry in entries), "duplicates")
+    prefill, decodes = entries[0], entries[1:] or entries
+    require(KEEP in symbols or len(entries) <= 2, "one decode shape")
+    require(prefill.get(KEEP, "1") == "1", "prefill keeps one row of logits")
+    for decode in decodes if "ctx_len" in symbols else ():
+        require(decode["seq_len"] == decode.get(KEEP, "1"), "decode scores each of its tokens")
+        free = {"seq_len", KEEP} | ({"batch_size"} if "full_batch_size" in symbols else set())
+        require(all(prefill[x] == decode[x] for x in symbols - free), "the cache keeps its shape")
+        if "full_batch_size" in symbols:
+            rows = prefill["batch_size"], decode["batch_size"]
+            require(rows == ("1", decode["full_batch_size"]), "prefill has one row, decode all")
     return [{key: int(value) for key, value in entry.items()} for entry in entries]
 
 
@@ -103,13 +105,14 @@ def describe(graph, specializations, precisions):
         bindings.append(binding)
         shapes.append([{"type": kind, "dims": dims} for dims in choices])
     allowed = [{"shapes": list(choice)} for choice in zip(*shapes, strict=True)]
+    allowed.reverse()  # no order is promised, so give the one that is least expected
     return {"selected_set": {"bindings": bindings}, "allowed_shapes": allowed}
 
 
 def main(root, name, *arguments):
     with (Path(root) / "calls.jsonl").open("a") as log:
         log.write(json.dumps([name, *arguments]) + "\n")
-    version = re.search(r"[0-9.]+", (Path(root) / "versions" / "apps.xml").read_text())[0]
+    version = re.search(r"[0-9]+\.[0-9]+", (Path(root) / "versions" / "apps.xml").read_text())[0]
     flags = read_flags(arguments, version)
     model = check_graph(flags["m"], opset=17 if version >= "1.21" else 13)
     inputs = model.graph.input

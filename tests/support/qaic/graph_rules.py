@@ -9,6 +9,7 @@ import onnx.parser
 from onnx import TensorProto, numpy_helper
 
 RETAINED = "_RetainedState"
+KEEP = "num_logits_to_keep"
 CLOUD = "com.qualcomm.cloud"
 CUSTOM_OPS = {  # and how many inputs each has, before the gathers gained one
     (CLOUD, "CtxScatter"): 3,
@@ -66,8 +67,22 @@ def _check_nodes(model, opset):
     for tensor in constants:
         require(tensor.data_type in ALLOWED_TYPES, f"{tensor.name} must be float32")
         if tensor.data_type == TensorProto.FLOAT:
-            largest = np.abs(numpy_helper.to_array(tensor)).max()
+            values = numpy_helper.to_array(tensor)
+            largest = np.abs(values).max(initial=0, where=(values != -np.inf) | (opset < 17))
             require(largest <= 65504, f"the constant {tensor.name} overflows float16")
+    _check_masks(model.graph, opset)
+
+
+def _check_masks(graph, opset):
+    """No score that float16 can hold may lose to a hidden one."""
+    makers = {name: node for node in graph.node for name in node.output}
+    for softmax in (node for node in graph.node if node.op_type == "Softmax"):
+        mask = makers[softmax.input[0]]
+        if mask.op_type == "Where":
+            fill = makers[mask.input[2]]
+            fill = makers[fill.input[1]] if fill.op_type == "Where" else fill
+            hidden = numpy_helper.to_array(fill.attribute[0].t)
+            require(hidden == (-np.inf if opset >= 17 else -65504), f"a hidden score is {hidden}")
 
 
 def _check_interface(graph):
@@ -89,12 +104,16 @@ def _check_interface(graph):
     per_token = (TensorProto.INT64, ["batch_size", "seq_len"])
     for name in ("input_ids", "position_ids" if states else "attention_mask"):
         require(inputs.pop(name, None) == per_token, f"{name}'s form")
+    keep = inputs.pop(KEEP, None)
+    require(keep in (None, (TensorProto.INT64, [KEEP, 1])), f"{KEEP}'s form")
     for name, found in inputs.items():
         require(name in ("batch_index", "lora_ids"), f"unknown input {name}")
         require(found == (TensorProto.INT64, ["batch_size", 1]), f"{name}'s form")
     require(list(outputs) == ["logits"], "the one other output is logits")
     kind, dims = outputs["logits"]
-    require((kind, dims[:2]) == (TensorProto.FLOAT, ["batch_size", 1]), "logits' form")
+    require(
+        (kind, dims[:2]) == (TensorProto.FLOAT, ["batch_size", KEEP if keep else 1]), "logits' form"
+    )
 
 
 def emulate_device(model, mxfp6):

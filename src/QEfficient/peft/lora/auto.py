@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from QEfficient._errors import NotOfferedError, optional_library
+from QEfficient._keywords import also_named
 from QEfficient._target import PathLike
 from QEfficient.peft._base import CheckedAdapter, ModelWithAdapters
 from QEfficient.utils.logging_utils import logger
@@ -89,11 +90,12 @@ class QEffAutoLoraModelForCausalLM(ModelWithAdapters):
             "this class has no one active adapter; give generate() a prompt_to_adapter_mapping"
         )
 
-    def export(self, export_dir: PathLike | None = None) -> Path:
+    def export(self, export_dir: PathLike | None = None, **unused: Any) -> Path:
         if not self._adapters:
             raise AdapterError("there is no adapter to export; call load_adapter() first")
-        return super().export(export_dir)
+        return super().export(export_dir, **unused)
 
+    @also_named(prompt="prompts", device_ids="device_id")
     def generate(  # type: ignore[override]
         self,
         tokenizer: Any = None,
@@ -102,14 +104,17 @@ class QEffAutoLoraModelForCausalLM(ModelWithAdapters):
         device_id: Sequence[int] | None = None,
         runtime: str = "AI_100",
         generation_len: int | None = None,
+        **options: Any,
     ) -> "CloudAI100ExecInfo":
         lora_ids = None
-        if prompt_to_adapter_mapping is not None:
+        if prompt_to_adapter_mapping:
             ids = self._compiled_ids(device_id)
             if unknown := [name for name in prompt_to_adapter_mapping if name not in ids]:
                 raise AdapterError(f"unknown adapter {unknown[0]!r}; choose from {', '.join(ids)}")
             lora_ids = [ids[name] for name in prompt_to_adapter_mapping]
-        return self._generate(tokenizer, prompts, device_id, runtime, generation_len, lora_ids)
+        return self._generate(
+            tokenizer, prompts, device_id, runtime, generation_len, lora_ids, options
+        )
 
     def _compiled_ids(self, device_id: Sequence[int] | None) -> dict[str, int]:
         """The package's own numbering, since `compile` may have been given another export."""

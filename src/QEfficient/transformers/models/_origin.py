@@ -1,15 +1,20 @@
 """Where a wrapper's weights come from: a transformers model in memory, or a checkpoint."""
 
+import json
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from QEfficient._errors import NotOfferedError
-from QEfficient._target import qeff_home, refuse_never_offered
+from QEfficient._errors import NotOfferedError, UsageError, optional_library
+from QEfficient._keywords import sift
+from QEfficient._target import PathLike, pass_over_remote_code, qeff_home, refuse_never_offered
 from qiln import progress
-from qiln.checkpoint.hub import Hub
+from qiln.checkpoint.hub import Hub, open_repository
+from qiln.checkpoint.layout import CONFIG
+from qiln.checkpoint.overrides import LAYER_COUNT
 
 _CUT_LAYERS = "Leaving out"  # how the checkpoint's and the adapters' notices begin
 
@@ -19,7 +24,7 @@ _LOADING_ONLY = (
     "use_safetensors",
 )  # fmt: skip
 _REFUSED = (
-    "config", "force_download", "gguf_file", "load_in_4bit", "load_in_8bit", "proxies",
+    "force_download", "load_in_4bit", "load_in_8bit", "proxies",
     "quantization_config", "state_dict", "subfolder", "variant",
 )  # fmt: skip
 
@@ -63,7 +68,37 @@ def take_hub(kwargs: dict[str, Any]) -> Hub:
     )
 
 
+def take_origin(name: PathLike, kwargs: dict[str, Any]) -> Origin:
+    """From a `from_pretrained` call's keywords, once the class has taken its own."""
+    model, hub, config = os.fspath(name), take_hub(kwargs), kwargs.pop("config", None)
+    if file := kwargs.pop("gguf_file", None):
+        if config is not None:
+            raise NotOfferedError("config cannot go with gguf_file; give each setting as a keyword")
+        is_folder = os.path.isdir(os.path.expanduser(model))
+        model = os.path.join(model, file) if is_folder else f"{model}:{file}"
+    changes = {} if config is None else _differences(config, model, hub)
+    return Origin(model, hub, changes | config_overrides(kwargs))
+
+
+def _differences(config: Any, model: str, hub: Hub) -> dict[str, Any]:
+    """From the checkpoint's config as transformers reads it, so that defaults are no change."""
+    if not hasattr(config, "to_json_string"):
+        raise UsageError(f"config must be a transformers config, not a {type(config).__name__}")
+    repository = open_repository(model, hub)
+    repository.fetch([CONFIG])
+    stored = optional_library("transformers").AutoConfig.from_pretrained(
+        repository.folder, trust_remote_code=False
+    )
+    old, new = (json.loads(each.to_json_string(use_diff=False)) for each in (stored, config))
+    incidental = (*_LOADING_ONLY, "_name_or_path", "transformers_version")
+    changes = {k: v for k, v in new.items() if k not in incidental and old.get(k) != v}
+    # The number of layers comes last, since it cuts the lists that have an entry for each.
+    return dict(sorted(changes.items(), key=lambda change: change[0] in LAYER_COUNT))
+
+
 def config_overrides(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    kwargs = sift(kwargs)
+    pass_over_remote_code(kwargs)
     refuse_never_offered(kwargs)
     for name in _REFUSED:
         if kwargs.get(name):
@@ -73,5 +108,5 @@ def config_overrides(kwargs: Mapping[str, Any]) -> dict[str, Any]:
             )
     if idle := [name for name in _LOADING_ONLY if name in kwargs]:
         progress.notice(f"no effect, as weights are read as they were saved: {', '.join(idle)}")
-    consumed = (*_LOADING_ONLY, *_REFUSED, "trust_remote_code", "enable_qnn")
+    consumed = (*_LOADING_ONLY, *_REFUSED, "enable_qnn")
     return {name: value for name, value in kwargs.items() if name not in consumed}

@@ -9,20 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 from QEfficient._compile import compile_onnx
 from QEfficient._errors import UsageError, optional_library
-from QEfficient._target import CompileSettings, PathLike, choose_target
-from QEfficient.transformers.models._origin import Origin, config_overrides, take_hub
+from QEfficient._keywords import also_named, asks_for_target, sift_all
+from QEfficient._target import CompileSettings, PathLike, choose_target, pass_over_remote_code
+from QEfficient.transformers.models._origin import Origin, take_origin
 from QEfficient.utils._utils import find_hf_tokenizer
 from qiln import pipeline
-from qiln.checkpoint.overrides import overridden
+from qiln.checkpoint.overrides import LAYER_COUNT, overridden
 from qiln.errors import OptionError
 from qiln.inputs import whole_number
 from qiln.pipeline.recipe import Recipe
+from qiln.progress import notice
 from qiln.store.cache import Cache, cache_key
 
 if TYPE_CHECKING:
     from QEfficient.generation._exec_info import CloudAI100ExecInfo
     from QEfficient.generation.cloud_infer import QAICInferenceSession
 
+_TARGET = 'qaic_config={"speculative_model_type": "target"}'
 _OLDER_KEYWORDS = {
     "prompt_len": ("prefill_seq_len", 32),
     "mxfp6": ("mxfp6_matmul", False),
@@ -34,11 +37,20 @@ class QEFFAutoModelForCausalLM:
     def __init__(
         self,
         model: Any,
-        continuous_batching: bool = False,
+        continuous_batching: bool | PathLike = False,
+        qaic_config: Mapping[str, Any] | None = None,
         *,
         full_batch_size: int | None = None,
         is_tlm: bool = False,
+        pretrained_model_name_or_path: PathLike | None = None,
+        **unused: Any,
     ) -> None:
+        """An older version took the model's name second. A name tells where its tokenizer is."""
+        pass_over_remote_code(unused)
+        sift_all(type(self).__name__, unused, "model_card_name")
+        if isinstance(continuous_batching, str | os.PathLike):
+            pretrained_model_name_or_path, continuous_batching = continuous_batching, False
+        self._name = pretrained_model_name_or_path
         if not isinstance(model, Origin):
             head = getattr(model, "get_output_embeddings", lambda: None)()
             if head is None:
@@ -48,7 +60,7 @@ class QEFFAutoModelForCausalLM:
                 )
         self._origin = model if isinstance(model, Origin) else Origin(model)
         self.continuous_batching = bool(continuous_batching or full_batch_size)
-        self._full_batch_size, self.is_tlm = full_batch_size, is_tlm
+        self._full_batch_size, self.is_tlm = full_batch_size, asks_for_target(qaic_config) or is_tlm
         self.onnx_path: Path | None = None
         self.qpc_path: Path | None = None
         self._export_dir: PathLike | None = None
@@ -59,20 +71,23 @@ class QEFFAutoModelForCausalLM:
             recipe = self._recipe()
             self._info = recipe.graph.info
             self._config = overridden(recipe.checkpoint.config, self._origin.overrides)
-        self.num_layers = len(self._info.kv)
+        self.num_layers = next(
+            (self._config[name] for name in LAYER_COUNT if name in self._config), len(self._info.kv)
+        )
 
     @classmethod
     def from_pretrained(
         cls,
         pretrained_model_name_or_path: PathLike,
         continuous_batching: bool = False,
+        qaic_config: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> Any:
         """Further keywords are the hub's options, and settings that replace the config's."""
-        own = {name: kwargs.pop(name) for name in ("full_batch_size", "is_tlm") if name in kwargs}
-        hub = take_hub(kwargs)
-        origin = Origin(os.fspath(pretrained_model_name_or_path), hub, config_overrides(kwargs))
-        return cls(origin, continuous_batching, **own)
+        names = ("full_batch_size", "is_tlm", "model_card_name")
+        own = {name: kwargs.pop(name) for name in names if name in kwargs}
+        own["is_tlm"] = asks_for_target(qaic_config) or own.get("is_tlm", False)
+        return cls(take_origin(pretrained_model_name_or_path, kwargs), continuous_batching, **own)
 
     @cached_property
     def model(self) -> Any:
@@ -90,7 +105,7 @@ class QEFFAutoModelForCausalLM:
     @cached_property
     def tokenizer(self) -> Any:
         """The transformers tokenizer that lies with the checkpoint; None if there is none."""
-        name = getattr(self._origin.model, "name_or_path", self._origin.model)
+        name = self._name or getattr(self._origin.model, "name_or_path", self._origin.model)
         return find_hf_tokenizer(name, self._origin.hub) if name else None
 
     @property
@@ -110,10 +125,15 @@ class QEFFAutoModelForCausalLM:
         with self._origin.reading():
             return self._recipe().key
 
+    @property
+    def export_hash(self) -> str:
+        return self.model_hash
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}\n{self.model!r}"
 
-    def export(self, export_dir: PathLike | None = None) -> Path:
+    def export(self, export_dir: PathLike | None = None, **unused: Any) -> Path:
+        sift_all("export", unused, "prefill_seq_len", "num_cores")
         with self._origin.reading():
             stem = Cache().root / f"QEff{self.model_name}" if export_dir is None else export_dir
         stem = os.path.abspath(os.path.expanduser(stem))
@@ -151,7 +171,7 @@ class QEFFAutoModelForCausalLM:
         num_cores: int = 16,
         mxfp6_matmul: bool = False,
         mxint8_kv_cache: bool = False,
-        num_speculative_tokens: int | None = None,
+        num_speculative_tokens: int | Sequence[int] | None = None,
         **compiler_options: Any,
     ) -> Path:
         """Exports, unless that is done already or `onnx_path` is given. Returns the package."""
@@ -167,8 +187,10 @@ class QEFFAutoModelForCausalLM:
             raise UsageError("continuous batching needs compile(full_batch_size=...)")
         if full_batch_size is not None and not self.continuous_batching and onnx_path is None:
             raise OptionError("full_batch_size needs a model made with continuous_batching=True")
-        if self.is_tlm and num_speculative_tokens is None:
-            raise UsageError("is_tlm=True needs compile(num_speculative_tokens=...)")
+        if full_batch_size is not None and batch_size != 1:
+            notice(f"batch_size={batch_size} has no effect beside full_batch_size")
+            batch_size = 1
+        self.is_tlm = asks_for_target(compiler_options.pop("qaic_config", None)) or self.is_tlm
         settings = CompileSettings(
             num_cores,
             _device_group(compiler_options.pop("device_group", None), num_devices),
@@ -178,12 +200,28 @@ class QEFFAutoModelForCausalLM:
             ctx_len,
             given["mxfp6_matmul"],
             "mxint8" if given["mxint8_kv_cache"] else "float16",
-            num_speculative_tokens,
+            self._draft_lengths(num_speculative_tokens),
             compiler_options,
         )
         onnx = self.export(self._export_dir) if onnx_path is None else Path(onnx_path).absolute()
         return self._compile(onnx, compile_dir, settings, target)
 
+    def export_and_compile(
+        self, num_cores: int = 16, device_group: Sequence[int] | None = None, **options: Any
+    ) -> str:
+        """An older name of `compile`, in which `mxfp6` is on unless it is switched off."""
+        if "mxfp6_matmul" not in options:
+            options.setdefault("mxfp6", True)
+        if options.get("full_batch_size") is not None:
+            self.continuous_batching = True
+        return str(self.compile(num_cores=num_cores, device_group=device_group, **options))
+
+    def transform(self, **tuning: Any) -> None:
+        """The graph has its final form from the start, so there is nothing to do."""
+        self.is_tlm = asks_for_target(tuning.pop("qaic_config", None)) or self.is_tlm
+        sift_all("transform", tuning, "ctx_len", "seq_len", "bs", "batch_size", "num_devices")
+
+    @also_named(prompt="prompts", device_ids="device_id")
     def generate(
         self,
         tokenizer: Any = None,
@@ -191,8 +229,21 @@ class QEFFAutoModelForCausalLM:
         device_id: Sequence[int] | None = None,
         runtime: str = "AI_100",
         generation_len: int | None = None,
+        **options: Any,
     ) -> "CloudAI100ExecInfo":
-        return self._generate(tokenizer, prompts, device_id, runtime, generation_len)
+        return self._generate(tokenizer, prompts, device_id, runtime, generation_len, None, options)
+
+    def _draft_lengths(self, asked: int | Sequence[int] | None) -> int | Sequence[int] | None:
+        if not self.is_tlm:
+            if asked is not None:
+                notice(f"num_speculative_tokens has no effect on a model made without {_TARGET}")
+            return None
+        fixed = (self._config.get("speculative_config") or {}).get("num_speculative_tokens")
+        if fixed is not None and asked not in (None, fixed):
+            notice(f"num_speculative_tokens is {fixed}, as the config's speculative_config says")
+        if fixed is None and asked is None:
+            raise UsageError("a speculation target needs compile(num_speculative_tokens=...)")
+        return asked if fixed is None else fixed
 
     def _recipe(self) -> Recipe:
         return pipeline.recipe_for(
@@ -231,15 +282,20 @@ class QEFFAutoModelForCausalLM:
         device_id: Sequence[int] | None,
         runtime: str,
         generation_len: int | None,
-        lora_ids: Sequence[int] | None = None,
+        lora_ids: Sequence[int] | None,
+        options: dict[str, Any],
     ) -> "CloudAI100ExecInfo":
         from QEfficient.generation.text_generation_inference import cloud_ai_100_exec_kv
 
-        if runtime != "AI_100":
+        if not options.pop("runtime_ai100", True):
+            raise OptionError("runtime_ai100=False is not offered; call .model to run in PyTorch")
+        if runtime not in ("AI_100", True):  # later versions have runtime_ai100 in its place
             raise OptionError(f"runtime must be 'AI_100', whatever the target, not {runtime!r}")
         if prompts is None and isinstance(tokenizer, str | list | tuple):
             tokenizer, prompts = None, tokenizer
         session = self._open_session(device_id)
+        if options.pop("write_io", False):
+            options.setdefault("write_io_dir", session.qpc_path.parent / "io_dir")
         if tokenizer is None:
             # An export from files has the tokenizer in it, which saves importing transformers.
             is_packed = isinstance(self._origin.model, str) and "tokenizer" not in vars(self)
@@ -250,8 +306,9 @@ class QEFFAutoModelForCausalLM:
             prompts,
             generation_len=generation_len,
             prompt_to_lora_id_mapping=lora_ids,
-            is_tlm=bool(session.loaded.speculative_tokens),
+            is_tlm=bool(session.loaded.draft_lengths),
             session=session,
+            **options,
         )
 
     def _set_adapters(self, adapters: Mapping[str, Any]) -> None:

@@ -15,12 +15,14 @@ from qiln.targets.fixed.target import FixedTarget
 from qiln.targets.fixed.window import runner_for
 from qiln.targets.qaic import sdk
 from qiln.targets.qaic.card_options import PARTITION_FLAG, extra_flags, resolve_card_options
+from qiln.targets.speculative import engine_view, with_drafts
 
 
 class QaicTarget(FixedTarget):
     name = "qaic"
     own_options = frozenset(
         {"devices", "cores", "mos", "depth_first", "compiler_options", "emit_only"}
+        | {"draft_lengths", "sdk_version"}
     )
     run_options = frozenset({"devices"})  # their number is compiled in, but not which they are
     weight_formats = ("mxfp6", "exact")
@@ -28,6 +30,8 @@ class QaicTarget(FixedTarget):
     default_chunk = 128
 
     def resolve(self, options: Options, info: ModelInfo) -> Options:
+        if options.draft_lengths and info.form == "cacheless":
+            raise OptionError("draft_lengths needs a graph with a KV cache; export one")
         return resolve_card_options(super().resolve(options, info))
 
     def compile(
@@ -37,13 +41,17 @@ class QaicTarget(FixedTarget):
         from qiln.targets.fixed.signature import signature_for, specialisations
         from qiln.targets.qaic.compiling import Job, compile_or_emit
         from qiln.targets.qaic.lowering import write_lowered
+        from qiln.targets.qaic.refusals import require_lowerable
+
+        graph = read_onnx(export.onnx)
+        require_lowerable(graph)
 
         def lower(work: Path, opsets: set[int]) -> dict[int, Path]:
             assert options.ctx_len is not None
-            return write_lowered(read_onnx(export.onnx), options.ctx_len, work, opsets)
+            return write_lowered(graph, options.ctx_len, work, opsets, bool(options.draft_lengths))
 
-        states = signature_for(export.info, options).states
-        job = Job(options, specialisations(export.info, options), states, lower)
+        shapes = with_drafts(specialisations(export.info, options), options.draft_lengths)
+        job = Job(options, shapes, signature_for(export.info, options).states, lower)
         return compile_or_emit(job, folder, into=folder)
 
     def open(self, package: Package, options: Options) -> Runner:
@@ -54,7 +62,8 @@ class QaicTarget(FixedTarget):
                 f"{package.folder} was compiled for one device; list one, or compile it again"
             )
         folder = _scripted_program(package) if package.options.emit_only else package.folder
-        return runner_for(QaicSession(folder, options.devices, len(package.info.adapters)))
+        session = QaicSession(folder, options.devices, len(package.info.adapters))
+        return runner_for(engine_view(session))
 
 
 def _scripted_program(package: Package) -> Path:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from qiln.errors import OptionError
 from qiln.options import Options
+from qiln.targets.qaic import sdk
 
 MOST_CORES = 16
 DEFAULT_CORES = 14  # what the smallest card has
@@ -36,7 +37,9 @@ def resolve_card_options(options: Options) -> Options:
         raise OptionError(f"mos={options.mos} cannot exceed cores={cores}")
     if options.devices and len(options.devices) > MOST_DEVICES:
         raise OptionError(f"devices lists too many: a model is sliced over {MOST_DEVICES} at most")
-    return _resolve_slicing(replace(options, cores=cores))
+    # A program is tied to the SDK that made it. A script is not, and a package keeps its own.
+    version = options.sdk_version or (None if options.emit_only else sdk.version())
+    return _resolve_slicing(replace(options, cores=cores, sdk_version=version))
 
 
 def extra_flags(options: Options) -> dict[str, str | int | float | bool]:

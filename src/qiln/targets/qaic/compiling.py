@@ -21,6 +21,11 @@ from qiln.targets.qaic.card_options import PARTITION_FLAG, extra_flags, sliced_o
 FLAT_SHAPES = "specializations.json"
 NAMED_SHAPES = "specializations_named.json"
 CUSTOM_IO = "custom_io.yaml"
+# Prints SDK 1.21 as the sum 1 * 1000 + 21, and nothing if the version is not stated.
+_READ_VERSION = (
+    r"""cat "$sdk/versions/apps.xml" 2>/dev/null | tr -d ' \t\r\n' | """
+    r"sed -n 's/.*<base_version>\([0-9][0-9]*\)\.\([0-9][0-9]*\).*/\1 * 1000 + \2/p'"
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,11 @@ def compile_or_emit(job: Job, folder: Path, into: Path) -> dict[str, Any]:
             f"the Cloud AI compiler (qaic-compile or qaic-exec) is not in {sdk.root()}/exec.\n"
             f"Install the SDK, set {sdk.ROOT_VARIABLE} to its folder, or compile with --emit-only."
         )
+    if job.options.sdk_version not in (None, sdk.version()):
+        raise TargetError(
+            f"sdk_version is {job.options.sdk_version}, but {sdk.root()} holds "
+            f"{sdk.version() or 'an unknown version'}; leave it out, or set {sdk.ROOT_VARIABLE}"
+        )
     _write_configuration(job, folder)
     with tempfile.TemporaryDirectory(prefix=".qaic-", dir=folder) as scratch:
         work = Path(scratch)
@@ -64,7 +74,8 @@ def _write_configuration(job: Job, folder: Path) -> None:
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
     flat = [{symbol: str(size) for symbol, size in each.items()} for each in job.specialisations]
-    named = zip(("Prefill", "Decode"), flat, strict=False)
+    decodes = ["Decode"] if len(flat) == 2 else [f"Decode_{x['seq_len']}" for x in flat[1:]]
+    named = zip(("Prefill", *decodes), flat, strict=True)
     write_json(FLAT_SHAPES, {"specializations": flat})
     write_json(NAMED_SHAPES, {"specializations": [{"name": n, "symbols": s} for n, s in named]})
     if job.states and job.custom_io is None:
@@ -133,24 +144,26 @@ def _run(command: Sequence[str], binaries: Path) -> None:
 
 
 def _write_script(job: Job, folder: Path) -> None:
-    """The machine that will run it may have either compiler, so it is written for both."""
-    generations = (sdk.QAIC_COMPILE, sdk.QAIC_EXEC)
-    graphs = job.graphs(folder, {compiler.opset for compiler in generations})
-    commands = []
-    for compiler in generations:
+    """The machine that will run it may have any SDK, so it chooses as `find_compiler` does."""
+    graphs = job.graphs(folder, {compiler.opset for compiler in sdk.GENERATIONS.values()})
+    branches = []
+    for (major, minor), compiler in sdk.GENERATIONS.items():
         graph = graphs[compiler.opset]
         graph = graph.relative_to(folder) if graph.is_relative_to(folder) else graph
         arguments = _arguments(job, compiler, graph, Path(), Path(sdk.PROGRAM_FOLDER))
-        words = [f'"$tools/{compiler.name}"', *map(shlex.quote, arguments), '"$@"']
-        commands.append(" \\\n    ".join(words))
+        command = " \\\n    ".join(['"$tool"', *map(shlex.quote, arguments), '"$@"'])
+        branches.append(f'if [ "$version" -ge {major * 1000 + minor} ]; then\n  {command}\n')
     script, manifest = folder / sdk.SCRIPT, manifest_name("package")
     script.write_text(
         "#!/bin/sh\n"
         f"# Compiles this folder's graph into {sdk.PROGRAM_FOLDER}/, which must not exist yet.\n"
         'set -e\ncd "$(dirname "$0")"\n'
-        f'tools="${{{sdk.ROOT_VARIABLE}:-{sdk.USUAL_ROOT}}}/exec"\n'
-        f'if [ -x "$tools/{sdk.QAIC_COMPILE.name}" ]; then\n'
-        f"  {commands[0]}\nelse\n  {commands[1]}\nfi\n"
+        f'sdk="${{{sdk.ROOT_VARIABLE}:-{sdk.USUAL_ROOT}}}"\n'
+        f'tool="$sdk/exec/{sdk.QAIC_COMPILE.name}" usual=1022\n'
+        f'[ -x "$tool" ] || tool="$sdk/exec/{sdk.QAIC_EXEC.name}" usual=0\n'
+        f"version=$(($({_READ_VERSION}) + 0))\n"
+        '[ "$version" -gt 0 ] || version=$usual\n'
+        f"{'el'.join(branches)}fi\n"
         "# So that Qiln can tell which package the program belongs to.\n"
         f"[ ! -f {manifest} ] || cp {manifest} {sdk.PROGRAM_FOLDER}/{sdk.STAMP}\n",
         encoding="utf-8",

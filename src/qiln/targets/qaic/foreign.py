@@ -17,6 +17,7 @@ from qiln.targets.qaic import TARGET
 from qiln.targets.qaic.compiling import Job, compile_or_emit
 from qiln.targets.qaic.sdk import PROGRAM_FOLDER
 from qiln.targets.qaic.session import QaicSession
+from qiln.targets.speculative import KEEP, engine_view, with_drafts
 from qiln.wording import first_line
 
 ADAPTER_NAMES = 256  # a program does not say how many adapters it holds
@@ -34,10 +35,15 @@ def compile_onnx(
     info = ModelInfo(
         graph.stem, 0, LARGEST["ctx_len"], None, (), (), 0, "float32", _form(inputs, graph)
     )
+    if (KEEP in inputs) != bool(options.draft_lengths):
+        raise OptionError(
+            f"num_speculative_tokens goes with the input {KEEP}, which {graph} "
+            + ("has; give it" if KEEP in inputs else "lacks; leave it out")
+        )
     options = TARGET.resolve(replace(options, target=TARGET.name), info)
     job = Job(
         options,
-        specialisations(info, options),
+        with_drafts(specialisations(info, options), options.draft_lengths),
         [name for name in inputs if is_state(name)],
         lambda _, opsets: dict.fromkeys(opsets, graph),
         precisions,
@@ -55,12 +61,18 @@ def open_qpc(
     folder = Path(folder).absolute()
     session = QaicSession(folder, devices)
     try:
-        info = _describe(session.signature, folder)
-        runner = runner_for(session)
+        view = engine_view(session)
+        info = _describe(view.signature, folder)
+        runner = runner_for(view)
     except BaseException:
         session.close()
         raise
+    signature, lengths = session.signature, None
+    if KEEP in signature.inputs:
+        decodes = range(1, len(signature.allowed_shapes)) or [0]
+        lengths = tuple(signature.dims(KEEP, choice)[0] - 1 for choice in decodes)
     options = Options(
+        draft_lengths=lengths,
         target=TARGET.name,
         ctx_len=runner.limits.ctx_len,
         max_batch=runner.limits.page_count,
@@ -91,7 +103,7 @@ def _input_names(graph: Path) -> list[str]:
 def _form(inputs: Collection[str], source: Path) -> GraphForm:
     states = {name for name in inputs if re.fullmatch(r"past_(key|value)\.[0-9]+", name)}
     needed = {"input_ids", "position_ids" if states else "attention_mask"}
-    allowed = needed | states | {"lora_ids"} | ({"batch_index"} if states else set())
+    allowed = needed | states | {"lora_ids"} | ({"batch_index", KEEP} if states else set())
     if odd := sorted((set(inputs) - allowed) | (needed - set(inputs))):
         raise UnsupportedError(
             f"{source} is not a known form of decoder: it has or lacks {', '.join(odd[:5])}; "
@@ -104,7 +116,7 @@ def _describe(signature: Signature, folder: Path) -> ModelInfo:
     form = _form(signature.inputs, folder)
     if form != "cacheless" and signature.dims("input_ids", -1)[1] != 1:
         raise UnsupportedError(
-            f"{folder} has no one-token decode step; compile it without num_speculative_tokens"
+            f"{folder} has no one-token decode step and no input {KEEP}; compile it again"
         )
     caches = [signature.dims(name) for name in signature.states if name.startswith("past_key")]
     context = caches[0][-2] if caches else signature.dims("input_ids")[1]

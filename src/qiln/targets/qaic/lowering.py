@@ -1,7 +1,9 @@
 """Writes a block graph in the form that the vendor's compiler is known to take."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,11 +14,13 @@ from numpy.typing import NDArray
 
 from qiln.graph import ops
 from qiln.graph.builder import Builder
-from qiln.graph.dialect import Dialect
+from qiln.graph.dialect import Body, Dialect
 from qiln.graph.to_onnx import build_model
 from qiln.graph.writer import write_external
 from qiln.progress import track
 from qiln.targets.qaic.custom_ops import CACHE_DOMAIN, NORM_DOMAIN, custom_op, gathers_take_length
+from qiln.targets.qaic.refusals import require_static
+from qiln.targets.speculative import KEEP
 from qiln.tensor import Tensor
 
 FLOAT16_MAX = 65504.0
@@ -29,15 +33,19 @@ class CardDialect(Dialect):
     """The card computes in float16, so whatever needs more than that is a table made here."""
 
     block_functions = False
-    hidden_score = -10000.0
 
     def __init__(self, opset: int, ctx_len: int) -> None:
         self.opset, self.ctx_len = opset, ctx_len
+        # Real scores reach far below -10000. Compilers before 1.21 are given no infinity.
+        self.hidden_score = -math.inf if opset >= 17 else -FLOAT16_MAX
+        self.keep = ir.val(KEEP, ir.DataType.INT64, ir.Shape([KEEP, 1]))
         self._tables = 0
         self._cache_indices: tuple[ir.Value, ir.Value] | None = None
 
     def literal(self, values: NDArray[Any]) -> NDArray[Any]:
-        return _clipped(values) if values.dtype == np.float32 else values
+        if values.dtype != np.float32:
+            return values
+        return np.where(values == self.hidden_score, values, _clipped(values))
 
     def weight(self, b: Builder, tensor: Tensor, transposed: bool = False) -> ir.Value:
         # MXFP6 applies to a MatMul's constant operand, so no Cast or Transpose may come between.
@@ -125,6 +133,51 @@ class CardDialect(Dialect):
         return b.op("CtxGatherCB", data, slots, indices, *length, domain=CACHE_DOMAIN)
 
 
+@dataclass(frozen=True)
+class _KeepRows(ops.SelectRows):
+    """Keeps n columns that end at a row's highest position, or else its first n."""
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        assert isinstance(body.dialect, CardDialect)
+        b, count = body.b, body.b.size(body.dialect.keep, 0)
+        positions = b.op("Cast", body["position_ids"], to=int(ir.DataType.INT32))
+        first = b.op("Sub", b.op("ArgMax", positions, axis=1), b.op("Sub", count, b.ints(1)))
+        first = b.op("Where", b.op("Less", first, b.ints(0)), b.ints(0), first)
+        columns = b.unsqueeze(b.op("Add", first, b.count_to(count)), 2)
+        return [b.op("GatherND", body["x"], columns, batch_dims=1)]
+
+
+def _spare_padding_rows(graph: ir.Graph, dialect: CardDialect) -> None:
+    """Padding sees no key. Its scores become 0, as a row of -inf would put NaN in the cache."""
+    fills: dict[ir.Value, ir.Value] = {}
+    for node in [node for node in graph if node.op_type == "Where"]:
+        visible, _, hidden = node.inputs
+        assert visible is not None and hidden is not None
+        constant = ir.convenience.get_const_tensor(hidden)
+        if constant is None or constant.size != 1 or constant.numpy() != -math.inf:
+            continue
+        if visible not in fills:
+            b = Builder(lambda tensor: ir.val(tensor.name), dialect.literal)
+            b.scope = f"{node.name}_fill"
+            sees = b.op("Greater", b.op("ReduceMax", b.to_float(visible), axes=[-1]), 0.0)
+            fills[visible] = b.op("Where", sees, hidden, 0.0)
+            graph.insert_before(node, b.nodes)
+        node.replace_input_with(2, fills[visible])
+
+
+def _lowered(graph: ops.BlockGraph, dialect: CardDialect, drafts: bool) -> ir.Model:
+    if drafts:
+        kept = (_KeepRows(op.out, op.x) if type(op) is ops.SelectRows else op for op in graph.ops)
+        graph = replace(graph, ops=tuple(kept))
+    model = build_model(graph, dialect)
+    require_static(graph, model.graph)
+    _spare_padding_rows(model.graph, dialect)
+    if drafts:
+        model.graph.inputs.append(dialect.keep)
+        model.graph.outputs[0].shape = ir.Shape(["batch_size", KEEP, graph.info.vocab_size])
+    return model
+
+
 def _clipped(values: NDArray[Any]) -> NDArray[np.float32]:
     copy = np.array(values, np.float32, order="C")
     return np.clip(copy, -FLOAT16_MAX, FLOAT16_MAX, out=copy)
@@ -137,13 +190,13 @@ def _store(
 
 
 def write_lowered(
-    graph: ops.BlockGraph, ctx_len: int, folder: Path, opsets: Collection[int]
+    graph: ops.BlockGraph, ctx_len: int, folder: Path, opsets: Collection[int], drafts: bool = False
 ) -> dict[int, Path]:
-    """Writes a model for each opset. They share their data files."""
+    """Writes a model for each opset. They share their data files. `drafts` makes it a target."""
     paths = {opset: folder / f"model_opset{opset}.onnx" for opset in sorted(opsets)}
     with _DataFiles(folder) as data:
         for opset, path in paths.items():
-            model = build_model(graph, CardDialect(opset, ctx_len))
+            model = _lowered(graph, CardDialect(opset, ctx_len), drafts)
             for name in sorted({node.op_type for node in model.graph if node.domain}):
                 function = custom_op(name, opset)
                 model.functions[function.identifier()] = function

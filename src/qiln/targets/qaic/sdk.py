@@ -35,6 +35,12 @@ class Compiler:
 
 QAIC_COMPILE = Compiler("qaic-compile", "ai100", 17, True, False)
 QAIC_EXEC = Compiler("qaic-exec", "2.0", 13, False, True)
+# By the first version of each, newest first. The name says little: a late 1.21 has qaic-compile.
+GENERATIONS = {
+    (1, 22): QAIC_COMPILE,
+    (1, 21): Compiler("qaic-exec", "ai100", 17, False, True),
+    (0, 0): QAIC_EXEC,
+}
 
 
 def root() -> Path:
@@ -46,21 +52,26 @@ def is_qpc(folder: Path | str) -> bool:
 
 
 def find_compiler() -> Compiler | None:
-    if QAIC_COMPILE.path.is_file():
-        return replace(QAIC_COMPILE, hardware="ai200") if _has_ai200() else QAIC_COMPILE
-    if QAIC_EXEC.path.is_file():
-        return (
-            replace(QAIC_EXEC, hardware="ai100", opset=17) if _version() >= (1, 21) else QAIC_EXEC
-        )
-    return None
+    usual = next((each for each in (QAIC_COMPILE, QAIC_EXEC) if each.path.is_file()), None)
+    if usual is None:
+        return None
+    compiler = usual
+    if found := re.match(r"([0-9]+)\.([0-9]+)", version() or ""):
+        installed = int(found[1]), int(found[2])
+        compiler = next(each for first, each in GENERATIONS.items() if installed >= first)
+    if compiler is QAIC_COMPILE and _has_ai200():
+        compiler = replace(compiler, hardware="ai200")
+    return replace(compiler, name=usual.name)
 
 
-def _version() -> tuple[int, ...]:
+def version() -> str | None:
+    """The compiler's release and build, such as 1.21.6.0, if the SDK states them."""
     with suppress(OSError):
         text = (root() / "versions" / "apps.xml").read_text(errors="replace")
-        if found := re.search(r"<base_version>\s*([0-9]+)\.([0-9]+)", text):
-            return int(found[1]), int(found[2])
-    return ()
+        parts = [re.search(rf"<{tag}>\s*([^<\s]+)", text) for tag in ("base_version", "build_id")]
+        if parts[0]:
+            return ".".join(part[1] for part in parts if part)
+    return None
 
 
 def _has_ai200() -> bool:
@@ -84,17 +95,22 @@ def import_runtime() -> tuple[Any, Any]:
 
 
 def _import(name: str, folder: Path) -> Any:
-    with suppress(ImportError):
-        return import_module(name)
-    if folder.is_dir() and str(folder) not in sys.path:
-        sys.path.append(str(folder))
-        invalidate_caches()
     try:
+        with suppress(ImportError):
+            return import_module(name)
+        if folder.is_dir() and str(folder) not in sys.path:
+            sys.path.append(str(folder))
+            invalidate_caches()
         return import_module(name)
-    except ImportError as error:
+    except Exception as error:  # protobuf refuses old generated code with a TypeError, or its own
+        fix = f"Install the Cloud AI SDK and 'qiln[qaic]', or set {ROOT_VARIABLE} to its folder."
+        if name.endswith("_pb2") and not isinstance(error, ModuleNotFoundError):
+            fix = (
+                "It does not fit the installed protobuf: set "
+                "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION=python, or upgrade the SDK."
+            )
         raise TargetError(
-            f"the qaic target cannot import {name} from {folder} ({first_line(error)}).\n"
-            f"Install the Cloud AI SDK and 'qiln[qaic]', or set {ROOT_VARIABLE} to its folder."
+            f"the qaic target cannot import {name} from {folder} ({first_line(error)}).\n{fix}"
         ) from error
 
 

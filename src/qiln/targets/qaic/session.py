@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -204,4 +205,17 @@ def _read_signature(api: Any, descriptor: bytes, adapters: int | None) -> Signat
         )
         for shapes in choices
     )
-    return Signature(bindings, allowed, adapters)
+    return _prefill_first(Signature(bindings, allowed, adapters))
+
+
+def _prefill_first(signature: Signature) -> Signature:
+    """The runtime promises no order. Prefill scores one token a row, of the most."""
+
+    def sizes(choice: int) -> tuple[int, int, int]:
+        rows, width = signature.dims("input_ids", choice)[:2]
+        return signature.dims("logits", choice)[1], -width, rows
+
+    if "input_ids" not in signature.inputs or "logits" not in signature.outputs:
+        return signature  # not a decoder, which the caller will say
+    order = sorted(range(len(signature.allowed_shapes)), key=sizes)
+    return replace(signature, allowed_shapes=tuple(signature.allowed_shapes[n] for n in order))

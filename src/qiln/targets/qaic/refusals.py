@@ -1,0 +1,39 @@
+"""What the card's graph cannot hold. Everything else is lowered through the op's own ONNX body."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from qiln.errors import UnsupportedError
+from qiln.graph import ops
+
+# An op belongs here once its body is known to hold in float16, with no state but the KV cache.
+LOWERED = {
+    "Activate", "AddPositions", "AddResidual", "Adjust", "Attention", "Embed", "Experts", "Gate",
+    "Linear", "Multiply", "Norm", "Rope", "Scale", "SelectRows",
+}  # fmt: skip
+# Fields that are lowered at this value only.
+_ONLY = {"causal": True, "relative_bias": None}
+# Shapes are static, and float16 is too coarse for angles.
+_BEYOND_THE_CARD = {"If", "Loop", "Scan", "NonZero", "Compress", "Unique", "Cos", "Sin"}
+
+
+def require_lowerable(graph: ops.BlockGraph) -> None:
+    graph.require_ops(LOWERED, "qaic")
+    for op in graph.ops:
+        for field, value in _ONLY.items():
+            if getattr(op, field, value) is not value:
+                raise _refusal(graph, f"the field {field} of {type(op).__name__}")
+
+
+def require_static(graph: ops.BlockGraph, nodes: Iterable[ir.Node]) -> None:
+    """Catches a field that has brought into a known op's body something that the card lacks."""
+    for node in nodes:
+        if node.op_type in _BEYOND_THE_CARD:
+            raise _refusal(graph, f"ONNX's {node.op_type} (at {node.name})")
+
+
+def _refusal(graph: ops.BlockGraph, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{graph.info.name} needs {what}, which the qaic target lacks; choose another target"
+    )
