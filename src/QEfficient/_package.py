@@ -39,7 +39,7 @@ def find_package(qpc_path: PathLike) -> Path:
 
 def write_records(package: Package, options: Options, settings: CompileSettings) -> None:
     lengths = settings.draft_lengths
-    if lengths and getattr(package.info, "states", ()):
+    if lengths and package.info.states:
         raise UnsupportedError(
             f"num_speculative_tokens is refused: {package.info.name} has recurrent state, which "
             "cannot go back after a rejected draft; leave it out"

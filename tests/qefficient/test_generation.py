@@ -149,7 +149,7 @@ def test_a_speculative_target_model_really_drafts(qpc, tokenizer):
 
 
 def test_too_many_drafts_are_refused(qpc):
-    with refused(ValueError, "at most 64"):
+    with refused(ValueError, "0 to 64, not 65"):
         qpc(num_speculative_tokens=65)
 
 

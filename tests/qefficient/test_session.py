@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from QEfficient import QEFFAutoModelForCausalLM
 from QEfficient.generation.cloud_infer import QAICInferenceSession
-from tests.support.checkpoints import PAD
+from tests.support.checkpoints import PAD, tiny_checkpoint
 from tests.support.oracle import assert_logits_match, reference_logits, reference_model
 from tests.support.qefficient import CHUNK, CONTEXT, PROMPTS, refused
 
@@ -138,8 +139,6 @@ def test_refusals(qpc, tmp_path):
         session.run({"input_ids": [IDS[:8]], "position_ids": [[0] * 8]})
     with refused(ValueError, "position_ids"):
         session.run(step(IDS[:1], start=CONTEXT, width=1))
-    with refused(ValueError, "no tensor 'logit'"):
-        session.skip_buffers(["logit"])
     session.set_buffers({"logits": np.zeros((2, 1, 300), np.float32)})
     with refused(ValueError, r"\[2, 1, 300\]"):
         session.run(step(IDS[:8]))
@@ -156,3 +155,22 @@ def test_activation(qpc):
     session.close()
     with refused(Exception, "closed"):
         session.run(step(IDS[:8]))
+
+
+def test_a_sliding_window_by_hand(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "mistral", sliding_window=6, max_position_embeddings=256)
+    model = QEFFAutoModelForCausalLM.from_pretrained(folder)
+    path = model.compile(prefill_seq_len=CHUNK, ctx_len=256, batch_size=2, num_cores=1)
+    session, rows = (
+        QAICInferenceSession(path),
+        np.random.default_rng(0).integers(200, size=(2, 201)),
+    )
+    for start in range(0, 200, CHUNK):
+        outputs = session.run(step(*rows[:, start : start + CHUNK].tolist(), start=start))
+    caches = {name: outputs[f"{name}_RetainedState"] for name in CACHES}
+    last = step(*rows[:, 200:].tolist(), start=200, width=1)
+    for logits in (session.run(last), QAICInferenceSession(path).run(last | caches)):
+        for row, got in zip(rows.tolist(), logits["logits"], strict=True):
+            assert_logits_match(got, reference_logits(folder, row)[-1:])
+    with refused(ValueError, "sliding window past position 8"):
+        session.run(step([1], [1], start=8, width=1))

@@ -144,7 +144,7 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
         for baked in llm.info.adapters:
             if baked.digest == digest:
                 return llm, baked.name
-        if not llm.limits.ragged:
+        if not llm.limits.live_adapters:
             notice(f"compiling again, as {self.active_adapter!r} was loaded after compile()")
             self._compile(self.export(self._export_dir), *self._compiled_with)
             return self._open_session(device_ids).loaded.llm(None), self.active_adapter

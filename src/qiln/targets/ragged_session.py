@@ -32,15 +32,15 @@ class RaggedSession(Session):
     def __init__(
         self, runner: Runner, info: ModelInfo, options: Options, draft_lengths: Sequence[int] = ()
     ) -> None:
-        # Recurrent state stays in the runner, so it has no tensor here.
-        recurrent = {"states": ()} if runner.limits.state_slots else {}
-        signature = signature_for(replace(info, **recurrent), options)
+        signature = signature_for(replace(info, states=()), options)  # they stay in the runner
         super().__init__(target_signature(signature, draft_lengths) if draft_lengths else signature)
         self._runner, self._limits = runner, runner.limits
         self._layers = {name: n for n in range(len(info.kv)) for name in cache_names(n)}
         self._slot_count = options.max_batch or 1
         self._pages_per_slot = -(-self._limits.ctx_len // self._limits.page_size)
         self._reached = [0] * self._slot_count  # the position that each slot's state stands at
+        self._furthest = [0] * self._slot_count  # the end of all that was written since position 0
+        self._windows = [layer.window for layer in info.kv]
 
     def _run(
         self, specialisation: int, inputs: Mapping[str, Array], outputs: Collection[str]
@@ -57,12 +57,16 @@ class RaggedSession(Session):
             )
         shape = self.signature.dims("logits", specialisation)
         chunks = self._chunks(inputs, every_token=shape[1] > 1)
+        starts = {self._slot(chunk): chunk.start for _, _, chunk in chunks}
         for layer in {self._layers[name] for name in inputs if name in self._layers}:
-            self._replace_caches(layer, inputs)
+            self._replace_caches(layer, inputs, starts)
+        for slot, start in starts.items():
+            self._require_window(slot, start)
         scored = [self._runner.step(step) for step in self._steps([c for _, _, c in chunks])]
         for _, _, chunk in chunks:
-            if chunk.states:
-                self._reached[chunk.states[1]] = chunk.start + len(chunk.tokens)
+            slot, end = self._slot(chunk), chunk.start + len(chunk.tokens)
+            self._reached[slot] = end
+            self._furthest[slot] = max(end, self._furthest[slot] if chunk.start else 0)
         results = self._caches(outputs)
         if "logits" in outputs:
             results = {"logits": _placed(scored, chunks, shape), **results}
@@ -95,6 +99,26 @@ class RaggedSession(Session):
                 "compile with a smaller batch"
             )
         return [slot * share + page % share for page in range(self._pages_per_slot)]
+
+    def _require_window(self, slot: int, start: int) -> None:
+        limits, kept = self._limits, len(set(self._window_pages(slot)))
+        oldest = (-(-self._furthest[slot] // limits.page_size) - kept) * limits.page_size
+        if kept and start and max(start - limits.window + 1, 0) < oldest:
+            raise RequestError(
+                f"slot {slot} has moved its sliding window past position {start}; begin again at 0"
+            )
+
+    def _layer_pages(self, layer: int, slot: int) -> Sequence[int]:
+        ring, whole = self._window_pages(slot), self._pages(slot)
+        if ring and ring != list(whole) and not any(self._windows):
+            raise RequestError(
+                "this package does not say which layers have a window; skip the past_* buffers, "
+                "or compile it again"
+            )
+        return ring if ring and self._windows[layer] else whole
+
+    def _slot(self, chunk: Chunk) -> int:
+        return chunk.pages[0] // self._pages_per_slot
 
     def _release(self) -> None:
         pass
@@ -163,19 +187,24 @@ class RaggedSession(Session):
 
     def _read_layer(self, layer: int) -> dict[str, Floats]:
         slots = [
-            self._runner.read_kv(layer, self._pages(slot), self._limits.ctx_len)
+            self._runner.read_kv(layer, self._layer_pages(layer, slot), self._limits.ctx_len)
             for slot in range(self._slot_count)
         ]
         return {
             name: np.stack([kv[n] for kv in slots]) for n, name in enumerate(cache_names(layer))
         }
 
-    def _replace_caches(self, layer: int, inputs: Mapping[str, Array]) -> None:
+    def _replace_caches(
+        self, layer: int, inputs: Mapping[str, Array], starts: Mapping[int, int]
+    ) -> None:
         names = cache_names(layer)
         if not all(name in inputs for name in names):
             inputs = {**self._read_layer(layer), **inputs}
         for slot in range(self._slot_count):
-            self._runner.write_kv(layer, self._pages(slot), *(inputs[name][slot] for name in names))
+            pages, end = self._layer_pages(layer, slot), self._limits.ctx_len
+            if len(set(pages)) < len(pages):  # a ring keeps what was written last
+                end = self._furthest[slot] = starts.get(slot, self._reached[slot])
+            self._runner.write_kv(layer, pages, *(inputs[name][slot, :, :end] for name in names))
 
     def _caches(self, outputs: Collection[str]) -> dict[str, Array]:
         wanted = [name.removesuffix(RETAINED) for name in outputs if name.endswith(RETAINED)]
