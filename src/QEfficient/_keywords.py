@@ -75,7 +75,7 @@ def asks_for_target(qaic_config: Mapping[str, Any] | None) -> bool:
     if kind not in (None, "target"):
         raise UnknownKeywordError(f"speculative_model_type must be 'target', not {kind!r}")
     sift_all("qaic_config", settings, "pretrained_model_name_or_path")
-    return kind == "target"
+    return kind is not None
 
 
 def also_named(**aliases: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from QEfficient import QEFFAutoModelForCausalLM
+import QEfficient
 from QEfficient.generation.cloud_infer import QAICInferenceSession
 from tests.support.checkpoints import PAD, tiny_checkpoint
 from tests.support.oracle import assert_logits_match, reference_logits, reference_model
@@ -159,8 +159,10 @@ def test_activation(qpc):
 
 def test_a_sliding_window_by_hand(tmp_path):
     folder = tiny_checkpoint(tmp_path, "mistral", sliding_window=6, max_position_embeddings=256)
-    model = QEFFAutoModelForCausalLM.from_pretrained(folder)
-    path = model.compile(prefill_seq_len=CHUNK, ctx_len=256, batch_size=2, num_cores=1)
+    (precision := tmp_path / "io.yaml").write_text("- IOName: past_key.0\n  Precision: float32\n")
+    sizes = {"batch_size": 2, "prompt_len": CHUNK, "ctx_len": 256, "mxfp6": False}
+    _, onnx = QEfficient.export(str(folder))
+    path = QEfficient.compile(onnx, tmp_path / "q", 1, custom_io_file_path=precision, **sizes)
     session, rows = (
         QAICInferenceSession(path),
         np.random.default_rng(0).integers(200, size=(2, 201)),

@@ -26,7 +26,9 @@ def padding_check_and_fix(tokenizer: Any) -> None:
 
 def get_padding_shape_from_config(config: Any, batch_size: int, seq_len: int) -> list[int]:
     """The shape of one layer's keys, or values."""
-    attention = model_spec(config).layers[0].attention
+    attention = next((each.attention for each in model_spec(config).layers if each.attention), None)
+    if attention is None:
+        raise CheckpointError("this model has no attention layers, so it has no KV cache to pad")
     return [batch_size, attention.kv_heads, seq_len, attention.head_dim]
 
 
