@@ -8,12 +8,13 @@
 namespace qiln {
 namespace {
 
-constexpr int kPairRows = kLanes == 8 ? 4 : 6, kPairVectors = 2;
+constexpr int kPairRows = kLanes == 8 ? 4 : 6, kPairVectors = 2;  // as many as the registers hold
 
 // Calls put(first column, levels) along a row, and returns the size of one level.
 template <class Read, class Put>
-QILN_INLINE float quantize_to(float top, int count, Read read, Put put) {
-  const float peak = max(1e-30f, peak_size(count, read)), inverse = top / peak;
+QILN_INLINE float quantize_to(float top, int count, Read read, Put put, float largest = -1) {
+  const float peak = max(1e-30f, largest < 0 ? peak_size(count, read) : largest),
+              inverse = top / peak;
   const bool finite = peak < kInfinity;
   for (int i = 0; i < count; i += kLanes)
     put(i, finite ? round_to_ints(read(i) * inverse) : Ints{});
@@ -53,8 +54,9 @@ QILN_INLINE void multiply_pairs(const int8_t* const* runs, const uintptr_t* twin
       Ints sums[kRows][kPairVectors] = {};
       const int16_t* inputs = x + row * stride;
       for (int run = 0; run < count; ++run) {
-        if (row == 0) prefetch(twins[run] + 2 * column * pairs, 2 * kPairVectors * kLanes * pairs);
-        for (int pair = 0; pair < pairs; ++pair, inputs += 2) {
+        const uintptr_t ahead = twins[run] + 2 * column * pairs;
+        _Pragma("GCC unroll 2") for (int pair = 0; pair < pairs; ++pair, inputs += 2) {
+          prefetch(ahead + 2 * kPairVectors * kLanes * pair, 1);
           ShortPairs bytes[kPairVectors];
           QILN_UNROLL
           for (int v = 0; v < kPairVectors; ++v)
@@ -130,12 +132,14 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
       float* shares = scores[row];
       weigh_scores(rules, queries, token, h, extent, shares, partials + row * stride + padded);
       // A position that the query does not see may hold any scale, even NaN.
-      for (int i = 0; i < extent.count; i += kLanes)
-        store(shares + i,
-              load(shares + i) == 0.0f ? Floats{} : load(shares + i) * load(value_scales + i));
+      const float largest = peak_size(extent.count, [&](int i) {
+        const Floats share = load(shares + i);
+        const Floats scaled = share == 0.0f ? Floats{} : share * load(value_scales + i);
+        return store(shares + i, scaled), scaled;
+      });
       steps[row] = quantize_to(
           INT16_MAX, extent.count, [&](int i) { return load(shares + i); },
-          [&](int i, Ints levels) { store_shorts(weights[row] + i, levels); });
+          [&](int i, Ints levels) { store_shorts(weights[row] + i, levels); }, largest);
     }
 
   for (int first = 0; first < padded; first += kGroup) {

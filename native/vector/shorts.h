@@ -28,14 +28,23 @@ QILN_INLINE Ints dot_pairs(Ints sums, ShortPairs pairs, const int16_t* pair) {
   return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)pairs,
                                        _mm256_set1_epi32(load_as<int32_t>(pair)));
 #elif defined(QILN_LACKS_DOT_BYTES)
-  return settled(sums + (Ints)multiply_shorts((Words)pairs, load_as<uint32_t>(pair) + Words{}));
+  // Spelt out, because GCC otherwise adds into the product's register and moves every sum back.
+  const Words products = multiply_shorts((Words)pairs, load_as<uint32_t>(pair) + Words{});
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+  return sums;
 #else
   return sums + ((Ints)((Words)pairs << 16) >> 16) * pair[0] + ((Ints)pairs >> 16) * pair[1];
 #endif
 }
 
+// The values must fit.
 QILN_INLINE void store_shorts(int16_t* to, Ints values) {
+#if defined(__AVXVNNI__) || defined(QILN_LACKS_DOT_BYTES)
+  store(to, _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
+                            _mm256_extracti128_si256((__m256i)values, 1)));
+#else
   store(to, __builtin_convertvector(values, Vector<int16_t>));
+#endif
 }
 
 }  // namespace
