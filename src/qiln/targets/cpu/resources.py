@@ -42,6 +42,8 @@ def is_crowded(plan: list[tuple[int, tuple[int, ...]]]) -> bool:
 
 
 def least_weight_bytes(info: ModelInfo, weights: str) -> int:
+    if weights == "checkpoint":
+        return info.parameters * min(info.packed_bits, 8) // 8
     side = 4096  # of a matrix that needs no padding
     size = _native.packed_size(info.weight_type if weights == "exact" else weights, side, side)
     return info.parameters * size // side**2
