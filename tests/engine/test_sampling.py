@@ -36,6 +36,11 @@ from tests.support.fake_runner import noise
         {"logit_bias": [1]},
         {"top_logprobs": 101},
         {"regex": "a", "json_schema": {}},
+        {"min_tokens": 3, "max_tokens": 2},
+        {"choices": "yes"},
+        {"choices": []},
+        {"choices": ["a"], "regex": "a"},
+        {"reasoning_budget": -1},
     ],
     ids=lambda settings: str(settings)[:30],
 )

@@ -108,7 +108,7 @@ def test_any_schedule_over_a_damaged_folder_gives_the_solo_logits(kind, tmp_path
     for restart in range(12):
         runner, _ = runner_with_adapters(**shapes, page_count=rng.choice([12, 64]))
         folder = PrefixFolder(tmp_path, 2**20)
-        with closing(DiskCache(runner.limits, 1000, folder, "fake", runner.memory)) as cache:
+        with closing(DiskCache(runner.limits, 1000, folder, "fake", runner)) as cache:
             speculator = Speculator(LookupDrafter(), runner.limits, 4)
             batcher = Batcher(runner, cache=cache, speculator=speculator)
             some = rng.sample(range(8), 3)

@@ -48,6 +48,7 @@ class FakeRunner:
         self.limits = Limits(**{**defaults, **limits})
         self.overflows = overflows
         self.spoilt = []
+        self.width = self.limits.vocab_size  # of a row, which an adapter can widen
         self.model = model
         self.steps = []  # the number of tokens in each chunk of each step
         self.adapters = {0: None}
@@ -82,7 +83,7 @@ class FakeRunner:
                 self.model(history[: at + 1], adapter) + (0 if at < first else np.nan)
                 for at in range(end - chunk.logits, end)
             ]
-        return np.array(rows, np.float32).reshape(len(rows), limits.vocab_size)
+        return np.array(rows, np.float32).reshape(len(rows), self.width)
 
     def memory(self, kind, index):
         return memoryview(self._values(kind, index)).cast("B")

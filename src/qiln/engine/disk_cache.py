@@ -8,12 +8,12 @@ import threading
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from qiln.engine.cache import Cache
 from qiln.engine.pages import Pool
@@ -24,6 +24,13 @@ from qiln.runner import Limits, MemoryKind
 
 _SECONDS_A_STEP = 0.05  # of reading
 _MOST_UNWRITTEN = 2**16  # a disk that falls this far behind misses some pages
+
+
+class SharedMemory(Protocol):
+    """What a runner that shares pages offers besides."""
+
+    def memory(self, kind: MemoryKind, index: int) -> Any:
+        """A writable view of a page's or state slot's bytes. Any thread may ask for it."""
 
 
 class _Entry(NamedTuple):
@@ -51,13 +58,13 @@ class DiskCache(Cache):
         prefix_tokens: int,
         folder: PrefixFolder,
         identity: str,
-        memory: Callable[[MemoryKind, int], Any],
+        runner: SharedMemory,
     ) -> None:
         """`identity` covers everything besides the adapter and the tokens that KV depends on."""
         super().__init__(limits, prefix_tokens)
         self._folder = folder
         self._identity = identity
-        self._memory = memory
+        self._memory = runner.memory
         self._pools: dict[MemoryKind, Pool] = {
             "page": self.pages,
             "window_page": self.windows,

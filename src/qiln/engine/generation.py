@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -27,7 +28,7 @@ class Generation:
     """A submitted request. One consumer reads it: with `for`, `async for`, or for its result."""
 
     def __init__(self, prompt_ids: list[int], cancel: Callable[[], None], owner: object) -> None:
-        self.prompt_ids = prompt_ids
+        self._prompt_ids = prompt_ids  # shared with the request, and with its sibling choices
         self._cancel = cancel
         self._owner = owner  # an LLM that is collected closes, so this keeps it alive
         self._pid = os.getpid()
@@ -35,6 +36,10 @@ class Generation:
         self.unread = self._events.qsize
         self._waiter: Future[None] | None = None
         self._outcome: Result | QilnError | None = None
+
+    @cached_property
+    def prompt_ids(self) -> list[int]:
+        return list(self._prompt_ids)
 
     def cancel(self) -> None:
         """Ends the request at the next step, as "cancelled". Safe at any time, from any thread."""

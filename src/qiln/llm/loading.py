@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from qiln import _native
 from qiln.checkpoint.hub import Hub
@@ -171,7 +171,7 @@ def _open_disk_cache(
 ) -> Cache | None:
     if engine.prefix_cache_dir is None:
         return None
-    from qiln.engine.disk_cache import DiskCache
+    from qiln.engine.disk_cache import DiskCache, SharedMemory
     from qiln.engine.prefix_folder import PrefixFolder
 
     folder = PrefixFolder(engine.prefix_cache_dir, engine.prefix_cache_size or _DEFAULT_DISK_BYTES)
@@ -179,7 +179,7 @@ def _open_disk_cache(
     kernels = bytes_digest([Path(_native.__file__).read_bytes()])
     limits = runner.limits
     identity = cache_key([package.key, options.kv, limits.ctx_len, limits.page_size, kernels])
-    cache = DiskCache(limits, prefix_tokens, folder, identity, runner.memory)
+    cache = DiskCache(limits, prefix_tokens, folder, identity, cast(SharedMemory, runner))
     opened.callback(cache.close)
     return cache
 
