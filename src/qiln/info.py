@@ -35,6 +35,7 @@ class ModuleNames:
     passed_over: tuple[str, ...] = ()  # modules that text does not go through, such as "visual"
     router: str = "gate"  # beside "experts"
     interleaved: bool = False  # the rows of gate_up_proj alternate; else the gate's come first
+    transposed: bool = False  # the layers' modules hold their matrices as [inputs, outputs]
 
     def canonical(self, path: str) -> str:
         path = f".{path}."

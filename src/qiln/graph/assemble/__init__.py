@@ -39,7 +39,7 @@ def assemble(
         max_context=spec.max_context,
         kv=tuple(model.kv.values()),
         states=tuple(model.states),
-        module_names=translation.names.modules,
+        module_names=replace(translation.names.modules, transposed=translation.names.transposed),
         norms=tuple(model.norms),
         sites=tuple(model.sites),
         parameters=parameters.total(),
