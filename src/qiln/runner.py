@@ -41,7 +41,6 @@ class Limits:
     max_tokens: int  # per step, over all its chunks; at least max_chunks
     page_size: int  # ctx_len on a fixed-shape target, where a page is a cache slot
     page_count: int  # enough for one full sequence at least; memory is touched on first use
-    ragged: bool = False
     shares_pages: bool = False  # sequences can read the same page, as the prefix cache needs
     cheap_rows: bool = False  # a step costs only the rows that it has, as speculation needs
     live_adapters: bool = False  # `load_adapter` works; otherwise only exported adapters do
@@ -66,6 +65,9 @@ class Runner(Protocol):
 
         The caller owns the result; each of its rows is contiguous. Pages never need clearing,
         and a position can be run again: whatever lies beyond a chunk's last token is not read.
+
+        A runner whose KV can overflow also sets `spoilt`: for each chunk, the first position whose
+        KV or state is not finite, or None. One that shares pages offers their bytes as `memory`.
         """
 
     def load_adapter(self, adapter: Adapter) -> int:

@@ -85,7 +85,6 @@ class CpuRunner:
             ),
             page_size=_native.PAGE,
             page_count=plan.pages,
-            ragged=True,
             shares_pages=True,
             cheap_rows=True,
             live_adapters=True,
