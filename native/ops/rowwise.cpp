@@ -22,7 +22,8 @@ struct Embed : RowOp {
   void apply(const Step& s, size_t row) const override {
     float* to = s.row(out, row);
     const Row& token = s.rows[row];
-    s.program.matrices[matrix].read_row(s.kernels, token.token, to);
+    if (token.token < s.program.vocabulary)  // else it is one that the adapter adds
+      s.program.matrices[matrix].read_row(s.kernels, token.token, to);
     if (token.adapter) token.adapter->add_to_embedding(s.kernels, site, token.token, to);
     if (scale != 1) s.kernels.adjust(to, scale, -INFINITY, INFINITY, 0, s.program.widths[out], to);
   }
@@ -73,8 +74,10 @@ struct Norm : SameWidth {
   }
 
   void apply(const Step& s, size_t row) const override {
+    const Adapter* adapter = s.rows[row].adapter;
+    const NormWeights used = adapter ? adapter->norm(site, norm) : norm;
     for (int first = 0; first < width; first += norm.size)
-      s.kernels.normalize(norm, s.row(x, row) + first, s.row(out, row) + first);
+      s.kernels.normalize(used, s.row(x, row) + first, s.row(out, row) + first);
   }
 };
 
@@ -143,7 +146,9 @@ struct Adjust : SameWidth {
   }
 
   void apply(const Step& s, size_t row) const override {
-    s.kernels.adjust(s.row(x, row), scale, bounds[0], bounds[1], cap, width, s.row(out, row));
+    const Adapter* adapter = x == out && out == s.program.logits ? s.rows[row].adapter : nullptr;
+    const int count = adapter ? adapter->adjusted_outputs() : width;
+    s.kernels.adjust(s.row(x, row), scale, bounds[0], bounds[1], cap, count, s.row(out, row));
   }
 };
 

@@ -32,8 +32,10 @@ std::vector<int> step(LoadedModel& self, std::vector<ChunkFields> fields, Array<
     std::tie(c.window_pages, c.state_in, c.state_out, c.second_segment, c.pool_from) =
         std::move(extras[i]);
   }
-  require(logits.shape(0) == self.model.check(chunks) &&
-              logits.shape(1) >= round_up(self.model.program()->output_width(), kGroup),
+  int width = self.model.program()->output_width();
+  for (const Chunk& chunk : chunks)
+    if (chunk.adapter) width = std::max(width, chunk.adapter->outputs());
+  require(logits.shape(0) == self.model.check(chunks) && logits.shape(1) >= round_up(width, kGroup),
           "the logits have the wrong shape");
   return self.exclusively([&] {
     return self.model.step(std::move(chunks), {logits.data(), logits.shape(1)});

@@ -128,8 +128,9 @@ size_t Model::check(const std::vector<Chunk>& chunks) const {
             "a chunk wants more logits than it has tokens");
     require(!chunk.adapter || chunk.adapter->program() == program_.get(),
             "the adapter belongs to another model");
+    const int vocabulary = chunk.adapter ? chunk.adapter->vocabulary() : program_->vocabulary;
     for (int32_t token : chunk.tokens)
-      require(within(token, 0, program_->vocabulary - 1), "a token is outside the vocabulary");
+      require(within(token, 0, vocabulary - 1), "a token is outside the vocabulary");
     require(!program_->whole_inputs || (chunk.start == 0 && chunk.logits == 1 &&
                                         within<int64_t>(chunk.pool_from, 0, count - 1)),
             "this model takes each text whole, and gives one row for it");

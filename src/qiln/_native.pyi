@@ -134,4 +134,8 @@ class Adapter:
         # site, rank, scale, the format of both matrices, a, b
         loras: Sequence[tuple[int, int, float, str, _Bytes, _Bytes]],
         narrow: str | None,  # float16 or int8, to hold wider matrices in
+        # site, size, the indices, format and bytes of its own rows, then four float32 vectors
+        own: Sequence[tuple[object, ...]] = (),
+        classifies: bool = False,
     ) -> None: ...
+    def outputs(self) -> int: ...

@@ -9,15 +9,19 @@ from numpy.typing import NDArray
 
 from qiln import _native
 from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
-from qiln.lora import Adapter, LoraPair
+from qiln.lora import Adapter
 from qiln.options import Options
 from qiln.progress import notice
 from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import machine, resources
+<<<<<<< Updated upstream
 from qiln.targets.cpu.loader import AddMatrix, StoredProgram, add_stored_matrix
+=======
+from qiln.targets.cpu.adapters import blank_missing_outputs, native_adapter
+from qiln.targets.cpu.loader import StoredProgram
+>>>>>>> Stashed changes
 from qiln.targets.cpu.program import BakedLora
-from qiln.tensor import raw_bytes
 from qiln.wording import first_line
 
 _Lora = tuple[int, int, float, str, NDArray[np.uint8], NDArray[np.uint8]]
@@ -73,7 +77,7 @@ class CpuRunner:
         self.bytes_per_token = built.bytes_per_token()
         self._sites = {name: site for site, name in enumerate(stored.program.sites)}
         self._adapter_ids = itertools.count(len(self._adapters))
-        self._padded_width = -(-self._width // _native.GROUP) * _native.GROUP
+        self._other_widths: dict[int, int] = {}  # of the adapters with their own tokens or labels
         self.spoilt: Sequence[int | None] = ()
         whole_inputs = built.whole_inputs()
         self.limits = Limits(
@@ -118,8 +122,10 @@ class CpuRunner:
             wanted += chunk.logits
         extras = [_extras(chunk) for chunk in chunks] if self._needs_extras else ()
         self._stored.was_touched()
+        widths = [self._other_widths.get(chunk.adapter, self._width) for chunk in chunks]
+        width = max([self._width, *widths])
         try:
-            logits = np.empty((wanted, self._padded_width), np.float32)
+            logits = np.empty((wanted, width + -width % _native.GROUP), np.float32)
             spoilt = model.step(fields, logits, extras)
         except Exception:
             with _refusing(RequestError):  # entered only now, to keep it off the hot path
@@ -129,7 +135,9 @@ class CpuRunner:
         self.spoilt = [None if first == _native.MAX_POSITION else first for first in spoilt]
         if self._keys_unchecked and chunks[0].start == 0:
             self._check_keys(chunks[0])
-        return logits[:, : self._width]
+        if self._other_widths:
+            blank_missing_outputs(logits, zip((c.logits for c in chunks), widths, strict=True))
+        return logits[:, :width]
 
     def _check_keys(self, chunk: Chunk) -> None:
         """Looks at the first keys, since one that is huge rounds the rest of its block away."""
@@ -149,18 +157,18 @@ class CpuRunner:
         return self.model.memory(kind, index)
 
     def load_adapter(self, adapter: Adapter) -> int:
-        if unknown := adapter.pairs.keys() - self._sites.keys():
-            raise AdapterError(f"the model has no {min(unknown)}; the adapter is for another one")
         with _refusing(AdapterError):
-            loras = [_live(self._sites[name], pair) for name, pair in adapter.pairs.items()]
-            loaded = _native.Adapter(self.model, loras, self._narrow)
+            loaded = native_adapter(self.model, adapter, self._sites, self._narrow)
         adapter_id = next(self._adapter_ids)
+        if loaded.outputs() != self._width:
+            self._other_widths[adapter_id] = loaded.outputs()
         self._adapters[adapter_id] = loaded
         return adapter_id
 
     def unload_adapter(self, adapter_id: int) -> None:
         if adapter_id > len(self._info.adapters):
             self._adapters.pop(adapter_id, None)
+            self._other_widths.pop(adapter_id, None)
 
     def read_kv(self, layer: int, pages: Sequence[int], length: int) -> tuple[Floats, Floats]:
         with _refusing(RequestError):
@@ -187,13 +195,6 @@ def _extras(chunk: Chunk) -> tuple[Sequence[int], int, int, int, int]:
 
 def _baked(stored: StoredProgram, lora: BakedLora) -> _Lora:
     return lora.site, lora.rank, lora.scale, lora.format, stored.span(lora.a), stored.span(lora.b)
-
-
-def _live(site: int, pair: LoraPair) -> _Lora:
-    a, b = pair.a, pair.b
-    if a.dtype != b.dtype:
-        a, b = a.astype(np.float32), b.astype(np.float32)
-    return site, len(a), pair.scale, a.dtype.name, raw_bytes(a), raw_bytes(b)
 
 
 @contextmanager
