@@ -5,6 +5,7 @@ import pytest
 
 import QEfficient
 from QEfficient.generation.cloud_infer import QAICInferenceSession
+from qiln.errors import UnsupportedError
 from tests.support.checkpoints import PAD, tiny_checkpoint
 from tests.support.oracle import assert_logits_match, reference_logits, reference_model
 from tests.support.qefficient import CHUNK, CONTEXT, PROMPTS, refused
@@ -176,3 +177,20 @@ def test_a_sliding_window_by_hand(tmp_path):
             assert_logits_match(got, reference_logits(folder, row)[-1:])
     with refused(ValueError, "sliding window past position 8"):
         session.run(step([1], [1], start=8, width=1))
+
+
+def test_recurrent_state_goes_on_but_never_back(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", "lfm2")
+    _, onnx = QEfficient.export(str(folder))
+    sizes = {"prompt_len": CHUNK, "ctx_len": CONTEXT, "mxfp6": False}
+    session = QAICInferenceSession(QEfficient.compile(onnx, tmp_path / "q", 1, **sizes))
+    for _ in range(2):
+        session.run(step(IDS[:8]))
+        logits = session.run(step(IDS[8:9], start=8, width=1))["logits"]
+        assert_logits_match(logits[0], reference_logits(folder, IDS[:9])[-1:])
+    with refused(ValueError, "from position 9 or begin at 0, but not at 8"):
+        session.run(step(IDS[8:9], start=8, width=1))
+    with refused(UnsupportedError, "recurrent state"):
+        QEfficient.compile(onnx, tmp_path / "k", 1, num_speculative_tokens=2, **sizes)
+    with refused(UnsupportedError, "Convolve, which the qaic target lacks"):
+        QEfficient.compile(onnx, tmp_path / "c", 1, target="qaic", **sizes)
