@@ -15,12 +15,8 @@ from qiln.progress import notice
 from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import machine, resources
-<<<<<<< Updated upstream
-from qiln.targets.cpu.loader import AddMatrix, StoredProgram, add_stored_matrix
-=======
 from qiln.targets.cpu.adapters import blank_missing_outputs, native_adapter
-from qiln.targets.cpu.loader import StoredProgram
->>>>>>> Stashed changes
+from qiln.targets.cpu.loader import AddMatrix, StoredProgram, add_stored_matrix
 from qiln.targets.cpu.program import BakedLora
 from qiln.wording import first_line
 
