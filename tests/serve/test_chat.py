@@ -1,10 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from qiln import Sampling
 from qiln.tokenizer.spelling import Spelling
+from qiln.tokenizer.tokenizer import wrap_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -85,4 +84,4 @@ def test_every_byte_of_a_byte_level_vocabulary_is_spelt(twin):
 def test_sentencepiece_tokens_are_spelt(token, text):
     backend = Tokenizer(models.BPE({"\u2581word": 0, "<0x0A>": 1, "<0xE2>": 2}, []))
     backend.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback()])
-    assert Spelling(SimpleNamespace(backend=backend)).text(token) == text
+    assert Spelling(wrap_tokenizer(backend)).text(token) == text

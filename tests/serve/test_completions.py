@@ -126,4 +126,4 @@ def test_a_model_without_a_tokenizer_answers_in_token_ids(tmp_path):
         assert choice.token_ids == want
         assert choice.logprobs.tokens == [f"token_id:{token}" for token in want]
         chat = {"messages": [{"role": "user", "content": "Hi"}]}
-        assert "no chat template" in server.http.post("/v1/chat/completions", json=chat).text
+        assert "needs a tokenizer" in server.http.post("/v1/chat/completions", json=chat).text

@@ -105,7 +105,7 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_request(tiny_llama, monke
 
 
 def test_a_fault_of_the_servers_own_is_a_counted_500_that_tells_nothing(tiny_llama, monkeypatch):
-    monkeypatch.setattr("qiln.serve.chat.plan_tools", lambda *_: {}["private"])
+    monkeypatch.setattr("qiln.serve.completions.chat.read_chat", lambda *_: {}["private"])
     with server_thread(fake_llm(tiny_llama)) as server:
         response = server.http.post(
             "/v1/chat/completions", json=ASK, headers={"Connection": "close"}

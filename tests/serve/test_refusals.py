@@ -42,8 +42,11 @@ BAD_COMPLETIONS = [
 ]
 BAD_CHATS = [
     ({"messages": []}, "messages"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
-    ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+    (
+        {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        "'image_url'; only text",
+    ),
+    ({"reasoning_effort": "utmost"}, "reasoning_effort: must be one of"),
     ({"modalities": ["audio"]}, "modalities"),
     ({"chat_template_kwargs": {"token": "part of bos_token"}}, "not a variable"),
     ({"chat_template_kwargs": {"messages": []}}, "not a variable"),
@@ -120,7 +123,7 @@ def test_a_body_saved_on_windows_reads_like_a_clean_one(server, encoding):
 def test_other_mistakes_have_the_same_shape(server):
     assert_refused(server.http.post("/v1/completions", data={"a": "b"}), 415, "Content-Type")
     assert_refused(server.http.get("/v1/completions"), 405, "Method")
-    assert_refused(server.http.post("/v1/embeddings", json={}), 404, "Not Found")
+    assert_refused(server.http.post("/v1/images", json={}), 404, "Not Found")
 
 
 def test_a_large_body_is_refused_with_or_without_a_length(server):

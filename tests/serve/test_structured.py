@@ -2,7 +2,6 @@ import json
 import re
 import sys
 from enum import Enum
-from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -13,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from qiln import Sampling
 from qiln.engine.grammar import BETWEEN_TAGS, MAX_GRAMMAR_BYTES, Grammars
 from qiln.errors import RequestError, UnsupportedError
+from qiln.tokenizer.tokenizer import wrap_tokenizer
 from tests.support.checkpoints import EOS, VOCAB
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -150,7 +150,7 @@ def test_a_sentencepiece_vocabulary_spells_exactly_the_regex():
     backend = Tokenizer(models.BPE(vocabulary, [("\u2581", "a")], byte_fallback=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     backend.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback()])
-    constraint = Grammars(SimpleNamespace(backend=backend), len(pieces), []).start(regex="a a日")
+    constraint = Grammars(wrap_tokenizer(backend), len(pieces), []).start(regex="a a日")
     ids = []
     while not constraint.finished:
         ids.append(int(max(allowed(constraint, len(pieces)))))
@@ -163,7 +163,7 @@ def test_a_vocabulary_of_another_kind_is_refused():
     backend = Tokenizer(models.WordPiece({piece: token for token, piece in enumerate(pieces)}))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece()
     with pytest.raises(UnsupportedError, match="byte-level"):
-        Grammars(SimpleNamespace(backend=backend), len(pieces), []).start(regex="a")
+        Grammars(wrap_tokenizer(backend), len(pieces), []).start(regex="a")
 
 
 @pytest.mark.parametrize("added", [[], ["<call>", "</call>", "<think>"]])
@@ -181,7 +181,7 @@ def test_a_schema_between_tags_leaves_the_other_text_free(tiny_llama, added, tex
     backend.add_tokens(added)
     size = backend.get_vocab_size()
     schema = {"type": "array", "items": {"type": "integer"}, BETWEEN_TAGS: ["<call>", "</call>"]}
-    constraint = Grammars(SimpleNamespace(backend=backend), size, [EOS]).start(schema)
+    constraint = Grammars(wrap_tokenizer(backend), size, [EOS]).start(schema)
 
     def takes(token):
         return token in allowed(constraint, size) and not constraint.accept(token)

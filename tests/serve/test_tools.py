@@ -3,9 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from qiln.chat.conversation import Conversations
-from qiln.serve.messages import plain_message
-from qiln.serve.protocol import ChatBody
+from qiln.chat.conversation import Chat, prepare_turn
 from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from tests.support.checkpoints import EOS, VOCAB
 from tests.support.fake_runner import FakeRunner, fake_llm, noise
@@ -101,7 +99,7 @@ def test_a_strict_tool_is_enforced_where_the_model_chooses_to_call(scripted):
 def test_with_a_response_format_a_reply_is_either_that_or_a_call(scripted):
     wanted = {"type": "json_schema", "json_schema": {"name": "r", "schema": PARAMETERS["g"]}}
     assert scripted('{"u": true}', response_format=wanted).message.content == '{"u": true}'
-    message = scripted(CALL.splitlines()[1], response_format=wanted).message
+    message = scripted(CALL, response_format=wanted).message
     assert calls_of(message) == [("f", {"u": "C"})]
 
 
@@ -133,14 +131,7 @@ def prompt_for(tokenizer):
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "21 degrees"},
     ]
-    body = ChatBody(messages=messages, tools=tools())
-    return tokenizer.decode(
-        Conversations(tokenizer).encode(
-            [plain_message(m) for m in body.messages],
-            [t.model_dump(exclude_unset=True) for t in body.tools],
-            {},
-        )
-    )
+    return prepare_turn(Chat(messages, tools()), tokenizer).prompt
 
 
 def test_tools_and_earlier_calls_go_to_a_template_that_knows_them(tiny_llama):
@@ -155,5 +146,5 @@ def test_tools_and_earlier_calls_go_to_a_template_that_knows_them(tiny_llama):
 
 def test_a_template_that_knows_no_tools_gets_them_as_text(tiny_llama):
     prompt = prompt_for(load_tokenizer(tiny_llama))
-    assert prompt.startswith("system: You can call") and json.dumps(PARAMETERS["g"]) in prompt
+    assert prompt.startswith("<s>system: You can call") and json.dumps(PARAMETERS["g"]) in prompt
     assert f"assistant: {CALL}\nuser: <tool_response>\n21 degrees\n" in prompt

@@ -1,30 +1,147 @@
-"""From messages and tools to a prompt, through the model's chat template."""
+"""A conversation with its options, and the turn that it asks of a model."""
 
-import json
-import re
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from reprlib import repr as brief
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from qiln.chat.calls import CLOSING_TAG, OPENING_TAG, JsonObject
-from qiln.errors import QilnError, RequestError
+from qiln.errors import RequestError
+from qiln.wording import suggestion
 
 if TYPE_CHECKING:
+    from qiln.chat.prompts import Template
+    from qiln.chat.reply import Reasoning
+    from qiln.chat.syntax import Syntax
+    from qiln.chat.tools import Tool
     from qiln.tokenizer.tokenizer import Tokenizer
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates have three
+_ALWAYS_KNOWN = ("enable_thinking", "add_generation_prompt")
 _NOT_VARIABLES = ("self", "messages", "tools")
-_TOOL_INSTRUCTIONS = (
-    "You can call these functions:\n{tools}\n\nTo call one, write its name and arguments as JSON:\n"
-    f'{OPENING_TAG}\n{{{{"name": "the name", "arguments": {{{{"parameter": "value"}}}}}}}}\n'
-    f"{CLOSING_TAG}"
-)
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt. `messages`, `tools` and `tool_choice` have the shapes of OpenAI's chat API."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool | None = None  # None: the model's choice, but one if it must call
+    template_kwargs: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None  # "none" switches reasoning off
+    continue_final_message: bool = False
+    format: str | None = None  # the syntax of calls and reasoning; None: as the template shows
+
+    @classmethod
+    def parse(cls, messages: Any, **options: Any) -> "Chat":
+        """Like `Chat(...)`, but refuses a misspelt name with the nearest right one."""
+        names = [field.name for field in fields(cls)]
+        for name in options.keys() - names:
+            raise RequestError(f"unknown chat option {name!r}{suggestion(name, names)}")
+        return cls(messages, **options)
+
+
+class Turn(NamedTuple):
+    """What the reply to a `Chat` may be."""
+
+    prompt: str
+    syntax: "Syntax"
+    tools: "Mapping[str, Tool]"  # those that it may call
+    required: bool  # it must call one
+    single: bool  # it ends at its first call
+    many: bool  # where it must call, it may do so more than once
+    continued: bool
+    opened: "Reasoning | None"  # by the prompt
+    may_open: "tuple[Reasoning, ...]"  # by the model; only that which the template shows, if any
+    shows_reasoning: bool
+    reasoning_off: bool
+    grammar: list[Any]  # the engine keeps it here, once compiled
+
+    @property
+    def enforces_calls(self) -> bool:
+        return self.required or any(tool.strict for tool in self.tools.values())
+
+
+def prepare_turn(chat: Chat, tokenizer: "Tokenizer") -> Turn:
+    from qiln.chat.messages import plain_messages
+    from qiln.chat.parser import opened_by
+    from qiln.chat.prompts import template_of
+    from qiln.chat.syntaxes import syntax_named, syntax_shown_by
+    from qiln.chat.template import plain_json
+    from qiln.chat.tools import choose_tools, read_tools
+
+    turns, described = plain_messages(plain_json(chat.messages)), plain_json(chat.tools or [])
+    if not isinstance(described, list):
+        raise RequestError(f"tools must be a list, not {brief(chat.tools)}")
+    tools, mode = choose_tools(read_tools(described), chat.tool_choice)
+    shown = [] if mode == "none" else [_wrapped(tool) for tool in described]
+    source = tokenizer.templates.get("tool_use" if shown else "default")
+    if (source := source or tokenizer.templates.get("default")) is None:
+        raise RequestError(
+            "this model has no chat template; give it a plain prompt, or give it a template"
+        )
+    sources = "\n".join(tokenizer.templates.values())
+    syntax = syntax_shown_by(sources) if chat.format is None else syntax_named(chat.format)
+    template = template_of(source, tuple(tokenizer.special_tokens.items()), bool(shown))
+    variables = _variables(chat, template)
+    off = variables.get("enable_thinking") is False
+    prompt = template.prompt(turns, shown, variables, syntax, chat.continue_final_message)
+    opened, closed = opened_by(prompt, syntax), tuple(each.closer for each in syntax.reasonings)
+    known = tuple(each for each in syntax.reasonings if each.closer in sources)
+    if chat.continue_final_message:
+        begun = turns[-1]["content"].lstrip()
+        unclosed = (r for r in syntax.reasonings if r.closer not in begun)
+        opened = next((each for each in unclosed if begun.startswith(each.opener)), None)
+    settled = off or opened or chat.continue_final_message or prompt.rstrip().endswith(closed)
+    return Turn(
+        prompt,
+        syntax,
+        tools,
+        required=mode in ("required", "named"),
+        single=chat.parallel_tool_calls is False,
+        # Only on request: left free to add calls, small models seldom stop.
+        many=mode == "required" and bool(chat.parallel_tool_calls),
+        continued=chat.continue_final_message,
+        opened=opened,
+        may_open=() if settled else known or syntax.reasonings,
+        shows_reasoning=bool(known),
+        reasoning_off=off,
+        grammar=[],
+    )
+
+
+def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    function = {k: v for k, v in tool.get("function", tool).items() if v is not None}
+    if "function" in tool:
+        return {**tool, "function": function}
+    return {"type": function.pop("type", "function"), "function": function}
+
+
+def _variables(chat: Chat, template: "Template") -> dict[str, Any]:
+    if not isinstance(given := chat.template_kwargs or {}, Mapping):
+        raise RequestError(f"template_kwargs maps names to values, and is not {brief(given)}")
+    for name in given:
+        if name in _NOT_VARIABLES or (name not in template.words and name not in _ALWAYS_KNOWN):
+            raise RequestError(f"{name!r} is not a variable of this model's chat template")
+    if (effort := chat.reasoning_effort) is None:
+        return dict(given)
+    if effort not in EFFORTS:
+        raise RequestError(f"reasoning_effort is one of {', '.join(EFFORTS)}, not {brief(effort)}")
+    on = effort != "none"
+    level = _LEVELS.get(effort, effort)
+    return {"enable_thinking": on, "thinking": on, "reasoning_effort": level, **given}
 
 
 def can_chat(tokenizer: "Tokenizer | None") -> bool:
     return tokenizer is not None and tokenizer.has_chat_template
 
 
-def templated(prompt: str | list[Any], raw: bool, system: str | None, has_template: bool) -> Any:
+def templated(prompt: Any, raw: bool, system: str | None, has_template: bool) -> Any:
     """A text becomes a user's message where the model has a chat template, unless it is raw."""
+    if isinstance(prompt, Chat):
+        return replace(prompt, messages=templated(prompt.messages, raw, system, has_template))
     if isinstance(prompt, str) and prompt and has_template and not raw:
         prompt = [{"role": "user", "content": prompt}]
     if system is None:
@@ -33,74 +150,3 @@ def templated(prompt: str | list[Any], raw: bool, system: str | None, has_templa
         raise RequestError("--system needs a model with a chat template, and a prompt not raw")
     has_own = prompt[0].get("role") == "system"
     return prompt if has_own else [{"role": "system", "content": system}, *prompt]
-
-
-class Conversations:
-    """Where a template would drop tools or calls in silence, they are written into the messages."""
-
-    def __init__(self, tokenizer: "Tokenizer | None") -> None:
-        self._tokenizer = tokenizer
-
-    def encode(
-        self, turns: list[JsonObject], tools: list[JsonObject], variables: JsonObject
-    ) -> list[int]:
-        if self._tokenizer is None or not self._tokenizer.has_chat_template:
-            raise RequestError("This model has no chat template. Use /v1/completions.")
-        for name in variables:
-            if name in _NOT_VARIABLES or name not in self._template_words:
-                raise RequestError(f"{name!r} is not a variable of this model's chat template.")
-        if any("tool_calls" in t or t["role"] == "tool" for t in turns) and not self._writes_calls:
-            turns = [_calls_as_text(turn) for turn in turns]
-        if tools and not self._writes_tools:
-            turns, tools = _tools_as_text(turns, tools), []
-        return self._tokenizer.encode_chat(turns, tools or None, **variables)
-
-    @cached_property
-    def _template_words(self) -> set[str]:
-        assert self._tokenizer is not None
-        return set(re.findall(r"\w+", " ".join(self._tokenizer.templates.values())))
-
-    @cached_property
-    def _writes_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}}
-        function = {"name": "probe_name", "description": "A probe.", "parameters": parameters}
-        return self._shows_probe([], [{"type": "function", "function": function}])
-
-    @cached_property
-    def _writes_calls(self) -> bool:
-        function = {"name": "probe_name", "arguments": {"x": 1}}
-        call = {"id": "123456789", "type": "function", "function": function}
-        return self._shows_probe(
-            [
-                {"role": "assistant", "content": "", "tool_calls": [call]},
-                {"role": "tool", "content": "1", "tool_call_id": call["id"]},
-            ],
-            None,
-        )
-
-    def _shows_probe(self, turns: list[JsonObject], tools: list[JsonObject] | None) -> bool:
-        assert self._tokenizer is not None
-        try:
-            text = self._tokenizer.render_chat([{"role": "user", "content": "Hi"}, *turns], tools)
-        except QilnError:
-            return False
-        return "probe_name" in text
-
-
-def _calls_as_text(turn: JsonObject) -> JsonObject:
-    if turn["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
-    calls = turn.pop("tool_calls", ())
-    lines = [f"{OPENING_TAG}\n{_json(call['function'])}\n{CLOSING_TAG}" for call in calls]
-    return {**turn, "content": "\n".join(filter(None, [turn["content"], *lines]))}
-
-
-def _tools_as_text(turns: list[JsonObject], tools: list[JsonObject]) -> list[JsonObject]:
-    text = _TOOL_INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
-    if turns[0]["role"] == "system":
-        return [{**turns[0], "content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
-    return [{"role": "system", "content": text}, *turns]
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, is_dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -40,7 +41,7 @@ def render(
     conversation = _plain_messages(messages)
     try:
         return template.render(
-            {"documents": None, **variables, "messages": conversation, "tools": _plain(tools)}
+            {"documents": None, **variables, "messages": conversation, "tools": plain_json(tools)}
         )
     except _Refusal as error:
         raise RequestError(f"the chat template refuses this conversation: {error}") from error
@@ -82,10 +83,12 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def _plain(value: Any) -> Any:
+def plain_json(value: Any) -> Any:
     """Leaves only JSON's types, so that a template can call no method of a caller's object."""
 
     def unpack(other: Any) -> Any:
+        if is_dataclass(other) and not isinstance(other, type):
+            return asdict(other)
         return dict(other) if isinstance(other, Mapping) else other.model_dump()
 
     try:
@@ -97,7 +100,7 @@ def _plain(value: Any) -> Any:
 
 
 def _plain_messages(messages: Any) -> list[dict[str, Any]]:
-    conversation = _plain(messages)
+    conversation = plain_json(messages)
     if not isinstance(conversation, list) or not conversation:
         raise RequestError("a conversation is a list of at least one {'role', 'content'} message")
     for number, message in enumerate(conversation, 1):

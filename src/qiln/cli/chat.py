@@ -4,11 +4,22 @@ import io
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from qiln.chat.conversation import Chat, can_chat, prepare_turn
 from qiln.cli.flags import add_model_flags, open_llm
-from qiln.cli.replies import add_reply_flags, chosen_adapter, figures, sampling_from, write_utf8
+from qiln.cli.replies import (
+    add_conversation_flags,
+    add_reply_flags,
+    chat_options,
+    chosen_adapter,
+    figures,
+    sampling_from,
+    show_reply,
+    write_utf8,
+)
 from qiln.engine.sampling import Sampling
 from qiln.errors import AdapterError, RequestError, UnsupportedError
 from qiln.progress import notice
@@ -25,17 +36,21 @@ _REPLY_SHARE = 4  # old turns make way until a quarter of the context is free fo
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_reply_flags(parser)
+    add_conversation_flags(parser)
     add_model_flags(parser)
     parser.epilog = f"{_HELP} Example: qiln chat HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def run(args: Namespace) -> int:
-    sampling, adapter = sampling_from(args), chosen_adapter(args)
+    sampling_from(args)
+    adapter = chosen_adapter(args)
     write_utf8()
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
     with open_llm(args) as llm:
-        conversation = _Conversation(llm, sampling, adapter, args.system)
+        conversation = _Conversation(
+            llm, sampling_from(args, llm), adapter, args.system, chat_options(args)
+        )
         if sys.stdin.isatty():
             with suppress(ImportError):
                 import_module("readline")  # gives `input` line editing and history
@@ -60,14 +75,19 @@ def _read_message() -> str | None:
 
 class _Conversation:
     def __init__(
-        self, llm: "LLM", sampling: Sampling, adapter: str | None, system: str | None
+        self,
+        llm: "LLM",
+        sampling: Sampling,
+        adapter: str | None,
+        system: str | None,
+        options: dict[str, Any],
     ) -> None:
-        if llm.tokenizer is None or not llm.tokenizer.has_chat_template:
+        if not can_chat(llm.tokenizer_for(adapter)):
             raise UnsupportedError(
                 f"{llm.info.name} has no chat template; use `qiln run`, or an instruct model"
             )
-        llm.check([0], sampling, adapter)
-        self._llm, self._tokenizer = llm, llm.tokenizer
+        llm.check([0], replace(sampling, reasoning_budget=None), adapter)
+        self._llm, self._options = llm, options
         self._sampling, self._adapter = sampling, adapter
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
@@ -89,26 +109,27 @@ class _Conversation:
         generation = self._llm.submit(prompt, self._sampling, self._adapter, stream=True)
         if dropped := len(self._turns) + 1 - len(turns):
             notice(f"the context is full, so the oldest {dropped} messages are forgotten")
-        said, result = [], None
+        said: list[str] = []
+        result = None
         try:
-            for piece in generation:
-                said.append(piece.text)
-                print(piece.text, end="", flush=True)
-                result = piece.result
+            result = show_reply(generation, said)
         except KeyboardInterrupt:
             generation.cancel()
         print(flush=True)
         self._turns = [*turns, {"role": "assistant", "content": "".join(said)}]
         notice(figures(result) if result else "stopped")
 
-    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
-        """The latest turns that leave room for a reply, and their tokens."""
+    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], Chat]:
+        """The latest turns that leave room for a reply, and their prompt."""
         context = self._llm.ctx_len
         room = min(self._sampling.max_tokens or context, context // _REPLY_SHARE)
         limit = context - room
+        tokenizer = self._llm.tokenizer_for(self._adapter)
+        assert tokenizer is not None
         while True:
-            prompt = self._tokenizer.encode_chat([*self._opening, *turns])
-            if len(prompt) <= limit or len(turns) == 1:
+            prompt = Chat([*self._opening, *turns], **self._options)
+            text = prepare_turn(prompt, tokenizer).prompt
+            if len(turns) == 1 or len(tokenizer.encode(text, add_special=False)) <= limit:
                 return turns, prompt
             # Forgetting loses the cached KV, so it is done in large bites, and seldom.
             turns, limit = turns[2:], context // 2

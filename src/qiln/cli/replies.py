@@ -1,15 +1,23 @@
 """What `run` and `chat` share: the flags that shape a reply, and how it is shown."""
 
 import io
+import json
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
+from qiln.chat.conversation import EFFORTS
+from qiln.chat.syntaxes import NAMES
 from qiln.cli.flags import given
-from qiln.engine.results import Result
+from qiln.engine.results import Piece, Result
 from qiln.engine.sampling import SAMPLING_NAMES, Sampling
 from qiln.errors import OptionError
 from qiln.wording import suggestion
+
+if TYPE_CHECKING:
+    from qiln.llm import LLM
 
 
 def add_reply_flags(parser: ArgumentParser) -> None:
@@ -17,6 +25,7 @@ def add_reply_flags(parser: ArgumentParser) -> None:
     add("--system", type=utf8, metavar="TEXT", help="a system message to put first")
     add("--use-adapter", metavar="NAME", help="which --adapter answers (default: the only one)")
     add("--max-tokens", type=int, metavar="N", help="default: until the model stops, or is full")
+    add("--min-tokens", type=int, metavar="N", help="do not stop before this many")
     add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
@@ -31,13 +40,70 @@ def add_reply_flags(parser: ArgumentParser) -> None:
     add("--logit-bias", action="append", type=_bias, metavar="ID=X", help="repeatable; -inf bans")
     add("--json-schema", type=utf8, metavar="JSON", help="make the reply fit this schema")
     add("--regex", type=utf8, help="make the reply match this regular expression")
+    add(
+        "--choice",
+        dest="choices",
+        action="append",
+        type=utf8,
+        metavar="TEXT",
+        help="make the reply one of these texts; repeatable",
+    )
+    add("--reasoning-budget", type=int, metavar="N", help="the most tokens of thinking")
 
 
-def sampling_from(args: Namespace) -> Sampling:
+def add_conversation_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the model's own ways").add_argument
+    add("--reasoning-effort", choices=EFFORTS, help="none switches thinking off")
+    add("--template-kwargs", type=_json_object, metavar="JSON", help="the template's variables")
+    add_format_flag(add)
+    add(
+        "--recommended-sampling",
+        action="store_true",
+        help="take the sampling that is not given here from the model's generation_config.json",
+    )
+
+
+def add_format_flag(add: Callable[..., object]) -> None:
+    add(
+        "--chat-format",
+        choices=sorted(NAMES),
+        metavar="NAME",
+        help="the syntax of calls and reasoning (default: as the chat template shows): %(choices)s",
+    )
+
+
+def sampling_from(args: Namespace, llm: "LLM | None" = None) -> Sampling:
+    """Call it without `llm` first, so that a bad flag costs no wait."""
     settings: dict[str, Any] = given(args, *SAMPLING_NAMES)
+    if llm is not None and args.recommended_sampling and args.temperature != 0:
+        settings = {**llm.recommended_settings, **settings}
     if args.logit_bias:
         settings["logit_bias"] = dict(args.logit_bias)
     return Sampling(**settings)
+
+
+def chat_options(args: Namespace) -> dict[str, Any]:
+    """The fields of `Chat` that the flags set."""
+    options = given(args, "reasoning_effort", "template_kwargs")
+    return options if args.chat_format is None else {**options, "format": args.chat_format}
+
+
+def show_reply(pieces: Iterable[Piece], said: list[str] | None = None) -> Result | None:
+    """Prints the answer as it comes, and adds it to `said`. Reasoning goes to standard error."""
+    result, thinking = None, False
+    for piece in pieces:
+        for kind, text, _ in piece.parts:
+            if sys.stderr and (kind == "reasoning" or thinking):
+                thinking = kind == "reasoning"
+                print(text if thinking else "\n\n", end="", file=sys.stderr, flush=True)
+            if kind == "content":
+                print(text, end="", flush=True)
+                if said is not None:
+                    said.append(text)
+        result = piece.result
+    if thinking:
+        print(file=sys.stderr)
+    return result
 
 
 def chosen_adapter(args: Namespace) -> str | None:
@@ -75,6 +141,15 @@ def utf8(argument: str) -> str:
         return argument.encode("utf-8", "surrogateescape").decode()
     except UnicodeError:
         raise ArgumentTypeError("the text is not UTF-8") from None
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(utf8(text)), dict):
+            return value
+    raise ArgumentTypeError(
+        f'write a JSON object, as in {{"enable_thinking": false}}, not {text!r}'
+    )
 
 
 def _token_ids(text: str) -> list[int]:

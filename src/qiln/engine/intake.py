@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import index
 from reprlib import repr as brief
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Union
 
 from qiln.engine.grammar import Constraint, Grammars
 from qiln.engine.request import LoadedAdapter, Request
@@ -15,10 +15,12 @@ from qiln.runner import Floats
 from qiln.tokenizer.detokenizer import ChatTokens
 
 if TYPE_CHECKING:
+    from qiln.chat.conversation import Chat, Turn
+    from qiln.engine.reply_reader import ReplyReader
     from qiln.tokenizer.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Sequence[int] | Messages
+Prompt = Union[str, Sequence[int], Messages, "Chat"]
 
 # No real text packs this many characters into each token.
 _MAX_CHARACTERS_PER_TOKEN = 256
@@ -26,6 +28,16 @@ _MAX_CHARACTERS_PER_TOKEN = 256
 
 class PromptTooLong(RequestError):
     """The prompt does not fit the context."""
+
+
+class _TurnTokens(list[int]):
+    """A conversation's tokens, which remember what the reply to them may be."""
+
+    turn: "Turn"
+
+
+class _NewTurnTokens(_TurnTokens, ChatTokens):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +62,7 @@ class ValidatedRequest:
             adapter=self.adapter,
             tokenizer=intake.tokenizer,
             constraint=intake.constraint(self.sampling, self.prompt),
+            reader=intake.reader(self.sampling, self.prompt),
             streamed=streamed,
             logits_out=self.logits_out,
         )
@@ -83,6 +96,8 @@ class Intake:
         if sampling.logit_bias:
             self._check_ids("logit_bias", LogitBias.parse(sampling.logit_bias).largest)
         self._check_ids("stop_token_ids", StopTokens.parse(sampling.stop_token_ids).largest)
+        if isinstance(prompt, _TurnTokens):
+            self._grammars.for_turn(prompt.turn, sampling)
         self.constraint(sampling, prompt)
         if sampling.stop:
             self.tokenizer_for("a stop string")
@@ -98,11 +113,20 @@ class Intake:
         return ids
 
     def constraint(self, sampling: Sampling, prompt: list[int]) -> Constraint | None:
-        if sampling.choices or sampling.reasoning_budget is not None:
-            raise RequestError("choices and reasoning_budget cannot be enforced")
-        if sampling.json_schema is None and sampling.regex is None:
+        if isinstance(prompt, _TurnTokens):
+            return None  # its reader has one, which waits for the end of the reasoning
+        if sampling.reasoning_budget is not None:
+            raise RequestError("reasoning_budget needs a conversation, and this prompt is not one")
+        if sampling.json_schema is None and sampling.regex is None and not sampling.choices:
             return None
-        return self._grammars.start(sampling.json_schema, sampling.regex)
+        return self._grammars.start(sampling.json_schema, sampling.regex, sampling.choices)
+
+    def reader(self, sampling: Sampling, prompt: list[int]) -> "ReplyReader | None":
+        if not isinstance(prompt, _TurnTokens) or self.tokenizer is None:
+            return None
+        from qiln.engine.reply_reader import ReplyReader
+
+        return ReplyReader(prompt.turn, prompt, sampling, self.tokenizer, self._grammars)
 
     def special_stops(self, sampling: Sampling) -> list[int]:
         """Text leaves special tokens out, so a stop string that is one must stop at its id."""
@@ -120,12 +144,13 @@ class Intake:
     def _token_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
             return self.encode(prompt, add_special=True)
+        if hasattr(prompt, "messages"):
+            return self._conversation(prompt)
         if hasattr(prompt, "tolist"):  # numpy or torch
             prompt = prompt.tolist()
         if isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray):
             if prompt and isinstance(prompt[0], Mapping):
-                text = self.tokenizer_for("a conversation").render_chat(prompt)
-                return ChatTokens(self.encode(text, add_special=False))
+                return self._conversation(prompt)
             self._check_length(prompt)
             try:
                 if bool not in map(type, prompt):
@@ -136,6 +161,16 @@ class Intake:
         raise RequestError(
             f"a prompt is a text, a list of token ids or a list of messages, not {brief(prompt)}"
         )
+
+    def _conversation(self, given: Any) -> list[int]:
+        from qiln.chat.conversation import Chat, prepare_turn
+
+        chat = given if isinstance(given, Chat) else Chat(given)
+        turn = prepare_turn(chat, self.tokenizer_for("a conversation"))
+        kind = _TurnTokens if turn.continued else _NewTurnTokens
+        ids = kind(self.encode(turn.prompt, add_special=False))
+        ids.turn = turn
+        return ids
 
     def _check_length(self, ids: Sequence[Any]) -> None:
         if len(ids) > self.ctx_len:
@@ -172,6 +207,8 @@ def list_prompts(prompts: Any) -> list[Prompt]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]  # type: ignore[list-item]
     listed = list(prompts)
-    if listed and (isinstance(listed[0], Mapping) or not isinstance(listed[0], Iterable)):
+    if not listed or hasattr(listed[0], "messages"):
+        return listed
+    if isinstance(listed[0], Mapping) or not isinstance(listed[0], Iterable):
         return [listed]
     return listed

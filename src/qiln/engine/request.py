@@ -1,7 +1,7 @@
 """One request as it runs: it takes logits, and gives pieces and a result."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +19,7 @@ from qiln.runner import BASE_MODEL, Chunk, Floats
 if TYPE_CHECKING:
     from qiln.engine.grammar import Constraint
     from qiln.engine.intake import Intake
+    from qiln.engine.reply_reader import ReplyReader
     from qiln.tokenizer.tokenizer import Tokenizer
 
 _List = TypeVar("_List", bound=list[Any])
@@ -50,6 +51,7 @@ class Request(SequenceState):
         adapter: LoadedAdapter | None = None,
         tokenizer: "Tokenizer | None" = None,
         constraint: "Constraint | None" = None,
+        reader: "ReplyReader | None" = None,
         streamed: bool = False,
         logits_out: Floats | None = None,
     ) -> None:
@@ -73,13 +75,19 @@ class Request(SequenceState):
         self._logits_out = logits_out
 
         # A grammar offers the model's stop tokens only as a way to end.
-        own_stops = () if sampling.ignore_eos and not constraint else stop_ids
+        has_grammar = reader.has_grammar if reader else constraint
+        own_stops = () if sampling.ignore_eos and not has_grammar else stop_ids
         self._own_stops = {*own_stops, *special_stops}
         self._given_stops = StopTokens.parse(sampling.stop_token_ids).members
-        self.sampler = Sampler(sampling, prompt, constraint, self._own_stops)
+        self.sampler = Sampler(
+            sampling, prompt, reader.constraint if reader else constraint, self._own_stops
+        )
         self._stop_token: int | None = None
-        self._text = tokenizer and ReplyText(tokenizer, prompt, sampling.stop, sampling.min_tokens)
-        self._decodes_as_it_goes = streamed or bool(sampling.stop)
+        self._reader = reader
+        self._text = reader or (
+            tokenizer and ReplyText(tokenizer, prompt, sampling.stop, sampling.min_tokens)
+        )
+        self._decodes_as_it_goes = streamed or bool(sampling.stop or (reader and reader.follows))
         self._texts: list[str] = []
 
         self._alternatives = max(sampling.logprobs or 0, sampling.top_logprobs)
@@ -143,6 +151,7 @@ class Request(SequenceState):
             _kept(self._prompt_logprobs, with_prompt),
             _kept(self._prompt_top, with_prompt and self._prompt_alternatives),
             result,
+            self._reader.take_parts() if self._reader else (),
         )
         self._sent_tokens, self._sent_texts = self.generated, len(self._texts)
         return piece
@@ -180,7 +189,7 @@ class Request(SequenceState):
         token_ids = self.tokens[self.prompt_length :]
         if self._text:
             self._texts.append(self._text.finish([] if self._decodes_as_it_goes else token_ids))
-        return Result(
+        result = Result(
             "".join(self._texts),
             token_ids,
             reason,
@@ -192,6 +201,12 @@ class Request(SequenceState):
             _kept(self._top, self._alternatives),
             _kept(self._prompt_logprobs, self._scores_prompt),
             _kept(self._prompt_top, self._prompt_alternatives),
+        )
+        if self._reader is None:
+            return result
+        reply = self._reader.reply(cut=reason != "stop")
+        return replace(
+            result, content=reply.content, reasoning=reply.reasoning, tool_calls=reply.tool_calls
         )
 
     def _timings(self) -> Timings:

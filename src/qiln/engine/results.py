@@ -1,7 +1,11 @@
 """What the engine hands back."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from qiln.chat.reply import Part, ToolCall
 
 FinishReason = Literal["stop", "length", "cancelled"]
 Alternatives = dict[int, float]  # token id to log-probability, likeliest first
@@ -32,6 +36,10 @@ class Result:
     top_logprobs: list[Alternatives] | None = None
     prompt_logprobs: list[float | None] | None = None  # the first token has none
     prompt_top_logprobs: list[Alternatives | None] | None = None
+    # In a conversation, `text` is taken apart into these.
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: "list[ToolCall]" = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +53,7 @@ class Piece:
     prompt_logprobs: list[float | None] | None = None  # on the first piece
     prompt_top_logprobs: list[Alternatives | None] | None = None
     result: Result | None = None  # on the last piece
+    parts: "Sequence[Part]" = ()  # in a conversation: reasoning, content and calls
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -19,7 +19,7 @@ from qiln.errors import RequestError
 from qiln.runner import Floats
 
 if TYPE_CHECKING:
-    from qiln.engine.grammar import Constraint
+    from qiln.engine.grammar import Guide
 
 _GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow float32
 _NOT_FINITE = (
@@ -55,7 +55,7 @@ class Sampler:
         self,
         sampling: Sampling,
         prompt: Sequence[int],
-        constraint: "Constraint | None" = None,
+        constraint: "Guide | None" = None,
         stop_ids: Collection[int] = (),
     ) -> None:
         self._prompt = prompt

@@ -25,7 +25,6 @@ from qiln.options import Options
 from qiln.runner import Floats, Runner
 from qiln.store.artifacts import Package
 from qiln.targets import get_target
-from qiln.tokenizer.detokenizer import ChatTokens
 from qiln.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -209,11 +208,14 @@ class LLM:
         adapter: str | None = None,
         *,
         tools: Messages | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Result:
-        """The assistant's next reply. Earlier turns come from the prefix cache."""
-        tokenizer = self._requests.intake_for(adapter).tokenizer_for("a conversation")
-        ids = self.encode(tokenizer.render_chat(messages, tools), adapter, add_special=False)
-        return self.generate([ChatTokens(ids)], sampling, adapter)[0]
+        """The assistant's next reply. Further keywords are the fields of `qiln.chat.Chat`."""
+        from qiln.chat.conversation import Chat
+
+        chat = Chat.parse(messages, tools=tools, template_kwargs=template_kwargs, **options)
+        return self.generate([chat], sampling, adapter)[0]
 
     def logits(self, prompt: Prompt, adapter: str | None = None) -> Floats:
         """Float32 [tokens, vocab]: row i scores the token that follows token i."""

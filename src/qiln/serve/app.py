@@ -1,61 +1,82 @@
-"""The routes."""
+"""The app: the routes that belong to no protocol, and those of each protocol."""
+
+from datetime import datetime, timezone
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from qiln.errors import QilnError
-from qiln.llm import LLM
-from qiln.serve.adapters import adapter_routes
-from qiln.serve.chat import CHAT, prepare_chat
-from qiln.serve.completions import COMPLETION, listed_prompts, prepare_completion
-from qiln.serve.errors import as_api_error
+from qiln.serve.bodies import JsonObject
+from qiln.serve.completions.routes import completion_routes
+from qiln.serve.errors import is_anthropic, refusal
+from qiln.serve.messages.routes import message_routes
 from qiln.serve.middleware import Middleware
-from qiln.serve.protocol import ChatBody, CompletionBody, JsonObject
-from qiln.serve.reply import Reply
-from qiln.serve.service import Service, check_engine
+from qiln.serve.responses.routes import response_routes
+from qiln.serve.service import Models, Service, Target, check_engine
 from qiln.serve.settings import ServerSettings
+from qiln.serve.vllm.adapters import adapter_routes
+from qiln.serve.vllm.tokens import token_routes
 from qiln.version import VERSION
 
+_PROTOCOLS = (completion_routes, response_routes, message_routes, adapter_routes, token_routes)
 
-def create_app(llm: LLM, settings: ServerSettings | None = None) -> FastAPI:
-    """An ASGI app over `llm`, which stays the caller's to close."""
+
+def create_app(llm: Models, settings: ServerSettings | None = None) -> FastAPI:
+    """An ASGI app over an `LLM`, a list of them or a dict by name. The caller closes them."""
     service = Service(llm, settings or ServerSettings())
     # FastAPI's documentation pages would load scripts from another site.
     app = FastAPI(title="Qiln", version=VERSION, docs_url=None, redoc_url=None)
     app.add_middleware(Middleware, service=service)
-    for kind in (QilnError, RequestValidationError, HTTPException, Exception):
+    if origins := service.settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    for kind in (QilnError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
-    @app.post("/v1/completions")
-    async def completions(body: CompletionBody) -> Response:
-        return Reply(service, COMPLETION, body, prepare_completion, len(listed_prompts(body)))
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody) -> Response:
-        return Reply(service, CHAT, body, prepare_chat)
+    def card(target: Target, request: Request) -> JsonObject:
+        context = target.model.llm.ctx_len
+        if is_anthropic(request.scope):
+            created = datetime.fromtimestamp(service.started, timezone.utc).isoformat()
+            named = {"type": "model", "id": target.name, "display_name": target.name}
+            return {**named, "created_at": created, "max_input_tokens": context}
+        return {
+            "id": target.name,
+            "object": "model",
+            "created": service.started,
+            "owned_by": "qiln",
+            "parent": None if target.adapter is None else target.model.name,
+            "max_model_len": context,
+        }
 
     @app.get("/v1/models")
-    async def models() -> JsonObject:
-        return {"object": "list", "data": [service.model_card(a) for a in (None, *llm.adapters)]}
+    async def models(request: Request) -> JsonObject:
+        cards = [card(target, request) for target in service.targets()]
+        if is_anthropic(request.scope):
+            first, last = cards[0]["id"], cards[-1]["id"]
+            return {"data": cards, "has_more": False, "first_id": first, "last_id": last}
+        return {"object": "list", "data": cards}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> JsonObject:
-        return service.model_card(service.adapter_for(name))
+    async def model(name: str, request: Request) -> JsonObject:
+        return card(service.find(name), request)
 
     @app.get("/health")
     async def health() -> JsonObject:
-        check_engine(llm, service.settings)
+        for each in service.models:
+            check_engine(each.llm, service.settings)
         return {"status": "ok"}
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    app.include_router(adapter_routes(service))
+    for routes in _PROTOCOLS:
+        app.include_router(routes(service))
     return app
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+    return refusal(request.scope, error)

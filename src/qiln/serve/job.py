@@ -1,40 +1,40 @@
-"""The seam between an endpoint, which reads and writes JSON, and the code that runs a request."""
+"""The seam between a protocol, which reads and writes JSON, and the code that runs a request."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from qiln.engine.results import Piece, Result
+from qiln.engine.intake import Prompt
+from qiln.engine.results import Piece
 from qiln.engine.sampling import Sampling
-from qiln.serve.protocol import JsonObject
-
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
-
-
-def finite(logprob: float) -> float:
-    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
-
-
-class ChoiceWriter(Protocol):
-    """Writes one of a reply's choices, either whole or piece by piece."""
-
-    def whole(self, result: Result) -> JsonObject: ...
-
-    def parts(self, piece: Piece) -> Sequence[JsonObject]:
-        """One event's choice each; none while there is nothing to say."""
-
-
-@dataclass(frozen=True)
-class ReplyKind:
-    id_prefix: str
-    whole: str
-    chunk: str
+from qiln.serve.errors import ApiError
+from qiln.serve.service import Target
 
 
 @dataclass(frozen=True)
 class Job:
-    """A request that has been checked. Each prompt gets `n` choices in a row."""
+    """Each prompt gets `n` choices in a row."""
 
-    prompts: Sequence[Sequence[int]]
+    target: Target
+    prompts: Sequence[Prompt]
     sampling: Sampling
-    writer: Callable[[int], ChoiceWriter]  # given the choice's index
+    stream: bool
+    n: int = 1
+
+
+class Writer(Protocol):
+    """Writes one reply. `ends` are the last pieces of its choices, which hold their results."""
+
+    id: str
+
+    def whole(self, prompts: Sequence[list[int]], ends: Sequence[Piece]) -> Iterable[str]:
+        """The reply's JSON, in portions. `prompts` has each choice's tokens."""
+
+    def opening(self, prompts: Sequence[list[int]]) -> str:
+        """This and the following are the events of a stream."""
+
+    def events(self, choice: int, piece: Piece) -> str: ...
+
+    def closing(self, ends: Sequence[Piece]) -> str: ...
+
+    def failure(self, error: ApiError) -> str: ...

@@ -1,6 +1,7 @@
 """Prometheus metrics. The engine's counters are read at a scrape, so a token costs nothing here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,6 +18,7 @@ _GAUGES = {
     "total_pages": "KV pages in all.",
     "step_seconds": "How long the last step took.",
     "stalled_seconds": "How long the step in progress has run.",
+    "adapters": "Adapters loaded.",
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens taken in.",
@@ -30,22 +32,27 @@ _COUNTERS = {
 
 
 class _EngineCollector(Collector):
-    def __init__(self, llm: LLM) -> None:
-        self._llm = llm
+    def __init__(self, models: Mapping[str, LLM]) -> None:
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._llm.stats()
-        for name, meaning in _GAUGES.items():
-            yield GaugeMetricFamily(f"qiln_{name}", meaning, getattr(stats, name))
-        for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"qiln_{name}", meaning, getattr(stats, name))
-        yield GaugeMetricFamily("qiln_adapters", "Adapters loaded.", len(self._llm.adapters))
+        labels = ["model"] if len(self._models) > 1 else []
+        values = {
+            model: {**asdict(llm.stats()), "adapters": len(llm.adapters)}
+            for model, llm in self._models.items()
+        }
+        for kind, meanings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, meaning in meanings.items():
+                family = kind(f"qiln_{name}", meaning, labels=labels)
+                for model, own in values.items():
+                    family.add_metric([model] * len(labels), own[name])
+                yield family
 
 
 class Metrics:
-    def __init__(self, llm: LLM) -> None:
+    def __init__(self, models: Mapping[str, LLM]) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_EngineCollector(llm))
+        self.registry.register(_EngineCollector(models))
         ProcessCollector(registry=self.registry)
         self._responses = Counter(
             "qiln_http_responses", "HTTP responses.", ["status"], registry=self.registry

@@ -1,17 +1,20 @@
-"""What every request passes first: the API key, and a body that is JSON and not too large."""
+"""What every request passes first: the API key, and limits on its body's type, size and time."""
 
+import asyncio
 import hmac
+from collections.abc import Callable
+from contextlib import ExitStack
 
-from pydantic_core import from_json
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from qiln.inputs import detect_encoding
-from qiln.serve.errors import ApiError
+from qiln.serve.errors import ApiError, is_anthropic, refusal, route_of
+from qiln.serve.outlet import SLICE_BYTES
 from qiln.serve.service import Service
+from qiln.serve.threads import LARGE_BYTES
 
 _OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers seldom carry a key
+LARGEST_BODIES_HELD = 32
 
 
 class Middleware:
@@ -19,6 +22,7 @@ class Middleware:
         self._app = app
         self._settings = service.settings
         self._metrics = service.metrics
+        self._held = 0  # bytes of the large bodies whose requests have not ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -30,66 +34,79 @@ class Middleware:
                 self._metrics.count_response(message["status"])
             await send(message)
 
-        request = Request(scope, receive)
-        try:
-            if scope["path"].removeprefix(scope.get("root_path", "")) not in _OPEN_PATHS:
-                self._check_key(request.headers)
-            body = await self._read_body(request)
-            if body and request.method == "POST":
-                _check_json(request.headers, body)
-        except ApiError as error:
-            await error.response()(scope, receive, counted)
-        except ClientDisconnect:
-            pass
-        else:
-            unread: list[Message] = [{"type": "http.request", "body": body}]
+        async def replayed() -> Message:
+            return unread.pop() if unread else await receive()
 
-            async def replayed() -> Message:
-                return unread.pop() if unread else await receive()
-
+        with ExitStack() as holding:
             try:
-                await self._app(scope, replayed, counted)
+                unread = await self._admit(scope, receive, holding.callback)
+            except ApiError as error:
+                await refusal(scope, error)(scope, receive, counted)
+                return
+            try:
+                if unread:
+                    await self._app(scope, replayed, counted)
             except Exception:
                 self._metrics.count_response(500)  # which an outer layer sends
                 raise
 
-    def _check_key(self, headers: Headers) -> None:
+    async def _admit(
+        self, scope: Scope, receive: Receive, at_end: Callable[..., object]
+    ) -> list[Message]:
+        """The whole body as one message, or none if the client has left."""
+        headers = Headers(scope=scope)
+        if route_of(scope) not in _OPEN_PATHS:
+            self._check_key(scope, headers)
+        if (declared := headers.get("content-length", "")).isdecimal():
+            self._check_size(int(declared))
+        body, held, loop = bytearray(), 0, asyncio.get_running_loop()
+        began, seconds = loop.time(), self._settings.client_timeout_seconds
+        while True:
+            deadline = began + seconds * (1 + len(body) // SLICE_BYTES)
+            try:
+                message = await asyncio.wait_for(receive(), deadline - loop.time())
+            except asyncio.TimeoutError:
+                text = f"The body came too slowly: each MiB has {seconds:g} seconds."
+                raise ApiError(408, text, headers={"Connection": "close"}) from None
+            if message["type"] != "http.request":
+                return []
+            body += message.get("body", b"")
+            self._check_size(len(body))
+            if len(body) > LARGE_BYTES:
+                more, held = len(body) - held, len(body)
+                self._hold(more)
+                at_end(self._hold, -more)
+            if not message.get("more_body"):
+                break
+        # A web page can post any other type to a local server without the browser asking first.
+        kind = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if body and scope["method"] == "POST" and kind != "application/json":
+            raise ApiError(415, "Send the body with 'Content-Type: application/json'.")
+        return [{"type": "http.request", "body": bytes(body)}]
+
+    def _hold(self, size: int) -> None:
+        limit = LARGEST_BODIES_HELD * self._settings.max_body_bytes
+        if self._held + size > limit:
+            raise ApiError.full(f"it holds {limit} bytes of large requests")
+        self._held += size
+
+    def _check_key(self, scope: Scope, headers: Headers) -> None:
         key = self._settings.api_key
         if key is None:
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
-        if scheme.lower() != "bearer" or not matches:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in given):
+            header = "x-api-key: KEY" if is_anthropic(scope) else "Authorization: Bearer KEY"
             raise ApiError(
                 401,
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+                f"The API key is missing or wrong. Send it as '{header}'.",
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )
-
-    async def _read_body(self, request: Request) -> bytes:
-        declared = request.headers.get("content-length", "")
-        if declared.isdecimal():
-            self._check_size(int(declared))
-        body = bytearray()
-        async for part in request.stream():
-            body += part
-            self._check_size(len(body))
-        return bytes(body)
 
     def _check_size(self, size: int) -> None:
         limit = self._settings.max_body_bytes
         if size > limit:
             message = f"The body is larger than the limit of {limit} bytes."
             raise ApiError(413, message, code="body_too_large")
-
-
-def _check_json(headers: Headers, body: bytes) -> None:
-    # A web page can post any other type to a local server without the browser asking first.
-    if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "Send the body with 'Content-Type: application/json'.")
-    try:
-        # Unlike Python's parser, this one refuses lone surrogates and bottomless nesting.
-        from_json(body.decode(detect_encoding(body)))
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None

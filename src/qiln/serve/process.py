@@ -1,9 +1,12 @@
 """The server as a process: its socket, its signals and its end."""
 
 import asyncio
+import gc
 import math
 import signal
 import socket
+import sys
+from collections.abc import Iterable
 
 import uvicorn
 
@@ -11,24 +14,29 @@ from qiln.errors import OptionError
 from qiln.llm import LLM
 from qiln.progress import notice
 from qiln.serve.app import create_app
+from qiln.serve.connection import impatient_protocol
+from qiln.serve.service import Models, name_models
 from qiln.serve.settings import ServerSettings
 
 # Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
 _LAST_WORD_SECONDS = 5  # for clients to read the error that ends their reply
+# How long a thread that reads a large request may keep the loop and the engines waiting.
+_SWITCH_SECONDS = 0.0005
 
 
 class _DrainingServer(uvicorn.Server):
     """At the deadline, closing the engine ends each reply with an error that a client can read."""
 
-    def __init__(self, config: uvicorn.Config, llm: LLM, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, llms: Iterable[LLM], drain_seconds: float) -> None:
         super().__init__(config)
-        self._llm, self._drain_seconds = llm, drain_seconds
+        self._llms, self._drain_seconds = llms, drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         notice(f"stopping; requests in progress have {self._drain_seconds:g} s to finish")
         loop = asyncio.get_running_loop()
-        loop.call_later(self._drain_seconds, loop.run_in_executor, None, self._llm.close)
+        for llm in self._llms:
+            loop.call_later(self._drain_seconds, loop.run_in_executor, None, llm.close)
         await super().shutdown(sockets)
 
 
@@ -61,10 +69,12 @@ def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
     notice(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
 
 
-def run_server(llm: LLM, settings: ServerSettings, listener: socket.socket) -> None:
+def run_server(models: Models, settings: ServerSettings, listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests in progress have ended."""
+    named = name_models(models, settings)
     config = uvicorn.Config(
-        create_app(llm, settings),
+        create_app(named, settings),
+        http=impatient_protocol(settings.client_timeout_seconds),
         log_level="warning",
         access_log=False,
         server_header=False,
@@ -72,7 +82,7 @@ def run_server(llm: LLM, settings: ServerSettings, listener: socket.socket) -> N
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + _LAST_WORD_SECONDS,
     )
-    server = _DrainingServer(config, llm, settings.drain_seconds)
+    server = _DrainingServer(config, named.values(), settings.drain_seconds)
     host, port, *_ = listener.getsockname()
     try:
         listener.listen(config.backlog)
@@ -81,5 +91,7 @@ def run_server(llm: LLM, settings: ServerSettings, listener: socket.socket) -> N
     # uvicorn raises the signal again when it has drained, which by default would kill the process.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
-    announce(settings.served_model_name or llm.info.name, host, port, settings)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # a full collection stops every thread, and would spend its time on the libraries
+    announce(", ".join(named), host, port, settings)
     server.run([listener])

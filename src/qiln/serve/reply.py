@@ -4,175 +4,163 @@ import asyncio
 import json
 import logging
 import time
-import uuid
-from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from qiln.engine.generation import Generation
-from qiln.engine.results import Result
+from qiln.engine.results import Piece
 from qiln.errors import QilnError
 from qiln.progress import notice
-from qiln.serve.errors import as_api_error
-from qiln.serve.job import ChoiceWriter, Job, ReplyKind
-from qiln.serve.protocol import GenerationBody, JsonObject
+from qiln.serve.bodies import JsonObject
+from qiln.serve.errors import ApiError, as_api_error
+from qiln.serve.job import Job, Writer
+from qiln.serve.outlet import SLICE_BYTES, Outlet
 from qiln.serve.service import Service
 
-BodyT = TypeVar("BodyT", bound=GenerationBody)
-
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+MAX_SCORES = 2**22  # log-probabilities in one reply; each takes about 100 bytes until it ends
+_TOKENS_ON_THE_LOOP = 32  # a larger piece is written in a thread
+_BYTES_PER_SCORE = 64
+_JSON = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
 
+encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
-class Reply(Response, Generic[BodyT]):
-    """Does all its work while it is being sent, so that one `finally` frees what it holds."""
 
-    def __init__(
-        self,
-        service: Service,
-        kind: ReplyKind,
-        body: BodyT,
-        prepare: Callable[[Service, BodyT, str | None], Job],
-        prompt_count: int = 1,
-    ) -> None:
+def named_event(kind: str, fields: JsonObject) -> str:
+    return f"event: {kind}\ndata: {encode({'type': kind, **fields})}\n\n"
+
+
+class Reply(Response):
+    """Making one starts its request, in a worker thread. Sending it, or `close`, ends that."""
+
+    def __init__(self, service: Service, job: Job, writer: Writer) -> None:
         super().__init__()
-        self._service = service
-        self._request = body
-        self._prepare = prepare
-        self._adapter = service.adapter_for(body.model)
-        self._results: list[Result | None] = []
-        self._sequences = prompt_count * body.n
-        self._head = {
-            "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
-            "object": kind.chunk if body.stream else kind.whole,
-            "created": int(time.time()),
-            "model": service.name if self._adapter is None else self._adapter,
-        }
+        self._service, self._job, self._writer = service, job, writer
+        self._started = time.monotonic()
+        model = job.target.model
+        with ExitStack() as held:
+            held.enter_context(model.admit(len(job.prompts) * job.n))
+            _check_scores(job)
+            self._generations = model.llm.submit_all(
+                job.prompts, job.sampling, job.target.adapter, stream=job.stream, n=job.n
+            )
+            for generation in self._generations:
+                held.callback(generation.cancel)
+            self._prompts = [generation.prompt_ids for generation in self._generations]
+            self._ends: dict[int, Piece] = {}
+            self._opening = writer.opening(self._prompts).encode() if job.stream else b""
+            self._asked = ""
+            if service.settings.log_prompts:
+                self._asked = " " + encode([getattr(p, "messages", p) for p in job.prompts])
+            self.close = held.pop_all().close
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._service.admit(self._sequences):
-            await _until_disconnect(self._run(scope, receive, send), receive)
-
-    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = time.monotonic()
-        # Tokenizing, or compiling a schema, must not hold up the streams on this loop.
-        job = await asyncio.to_thread(self._prepare, self._service, self._request, self._adapter)
-        generations = self._submit(job)
-        self._results = [None] * len(generations)
+        outlet = Outlet(receive, send, self._service.settings.client_timeout_seconds)
         try:
-            if self._request.stream:
-                await self._stream(job, generations, send)
-            else:
-                for index, generation in enumerate(generations):
-                    self._results[index] = await generation.aresult()
-                content = await asyncio.to_thread(self._whole, job)
-                await Response(content, media_type="application/json")(scope, receive, send)
+            await outlet.serve(self._stream(outlet) if self._job.stream else self._whole(outlet))
         finally:
-            for generation in generations:
-                generation.cancel()
-            self._record(time.monotonic() - started)
+            self.close()
+            self._record("dropped, as it was not read," if outlet.dropped else "aborted")
 
-    def _submit(self, job: Job) -> list[Generation]:
-        seed, n = job.sampling.seed, self._request.n
-        samplings = [
-            job.sampling
-            if seed is None or not choice
-            else replace(job.sampling, seed=seed + choice)
-            for choice in range(n)
-        ]
-        return self._service.llm.submit_all(
-            [prompt for prompt in job.prompts for _ in range(n)],
-            samplings * len(job.prompts),
-            adapters=self._adapter,
-            stream=self._request.stream,
-        )
+    async def _whole(self, outlet: Outlet) -> None:
+        for index, generation in enumerate(self._generations):
+            async for self._ends[index] in generation:
+                pass
+        ends = list(self._ends.values())
+        portions = _in_slices(lambda: iter(self._writer.whole(self._prompts, ends)))
+        size = sum(map(self._size, ends))
+        data, last = await self._service.lanes.run(size, portions)
+        await outlet.begin([_JSON, (b"content-length", b"%d" % len(data))] if last else [_JSON])
+        await outlet.write(data, last)
+        while not last:
+            data, last = await self._service.lanes.run(size, portions)
+            await outlet.write(data, last)
 
-    def _whole(self, job: Job) -> str:
-        choices = [job.writer(i).whole(result) for i, result in enumerate(self._results) if result]
-        return _encode({**self._head, "choices": choices, "usage": self._usage()})
-
-    async def _stream(self, job: Job, generations: Sequence[Generation], send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        relays = [
-            asyncio.ensure_future(self._relay(index, generation, job.writer(index), send))
-            for index, generation in enumerate(generations)
-        ]
-        ending = ""
+    async def _stream(self, outlet: Outlet) -> None:
+        await outlet.begin(_STREAM_HEADERS)
+        await outlet.write(self._opening)
+        choices = range(len(self._generations))
+        relays = [asyncio.ensure_future(self._relay(index, outlet)) for index in choices]
         try:
             await asyncio.gather(*relays)
-            if self._request.stream_options.include_usage:
-                ending = _event({**self._head, "choices": [], "usage": self._usage()})
+            ending = partial(self._writer.closing, [self._ends[index] for index in choices])
         except Exception as error:  # the status has been sent, so the error travels as an event
             if not isinstance(error, QilnError):
-                logging.getLogger("qiln").exception("%s failed", self._head["id"])
-            ending = _event(as_api_error(error).body())
+                logging.getLogger("qiln").exception("%s failed", self._writer.id)
+            ending = partial(self._writer.failure, as_api_error(error))
         finally:
             for relay in relays:
                 relay.cancel()
-        await send({"type": "http.response.body", "body": f"{ending}data: [DONE]\n\n".encode()})
+        await outlet.write(await self._service.lanes.run(0, lambda: ending().encode()), last=True)
 
-    async def _relay(
-        self, index: int, generation: Generation, writer: ChoiceWriter, send: Send
-    ) -> None:
+    async def _relay(self, index: int, outlet: Outlet) -> None:
         # This loop runs for every token, and competes with the kernels for a core.
-        before = f'data: {_encode(self._head)[:-1]},"choices":['
-        after = (
-            "]}\n\n" if not self._request.stream_options.include_usage else '],"usage":null}\n\n'
-        )
-        async for piece in generation:
-            self._results[index] = piece.result
-            if parts := writer.parts(piece):
-                events = "".join([f"{before}{_encode(part)}{after}" for part in parts]).encode()
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+        first = True
+        async for piece in self._generations[index]:
+            if piece.result:
+                self._ends[index] = piece
+            if len(piece.token_ids) > _TOKENS_ON_THE_LOOP or (first and piece.prompt_logprobs):
+                work = partial(self._writer.events, index, piece)
+                events = await self._service.lanes.run(self._size(piece), work)
+            else:
+                events = self._writer.events(index, piece)
+            if events:
+                await outlet.write(events.encode())
+            first = False
 
-    def _usage(self) -> JsonObject:
-        firsts = [result for result in self._results[:: self._request.n] if result]
-        prompt = sum(result.prompt_tokens for result in firsts)
-        completion = sum(len(result.token_ids) for result in self._results if result)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in firsts)},
-        }
+    def _size(self, piece: Piece) -> int:
+        """Roughly the bytes that it will come to."""
+        tokens = len(piece.token_ids) + len(piece.prompt_logprobs or ())
+        scores = self._job.sampling.logprobs
+        return tokens * (4 if scores is None else (1 + scores) * _BYTES_PER_SCORE)
 
-    def _record(self, seconds: float) -> None:
-        for result in self._results:
+    def _record(self, unfinished: str) -> None:
+        ends = (self._ends.get(index) for index in range(len(self._generations)))
+        results = [end.result if end else None for end in ends]
+        for result in results:
             self._service.metrics.count_completion(result)
-        outcome = "aborted"
-        if all(self._results):
-            outcome = "{prompt_tokens} + {completion_tokens} tokens".format_map(self._usage())
-        line = f"{self._head['id']} {self._head['model']!r} {outcome} in {seconds:.2f} s"
-        if self._service.settings.log_prompts:
-            asked = self._request.model_dump(include={"prompt", "messages"}, exclude_unset=True)
-            line += f" {_encode(asked)}"
-        notice(line)
+        outcome = unfinished
+        if all(results):
+            written = sum(len(result.token_ids) for result in results if result)
+            outcome = f"{sum(map(len, self._prompts[:: self._job.n]))} + {written} tokens"
+        seconds = time.monotonic() - self._started
+        name = self._job.target.name
+        notice(f"{self._writer.id} {name!r} {outcome} in {seconds:.2f} s{self._asked}")
 
 
-def _event(payload: JsonObject) -> str:
-    return f"data: {_encode(payload)}\n\n"
+def _check_scores(job: Job) -> None:
+    sampling, context = job.sampling, job.target.model.llm.ctx_len
+    if sampling.logprobs is None:
+        return
+    tokens = context if sampling.max_tokens is None else sampling.max_tokens
+    if sampling.prompt_logprobs is not None:  # a text has at most a token for each byte
+        tokens += max(len(p.encode()) if isinstance(p, str) else len(p) for p in job.prompts)  # type: ignore[arg-type]
+    if len(job.prompts) * job.n * min(tokens, context) * (1 + sampling.logprobs) > MAX_SCORES:
+        message = (
+            f"The reply could hold more than {MAX_SCORES} log-probabilities. "
+            "Lower max_tokens, n or the number of alternatives."
+        )
+        raise ApiError(400, message, param="logprobs")
 
 
-async def _until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """A server goes on with a request whose client has left, unless somebody listens for that."""
+def _in_slices(start: Callable[[], Iterator[str]]) -> Callable[[], tuple[bytes, bool]]:
+    """A function that gives the next slice or so of a text, and whether that is its last."""
+    portions: Iterator[str] | None = None
 
-    async def listen() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    def next_slice() -> tuple[bytes, bool]:
+        nonlocal portions
+        portions, data = portions or start(), bytearray()
+        for portion in portions:
+            data += portion.encode()
+            if len(data) >= SLICE_BYTES:
+                return bytes(data), False
+        return bytes(data), True
 
-    working, listening = asyncio.ensure_future(work), asyncio.ensure_future(listen())
-    try:
-        await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        listening.cancel()
-        working.cancel()
-    await asyncio.wait([working])
-    if not working.cancelled():
-        working.result()
+    return next_slice

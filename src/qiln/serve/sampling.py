@@ -1,42 +1,30 @@
-"""From the fields that both kinds of completion share to a `Sampling`."""
+"""From the fields that all protocols share to a `Sampling`."""
 
 from typing import Any
 
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling import SAMPLING_NAMES, Sampling
+from qiln.serve.bodies import GenerationBody
 from qiln.serve.errors import ApiError
-from qiln.serve.protocol import GenerationBody, JsonObject
+from qiln.serve.service import Target
+
+_SHARED = [name for name in GenerationBody.model_fields if name in SAMPLING_NAMES]
 
 
-def response_schema(body: GenerationBody) -> JsonObject | None:
-    wanted = body.response_format
-    if wanted.json_schema is not None:
-        return wanted.json_schema.schema_
-    return {"type": "object"} if wanted.type == "json_object" else None
-
-
-def read_sampling(body: GenerationBody, json_schema: JsonObject | None, **own: Any) -> Sampling:
-    """`own` holds the settings that each endpoint spells in its own way."""
-    if json_schema is not None and body.regex is not None:
-        message = "regex cannot be combined with response_format, or with a tool that is enforced."
-        raise ApiError(400, message, param="regex")
+def read_sampling(body: GenerationBody, target: Target, **own: Any) -> Sampling:
+    """`own` holds the settings that each protocol spells in its own way."""
+    settings = {name: getattr(body, name) for name in _SHARED}
+    if body.temperature and body.top_p:  # a greedy request's answer owes nothing to the checkpoint
+        recommended = target.model.recommended
+        settings.update({k: v for k, v in recommended.items() if k not in body.model_fields_set})
+    if not settings["top_p"]:
+        settings.update(temperature=0, top_p=1)
+    settings["top_k"] = max(settings["top_k"], 0)
+    formats = [name for name in ("json_schema", "regex", "choices") if own.get(name) is not None]
+    if len(formats) > 1:
+        message = "response_format, regex and choices cannot be combined. Give one of them."
+        raise ApiError(400, message, param=formats[-1])
     for name in ("stop", "stop_token_ids"):
-        if getattr(body, name) and (json_schema is not None or body.regex is not None):
+        if own.get(name) and formats:
             message = f"{name} could cut a structured reply short. Leave it out."
             raise ApiError(400, message, param=name)
-    return Sampling(
-        temperature=body.temperature if body.top_p else 0,
-        top_p=body.top_p or 1,
-        top_k=max(body.top_k, 0),
-        min_p=body.min_p,
-        seed=body.seed,
-        stop=body.stop or (),
-        stop_token_ids=body.stop_token_ids,
-        ignore_eos=body.ignore_eos,
-        repetition_penalty=body.repetition_penalty,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
-        json_schema=json_schema,
-        regex=body.regex,
-        **own,
-    )
+    return Sampling(**settings, **own)

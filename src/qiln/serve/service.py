@@ -1,17 +1,21 @@
-"""What the endpoints share: the engine, its models' names, its queue and its health."""
+"""What the routes share: the models, their names, their queues and their health."""
 
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-from qiln.chat.conversation import Conversations
+from qiln.chat.conversation import Chat, prepare_turn
 from qiln.errors import OptionError
 from qiln.llm import LLM
 from qiln.serve.errors import ApiError
 from qiln.serve.metrics import Metrics
-from qiln.serve.protocol import JsonObject
 from qiln.serve.settings import ServerSettings
-from qiln.tokenizer.spelling import Spelling
+from qiln.serve.threads import Lanes, Turns
+from qiln.tokenizer.tokenizer import Tokenizer
+
+Models = LLM | Sequence[LLM] | Mapping[str, LLM]
 
 
 def check_engine(llm: LLM, settings: ServerSettings) -> None:
@@ -23,37 +27,34 @@ def check_engine(llm: LLM, settings: ServerSettings) -> None:
         raise ApiError(503, message, code="engine_stuck")
 
 
-class Service:
-    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
-        self.llm = llm
-        self.settings = settings
-        self.name = settings.served_model_name or llm.info.name
-        if self.name in llm.adapters:
-            raise OptionError(f"an adapter has the model's name, {self.name!r}; rename one")
+def name_models(models: Models, settings: ServerSettings) -> dict[str, LLM]:
+    """`served_model_name` is the first one's."""
+    if isinstance(models, Mapping):
+        named = list(models.items())
+    else:
+        named = [(m.info.name, m) for m in (models if isinstance(models, Sequence) else [models])]
+    if not named:
+        raise OptionError("a server needs at least one model")
+    named[0] = (settings.served_model_name or named[0][0], named[0][1])
+    names = [name for own, llm in named for name in (own, *llm.adapters)]
+    for name in names:
+        if names.count(name) > 1:
+            raise OptionError(f"two models or adapters have the name {name!r}; rename one")
+    return dict(named)
+
+
+class Model:
+    """An engine, with a queue of its own."""
+
+    def __init__(self, name: str, llm: LLM, settings: ServerSettings) -> None:
+        self.name, self.llm = name, llm
         self.capacity = llm.limits.max_chunks + settings.max_queue
-        self.spelling = Spelling(llm.tokenizer)
-        self.conversations = Conversations(llm.tokenizer)
-        self.metrics = Metrics(llm)
-        self._admitted = 0  # touched only on the event loop
-        self._started = int(time.time())
-
-    def adapter_for(self, model: str | None) -> str | None:
-        if model is None or model == self.name:
-            return None
-        if model not in self.llm.adapters:
-            message = f"There is no model {model!r}. Ask for {self.name!r}, or see /v1/models."
-            raise ApiError(404, message, param="model", code="model_not_found")
-        return model
-
-    def model_card(self, adapter: str | None) -> JsonObject:
-        return {
-            "id": self.name if adapter is None else adapter,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "qiln",
-            "parent": None if adapter is None else self.name,
-            "max_model_len": self.llm.ctx_len,
-        }
+        self.generates = not llm.limits.pooled_width
+        wanted = settings.recommended_sampling and self.generates
+        self.recommended = llm.recommended_settings if wanted else {}
+        self._settings = settings
+        self._admitted = 0
+        self._lock = threading.Lock()
 
     @contextmanager
     def admit(self, sequences: int) -> Iterator[None]:
@@ -64,12 +65,72 @@ class Service:
                 f"{self.capacity} at most. Split it."
             )
             raise ApiError(400, message, param="n")
-        check_engine(self.llm, self.settings)
-        if self._admitted + sequences > self.capacity:
-            message = f"The server is full: it holds {self.capacity} completions. Try again soon."
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        self._admitted += sequences
+        check_engine(self.llm, self._settings)
+        with self._lock:
+            if self._admitted + sequences > self.capacity:
+                raise ApiError.full(f"it holds {self.capacity} completions")
+            self._admitted += sequences
         try:
             yield
         finally:
-            self._admitted -= sequences
+            with self._lock:
+                self._admitted -= sequences
+
+
+class Target(NamedTuple):
+    """What a request's `model` names."""
+
+    model: Model
+    adapter: str | None
+
+    @property
+    def name(self) -> str:
+        return self.model.name if self.adapter is None else self.adapter
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.model.llm.tokenizer_for(self.adapter)
+
+    def need_tokenizer(self) -> Tokenizer:
+        if (tokenizer := self.tokenizer) is None:
+            raise ApiError(400, f"{self.name!r} has no tokenizer.", param="model")
+        return tokenizer
+
+    def chat_tokens(self, chat: Chat, add_special: bool = False) -> list[int]:
+        """However many there are: counting is how a client learns what to leave out."""
+        tokenizer = self.need_tokenizer()
+        return tokenizer.encode(prepare_turn(chat, tokenizer).prompt, add_special)
+
+
+class Service:
+    def __init__(self, models: Models, settings: ServerSettings) -> None:
+        self.settings = settings
+        named = name_models(models, settings)
+        self.models = [Model(name, llm, settings) for name, llm in named.items()]
+        self.metrics = Metrics(named)
+        self.lanes = Lanes()
+        self.started = int(time.time())
+        if len(on_cpu := [llm for llm in named.values() if llm.options.target == "cpu"]) > 1:
+            turns = Turns()
+            for llm in on_cpu:
+                llm.take_turns(turns)
+
+    def targets(self) -> list[Target]:
+        return [Target(m, adapter) for m in self.models for adapter in (None, *m.llm.adapters)]
+
+    def find(
+        self, name: str | None, suits: Callable[[Model], bool] = lambda model: model.generates
+    ) -> Target:
+        """Without a name, the first model that `suits` the route."""
+        default = next(filter(suits, self.models), self.models[0])
+        if name is None:
+            return Target(default, None)
+        for model in self.models:
+            if name == model.name or name in model.llm.adapters:
+                return Target(model, None if name == model.name else name)
+        message = f"There is no model {name!r}. Ask for {default.name!r}, or see /v1/models."
+        raise ApiError(404, message, param="model", code="model_not_found")
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Chat:
+        """A conversation, with the operator's choices."""
+        return Chat(messages, format=self.settings.chat_format, **options)

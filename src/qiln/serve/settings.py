@@ -1,9 +1,14 @@
 """What the operator chooses about a server."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from qiln.chat.syntaxes import NAMES
 from qiln.errors import OptionError
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,11 @@ class ServerSettings:
     stall_seconds: float = 120.0  # a step that lasts longer means that the engine is stuck
     drain_seconds: float = 30.0
     log_prompts: bool = False
+    client_timeout_seconds: float = 15.0  # to send, or to read, each MiB
+    max_stored_bytes: int = 64 * 1024 * 1024  # of responses, for previous_response_id
+    allowed_origins: Sequence[str] = ()  # web pages that may call the server
+    recommended_sampling: bool = True  # the checkpoint's, for the fields that a request leaves out
+    chat_format: str | None = None  # None: as each chat template shows
 
     def __post_init__(self) -> None:
         if self.api_key is not None and self.api_key.split() != [self.api_key]:
@@ -24,9 +34,18 @@ class ServerSettings:
             raise OptionError("served_model_name is empty; give a name, or leave it out")
         if self.adapter_dir is not None and not Path(self.adapter_dir).is_dir():
             raise OptionError(f"adapter_dir must be a folder, and {self.adapter_dir} is not one")
-        for name in ("max_body_bytes", "stall_seconds"):
+        if self.chat_format not in (None, *NAMES):
+            raise OptionError(f"chat_format is one of {', '.join(NAMES)}, not {self.chat_format!r}")
+        origins = self.allowed_origins
+        object.__setattr__(self, "allowed_origins", (origins,) if type(origins) is str else origins)
+        for origin in self.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise OptionError(
+                    f"an allowed origin is * or like https://example.com:8080, not {origin!r}"
+                )
+        for name in ("max_body_bytes", "stall_seconds", "client_timeout_seconds"):
             if not getattr(self, name) > 0:
                 raise OptionError(f"{name} must be more than 0, not {getattr(self, name)}")
-        for name in ("max_queue", "drain_seconds"):
+        for name in ("max_queue", "drain_seconds", "max_stored_bytes"):
             if not 0 <= getattr(self, name) < float("inf"):
                 raise OptionError(f"{name} must be 0 or more, not {getattr(self, name)}")

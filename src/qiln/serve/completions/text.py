@@ -2,58 +2,57 @@
 
 import codecs
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
-from qiln.engine.results import Piece, Result
+from qiln.engine.results import Piece
+from qiln.serve.bodies import JsonObject
+from qiln.serve.completions.bodies import CompletionBody
+from qiln.serve.completions.writer import ChoicesWriter, Names, finite
 from qiln.serve.errors import ApiError
-from qiln.serve.job import Job, ReplyKind, finite
-from qiln.serve.protocol import CompletionBody, JsonObject
-from qiln.serve.sampling import read_sampling, response_schema
+from qiln.serve.job import Job
+from qiln.serve.reply import Reply
+from qiln.serve.sampling import read_sampling
 from qiln.serve.service import Service
 from qiln.tokenizer.spelling import Spelling
 
-COMPLETION = ReplyKind("cmpl", "text_completion", "text_completion")
+_NAMES = Names("cmpl", "text_completion", "text_completion")
 
 
-def listed_prompts(body: CompletionBody) -> list[Any]:
-    prompt = body.prompt
-    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
-        return [prompt]
-    return list(prompt)
-
-
-def prepare_completion(service: Service, body: CompletionBody, adapter: str | None) -> Job:
+def start_completion(service: Service, body: CompletionBody) -> Reply:
+    target, prompt = service.find(body.model), body.prompt
     if body.suffix:
         raise ApiError(400, "suffix is not supported. Leave it out.", param="suffix")
     if body.best_of not in (None, body.n):
         raise ApiError(400, "best_of is not supported, unless it equals n.", param="best_of")
-    prompts = listed_prompts(body)
+    alone = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    prompts: list[Any] = [prompt] if alone else list(prompt)
     if not all(prompts):
         raise ApiError(400, "A prompt is empty. Give at least one token.", param="prompt")
     sampling = read_sampling(
         body,
-        response_schema(body),
+        target,
+        **body.settings(),
         max_tokens=body.max_tokens,
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if body.echo else None,
     )
-    tokenizer = service.llm.tokenizer
-    ids = [service.llm.check(prompt, sampling, adapter=adapter) for prompt in prompts]
+    tokenizer = target.tokenizer
+    spelling = Spelling(None if body.logprobs is None else tokenizer)
+    with_ids = body.return_token_ids or tokenizer is None
 
-    def echo(prompt: Any) -> str:
+    @cache
+    def echo(place: int) -> str:
+        given = prompts[place]
         if not body.echo or tokenizer is None:
             return ""
-        return prompt if isinstance(prompt, str) else tokenizer.decode(prompt, skip_special=False)
+        return given if isinstance(given, str) else tokenizer.decode(given, skip_special=False)
 
-    echoes = [echo(prompt) for prompt in prompts]
-    with_ids = body.return_token_ids or tokenizer is None
-    return Job(
-        ids,
-        sampling,
-        lambda index: _Choice(
-            index, ids[index // body.n], echoes[index // body.n], service.spelling, with_ids
-        ),
-    )
+    def choice(index: int, prompt_ids: list[int]) -> _Choice:
+        return _Choice(index, prompt_ids, echo(index // body.n), spelling, with_ids)
+
+    job = Job(target, prompts, sampling, body.stream, body.n)
+    return Reply(service, job, ChoicesWriter(_NAMES, body, target.name, choice))
 
 
 class _Choice:
@@ -68,15 +67,15 @@ class _Choice:
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = len(echo)
 
-    def whole(self, result: Result) -> JsonObject:
-        return self._choice(result)
+    def whole(self, end: Piece) -> JsonObject:
+        return self._choice(end)
 
     def parts(self, piece: Piece) -> Sequence[JsonObject]:
         choice = self._choice(piece)
         worth_sending = choice["text"] or piece.result or piece.logprobs or self._with_ids
         return (choice,) if worth_sending else ()
 
-    def _choice(self, part: Piece | Result) -> JsonObject:
+    def _choice(self, part: Piece) -> JsonObject:
         echo, self._unsent_echo = self._unsent_echo, ""
         choice = {
             "index": self._index,
@@ -88,7 +87,7 @@ class _Choice:
             choice["token_ids"] = part.token_ids
         return choice
 
-    def _logprobs(self, part: Piece | Result, echo: str) -> JsonObject:
+    def _logprobs(self, part: Piece, echo: str) -> JsonObject:
         ids = list(part.token_ids)
         values: list[float | None] = list(part.logprobs or ())
         tops: list[Mapping[int, float] | None] = list(part.top_logprobs or [{}] * len(ids))

@@ -1,0 +1,130 @@
+"""Rewrites a conversation for a template that would refuse it, or drop part of it in silence."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from qiln.chat.reply import JsonObject, ToolCall
+from qiln.chat.syntax import Syntax
+from qiln.chat.values import to_json
+
+Turns = list[JsonObject]
+
+
+def tools_as_text(turns: Turns, tools: Turns, syntax: Syntax) -> Turns:
+    listed = "\n".join(to_json(tool["function"]) for tool in tools)
+    example = syntax.write([ToolCall("the name", {"parameter": "value"})])
+    how = "its name and arguments " + ("as JSON" if '"name"' in example else "like this")
+    text = f"You can call these functions:\n{listed}\n\nTo call one, write {how}:\n{example}"
+    if turns[0]["role"] == "system":
+        return [{**turns[0], "content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
+    return [{"role": "system", "content": text}, *turns]
+
+
+def calls_as_text(turns: Turns, syntax: Syntax) -> Turns:
+    def written(turn: JsonObject) -> JsonObject:
+        calls = [ToolCall(**call["function"]) for call in turn["tool_calls"]]
+        rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return {**rest, "content": "\n".join(filter(None, [turn["content"], syntax.write(calls)]))}
+
+    return [written(turn) if "tool_calls" in turn else turn for turn in turns]
+
+
+def results_as_text(turns: Turns) -> Turns:
+    """Results in a row become one message of the user's."""
+    written = []
+    for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            texts = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+            written.append({"role": "user", "content": "\n".join(texts)})
+        else:
+            written.extend(run)
+    return written
+
+
+def one_call_a_turn(turns: Turns) -> Turns:
+    """Each call is followed by its own result."""
+    written: Turns = []
+    waiting: Turns = []
+    for is_result, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+        if is_result:
+            written += _interleaved(waiting, list(run))
+            waiting = []
+            continue
+        for turn in run:
+            first, *others = turn.get("tool_calls") or [None]
+            written += waiting
+            waiting = [{**turn, "tool_calls": [first]} if first else turn]
+            waiting += [{"role": "assistant", "content": "", "tool_calls": [c]} for c in others]
+    return written + waiting
+
+
+def _interleaved(asking: Turns, results: Turns) -> Iterator[JsonObject]:
+    order = {turn["tool_calls"][0].get("id"): n for n, turn in enumerate(asking) if _calls(turn)}
+    results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(asking)))
+    for place, turn in enumerate(asking):
+        yield turn
+        yield from results[place : place + 1]
+    yield from results[len(asking) :]
+
+
+def _calls(turn: JsonObject) -> Turns:
+    calls: Turns = turn.get("tool_calls", [])
+    return calls
+
+
+def described(tools: Turns) -> Turns:
+    """Some templates fail on a tool, or a parameter, that has no description."""
+
+    def whole(function: JsonObject) -> JsonObject:
+        parameters = {"type": "object", "properties": {}, **function.get("parameters", {})}
+        if isinstance(listed := parameters["properties"], dict):
+            parameters["properties"] = {
+                name: {**schema, "description": schema.get("description", "")}
+                if isinstance(schema, dict)
+                else schema
+                for name, schema in listed.items()
+            }
+        return {"name": function["name"], "description": "", **function, "parameters": parameters}
+
+    return [{**tool, "function": whole(tool["function"])} for tool in tools]
+
+
+def plain_ids(turns: Turns) -> Turns:
+    """Mistral's templates take only ids of nine letters and digits."""
+    ids: dict[str, str] = {}
+
+    def plain(given: object) -> str:
+        return ids.setdefault(str(given), f"{len(ids):09d}")
+
+    def changed(turn: JsonObject) -> JsonObject:
+        if turn["role"] == "tool":
+            return {**turn, "tool_call_id": plain(turn.get("tool_call_id"))}
+        calls = [{**call, "id": plain(call.get("id"))} for call in _calls(turn)]
+        return {**turn, "tool_calls": calls} if calls else turn
+
+    return list(map(changed, turns))
+
+
+def later_system_as_user(turns: Turns) -> Turns:
+    opening = next((n for n, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    return _joined([*turns[:opening], *_as_user(turns[opening:])])
+
+
+def system_as_user(turns: Turns) -> Turns:
+    return _joined(_as_user(turns))
+
+
+def _as_user(turns: Turns) -> Turns:
+    return [{**turn, "role": "user"} if turn["role"] == "system" else turn for turn in turns]
+
+
+def _joined(turns: Turns) -> Turns:
+    """Plain messages of one role in a row become one, so that roles alternate."""
+    joined = []
+    for role, group in groupby(turns, lambda turn: None if _calls(turn) else turn["role"]):
+        run = list(group)
+        if role in (None, "tool"):
+            joined += run
+        else:
+            joined.append({**run[0], "content": "\n\n".join(turn["content"] for turn in run)})
+    return joined

@@ -1,0 +1,139 @@
+"""From messages and tools to a prompt: the template's own where it has one, else one that works."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, lru_cache
+
+from qiln.chat import fitting
+from qiln.chat.fitting import Turns
+from qiln.chat.reply import JsonObject
+from qiln.chat.syntax import Syntax
+from qiln.chat.template import render
+from qiln.errors import RequestError
+
+_END_OF_TEXT = "QILNxENDxOFxTEXT"
+_QUESTION = {"role": "user", "content": "probe_question"}
+_PROBE_TOOLS = fitting.described([{"type": "function", "function": {"name": "probe_tool"}}])
+
+
+class Template:
+    """A chat template. What it can show is found by rendering small conversations, once."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str], with_tools: bool) -> None:
+        self._source, self._special_tokens, self._with_tools = source, special_tokens, with_tools
+        self.words = frozenset(re.findall(r"\w+", source))
+
+    def prompt(
+        self, turns: Turns, tools: Turns, variables: JsonObject, syntax: Syntax, continued: bool
+    ) -> str:
+        if continued:
+            turns = [*turns[:-1], {**turns[-1], "content": turns[-1]["content"] + _END_OF_TEXT}]
+        turns, variables = self._fitted(turns, syntax), {**variables}
+        variables.setdefault("add_generation_prompt", not continued)
+        if tools and not self._shows_tools:
+            turns, tools = fitting.tools_as_text(turns, tools, syntax), []
+        refusals = []
+        for attempt in _attempts(turns, tools):
+            try:
+                text = self._render(*attempt, variables)
+            except RequestError as error:
+                refusals.append(error)
+                continue
+            if continued and _END_OF_TEXT not in text:
+                raise RequestError("this chat template cannot continue the final message")
+            return text.rpartition(_END_OF_TEXT)[0] if continued else text
+        raise refusals[0]
+
+    def _fitted(self, turns: Turns, syntax: Syntax) -> Turns:
+        most_calls = max(len(turn.get("tool_calls", ())) for turn in turns)
+        if most_calls and not self._shows_calls:
+            turns = fitting.calls_as_text(turns, syntax)
+        elif most_calls > 1 and not self._shows_parallel_calls:
+            turns = fitting.one_call_a_turn(turns)
+        if any(turn["role"] == "tool" for turn in turns) and not self._shows_results:
+            turns = fitting.results_as_text(turns)
+        if "reasoning_content" not in self.words and syntax.name == "gpt-oss":
+            turns = list(map(_with_thinking, turns))
+        return turns
+
+    def _render(self, turns: Turns, tools: Turns, variables: JsonObject) -> str:
+        if self._wants_parts:
+            turns = list(map(_in_parts, turns))
+        return render(self._source, turns, tools or None, {**self._special_tokens, **variables})
+
+    def _probe(self, turns: Turns) -> str:
+        tools = _PROBE_TOOLS if self._with_tools else []
+        try:
+            return self._render([_QUESTION, *turns], tools, {"add_generation_prompt": True})
+        except RequestError:
+            return ""
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates for images read only lists of parts."""
+
+        def shows(turn: JsonObject) -> bool:
+            try:
+                return "probe_question" in render(self._source, [turn], None, self._special_tokens)
+            except RequestError:
+                return False
+
+        return "text" in self.words and not shows(_QUESTION) and shows(_in_parts(_QUESTION))
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return "probe_tool" in self._probe([])
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        return "probe_call0" in self._probe(_exchange(1))
+
+    @cached_property
+    def _shows_parallel_calls(self) -> bool:
+        return "probe_call1" in self._probe(_exchange(2))
+
+    @cached_property
+    def _shows_results(self) -> bool:
+        """A template that knows no tools may print any role, which its model has never seen."""
+        knows_tools = self._shows_calls or "tools" in self.words
+        return knows_tools and "probe_result" in self._probe(_exchange(1))
+
+
+@lru_cache(maxsize=32)
+def template_of(source: str, tokens: tuple[tuple[str, str], ...], with_tools: bool) -> Template:
+    return Template(source, dict(tokens), with_tools)
+
+
+def _attempts(turns: Turns, tools: Turns) -> Iterator[tuple[Turns, Turns]]:
+    """The conversation as it is, and then with more and more done to please the template."""
+    yield turns, tools
+    changes: list[Callable[[Turns], Turns]] = [
+        lambda same: same,
+        fitting.plain_ids,
+        fitting.later_system_as_user,
+        fitting.system_as_user,
+    ]
+    for change in changes:
+        before, turns, tools = (turns, tools), change(turns), fitting.described(tools)
+        if (turns, tools) != before:
+            yield turns, tools
+
+
+def _exchange(count: int) -> Turns:
+    functions = [{"name": f"probe_call{n}", "arguments": {"x": 1}} for n in range(count)]
+    calls = [{"id": f"{n:09d}", "type": "function", "function": f} for n, f in enumerate(functions)]
+    results = [{"role": "tool", "content": "probe_result", "tool_call_id": c["id"]} for c in calls]
+    return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+def _in_parts(turn: JsonObject) -> JsonObject:
+    return {**turn, "content": [{"type": "text", "text": turn["content"]}]}
+
+
+def _with_thinking(turn: JsonObject) -> JsonObject:
+    """gpt-oss's template has another name for reasoning, and beside a call takes only one text."""
+    if not (thinking := turn.get("reasoning_content")):
+        return turn
+    if "tool_calls" in turn and turn["content"]:
+        return {**turn, "thinking": f"{thinking}\n{turn['content']}", "content": ""}
+    return {**turn, "thinking": thinking}

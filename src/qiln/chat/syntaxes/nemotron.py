@@ -1,0 +1,12 @@
+"""`<TOOLCALL>[{"name": ..., "arguments": {...}}]</TOOLCALL>`: Nemotron-H and Nemotron Nano 2."""
+
+from qiln.chat.syntax import Syntax
+
+
+class Nemotron(Syntax):
+    name = "nemotron"
+    signs = ("<TOOLCALL>",)
+    opener, closer = "<TOOLCALL>", "</TOOLCALL>"
+
+
+SYNTAX = Nemotron()

@@ -1,0 +1,104 @@
+"""`<tool_call><function=NAME><parameter=KEY>value</parameter></function></tool_call>`.
+
+Qwen3-Coder, Qwen3.5, Nemotron 3 and LFM3. Values are bare text, so the tool's schema gives types.
+"""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from qiln.chat.output import Output
+from qiln.chat.reply import ToolCall
+from qiln.chat.scanner import CutShort, Malformed, Scanner, Sink, Steps
+from qiln.chat.syntax import OneCallEach
+from qiln.chat.tools import JSON_TYPES, Tool
+from qiln.chat.values import escaping, load_word, to_json
+
+if TYPE_CHECKING:
+    from qiln.chat.rules import Rules
+
+_NAME = re.compile(r"[^>\n]*")
+_END = "</parameter>"
+# Tags within a line are part of a value. Models sometimes forget to close one.
+_BLOCK_ENDS = (f"\n{_END}", f"{_END}\n", "\n<parameter=", "\n</function>")
+
+
+class QwenXml(OneCallEach):
+    name = "qwen3-xml"
+    signs = ("<parameter=",)
+    opener, closer = "<tool_call>", "</tool_call>"
+    other_openers = ("<function=",)
+    inner = ("</function>", "<parameter=", _END)
+
+    def read_calls(self, scan: Scanner, out: Output) -> Steps[None]:
+        yield from scan.take(self.opener)
+        yield from scan.expect("<function=")
+        tool = out.begin_call((yield from _name(scan)))
+        out.arguments("{")
+        separator = ""
+        while (yield from scan.expect("<parameter=", "</function>")) == "<parameter=":
+            key = yield from _name(scan)
+            out.arguments(f"{separator}{to_json(key)}: ")
+            separator, types = ", ", tool.types_of(key)
+            if types == {"string"}:
+                out.arguments('"')
+                yield from _value(scan, escaping(out.arguments))
+                out.arguments('"')
+            else:
+                pieces: list[str] = []
+                yield from _value(scan, pieces.append)
+                out.arguments(to_json(_typed("".join(pieces), types)))
+        out.arguments("}")
+        out.end_call()
+        yield from scan.close(self.closer)
+
+    def write_call(self, call: ToolCall) -> str:
+        parameters = "".join(
+            f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}\n{_END}\n"
+            for key, value in call.arguments.items()
+        )
+        return f"\n<function={call.name}>\n{parameters}</function>\n"
+
+    def call_rule(self, rules: "Rules", tool: Tool) -> str:
+        def value(schema: Any) -> str:
+            texts: list[str] = []
+            others = [schema]
+            if rules.may_be_text(schema, tool):
+                texts, others = rules.split_text(schema, tool, _BLOCK_ENDS[0], _BLOCK_ENDS)
+            ending = rules.literal(_BLOCK_ENDS[0])
+            return rules.either([*texts, *(f"{rules.printed(s, tool)} {ending}" for s in others)])
+
+        def parameter(key: str, schema: Any) -> str:
+            return f'{rules.literal("<parameter=")} {key} ">\\n" {value(schema)} "\\n"'
+
+        head = rules.literal(f"\n<function={tool.name}>\n")
+        tail = rules.literal("</function>\n")
+        return f"{head} {rules.members(tool.parameters, tool, parameter, '')} {tail}"
+
+
+def _name(scan: Scanner) -> Steps[str]:
+    name = yield from scan.word(_NAME)
+    yield from scan.expect(">")
+    return name
+
+
+def _value(scan: Scanner, sink: Sink) -> Steps[None]:
+    is_block = yield from scan.take("\n")
+    if (yield from scan.take(_END)):
+        return
+    end = yield from scan.until(_BLOCK_ENDS if is_block else (f"\n{_END}", _END), sink)
+    if not end:
+        raise CutShort
+    if _END in end:
+        scan.advance(len(end))
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    try:
+        value = load_word(text)
+    except Malformed:
+        return text
+    fits = JSON_TYPES[type(value)] in types or "string" not in types
+    return value if fits and not isinstance(value, str) else text
+
+
+SYNTAX = QwenXml()

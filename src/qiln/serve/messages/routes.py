@@ -1,0 +1,80 @@
+"""The routes, and the way from Anthropic's blocks to a conversation."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from fastapi import APIRouter, Response
+
+from qiln.chat.conversation import Chat
+from qiln.serve.bodies import JsonObject, function_tool, named_tool, tool_call
+from qiln.serve.errors import ApiError
+from qiln.serve.job import Job
+from qiln.serve.messages.bodies import ContentBlock, CountBody, MessageBody
+from qiln.serve.messages.writer import MessageWriter
+from qiln.serve.reply import Reply
+from qiln.serve.route import json_router
+from qiln.serve.sampling import read_sampling
+from qiln.serve.service import Service
+
+
+def message_routes(service: Service) -> APIRouter:
+    router = json_router(service)
+
+    @router.post("/v1/messages")
+    def create_message(body: MessageBody) -> Response:
+        target, wanted = service.find(body.model), body.output_config.format or body.output_format
+        sampling = read_sampling(
+            body,
+            target,
+            max_tokens=body.max_tokens,
+            stop=body.stop_sequences,
+            json_schema=wanted and wanted.schema_,
+            reasoning_budget=body.thinking and body.thinking.budget_tokens,
+        )
+        job = Job(target, [_chat(service, body)], sampling, body.stream)
+        return Reply(service, job, MessageWriter(body, target))
+
+    @router.post("/v1/messages/count_tokens")
+    def count_tokens(body: CountBody) -> JsonObject:
+        return {"input_tokens": len(service.find(body.model).chat_tokens(_chat(service, body)))}
+
+    return router
+
+
+def _chat(service: Service, body: CountBody) -> Chat:
+    messages: list[JsonObject] = [{"role": "system", "content": body.system}] if body.system else []
+    for role, run in groupby(body.messages, lambda message: message.role):  # a run is one turn
+        messages += _turns(role, [block for message in run for block in message.content])
+    choice, variables = body.tool_choice, body.chat_template_kwargs
+    if body.thinking:
+        variables = {"enable_thinking": body.thinking.type != "disabled", **variables}
+    mode = "required" if choice.type == "any" else choice.type
+    single = choice.disable_parallel_tool_use
+    return service.chat(
+        messages,
+        tools=[function_tool(t.name, t.description, t.input_schema, t.strict) for t in body.tools],
+        tool_choice=mode if choice.name is None else named_tool(choice.name),
+        parallel_tool_calls=None if single is None else not single,
+        template_kwargs=variables,
+        reasoning_effort=body.output_config.effort,
+        continue_final_message=messages[-1]["role"] == "assistant",
+    )
+
+
+def _turns(role: str, blocks: list[ContentBlock]) -> Iterator[JsonObject]:
+    def of(kind: str, home: str = role) -> list[ContentBlock]:
+        found = [block for block in blocks if block.type == kind]
+        if found and role != home:
+            raise ApiError(400, f"A {kind} block belongs to the {home}.", param="messages")
+        return found
+
+    turn: JsonObject = {"role": role, "content": "\n".join(block.text for block in of("text"))}
+    if thinking := "\n".join(block.thinking for block in of("thinking", "assistant")):
+        turn["reasoning_content"] = thinking
+    if calls := of("tool_use", "assistant"):
+        turn["tool_calls"] = [tool_call(block.id, block.name, block.input) for block in calls]
+    for result in (results := of("tool_result", "user")):
+        content = f"Error: {result.content}" if result.is_error else result.content
+        yield {"role": "tool", "content": content, "tool_call_id": result.tool_use_id}
+    if turn["content"] or not results:
+        yield turn

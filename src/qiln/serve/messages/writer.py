@@ -1,0 +1,125 @@
+"""A message, whole or as events.
+
+Anthropic's clients complete unfinished JSON, which would turn a truncated call into another call.
+So, as on its own servers, a tool's input is sent once it is whole, unless the tool asks otherwise.
+"""
+
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+
+from qiln.engine.results import Piece, Result
+from qiln.serve.blocks import Block, Blocks, Change
+from qiln.serve.bodies import JsonObject
+from qiln.serve.errors import ApiError
+from qiln.serve.messages.bodies import MessageBody
+from qiln.serve.reply import encode, named_event
+from qiln.serve.service import Target
+
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_SIGNATURE = "qiln"  # clients drop thinking that has none; nothing checks it
+_PIECES_PER_PING = 16
+
+
+class MessageWriter:
+    def __init__(self, body: MessageBody, target: Target) -> None:
+        self.id = f"msg_{uuid.uuid4().hex}"
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": target.name}
+        self._stops, self._tokenizer = body.stop_sequences, target.need_tokenizer()
+        self._eager = {tool.name for tool in body.tools if tool.eager_input_streaming}
+        self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._blocks = Blocks()
+        self._index = -1
+
+    def whole(self, prompts: Sequence[list[int]], ends: Sequence[Piece]) -> Iterable[str]:
+        self._blocks.take_all(ends[0].parts)
+        content = [self._content(block, whole=True) for block in self._blocks.closed]
+        ending, usage = self._ending(ends[0])
+        return [encode({**self._head, "content": content, **ending, "usage": usage})]
+
+    def opening(self, prompts: Sequence[list[int]]) -> str:
+        usage = {"input_tokens": len(prompts[0]), "output_tokens": 0}
+        unknown = {"stop_reason": None, "stop_sequence": None}
+        message: JsonObject = {**self._head, "content": [], **unknown, "usage": usage}
+        return named_event("message_start", {"message": message})
+
+    def events(self, choice: int, piece: Piece) -> str:
+        return self._events(self._blocks.follow(piece.parts))
+
+    def closing(self, ends: Sequence[Piece]) -> str:
+        ending, usage = self._ending(ends[0])
+        last = named_event("message_delta", {"delta": ending, "usage": usage})
+        return self._events(self._blocks.close()) + last + named_event("message_stop", {})
+
+    def failure(self, error: ApiError) -> str:
+        return named_event("error", error.anthropic_body())
+
+    def _events(self, changes: Iterable[tuple[Change, Block]]) -> str:
+        return "".join([event for change in changes for event in self._changed(*change)])
+
+    def _changed(self, change: Change, block: Block) -> Iterator[str]:
+        held = block.kind == "call" and block.name not in self._eager
+        if held and change != "closed":
+            if len(block.pieces) % _PIECES_PER_PING == 0:
+                yield named_event("ping", {})
+            return
+        if held or change == "opened":
+            self._index += 1
+            yield self._event("start", content_block=self._content(block, whole=False))
+        kind, key = _DELTAS[block.kind]
+        if not (block.kind == "reasoning" and self._hides_thinking):
+            for text in block.pieces if held else block.pieces[-1:] if change == "grew" else ():
+                yield self._event("delta", delta={"type": kind, key: text})
+        if change == "closed" and block.kind == "reasoning":
+            yield self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+        if change in ("closed", "dropped"):
+            yield self._event("stop")
+
+    def _event(self, kind: str, **fields: object) -> str:
+        return named_event(f"content_block_{kind}", {"index": self._index, **fields})
+
+    def _content(self, block: Block, whole: bool) -> JsonObject:
+        text = block.text if whole else ""
+        if block.kind == "call":
+            given = block.call.arguments if whole and block.call else {}
+            return {
+                "type": "tool_use",
+                "id": f"toolu_{block.id}",
+                "name": block.name,
+                "input": given,
+            }
+        if block.kind == "content":
+            return {"type": "text", "text": text}
+        shown = "" if self._hides_thinking else text
+        return {"type": "thinking", "thinking": shown, "signature": _SIGNATURE if whole else ""}
+
+    def _ending(self, end: Piece) -> tuple[JsonObject, JsonObject]:
+        result = end.result
+        assert result is not None
+        reason, sequence = "max_tokens", None
+        if result.finish_reason == "stop":
+            sequence = None if result.tool_calls else self._stop_sequence(result)
+            reason = (
+                "tool_use" if result.tool_calls else "stop_sequence" if sequence else "end_turn"
+            )
+        usage = {
+            "input_tokens": result.prompt_tokens - result.cached_tokens,
+            "cache_read_input_tokens": result.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(result.token_ids),
+        }
+        return {"stop_reason": reason, "stop_sequence": sequence}, usage
+
+    def _stop_sequence(self, result: Result) -> str | None:
+        """It is in the tokens, though not in the text."""
+        if not self._stops:
+            return None
+        if result.stop_token is None:
+            rest = self._tokenizer.decode(result.token_ids)[len(result.text) :]
+        else:
+            rest = self._tokenizer.decode([result.stop_token], skip_special=False)
+            return rest if rest in self._stops else None
+        return min((stop for stop in self._stops if stop in rest), key=rest.find, default=None)

@@ -1,0 +1,56 @@
+"""Sends a reply for as long as its client is there, and reading."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from starlette.types import Receive, Send
+
+SLICE_BYTES = 1024 * 1024
+
+
+class Outlet:
+    def __init__(self, receive: Receive, send: Send, patience: float) -> None:
+        """A client that takes no slice within `patience` seconds is dropped."""
+        self.dropped = False
+        self._receive, self._send, self._patience = receive, send, patience
+        self._one_writer = asyncio.Lock()
+        self._waiting_since: float | None = None
+
+    async def begin(self, headers: list[tuple[bytes, bytes]]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        async with self._one_writer:
+            for start in range(0, len(data) or last, SLICE_BYTES):
+                body = data[start : start + SLICE_BYTES]
+                more = not last or start + SLICE_BYTES < len(data)
+                self._waiting_since = time.monotonic()
+                await self._send({"type": "http.response.body", "body": body, "more_body": more})
+                self._waiting_since = None
+            if not last:
+                await asyncio.sleep(0)  # a backlog of events must not keep the loop to itself
+
+    async def serve(self, work: Coroutine[Any, Any, None]) -> None:
+        """A server goes on with a request whose client has left, unless somebody listens."""
+        working, listening = asyncio.ensure_future(work), asyncio.ensure_future(self._listen())
+        try:
+            while not (working.done() or listening.done() or self.dropped):
+                await asyncio.wait(
+                    [working, listening],
+                    timeout=self._patience / 4,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                since = self._waiting_since
+                self.dropped = since is not None and time.monotonic() - since > self._patience
+        finally:
+            listening.cancel()
+            working.cancel()
+        await asyncio.wait([working])
+        if not working.cancelled():
+            working.result()
+
+    async def _listen(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass

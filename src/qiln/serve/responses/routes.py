@@ -1,0 +1,100 @@
+"""The routes, and the way from a response's items to a conversation."""
+
+import json
+from collections.abc import Iterable
+
+from fastapi import APIRouter, Response
+
+from qiln.serve.bodies import JsonObject, function_tool, named_tool, tool_call
+from qiln.serve.errors import ApiError
+from qiln.serve.job import Job
+from qiln.serve.reply import Reply, encode
+from qiln.serve.responses.bodies import Item, NamedFunction, ResponseBody
+from qiln.serve.responses.store import Store, Stored
+from qiln.serve.responses.writer import ResponseWriter
+from qiln.serve.route import json_router
+from qiln.serve.sampling import read_sampling
+from qiln.serve.service import Service
+
+
+def response_routes(service: Service) -> APIRouter:
+    router, store = json_router(service), Store(service.settings.max_stored_bytes)
+
+    @router.post("/v1/responses")
+    def create_response(body: ResponseBody) -> Response:
+        target, wanted = service.find(body.model), body.text.format
+        history = []
+        if body.previous_response_id is not None:
+            previous = store.get(body.previous_response_id, param="previous_response_id")
+            history = json.loads(previous.messages)
+        if not (messages := history + _messages(body.input)):
+            raise ApiError(400, "input is empty. Give a text, or a list of items.", param="input")
+        opening = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        chat = service.chat(
+            opening + messages,
+            tools=[
+                function_tool(t.name, t.description, t.parameters, t.strict) for t in body.tools
+            ],
+            tool_choice=_tool_choice(body),
+            parallel_tool_calls=body.parallel_tool_calls,
+            template_kwargs=body.chat_template_kwargs,
+            reasoning_effort=body.reasoning.effort,
+        )
+        sampling = read_sampling(
+            body,
+            target,
+            max_tokens=body.max_output_tokens,
+            json_schema={"type": "object"} if wanted.type == "json_object" else wanted.schema_,
+            reasoning_budget=body.reasoning_budget,
+        )
+
+        def keep(response: JsonObject) -> None:
+            if body.store:
+                whole = messages + _messages(map(Item.model_validate, response["output"]))
+                store.put(response["id"], Stored(encode(response).encode(), encode(whole).encode()))
+
+        job = Job(target, [chat], sampling, body.stream)
+        return Reply(service, job, ResponseWriter(body, job, keep))
+
+    @router.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str) -> Response:
+        return Response(store.get(response_id).response, media_type="application/json")
+
+    @router.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> JsonObject:
+        store.get(response_id, remove=True)
+        return {"id": response_id, "object": "response.deleted", "deleted": True}
+
+    return router
+
+
+def _tool_choice(body: ResponseBody) -> str | JsonObject:
+    choice = body.tool_choice
+    if isinstance(choice, str):
+        return choice
+    if isinstance(choice, NamedFunction):
+        return named_tool(choice.name)
+    allowed = {"mode": choice.mode, "tools": [named_tool(tool.name) for tool in choice.tools]}
+    return {"type": "allowed_tools", "allowed_tools": allowed}
+
+
+def _messages(items: Iterable[Item]) -> list[JsonObject]:
+    """Reasoning, text and calls in a row are one turn of the assistant's."""
+    messages: list[JsonObject] = []
+    for item in items:
+        if item.type == "function_call_output":
+            messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+            continue
+        if item.type == "message" and item.role != "assistant":
+            messages.append({"role": item.role, "content": item.content})
+            continue
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        turn = messages[-1]
+        if item.type == "function_call":
+            call = tool_call(item.call_id, item.name, item.arguments)
+            turn.setdefault("tool_calls", []).append(call)
+        elif text := item.content or item.summary:
+            key = "content" if item.type == "message" else "reasoning_content"
+            turn[key] = f"{turn[key]}\n{text}" if turn.get(key) else text
+    return messages

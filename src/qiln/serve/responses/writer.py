@@ -1,0 +1,144 @@
+"""A response, whole or as events."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
+
+from qiln.engine.results import Piece, Result
+from qiln.serve.blocks import Block, Blocks, Change
+from qiln.serve.bodies import JsonObject
+from qiln.serve.errors import ApiError
+from qiln.serve.job import Job
+from qiln.serve.reply import encode, named_event
+from qiln.serve.responses.bodies import ResponseBody
+
+_ECHOED = {
+    *("instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning"),
+    *("store", "tool_choice", "tools", "truncation"),
+}
+_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
+_STREAMS = {
+    "reasoning": "reasoning_text",
+    "content": "output_text",
+    "call": "function_call_arguments",
+}
+
+
+class ResponseWriter:
+    def __init__(self, body: ResponseBody, job: Job, keep: Callable[[JsonObject], None]) -> None:
+        """`keep` gets the finished response, before the client does."""
+        self.id = f"resp_{uuid.uuid4().hex}"
+        self._head = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": job.target.name,
+            **body.model_dump(include=_ECHOED),
+            "text": {"format": body.text.format.model_dump(by_alias=True, exclude_unset=True)},
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+            "temperature": job.sampling.temperature,
+            "top_p": job.sampling.top_p,
+            "status": "in_progress",
+            "output": [],
+            "usage": None,
+            "error": None,
+            "incomplete_details": None,
+        }
+        self._tokenizer, self._keep = job.target.need_tokenizer(), keep
+        self._blocks = Blocks()
+        self._sequence = count()
+        self._index = -1
+
+    def whole(self, prompts: Sequence[list[int]], ends: Sequence[Piece]) -> Iterable[str]:
+        self._blocks.take_all(ends[0].parts)
+        return [encode(self._finished(ends[0]))]
+
+    def opening(self, prompts: Sequence[list[int]]) -> str:
+        return "".join(self._event(s, response=self._head) for s in ("created", "in_progress"))
+
+    def events(self, choice: int, piece: Piece) -> str:
+        changes = self._blocks.follow(piece.parts)
+        return "".join([event for change in changes for event in self._changed(*change)])
+
+    def closing(self, ends: Sequence[Piece]) -> str:
+        status = "completed" if ends[0].finish_reason == "stop" else "incomplete"
+        events = [e for change in self._blocks.close() for e in self._changed(*change, status)]
+        return "".join([*events, self._event(status, response=self._finished(ends[0]))])
+
+    def failure(self, error: ApiError) -> str:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        failed = {**self._head, "status": "failed", "error": {"code": code, "message": str(error)}}
+        return self._event("failed", response=failed)
+
+    def _event(self, kind: str, **fields: object) -> str:
+        return named_event(f"response.{kind}", {"sequence_number": next(self._sequence), **fields})
+
+    def _changed(self, change: Change, block: Block, status: str = "completed") -> Iterator[str]:
+        """A dropped call's item is never done, and the finished response lacks it."""
+        self._index += change == "opened"
+        is_call, stream = block.kind == "call", _STREAMS[block.kind]
+        place = {"item_id": _item_id(block), "output_index": self._index}
+        if not is_call:
+            place["content_index"] = 0
+        scores: JsonObject = {"logprobs": []} if block.kind == "content" else {}
+        if change == "grew":
+            yield self._event(f"{stream}.delta", **place, delta=block.pieces[-1], **scores)
+        elif change == "opened":
+            item = {**_item(block, "in_progress"), **({} if is_call else {"content": []})}
+            yield self._event("output_item.added", output_index=self._index, item=item)
+            if not is_call:
+                yield self._event("content_part.added", **place, part=_part(block))
+        elif change == "closed":
+            if is_call:
+                yield self._event(f"{stream}.done", **place, name=block.name, arguments=block.text)
+            else:
+                yield self._event(f"{stream}.done", **place, text=block.text, **scores)
+                yield self._event("content_part.done", **place, part=_part(block))
+            item = _item(block, status)
+            yield self._event("output_item.done", output_index=self._index, item=item)
+
+    def _finished(self, end: Piece) -> JsonObject:
+        assert end.result is not None
+        output = [_item(block, "completed") for block in self._blocks.closed]
+        response = {**self._head, "status": "completed", "output": output}
+        if end.finish_reason != "stop":
+            response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
+            if output and output[-1]["type"] != "function_call":
+                output[-1]["status"] = "incomplete"
+        response["usage"] = self._usage(end.result)
+        self._keep(response)
+        return response
+
+    def _usage(self, result: Result) -> JsonObject:
+        written = len(result.token_ids)
+        thought = len(self._tokenizer.encode(result.reasoning, False)) if result.reasoning else 0
+        return {
+            "input_tokens": result.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": result.cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": written,
+            "output_tokens_details": {"reasoning_tokens": min(thought, written)},
+            "total_tokens": result.prompt_tokens + written,
+        }
+
+
+def _item_id(block: Block) -> str:
+    return f"{_PREFIXES[block.kind]}_{block.id}"
+
+
+def _part(block: Block) -> JsonObject:
+    part = {"type": _STREAMS[block.kind], "text": block.text}
+    return {**part, "annotations": [], "logprobs": []} if block.kind == "content" else part
+
+
+def _item(block: Block, status: str) -> JsonObject:
+    item = {"id": _item_id(block), "status": status}
+    if block.kind == "call":
+        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
+        return {"type": "function_call", **item, **call}
+    if block.kind == "reasoning":
+        return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
+    return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}

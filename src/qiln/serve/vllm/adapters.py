@@ -1,0 +1,84 @@
+"""Loading and unloading adapters over HTTP, with vLLM's routes."""
+
+import threading
+from functools import partial
+from pathlib import Path
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+from starlette.responses import PlainTextResponse
+
+from qiln.serve.bodies import Body
+from qiln.serve.errors import ApiError
+from qiln.serve.route import Slow, json_router
+from qiln.serve.service import Service, Target
+
+
+class LoadAdapterBody(Body):
+    lora_name: str = Field(min_length=1, max_length=256)
+    lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = False
+    model: str | None = None  # which base model it is for; by default the first
+
+
+class UnloadAdapterBody(Body):
+    lora_name: str
+
+
+def adapter_routes(service: Service) -> APIRouter:
+    router = json_router(service)
+    one_at_a_time = threading.Lock()
+
+    def allowed_folder() -> Path:
+        if service.settings.adapter_dir is None:
+            message = "Adapters cannot be changed over HTTP. Start the server with --adapter-dir."
+            raise ApiError(403, message)
+        return Path(service.settings.adapter_dir).resolve()
+
+    def named(name: str) -> Target | None:
+        return next((target for target in service.targets() if target.name == name), None)
+
+    def load(body: LoadAdapterBody) -> Response:
+        folder, name = _folder_within(allowed_folder(), body.lora_path), body.lora_name
+        model = service.find(body.model, lambda model: True).model
+        with one_at_a_time:
+            taken = named(name)
+            if taken and taken.adapter is None:
+                raise ApiError(400, f"{name!r} is the base model's name.", param="lora_name")
+            if taken and taken.model is not model:
+                message = f"{name!r} is an adapter of {taken.model.name!r}. Choose another name."
+                raise ApiError(400, message, param="lora_name")
+            if taken and not body.load_inplace:
+                message = f"{name!r} is already loaded. Set load_inplace to replace it."
+                raise ApiError(400, message, param="lora_name")
+            model.llm.load_adapter(name, folder)
+        return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
+
+    def unload(name: str) -> Response:
+        allowed_folder()
+        with one_at_a_time:
+            if (target := named(name)) is None or target.adapter is None:
+                raise ApiError(404, f"No adapter is named {name!r}.", param="lora_name")
+            target.model.llm.unload_adapter(name)
+        return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+
+    @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
+    def load_lora_adapter(body: LoadAdapterBody) -> Response:
+        return Slow(service, partial(load, body))
+
+    @router.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
+    def unload_lora_adapter(body: UnloadAdapterBody) -> Response:
+        return Slow(service, partial(unload, body.lora_name))
+
+    return router
+
+
+def _folder_within(root: Path, path: str) -> Path:
+    try:
+        folder = (root / path).resolve()
+        if folder.is_relative_to(root) and folder.is_dir():
+            return folder
+    except (OSError, RuntimeError, ValueError):  # too long, a loop of links, a NUL
+        pass
+    # One answer for all, so that it tells nothing about the files outside.
+    raise ApiError(400, "lora_path is not a folder within --adapter-dir.", param="lora_path")

@@ -1,0 +1,57 @@
+"""/tokenize and /detokenize."""
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from qiln.serve.bodies import MAX_MESSAGES, Body, JsonObject, Listed
+from qiln.serve.completions.bodies import Conversation, Message
+from qiln.serve.completions.chat import read_chat
+from qiln.serve.errors import ApiError
+from qiln.serve.route import json_router
+from qiln.serve.service import Service
+
+
+class TokenizeBody(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Listed[Message] = Field([], max_length=MAX_MESSAGES)
+    add_special_tokens: bool | None = None  # None: yes for a prompt; a template writes its own
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Listed[int]
+
+
+def token_routes(service: Service) -> APIRouter:
+    router = json_router(service)
+
+    @router.post("/tokenize")
+    def tokenize(body: TokenizeBody) -> JsonObject:
+        target = service.find(body.model)
+        tokenizer = target.need_tokenizer()
+        if body.prompt is None and body.messages:
+            ids = target.chat_tokens(read_chat(service, body), bool(body.add_special_tokens))
+        elif body.prompt is None or body.model_fields_set & Conversation.model_fields.keys():
+            raise ApiError(
+                400, "Give either prompt, or messages and their options.", param="prompt"
+            )
+        else:
+            ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+        spelt = list(map(tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None
+        context = target.model.llm.ctx_len
+        return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": spelt}
+
+    @router.post("/detokenize")
+    def detokenize(body: DetokenizeBody) -> JsonObject:
+        target = service.find(body.model)
+        tokenizer = target.need_tokenizer()
+        for token in set(body.tokens):
+            if not 0 <= token < 2**32 or tokenizer.backend.id_to_token(token) is None:
+                raise ApiError(400, f"The tokenizer has no token id {token}.", param="tokens")
+        # Unlike `decode`, this lets other threads run.
+        text = tokenizer.backend.decode_batch([body.tokens], skip_special_tokens=False)[0]
+        return {"prompt": text}
+
+    return router
