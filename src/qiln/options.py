@@ -12,7 +12,7 @@ from qiln.wording import suggestion
 ROTATED = ("q8", "q6", "q5", "q4")  # the weight formats that are calibrated
 CHOICES = {
     "target": ("cpu", "onnxruntime", "torch", "qaic"),
-    "weights": ("exact", "int8", "mxfp6", "int4"),
+    "weights": ("exact", *ROTATED, "int8", "mxfp6", "int4"),
     "kv": ("float32", "float16", "q8", "mxint8"),
 }
 LARGEST = {

@@ -8,7 +8,7 @@ from typing import Any
 from qiln import _native
 from qiln.errors import OptionError
 from qiln.info import GraphForm, ModelInfo
-from qiln.options import Options
+from qiln.options import ROTATED, Options
 from qiln.progress import notice
 from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
@@ -18,6 +18,7 @@ from qiln.targets.cpu import machine, resources
 DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH = 16
 DEFAULT_CHUNK = 256
+COMPILE_OPTIONS = {"target", "weights", "continuous_batching", "calibration", "calibration_digest"}
 LIMITS = {
     "max_batch": _native.MAX_STEP_ROWS,
     "prefill_chunk": _native.MAX_STEP_ROWS,
@@ -35,15 +36,17 @@ class CpuTarget:
 
     def resolve(self, options: Options, info: ModelInfo) -> Options:
         for name, value in options.chosen().items():
-            if name not in {*self.run_options, "target", "weights", "continuous_batching"}:
+            if name not in self.run_options | COMPILE_OPTIONS:
                 raise OptionError(f"the cpu target cannot honour {name}; leave it out")
             if name in LIMITS and value > LIMITS[name]:
                 raise OptionError(f"{name} is at most {LIMITS[name]} on the cpu target")
         ctx_len = options.ctx_len or min(DEFAULT_CONTEXT, info.trained_context)
         info.check_context(ctx_len)
+        weights = options.weights or "mxfp6"
         return replace(
             options,
-            weights=options.weights or "mxfp6",
+            weights=weights,
+            calibration_digest=_calibration_digest(options, weights),
             kv=options.kv or "float16",
             ctx_len=ctx_len,
             max_batch=options.max_batch or DEFAULT_BATCH,
@@ -61,12 +64,12 @@ class CpuTarget:
         resources.plan_pages(options, export.info, least)
 
         def pack(part: Path) -> None:
-            from qiln.graph.reader import read_onnx
-            from qiln.targets.cpu.compiler import compile_graph
+            from qiln.targets.cpu.packing import pack_export
 
-            compile_graph(read_onnx(export.onnx), weights, part)
+            pack_export(export, options, part)
 
-        link_part({"target": "cpu", "weights": weights}, pack)
+        text = {"calibration": options.calibration_digest} if options.calibration_digest else {}
+        link_part({"target": "cpu", "weights": weights, **text}, pack)
         return {}
 
     def open(self, package: Package, options: Options) -> Runner:
@@ -78,6 +81,19 @@ class CpuTarget:
                 f"that {package.info.name} was trained for; long texts may be poor"
             )
         return CpuRunner(package, options)
+
+
+def _calibration_digest(options: Options, weights: str) -> str | None:
+    if options.calibration is None:
+        return None
+    if weights not in ROTATED:
+        raise OptionError(
+            f"calibration is for {', '.join(ROTATED)} weights, not {weights}; leave it out"
+        )
+    from qiln.targets.cpu.passages import read_calibration
+
+    # A package that is opened by its path has its digest, and needs no file.
+    return options.calibration_digest or read_calibration(options.calibration)[1]
 
 
 TARGET = CpuTarget()
