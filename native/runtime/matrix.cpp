@@ -59,10 +59,10 @@ Matrix::Matrix(const Field& f, Weights weights)
     form = {operands_of(format), scales, order};
   }
   const int terms = f.get("terms", 1);  // bytes per activation: 2 for the sensitive head
-  require(within(terms, 1, form && form->operands == Operands::full ? 2 : 1) &&
+  require(within(terms, 1, form && refined(form->operands) != form->operands ? 2 : 1) &&
               (form || (scales.empty() && order.empty())),
           "a matrix has settings that its format lacks");
-  if (terms == 2) form->operands = Operands::fine;
+  if (terms == 2) form->operands = refined(form->operands);
   const size_t offset = f.get<size_t>("offset");
   require(offset <= weights.size && bytes() <= weights.size - offset,
           "a matrix lies outside the weights");

@@ -106,7 +106,7 @@ Projector::Product Projector::plan(const ProjectionInput& input, const Projectio
     // A run ends with its band, at the latest.
     const int limit = std::min(input.count, (row / kShrinkRows + 1) * kShrinkRows);
     for (end = row + 1; end < limit && input.rows[end].adapter == adapter;) ++end;
-    if (!adapter || adapter->at(projection->site).rank == 0) continue;
+    if (!adapter || !adapter->at(projection->site).active) continue;
     const Lora& lora = adapter->at(projection->site);
     runs_.push_back({&lora, input.x, row, end - row, input.shared->width, hidden_size_});
     hidden_size_ += round_up((end - row) * round_up(lora.rank, kRankStep), 16);
@@ -144,7 +144,15 @@ void Projector::shrink() {
 void Projector::multiply(const Job& job, const Product& product, size_t group, int first_row,
                          int rows, float* totals) const {
   const Matrix& matrix = program_.matrices[product.projection->matrix];
-  if (is_rotated(matrix.format)) {
+  const auto in_band = [&](const LoraRun& run) {
+    return run.first_row >= first_row && run.first_row < first_row + rows;
+  };
+  int replaced = 0;  // rows whose adapter has its own weights for the whole group
+  for (size_t i = product.first_run; i < product.end_run; ++i)
+    if (in_band(runs_[i]) && runs_[i].lora->replaces(group)) replaced += runs_[i].rows;
+  if (replaced == rows) {
+    std::fill_n(totals, rows * kGroup, 0.0f);
+  } else if (is_rotated(matrix.format)) {
     kernels_.rotated_product(matrix.format, matrix.group(group), matrix.inputs,
                              job.input.band(kernels_, product.projection->form, first_row), rows,
                              totals);
@@ -169,12 +177,24 @@ void Projector::multiply(const Job& job, const Product& product, size_t group, i
                         totals + row * kGroup);
   for (size_t i = product.first_run; i < product.end_run; ++i) {
     const LoraRun& run = runs_[i];
-    const Lora& lora = *run.lora;
-    if (run.first_row < first_row || run.first_row >= first_row + rows) continue;
-    kernels_.float_product(lora.format,
-                           {lora.b_group(group), lora.rank, hidden_.as<float>() + run.hidden,
-                            round_up(lora.rank, kRankStep), run.rows,
-                            totals + (run.first_row - first_row) * kGroup, kGroup, true});
+    if (in_band(run)) adapt(run, group, {totals + (run.first_row - first_row) * kGroup, kGroup});
+  }
+}
+
+void Projector::adapt(const LoraRun& run, size_t group, Buffer totals) const {
+  run.lora->apply(kernels_, group, run.x.row(run.first_row), run.x.stride,
+                  hidden_.as<float>() + run.hidden, run.rows, totals.data, totals.stride);
+}
+
+// The outputs that adapters have beyond the base model's: added tokens, or more labels.
+void Projector::add_outputs(const Job& job) {
+  for (size_t i = job.first.first_run; i < job.first.end_run; ++i) {
+    const LoraRun& run = runs_[i];
+    if (!run.lora->added_groups) continue;
+    pool_.run(run.lora->added_groups, [&](size_t index, int) {
+      const size_t group = run.lora->groups - 1 - index;
+      adapt(run, group, {job.out.row(run.first_row) + group * kGroup, job.out.stride});
+    });
   }
 }
 
@@ -226,6 +246,7 @@ void Projector::run() {
     compute(job, slice_of(job, device).first_group + local / bands, local % bands * kBand,
             cursors_[thread]);
   });
+  for (const Job& job : jobs_) add_outputs(job);
   discard();
 }
 

@@ -65,6 +65,8 @@ class Projector {
 
   Product plan(const ProjectionInput& input, const Projection* projection);
   void shrink();
+  void adapt(const LoraRun& run, size_t group, Buffer totals) const;
+  void add_outputs(const Job& job);
   void compute(const Job& job, size_t group, int first_row, Cursor& cursor) const;
   void multiply(const Job& job, const Product& product, size_t group, int first_row, int rows,
                 float* totals) const;

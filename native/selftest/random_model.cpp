@@ -2,8 +2,9 @@
 
 #include <deque>
 
-#include "packing.h"
+#include "rotated_packing.h"
 #include "scalar.h"
+#include "selftest/random_kept.h"
 
 namespace qiln {
 namespace {
@@ -49,16 +50,28 @@ int RandomModel::matrix(int outputs, int inputs, Format format, int terms) {
   const std::vector<uint8_t> plain =
       stored_as(plain_format, dice_.floats(size_t(outputs) * inputs, 0.3f));
   const size_t offset = used_, bytes = group_bytes(format, inputs);
-  for (size_t group = 0; group < steps_in(outputs, kGroup); ++group, used_ += bytes)
-    require(used_ + bytes <= kWeightBytes &&
-                pack_group(kernels_,
-                           {plain.data(), plain_format, size_t(outputs), size_t(inputs), nullptr},
-                           group, format, weights_.as<uint8_t>() + used_),
-            "packing failed");
+  const PlainMatrix source{plain.data(), plain_format, size_t(outputs), size_t(inputs), nullptr};
+  const int rank = is_rotated(format) && dice_.flip() ? dice_.between(1, 9) : 0;
+  const RotatedPacker packer(kernels_, dice_.floats(inputs, 2),
+                             dice_.floats(rank * round_up(inputs, kBlock), 1));
+  for (size_t group = 0; group < steps_in(outputs, kGroup); ++group, used_ += bytes) {
+    require(used_ + bytes <= kWeightBytes, "the weights do not fit");
+    uint8_t* const out = weights_.as<uint8_t>() + used_;
+    if (is_kept(format)) fill_kept_group(format, inputs, dice_, out);
+    else require(is_rotated(format) ? packer.pack(source, group, format, out)
+                                    : pack_group(kernels_, source, group, format, out),
+                 "packing failed");
+  }
+  std::vector<float> order(is_kept(format) && dice_.flip() ? inputs : 0);
+  for (size_t i = 0; i < order.size(); ++i) {
+    order[i] = i;
+    std::swap(order[i], order[dice_.between(0, i)]);
+  }
   program_.add("Matrix", record("", {whole("offset", offset), whole("outputs", outputs),
       whole("inputs", inputs), whole("terms", terms),
       {"format", std::string(names_of(format)[int(format)])},
-      list("column_scales", dice_.floats(terms == 2 ? inputs : 0, 2))}));
+      list("column_order", order),
+      list("column_scales", dice_.floats(terms == 2 || is_rotated(format) ? inputs : 0, 2))}));
   return program_.matrices.size() - 1;
 }
 
@@ -180,8 +193,9 @@ RandomModel::RandomModel(const Kernels& kernels, uint32_t seed, Format format)
       width_(dice_.between(3, 140)) {
   const int vocabulary = dice_.between(2, 400), tokens = buffer(width_), x = buffer(width_);
   const Field table =
-      whole("matrix", is_quantized(format) ? matrix(vocabulary, width_, Format::int8, 2)
-                                           : matrix(vocabulary, width_, format));
+      whole("matrix", is_quantized(format) && !is_rotated(format)
+                          ? matrix(vocabulary, width_, Format::int8, 2)
+                          : matrix(vocabulary, width_, format));
   const auto join = [&](int branch, double scale) {
     add("AddResidual", x, {whole("x", x), whole("branch", branch), {"scale", scale}});
   };

@@ -12,7 +12,7 @@ from qiln.wording import suggestion
 ROTATED = ("q8", "q6", "q5", "q4")  # the weight formats that are calibrated
 CHOICES = {
     "target": ("cpu", "onnxruntime", "torch", "qaic"),
-    "weights": ("exact", *ROTATED, "int8", "mxfp6", "int4"),
+    "weights": ("exact", *ROTATED, "int8", "mxfp6", "int4", "checkpoint"),
     "kv": ("float32", "float16", "q8", "mxint8"),
 }
 LARGEST = {
@@ -36,7 +36,7 @@ class Options:
     """None leaves the choice to the target. A target refuses, by name, what it cannot honour."""
 
     target: str = _Unchosen("cpu")  # cpu, onnxruntime, torch or qaic
-    weights: str | None = None  # exact, q8, q6, q5, q4, int8, mxfp6 or int4
+    weights: str | None = None  # exact, q8, q6, q5, q4, int8, mxfp6, int4 or checkpoint
     kv: str | None = None  # float32, float16, q8 or mxint8
     ctx_len: int | None = None
     max_batch: int | None = None

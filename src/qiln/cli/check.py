@@ -8,7 +8,7 @@ from pathlib import Path
 from qiln.cli.flags import add_checkpoint_flags, open_llm
 from qiln.cli.table import print_table
 from qiln.errors import OptionError
-from qiln.options import CHOICES
+from qiln.options import CHOICES, ROTATED
 from qiln.progress import notice, track
 from qiln.wording import size_text
 
@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=CHOICES["weights"],
         help="a format to measure; repeat it for more (default: all)",
     )
+    add("--calibration", metavar="FILE", help="q8 to q4: text to calibrate on (default: built in)")
     add("--kv", choices=CHOICES["kv"], default="float16", help="the KV format beside it (float16)")
     add("--threads", type=int, metavar="N", help="default: the physical cores that are allowed")
     add("--json", action="store_true", help="print one object for each format")
@@ -44,17 +45,24 @@ def run(args: Namespace) -> int:
 
     if args.tokens < 2:
         raise OptionError(f"--tokens must be at least 2, not {args.tokens}")
+    if args.calibration and not set(args.formats or ROTATED) & set(ROTATED):
+        raise OptionError(f"--calibration is for {', '.join(ROTATED)}; measure one of those")
     text = read_text(args.text) if args.text else builtin_text()
-    scores = {name: Fidelity() for name in args.formats or CHOICES["weights"]}
     plain = {"prefix_cache": False, "max_batch": 1}
     with ExitStack() as opened:
-        exact = opened.enter_context(open_llm(args, weights="exact", kv="float32", **plain))
+        exact = opened.enter_context(
+            open_llm(args, weights="exact", kv="float32", calibration=None, **plain)
+        )
         if exact.tokenizer is None:
             raise OptionError(f"{args.model} has no tokenizer, so it cannot be checked on a text")
         tokens = exact.tokenizer.encode(text)[: args.tokens]
         if len(tokens) < 2:
             raise OptionError(f"{args.text} holds {len(tokens)} tokens; at least 2 are needed")
-        models = {n: opened.enter_context(open_llm(args, weights=n, **plain)) for n in scores}
+        usual = (n for n in CHOICES["weights"] if n != "checkpoint" or exact.info.packed_bits)
+        scores, models = {name: Fidelity() for name in args.formats or usual}, {}
+        for name in scores:
+            own = {} if name in ROTATED else {"calibration": None}
+            models[name] = opened.enter_context(open_llm(args, weights=name, **plain, **own))
         window = min(WINDOW, exact.ctx_len)
         notice(f"scoring {len(tokens)} tokens, {window} at a time, with {args.kv} KV")
         for first in track(range(0, len(tokens), window), "scoring"):

@@ -15,6 +15,7 @@ from qiln.store.artifacts import Export, Package
 from qiln.targets.base import LinkPart
 from qiln.targets.cpu import machine, resources
 
+DEFAULT_WEIGHTS = "mxfp6"
 DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH = 16
 DEFAULT_CHUNK = 256
@@ -42,7 +43,12 @@ class CpuTarget:
                 raise OptionError(f"{name} is at most {LIMITS[name]} on the cpu target")
         ctx_len = options.ctx_len or min(DEFAULT_CONTEXT, info.trained_context)
         info.check_context(ctx_len)
-        weights = options.weights or "mxfp6"
+        weights = options.weights or ("checkpoint" if info.packed_bits else DEFAULT_WEIGHTS)
+        if weights == "checkpoint" and not info.packed_bits:
+            raise OptionError(
+                "weights=checkpoint keeps the values of a quantised checkpoint, "
+                f"and {info.name} is not one; leave it out"
+            )
         return replace(
             options,
             weights=weights,

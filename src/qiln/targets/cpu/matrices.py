@@ -14,6 +14,9 @@ from qiln.targets.cpu.rotated import RotatedWriter
 from qiln.targets.cpu.weights_file import WeightsFile
 from qiln.tensor import Tensor
 
+# What the sensitive matrices get. It lowers the error by more than the same bytes would elsewhere.
+FINER = {"q4": "q5", "q5": "q6"}
+
 
 def norm_gain(norm: ops.Norm) -> Floats:
     if norm.weight is None:
@@ -34,6 +37,22 @@ def _head_gains(graph: ops.BlockGraph, head: ops.Linear) -> Floats | None:
     return np.clip(gain / median, 1, 256).astype(np.float32) if median > 0 else None
 
 
+def _sensitive(graph: ops.BlockGraph) -> set[str]:
+    """The weights that make attention's values, and those after the last layer's attention."""
+    values = set()
+    for op in reversed(graph.ops):
+        if isinstance(op, ops.Attention):
+            values.add(op.v)
+        elif isinstance(op, ops.Adjust | ops.Norm) and op.out in values:
+            values.add(op.x)
+    last = max(index for index, op in enumerate(graph.ops) if op.needs_every_row)
+    return {
+        op.projection.weight.name
+        for index, op in enumerate(graph.ops)
+        if isinstance(op, ops.Linear) and (op.out in values or index > last)
+    }
+
+
 class MatrixSink(Protocol):
     """Where the compiler puts matrices."""
 
@@ -52,6 +71,7 @@ class Matrices:
         balances: Mapping[str, Balance] | None = None,  # a rotated format needs them
     ) -> None:
         self._rotated = RotatedWriter(file, balances or {})
+        self._sensitive = _sensitive(graph)
         self._graph, self._weights, self._file = graph, weights, file
         self._heads = {
             op.projection.weight.name: op
@@ -72,8 +92,15 @@ class Matrices:
     def _pack(self, tensor: Tensor, role: str) -> program.Fields:
         if self._weights == "exact" or role in ("router", "positions"):
             return self._file.add_matrix(tensor, tensor.dtype)
+        if self._weights == "checkpoint":
+            if kept := self._file.add_kept(tensor, terms=2 if role == "head" else 1):
+                return kept
+            if role == "body":  # the checkpoint's maker chose to spare it
+                return self._file.add_matrix(tensor, "int8")
         if self._weights in ROTATED and role != "embedding":
-            return self._rotated.add(tensor, "q8" if role == "head" else self._weights)
+            finer = FINER if tensor.name in self._sensitive else {}
+            format = "q8" if role == "head" else finer.get(self._weights, self._weights)
+            return self._rotated.add(tensor, format)
         if role == "head":
             gains = _head_gains(self._graph, self._heads[tensor.name])
             return self._file.add_matrix(tensor, "int8", gains, terms=2)

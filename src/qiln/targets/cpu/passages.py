@@ -9,7 +9,7 @@ from qiln.info import ModelInfo
 from qiln.tokenizer.tokenizer import Tokenizer
 
 COUNT = 8  # each begins a sequence, whose first position has by far the largest activations
-LENGTH = 96
+LENGTH = 64
 FEWEST_TOKENS = 256  # in a user's text
 LARGEST_FILE = 2**26
 _LONGEST_TOKEN = 32  # characters, near enough: no more of a long text than this is tokenised
