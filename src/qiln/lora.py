@@ -54,19 +54,6 @@ class NormSite:
 
 
 @dataclass(frozen=True)
-class StackPlace:
-    """Where transformers keeps an expert's matrix in memory: in one parameter for all experts."""
-
-    parameter: str  # its full path, such as "model.layers.0.mlp.experts.gate_up_proj"
-    expert: int
-    experts: int
-    outputs: int  # of one expert in that parameter
-    start: int = 0  # this site's are start, start + step, ...
-    step: int = 1
-    transposed: bool = False  # the parameter is [experts, inputs, outputs]
-
-
-@dataclass(frozen=True)
 class Site:
     """A projection or embedding that an adapter can change, and its place in the checkpoint.
 
@@ -81,5 +68,3 @@ class Site:
     embedding: bool = False
     # Of the base weight, for the embedding and the head: PEFT often saves an unchanged copy.
     fingerprint: str = ""
-    aliases: tuple[str, ...] = ()  # the module's paths in other releases of transformers
-    stack: "StackPlace | None" = None

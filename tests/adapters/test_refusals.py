@@ -45,19 +45,19 @@ def test_every_setting_of_the_installed_peft_has_been_considered():
         ({"init_lora_weights": "olora"}, "olora"),
     ],
 )
-def test_peft_features_that_are_lacking(tiny_llama, llama_sites, tmp_path, settings, named):
+def test_features_that_are_lacking_or_that_an_export_cannot_hold(tiny_llama, llama_sites, tmp_path, settings, named):
     folder = tiny_adapter(tiny_llama, tmp_path, target_modules=QV, **settings)
     with pytest.raises(AdapterError, match=f"{named}.*merge_and_unload"):
         read_adapter(folder, llama_sites)
 
 
 @pytest.mark.parametrize("bias", ["all", "lora_only"])
-def test_trained_biases(tiny_gpt2, tmp_path, bias):
+def test_an_export_refuses_trained_biases(tiny_gpt2, tmp_path, bias):
     with pytest.raises(AdapterError, match="trained biases"):
         read_adapter(tiny_adapter(tiny_gpt2, tmp_path, bias=bias), sites_of(tiny_gpt2))
 
 
-def test_a_trained_bias_on_the_head_alone(tmp_path):
+def test_an_export_refuses_a_trained_bias_on_the_head_alone(tmp_path):
     base = tiny_checkpoint(tmp_path / "base", "phi", tokenizer=False)
     folder = tiny_adapter(base, tmp_path / "adapter", target_modules=["lm_head"])
     name = "base_model.model.lm_head.base_layer.bias"
@@ -79,7 +79,7 @@ def test_learned_positions_are_not_adapted(tiny_gpt2, tmp_path):
         (lambda model: model.get_input_embeddings().weight.data[7, 3].add_(1e-4), "differs"),
     ],
 )
-def test_a_changed_embedding_table(tiny_llama, llama_sites, tmp_path, change, named):
+def test_an_export_refuses_a_changed_embedding_table(tiny_llama, llama_sites, tmp_path, change, named):
     model = random_peft_model(tiny_llama, target_modules=QV)
     change(model)
     with warnings.catch_warnings():
@@ -110,6 +110,14 @@ def test_an_adapter_for_another_model_size(llama_sites, tmp_path, other_model, n
         *[({key: {"on": 1}}, key) for key in adapter_config.REFUSED],
         ({"peft_type": "IA3"}, "IA3"),
         ({"use_next_years_trick": True}, "use_next_years_trick"),
+        ({"peft_version": "0.99.0", "twist": 2}, "twist"),
+        ({"use_dora": True}, "disagree on DoRA"),
+        ({"lora_bias": True}, "disagree on lora_bias"),
+        ({"modules_to_save": ["lm_head"]}, "lm_head, but it has no weights"),
+        ({"modules_to_save": ["mlp"]}, "gate_proj, but it has no weights"),
+        ({"trainable_token_indices": [3]}, "names 1 tokens"),
+        ({"trainable_token_indices": [-1]}, "trainable_token_indices must be"),
+        ({"task_type": "SEQ_CLS"}, "no score.weight"),
         ({"r": 8}, "rank 8"),
         ({"r": 0}, "r must be"),
         ({"lora_alpha": float("nan")}, "lora_alpha must be"),

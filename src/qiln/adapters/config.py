@@ -1,6 +1,7 @@
 """PEFT's `adapter_config.json`: each setting is honoured, harmless at inference, or refused."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,22 +10,25 @@ from typing import Any
 
 from qiln.errors import AdapterError
 from qiln.inputs import whole_number
+from qiln.progress import notice
 
 MAX_RANK = 4096
 MATCH_SECONDS = 2.0  # of processor time, so a busy machine changes nothing
 _MOST_REPEATS = 10**5
+_MOST_TOKENS = 2**22
 MERGE_ADVICE = "merge it into its base model with PEFT's merge_and_unload(), and load that model"
 
 HONOURED = frozenset({
     "peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern",
     "target_modules", "target_parameters", "exclude_modules", "layers_to_transform",
     "layers_pattern", "init_lora_weights", "ensure_weight_tying", "target_modules_to_tie",
-    "bias",  # trained biases show as tensors, and are refused there; many models have none
+    "use_dora", "modules_to_save", "lora_bias", "trainable_token_indices", "task_type",
+    "bias",  # trained biases show as tensors; many models have none
 })  # fmt: skip
 
 # These describe the adapter, or steer training, loading or the first values of A and B.
 HARMLESS = frozenset({
-    "task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision",
+    "auto_mapping", "peft_version", "base_model_name_or_path", "revision",
     "inference_mode", "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size",
     "eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config",
     "velora_config", "modules_to_tie",
@@ -32,10 +36,6 @@ HARMLESS = frozenset({
 })  # fmt: skip
 
 REFUSED = {
-    "use_dora": "DoRA",
-    "modules_to_save": "fully trained modules",
-    "lora_bias": "a bias on B",
-    "trainable_token_indices": "trained or added tokens",
     "alora_invocation_tokens": "activated LoRA",
     "layer_replication": "replicated layers",
     "use_qalora": "QA-LoRA",
@@ -45,6 +45,15 @@ REFUSED = {
     "monteclora_config": "MonteCLoRA",
     "megatron_config": "Megatron's parallel layers",
 }
+
+# PEFT ignores a setting that it does not know, and trainers add their own. But one that is named as
+# PEFT names its methods, or that comes from a later PEFT than this, may well change the maths.
+_LATEST_PEFT = (0, 22)
+_LIKE_A_METHOD = re.compile(r"use_.*|.*_config")
+_BOOKKEEPING = re.compile(
+    r"(unsloth|axolotl|llamafactory|trl|swift|lorap|train|bnb|_).*"
+    r"|quantization_config|use_(cache|reentrant|gradient_checkpointing)"
+)
 
 # The other initialisations (PiSSA, OLoRA, LoftQ, ...) also change the base weights.
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
@@ -103,6 +112,18 @@ class LoraSettings:
     layers: frozenset[int]  # empty: all of them
     layer_finders: tuple[Pattern, ...]
     tied: bool  # PEFT then adapts the embedding and the head, whichever of them is named
+    dora: bool
+    lora_bias: bool
+    saved: tuple[str, ...]  # endings of the paths of modules that were trained in full
+    tokens: Mapping[str, tuple[int, ...]]  # by the ending of a path; "" is the embedding
+    classifies: bool
+
+    def saves(self, path: str) -> bool:
+        return any(f".{ending}." in f".{path}." for ending in self.saved)
+
+    def tokens_of(self, path: str, is_embedding: bool) -> tuple[int, ...]:
+        named = (ids for ending, ids in self.tokens.items() if _selects((ending,), path))
+        return next(named, self.tokens.get("", ()) if is_embedding else ())
 
     def rank_of(self, path: str) -> int:
         return int(_first_match(self.ranks, path, self.rank))
@@ -148,6 +169,11 @@ def parse_settings(config: Mapping[str, Any]) -> LoraSettings:
         layers=layers,
         layer_finders=tuple(Pattern("layers_pattern", finder, limit) for finder in finders),
         tied=_switch(config, "ensure_weight_tying"),
+        dora=_switch(config, "use_dora"),
+        lora_bias=_switch(config, "lora_bias"),
+        saved=_names(config, "modules_to_save"),
+        tokens=_tokens(config.get("trainable_token_indices") or {}),
+        classifies=config.get("task_type") == "SEQ_CLS",
     )
 
 
@@ -156,17 +182,23 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
     method = getattr(method, "value", method)  # an enum, in a config held in memory
     if method not in (None, "LORA"):
         raise AdapterError(f"its peft_type is {method!r}, and only LORA is read; {MERGE_ADVICE}")
+    version = [int(n) for n in re.findall(r"\d{1,9}", str(config.get("peft_version")))[:2]]
+    passed_over = []
     for key, value in config.items():
         is_off = value is None or value is False or value == []
         if is_off or key in HONOURED or key in HARMLESS:
             continue
         if key in REFUSED:
             raise AdapterError(f"it uses {REFUSED[key]} ({key}), which Qiln lacks; {MERGE_ADVICE}")
-        if value != {}:
+        may_matter = tuple(version) > _LATEST_PEFT or _LIKE_A_METHOD.fullmatch(str(key))
+        if value != {} and may_matter and not _BOOKKEEPING.fullmatch(str(key)):
             raise AdapterError(
                 f"it sets {key!r}, which Qiln does not know; remove that setting if it has no "
                 f"effect at inference, or {MERGE_ADVICE}"
             )
+        passed_over.append(f"{key!s:.60}")
+    if passed_over:
+        notice(f"Passing over {', '.join(passed_over[:8])} in an adapter's config, as PEFT does.")
     init = config.get("init_lora_weights")
     if isinstance(init, str) and init.lower() not in _INITS_THAT_KEEP_THE_BASE:
         raise AdapterError(
@@ -224,6 +256,16 @@ def _overrides(config: Mapping[str, Any], key: str, limit: TimeLimit) -> Overrid
         (Pattern(key, rf"(?:.*\.)?(?:{name})$", limit), number(f"{key}[{name!r}]", value))
         for name, value in table.items()
     )
+
+
+def _tokens(value: object) -> dict[str, tuple[int, ...]]:
+    key, table = "trainable_token_indices", value if isinstance(value, Mapping) else {"": value}
+    if not all(isinstance(ids, list | tuple | range) for ids in table.values()):
+        raise _invalid(key, "a list of token ids, or a mapping from module names to lists", value)
+    return {
+        str(name): tuple(whole_number(key, each, AdapterError, 0, _MOST_TOKENS) for each in ids)
+        for name, ids in table.items()
+    }
 
 
 def _layers(value: object) -> frozenset[int]:

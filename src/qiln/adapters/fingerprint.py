@@ -1,5 +1,6 @@
 """Tells whether a table that PEFT saved beside an adapter is still the base model's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ _ROWS_AT_ONCE = 4096
 
 def fingerprint(table: Tensor) -> str:
     """Names a weight's values, and the type in which they were hashed."""
-    values = table.read()
-    return f"{table.dtype}:{_hash_as(values, values.dtype)}"
+    read = table.row_reader() if len(table.shape) == 2 else table.read().__getitem__
+    return f"{table.dtype}:{_hash_as(table.shape, read, None)}"
 
 
 def has_fingerprint(values: NDArray[Any], wanted: str) -> bool:
@@ -27,13 +28,17 @@ def has_fingerprint(values: NDArray[Any], wanted: str) -> bool:
     of_table, _, of_bias = wanted.partition(" ")
     type_name, _, digest = (of_bias if values.ndim == 1 else of_table).partition(":")
     types = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
-    return type_name in types and _hash_as(values, types[type_name]) == digest
+    return type_name in types and digest == _hash_as(
+        values.shape, values.__getitem__, types[type_name]
+    )
 
 
-def _hash_as(values: NDArray[Any], dtype: DTypeLike) -> str:
-    state = xxhash.xxh3_128(str(values.shape).encode())
+def _hash_as(
+    shape: tuple[int, ...], read: Callable[[slice], NDArray[Any]], dtype: DTypeLike | None
+) -> str:
+    state = xxhash.xxh3_128(str(tuple(shape)).encode())
     with np.errstate(over="ignore"):
-        for start in range(0, len(values), _ROWS_AT_ONCE):
-            rows = np.ascontiguousarray(values[start : start + _ROWS_AT_ONCE], dtype=dtype)
+        for start in range(0, shape[0], _ROWS_AT_ONCE):
+            rows = np.ascontiguousarray(read(slice(start, min(start + _ROWS_AT_ONCE, shape[0]))), dtype)
             state.update(rows.view(np.uint8).data)
     return state.hexdigest()

@@ -1,163 +1,61 @@
-"""Matches an adapter's tensors to a model's sites. Every tensor is used, or named in a refusal."""
+"""Matches an adapter's tensors to a model. Every tensor is used, or named in a refusal."""
 
-import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import fields, replace
 
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
 
 from qiln.adapters.config import MERGE_ADVICE, LoraSettings
+from qiln.adapters.factors import fit_factors, module_scale, require_every_target
 from qiln.adapters.fingerprint import has_fingerprint
+from qiln.adapters.places import Places, layer_of, share_of
+from qiln.adapters.tables import fit_tables, missing_copy
+from qiln.adapters.tensors import WRONG_BASE, Array, Module, checked_copy, collect_modules
 from qiln.errors import AdapterError
-from qiln.lora import LoraPair, Site
+from qiln.lora import Adapter, LoraPair, NormSite, OwnWeights, Site
 from qiln.progress import notice
 
-Array = NDArray[Any]
-
-_PREFIX = "base_model.model."
-# A live model's state dict has the adapter's name after lora_A; a saved one has not.
-_FACTOR = re.compile(r"(.+)\.lora_(?:([AB])(?:\.[^.]+)?\.weight|embedding_([AB])(?:\.[^.]+)?)")
-_LAYER = re.compile(r"\.(\d{1,9})\.")
-_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj")
-_STACKS = ("gate_up_proj", "down_proj")  # the parameters that hold all of a layer's experts
-# Modules that were renamed from one release of transformers to another.
-_RENAMES = (
-    (".block_sparse_moe.", ".mlp."),
-    (".w1.", ".gate_proj."),
-    (".w3.", ".up_proj."),
-    (".w2.", ".down_proj."),
-    (".embed_out.", ".lm_head."),
-)
-_FEATURES_BY_NAME = (
-    ("lora_magnitude_vector", "DoRA"),
-    ("trainable_tokens", "trained or added tokens"),
-    (".bias", "trained biases"),
-)
-_FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
-_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
-_WRONG_BASE = "use the base model that it was trained on"
+_SAVED = "fully trained modules (modules_to_save)"
+_BIASES = "trained biases"
 
 
-@dataclass(frozen=True)
-class _Module:
-    """The two factors that PEFT keeps for one module."""
-
-    path: str  # as the adapter spells it
-    a: Array
-    b: Array
-
-
-def fit_to_sites(
-    settings: LoraSettings,
-    arrays: Mapping[str, Array],
-    sites: Sequence[Site],
-    drop_missing_layers: bool,
-) -> dict[str, LoraPair]:
-    sites_of: dict[str, list[Site]] = defaultdict(list)
-    for site in sites:
-        sites_of[_canonical(site.module)].append(site)
-    sites_of = dict(sites_of)
-    modules = _collect_modules(arrays, sites_of)
+def fit_adapter(
+    settings: LoraSettings, arrays: Mapping[str, Array], places: Places, drop_missing_layers: bool
+) -> Adapter:
+    modules = collect_modules(arrays, places.names, places)
     if drop_missing_layers:
-        modules = _without_missing_layers(modules, sites_of)
-    elif not modules:
+        modules = _without_missing_layers(modules, places)
+    if not modules:
         raise AdapterError("it holds no LoRA tensors; save it again from the trained model")
-
-    pairs: dict[str, LoraPair] = {}
-    for module in modules:
-        if own_sites := sites_of.get(_canonical(module.path)):
-            fitted = _fit_module(settings, module, own_sites)
-        else:
-            fitted = _fit_stacked_experts(settings, module, sites_of)
-        if not pairs.keys().isdisjoint(fitted):
-            raise AdapterError(f"it adapts {module.path} twice; give one adapter's tensors")
-        pairs.update(fitted)
-    _require_every_target(settings, sites, pairs)
-    return pairs
-
-
-def _canonical(path: str) -> str:
-    path = f".{path}."
-    for old, new in _RENAMES:
-        path = path.replace(old, new)
-    return path[1:-1]
-
-
-def _collect_modules(arrays: Mapping[str, Array], sites_of: dict[str, list[Site]]) -> list[_Module]:
-    factors: dict[str, dict[str, Array]] = defaultdict(dict)
-    for name, values in arrays.items():
-        short_name = name.removeprefix(_PREFIX)
-        found = _FACTOR.fullmatch(short_name)
-        if found is None:
-            _require_base_copy(short_name, values, sites_of)
-            continue
-        path, letter = found[1], found[2] or found[3]
-        if letter in factors[path]:
-            raise AdapterError(f"it has two lora_{letter} for {path}; give one adapter's tensors")
-        factors[path][letter] = _own_copy(name, values)
-    for path, both in factors.items():
-        if len(both) < 2:
-            raise AdapterError(f"{path} has only one of lora_A and lora_B; save it again")
-    return [_Module(path, both["A"], both["B"]) for path, both in factors.items()]
-
-
-def _own_copy(name: str, values: Array) -> Array:
-    type_name = values.dtype.type.__name__
-    if type_name not in _FLOAT_TYPES or values.ndim != 2:
-        raise AdapterError(
-            f"{name} is {type_name} {list(values.shape)}, not a matrix of floats; save it again"
-        )
-    if type_name in _INFINITY_BITS and values.dtype.isnative:
-        values = np.array(values, order="C")
-        # Several times faster than isfinite, which widens these types one value at a time.
-        finite = (values.view(np.uint16) & 0x7FFF).max(initial=0) < _INFINITY_BITS[type_name]
-    else:
-        with np.errstate(over="ignore"):
-            values = np.array(values, dtype=np.float32, order="C")
-        finite = np.isfinite(values).all()
-    if not finite:
-        raise AdapterError(f"{name} holds NaN or infinity; use an earlier training checkpoint")
-    return values
-
-
-def _require_base_copy(name: str, values: Array, sites_of: dict[str, list[Site]]) -> None:
-    """PEFT saves the whole embedding and head when either is a target, trained or not."""
-    path = re.sub(r"(\.base_layer)?\.(weight|bias)$", "", name)
-    site = next(iter(sites_of.get(_canonical(path), ())), None)
-    is_comparable = values.ndim in (1, 2) and values.dtype.type.__name__ in _FLOAT_TYPES
-    if site and site.fingerprint and is_comparable and has_fingerprint(values, site.fingerprint):
-        return
-    for mark, feature in _FEATURES_BY_NAME:
-        if mark in name:
-            raise AdapterError(f"it has {feature} ({name}), which Qiln lacks; {MERGE_ADVICE}")
-    if site is None or not site.fingerprint or not is_comparable:
-        raise AdapterError(
-            f"{name} is not a LoRA tensor; if that weight was trained in full (modules_to_save), "
-            f"{MERGE_ADVICE}"
-        )
-    vocabulary = site.inputs if site.embedding else site.module_outputs
-    if len(values) != vocabulary:
-        raise AdapterError(
-            f"it has a changed or added vocabulary ({name} has {len(values)} tokens, the model "
-            f"{vocabulary}); {_WRONG_BASE}, or {MERGE_ADVICE}"
-        )
-    raise AdapterError(
-        f"its copy of {path} differs from this model's; if that table was only rounded, save "
-        f"with save_embedding_layers=False; if it was trained, {MERGE_ADVICE}"
+    tables = fit_tables(settings, modules, places)
+    own, features = tables.own, tables.features
+    sizes = {site: weights.size for site, weights in own.items() if weights.size}
+    pairs = fit_factors(settings, modules, places, sizes)
+    for path, module in modules.items():
+        if path in places.sites:
+            features += _fit_to_sites(settings, module, places, places.sites[path], own)
+        elif path in places.norms:
+            features += _fit_to_norms(module, places.norms[path], own)
+        elif module.parts.keys() - {"lora_A", "lora_B"}:
+            raise _no_place_for(module, places)
+    require_every_target(settings, places, pairs)
+    _require_every_copy(settings, modules, places)
+    if not pairs and not own:
+        raise AdapterError("it holds no LoRA tensors; save it again from the trained model")
+    return Adapter(
+        _digest(pairs, own),
+        pairs,
+        own,
+        tuple(dict.fromkeys(features)),
+        tables.vocab_size,
+        tables.labels,
     )
 
 
-def _layer_of(path: str) -> int:
-    found = _LAYER.search(path)
-    return int(found[1]) if found else -1
-
-
-def _without_missing_layers(modules: list[_Module], sites_of: Mapping[str, Any]) -> list[_Module]:
-    last_layer = max(map(_layer_of, sites_of), default=-1)
-    kept = [module for module in modules if _layer_of(module.path) <= last_layer]
+def _without_missing_layers(modules: Mapping[str, Module], places: Places) -> dict[str, Module]:
+    last_layer = max(map(layer_of, places.sites), default=-1)
+    kept = {path: module for path, module in modules.items() if layer_of(path) <= last_layer}
     if not kept:
         raise AdapterError(f"it changes nothing in layers 0 to {last_layer}; keep more layers")
     if len(kept) < len(modules):
@@ -165,109 +63,125 @@ def _without_missing_layers(modules: list[_Module], sites_of: Mapping[str, Any])
     return kept
 
 
-def _require_shapes(module: _Module, rank: int, inputs: int, outputs: int) -> None:
-    a, b = module.a.shape, module.b.shape
-    if (a[1], b[0]) != (inputs, outputs):
+def _vector(module: Module, part: str, size: int) -> Array | None:
+    values = module.trained(part)
+    if values is None:
+        return None
+    values = checked_copy(f"the {part} of {module.path}", values, 1).astype(np.float32)
+    if len(values) != size:
         raise AdapterError(
-            f"its {module.path} takes {a[1]} values and gives {b[0]}, but this model's takes "
-            f"{inputs} and gives {outputs}; {_WRONG_BASE}"
+            f"the {part} of its {module.path} has {len(values)} values, but this model needs "
+            f"{size}; {WRONG_BASE}"
         )
-    if (a[0], b[1]) != (rank, rank):
-        raise AdapterError(
-            f"its config gives {module.path} rank {rank}, but A is {list(a)} and B is {list(b)}; "
-            "use the config that was saved with these tensors"
-        )
+    return values
 
 
-def _fit_module(settings: LoraSettings, module: _Module, sites: list[Site]) -> dict[str, LoraPair]:
-    first, path = sites[0], module.path
-    if settings.targets_parameter(f"{path}.weight"):
-        path = f"{path}.weight"
-    elif not (
-        settings.modules is None
-        or settings.targets_module(path)
-        or (settings.tied and first.fingerprint)
-    ):
-        raise _not_a_target(path)
-    _require_shapes(module, settings.rank_of(path), first.inputs, first.module_outputs)
-    scale = settings.scale_of(path)
-    return {site.name: LoraPair(module.a, _rows(module.b, site), scale) for site in sites}
-
-
-def _rows(b: Array, site: Site) -> Array:
-    runs = [b[start:stop] for start, stop in site.rows]
-    return runs[0] if len(runs) == 1 else np.concatenate(runs)
-
-
-def _fit_stacked_experts(
-    settings: LoraSettings, module: _Module, sites_of: dict[str, list[Site]]
-) -> dict[str, LoraPair]:
-    """Since transformers 5 a layer's experts are two 3-D parameters, each with one A and one B."""
-    owner = module.path.removesuffix(".base_layer")
-    stem = _canonical(owner)
-    count = 0
-    while f"{stem}.{count}.down_proj" in sites_of:
-        count += 1
-    if not count:
-        raise AdapterError(f"it adapts {module.path}, which this model lacks; {_WRONG_BASE}")
-    # PEFT wraps one parameter after the other, so the first ends up under `base_layer`.
-    targets = [name for name in _STACKS if settings.targets_parameter(f"{owner}.{name}")]
-    is_inner = owner != module.path
-    if len(targets) <= is_inner:
-        raise _not_a_target(module.path)
-    parameter = targets[0] if is_inner else targets[-1]
-    parts = ("down_proj",) if parameter == "down_proj" else ("gate_proj", "up_proj")
-    rank, scale = (
-        settings.rank_of(f"{owner}.{parameter}"),
-        settings.scale_of(f"{owner}.{parameter}"),
+def _fit_to_sites(
+    settings: LoraSettings,
+    module: Module,
+    places: Places,
+    sites: list[Site],
+    own: dict[str, OwnWeights],
+) -> list[str]:
+    """Adds to `own` whatever the module has besides A and B, and says what that was."""
+    first = sites[0]
+    resized = 0 if first.embedding else own.get(first.name, OwnWeights()).size
+    bias, lora_bias, magnitudes = (
+        _vector(module, part, resized or first.module_outputs)
+        for part in ("bias", "lora_bias", "magnitudes")
     )
-    example = sites_of[f"{stem}.0.{parts[0]}"][0]
-    width = example.module_outputs
-    _require_shapes(module, rank * count, example.inputs, width * len(parts))
-    return {
-        sites_of[f"{stem}.{expert}.{part}"][0].name: LoraPair(
-            module.a[expert * rank : (expert + 1) * rank],
-            np.ascontiguousarray(module.b[index * width : (index + 1) * width, expert::count]),
-            scale,
-        )
-        for expert in range(count)
-        for index, part in enumerate(parts)
-    }
-
-
-def _not_a_target(path: str) -> AdapterError:
-    return AdapterError(
-        f"it has tensors for {path}, which its config does not target; "
-        "use the config that was saved with these tensors"
-    )
-
-
-def _require_every_target(
-    settings: LoraSettings, sites: Sequence[Site], pairs: Mapping[str, LoraPair]
-) -> None:
-    """Catches an adapter for a shallower model of the same width, and one that lost tensors."""
-    routers = {f"{found[1].removesuffix('experts')}gate" for found in _experts_among(sites)}
-    adapted_kinds = {_LAYER.sub(".", site.module) for site in sites if site.name in pairs}
-    for site in sites:
-        if site.name in pairs:
-            continue
-        path = _canonical(site.module)
-        expert = _EXPERT.fullmatch(path)
-        kind_is_adapted = _LAYER.sub(".", site.module) in adapted_kinds
-        if expert:
-            stack = "down_proj" if expert[3] == "down" else "gate_up_proj"
-            wanted = settings.targets_parameter(f"{expert[1]}.{stack}")
-        else:
-            wanted = settings.targets_parameter(f"{path}.weight")
-        # Whether experts and routers are modules at all depends on the release of transformers.
-        if kind_is_adapted or not (expert or path in routers):
-            wanted = wanted or settings.targets_module(site.module)
-        if wanted:
+    if bias is not None and has_fingerprint(bias, first.fingerprint):
+        bias = None  # PEFT saves the head's bias with the head, trained or not
+    for part, wanted in (("magnitudes", settings.dora), ("lora_bias", settings.lora_bias)):
+        if (part in module.parts) != (wanted and "lora_A" in module.parts):
+            setting = "DoRA (use_dora)" if part == "magnitudes" else "lora_bias"
             raise AdapterError(
-                f"its config targets {site.module}, but it has no tensors for it; {_WRONG_BASE}"
+                f"its config and its tensors for {module.path} disagree on {setting}; "
+                "use the config that was saved with these tensors"
             )
+    if "tokens" in module.parts:
+        raise _no_place_for(module, places)
+    if lora_bias is not None:
+        lora_bias *= np.float32(module_scale(settings, module.path))
+    found = {
+        _SAVED: ("rows", _saved_matrix(module, places, first)),
+        "DoRA (use_dora)": ("magnitudes", magnitudes),
+        _BIASES: ("bias", bias),
+        "a bias on B (lora_bias)": ("added_bias", lora_bias),
+    }
+    present = {k: (field, values) for k, (field, values) in found.items() if values is not None}
+    for site in sites if present else ():
+        shares = {field: share_of(site, values) for field, values in present.values()}
+        if "rows" in shares:
+            rows = np.ascontiguousarray(shares["rows"].T if site.embedding else shares["rows"])
+            shares |= {"rows": rows, "indices": np.arange(len(rows))}
+        own[site.name] = replace(own.get(site.name, OwnWeights()), **shares)  # type: ignore[arg-type]
+    return list(present)
 
 
-def _experts_among(sites: Sequence[Site]) -> list[re.Match[str]]:
-    found = (_EXPERT.fullmatch(_canonical(s.module)) for s in sites if ".experts." in s.module)
-    return [match for match in found if match]
+def _saved_matrix(module: Module, places: Places, site: Site) -> Array | None:
+    """As [outputs, inputs], also for an embedding."""
+    if (weight := module.trained("weight")) is None:
+        return None
+    if not places.norms:  # so old that it does not say which way round its matrices are stored
+        raise _no_place_for(module, places)
+    weight = checked_copy(f"{module.path}.weight", weight)
+    if site.embedding or (places.names.transposed and layer_of(module.path) >= 0):
+        weight = weight.T
+    if weight.shape != (site.module_outputs, site.inputs):
+        raise AdapterError(
+            f"its {module.path} takes {weight.shape[1]} values and gives {len(weight)}, but this "
+            f"model's takes {site.inputs} and gives {site.module_outputs}; {WRONG_BASE}"
+        )
+    return weight
+
+
+def _fit_to_norms(module: Module, norms: list[NormSite], own: dict[str, OwnWeights]) -> list[str]:
+    if any(part.rpartition(" ")[2] not in ("weight", "bias") for part in module.parts):
+        raise AdapterError(f"it adapts {module.path}, which is a norm; {WRONG_BASE}")
+    weight, bias = (_vector(module, part, norms[0].size) for part in ("weight", "bias"))
+    for norm in norms:
+        gain = None if weight is None else weight + np.float32(norm.offset)
+        own[norm.name] = OwnWeights(bias=bias, gain=gain)
+    return [_BIASES if weight is None else _SAVED]
+
+
+def _no_place_for(module: Module, places: Places) -> AdapterError:
+    part = min(module.parts.keys() - {"lora_A", "lora_B"})
+    kind = {"magnitudes": "DoRA", "tokens": "trained tokens"}.get(part, _SAVED)
+    what = f"it has {_BIASES if part.endswith('bias') else kind} for {module.path}.{part}"
+    if places.info and not places.norms:
+        return AdapterError(f"{what}, which this older export has no place for; export it again")
+    return AdapterError(
+        f"{what}, which is no matrix or norm that can be replaced here; {WRONG_BASE}, "
+        f"or {MERGE_ADVICE}"
+    )
+
+
+def _require_every_copy(
+    settings: LoraSettings, modules: Mapping[str, Module], places: Places
+) -> None:
+    for path, (site, *_) in places.sites.items() if settings.saved else ():
+        if site not in (places.embedding, places.head) and settings.saves(site.module):
+            if path not in modules or modules[path].trained("weight") is None:
+                raise missing_copy(site.module)
+
+
+def _digest(pairs: Mapping[str, LoraPair], own: Mapping[str, OwnWeights]) -> str:
+    state = xxhash.xxh3_128()
+
+    def add(values: Array) -> None:
+        state.update(f" {values.dtype.type.__name__} {values.shape} ".encode())
+        state.update(np.ascontiguousarray(values).view(np.uint8).data)
+
+    for site, pair in sorted(pairs.items()):
+        state.update(f"{site} {pair.scale!r}".encode())
+        add(pair.a)
+        add(pair.b)
+    for site, weights in sorted(own.items()):
+        state.update(f"{site} {weights.size}".encode())
+        for name in (field.name for field in fields(weights)):
+            if isinstance(values := getattr(weights, name), np.ndarray):
+                state.update(name.encode())
+                add(values)
+    return state.hexdigest()

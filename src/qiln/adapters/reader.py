@@ -1,22 +1,24 @@
 """Reads a PEFT LoRA adapter from a folder, the hub or memory, without peft or torch."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from qiln.adapters.config import parse_settings
-from qiln.adapters.fit import fit_to_sites
+from qiln.adapters.config import MERGE_ADVICE, parse_settings
+from qiln.adapters.fit import fit_adapter
+from qiln.adapters.places import Places
 from qiln.checkpoint.files import read_json
-from qiln.checkpoint.hub import Hub, locate
+from qiln.checkpoint.hub import Hub, locate, open_repository
+from qiln.checkpoint.layout import GENERATION_CONFIG, tokenizer_files
 from qiln.checkpoint.weights import read_safetensors
 from qiln.errors import AdapterError, CheckpointError, UnsupportedError
-from qiln.lora import Adapter, LoraPair, Site
+from qiln.info import ModelInfo
+from qiln.lora import Adapter, Site
 from qiln.store.cache import Cache
 from qiln.store.digests import digest_of, file_digest
 from qiln.tensor import Tensor
@@ -35,6 +37,7 @@ class AdapterTensors:
     config: Mapping[str, Any]  # what `LoraConfig.to_dict()` gives; the LoraConfig itself will do
     tensors: Mapping[str, Any]  # numpy arrays or torch tensors, under PEFT's names
     origin: str | None = None  # what to call it in a refusal
+    folder: Path | None = None  # where its own tokenizer may lie
 
     def __post_init__(self) -> None:
         if hasattr(self.config, "to_dict"):
@@ -51,23 +54,30 @@ AdapterSource = str | os.PathLike[str] | AdapterTensors
 
 def read_adapter(
     source: AdapterSource,
-    sites: Sequence[Site],
+    model: ModelInfo | Sequence[Site],
     *,
     hub: Hub = _DEFAULT_HUB,
     drop_missing_layers: bool = False,
+    live: bool = False,
 ) -> Adapter:
     """The result owns its memory, so later changes to the source do not reach it.
 
     `drop_missing_layers` allows tensors for layers that were cut from the end of the model.
+    Only an adapter that is loaded `live` can have more than LoRA's factors.
     """
     fetched = fetch_adapter(source, hub=hub)
     try:
         settings = parse_settings(fetched.config)
         arrays = {str(name): _as_array(name, value) for name, value in fetched.tensors.items()}
-        pairs = fit_to_sites(settings, arrays, sites, drop_missing_layers)
+        adapter = fit_adapter(settings, arrays, Places(model), drop_missing_layers)
+        if adapter.own and not live:
+            raise AdapterError(
+                f"it has {' and '.join(adapter.features)}, which an export cannot hold; "
+                f"load it live on the cpu target, or {MERGE_ADVICE}"
+            )
     except AdapterError as error:
         raise _about(source, error) from None
-    return Adapter(_digest(pairs), pairs)
+    return replace(adapter, folder=fetched.folder)
 
 
 def fetch_adapter(source: AdapterSource, *, hub: Hub = _DEFAULT_HUB) -> AdapterTensors:
@@ -80,17 +90,18 @@ def fetch_adapter(source: AdapterSource, *, hub: Hub = _DEFAULT_HUB) -> AdapterT
         )
     try:
         folder = _find_folder(source, hub)
-        config = _read_config(folder / CONFIG_FILE)
-        return AdapterTensors(config, _read_tensors(folder), os.fspath(source))
+        config = read_config(folder / CONFIG_FILE)
+        return AdapterTensors(config, _read_tensors(folder), os.fspath(source), folder)
     except (AdapterError, CheckpointError, UnsupportedError, OSError) as error:
         raise _about(source, error) from None
 
 
-def adapter_content_key(source: str, hub: Hub) -> str:
+def adapter_content_key(source: str, hub: Hub, with_text: bool = True) -> str:
     """The hash of an adapter's files, for callers that have no model to fit it to."""
     try:
         folder, digest_cache = _find_folder(source, hub), Cache().digests
-        paths = (folder / name for name in (CONFIG_FILE, WEIGHTS_FILE))
+        offered = open_repository(folder, _DEFAULT_HUB).files if with_text else ()
+        paths = (folder / name for name in (CONFIG_FILE, WEIGHTS_FILE, *_text_files(offered)))
         # A missing file is left for loading, which has the better advice.
         return digest_of([path.is_file() and file_digest(path, digest_cache) for path in paths])
     except (CheckpointError, OSError) as error:
@@ -106,10 +117,16 @@ def _find_folder(source: str | os.PathLike[str], hub: Hub) -> Path:
     path = Path(source)
     if path.name in (CONFIG_FILE, WEIGHTS_FILE) and path.is_file():
         return path.parent
-    return locate(os.fspath(source), [CONFIG_FILE, WEIGHTS_FILE], hub)
+    offered = open_repository(os.fspath(source), hub).files
+    text = _text_files(offered) if CONFIG_FILE in offered else []
+    return locate(os.fspath(source), [CONFIG_FILE, WEIGHTS_FILE, *text], hub)
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _text_files(offered: Collection[str]) -> list[str]:
+    return tokenizer_files(offered) + [GENERATION_CONFIG] * (GENERATION_CONFIG in offered)
+
+
+def read_config(path: Path) -> dict[str, Any]:
     if not path.is_file():
         inner = sorted(path.parent.glob(f"*/{CONFIG_FILE}"))
         advice = f"try {inner[-1].parent}" if inner else "name the folder that PEFT saved"
@@ -137,14 +154,3 @@ def _as_array(name: object, value: Any) -> NDArray[Any]:
     if not isinstance(value, np.ndarray):
         raise AdapterError(f"{name} is a {type(value).__name__}, not a numpy or torch tensor")
     return value
-
-
-def _digest(pairs: Mapping[str, LoraPair]) -> str:
-    state = xxhash.xxh3_128()
-    for site in sorted(pairs):
-        pair = pairs[site]
-        state.update(f"{site} {pair.scale!r}".encode())
-        for matrix in (pair.a, pair.b):
-            state.update(f" {matrix.dtype.type.__name__} {matrix.shape} ".encode())
-            state.update(matrix.view(np.uint8).data)
-    return state.hexdigest()

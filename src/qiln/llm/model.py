@@ -296,7 +296,7 @@ class LLM:
                 "build them in, with LLM(checkpoint, target=..., adapters={name: source})"
             )
         adapter = read_adapter(
-            source, self.info.sites, hub=self._hub, drop_missing_layers=drop_missing_layers
+            source, self.info, hub=self._hub, drop_missing_layers=drop_missing_layers, live=True
         )
         adapter = with_own_text(adapter, self.tokenizer, self.info)
         self._adapters.load(name, adapter, self._own_intake(adapter))

@@ -1,7 +1,6 @@
 """The tokenizer, chat template and stop tokens that a trainer saved beside an adapter."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from qiln.errors import AdapterError, CheckpointError, UnsupportedError
 from qiln.info import ModelInfo
 from qiln.lora import Adapter
 from qiln.tokenizer import tokenizer as loading
+from qiln.tokenizer.stops import stop_ids
 from qiln.tokenizer.tokenizer import Tokenizer
 
 
@@ -21,13 +21,34 @@ def with_own_text(adapter: Adapter, base: Tokenizer | None, info: ModelInfo) -> 
     size = adapter.vocab_size or info.vocab_size
     try:
         tokenizer = _own_tokenizer(adapter.folder, base)
-        stop_ids = _stop_ids(adapter.folder, tokenizer, base, info.stop_ids)
+        listed = _listed_stops(adapter.folder)
     except (CheckpointError, UnsupportedError) as error:
         raise AdapterError(f"cannot load the adapter {adapter.folder}: {error}") from None
-    stop_ids = tuple(token for token in dict.fromkeys(stop_ids) if 0 <= token < size)
+    if listed is None:
+        stops = stop_ids(info.stop_ids, tokenizer, size)
+    else:
+        stops = stop_ids(listed, tokenizer or base, size)
     return replace(
-        adapter, tokenizer=tokenizer, stop_ids=None if stop_ids == info.stop_ids else stop_ids
+        adapter, tokenizer=tokenizer, stop_ids=None if {*stops} == {*info.stop_ids} else stops
     )
+
+
+def require_base_text(adapter: Adapter, base: Tokenizer | None, info: ModelInfo) -> None:
+    """An export holds one tokenizer for all of its adapters."""
+    adapter = with_own_text(adapter, base, info)
+    own: Tokenizer | None = adapter.tokenizer
+    if base is None:
+        return  # it takes and gives token ids
+    differs = {
+        "tokens": own and own.backend.get_vocab() != base.backend.get_vocab(),
+        "chat template": own and own.templates != base.templates,
+        "stop tokens": adapter.stop_ids is not None,
+    }
+    if parts := [part for part, is_own in differs.items() if is_own]:
+        raise AdapterError(
+            f"the adapter {adapter.folder} has its own {' and '.join(parts)}, but an export holds "
+            "one tokenizer; load it live on the cpu target, or export with tokenizer= that folder"
+        )
 
 
 def _own_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
@@ -40,6 +61,9 @@ def _own_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
             special, templates = loading._special_tokens(config), loading._templates(folder, config)
         except (TypeError, KeyError, ValueError) as error:
             raise CheckpointError("its chat template is damaged; save it again") from error
+        added = read_json(folder / "added_tokens.json", optional=True)
+        if any(base.backend.token_to_id(token) is None for token in (*added, *special.values())):
+            raise CheckpointError("it adds tokens, but has no tokenizer.json; save its tokenizer")
         if not special and not templates:
             return None
         special, backend = {**base.special_tokens, **special}, base.backend
@@ -58,15 +82,11 @@ def _alike(one: Tokenizer, other: Tokenizer) -> bool:
     return bool(first == second or json.loads(first) == json.loads(second))
 
 
-def _stop_ids(
-    folder: Path, own: Tokenizer | None, base: Tokenizer | None, base_ids: Sequence[int]
-) -> list[int]:
-    """Its generation config wins over the base model's, and a new end token always stops."""
+def _listed_stops(folder: Path) -> list[int] | None:
     listed = read_json(folder / GENERATION_CONFIG, optional=True).get("eos_token_id")
-    ids = list(base_ids) if listed is None else listed if isinstance(listed, list) else [listed]
+    if listed is None:
+        return None
+    ids = listed if isinstance(listed, list) else [listed]
     if not all(type(token) is int for token in ids):
         raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {listed!r}")
-    if own and own.eos_id is not None:
-        if listed is not None or base is None or own.eos_id != base.eos_id:
-            ids.append(own.eos_id)
     return ids

@@ -1,0 +1,53 @@
+"""The places in a model that an adapter can change, by the paths that PEFT gives them."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from qiln.adapters.tensors import Array
+from qiln.info import ModelInfo
+from qiln.lora import NormSite, Site
+
+LAYER = re.compile(r"\.(\d{1,9})\.")
+
+
+class Places:
+    def __init__(self, model: ModelInfo | Sequence[Site]) -> None:
+        """Sites alone will do for plain LoRA on a model whose modules have the usual names."""
+        self.info = model if isinstance(model, ModelInfo) else None
+        self.all_sites = model.sites if isinstance(model, ModelInfo) else model
+        self.names = (self.info or ModelInfo).module_names
+        self.sites: dict[str, list[Site]] = {}
+        for site in self.all_sites:
+            self.sites.setdefault(self.names.canonical(site.module), []).append(site)
+        self.norms: dict[str, list[NormSite]] = {}
+        for norm in self.info.norms if self.info else ():
+            self.norms.setdefault(self.names.canonical(norm.module), []).append(norm)
+        self.embedding = next((site for site in self.all_sites if site.embedding), None)
+        self.head = next((site for site in self.all_sites if site.name == "head"), None)
+
+    def __contains__(self, path: object) -> bool:
+        return path in self.sites or path in self.norms
+
+    def path_of(self, site: Site) -> str:
+        return self.names.canonical(site.module)
+
+    @property
+    def tied(self) -> bool:
+        """Whether the embedding and the head are one table."""
+        prints = [s.fingerprint.partition(" ")[0] for s in (self.embedding, self.head) if s]
+        return len(prints) == 2 and prints[0] == prints[1] != ""
+
+
+def layer_of(path: str) -> int:
+    found = LAYER.search(path)
+    return int(found[1]) if found else -1
+
+
+def share_of(site: Site, values: Array) -> Array:
+    """The site's share of something that has a row for each of its module's outputs."""
+    if site.rows == ((0, site.module_outputs),):
+        return values  # all of them, also if an adapter has changed their number
+    runs = [values[start:stop] for start, stop in site.rows]
+    return runs[0] if len(runs) == 1 else np.concatenate(runs)
