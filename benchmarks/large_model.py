@@ -6,7 +6,6 @@ The whole model takes about 33 GB of disk, in a temporary folder that is removed
 """
 
 import argparse
-import json
 import math
 import multiprocessing
 import os
@@ -16,11 +15,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
 import psutil
 
 import qiln
+from benchmarks.random_weights import write_random_checkpoint
 
 WIDTH, MLP_WIDTH, HEADS, VOCAB = 4096, 11008, 32, 32000
 PROMPT_TOKENS, NEW_TOKENS = 64, 16
@@ -47,9 +45,6 @@ def tensor_shapes(layers: int) -> dict[str, tuple[int, ...]]:
 
 
 def write_checkpoint(work: Path, layers: int) -> None:
-    """Writes safetensors by hand, since its library wants every tensor in memory at once."""
-    folder, shapes = work / "checkpoint", tensor_shapes(layers)
-    folder.mkdir()
     config = {
         "model_type": "llama",
         "vocab_size": VOCAB,
@@ -58,23 +53,7 @@ def write_checkpoint(work: Path, layers: int) -> None:
         "num_attention_heads": HEADS,
         "num_hidden_layers": layers,
     }
-    (folder / "config.json").write_text(json.dumps(config))
-    entries, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
-        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-
-    # Drawing 7 billion numbers would take minutes, so each matrix is a random window of one pool.
-    rng, slack = np.random.default_rng(0), 1 << 20
-    pool = rng.standard_normal(VOCAB * WIDTH + slack, np.float32)
-    pool = np.divide(pool, WIDTH**0.5, out=pool).astype(ml_dtypes.bfloat16)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for shape in shapes.values():
-            window = pool[rng.integers(slack) :][: math.prod(shape)]
-            file.write((window if len(shape) == 2 else np.ones_like(window)).view(np.uint8).data)
+    write_random_checkpoint(work / "checkpoint", config, tensor_shapes(layers))
 
 
 def export(work: Path) -> None:

@@ -1,0 +1,208 @@
+"""Qwen 3.5, Gemma 4 and a sparse Qwen 3.5 with random weights, beside llama.cpp and ik_llama.cpp.
+
+python -m benchmarks.families SHAPE --folder PLACE --peers LLAMA_CPP [IK_LLAMA_CPP] [--layers N]
+python -m benchmarks.families SHAPE --folder PLACE --caches
+
+With fewer layers, the vocabulary is cut in proportion. Files are kept in PLACE for the next run.
+"""
+
+import argparse
+import re
+import statistics
+import sys
+from pathlib import Path
+
+import psutil
+
+import qiln
+from benchmarks.peers.work import run
+from benchmarks.random_weights import write_random_checkpoint
+from qiln.measure import speed
+
+PROMPT, SHORT_PROMPT, NEW_TOKENS, SEQUENCES = 512, 16, 24, 8
+WORKLOADS = f"prefill {PROMPT}", "decode", f"{SEQUENCES} sequences"
+SAME_BITS = {"q8": "Q8_0", "int8": "Q8_0", "q6": "Q6_K", "q4": "Q4_0", "int4": "Q4_0"}
+LONG_CONTEXT, TURNS = 32768, 20
+
+# transformers' defaults are those of Qwen3.5-35B-A3B.
+SHAPES = {
+    "qwen3.5-0.8b": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "vocab_size": 248320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "gemma4-e2b": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 35,
+        "vocab_size": 262144,
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_key_value_heads": 1,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
+    },
+    "qwen3.5-35b-a3b": {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 40,
+        "vocab_size": 248320,
+    },
+}
+
+
+def write_checkpoint(folder: Path, shape: str, layers: int, **changes: int) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = dict(SHAPES[shape])
+    share = layers / settings["num_hidden_layers"]
+    vocab = round(settings["vocab_size"] * share / 256) * 256
+    settings |= {"num_hidden_layers": layers, "vocab_size": vocab, **changes}
+    if shape == "gemma4-e2b":  # four layers in five have a window, and the last 20 of 35 share KV
+        kinds = ["sliding_attention"] * 4 + ["full_attention"]
+        settings["layer_types"] = (kinds * 7)[:layers]
+        settings["num_kv_shared_layers"] = min(round(20 * share), layers - 5)
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
+    config = AutoConfig.for_model(**settings)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    shapes = {name: tuple(values.shape) for name, values in model.state_dict().items()}
+    if config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
+    described = config.to_dict() | {"architectures": [type(model).__name__]}
+    write_random_checkpoint(folder, described, shapes)
+
+
+def gguf_file(source: Path, checkpoint: Path, kind: str) -> Path:
+    """Every matrix has this type, but for the head, which has 8 bits as Qiln's does."""
+    whole, partial = checkpoint.parent / "bf16.gguf", checkpoint.parent / "partial.gguf"
+    file = checkpoint.parent / f"{kind}.gguf"
+    if not file.exists():
+        if not whole.exists():
+            converter = sys.executable, "-m", "benchmarks.numbered_gguf", source
+            run(*converter, checkpoint, "--outtype", "bf16", "--outfile", partial)
+            partial.rename(whole)
+        heads = "--output-tensor-type", "q8_0", "--token-embedding-type", "q8_0"
+        run(source / "build/bin/llama-quantize", "--pure", *heads, whole, partial, kind)
+        partial.rename(file)
+    return file
+
+
+def peer_rates(source: Path, file: Path, threads: int, flags: tuple[str, ...]) -> list[float]:
+    def table(prompt: int, new: int, sequences: str) -> list[list[float]]:
+        tool = source / "build/bin/llama-batched-bench", "-m", file, "-t", threads, "-c", 1024
+        text = run(*tool, *flags, "-npp", prompt, "-ntg", new, "-npl", sequences)
+        rows = re.findall(r"^\|\s+\d.*", text, re.MULTILINE)
+        return [[float(cell) for cell in row.strip("| ").split("|")] for row in rows]
+
+    prefill_column, decode_column = 5, 7
+    # Decode goes first, so that the prompt meets weights that are already in memory.
+    one, many = table(SHORT_PROMPT, NEW_TOKENS, f"1,{SEQUENCES}")
+    (long,) = table(PROMPT, 1, "1")
+    return [long[prefill_column], one[decode_column], many[decode_column]]
+
+
+def own_rates(llm: qiln.LLM) -> list[float]:
+    return [
+        PROMPT / speed.time_to_first_token(llm, PROMPT),
+        speed.decode_rate(llm, NEW_TOKENS),
+        speed.decode_rate(llm, NEW_TOKENS, SEQUENCES),
+    ]
+
+
+def compare(package: Path, file: Path, args: argparse.Namespace) -> None:
+    peers = {}
+    for source in args.peers:
+        repacks = "--run-time-repack" in (source / "common/common.cpp").read_text()
+        for flags in [(), ("-rtr",)] if repacks else [("-fa", "on"), ("-fa", "off")]:
+            peers[" ".join(("ik_llama.cpp" if repacks else "llama.cpp", *flags))] = source, flags
+    rounds: dict[str, list[list[float]]] = {name: [] for name in ("Qiln", *peers)}
+    with qiln.LLM(package, prefix_cache=False, threads=args.threads) as llm:
+        speed.time_to_first_token(llm, 64)  # maps the weights in
+        for _ in range(args.rounds):
+            rounds["Qiln"].append(own_rates(llm))
+            for name, (source, flags) in peers.items():
+                rounds[name].append(peer_rates(source, file, args.threads, flags))
+    rates = {
+        name: list(map(statistics.median, zip(*rows, strict=True))) for name, rows in rounds.items()
+    }
+    best = [max(rates[name][column] for name in peers) for column in range(len(WORKLOADS))]
+    rates["Qiln / the best peer"] = [
+        own / peer for own, peer in zip(rates["Qiln"], best, strict=True)
+    ]
+    print(f"{'tokens a second':<24}" + "".join(f"{title:>14}" for title in WORKLOADS))
+    for name, row in rates.items():
+        print(f"{name:<24}" + "".join(f"{value:14.2f}" for value in row))
+
+
+def measure_caches(checkpoint: Path) -> None:
+    """A long chat's prefill, and a long context's memory."""
+    with qiln.LLM(checkpoint, weights="int8", kv="float16", ctx_len=LONG_CONTEXT) as llm:
+        history, reply, worst = [], [], -LONG_CONTEXT
+        sampling = qiln.Sampling(max_tokens=40, ignore_eos=True)
+        for text in speed.random_prompts(llm.info.vocab_size, TURNS, 50):
+            # The reply comes back changed, as when a chat template drops its reasoning.
+            history += reply[10:] + text
+            (result,) = llm.generate([history], sampling)
+            worst = max(worst, len(history) - result.cached_tokens - len(text) - len(reply[10:]))
+            reply = result.token_ids
+        print(f"{TURNS} turns: at most {worst} tokens prefilled beyond the new text and last reply")
+
+    with qiln.LLM(checkpoint, weights="int8", kv="float16", ctx_len=LONG_CONTEXT) as llm:
+        runner, process = llm.runner, psutil.Process()
+
+        def private_bytes() -> int:
+            return (usage := process.memory_info()).rss - usage.shared
+
+        speed.time_to_first_token(llm, 1)
+        before = private_bytes()
+        speed.time_to_first_token(llm, LONG_CONTEXT - 1)
+        grown = private_bytes() - before
+        positions = [min(kv.window or LONG_CONTEXT, runner.limits.ctx_len) for kv in llm.info.kv]
+        sizes = [2 * 2 * kv.heads * kv.head_dim for kv in llm.info.kv]
+        need = sum(count * size for count, size in zip(positions, sizes, strict=True))
+        print(
+            f"{LONG_CONTEXT} tokens: the process grew by {grown / 1e6:.0f} MB, "
+            f"{grown / need:.2f}x the {need / 1e6:.0f} MB of KV that its windows need"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("--peers", type=Path, nargs="+", help="source folders, built in build/")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--weights", choices=SAME_BITS, default="q8")
+    parser.add_argument("--threads", type=int, default=psutil.cpu_count())
+    parser.add_argument("--rounds", type=int, default=3, help="0 only makes the files")
+    parser.add_argument("--caches", action="store_true", help="on a narrow model with the same KV")
+    args = parser.parse_args()
+    if not (args.peers or args.caches):
+        parser.error("give --peers or --caches")
+
+    layers = args.layers or SHAPES[args.shape]["num_hidden_layers"]
+    work = args.folder / f"{args.shape}-{layers}{'-narrow' if args.caches else ''}"
+    checkpoint, package = work / "checkpoint", work / args.weights
+    if not (checkpoint / "config.json").exists():
+        heads = SHAPES[args.shape].get("num_key_value_heads", 2)
+        narrow = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": heads}
+        changes = narrow | {"vocab_size": 512} if args.caches else {}
+        write_checkpoint(checkpoint, args.shape, layers, **changes)
+    if args.caches:
+        return measure_caches(checkpoint)
+    file = gguf_file(args.peers[0], checkpoint, SAME_BITS[args.weights])
+    if not package.exists():
+        qiln.compile(checkpoint, package, weights=args.weights)
+    if args.rounds:
+        compare(package, file, args)
+    return None
+
+
+if __name__ == "__main__":
+    main()
