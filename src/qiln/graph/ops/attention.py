@@ -105,10 +105,11 @@ class Attention(Op):
                 inputs[name] = context.values[f"{name}.{self.layer}"]
             return inputs | context.pick("position_ids", "batch_index")
         for name, own in (("keys", self.k), ("values", self.v)):
+            kept = f"{name}.{self.layer}"  # for the layers that share them
             if own is None:
-                inputs[name] = context.values[f"{name}.{self.layer}"]
-            else:  # kept for the layers that share them
-                context.values[f"{name}.{self.layer}"] = context.values[own]
+                (inputs[name],) = context.shared("SharedKv", kept, [kept], _copy)
+            else:
+                context.values[kept] = context.values[own]
         return inputs
 
     def _visible(self, body: Body) -> Sequence[ir.Value]:
@@ -164,6 +165,11 @@ class Attention(Op):
         sinks = b.reshape(body.dialect.weight(b, self.sinks), -1, 1, 1)
         column = b.op("Expand", sinks, b.op("Shape", b.columns(scores, 0, 1)))
         return b.columns(b.op("Softmax", b.op("Concat", scores, column, axis=3), axis=-1), 0, -1)
+
+
+def _copy(body: Body) -> Sequence[ir.Value]:
+    """A block op's own output, as an input of a call, would be read back as a field."""
+    return [body.b.op("Identity", *body.given.values())]
 
 
 def _relative_bias(body: Body, table: Tensor) -> ir.Value:
