@@ -41,11 +41,11 @@ test: lint
 sanitize: .venv/installed
 	$(CMAKE) $(SELFTEST) -B build/thread -DQILN_PYTHON=OFF -DQILN_SANITIZE=thread
 	$(CMAKE) --build build/thread
-	setarch --addr-no-randomize build/thread/selftest/selftest 12
+	setarch --addr-no-randomize build/thread/selftest/selftest 20
 	$(CMAKE) $(SELFTEST) -B build/address -DQILN_SANITIZE=address,undefined \
 		-DPython_EXECUTABLE="$(CURDIR)/$(DEV)/python"
 	$(CMAKE) --build build/address
-	build/address/selftest/selftest 18
+	build/address/selftest/selftest
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 QILN_TEST_NATIVE=build/address \
 		$(DEV)/pytest -p tests.support.other_native --capture=sys \

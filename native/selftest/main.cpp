@@ -19,6 +19,12 @@ namespace {
 
 constexpr int kSequences = 3, kPagesEach = RandomModel::kPositions / kPage;
 
+int count_formats() {
+  int count = 0;
+  while (names_of(Format{})[count]) ++count;
+  return count;
+}
+
 struct Digest {
   uint64_t value = 0xcbf29ce484222325;
   void add(uint64_t word) { value = (value ^ word) * 0x100000001b3; }
@@ -44,7 +50,7 @@ void record(const Kernels& kernels, const float* logits, int count, Digest& dige
 // Everything but `schedule` and `kernels` follows from the seed, so those must not show in the
 // result.
 uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
-  const RandomModel source(kernels, seed, Format(seed % 6));
+  const RandomModel source(kernels, seed, Format(seed % count_formats()));
   std::vector<Device> devices(schedule.between(1, 2));
   for (Device& device : devices) device.threads = schedule.between(1, 3);
   Model model(kernels, source.program(), devices, true, Dice(seed).member<KvFormat>(),
@@ -116,7 +122,7 @@ int check(int models) {
 
 int main(int count, char** arguments) {
   try {
-    return qiln::check(count > 1 ? std::atoi(arguments[1]) : 18);
+    return qiln::check(count > 1 ? std::atoi(arguments[1]) : 2 * qiln::count_formats());
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;
