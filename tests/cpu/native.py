@@ -25,14 +25,20 @@ def stored(weights, format, isa=ISAS[0]):
 
 def linear(x, weights, format, isa, *, terms=1, activation=None):
     """Runs a program that looks each row of x up as a token, and multiplies it by the weights."""
-    outputs, inputs = weights.shape
+    matrix = {"format": format, "terms": terms}
+    return product(x, pack(weights, format), matrix, weights.shape, isa, activation)
+
+
+def product(x, packed, matrix, shape, isa, activation=None):
+    """The same, for weights that are packed already, and have these fields."""
+    outputs, inputs = shape
     table = np.zeros((outputs, inputs), np.float32)
     table[: len(x)] = x
     first = pack(table, "float32")
-    program = _native.Program(np.concatenate([first, pack(weights, format)]))
+    program = _native.Program(np.concatenate([first, packed]))
     shape = {"outputs": outputs, "inputs": inputs}
     program.add("Matrix", {"offset": 0, "format": "float32", **shape})
-    program.add("Matrix", {"offset": len(first), "format": format, "terms": terms, **shape})
+    program.add("Matrix", {"offset": len(first), **matrix, **shape})
     program.add("Buffer", {"width": inputs})
     program.add("Buffer", {"width": outputs})
     program.add("Embed", {"out": 0, "matrix": 0, "site": 0})
