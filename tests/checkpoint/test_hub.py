@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -7,32 +8,16 @@ import time
 import huggingface_hub
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import qiln
 from qiln.checkpoint.hub import Hub, locate
 from qiln.errors import CheckpointError, OptionError, UnsupportedError
 from qiln.pipeline import content_key
-from tests.support.checkpoints import tiny_model
+from tests.support.checkpoints import tiny_model, tiny_multimodal
 from tests.support.files import contents, edit_json
-from tests.support.hub_server import HubServer
 
 NAME = "owner/tiny"
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    server = HubServer()
-    constants = huggingface_hub.constants
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "downloads"))
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    yield server
-    server.stop()
 
 
 def download_as_another_program(checkpoint, pattern="*"):
@@ -254,3 +239,19 @@ def test_weights_are_downloaded_on_the_thread_that_ctrl_c_reaches(server, checkp
     server.publish(NAME, checkpoint)
     qiln.export(NAME)
     assert threads["model.safetensors"] is threading.current_thread()
+
+
+def test_shards_that_hold_only_a_tower_are_not_downloaded(server, tmp_path):
+    folder = tiny_multimodal(tmp_path / "seeing", "gemma3")
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    shards = {name: f"{'tower' if 'vision' in name else 'text'}.safetensors" for name in tensors}
+    for file in set(shards.values()):
+        save_file({name: tensors[name] for name in tensors if shards[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    server.publish(NAME, folder)
+    export = qiln.export(NAME)
+    assert "text.safetensors" in server.downloads and "tower.safetensors" not in server.downloads
+    assert qiln.export(NAME, offline=True) == export
+    data = "model.onnx.data"
+    assert (export.parent / data).read_bytes() == (qiln.export(folder).parent / data).read_bytes()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from qiln.checkpoint.gguf.container import Container
 from qiln.checkpoint.gguf.joining import joined
 from qiln.errors import CheckpointError, UnsupportedError
+from qiln.progress import notice
 from qiln.tensor import Tensor, take_matrix, take_rows, transposed
 
 T = TypeVar("T")
@@ -36,15 +37,15 @@ class Conversion:
             if key.startswith(self._prefix)
         }
         self._unread = set(self._settings)
-        self.tensors = dict(container.tensors)  # those that still have their GGUF names
-        self.converted: dict[str, Tensor] = {}
-        blocks = self.size("block_count")
+        self.converted: dict[str, Tensor] = {}  # a tensor moves here when it is renamed
+        blocks = self.get("block_count", int)
         self.layers = blocks - self.get("nextn_predict_layers", int, 0)
         if not 0 < self.layers <= blocks <= MOST_LAYERS:
             self.reject(f"its block_count is not from 1 to {MOST_LAYERS}")
-        for name in list(self.tensors):  # the layers after the model's own only draft tokens
-            if (found := _IN_LAYER.fullmatch(name)) and self.layers <= int(found[1]) < blocks:
-                del self.tensors[name]
+        drafting = tuple(f"blk.{index}." for index in range(self.layers, blocks))
+        self.tensors = {k: t for k, t in container.tensors.items() if not k.startswith(drafting)}
+        if left_out := len(container.tensors) - len(self.tensors):
+            notice(f"passing over {left_out} tensors of layers that only draft tokens")
 
     def states(self, key: str) -> bool:
         return key in self._settings

@@ -9,6 +9,14 @@ from qiln.checkpoint.gguf.conversion import Config, Conversion, flattened, mappe
 from qiln.tensor import Tensor, permute_columns
 
 _SIGMOID = 2  # as `expert_gating_func`
+# The converter copies these from a config's defaults, though the model has no experts.
+_EXPERT_SETTINGS = (
+    "expert_count",
+    "expert_used_count",
+    "expert_group_count",
+    "expert_group_used_count",
+    "expert_shared_feed_forward_length",
+)
 
 _QWEN35_NAMES = {
     **LLAMA_NAMES,
@@ -203,7 +211,7 @@ def granite(file: Conversion) -> Config:
         "attention_multiplier": file.get("attention.scale", float, common.head_dim(file) ** -0.5),
         **(common.experts(file) if sparse else {"num_local_experts": 0}),
     }
-    file.ignore("expert_count", "expert_used_count", "expert_shared_feed_forward_length")
+    file.ignore(*_EXPERT_SETTINGS)
     common.unpermute_qk(file)
     file.unstack("model.layers.{}.block_sparse_moe.experts")
     names = _GRANITE_NAMES
@@ -260,6 +268,7 @@ def nemotron_h(file: Conversion) -> Config:
             topk_group=file.size("expert_group_used_count", 1),
         )
         file.unstack("backbone.layers.{}.mixer.experts")
+    file.ignore(*_EXPERT_SETTINGS)
     common.split_qkv(file)
     common.unpermute_qk(file)
     file.rename("backbone.layers", _NEMOTRON_NAMES)

@@ -1,0 +1,66 @@
+"""GGUF files for tests: those that llama.cpp's converter made, and changed copies of them."""
+
+import functools
+import tarfile
+from pathlib import Path
+
+import numpy as np
+
+ARCHIVE = Path(__file__).parent.parent / "fixtures" / "gguf.tar.xz"
+PROMPT = [(7 * n * n + 3 * n) % 297 for n in range(40)]
+SCORED = [1, 39]  # the positions whose logits are recorded
+
+
+@functools.cache
+def archived():
+    with tarfile.open(ARCHIVE) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+def converted(name, folder):
+    path = folder / f"{name}.gguf"
+    path.write_bytes(archived()[path.name])
+    return path
+
+
+def read_parts(path):
+    """The metadata as {key: (value, type)}, and the tensors as {name: array}."""
+    import gguf
+
+    reader = gguf.GGUFReader(path)
+    fields = (field for field in reader.fields.values() if not field.name.startswith("GGUF."))
+    metadata = {field.name: (field.contents(), field.types[0]) for field in fields}
+    return metadata, {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+
+
+def write_gguf(path, metadata, tensors, **options):
+    """A value may leave out its type. A quantised tensor is (its bytes, its type)."""
+    import gguf
+
+    typed = {
+        key: value if isinstance(value, tuple) else (value, gguf.GGUFValueType.get_type(value))
+        for key, value in metadata.items()
+    }
+    writer = gguf.GGUFWriter(path, typed.pop("general.architecture")[0], **options)
+    for key, (value, kind) in typed.items():
+        writer.add_key_value(key, value, kind)
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def random_blocks(kind, shape, seed=0):
+    """Random bytes of a quantised tensor, from the blocks whose values are of an ordinary size."""
+    import gguf
+
+    span, size = gguf.GGML_QUANT_SIZES[kind]
+    count = int(np.prod(shape)) // span
+    blocks = np.random.default_rng(seed).integers(0, 256, (200 * count, size), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    return blocks[(largest > 0.05) & (largest < 500)][:count].reshape(*shape[:-1], -1)
