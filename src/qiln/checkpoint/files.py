@@ -32,7 +32,10 @@ def read_text(path: Path) -> str:
     """Takes UTF-8 or UTF-16, with or without a byte order mark, and any line ends."""
     data = read_bytes(path)
     try:
-        text = data.decode(detect_encoding(data))
+        # JSON's own rule is exact, and spares a warm start the detector's import.
+        text = data.decode(
+            (json.detect_encoding if path.suffix == ".json" else detect_encoding)(data)
+        )
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is damaged, or is not UTF-8; save it as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

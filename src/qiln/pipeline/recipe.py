@@ -132,12 +132,15 @@ class Recipe:
             return graph
         from qiln.adapters.reader import read_adapter
         from qiln.graph.bake import bake_adapters
+        from qiln.tokenizer.adapted import require_base_text
 
         hub = replace(self.hub, revision=None)  # the revision is the base model's
         adapters = {
-            name: read_adapter(origin, graph.info.sites, hub=hub, drop_missing_layers=shortened)
+            name: read_adapter(origin, graph.info, hub=hub, drop_missing_layers=shortened)
             for name, origin in self._adapters.items()
         }
+        for adapter in adapters.values():
+            require_base_text(adapter, self.checkpoint.tokenizer, graph.info)
         return bake_adapters(graph, adapters)
 
     @property
