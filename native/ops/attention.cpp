@@ -123,7 +123,8 @@ class Attender {
   size_t tile_floats_ = 0;  // room for any tile's partials, or its queries
   Memory scratch_, unfinished_;
   KvFormat format_{};
-  // Attention that is not causal keeps nothing, so its keys and values go into pages of its own.
+  // Whole inputs keep nothing, so their keys and values go into pages that every layer reuses.
+  bool borrows_ = false;
   Memory borrowed_;
   std::vector<int32_t> page_numbers_, first_page_;  // 0, 1, 2, ...; by a chunk's first row
   std::vector<float> sinks_;                        // by head: a partial with no value
@@ -171,7 +172,7 @@ void Attender::borrow_pages(const std::vector<Chunk>& chunks) {
 }
 
 KvHead Attender::head_of(const Chunk& chunk, int kv_head) const {
-  if (op_->rules.causal) return cache_.head(op_->layer, kv_head, chunk);
+  if (!borrows_) return cache_.head(op_->layer, kv_head, chunk);
   const size_t bytes = kv_head_bytes(format_, op_->head_dim);
   return {borrowed_.as<uint8_t>() + kv_head * bytes, op_->kv_heads * bytes,
           &page_numbers_[first_page_[chunk.first_row]], op_->head_dim};
@@ -320,8 +321,10 @@ void Attender::run_split_tiles() {
 
 void Attender::run(const Attention& op, Step& step) {
   op_ = &op, buffers_ = step.buffers.data();
-  format_ = op.rules.causal ? cache_.format() : KvFormat::float32;
-  if (!op.rules.causal) borrow_pages(step.chunks);
+  borrows_ = step.program.whole_inputs;
+  require(!borrows_ || op.writes(), "whole inputs keep no KV for layers to share");
+  format_ = borrows_ ? KvFormat::float32 : cache_.format();
+  if (borrows_) borrow_pages(step.chunks);
   sinks_.clear();
   for (float sink : op.sinks) {
     sinks_.resize(sinks_.size() + partial_floats(op.head_dim));

@@ -32,7 +32,7 @@ struct SelectRows : WideOp {
   SelectRows(Program& p, const Field& f) : first(f.get("first", false)) {
     for (const Field& buffer : f.at("buffers").items()) buffers.push_back(buffer.as<int>());
     p.select(buffers);
-    p.whole_inputs |= first;
+    p.whole_inputs |= first, p.one_row |= first;
   }
 
   const char* label() const override { return "row ops"; }
@@ -60,7 +60,7 @@ struct PoolRows : WideOp {
     const std::string kind = f.get<std::string>("kind");
     require((mean = kind == "mean") || kind == "max", "this release does not know that pooling");
     p.select({});
-    p.whole_inputs = true;
+    p.whole_inputs = p.one_row = true;
     out = p.write(f, width);
     require(out != x, "pooling overwrites its input");
   }

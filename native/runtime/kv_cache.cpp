@@ -66,11 +66,14 @@ void KvCache::check(const std::vector<int32_t>& pages, int64_t begin, int64_t en
     require(within(pages[index], 0, pool(MemoryKind::page).count - 1), "no such KV page");
 }
 
-void KvCache::check(const Chunk& chunk) const {
+void KvCache::check_pages(const Chunk& chunk) const {
   if (pool(MemoryKind::page).bytes) check(chunk.pages, 0, chunk.end());
   if (window_)
     check(chunk.window_pages.empty() ? chunk.pages : chunk.window_pages, chunk.start - window_ + 1,
           chunk.end());
+}
+
+void KvCache::check_states(const Chunk& chunk) const {
   const Items& states = pool(MemoryKind::state);
   require(!states.bytes || (within(chunk.state_out, 0, states.count - 1) &&
                             (chunk.start == 0 || within(chunk.state_in, 0, states.count - 1))),

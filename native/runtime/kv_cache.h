@@ -24,7 +24,8 @@ class KvCache {
   }
   std::pair<uint8_t*, size_t> item(MemoryKind kind, int index) const;
   const KvLayer& layer_at(int layer) const;
-  void check(const Chunk& chunk) const;
+  void check_pages(const Chunk& chunk) const;
+  void check_states(const Chunk& chunk) const;
 
   // Both arrays are [heads][length][head_dim].
   void read(int layer, const std::vector<int32_t>& pages, int length, float* keys,

@@ -131,10 +131,12 @@ size_t Model::check(const std::vector<Chunk>& chunks) const {
     const int vocabulary = chunk.adapter ? chunk.adapter->vocabulary() : program_->vocabulary;
     for (int32_t token : chunk.tokens)
       require(within(token, 0, vocabulary - 1), "a token is outside the vocabulary");
-    require(!program_->whole_inputs || (chunk.start == 0 && chunk.logits == 1 &&
-                                        within<int64_t>(chunk.pool_from, 0, count - 1)),
-            "this model takes each text whole, and gives one row for it");
-    cache_.check(chunk);
+    require(
+        !program_->whole_inputs || (chunk.start == 0 && (chunk.logits == 1 || !program_->one_row) &&
+                                    within<int64_t>(chunk.pool_from, 0, count - 1)),
+        "this model takes each text whole, and gives one row for it");
+    if (!program_->whole_inputs) cache_.check_pages(chunk);
+    cache_.check_states(chunk);
     wanted += chunk.logits;
   }
   return wanted;

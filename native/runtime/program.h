@@ -90,7 +90,8 @@ class Program {
   int vocabulary = 0, max_positions = 1 << 24;
   size_t bytes_per_token = 0;  // of the weights that decoding multiplies
   size_t state_floats = 0;
-  bool whole_inputs = false;  // each chunk is a whole text, and gives one row
+  bool whole_inputs = false;  // each chunk is a whole text, and no KV outlives its layer
+  bool one_row = false;       // each chunk gives exactly one row
   bool selected = false;      // only the rows that want logits are left
 
  private:

@@ -49,8 +49,8 @@ def writes(op: Fused) -> tuple[str, ...]:
 
 def only_renames(op: Fused) -> bool:
     """Whether KeepRows has done all of the op's work."""
-    pools_one_row = isinstance(op, ops.Pool) and op.kind in ("first", "last")
-    return pools_one_row or isinstance(op, ops.SelectRows)
+    picks_rows = isinstance(op, ops.Pool) and op.kind not in ("mean", "max")
+    return picks_rows or isinstance(op, ops.SelectRows)
 
 
 def fuse(block_ops: tuple[ops.Op, ...]) -> list[Fused]:
