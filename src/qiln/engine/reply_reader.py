@@ -59,8 +59,6 @@ class ReplyReader:
             self.constraint = Steering(
                 syntax, self._parser, answer, known[0] if known else None, budget, grammars
             )
-        # Otherwise nothing can change the reply's course, and it may be read when it is whole.
-        self.follows = bool(self.constraint or turn.single or (turn.tools and syntax.ends))
 
     @property
     def stopped(self) -> bool:
@@ -83,13 +81,11 @@ class ReplyReader:
         self._ended = token in self._ends and not self._parser.output.thinking
         return text
 
-    def finish(self, tokens: Sequence[int]) -> str:
-        """The rest of the text. `tokens` were never pushed, which needs there to be no stops."""
-        texts = [self._detokenizer.push(token) for token in tokens]
-        marked = [text + self._markers.get(t, "") for text, t in zip(texts, tokens, strict=True)]
+    def finish(self) -> str:
+        """The text that was held back."""
         held = self._release()
-        self._parser.feed(held + "".join(marked))
-        return held + "".join(texts)
+        self._parser.feed(held)
+        return held
 
     def reply(self, cut: bool) -> Reply:
         """After `finish`."""

@@ -25,7 +25,6 @@ class ReplyText:
         self._unstoppable -= 1
         return self._stops.push(text) if self._stops and self._unstoppable < 0 else text
 
-    def finish(self, tokens: Sequence[int]) -> str:
-        """The rest of the text. `tokens` were never pushed, which needs there to be no stops."""
-        held = self._stops.held if self._stops else ""
-        return held + self._detokenizer.finish(tokens)
+    def finish(self) -> str:
+        """The text that was held back."""
+        return self._stops.held if self._stops else ""

@@ -87,7 +87,6 @@ class Request(SequenceState):
         self._text = reader or (
             tokenizer and ReplyText(tokenizer, prompt, sampling.stop, sampling.min_tokens)
         )
-        self._decodes_as_it_goes = streamed or bool(sampling.stop or (reader and reader.follows))
         self._texts: list[str] = []
 
         self._alternatives = max(sampling.logprobs or 0, sampling.top_logprobs)
@@ -178,7 +177,7 @@ class Request(SequenceState):
             self._logprobs.append(logprob)
             self._top.append(top)
         self.tokens.append(token)
-        if self._text and self._decodes_as_it_goes:
+        if self._text:  # even if nobody watches: a long reply all at once would stall the others
             self._texts.append(self._text.push(token))
         if (self._text and self._text.stopped) or self.sampler.finished:
             self.finish_reason = "stop"
@@ -188,7 +187,7 @@ class Request(SequenceState):
     def _result(self, reason: FinishReason) -> Result:
         token_ids = self.tokens[self.prompt_length :]
         if self._text:
-            self._texts.append(self._text.finish([] if self._decodes_as_it_goes else token_ids))
+            self._texts.append(self._text.finish())
         result = Result(
             "".join(self._texts),
             token_ids,
