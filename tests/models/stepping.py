@@ -4,6 +4,8 @@ import numpy as np
 
 from qiln import LLM
 from qiln.runner import Chunk
+from tests.models.editing import read_config
+from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import BOS
 from tests.support.oracle import assert_logits_match
 
@@ -17,6 +19,13 @@ def open_model(model, target="cpu", **options):
     sizes = {"ctx_len": 64, "max_batch": 2, "prefill_chunk": 8}
     threads = {"threads": 1} if target in ("cpu", "onnxruntime") else {}
     return LLM(model, target=target, **{**exact, **sizes, **threads, **options})
+
+
+def adapter_on_every_layer(base, folder):
+    """PEFT refuses to adapt the output projection of Nemotron's Mamba layers."""
+    if read_config(base)["model_type"] != "nemotron_h":
+        return tiny_adapter(base, folder)
+    return tiny_adapter(base, folder, target_modules=r".*\.(in|[qkvo]|up|down)_proj")
 
 
 def pages_of(runner, sequence):

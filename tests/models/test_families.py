@@ -6,11 +6,18 @@ from itertools import zip_longest
 import numpy as np
 import pytest
 
+from qiln.errors import UnsupportedError
 from qiln.models import FAMILIES, translate
 from qiln.models.spec import ExpertsSpec
 from tests.models.editing import edit_config, read_config
-from tests.models.stepping import IDS, TARGETS, assert_steps_match, chunk_of, open_model
-from tests.support.adapters import tiny_adapter
+from tests.models.stepping import (
+    IDS,
+    TARGETS,
+    adapter_on_every_layer,
+    assert_steps_match,
+    chunk_of,
+    open_model,
+)
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import (
     assert_logits_differ,
@@ -52,7 +59,7 @@ def want(folder):
 
 @pytest.fixture(scope="module")
 def adapter(folder, tmp_path_factory):
-    return tiny_adapter(folder, tmp_path_factory.mktemp("adapter"))
+    return adapter_on_every_layer(folder, tmp_path_factory.mktemp("adapter"))
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +121,14 @@ def test_a_live_adapter_matches_peft(folder, adapter, want_adapted):
 @pytest.mark.parametrize("target", ["onnxruntime", "torch", "qaic"])
 @pytest.mark.usefixtures("qaic_sdk")
 def test_an_exported_adapter_and_its_base_both_match(folder, adapter, want, want_adapted, target):
+    layers = translate(read_config(folder)).spec.layers
+    lacking = any(
+        each.recurrent or (each.attention and each.attention.query_growth) for each in layers
+    )
+    if target == "qaic" and lacking:
+        with pytest.raises(UnsupportedError, match=r"(Convolve|ScaleByPosition), which the qaic"):
+            open_model(folder, target)
+        return
     with open_model(folder, target, adapters={"tuned": adapter}) as llm:
         assert_steps_match(llm, want_adapted[:24], adapter=1)
         assert_steps_match(llm, want[:24])

@@ -19,7 +19,7 @@ from tests.support.checkpoints import tiny_checkpoint, tiny_multimodal
 SOURCE = os.environ.get("LLAMA_CPP")
 PROMPT, NEW_TOKENS = IDS[:30], 24
 # llama.cpp's delta rule takes only square states, and its gpt-oss has the published clamp built in.
-SQUARE = {"linear_value_head_dim": 16, "head_dim": 256, "num_attention_heads": 2}
+SQUARE = {"linear_value_head_dim": 32, "head_dim": 256, "num_attention_heads": 2}
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP is not set")]
 

@@ -10,6 +10,7 @@ from tests.models.editing import edit_config, edit_tensors
 from tests.models.stepping import (
     IDS,
     TARGETS,
+    adapter_on_every_layer,
     assert_matches_everywhere,
     assert_steps_match,
     chunk_of,
@@ -119,7 +120,7 @@ def test_a_setting_matches_transformers(tmp_path, family, beside, setting):
 @pytest.mark.parametrize(("family", "beside", "setting"), SETTINGS)
 def test_a_setting_matches_peft(tmp_path, family, beside, setting):
     folder = tiny_checkpoint(tmp_path / "base", family, tokenizer=False, **{**beside, **setting})
-    adapter = tiny_adapter(folder, tmp_path / "adapter")
+    adapter = adapter_on_every_layer(folder, tmp_path / "adapter")
     want = reference_logits(folder, IDS[:26], adapter)
     assert_logits_differ(want, reference_logits(folder, IDS[:26]))
     for target in TARGETS:

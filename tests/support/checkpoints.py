@@ -31,7 +31,7 @@ _QWEN3_5 = {
     "layer_types": [_LINEAR, _FULL],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "linear_key_head_dim": 16,
+    "linear_key_head_dim": 32,
     "linear_value_head_dim": 24,
 }
 _FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
@@ -179,6 +179,10 @@ def randomised(model, seed=0):
             for name, weight in (*module.named_parameters(recurse=False), *buffers):
                 noise = torch.randn(weight.shape, generator=generator)
                 weight.copy_(_enlarged(module, name, weight, noise))
+        for module in model.modules():
+            if type(module).__name__ == "Gemma4TextAttention":
+                # Nothing else scales its scores, and so sharp a softmax hides all keys but one.
+                module.q_norm.weight *= 1.4 * module.head_dim**-0.5
     return model.eval()
 
 
