@@ -32,6 +32,7 @@ def from_transformers(model: Any) -> Checkpoint:
     name = Path(origin).resolve().name if Path(origin).is_dir() else origin
     for incidental in ("_name_or_path", "transformers_version"):
         config.pop(incidental, None)
+    config["architectures"] = _architectures(model, config.get("architectures"))
     state = model.state_dict()
     config["tie_word_embeddings"] = _drop_tied_head(model, state)
     tensors = {}
@@ -47,6 +48,13 @@ def from_transformers(model: Any) -> Checkpoint:
     return Checkpoint(
         name, config, tensors, {**settings, "eos_token_id": given.get("eos_token_id")}
     )
+
+
+def _architectures(model: Any, listed: list[str] | None) -> list[str] | None:
+    """The config may be that of a checkpoint which was loaded with another head."""
+    task = "ForSequenceClassification"
+    own = [kind.__name__ for kind in type(model).__mro__ if kind.__name__.endswith(task)]
+    return own[:1] or (listed and [name for name in listed if not name.endswith(task)])
 
 
 def _drop_tied_head(model: Any, state: dict[str, Any]) -> bool:

@@ -122,6 +122,7 @@ def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -
     """Reads a folder of safetensors, but not its tokenizer."""
     from qiln.checkpoint.quantised import unpack
     from qiln.checkpoint.quantised.settings import float_config
+    from qiln.checkpoint.sentence import read_modules
 
     config, unused = read_json(folder / CONFIG), _vetted(folder, vet)
     shards = [file for file in weight_files(folder, files, name) if file in files]
@@ -133,6 +134,9 @@ def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -
     spare = {key: replace(arrays.pop(key), dtype="float32") for key in list(arrays) if unused(key)}
     weights, rest = unpack(config, arrays, str(folder))
     tensors = {**weights, **float_tensors({**rest, **spare}, str(folder))}
+    if "modules.json" in files:
+        config["sentence_transformers"], dense = read_modules(folder)
+        tensors |= dense
     generation = read_json(folder / GENERATION_CONFIG, optional=True)
     return Checkpoint(name, float_config(config), tensors, generation, folder=folder)
 

@@ -35,7 +35,9 @@ def _is_outranked(
 ) -> bool:
     """It changes the config but not the model, as `rope_theta` does beside RoPE by layer type."""
     without = overridden(config, {k: v for k, v in overrides.items() if k != setting})
-    if setting == "eos_token_id" or without == overridden(config, overrides):
+    if setting in ("eos_token_id", "sentence_transformers") or without == overridden(
+        config, overrides
+    ):
         return False
     try:
         return translate(without) == translation

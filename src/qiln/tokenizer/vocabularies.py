@@ -1,6 +1,6 @@
 """Builds a tokenizer for checkpoints that have no tokenizer.json.
 
-They have either a SentencePiece model, or a byte-level vocabulary with its merges.
+They have a SentencePiece model, a byte-level vocabulary with its merges, or BERT's word pieces.
 """
 
 from collections.abc import Container, Iterable, Mapping
@@ -22,6 +22,7 @@ from tokenizers import (
 from qiln.checkpoint.files import read_bytes, read_json, read_text
 from qiln.checkpoint.layout import CONFIG
 from qiln.errors import CheckpointError, UnsupportedError
+from qiln.tokenizer.encoders import encoder_tokenizer
 
 Config = dict[str, Any]
 
@@ -40,6 +41,8 @@ def convert(folder: Path, config: Config) -> tuple[Tokenizer, Config] | None:
     """Returns the tokenizer, and the config with the defaults of its kind filled in."""
     if (folder / "tokenizer.model").exists():
         return _from_sentencepiece(folder / "tokenizer.model", config)
+    if encoder := encoder_tokenizer(folder, config):
+        return encoder
     if (folder / "vocab.json").exists() or (folder / "merges.txt").exists():
         return _from_merges(folder, config)
     return None

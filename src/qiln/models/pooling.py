@@ -1,0 +1,161 @@
+"""Decides whether a model generates, embeds or classifies, and gives it the head for that.
+
+`checkpoint.sentence` puts a sentence-transformers folder's settings into the config, under
+"sentence_transformers". The settings "pooling" and "labels" are Qiln's own, for config_overrides.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+from qiln.errors import UnsupportedError
+from qiln.info import PoolingInfo, PoolKind
+from qiln.models.config import Config
+from qiln.models.parts import Described
+from qiln.models.spec import Activation, DenseSpec, HeadSpec, ModelSpec, PoolingSpec
+
+MAX_LABELS = 2**20
+_KINDS: dict[str, PoolKind] = {
+    "cls": "first",
+    "mean": "mean",
+    "max": "max",
+    "lasttoken": "last",
+    "none": "none",
+}
+_ACTIVATIONS: dict[str, Activation | Literal["tanh"] | None] = {
+    "torch.nn.modules.linear.Identity": None,
+    "torch.nn.modules.activation.Tanh": "tanh",
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.activation.GELU": "gelu",
+    "torch.nn.modules.activation.SiLU": "silu",
+}
+
+
+def classifies(config: Config) -> bool:
+    return _is_saved_classifier(config) or config.get("labels") is not None
+
+
+def embeds(config: Config) -> bool:
+    folder = config.mapping("sentence_transformers")
+    return "pooling" in folder or config.get("pooling") is not None
+
+
+def with_task(config: Config, described: Described) -> Described:
+    """Leaves a model that generates text as it is."""
+    spec, names = described
+    looks_ahead = any(layer.attention and not layer.attention.causal for layer in spec.layers)
+    folder = config.section("sentence_transformers")
+    if config.get("labels") is not None or (classifies(config) and not embeds(config)):
+        config.require("pooling")
+        if spec.pooling is None:
+            names = replace(names, head="score", other_heads=(names.head, "lm_head"))
+        spec = _classifier(config, folder, spec)
+    elif looks_ahead or embeds(config):
+        heads = names.other_heads or (names.head, "lm_head", "score")
+        spec, names = _embedder(config, folder, spec), replace(names, other_heads=heads)
+    else:
+        return described
+    # Adapters, like checkpoints, may come from the model with its head or from the bare one.
+    renames = (*names.modules.renames, (f".{names.root}.", "."))
+    return spec, replace(names, modules=replace(names.modules, renames=renames))
+
+
+def _is_saved_classifier(config: Config) -> bool:
+    classes = config.sequence("architectures") or ()
+    return any(str(name).endswith("ForSequenceClassification") for name in classes)
+
+
+def _classifier(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
+    if "pooling" in config.mapping("sentence_transformers"):  # its prompts are an embedder's
+        folder = Config({})
+    pooling = spec.pooling or PoolingSpec("last")
+    padding = config.get("pad_token_id") if pooling.kind == "last" else None
+    folder.set_defaults(token_type_ids=True)
+    info = replace(
+        _text_settings(folder, pooling.kind),
+        labels=_labels(config),
+        pad_id=padding if type(padding) is int else None,
+        token_types=spec.embedding.token_types > 1 and folder.flag("token_type_ids"),
+    )
+    return replace(
+        spec,
+        pooling=replace(pooling, info=info, from_adapters=not _is_saved_classifier(config)),
+        head=HeadSpec(tied=False, bias=spec.pooling is not None),
+        trained_context=_longest(folder, spec),
+    )
+
+
+def _labels(config: Config) -> tuple[str, ...]:
+    if config.get("labels") is not None:
+        given = config.sequence("labels")
+        if not given or not all(isinstance(name, str) for name in given):
+            config.reject("labels", "a list of names")
+        return tuple(given)
+    named = config.mapping("id2label")
+    if not named:
+        config.set_defaults(num_labels=2)
+        return tuple(f"LABEL_{n}" for n in range(config.size("num_labels", most=MAX_LABELS)))
+    by_number = {str(key): str(name) for key, name in named.items()}
+    if by_number.keys() != set(map(str, range(len(named)))):
+        config.reject("id2label", "an object with the keys 0, 1, 2, ...")
+    return tuple(by_number[str(number)] for number in range(len(named)))
+
+
+def _embedder(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
+    # As in sentence-transformers, a model that does not say is pooled by the mean.
+    folder.set_defaults(pooling="mean")
+    kind = (folder if config.get("pooling") is None else config).choice("pooling", _KINDS)
+    carries_state = any(
+        layer.recurrent or (layer.attention and layer.attention.kv_from is not None)
+        for layer in spec.layers
+    )
+    if carries_state and kind != "last":
+        raise UnsupportedError(
+            "a model with recurrent layers or shared KV can be pooled only by its last token; "
+            "use config_overrides={'pooling': 'lasttoken'} if it was trained that way"
+        )
+    steps = tuple(map(_step, folder.sequence("steps") or ()))
+    info = replace(
+        _text_settings(folder, kind),
+        normalized=steps[-1:] == ("normalize",),
+        dimensions=folder.optional_size("truncate_dim"),
+    )
+    pooling = PoolingSpec(kind, steps, info)
+    return replace(spec, pooling=pooling, trained_context=_longest(folder, spec))
+
+
+def _step(given: object) -> DenseSpec | Literal["normalize"]:
+    if given == "normalize":
+        return "normalize"
+    dense = Config({"dense": given}).section("dense")
+    dense.set_defaults(bias=True, activation_function="torch.nn.modules.activation.Tanh")
+    return DenseSpec(
+        f"{dense.get('path')}.linear",
+        dense.size("out_features"),
+        dense.flag("bias"),
+        dense.choice("activation_function", _ACTIVATIONS),
+        residual=f"{dense.get('path')}.residual" if dense.flag("use_residual") else None,
+    )
+
+
+def _text_settings(folder: Config, kind: PoolKind) -> PoolingInfo:
+    prompts: Mapping[str, object] = folder.mapping("prompts")
+    if not all(isinstance(text, str | None) for text in prompts.values()):
+        folder.reject("prompts", "an object of texts")
+    default = folder.get("default_prompt_name")
+    if default is not None and default not in list(prompts):
+        folder.reject("default_prompt_name", "the name of one of the prompts")
+    folder.set_defaults(include_prompt=True)
+    return PoolingInfo(
+        kind,
+        prompts=tuple((name, str(text or "")) for name, text in prompts.items()),
+        default_prompt=default,
+        skips_prompt=not folder.flag("include_prompt"),
+        lower_case=folder.flag("do_lower_case"),
+    )
+
+
+def _longest(folder: Config, spec: ModelSpec) -> int:
+    tokenizers = folder.optional_size("model_max_length") or spec.trained_context
+    stated = folder.optional_size("max_seq_length") or min(tokenizers, spec.trained_context)
+    return min(stated, spec.max_context or stated)
