@@ -10,6 +10,8 @@ from qiln.lora import NormSite, Site
 # "cacheless": `input_ids` and a left-padded `attention_mask` in, no KV.
 GraphForm = Literal["plain", "slots", "cacheless"]
 
+PoolKind = Literal["first", "last", "mean", "max", "none"]  # "none" keeps a row for each token
+
 
 @dataclass(frozen=True)
 class KvShape:
@@ -47,6 +49,23 @@ class ModuleNames:
         return path.removeprefix("model.").partition(".")[0] in self.passed_over
 
 
+@dataclass(frozen=True)
+class PoolingInfo:
+    """How an embedder or classifier takes its texts, and what its output means."""
+
+    kind: PoolKind = "mean"
+    labels: tuple[str, ...] = ()  # of a classifier; an embedder has none
+    untrained: tuple[str, ...] = ()  # sites that the checkpoint lacks, and an adapter must bring
+    token_types: bool = False  # the second text of a pair is marked
+    pad_id: int | None = None  # a decoder classifies by the last token that is not this one
+    prompts: tuple[tuple[str, str], ...] = ()  # names, and what each puts before a text
+    default_prompt: str | None = None  # one of those names
+    skips_prompt: bool = False  # its tokens are left out of the pooling
+    lower_case: bool = False
+    normalized: bool = False
+    dimensions: int | None = None  # only this many of a vector's first values are kept
+
+
 # For the exports that were made before families stated their own.
 _FIRST_RENAMES = (
     (".block_sparse_moe.", ".mlp."),
@@ -76,10 +95,16 @@ class ModelInfo:
     whole_inputs: bool = False  # a text is never split into chunks, as when attention looks ahead
     norms: tuple[NormSite, ...] = ()
     module_names: ModuleNames = ModuleNames(_FIRST_RENAMES)
+    pooling: PoolingInfo = PoolingInfo()  # counts only with a `pooled_width`
 
     @property
     def output(self) -> Literal["logits", "pooled"]:
         return "pooled" if self.pooled_width else "logits"
+
+    @property
+    def output_name(self) -> str:
+        """In the ONNX graph."""
+        return "output" if self.pooled_width and not self.pooling.labels else "logits"
 
     def check_context(self, ctx_len: int) -> None:
         if self.max_context is not None and ctx_len > self.max_context:

@@ -41,8 +41,13 @@ class _Model(Context):
         for op in self.graph.ops:
             self._add_op(op, widths[op.out])
         last = self.graph.ops[-1].out
-        output = self.main.op("Identity", self.values[last])
-        _declare(output, info.output, ir.DataType.FLOAT, ["batch_size", 1, widths[last]])
+        rows: list[str | int]
+        if info.pooled_width and info.pooling.kind != "none":
+            output, rows = self.main.reshape(self.values[last], 0, widths[last]), []
+        else:
+            output = self.main.op("Identity", self.values[last])
+            rows = ["seq_len" if info.pooled_width else 1]
+        _declare(output, info.output_name, ir.DataType.FLOAT, ["batch_size", *rows, widths[last]])
         pasts = [value for name, value in self.inputs.items() if name.startswith("past_")]
         caches = [self.values[str(past.name)] for past in pasts]
         for cache, past in zip(caches, pasts, strict=True):
@@ -72,6 +77,9 @@ class _Model(Context):
         b, values = self.main, self.values
         if self.form == "cacheless":
             (values["position_ids"],) = self.shared("Positions", None, ["attention_mask"], _count)
+        if self.graph.info.pooled_width:  # where the caller has no say, both are zero
+            for name in sorted({"token_type_ids", "pool_from"} - values.keys()):
+                values[name] = b.ints([[0]])
         if "past_key.0" not in values:
             values["key_positions"] = values["position_ids"]
             values["context"] = b.size(values["input_ids"], 1)
@@ -176,9 +184,9 @@ def _graph_inputs(graph: ops.BlockGraph) -> dict[str, ir.Value]:
             add(f"{name}.{layer}", ir.DataType.FLOAT, rows, kv.heads, "ctx_len", kv.head_dim)
     for index, shape in enumerate(info.states if cached else ()):
         add(f"past_state.{index}", ir.DataType.FLOAT, rows, *shape)
-    if any(isinstance(op, ops.AddTokenTypes) for op in graph.ops):
+    if info.pooling.token_types:
         add("token_type_ids", ir.DataType.INT64, "batch_size", "seq_len")
-    if any(isinstance(op, ops.Pool) and op.kind in ("mean", "max") for op in graph.ops):
+    if info.pooling.skips_prompt:
         add("pool_from", ir.DataType.INT64, "batch_size", 1)
     if info.form == "slots":
         add("batch_index", ir.DataType.INT64, "batch_size", 1)

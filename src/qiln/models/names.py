@@ -74,11 +74,16 @@ class WeightNames:
     """Module paths, without the ".weight" or ".bias" that ends a tensor's name."""
 
     head: str = "lm_head"
+    dense_norm: str = ""  # in a classifier
+    other_heads: tuple[str, ...] = ()  # what a pooled model's checkpoint may hold for other tasks
     root: str = "model"  # old checkpoints leave it out
 
     # Under the root:
     embedding: str = "embed_tokens"
     positions: str = ""
+    token_types: str = ""
+    embedding_norm: str = ""
+    distance_biases: str = ""
     project_in: str = ""
     project_out: str = ""
     final_norm: str = "norm"

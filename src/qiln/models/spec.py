@@ -1,7 +1,9 @@
-"""A decoder, described by mechanism and layer by layer. No family name or raw config is left."""
+"""A model, described by mechanism and layer by layer. No family name or raw config is left."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from qiln.info import PoolingInfo, PoolKind
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 
@@ -53,6 +55,8 @@ class AttentionSpec:
     v_from_k: bool = False  # the values are the keys, before their norm and RoPE
     kv_from: int | None = None  # the earlier layer whose keys and values it reads
     query_growth: tuple[float, int] | None = None  # `beta` and `period` of ops.ScaleByPosition
+    causal: bool = True  # if not, a window reaches as far ahead as back
+    distance_buckets: int = 0  # learned biases by distance, which all layers share
 
 
 @dataclass(frozen=True)
@@ -174,6 +178,8 @@ class EmbeddingSpec:
     scale: float = 1.0
     positions: int | None = None  # how many learned positions there are
     position_offset: int = 0  # unused rows at the start of their table
+    token_types: int = 0
+    norm: NormSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -185,6 +191,28 @@ class HeadSpec:
 
 
 @dataclass(frozen=True)
+class DenseSpec:
+    """A layer that works on the pooled vector."""
+
+    module: str
+    width: int
+    bias: bool = True
+    activation: Activation | Literal["tanh"] | None = None
+    norm: NormSpec | None = None
+    residual: str | None = None  # the input is added, through this module if the widths differ
+
+
+@dataclass(frozen=True)
+class PoolingSpec:
+    """One vector for a text. If there are labels, the head then scores them."""
+
+    kind: PoolKind
+    steps: tuple[DenseSpec | Literal["normalize"], ...] = ()
+    info: PoolingInfo = field(default_factory=PoolingInfo)
+    from_adapters: bool = False  # the checkpoint need not have the steps or the head
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
     width: int
@@ -193,6 +221,7 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     final_norm: NormSpec | None
     head: HeadSpec
+    pooling: PoolingSpec | None = None  # None: the model generates text
 
     @property
     def max_context(self) -> int | None:

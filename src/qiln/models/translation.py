@@ -8,9 +8,10 @@ from typing import Any
 
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.models.config import Config
-from qiln.models.families import FAMILIES
+from qiln.models.families import ENCODERS, FAMILIES
 from qiln.models.names import WeightNames
 from qiln.models.parts import Described
+from qiln.models.pooling import classifies, embeds, with_task
 from qiln.models.spec import ModelSpec
 from qiln.models.wrappers import WRAPPERS
 
@@ -19,6 +20,7 @@ _FORMERLY_REMOTE = {
     "falcon": "FalconForCausalLM",
     "mpt": "MPTForCausalLM",
     "nemotron_h": "NemotronHForCausalLM",
+    "nomic_bert": "NomicBertModel",
     "phi": "PhiForCausalLM",
     "phi3": "Phi3ForCausalLM",
 }
@@ -53,14 +55,13 @@ def translate(config: Mapping[str, Any]) -> Translation:
     if not isinstance(config, Mapping):
         raise CheckpointError("config.json must hold a JSON object")
     settings = Config(config)
-    family = _family_name(settings, sorted([*FAMILIES, *WRAPPERS]))
+    family = _family_name(settings, sorted([*FAMILIES, *WRAPPERS, *ENCODERS]))
     _refuse_remote_code(settings, family)
     _refuse_quantised(settings)
-    _refuse_other_tasks(
-        settings, "ForConditionalGeneration" if family in WRAPPERS else "ForCausalLM"
-    )
+    _refuse_other_tasks(settings, family)
     if family not in WRAPPERS:
-        return Translation(*_describe(settings, family), frozenset(settings.keys_read))
+        spec, names = with_task(settings, _describe(settings, family))
+        return Translation(spec, names, frozenset(settings.keys_read))
     wrapper, text = WRAPPERS[family], settings.section("text_config")
     if not settings.mapping("text_config"):
         settings.reject("text_config", "the settings of the text model")
@@ -68,13 +69,14 @@ def translate(config: Mapping[str, Any]) -> Translation:
     settings.set_defaults(tie_word_embeddings=wrapper.tied)
     _refuse_quantised(text)
     described = _describe(text, _family_name(text, list(FAMILIES)))
-    spec, names = wrapper.around(described, settings.flag("tie_word_embeddings"))
+    described = wrapper.around(described, settings.flag("tie_word_embeddings"))
+    spec, names = with_task(settings, described)
     return Translation(spec, names, frozenset(settings.keys_read | text.keys_read))
 
 
 def _describe(config: Config, family: str) -> Described:
     """Any config may have these settings. Unless the family reads one, it must change nothing."""
-    described = FAMILIES[family](config)
+    described = (FAMILIES | ENCODERS)[family](config)
     for key, harmless in _COMMON_SETTINGS.items():
         if key not in config.keys_read:
             config.require(key, harmless)
@@ -99,7 +101,9 @@ def _family_name(config: Config, known: list[str]) -> str:
 
 
 def _refuse_remote_code(config: Config, family: str) -> None:
-    target = config.mapping("auto_map").get("AutoModelForCausalLM")
+    pooled = family in ENCODERS or embeds(config) or classifies(config)
+    targets = config.mapping("auto_map")
+    target = targets.get("AutoModelForCausalLM") or (targets.get("AutoModel") if pooled else None)
     if target is not None and str(target).rpartition(".")[2] != _FORMERLY_REMOTE.get(family):
         raise UnsupportedError(
             f"config.json points to remote code (auto_map: {str(target)[:100]!r}), which Qiln "
@@ -119,10 +123,13 @@ def _refuse_quantised(config: Config) -> None:
             )
 
 
-def _refuse_other_tasks(config: Config, task: str) -> None:
+def _refuse_other_tasks(config: Config, family: str) -> None:
+    if embeds(config) or classifies(config):
+        return
+    tasks: tuple[str, ...] = ("ForCausalLM", "ForConditionalGeneration")[: 1 + (family in WRAPPERS)]
+    if family in ENCODERS:
+        tasks = "ForMaskedLM", "ForPreTraining"
     classes = [str(name) for name in config.sequence("architectures") or ()]
-    others = [
-        name for name in classes if "For" in name and not (task in name or "ForCausalLM" in name)
-    ]
+    others = [name for name in classes if "For" in name and not any(t in name for t in tasks)]
     if classes and others == classes:
-        config.refuse("architectures", f"use a checkpoint that generates text (...{task})")
+        config.refuse("architectures", "use a checkpoint that generates, embeds or classifies text")

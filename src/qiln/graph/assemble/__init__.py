@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from qiln.adapters.fingerprint import fingerprint
 from qiln.graph import ops
+from qiln.graph.assemble import pooled
 from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
 from qiln.graph.fields import with_float32_settings
@@ -27,6 +28,8 @@ def assemble(
 ) -> ops.BlockGraph:
     """`drop_extra_layers` lets the checkpoint hold more layers than the spec has."""
     spec = translation.spec
+    if spec.pooling is not None:
+        tensors = pooled.without_other_heads(tensors, translation)
     weights = Weights(tensors, translation.names)
     model = _Model(translation, weights)
     model.build()
@@ -48,6 +51,8 @@ def assemble(
         form=form,
         stop_ids=tuple(stop_ids),
     )
+    if spec.pooling is not None:
+        info = pooled.described(info, model)
     return ops.BlockGraph(info, tuple(map(with_float32_settings, model.ops)))
 
 
@@ -56,10 +61,14 @@ class _Model(Parts):
         table, head = self._table_and_head()
         table_print = fingerprint(table)
         x = embedded = self._embed(table, table_print)
+        x = pooled.finish_embedding(self, x)
         for index, layer in enumerate(self.spec.layers):
             x = add_layer(Layer(self, index), x, layer, embedded)
-        x = self.add(ops.SelectRows("rows", x))
-        self._logits(x, head, table_print if head is table else fingerprint(head))
+        if pooling := self.spec.pooling:
+            pooled.add_output(self, self._last_state(x), pooling)
+        else:
+            x = self._last_state(self.add(ops.SelectRows("rows", x)))
+            self._logits(x, head, table_print if head is table else fingerprint(head))
 
     def _table_and_head(self) -> tuple[Tensor, Tensor]:
         shape = self.spec.vocab_size, self.spec.embedding.width
@@ -69,6 +78,8 @@ class _Model(Parts):
         if self.spec.head.tied and has_head and self.weights.find(table_key) is None:
             table_key, has_head = head_key, False  # a saver may keep either of two tied tensors
         table = replace(self.weights.take(table_key, shape), name="embed.weight")
+        if self.spec.pooling:  # nothing scores the vocabulary
+            return table, table
         if self.spec.head.tied:
             if not has_head or self.weights.drop_if_equal(head_key, table):
                 return table, table
@@ -100,11 +111,15 @@ class _Model(Parts):
         weight = self.weights.take(f"{module}.weight", shape)
         return self.add(ops.Linear(out, x, self.projection(out, module, weight)))
 
-    def _logits(self, x: str, weight: Tensor, weight_print: str) -> None:
-        spec, head = self.spec, self.spec.head
+    def _last_state(self, x: str) -> str:
+        spec = self.spec
         module = self.under_root(self.names.final_norm)
         x = self.norm("final_norm", x, spec.final_norm, module, spec.width)
-        x = self._resize("project_out", x, self.names.project_out, (weight.shape[1], spec.width))
+        shape = spec.embedding.width, spec.width
+        return self._resize("project_out", x, self.names.project_out, shape)
+
+    def _logits(self, x: str, weight: Tensor, weight_print: str) -> None:
+        head = self.spec.head
         projection = self.projection("head", self._head_module(), weight, head.bias)
         if projection.bias is not None:  # PEFT saves that too, beside an adapter of the head
             weight_print += f" {fingerprint(projection.bias)}"

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from qiln.graph import ops
 from qiln.graph.assemble.parts import Layer
+from qiln.graph.assemble.pooled import distance_biases
 from qiln.info import KvShape
 from qiln.models.spec import AttentionSpec, RopeSpec
 
@@ -18,17 +19,19 @@ def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
     if k is not None and v is not None:
         k = _positioned(layer, "k", k, spec, spec.kv_heads)
         v = layer.norm("v_norm", v, spec.v_norm, "", spec.head_dim)
-        layer.parts.kv[layer.index] = KvShape(spec.kv_heads, spec.head_dim, spec.window)
+        if spec.causal:
+            layer.parts.kv[layer.index] = KvShape(spec.kv_heads, spec.head_dim, spec.window)
     else:
         # Some checkpoints keep the weights that such a layer no longer uses.
         for module in (names.k, names.v, names.k_norm):
             layer.parts.weights.pass_over(f"{layer.module}.{module}")
+    owner = layer.index if spec.kv_from is None else spec.kv_from
     attention = ops.Attention(
         out=layer.name("attention"),
         q=q,
         k=k,
         v=v,
-        layer=list(layer.parts.kv).index(layer.index if spec.kv_from is None else spec.kv_from),
+        layer=list(layer.parts.kv).index(owner) if spec.causal else 0,
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         head_dim=spec.head_dim,
@@ -37,6 +40,8 @@ def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
         soft_cap=spec.soft_cap,
         alibi=ops.Alibi(**asdict(spec.alibi)) if spec.alibi else None,
         sinks=layer.tensor("sinks", names.sinks, spec.heads) if spec.sinks else None,
+        causal=spec.causal,
+        relative_bias=distance_biases(layer.parts, spec) if spec.distance_buckets else None,
     )
     y = add(attention)
     if spec.output_gate is not None:

@@ -27,6 +27,7 @@ class Parts:
         self.norms: list[NormSite] = []
         self.kv: dict[int, KvShape] = {}  # by the index of the layer that writes it
         self.states: list[tuple[int, ...]] = []
+        self.distance_biases: Tensor | None = None  # shared by all layers
 
     def add(self, op: ops.Op) -> str:
         self.ops.append(op)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, need_shape
+from qiln.info import PoolKind
 from qiln.tensor import Tensor
 
 
@@ -37,13 +37,15 @@ class Pool(Op):
     """Makes one row of a text's rows, in place of SelectRows. Mean and max start at `pool_from`."""
 
     x: Value
-    kind: Literal["first", "last", "mean", "max"]
+    kind: PoolKind
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
         return context.pick("position_ids", "pool_from")
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
         b, x, positions = body.b, body["x"], body["position_ids"]
+        if self.kind == "none":
+            return [b.op("Identity", x)]
         if self.kind in ("first", "last"):
             merit = positions if self.kind == "last" else b.op("Equal", positions, b.ints(0))
             row = b.op("ArgMax", b.op("Cast", merit, to=int(ir.DataType.INT32)), axis=1)

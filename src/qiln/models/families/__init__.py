@@ -1,6 +1,7 @@
 """Every supported family, by its `model_type`. An entry here enrols it in the parity tests."""
 
 from qiln.models.families import (
+    bert,
     falcon,
     gemma,
     gemma4,
@@ -56,4 +57,15 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen.qwen3_moe,
     "smollm3": llama.smollm3,
     "starcoder2": starcoder2.starcoder2,
+}
+
+# These embed or classify, and cannot generate.
+ENCODERS: dict[str, Family] = {
+    "bert": bert.bert,
+    "distilbert": bert.distilbert,
+    "modernbert": bert.modernbert,
+    "mpnet": bert.mpnet,
+    "nomic_bert": bert.nomic_bert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.xlm_roberta,
 }

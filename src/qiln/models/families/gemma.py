@@ -43,7 +43,17 @@ def gemma3_text(config: Config) -> Described:
     far = read_layer_rope(config, attention.head_dim, "full_attention", "rope_theta")
     near = read_layer_rope(config, attention.head_dim, "sliding_attention", "rope_local_base_freq")
     period = config.size("sliding_window_pattern")
-    return _alternating(config, replace(attention, rope=far), replace(attention, rope=near), period)
+    full, sliding = replace(attention, rope=far), replace(attention, rope=near)
+    spec, names = _alternating(config, full, sliding, period)
+    if config.flag("use_bidirectional_attention"):
+        spec = replace(spec, layers=tuple(map(_both_ways, spec.layers)))
+    return spec, names
+
+
+def _both_ways(layer: LayerSpec) -> LayerSpec:
+    """The stated window then spans both sides."""
+    window = layer.attention and layer.attention.window
+    return parts.with_attention(layer, causal=False, window=window and window // 2 + 1)
 
 
 def _set_defaults(config: Config) -> None:

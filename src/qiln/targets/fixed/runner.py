@@ -20,7 +20,7 @@ class SessionRunner(ABC):
     def __init__(self, session: Session, ctx_len: int, slots: int, max_tokens: int) -> None:
         self.session = session
         self.limits = Limits(
-            vocab_size=session.signature.dims("logits")[-1],
+            vocab_size=session.signature.dims(session.signature.result)[-1],
             ctx_len=ctx_len,
             max_chunks=slots,
             max_tokens=max(max_tokens, slots),

@@ -52,6 +52,7 @@ class Signature:
     allowed_shapes: tuple[tuple[SizedShape, ...], ...]  # [specialisation][binding]; prefill first
     adapters: int | None = None  # how many are in the graph; None where that cannot be known
     ctx_len: int | None = None  # None leaves it to the shape of the KV cache
+    vocab_size: int | None = None  # None leaves it to the shape of a decoder's logits
 
     @cached_property
     def _by_name(self) -> dict[str, Binding]:
@@ -64,6 +65,11 @@ class Signature:
     @cached_property
     def outputs(self) -> tuple[str, ...]:
         return tuple(binding.name for binding in self.bindings if not binding.is_input)
+
+    @property
+    def result(self) -> str:
+        """The output that is not retained."""
+        return "output" if "output" in self.outputs else "logits"
 
     @cached_property
     def states(self) -> tuple[str, ...]:
@@ -129,8 +135,10 @@ class Signature:
     @cached_property
     def _ranges(self) -> dict[str, tuple[int, int]]:
         """An index out of range would end a CUDA process, and is undefined on a card."""
-        ranges = {"attention_mask": (0, 1)}
-        if "logits" in self.outputs:
+        ranges = {"attention_mask": (0, 1), "token_type_ids": (0, 1)}
+        if self.vocab_size:
+            ranges["input_ids"] = (0, self.vocab_size - 1)
+        elif "logits" in self.outputs and len(self.dims("logits")) == 3:
             ranges["input_ids"] = (0, self.dims("logits")[-1] - 1)
         if self.states:
             ranges["position_ids"] = (PADDING, self.context - 1)
@@ -156,16 +164,15 @@ def signature_for(info: ModelInfo, options: Options) -> Signature:
     shapes = [_tensor_shapes(info, symbols) for symbols in specialisations(info, options)]
     bindings = []
     for index, (name, dims) in enumerate(shapes[0].items()):
-        is_output = name == "logits" or name.endswith(RETAINED)
+        is_output = name == info.output_name or name.endswith(RETAINED)
         dtype = np.dtype(np.float32 if is_output or is_state(name) else np.int64)
         bindings.append(Binding(name, index, dtype, not is_output, tuple(dims)))
     allowed = tuple(
         tuple((binding.dtype.itemsize, shape[binding.name]) for binding in bindings)
         for shape in shapes
     )
-    return Signature(
-        tuple(bindings), allowed, len(info.adapters), None if info.kv else options.ctx_len
-    )
+    context = None if info.kv else options.ctx_len
+    return Signature(tuple(bindings), allowed, len(info.adapters), context, info.vocab_size)
 
 
 def _tensor_shapes(info: ModelInfo, symbols: Mapping[str, int]) -> dict[str, list[int]]:
@@ -182,10 +189,18 @@ def _tensor_shapes(info: ModelInfo, symbols: Mapping[str, int]) -> dict[str, lis
                 caches[name] = [slots, kv.heads, symbols["ctx_len"], kv.head_dim]
         caches |= {state_name(index): [slots, *shape] for index, shape in enumerate(info.states)}
     shapes.update(caches)
+    if info.pooling.token_types:
+        shapes["token_type_ids"] = [rows, length]
+    if info.pooling.skips_prompt:
+        shapes["pool_from"] = [rows, 1]
     if info.form == "slots":
         shapes["batch_index"] = [rows, 1]
     if info.adapters:
         shapes["lora_ids"] = [rows, 1]
-    shapes["logits"] = [rows, 1, info.vocab_size]
+    if info.pooled_width:
+        tokens = [length] if info.pooling.kind == "none" else []
+        shapes[info.output_name] = [rows, *tokens, info.pooled_width]
+    else:
+        shapes["logits"] = [rows, 1, info.vocab_size]
     shapes.update({name + RETAINED: dims for name, dims in caches.items()})
     return shapes

@@ -77,7 +77,9 @@ class FixedTarget:
                     f"a cacheless graph has one window, so prefill_chunk={chunk} cannot differ "
                     f"from ctx_len={ctx_len}; give one of them"
                 )
-            ctx_len = chunk = ctx_len or chunk or min(usual, 2 * self.default_chunk)
+            # A model that generates runs the whole window for every token.
+            window = usual if info.pooled_width else min(usual, 2 * self.default_chunk)
+            ctx_len = chunk = ctx_len or chunk or window
         ctx_len = ctx_len or usual
         info.check_context(ctx_len)
         # A chunk is an upper limit, and no prompt is longer than the context.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qiln.errors import UnsupportedError
+from qiln.info import ModelInfo
 from qiln.runner import Chunk, Floats
 from qiln.targets.fixed.runner import FixedRunner, SessionRunner
 from qiln.targets.fixed.session import Session
@@ -51,5 +52,9 @@ class WindowRunner(SessionRunner):
         raise UnsupportedError(_NO_CACHE)
 
 
-def runner_for(session: Session) -> FixedRunner | WindowRunner:
+def runner_for(session: Session, info: ModelInfo | None = None) -> FixedRunner | WindowRunner:
+    if info is not None and info.pooled_width:
+        from qiln.targets.fixed.pooled import PooledRunner
+
+        return PooledRunner(session, info)
     return FixedRunner(session) if session.signature.states else WindowRunner(session)

@@ -34,7 +34,7 @@ class OnnxRuntimeTarget(FixedTarget):
         signature = signature_for(package.info, options)
         weights = WatchedFile(package, f"{graph.name}.data")  # which ONNX Runtime maps
         session = OrtSession(graph, weights, signature, options.providers, options.threads)
-        return runner_for(session)
+        return runner_for(session, package.info)
 
 
 TARGET = OnnxRuntimeTarget()

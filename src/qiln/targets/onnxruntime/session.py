@@ -74,8 +74,9 @@ class OrtSession(Session):
                 self._caches[name].update_inplace(array)
             else:
                 self._bound.bind_cpu_input(name, array)
-        logits = np.empty(self.signature.dims("logits", specialisation), np.float32)
-        self._bound.bind_ortvalue_output("logits", ort.OrtValue.ortvalue_from_numpy(logits))
+        result = self.signature.result
+        logits = np.empty(self.signature.dims(result, specialisation), np.float32)
+        self._bound.bind_ortvalue_output(result, ort.OrtValue.ortvalue_from_numpy(logits))
         try:
             self._session.run_with_iobinding(self._bound)
         except Exception as error:  # its exception classes have no other base in common
@@ -84,7 +85,7 @@ class OrtSession(Session):
             raise self._weights.changed()
         self._caches, self._spares = self._spares, self._caches
         self._bound, self._bound_next = self._bound_next, self._bound
-        return {name: logits if name == "logits" else self._copy_cache(name) for name in outputs}
+        return {name: logits if name == result else self._copy_cache(name) for name in outputs}
 
     def _copy_cache(self, output: str) -> Array:
         return np.array(self._caches[output.removesuffix(RETAINED)].numpy())

@@ -34,7 +34,7 @@ class TorchTarget(FixedTarget):
         from qiln.targets.torch.session import TorchSession
 
         graph = read_onnx(package.folder / package.details["graph"])
-        return runner_for(TorchSession(graph, options))
+        return runner_for(TorchSession(graph, options), package.info)
 
 
 TARGET = TorchTarget()

@@ -70,6 +70,8 @@ class TorchSession(Session):
         with self._working():
             for name in inputs.keys() & self._caches.keys():
                 self._caches[name].copy_(torch.tensor(inputs[name]))
+            if self.module.info.pooled_width:
+                return {self.signature.result: self._pooled(inputs)}
             logits = self._logits(inputs)
             return {
                 name: logits if name == "logits" else self._copy_cache(name) for name in outputs
@@ -123,6 +125,28 @@ class TorchSession(Session):
             result = self.replayer.run((packed.shape, span, in_order, adapted), work, packed)
         logits[rows] = result.cpu().numpy()
         return logits
+
+    def _pooled(self, inputs: Mapping[str, Array]) -> Array:
+        """Computes only the columns that hold tokens."""
+        length = int(np.nonzero(inputs["attention_mask"])[1].max(initial=0)) + 1
+        given = {name: torch.tensor(x[:, :length]).to(self.device) for name, x in inputs.items()}
+        mask = given["attention_mask"]
+        step = Step(
+            tokens=given["input_ids"],
+            positions=mask.cumsum(1) * mask - 1,
+            caches=None,
+            slots=None,
+            adapters=given["lora_ids"].flatten() if "lora_ids" in given else None,
+            ctx_len=self._ctx_len,
+            span=length,
+            static=False,
+            token_types=given.get("token_type_ids"),
+            pool_from=given.get("pool_from"),
+        )
+        rows = self.module.run(step).cpu().numpy()
+        if self.module.info.pooling.kind != "none":
+            return rows[:, 0]
+        return np.pad(rows, ((0, 0), (0, self._ctx_len - length), (0, 0)))
 
     def clear_slot(self, slot: int) -> None:
         for cache in self._caches.values():

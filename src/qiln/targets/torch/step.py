@@ -21,6 +21,8 @@ class Step:
     span: int  # no position reaches this, so attention reads no further
     static: bool  # no shape may depend on a tensor's values, as inside a CUDA graph
     states: Sequence[Tensor] | None = None  # float32 [slots, ...] for each recurrent op
+    token_types: Tensor | None = None  # [rows, length]; None when all are 0
+    pool_from: Tensor | None = None  # [rows, 1]
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def row_slots(self) -> Tensor:
