@@ -93,7 +93,7 @@ def gguf_file(source: Path, checkpoint: Path, kind: str) -> Path:
     return file
 
 
-def peer_rates(source: Path, file: Path, threads: int, flags: tuple[str, ...]) -> list[float]:
+def peer_rates(source: Path, flags: tuple[str, ...], file: Path, threads: int) -> list[float]:
     def table(prompt: int, new: int, sequences: str) -> list[list[float]]:
         tool = source / "build/bin/llama-batched-bench", "-m", file, "-t", threads, "-c", 1024
         text = run(*tool, *flags, "-npp", prompt, "-ntg", new, "-npl", sequences)
@@ -125,9 +125,10 @@ def compare(package: Path, file: Path, args: argparse.Namespace) -> None:
     with qiln.LLM(package, prefix_cache=False, threads=args.threads) as llm:
         speed.time_to_first_token(llm, 64)  # maps the weights in
         for _ in range(args.rounds):
-            rounds["Qiln"].append(own_rates(llm))
-            for name, (source, flags) in peers.items():
-                rounds[name].append(peer_rates(source, file, args.threads, flags))
+            for name, rows in rounds.items():
+                own = name == "Qiln"
+                rows.append(own_rates(llm) if own else peer_rates(*peers[name], file, args.threads))
+                print(name, *(f"{rate:.1f}" for rate in rows[-1]), file=sys.stderr)
     rates = {
         name: list(map(statistics.median, zip(*rows, strict=True))) for name, rows in rounds.items()
     }
@@ -195,13 +196,13 @@ def main() -> None:
         changes = narrow | {"vocab_size": 512} if args.caches else {}
         write_checkpoint(checkpoint, args.shape, layers, **changes)
     if args.caches:
-        return measure_caches(checkpoint)
+        measure_caches(checkpoint)
+        return
     file = gguf_file(args.peers[0], checkpoint, SAME_BITS[args.weights])
     if not package.exists():
         qiln.compile(checkpoint, package, weights=args.weights)
     if args.rounds:
         compare(package, file, args)
-    return None
 
 
 if __name__ == "__main__":
