@@ -19,6 +19,8 @@ DEFAULT_WEIGHTS = "mxfp6"
 DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH = 16
 DEFAULT_CHUNK = 256
+# Embedders and classifiers are all prefill, of short texts, and they need 8 bits.
+POOLED_WEIGHTS, POOLED_CONTEXT, POOLED_BATCH, POOLED_CHUNK = "q8", 32768, 64, 512
 COMPILE_OPTIONS = {"target", "weights", "continuous_batching", "calibration", "calibration_digest"}
 LIMITS = {
     "max_batch": _native.MAX_STEP_ROWS,
@@ -41,6 +43,14 @@ class CpuTarget:
                 raise OptionError(f"the cpu target cannot honour {name}; leave it out")
             if name in LIMITS and value > LIMITS[name]:
                 raise OptionError(f"{name} is at most {LIMITS[name]} on the cpu target")
+        if info.pooled_width:
+            options = replace(
+                options,
+                weights=options.weights or (None if info.packed_bits else POOLED_WEIGHTS),
+                ctx_len=options.ctx_len or min(POOLED_CONTEXT, info.trained_context),
+                max_batch=options.max_batch or POOLED_BATCH,
+                prefill_chunk=options.prefill_chunk or POOLED_CHUNK,
+            )
         ctx_len = options.ctx_len or min(DEFAULT_CONTEXT, info.trained_context)
         info.check_context(ctx_len)
         weights = options.weights or ("checkpoint" if info.packed_bits else DEFAULT_WEIGHTS)
