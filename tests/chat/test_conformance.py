@@ -1,6 +1,7 @@
 """The fixtures of the `canitoolcall` package, judged by its own checks."""
 
 import json
+from functools import cache
 
 import pytest
 from canitoolcall.checks import case_status, run_checks
@@ -16,6 +17,11 @@ MISSES = {
 }
 
 
+@cache
+def fixtures_of(name):
+    return [fixture for fixture in load_fixtures() if fixture.family == name]
+
+
 def parsed(fixture, pieces):
     reply = parse_reply(pieces, fixture.family, fixture.tools, fixture.generation_prompt or "")
     calls = tuple(ParsedToolCall(c.name, json.dumps(c.arguments)) for c in reply.tool_calls)
@@ -25,7 +31,7 @@ def parsed(fixture, pieces):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_fixture_whole_and_a_character_at_a_time(name):
     family = load_families()[name]
-    fixtures = [fixture for fixture in load_fixtures() if fixture.family == name]
+    fixtures = fixtures_of(name)
     failed, soft = {}, []
     for fixture in fixtures:
         whole = parsed(fixture, fixture.raw_output)
@@ -40,10 +46,11 @@ def test_every_fixture_whole_and_a_character_at_a_time(name):
     assert failed.keys() == {miss for miss in MISSES if miss.startswith(f"{name}/")}, failed
 
 
+@pytest.mark.parametrize("longest", [90, pytest.param(10_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_no_cut_gives_a_call_that_the_whole_reply_lacks(name):
-    for fixture in load_fixtures():
-        if fixture.family == name and len(text := fixture.raw_output) < 250:
+def test_no_cut_gives_a_call_that_the_whole_reply_lacks(name, longest):
+    for fixture in fixtures_of(name):
+        if len(text := fixture.raw_output) < longest:
             whole = parsed(fixture, text)
             for cut in range(len(text)):
                 assert parsed(fixture, [text[:cut], text[cut:]]) == whole, (fixture.id, cut)

@@ -2,6 +2,7 @@ import pytest
 
 from qiln import LLM
 from tests.support.adapters import tiny_adapter
+from tests.support.scripted import agent_checkpoint
 from tests.support.serving import server_process
 
 
@@ -30,3 +31,15 @@ def twin(tiny_llama, adapter_dir):
     adapters = {folder.name: folder for folder in adapter_dir.iterdir()}
     with LLM(tiny_llama, weights="exact", kv="float32", threads=1, adapters=adapters) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A real process, whose model reasons, calls get_weather, and then answers."""
+    folder = tmp_path_factory.mktemp("agent")
+    flags = ["--served-model-name", "agent", "--api-key", "sesame", "--weights", "exact"]
+    flags += ["--allow-origin", "https://app.example", "--max-stored-bytes", 20_000]
+    model = agent_checkpoint(folder / "model")
+    with server_process(folder / "log", model, *flags, key="sesame") as endpoint:
+        yield endpoint
+    assert "Traceback" not in endpoint.log.read_text()

@@ -19,6 +19,12 @@ LIKELY = {
     "suffix": {"const": ""},
     "logit_bias": {"enum": [{}, {"5": 100}, {"298": -100}]},
     "stop_token_ids": IDS,
+    "previous_response_id": {"type": "null"},
+    "min_tokens": {"enum": [0, 1]},
+    "choices": {"enum": [None, None, ["a", "é"]]},
+    "guided_choice": {"type": "null"},
+    "chat_template_kwargs": {"enum": [{}, {"enable_thinking": False}]},
+    "include": {"enum": [[], ["reasoning.encrypted_content"]]},
 }
 
 
@@ -29,9 +35,13 @@ def target(tiny_llama, tmp_path_factory):
     flags = ["--adapter-dir", folder, "--max-queue", 8]
     with server_process(folder / "log", tiny_llama, *flags) as server:
         document = server.http.get("/openapi.json").json()
-        for name in ("CompletionBody", "ChatBody"):
+        for name in ("CompletionBody", "ChatBody", "ResponseBody", "MessageBody", "CountBody"):
             properties = document["components"]["schemas"][name]["properties"]
             properties.update({field: LIKELY[field] for field in LIKELY if field in properties})
+        bodies = document["components"]["schemas"]
+        bodies["ResponseBody"]["required"] = ["input"]
+        plain = {"properties": {"prompt": {"type": "string"}}, "additionalProperties": False}
+        bodies["TokenizeBody"] = {"anyOf": [{"type": "object", **plain}, bodies["TokenizeBody"]]}
         yield server, schemathesis.openapi.from_dict(document)
         wait_until(server.is_idle)
         assert server.http.get("/health").status_code == 200
@@ -44,6 +54,13 @@ def target(tiny_llama, tmp_path_factory):
     [
         ("POST", "/v1/completions"),
         ("POST", "/v1/chat/completions"),
+        ("POST", "/v1/responses"),
+        ("GET", "/v1/responses/{response_id}"),
+        ("DELETE", "/v1/responses/{response_id}"),
+        ("POST", "/v1/messages"),
+        ("POST", "/v1/messages/count_tokens"),
+        ("POST", "/tokenize"),
+        ("POST", "/detokenize"),
         ("POST", "/v1/load_lora_adapter"),
         ("POST", "/v1/unload_lora_adapter"),
         ("GET", "/v1/models/{name}"),
@@ -66,4 +83,5 @@ def test_no_generated_request_gets_a_server_error(target, method, path, examples
 
     attempt()
     print(statuses)
-    assert set(statuses) >= ({200, 400} if "completions" in path else set()) and max(statuses) < 500
+    answers = method == "POST" and "lora" not in path
+    assert set(statuses) >= ({200, 400} if answers else set()) and max(statuses) < 500

@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+import anthropic
 import httpx
 import openai
 import uvicorn
@@ -42,6 +43,12 @@ class Endpoint:
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
+        self.anthropic = anthropic.Anthropic(
+            base_url=self.url,
+            api_key=key,
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
 
     def metric(self, name, **labels):
         for family in text_string_to_metric_families(self.http.get("/metrics").text):
@@ -63,6 +70,7 @@ class Endpoint:
     def close(self):
         self.http.close()
         self.client.close()
+        self.anthropic.close()
 
 
 def request_bytes(body):
@@ -117,6 +125,7 @@ def server_thread(llm, **settings):
         endpoint = Endpoint(listener.getsockname()[1])
         endpoint.llm = llm
         thread = threading.Thread(target=server.run, args=([listener],))
+        endpoint.thread = thread
         thread.start()
         try:
             yield endpoint

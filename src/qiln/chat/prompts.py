@@ -52,6 +52,8 @@ class Template:
             turns = fitting.one_call_a_turn(turns)
         if any(turn["role"] == "tool" for turn in turns) and not self._shows_results:
             turns = fitting.results_as_text(turns)
+        if any(turn["role"] == "system" for turn in turns[1:]) and not self._shows_later_system:
+            turns = fitting.later_system_as_user(turns)
         if "reasoning_content" not in self.words and syntax.name == "gpt-oss":
             turns = list(map(_with_thinking, turns))
         return turns
@@ -83,6 +85,11 @@ class Template:
     @cached_property
     def _shows_tools(self) -> bool:
         return "probe_tool" in self._probe([])
+
+    @cached_property
+    def _shows_later_system(self) -> bool:
+        later = [{"role": role, "content": f"probe_{role}"} for role in ("assistant", "system")]
+        return "probe_system" in self._probe([*later, _QUESTION])
 
     @cached_property
     def _shows_calls(self) -> bool:

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal
 
 from qiln.chat.reply import Part, ToolCall
@@ -30,7 +31,9 @@ class Blocks:
 
     def follow(self, parts: Iterable[Part]) -> Iterator[tuple[Change, Block]]:
         """A block that grew has its new text last among its pieces."""
-        for kind, text, call in parts:
+        for kind, run in groupby(parts, lambda part: part.kind):
+            *earlier, (_, text, call) = run
+            text = "".join([part.text for part in earlier]) + text
             if kind == "call":
                 yield from self.close()
                 self._open = Block(kind, text)

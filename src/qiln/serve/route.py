@@ -1,6 +1,9 @@
 """Routes whose bodies are parsed, checked and tokenised in a thread, never on the event loop."""
 
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from json import detect_encoding
 from typing import Any, get_type_hints
 
 from fastapi import APIRouter, Request, Response
@@ -9,7 +12,6 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.types import Receive, Scope, Send
 
-from qiln.inputs import detect_encoding
 from qiln.serve.errors import ApiError, invalid_body
 from qiln.serve.reply import Reply, encode
 from qiln.serve.service import Service
@@ -65,15 +67,28 @@ def _parse(kind: type[BaseModel], raw: bytes) -> BaseModel:
         text = raw.decode(detect_encoding(raw))
         _count_containers(text)
         # Unlike Python's parser, this one refuses lone surrogates and bottomless nesting.
-        data = from_json(text)
+        with _then_giving_way(len(raw)):
+            data = from_json(text)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     try:
-        return kind.model_validate(data)
+        with _then_giving_way(len(raw)):
+            return kind.model_validate(data)
     except ValidationError as error:
         refusal = invalid_body(error)
     del data, text  # a traceback would keep them
     raise refusal
+
+
+@contextmanager
+def _then_giving_way(size: int) -> Iterator[None]:
+    """These calls keep the interpreter's lock, so after a long one other threads get as long."""
+    began = time.thread_time()
+    try:
+        yield
+    finally:
+        if size > LARGE_BYTES:
+            time.sleep(time.thread_time() - began)
 
 
 def _count_containers(text: str) -> None:

@@ -52,6 +52,8 @@ class Model:
         self.generates = not llm.limits.pooled_width
         wanted = settings.recommended_sampling and self.generates
         self.recommended = llm.recommended_settings if wanted else {}
+        if llm.tokenizer is not None:
+            llm.tokenizer.backend.get_vocab_size()  # loading it later would stop every thread
         self._settings = settings
         self._admitted = 0
         self._lock = threading.Lock()

@@ -1,0 +1,138 @@
+"""Published chat templates, as the `trl` package ships them, against transformers' rendering."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from qiln import Sampling
+from qiln.chat import Chat
+from qiln.chat.conversation import prepare_turn
+from qiln.errors import RequestError
+from qiln.tokenizer.tokenizer import Tokenizer
+from tests.support.scripted import WEATHER, Reciter
+
+PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
+# These have a place for tools, calls and results.
+WITH_TOOLS = {
+    "gemma4": "gemma4",
+    "gptoss": "gpt-oss",
+    "lfm2_2_5_v2": "lfm2",
+    "llama3_1": "llama",
+    "llama3_2": "llama",
+    "mistral_medium_3_5": "mistral",
+    "nemotron_3_nano": "qwen3-xml",
+    "olmo3_instruct": "olmo3",
+    "qwen2_5": "qwen3-hermes",
+    "qwen3": "qwen3-hermes",
+    "qwen3_thinking_2507": "qwen3-hermes",
+    "qwen3_coder": "qwen3-xml",
+    "qwen3_5_think": "qwen3-xml",
+    "qwen3_8": "qwen3-xml",
+}
+WITHOUT = [
+    "gemma",
+    "gemma3",
+    "lfm2",
+    "llama3",
+    "mistral",
+    "phi3",
+    "phi4_mini",
+    "smollm2",
+    "smolvlm",
+]
+TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+FUNCTION = {"name": "get_weather", "description": "Says how it is.", "parameters": WEATHER}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+OPENING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Weather?"}]
+
+
+def exchange(*cities, prefix="00000000"):
+    ids = [f"{prefix}{n}" for n in range(len(cities))]
+    functions = [{"name": "get_weather", "arguments": {"city": city}} for city in cities]
+    calls = [
+        {"id": i, "type": "function", "function": f} for i, f in zip(ids, functions, strict=True)
+    ]
+    results = [{"role": "tool", "tool_call_id": i, "content": f"result{i[-1]}"} for i in ids]
+    return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+@pytest.fixture(scope="module")
+def backend(tmp_path_factory):
+    reciter = Reciter(tmp_path_factory.mktemp("tokens"), "")
+    reciter.llm.close()
+    return reciter.tokenizer.backend
+
+
+def source(name):
+    return (PUBLISHED / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def turn_for(backend, templates, messages, **options):
+    templates = templates if isinstance(templates, dict) else {"default": source(templates)}
+    return prepare_turn(Chat(messages, **options), Tokenizer(backend, TOKENS, templates))
+
+
+def transformers_prompt(template, messages, tools=None, **options):
+    options = {"add_generation_prompt": True, **TOKENS, **options}
+    return render_jinja_template([messages], tools, chat_template=template, **options)[0][0]
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_a_tool_conversation_gives_transformers_prompt(backend, name):
+    answered = [{"role": "assistant", "content": "Sunny."}, {"role": "user", "content": "Thanks"}]
+    for later in ([], exchange("Paris"), exchange("Paris") + answered):
+        turn = turn_for(backend, name, OPENING + later, tools=TOOLS)
+        assert turn.prompt == transformers_prompt(source(name), OPENING + later, TOOLS)
+        assert turn.syntax.name == WITH_TOOLS[name]
+
+
+@pytest.mark.parametrize("name", [*WITH_TOOLS, *WITHOUT])
+def test_nothing_that_an_agent_sends_is_refused_or_lost(backend, name):
+    bare = [{"type": "function", "function": {"name": "get_weather"}}]
+    late = [{"role": "assistant", "content": "Hm."}, {"role": "developer", "content": "Reminder"}]
+    messages = [*OPENING, *exchange("Paris", "Oslo", prefix="call_")]
+    prompt = turn_for(backend, name, messages, tools=bare).prompt
+    for text in ("Be brief.", "Weather?", "Paris", "Oslo", "result0", "result1"):
+        assert text in prompt
+    assert prompt.count("get_weather") >= 3
+    messages += [*late, {"role": "user", "content": "Again"}]
+    assert "Reminder" in turn_for(backend, name, messages, tools=bare).prompt
+
+
+@pytest.mark.parametrize("name", [*WITH_TOOLS, *WITHOUT])
+def test_the_next_turn_hits_the_prefix_cache(tmp_path, name):
+    opening = [{"role": "system", "content": "Be brief. " * 30}, OPENING[1]]
+    with Reciter(tmp_path, source(name).replace("eos_token", "'</s>'")).llm as llm:
+        first = llm.chat(opening, Sampling(max_tokens=1), tools=TOOLS)
+        second = llm.chat(opening + exchange("Paris"), Sampling(max_tokens=1), tools=TOOLS)
+    assert second.cached_tokens > first.prompt_tokens - 2 * llm.limits.page_size > 200
+
+
+def test_a_separate_template_for_tools_gets_results_in_their_own_role(backend):
+    templates = {"default": source("smollm2"), "tool_use": source("qwen2_5")}
+    messages = OPENING + exchange("Paris", "Oslo")
+    want = transformers_prompt(templates["tool_use"], messages, TOOLS)
+    assert turn_for(backend, templates, messages, tools=TOOLS).prompt == want
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gptoss", "llama3_1", "qwen3", "smollm2"])
+def test_a_final_message_is_continued_as_transformers_does(backend, name):
+    messages = [*OPENING, {"role": "assistant", "content": "It is"}]
+    options = {"add_generation_prompt": False, "continue_final_message": True}
+    want = transformers_prompt(source(name), messages, **options)
+    assert turn_for(backend, name, messages, continue_final_message=True).prompt == want
+
+
+def test_an_effort_reaches_the_template_under_its_own_name(backend):
+    assert "Reasoning: high" in turn_for(backend, "gptoss", OPENING, reasoning_effort="max").prompt
+    assert turn_for(backend, "qwen3_5_think", OPENING).opened
+    assert not turn_for(backend, "qwen3_5_think", OPENING, reasoning_effort="none").opened
+
+
+def test_parts_are_text_and_an_image_is_refused_by_name(backend):
+    parts = [{"type": "text", "text": "One", "cache_control": {}}, {"type": "text", "text": "two"}]
+    assert "One\ntwo<" in turn_for(backend, "qwen3", [{"role": "user", "content": parts}]).prompt
+    with pytest.raises(RequestError, match="'image'; only text"):
+        turn_for(backend, "gemma3", [{"role": "user", "content": [{"type": "image"}]}])
