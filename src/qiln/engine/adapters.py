@@ -42,11 +42,17 @@ class AdapterTable:
             raise self._unknown(name)
         return found
 
-    def load(self, name: str, adapter: Adapter, intake: Intake | None = None) -> None:
+    def load(
+        self,
+        name: str,
+        adapter: Adapter,
+        intake: Intake | None = None,
+        label_names: tuple[str, ...] = (),
+    ) -> None:
         with self._loading:
             self._worker.check_alive()
             id_ = self._runner.load_adapter(adapter)
-            loaded = LoadedAdapter(id_, adapter.digest, intake, adapter.labels)
+            loaded = LoadedAdapter(id_, adapter.digest, intake, adapter.labels, label_names)
             self._ids.add(loaded.id)
         weakref.finalize(loaded, self._worker.post, partial(self._free, loaded.id)).atexit = False
         self._live[name] = loaded

@@ -36,6 +36,7 @@ class LoadedAdapter:
     digest: str
     intake: "Intake | None" = None  # if it has its own tokenizer, stop tokens or vocabulary
     labels: int | None = None  # if it is a classifier
+    label_names: tuple[str, ...] = ()
 
 
 class Request(SequenceState):

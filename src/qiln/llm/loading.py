@@ -17,6 +17,7 @@ from qiln.engine.prefill_cost import PrefillCost
 from qiln.engine.speculation import Drafter, Speculator
 from qiln.errors import CheckpointError, OptionError
 from qiln.inputs import whole_number
+from qiln.llm.classifiers import AS_CLASSIFIER, needs_classifier
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
@@ -92,10 +93,10 @@ def prepare_model(
     tokenizer: Any,
 ) -> tuple[Package, Options, Mapping[str, Any]]:
     """The package, the options to open it with, and the adapters that are left to load live."""
-    from qiln.pipeline import prepare
+    from qiln.pipeline import prepare, stage_of
 
     live = options.target == "cpu"
-    package, options = prepare(
+    package, resolved = prepare(
         model,
         options,
         hub=hub,
@@ -103,7 +104,10 @@ def prepare_model(
         config_overrides=config_overrides,
         tokenizer=tokenizer,
     )
-    return package, options, adapters if live else {}
+    if not stage_of(model) and needs_classifier(package.info, adapters, hub):
+        overrides = {**(config_overrides or {}), **AS_CLASSIFIER}
+        return prepare_model(model, options, hub, adapters, overrides, tokenizer)
+    return package, resolved, adapters if live else {}
 
 
 def model_tokenizer(folder: Path, given: Any, template: Any) -> Tokenizer | None:

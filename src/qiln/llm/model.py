@@ -16,10 +16,13 @@ from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling import Sampling
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError, OptionError, UnsupportedError
+from qiln.llm.classifiers import label_names, refuse_classifier_on_embedder
 from qiln.llm.loading import EngineOptions, build_batcher, model_tokenizer, prepare_model
 from qiln.llm.logits import allocate_logits
+from qiln.llm.pooled import Classification, PooledJob, Pooler, paired, tasks_of
 from qiln.llm.recommended import recommended_settings
 from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests, Samplings
+from qiln.llm.texts import Text
 from qiln.lora import Adapter
 from qiln.options import Options
 from qiln.runner import Floats, Runner
@@ -149,7 +152,9 @@ class LLM:
         self._adapters = AdapterTable(runner, self.info.adapters, self._worker)
         release.callback(self._adapters.close)
         intake = Intake(self.tokenizer, self.ctx_len, self.limits.vocab_size, self.info.stop_ids)
-        self._requests = Requests(intake, self._adapters, self._worker, self.limits)
+        methods = tasks_of(self.info, None)
+        self._requests = Requests(intake, self._adapters, self._worker, self.limits, methods)
+        self.pooler = Pooler(self.info, self._requests)
         self._close = weakref.finalize(self, self._worker.close)
 
     def generate(
@@ -216,6 +221,30 @@ class LLM:
 
         chat = Chat.parse(messages, tools=tools, template_kwargs=template_kwargs, **options)
         return self.generate([chat], sampling, adapter)[0]
+
+    def embed(
+        self, texts: Iterable[Text] | Text, adapters: AdapterNames = None, **settings: Any
+    ) -> Floats:
+        """Float32 [texts, width], pooled and normalised as the model says.
+
+        The settings are `prompt` or `prompt_name`, `truncate` and `dimensions`.
+        """
+        job = PooledJob(self.pooler, "embed", texts, adapters, **settings)
+        return job.matrix(job.run(self))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], adapter: str | None = None, **settings: Any
+    ) -> Floats:
+        """Float32 [documents]: the model's raw scores, in the given order."""
+        job = PooledJob(self.pooler, "rerank", paired(query, documents), adapter, **settings)
+        return job.matrix(job.run(self))[:, 0]
+
+    def classify(
+        self, texts: Iterable[Text] | Text, adapters: AdapterNames = None, **settings: Any
+    ) -> list[Classification]:
+        """A label and its rivals' scores for each text, or for each pair of texts."""
+        job = PooledJob(self.pooler, "classify", texts, adapters, **settings)
+        return job.classified(job.run(self))
 
     def logits(self, prompt: Prompt, adapter: str | None = None) -> Floats:
         """Float32 [tokens, vocab]: row i scores the token that follows token i."""
@@ -295,11 +324,14 @@ class LLM:
                 f"the {self.options.target} target cannot load adapters while it runs; "
                 "build them in, with LLM(checkpoint, target=..., adapters={name: source})"
             )
+        refuse_classifier_on_embedder(source, self.info, self._hub)
         adapter = read_adapter(
             source, self.info, hub=self._hub, drop_missing_layers=drop_missing_layers, live=True
         )
         adapter = with_own_text(adapter, self.tokenizer, self.info)
-        self._adapters.load(name, adapter, self._own_intake(adapter))
+        self._adapters.load(
+            name, adapter, self._own_intake(adapter), label_names(adapter, self.info)
+        )
 
     def unload_adapter(self, name: str) -> None:
         """Frees the name now, and the memory when the last request that uses it ends."""

@@ -29,12 +29,17 @@ class Requests:
     """All of this runs in the caller's thread. An `owner` is kept alive by its requests."""
 
     def __init__(
-        self, intake: Intake, adapters: AdapterTable, worker: Worker, limits: Limits
+        self,
+        intake: Intake,
+        adapters: AdapterTable,
+        worker: Worker,
+        limits: Limits,
+        methods: Sequence[str] = ("embed", "rerank", "classify"),  # to name, if it cannot generate
     ) -> None:
         self._intake = intake
         self.adapters = adapters
         self._worker = worker
-        self._limits = limits
+        self._limits, self._methods = limits, methods
 
     def intake_for(self, adapter: str | None) -> Intake:
         loaded = self.adapters.get(adapter)
@@ -56,7 +61,7 @@ class Requests:
         self._worker.check_alive()
         if self._limits.pooled_width:
             raise UnsupportedError(
-                "this model gives vectors or scores, not text; use embed, rerank or classify"
+                f"this model gives vectors or scores, not text; use {' or '.join(self._methods)}"
             )
         requests: list[ValidatedRequest] = []
         for index, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True)):

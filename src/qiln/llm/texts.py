@@ -1,0 +1,141 @@
+"""Tokenises texts and pairs of texts as sentence-transformers and transformers do."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from reprlib import repr as brief
+from typing import Any, NamedTuple
+
+import tokenizers
+from tokenizers import normalizers
+
+from qiln.engine.intake import Intake, PromptTooLong
+from qiln.errors import RequestError, UnsupportedError
+from qiln.info import ModelInfo
+from qiln.tokenizer.tokenizer import reported_as
+
+Text = str | tuple[str, str] | Sequence[int]
+
+_MOST_CHARACTERS = 256  # for each token of the context: no more of a text than that is read
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    second_segment: int | None = None
+    pool_from: int = 0
+
+
+def list_texts(texts: Any) -> list[Text]:
+    """A lone text or list of token ids counts as one."""
+    if hasattr(texts, "tolist"):
+        texts = texts.tolist()
+    if isinstance(texts, str | bytes | dict) or not isinstance(texts, Iterable):
+        return [texts]  # type: ignore[list-item]
+    listed = list(texts)
+    return [listed] if listed and all(type(each) is int for each in listed) else listed
+
+
+class TextReader:
+    def __init__(self, intake: Intake, info: ModelInfo) -> None:
+        self._intake, self._info, self._pooling = intake, info, info.pooling
+
+    def read(self, texts: list[Any], prompt: str, truncate: bool, pairs: bool) -> Iterator[Tokens]:
+        """Raises at the first text that is at fault, after yielding those before it."""
+        given = [self._prompted(text, prompt) for text in texts]
+        encodings: Iterable[Any] = [None] * len(given)
+        if None not in given and len(given) > 1:
+            with suppress(RequestError):  # one by one, the text at fault is found
+                encodings = self._encode(self._whole, given)
+        skipped = self._skipped(prompt)
+        for text, parts, encoding in zip(texts, given, encodings, strict=True):
+            if parts is None:
+                yield Tokens(self._given_ids(text, prompt, truncate))
+                continue
+            if not pairs and not isinstance(parts, str):
+                raise RequestError("embed takes single texts; for pairs, use rerank or classify")
+            if encoding is None:
+                (encoding,) = self._encode(self._whole, [parts])
+            if not truncate:
+                self._require_fit(len(encoding), text)
+            elif len(encoding) > self._intake.ctx_len:
+                (encoding,) = self._encode(self._cutting, [parts])
+            ids, types = self._checked(encoding.ids), encoding.type_ids
+            if skipped >= len(ids):
+                raise RequestError("nothing is left to pool after the prompt; give a longer text")
+            second = types.index(1) if self._pooling.token_types and 1 in types else None
+            yield Tokens(ids, second, skipped)
+
+    def _prompted(self, text: Any, prompt: str) -> str | tuple[str, str] | None:
+        most = self._intake.ctx_len * _MOST_CHARACTERS
+        match text:
+            case str():
+                return prompt + text[:most]
+            case [str(first), str(second)]:
+                return prompt + first[:most], second[:most]
+        return None
+
+    def _given_ids(self, ids: Any, prompt: str, truncate: bool) -> list[int]:
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not isinstance(ids, list | tuple) or not all(type(token) is int for token in ids):
+            raise RequestError(f"expected a text, a pair of texts or token ids, not {brief(ids)}")
+        if prompt:
+            raise RequestError("token ids cannot take a prompt; give texts, or pass prompt=''")
+        if not truncate:
+            self._require_fit(len(ids), "")
+        return self._checked(ids[: self._intake.ctx_len])
+
+    def _checked(self, ids: Sequence[int]) -> list[int]:
+        checked = self._intake.read_prompt(ids)
+        while len(checked) > 1 and checked[-1] == self._pooling.pad_id:
+            checked.pop()
+        return checked
+
+    def _require_fit(self, count: int, text: str | Sequence[str]) -> None:
+        limit = self._intake.ctx_len
+        characters = len(text) if isinstance(text, str) else max(map(len, text))
+        unread = characters > limit * _MOST_CHARACTERS
+        if count > limit or unread:
+            size = f"{characters} characters" if unread else f"{count} tokens"
+            larger = ", raise ctx_len" if limit < self._info.trained_context else ""
+            raise PromptTooLong(
+                f"the input has {size}, but {self._info.name} takes {limit} tokens; "
+                f"shorten it{larger}, or ask for truncation (truncate)"
+            )
+
+    def _skipped(self, prompt: str) -> int:
+        if not prompt or not self._pooling.skips_prompt or self._pooling.kind == "last":
+            return 0
+        if self._pooling.kind == "first":
+            raise UnsupportedError(
+                f"{self._info.name} would pool the first token after the prompt (cls pooling "
+                "without include_prompt), which is not supported; pass prompt=''"
+            )
+        ids = self._encode(self._whole, [prompt])[0].ids
+        special = self._intake.tokenizer_for("a prompt").special_ids.values()
+        return len(ids) - (bool(ids) and ids[-1] in special)
+
+    @staticmethod
+    def _encode(backend: tokenizers.Tokenizer, given: list[Any]) -> list[Any]:
+        with reported_as(RequestError, "the text cannot be tokenised; is it valid Unicode?"):
+            return list(backend.encode_batch_fast(given))
+
+    @cached_property
+    def _whole(self) -> tokenizers.Tokenizer:
+        backend = self._intake.tokenizer_for("a text").backend
+        if self._pooling.lower_case:
+            backend = _copy(backend)
+            steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+            backend.normalizer = normalizers.Sequence(steps)
+        return backend
+
+    @cached_property
+    def _cutting(self) -> tokenizers.Tokenizer:
+        """Drops the end of a text, or of the longer of two, and keeps the special tokens."""
+        backend = _copy(self._whole)
+        with reported_as(RequestError, "ctx_len leaves no room for a text; raise it"):
+            backend.enable_truncation(self._intake.ctx_len)
+        return backend
+
+
+def _copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer.from_str(backend.to_str())
