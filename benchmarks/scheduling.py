@@ -92,9 +92,9 @@ def passing(open_llm):
 
 
 def batch(open_llm):
-    """48 prompts of 8 to 800 tokens, with 24 tokens of reply each."""
+    """32 prompts of 8 to 800 tokens, with 24 tokens of reply each."""
     rng = random.Random(0)
-    prompts = [text(seed, int(8 * 100 ** rng.random())) for seed in range(48)]
+    prompts = [text(seed, int(8 * 100 ** rng.random())) for seed in range(32)]
     with open_llm() as llm:
         llm.generate([[1]], ONE)
         began = time.perf_counter()

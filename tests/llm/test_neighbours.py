@@ -68,18 +68,20 @@ def test_a_short_prompt_passes_one_that_waits_for_memory(make_llm):
     run_steps(llm.runner, 10)
     short = llm.submit([3] * 4, FEW)
     run_steps(llm.runner, 5)
-    assert (llm.stats().running, llm.stats().waiting) == (1, 1)
+    stats = llm.stats()
     finish(llm, first, second, short)
+    assert (stats.running, stats.waiting) == (1, 1)
 
 
 def test_a_client_of_many_choices_gives_way_to_another(make_llm):
-    llm = make_llm(FakeRunner(**LONG))
+    llm = make_llm(FakeRunner(max_chunks=8, **LONG))
     many = begin(llm, [[1] * 40] * 128, Sampling(max_tokens=20))
     run_steps(llm.runner, 8)
     short = llm.submit([3] * 4, FEW)
     run_steps(llm.runner, 4)
-    assert llm.stats().running + llm.stats().waiting == 128
+    stats = llm.stats()
     _, *results = finish(llm, short, *many)
+    assert stats.running + stats.waiting == 128 and llm.runner.steps[9] == [4]
     assert len({tuple(result.token_ids) for result in results}) == 1
 
 
@@ -89,9 +91,10 @@ def test_chunks_shrink_with_depth(tokenizer_folder):
         package = replace(small.package, info=info)
     runner = FakeRunner(reciting([0]), **{**LONG, "max_tokens": 256})
     with LLM.from_runner(package, runner) as llm:
-        llm.generate([[1] * 4000], Sampling(max_tokens=1))
+        for prompt in ([2] * 512, [1] * 4000):
+            llm.generate([prompt], Sampling(max_tokens=1))
     sizes = [size for (size,) in runner.steps]
-    assert sizes[:2] == [256, 256] and sizes == sorted(sizes, reverse=True) and sizes[-2] < 100
+    assert sizes[:2] == [256, 256] and sizes == sorted(sizes, reverse=True) and sizes[-2] < 80
 
 
 def test_choices_share_their_large_settings(make_llm):

@@ -10,6 +10,11 @@ _WEIGHTS_PER_KEY_VALUE = 20
 _QUICK_BELOW_PARAMETERS = 360_000_000
 _SHALLOW = 256
 _NARROW_WINDOW = 1024
+# A long prompt's steps are cut further, to well under a second on two cores. A large model's
+# cannot be, and a sparse one needs full chunks to use its experts well.
+_LONG_PROMPT = 1024
+_LONG_SURCHARGE = 4 / 3
+_LARGE_PARAMETERS = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -18,16 +23,19 @@ class PrefillCost:
 
     base: float = 1.0
     per_position: float = 0.0
+    surcharge: float = 1.0
 
     @classmethod
     def of(cls, info: ModelInfo) -> "PrefillCost":
         growing = [kv for kv in info.kv if not kv.window or kv.window > _NARROW_WINDOW]
         attention = _WEIGHTS_PER_KEY_VALUE * sum(kv.heads * kv.head_dim for kv in growing)
         unit = max(info.parameters, _QUICK_BELOW_PARAMETERS) + _SHALLOW * attention
-        return cls(info.parameters / unit, attention / unit)
+        surcharge = _LONG_SURCHARGE if info.parameters < _LARGE_PARAMETERS else 1.0
+        return cls(info.parameters / unit, attention / unit, surcharge)
 
-    def at(self, position: int) -> float:
-        return max(self.base + position * self.per_position, 1.0)
+    def at(self, position: int, length: int = 0) -> float:
+        surcharge = self.surcharge if length > _LONG_PROMPT else 1.0
+        return max((self.base + position * self.per_position) * surcharge, 1.0)
 
     def between(self, start: int, end: int) -> float:
-        return (end - start) * self.at((start + end) // 2)
+        return (end - start) * self.at((start + end) // 2, end)

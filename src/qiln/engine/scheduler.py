@@ -20,6 +20,8 @@ _PREFILL_BESIDE_STREAMS = 64
 _ROW_TILE = 8  # a chunk that its depth cuts short is a multiple of this
 _LONG_STEPS = 2  # a prompt that needs more steps than this lets shorter ones pass
 _MOST_STEPS_AHEAD = 4  # of a long prompt, in a row
+_CROWD = 4  # sequences of one client
+_BRIEF = 32  # tokens of prefill
 _MOST_PASSES = 64  # of a prompt that waits for memory
 
 
@@ -36,6 +38,7 @@ class Scheduler(Generic[T]):
         self._prefill_chunk = min(prefill_chunk, limits.max_tokens)
         self._cost = cost
         self._owed = 0.0  # to the long prompt, in steps
+        self._skipped_crowd = False
 
     def add(self, seq: T) -> None:
         self.waiting.add(seq)
@@ -60,6 +63,8 @@ class Scheduler(Generic[T]):
         self._make_room()
         if self.waiting and self.cache.keeps_prefixes:
             self._even_out_shares()
+        if alone := self._step_past_crowd():
+            return alone
         step = {t: self._chunk(t, 1) for t in self.running if len(t.tokens) - t.cached == 1}
         if len(step) == len(self.running) and not self.waiting:
             return step
@@ -104,7 +109,8 @@ class Scheduler(Generic[T]):
         while rows > 0 and work >= min(_ROW_TILE, rows) / 2 and (seq := next(remaining, None)):
             if seq.loading and not self._load(seq):
                 return 1.0
-            cost, count = self._cost.at(seq.cached), min(len(seq.tokens) - seq.cached, rows)
+            cost = self._cost.at(seq.cached, len(seq.tokens))
+            count = min(len(seq.tokens) - seq.cached, rows)
             if count * cost > work + _ROW_TILE:
                 affordable = int(work / cost)
                 if not affordable and len(step) > decoding:
@@ -166,6 +172,19 @@ class Scheduler(Generic[T]):
 
     def _shares(self) -> Counter[object]:
         return Counter(seq.client for seq in self.running)
+
+    def _step_past_crowd(self) -> dict[T, Chunk]:
+        """A new client's brief prompt gets a step of its own, much quicker than a crowded one."""
+        step: dict[T, Chunk] = {}
+        crowded = _CROWD <= len(self.running) < self._limits.max_chunks and self._limits.cheap_rows
+        if crowded and self.waiting and not self._skipped_crowd:
+            shares = self._shares()
+            seq = self.waiting.next_up(shares)
+            is_new = not shares[seq.client] and max(shares.values()) >= _CROWD
+            if is_new and self._work(seq) <= _BRIEF and self._admit(seq):
+                self._fill(step, [seq])
+        self._skipped_crowd = bool(step)
+        return step
 
     def _even_out_shares(self) -> None:
         """The prefix cache keeps the work of a sequence that gives way, so this costs little."""
