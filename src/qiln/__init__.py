@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from qiln.engine.results import Piece, Result, Stats, Timings
     from qiln.engine.sampling import Sampling
     from qiln.llm import LLM
+    from qiln.llm.pooled import Classification
     from qiln.pipeline import compile, export
 
 __version__ = VERSION
@@ -19,6 +20,7 @@ __version__ = VERSION
 __all__ = [
     "LLM",
     "AdapterTensors",
+    "Classification",
     "Generation",
     "Piece",
     "QilnError",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "LLM": "qiln.llm",
     "AdapterTensors": "qiln.adapters.reader",
+    "Classification": "qiln.llm.pooled",
     "Generation": "qiln.engine.generation",
     "Piece": "qiln.engine.results",
     "Result": "qiln.engine.results",
