@@ -1,6 +1,5 @@
 """Checks that every reader of outside input shares."""
 
-import json
 import math
 import operator
 from contextlib import suppress
@@ -9,13 +8,24 @@ from typing import Any
 
 from qiln.errors import QilnError
 
+_UNICODE = (
+    "utf-8-sig",
+    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
+    "utf-8",
+)
+SAMPLE_BYTES = 4096
+# The detector wants ten bytes or more, and takes digits and signs for UTF-16 in the wrong byte
+# order. So it is shown a repeated sample in which all but zeros and byte order marks is a letter.
+_AS_LETTERS = bytes(byte if byte in b"\0\xef\xbb\xbf\xfe\xff" else 0xC4 for byte in range(256))
+
 
 def detect_encoding(start: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, by the byte order mark, or else by the first character.
+    """UTF-8, UTF-16 or UTF-32. Other encodings are never guessed, so a bad byte changes nothing."""
+    import chardet  # slow to load, and a warm start reads only JSON
 
-    Statistical detectors mistake short files, and UTF-8 with one bad byte, for something else.
-    """
-    return json.detect_encoding(start)
+    sample = (start[:SAMPLE_BYTES] * 8)[:SAMPLE_BYTES].translate(_AS_LETTERS)
+    found = chardet.detect(sample, include_encodings=_UNICODE, no_match_encoding="utf-8")
+    return (found["encoding"] or "utf-8").lower()
 
 
 def whole_number(

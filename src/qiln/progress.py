@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,7 +16,8 @@ class _CurrentStderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if sys.stderr is not None:
-            print(f"qiln: {record.getMessage()}", file=sys.stderr, flush=True)
+            with suppress(OSError):  # a full or broken stderr must not cost the results
+                print(f"qiln: {record.getMessage()}", file=sys.stderr, flush=True)
 
 
 logger = logging.getLogger("qiln")

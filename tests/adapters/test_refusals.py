@@ -45,7 +45,9 @@ def test_every_setting_of_the_installed_peft_has_been_considered():
         ({"init_lora_weights": "olora"}, "olora"),
     ],
 )
-def test_features_that_are_lacking_or_that_an_export_cannot_hold(tiny_llama, llama_sites, tmp_path, settings, named):
+def test_features_that_are_lacking_or_that_an_export_cannot_hold(
+    tiny_llama, llama_sites, tmp_path, settings, named
+):
     folder = tiny_adapter(tiny_llama, tmp_path, target_modules=QV, **settings)
     with pytest.raises(AdapterError, match=f"{named}.*merge_and_unload"):
         read_adapter(folder, llama_sites)
@@ -79,7 +81,9 @@ def test_learned_positions_are_not_adapted(tiny_gpt2, tmp_path):
         (lambda model: model.get_input_embeddings().weight.data[7, 3].add_(1e-4), "differs"),
     ],
 )
-def test_an_export_refuses_a_changed_embedding_table(tiny_llama, llama_sites, tmp_path, change, named):
+def test_an_export_refuses_a_changed_embedding_table(
+    tiny_llama, llama_sites, tmp_path, change, named
+):
     model = random_peft_model(tiny_llama, target_modules=QV)
     change(model)
     with warnings.catch_warnings():

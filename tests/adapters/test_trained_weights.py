@@ -183,7 +183,7 @@ def test_added_tokens_without_weights_are_refused(bench_for, tmp_path):
     bench = bench_for("llama")
     model = random_peft_model(bench.base, vocab_size=304, trainable_token_indices=[301])
     model.save_pretrained(tmp_path, save_embedding_layers=False)
-    with pytest.raises(AdapterError, match="added tokens, but model.embed_tokens lacks weights"):
+    with pytest.raises(AdapterError, match="embed_tokens lacks weights"):
         bench.llm.load_adapter("short", tmp_path)
 
 
@@ -223,7 +223,9 @@ def test_tables_that_were_rounded_for_training_on_a_4_bit_base(bench_for, tmp_pa
     bench = bench_for("llama")
     folder = tiny_adapter(bench.base, tmp_path, target_modules=[*QV, *TABLES])
     tensors = load_file(file := folder / "adapter_model.safetensors")
-    save_file({k: v.astype("float16") if "base_layer" in k else v for k, v in tensors.items()}, file)
+    save_file(
+        {k: v.astype("float16") if "base_layer" in k else v for k, v in tensors.items()}, file
+    )
     config = json.loads((folder / "adapter_config.json").read_text())
     config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
     (folder / "adapter_config.json").write_text(json.dumps(config))

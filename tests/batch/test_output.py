@@ -1,8 +1,8 @@
 from dataclasses import field, make_dataclass
 
 from qiln import Sampling
-from qiln.batch.output import _digest_text
 from qiln.batch.prompts import BadLine, Entry
+from qiln.batch.records import _digest_text
 
 
 def with_more(base):

@@ -1,4 +1,6 @@
+import gzip
 import json
+import random
 
 import pytest
 
@@ -55,10 +57,44 @@ def test_another_encoding_is_never_guessed(read):
         read(data, encoding="klingon")
 
 
-def test_unmarked_utf_16_that_starts_beyond_latin_1_must_be_named(read):
-    data = "\u732b\u304c\u597d\u304d\n\u72ac\n".encode("utf-16-le")
-    assert "--encoding" in read(data)[-1].problem
-    assert read(data, encoding="utf-16-le")[1].prompt == "\u72ac"
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_unmarked_utf_16_may_start_beyond_latin_1(read, encoding):
+    prompts = ["\u201cWhy is the sky blue?\u201d", "Say hi"]
+    assert [entry.prompt for entry in read("\n".join(prompts).encode(encoding))] == prompts
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "\u732b\u304c\u597d\u304d",
+        "\u4e0a\u4e00\u4e2a" * 30,
+        "\u041c\u0438\u0440",
+        "\U0001f600",
+        "===",
+    ],
+)
+def test_unmarked_utf_16_is_read_rightly_or_refused(read, encoding, line):
+    for count in (1, 3, 50):
+        data = f"{line}\n".encode(encoding) * count
+        try:
+            assert [entry.prompt for entry in read(data)] == [line] * count
+        except RequestError as error:
+            assert "--encoding" in str(error)
+        assert [entry.prompt for entry in read(data, encoding=encoding)] == [line] * count
+
+
+@pytest.mark.parametrize("start", [b"\0a", b"a\0", b"\xff"])
+def test_a_bad_byte_at_the_very_start_spoils_only_its_line(read, start):
+    bad, *rest = read(start + b"bc\n" + TEXT.encode())
+    assert isinstance(bad, BadLine) and [entry.prompt for entry in rest] == PROMPTS
+
+
+def test_terminal_colours_are_text_and_random_bytes_are_not(read):
+    assert read(b"\x1b[31mno\x1b[0m\n")[0].prompt == "\x1b[31mno\x1b[0m"
+    for seed in range(20):
+        with pytest.raises(RequestError, match="not text"):
+            read(random.Random(seed).randbytes(3000))
 
 
 @pytest.mark.parametrize("text", ["a", "hi\n"])
@@ -113,7 +149,18 @@ def test_a_bad_line_is_numbered_and_spoils_no_other(read, monkeypatch, line, pro
     [
         (json.dumps([{"prompt": "a"}]), "p.json", "one JSON document"),
         (json.dumps({"prompt": "a"}, indent=1), "p", "one JSON document"),
+        (json.dumps([{"prompt": "a"}], indent=1), "p.txt", "one JSON document"),
+        ('["a", "b"]', "p.txt", "one JSON document"),
         ("prompt,id\na,1", "p.csv", "table"),
+        ('id,prompt\n1,"Hello, you"\n2,Bye', "p", "CSV"),
+        ("My prompts\nid;Prompt\n1;Hello", "p.txt", "CSV"),
+        ("1\tHello\n2\tBye", "p", "TSV"),
+        ("prompt\nHello\nBye", "p", "CSV"),
+        ("{\\rtf1\\ansi\nHello\\par}", "p.txt", "RTF"),
+        ("Hello", "p.rtf", "RTF"),
+        ("- Hello", "p.yaml", "YAML"),
+        ("# mine\nprompts:\n- Hello", "p", "YAML"),
+        ("<?xml version='1.0'?>\n<a/>", "p", "XML"),
     ],
 )
 def test_other_layouts_are_refused_unless_called_text(read, data, name, message):
@@ -122,6 +169,39 @@ def test_other_layouts_are_refused_unless_called_text(read, data, name, message)
     assert [entry.prompt for entry in read(data, name, format="text")] == [
         line.strip() for line in data.split("\n")
     ]
+
+
+def test_a_compressed_file_is_named(read):
+    with pytest.raises(RequestError, match="compressed"):
+        read(gzip.compress(TEXT.encode()))
+
+
+@pytest.mark.parametrize(
+    "first", ['{"prompt": "caf\u00e9"}'.encode("cp1252"), b"# my prompts", b"// mine", b"Title"]
+)
+def test_json_lines_are_known_whatever_spoils_their_first_line(read, first):
+    bad, *rest = read(first + b"\n" + JSONL.encode())
+    assert isinstance(bad, BadLine) and [entry.prompt for entry in rest] == PROMPTS
+
+
+def test_a_request_never_runs_as_text_unless_that_is_asked_for(read):
+    data = TEXT + '{"prompt": "a"}'
+    assert "JSON Lines" in read(data)[-1].problem
+    assert read(data, format="text")[-1].prompt == '{"prompt": "a"}'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hello, world\nHi, there",
+        "What is 1,000 squared?\nAnd 2,000?",
+        "# Write a title\n- one\n- two",
+        '["Quoted] words\n[1] is a note',
+        "Question: why; how\nQuestion: when; where",
+    ],
+)
+def test_prose_that_is_a_little_like_another_format_is_text(read, text):
+    assert [entry.prompt for entry in read(text, "p.txt")] == text.split("\n")
 
 
 def test_a_whole_prompt_in_the_wrong_encoding_is_refused(tmp_path):

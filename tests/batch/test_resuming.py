@@ -6,7 +6,7 @@ import pytest
 
 import qiln
 from qiln.cli import main, parse
-from qiln.cli.run_batch import settings_key
+from qiln.cli.settings import settings_key
 from tests.support.adapters import tiny_adapter
 from tests.support.files import edit_json, flip_a_bit
 

@@ -1,8 +1,8 @@
 import json
 
 from qiln import Sampling
-from qiln.batch.output import json_line, record
 from qiln.batch.prompts import BadLine, PromptsFile, open_lines
+from qiln.batch.records import json_line, record
 from qiln.chat.conversation import templated
 from qiln.errors import QilnError, RequestError
 from tests.support.checkpoints import save_tiny_tokenizer

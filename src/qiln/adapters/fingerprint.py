@@ -39,6 +39,8 @@ def _hash_as(
     state = xxhash.xxh3_128(str(tuple(shape)).encode())
     with np.errstate(over="ignore"):
         for start in range(0, shape[0], _ROWS_AT_ONCE):
-            rows = np.ascontiguousarray(read(slice(start, min(start + _ROWS_AT_ONCE, shape[0]))), dtype)
+            rows = np.ascontiguousarray(
+                read(slice(start, min(start + _ROWS_AT_ONCE, shape[0]))), dtype
+            )
             state.update(rows.view(np.uint8).data)
     return state.hexdigest()

@@ -162,9 +162,9 @@ def _require_every_copy(
     settings: LoraSettings, modules: Mapping[str, Module], places: Places
 ) -> None:
     for path, (site, *_) in places.sites.items() if settings.saved else ():
-        if site not in (places.embedding, places.head) and settings.saves(site.module):
-            if path not in modules or modules[path].trained("weight") is None:
-                raise missing_copy(site.module)
+        is_wanted = site not in (places.embedding, places.head) and settings.saves(site.module)
+        if is_wanted and (path not in modules or modules[path].trained("weight") is None):
+            raise missing_copy(site.module)
 
 
 def _digest(pairs: Mapping[str, LoraPair], own: Mapping[str, OwnWeights]) -> str:

@@ -118,8 +118,13 @@ def _find_folder(source: str | os.PathLike[str], hub: Hub) -> Path:
     if path.name in (CONFIG_FILE, WEIGHTS_FILE) and path.is_file():
         return path.parent
     offered = open_repository(os.fspath(source), hub).files
-    text = _text_files(offered) if CONFIG_FILE in offered else []
-    return locate(os.fspath(source), [CONFIG_FILE, WEIGHTS_FILE, *text], hub)
+    return locate(os.fspath(source), adapter_files(offered), hub)
+
+
+def adapter_files(offered: Collection[str]) -> list[str]:
+    """Those that are worth downloading."""
+    weights = [name for name in (CONFIG_FILE, WEIGHTS_FILE) if name in offered]
+    return weights + _text_files(offered) if CONFIG_FILE in offered else []
 
 
 def _text_files(offered: Collection[str]) -> list[str]:

@@ -17,7 +17,9 @@ Array = NDArray[Any]
 WRONG_BASE = "use the base model that it was trained on"
 
 # torch.compile and distributed training wrap modules, which changes names and nothing else.
-_WRAPPER = re.compile(r"\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^module\.")
+_WRAPPER = re.compile(
+    r"\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^module\."
+)
 _PREFIX = "base_model.model."
 _NAME = r"(?:\.[^.]+)?"  # the adapter's: a live model's state dict has it, and a saved one has not
 _ENDINGS = {

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from qiln.errors import OptionError, RequestError
-from qiln.inputs import detect_encoding
+from qiln.inputs import SAMPLE_BYTES, detect_encoding
 
 MAX_LINE_CHARACTERS = 2**24
 
@@ -14,20 +14,46 @@ MAX_LINE_CHARACTERS = 2**24
 _MARK_DAMAGE = "qiln.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", getattr(error, "end", 0)))
 _DAMAGE = re.compile("[\0\ud800-\udfff]")
+_CONTROL = re.compile("[\0-\x06\x0e-\x19\x1c-\x1f]")  # not those of terminals and printers
 
 
 class Lines:
     """Yields each line's number with its stripped text, or with what is wrong with it."""
 
     def __init__(self, stream: io.BufferedReader, name: str, encoding: str | None = None) -> None:
-        self._encoding = encoding or detect_encoding(stream.peek())
-        self._name = name
+        start = stream.peek()[:SAMPLE_BYTES]
+        self._encoding, self._is_guessed = encoding or detect_encoding(start), not encoding
+        self.name, self.start_is_cut = name, len(start) == SAMPLE_BYTES
         try:
             self._text = io.TextIOWrapper(stream, self._encoding, _MARK_DAMAGE)
-        except LookupError:
+            self.start = start.decode(self._encoding, _MARK_DAMAGE)  # a preview; it may be cut off
+        except (LookupError, UnicodeError):
             raise OptionError(f"unknown encoding {encoding!r}; try utf-8 or cp1252") from None
 
+    def require_text(self) -> None:
+        """A wrong guess spoils every line, and some of those would pass for prompts."""
+        text = self.start
+        if self._encoding.endswith(("-le", "-be")):
+            # In the wrong byte order nothing is Latin, and a line feed is an unassigned character.
+            is_latin = 2 * len(text.encode("latin-1", "ignore")) > len(text)
+            is_text = (is_latin or "\n" in text) and "\u0a00" not in text
+            is_text &= len(_DAMAGE.findall(text)) <= self.start_is_cut + len(text) // 100
+        else:
+            # Binary data, or UTF-16 taken for UTF-8. One stray zero spoils only its own line.
+            controls, zeros = len(_CONTROL.findall(text)), text.count("\0")
+            is_text = not (
+                re.search("[\r\n]\0|\0[\r\n]", text)
+                or zeros > max(1, len(text) // 100)
+                or controls > max(1, len(text) // (25 if "\udcff" in text else 3))
+            )
+        if self._is_guessed and not is_text:
+            raise RequestError(
+                f"cannot tell the encoding of {self.name}, or it is not text; "
+                "save it as UTF-8, or name its encoding, as in --encoding utf-16-le"
+            )
+
     def __iter__(self) -> Iterator[tuple[int, str | RequestError]]:
+        self.require_text()
         number = 0
         while line := self._take(self._text.readline):
             number += 1
@@ -43,18 +69,19 @@ class Lines:
 
     def whole(self) -> str:
         """All of it as one text, without the last line ending."""
+        self.require_text()
         text = self._take(self._text.read)
         if len(text) == MAX_LINE_CHARACTERS:
-            raise RequestError(f"{self._name} is over the limit of {len(text)} characters")
+            raise RequestError(f"{self.name} is over the limit of {len(text)} characters")
         if _DAMAGE.search(text):
-            raise RequestError(f"{self._name} is {self._undecodable()}")
+            raise RequestError(f"{self.name} is {self._undecodable()}")
         return text.removeprefix("\ufeff").removesuffix("\n")
 
     def _take(self, read: Callable[[int], str]) -> str:
         try:
             return read(MAX_LINE_CHARACTERS)
         except (OSError, UnicodeError) as error:
-            raise RequestError(f"cannot read {self._name}: {error}") from error
+            raise RequestError(f"cannot read {self.name}: {error}") from error
 
     def _undecodable(self) -> RequestError:
         return RequestError(

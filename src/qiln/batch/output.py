@@ -1,142 +1,214 @@
-"""Results as JSON Lines, and an output file that a later run can carry on with."""
+"""An output file that a later run can carry on with, however this one ends.
 
+It is only ever appended to. The result of a line that is tried again is appended too, and says
+which record it `replaces`; when the run ends it is moved there, if the disk has room for a copy.
+"""
+
+import errno
 import fcntl
-import json
 import os
 import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import MISSING, asdict, fields
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from time import monotonic
 from typing import Any, BinaryIO
 
-from xxhash import xxh3_64_hexdigest
-
-from qiln.batch.prompts import BadLine, Entry
-from qiln.engine.results import Result
-from qiln.engine.sampling import Sampling
+from qiln.batch.early import EarlyResults
+from qiln.batch.records import Item, Outcome, json_line, parse_record, record, request_digest
 from qiln.errors import QilnError, StorageError
-
-Item = Entry | BadLine
-Outcome = Result | QilnError
+from qiln.progress import notice
 
 _RECORD_START = b'{"line": '
-# Digests in format 1 spell these out even at their defaults. Never add to them.
-_FORMAT_1_FIELDS = frozenset({
-    "line", "prompt", "sampling", "adapter", "raw", "id", "problem", "max_tokens", "temperature",
-    "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "repetition_penalty",
-    "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "top_logprobs",
-    "prompt_logprobs", "json_schema", "regex",
-})  # fmt: skip
+_REPLACES = b', "replaces": '  # the last field; inside a JSON text its quotes would be escaped
+_SYNC_SECONDS = 1.0
 
 
-def result_fields(result: Result) -> dict[str, Any]:
-    named = {field.name: getattr(result, field.name) for field in fields(result)}
-    return {**named, "timings": asdict(result.timings)}
+@dataclass(frozen=True)
+class _Turn:
+    """A line whose record is still to be written."""
 
-
-def record(item: Item, outcome: Outcome) -> dict[str, Any]:
-    label = {"line": item.line} if item.id is None else {"line": item.line, "id": item.id}
-    if isinstance(outcome, QilnError):
-        return {**label, "error": str(outcome)}
-    return {**label, **result_fields(outcome)}
-
-
-def json_line(value: dict[str, Any]) -> bytes:
-    # A lone surrogate, in a caller's id, comes out as its JSON escape.
-    return json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n"
+    digest: str
+    replaces: int | None = None  # counted from 1, among the records that replace none
+    failure: bytes | None = None  # the record that it has so far
+    recovered: bytes | None = None  # its result, if a killed run had finished it early
 
 
 class OutputFile:
-    """Each record carries a digest of its request, so results of other work are never mixed in.
+    """Each record carries a digest of its request, so results of other work are never mixed in."""
 
-    Lines that failed before are tried again, and their new records take the old ones' places.
-    """
+    def __init__(self, path: str, settings: str, older_settings: Sequence[str] = ()) -> None:
+        """`settings` is whatever else decides the results, such as the model.
 
-    def __init__(self, path: str, settings: str) -> None:
-        """`settings` is whatever else decides the results, such as the model."""
-        self.kept = 0
+        A file whose results were made under one of `older_settings` goes on under that one.
+        """
+        self.kept, self.is_older = 0, False
+        self._settings, self._older_settings = settings, older_settings
         self._path = Path(path).resolve()
-        self._settings = settings
-        self._retries: deque[int] = deque()  # positions of the failed records
-        self._patches: dict[int, bytes] = {}
-        if self._path.exists() and not self._path.is_file():
+        self._turns: deque[_Turn] = deque()  # filled by the thread that reads ahead
+        self._replacements: dict[int, int] = {}  # the offset of each record's latest
+        self._checked = self._read_all = False
+        self._synced = monotonic()
+        existed = self._path.exists()
+        if existed and not self._path.is_file():
             raise StorageError(f"{path} is not a regular file; use --json and a pipe instead")
         with self._storage_errors():
             self._file = self._open()
+        self._early = EarlyResults(self._path, carry_on=existed)
 
     def remaining(self, items: Iterable[Item]) -> Iterator[Item]:
         """Checks the file's records against the first items, and returns those left to run."""
-        items, retries, size = iter(items), [], 0
-        with self._storage_errors(), open(self._path, "rb") as old:
-            for position, line in enumerate(old):
-                if not line.endswith(b"\n") and _RECORD_START.startswith(
-                    line[: len(_RECORD_START)]
-                ):
-                    self._file.truncate(size)  # a record that was cut off as it was written
-                    break
-                item, fields = next(items, None), _parse_record(line)
+        items, retries = iter(items), []
+        with self._storage_errors():
+            size = self._find_replacements()
+            for number, line in enumerate(self._latest_records(size), 1):
+                item, fields = next(items, None), parse_record(line)
                 if item is not None and "error" in fields and "request" in fields:
-                    retries.append(item)
-                    self._retries.append(position)
-                elif item is not None and fields.get("request") == self._digest(item):
+                    retries.append((item, number, line))
+                elif item is not None and self._answers(fields, item):
                     self.kept += 1
                 else:
-                    raise StorageError(
-                        f"line {position + 1} of {self._path} is not a result of these prompts and "
-                        "settings; choose another --output, or remove that file to start again"
-                    )
-                size += len(line)
-        return chain(retries, items)
+                    raise self._foreign(number)
+            self._file.truncate(size)
+        self._checked = True
+        return self._to_run(chain(retries, ((item, None, None) for item in items)))
 
     def write(self, item: Item, outcome: Outcome) -> None:
-        line = json_line({**record(item, outcome), "request": self._digest(item)})
+        """Takes the outcomes of the remaining items, in their order."""
         with self._storage_errors():
-            if not self._retries:
-                self._file.write(line)
-                self._file.flush()
-                return
-            self._patches[self._retries.popleft()] = line
-            if not self._retries:
-                self._apply_patches()
+            self._write_recovered()
+            self._append(self._line(item, outcome, self._turns[0].digest))
+
+    def hold(self, item: Item, outcome: Outcome) -> None:
+        """Saves a result that must wait for earlier ones. It still goes to `write` in its turn."""
+        if not isinstance(outcome, QilnError):
+            digest = request_digest(self._settings, item)
+            self._early.add(digest, self._line(item, outcome, digest))
 
     def close(self) -> None:
-        with self._storage_errors():
-            try:
-                if self._patches:
-                    self._apply_patches()
-            finally:
-                self._file.close()
+        with self._storage_errors(), self._file:
+            if not self._checked:
+                return
+            self._write_recovered()
+            os.fsync(self._file.fileno())
+            if self._read_all and not self._turns:
+                self._early.clear()
+            if self._replacements:
+                self._move_replacements()
 
     def _open(self) -> BinaryIO:
         file = open(self._path, "ab")  # noqa: SIM115
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(file.fileno()), self._path.stat()):
+                return file  # else that run has just replaced it
         except BlockingIOError:
-            file.close()
-            raise StorageError(f"another run is writing {self._path}; wait for it") from None
-        return file
+            pass
+        file.close()
+        raise StorageError(f"another run is writing {self._path}; wait for it")
 
-    def _apply_patches(self) -> None:
-        patches, self._patches = self._patches, {}
-        new = NamedTemporaryFile(dir=self._path.parent, prefix=".qiln-", delete=False)  # noqa: SIM115
+    def _find_replacements(self) -> int:
+        """Returns the file's size, without a last record that was cut off as it was written."""
+        size = count = 0
+        with open(self._path, "rb") as file:
+            for line in file:
+                # After a power cut, what was not yet synced may read as zeros.
+                start = line.partition(b"\0")[0][: len(_RECORD_START)]
+                if not line.endswith(b"\n") and _RECORD_START.startswith(start) and (start or size):
+                    break
+                if (number := _replaced_by(line)) is None:
+                    count += 1
+                elif 1 <= number <= count:
+                    self._replacements[number] = size
+                else:
+                    raise self._foreign(count + 1)
+                size += len(line)
+        return size
+
+    def _latest_records(self, size: int) -> Iterator[bytes]:
+        """One for each line of the prompts, in their order."""
+        with open(self._path, "rb") as file, open(self._path, "rb") as later:
+            number = 0
+            while file.tell() < size and (line := file.readline()):
+                if _replaced_by(line) is not None:
+                    continue
+                if (number := number + 1) in self._replacements:
+                    later.seek(self._replacements[number])
+                    line = later.readline().rpartition(_REPLACES)[0] + b"}\n"
+                yield line
+
+    def _answers(self, fields: dict[str, Any], item: Item) -> bool:
+        for settings in (self._settings, *(() if self.kept else self._older_settings)):
+            if fields.get("request") == request_digest(settings, item):
+                self.is_older |= settings != self._settings
+                self._settings = settings
+                return True
+        return False
+
+    def _to_run(self, left: Iterable[tuple[Item, int | None, bytes | None]]) -> Iterator[Item]:
+        for item, replaces, failure in left:
+            digest = request_digest(self._settings, item)
+            self._turns.append(turn := _Turn(digest, replaces, failure, self._early.get(digest)))
+            if turn.recovered is None:
+                yield item
+        self._read_all = True
+
+    def _line(self, item: Item, outcome: Outcome, digest: str) -> bytes:
+        return json_line({**record(item, outcome), "request": digest})
+
+    def _write_recovered(self) -> None:
+        while self._turns and (line := self._turns[0].recovered):
+            self._append(line)
+
+    def _append(self, line: bytes) -> None:
+        turn, offset = self._turns[0], self._file.seek(0, os.SEEK_END)
+        if line != turn.failure:
+            if turn.replaces:
+                line = b"%s%s%d}\n" % (line.removesuffix(b"}\n"), _REPLACES, turn.replaces)
+            self._checked = False  # if this fails, nothing may follow the part that was written
+            self._file.write(line)
+            self._file.flush()
+            self._checked = True
+            if turn.replaces:
+                self._replacements[turn.replaces] = offset
+        self._turns.popleft()
+        self._early.forget(turn.digest)
+        if monotonic() - self._synced > _SYNC_SECONDS:
+            os.fsync(self._file.fileno())
+            self._synced = monotonic()
+
+    def _move_replacements(self) -> None:
+        size, copy = (
+            self._path.stat().st_size,
+            self._path.with_name(f".{self._path.name[:50]}.copy"),
+        )
         try:
-            with new, open(self._path, "rb") as old:
-                new.writelines(patches.get(position, line) for position, line in enumerate(old))
+            copy.unlink(missing_ok=True)  # a killed run may have left one
+            if shutil.disk_usage(copy.parent).free < size:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            with open(copy, "xb") as new:
+                shutil.copymode(self._path, copy)
+                new.writelines(self._latest_records(size))
                 new.flush()
                 os.fsync(new.fileno())
-            shutil.copymode(self._path, new.name)
-            os.replace(new.name, self._path)
+            os.replace(copy, self._path)
+        except OSError as error:
+            notice(
+                f"cannot put {self._path} in order ({error.strerror}): the results of retried "
+                'lines are at its end, with "replaces"; a run with room for a copy will move them'
+            )
         finally:
-            Path(new.name).unlink(missing_ok=True)
-        replaced, self._file = self._file, self._open()
-        replaced.close()
+            if copy.exists():
+                copy.unlink()
 
-    def _digest(self, item: Item) -> str:
-        return xxh3_64_hexdigest(f"({self._settings!a}, {_digest_text(item)})".encode())
+    def _foreign(self, number: int) -> StorageError:
+        return StorageError(
+            f"line {number} of {self._path} is not a result of these prompts and settings; "
+            "choose another --output, or remove that file to start again"
+        )
 
     @contextmanager
     def _storage_errors(self) -> Iterator[None]:
@@ -148,22 +220,7 @@ class OutputFile:
             ) from error
 
 
-def _digest_text(value: object) -> str:
-    """As `ascii`, without later fields that are at their defaults, so older files still resume."""
-    if not isinstance(value, Entry | BadLine | Sampling):
-        return ascii(value)
-    shown = []
-    for field in fields(value):
-        held, factory = getattr(value, field.name), field.default_factory
-        default = field.default if factory is MISSING else factory()
-        if field.name in _FORMAT_1_FIELDS or held != default:
-            shown.append(f"{field.name}={_digest_text(held)}")
-    return f"{type(value).__name__}({', '.join(shown)})"
-
-
-def _parse_record(line: bytes) -> dict[str, Any]:
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
-        return {}
-    return fields if isinstance(fields, dict) and line.endswith(b"\n") else {}
+def _replaced_by(line: bytes) -> int | None:
+    _, found, rest = line[-40:].rpartition(_REPLACES)
+    number = rest.removesuffix(b"}\n")
+    return int(number) if found and number.isdigit() else None

@@ -2,14 +2,13 @@
 
 import io
 import json
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from reprlib import repr as brief
 from typing import Any
 
+from qiln.batch.entry import BadLine, Entry
+from qiln.batch.formats import is_request, tell_format
 from qiln.batch.lines import Lines
 from qiln.engine.sampling import SAMPLING_NAMES, Sampling
 from qiln.errors import RequestError
@@ -18,28 +17,11 @@ from qiln.wording import suggestion
 FORMATS = ("text", "jsonl")
 
 _OWN_FIELDS = ("prompt", "messages", "adapter", "raw", "id")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
-_OBJECT_START = re.compile(r'\{\s*"')
-_WHOLE_DOCUMENT_START = re.compile(r'[\[{]$|\[\s*[{"]')
+_CHAT_FIELDS = (
+    "tools", "tool_choice", "parallel_tool_calls", "template_kwargs", "reasoning_effort",
+    "continue_final_message",
+)  # fmt: skip
 _MAX_DEPTH = 64
-
-
-@dataclass(frozen=True)
-class Entry:
-    line: int
-    prompt: str | list[Any]  # a text, token ids or messages
-    sampling: Sampling
-    adapter: str | None = None
-    raw: bool = False  # a text goes to the model as it is, without the chat template
-    id: Any = None  # the caller's own label, given back with the result
-
-
-@dataclass(frozen=True)
-class BadLine:
-    line: int
-    problem: str
-    id: Any = None
 
 
 def open_lines(path: str, encoding: str | None) -> Lines:
@@ -53,56 +35,52 @@ def open_lines(path: str, encoding: str | None) -> Lines:
 
 
 class PromptsFile:
-    """Reads as far as the first line to tell the format, and the rest as it is asked for."""
+    """Tells the format from the first bytes, and reads the lines as they are asked for."""
 
     def __init__(self, lines: Lines, path: str, format: str | None = None) -> None:
-        remaining = iter(lines)
-        first = next(remaining, None)
-        self._lines: Iterable[tuple[int, str | RequestError]] = chain(
-            [first] if first else [], remaining
-        )
-        opening = first[1] if first and isinstance(first[1], str) else ""
-        self.format = format or _tell_format(path, opening)
+        self._lines, self._is_guessed = lines, format is None
+        self.format = format or tell_format(path, lines)
+        lines.require_text()
 
     def entries(
-        self, sampling: Sampling, adapter: str | None, raw: bool
+        self,
+        sampling: Sampling,
+        adapter: str | None,
+        raw: bool,
+        chat: Mapping[str, Any] | None = None,
+        greedy: Sampling | None = None,
     ) -> Iterator[Entry | BadLine]:
-        """The arguments are the defaults, which a JSON line can override."""
+        """The arguments are the defaults, which a JSON line can override.
+
+        `greedy` takes the place of `sampling` for a line that sets its temperature to 0.
+        """
+        default = Entry(0, "", sampling, adapter, raw, chat=chat or {})
         for number, text in self._lines:
             if isinstance(text, RequestError):
                 yield BadLine(number, str(text))
+            elif self.format == "text" and self._is_guessed and is_request(text):
+                yield BadLine(number, "this is JSON Lines among plain text; give --prompts-format")
             elif self.format == "text":
-                yield Entry(number, text, sampling, adapter, raw)
+                yield replace(default, line=number, prompt=text)
             else:
-                yield _parse(Entry(number, text, sampling, adapter, raw))
+                yield _parse(replace(default, line=number, prompt=text), greedy or sampling)
 
 
-def _tell_format(path: str, opening: str) -> str:
-    suffix = Path(path).suffix.lower()
-    if suffix in _TABLE_SUFFIXES:
-        raise RequestError(
-            f"{path} is a table, but prompts come one a line; "
-            "convert it to JSON Lines, or pass --prompts-format text if each line is a prompt"
-        )
-    if _WHOLE_DOCUMENT_START.match(opening) and suffix != ".txt":
-        raise RequestError(
-            f"{path} is one JSON document, not JSON Lines; put each request on a line of its own "
-            "(jq -c '.[]' does), or pass --prompts-format text"
-        )
-    return "jsonl" if suffix in _JSON_SUFFIXES or _OBJECT_START.match(opening) else "text"
-
-
-def _parse(default: Entry) -> Entry | BadLine:
+def _parse(default: Entry, greedy: Sampling) -> Entry | BadLine:
     """`default.prompt` holds the line itself."""
     fields: dict[str, Any] = {}
     try:
         fields = _fields(str(default.prompt))
+        if fields.get("temperature") == 0:
+            default = replace(default, sampling=greedy)
         return _entry(fields, default)
     except RequestError as error:
         return BadLine(default.line, str(error), fields.get("id"))
 
 
 def _fields(line: str) -> dict[str, Any]:
+    if line.startswith(("#", "//")):
+        raise RequestError("not valid JSON: JSON Lines has no comments; remove this line")
     try:
         value = json.loads(line, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -144,7 +122,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entry(fields: dict[str, Any], default: Entry) -> Entry:
-    known = (*_OWN_FIELDS, *SAMPLING_NAMES)
+    known = (*_OWN_FIELDS, *_CHAT_FIELDS, *SAMPLING_NAMES)
     for name in fields:
         if name not in known:
             hint = suggestion(name.lower(), known) or '; data of your own can go under "id"'
@@ -163,4 +141,5 @@ def _entry(fields: dict[str, Any], default: Entry) -> Entry:
     sampling = default.sampling
     if settings := {name: fields[name] for name in SAMPLING_NAMES if name in fields}:
         sampling = Sampling(**{**vars(sampling), **settings})
-    return Entry(default.line, prompt, sampling, adapter, raw, fields.get("id"))
+    chat = {**default.chat, **{name: fields[name] for name in _CHAT_FIELDS if name in fields}}
+    return Entry(default.line, prompt, sampling, adapter, raw, fields.get("id"), chat)

@@ -1,55 +1,90 @@
 """Answers prompts in order, in constant memory."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from queue import Queue
+from time import monotonic, sleep
 
-from qiln.batch.output import Item, Outcome
-from qiln.batch.prompts import BadLine
-from qiln.chat.conversation import can_chat, templated
+from qiln.batch.entry import BadLine, Entry
+from qiln.batch.records import Item, Outcome
+from qiln.chat.conversation import can_chat
 from qiln.engine.generation import Generation
 from qiln.errors import EngineError, QilnError, RequestError
-from qiln.llm.model import BATCHES_AHEAD, LLM
+from qiln.llm.model import LLM
+from qiln.llm.requests import BATCHES_AHEAD
+
+Hold = Callable[[Item, Outcome], None]
+
+_LONGEST_SLEEP = 0.05  # how long a result that has finished early may stay off the disk
 
 
 def answer_in_order(
-    llm: LLM, system: str | None, items: Iterable[Item]
+    llm: LLM, system: str | None, items: Iterable[Item], hold: Hold | None = None
 ) -> Iterator[tuple[Item, Outcome]]:
-    """A thread reads ahead, so a result is written even while a pipe has no next line yet."""
-    started: Queue[tuple[Item, Generation | QilnError] | Exception | None]
-    started = Queue(BATCHES_AHEAD * llm.limits.max_chunks)
-    has_template = can_chat(llm.tokenizer)
+    def start(entry: Entry) -> Generation:
+        prompt = entry.as_prompt(system, can_chat(llm.tokenizer_for(entry.adapter)))
+        return llm.submit(prompt, entry.sampling, entry.adapter)
 
-    def start(item: Item) -> Generation | QilnError:
-        if isinstance(item, BadLine):
-            return RequestError(item.problem)
+    return in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, hold)
+
+
+@dataclass
+class _Started:
+    item: Item
+    generation: Generation | None = None  # until its outcome has been taken
+    outcome: Outcome = None
+
+    def is_running(self) -> bool:
+        return self.generation is not None and not self.generation.unread()
+
+    def finish(self) -> Outcome:
         try:
-            prompt = templated(item.prompt, item.raw, system, has_template)
-            return llm.submit(prompt, item.sampling, item.adapter)
+            if self.generation is not None:
+                self.outcome = self.generation.result()
+        except EngineError:
+            raise  # no fault of this line's
         except QilnError as error:
-            return error
+            self.outcome = error
+        self.generation = None
+        return self.outcome
+
+
+def in_order(
+    items: Iterable[Item], start: Callable[[Entry], Generation], ahead: int, hold: Hold | None
+) -> Iterator[tuple[Item, Outcome]]:
+    """A thread reads ahead, so a result is written even while a pipe has no next line yet.
+
+    `hold` is given each outcome that is ready while an earlier one is not.
+    """
+    started: Queue[_Started | Exception | None] = Queue(ahead)
+
+    def begin(item: Item) -> _Started:
+        if isinstance(item, BadLine):
+            return _Started(item, outcome=RequestError(item.problem))
+        try:
+            return _Started(item, start(item))
+        except QilnError as error:
+            return _Started(item, outcome=error)
 
     def read_ahead() -> None:
         try:
             for item in items:
-                started.put((item, start(item)))
+                started.put(begin(item))
             started.put(None)
         except Exception as error:
             started.put(error)
 
     threading.Thread(target=read_ahead, name="qiln-prompts", daemon=True).start()
-    while (next_up := started.get()) is not None:
-        if isinstance(next_up, Exception):
-            raise next_up
-        yield next_up[0], _wait(next_up[1])
-
-
-def _wait(started: Generation | QilnError) -> Outcome:
-    try:
-        if isinstance(started, QilnError):
-            raise started
-        return started.result()
-    except EngineError:
-        raise  # no fault of this line's
-    except QilnError as error:
-        return error
+    while (first := started.get()) is not None:
+        if isinstance(first, Exception):
+            raise first
+        began = monotonic()
+        while hold and first.is_running():
+            with started.mutex:
+                later = [each for each in started.queue if isinstance(each, _Started)]
+            for each in later:
+                if each.generation and not each.is_running():
+                    hold(each.item, each.finish())
+            sleep(min(_LONGEST_SLEEP, 0.005 + (monotonic() - began) / 4))
+        yield first.item, first.finish()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from qiln.cli.streams import open_closed_streams, print_error, require_stdout
 from qiln.errors import OptionError, QilnError
 from qiln.version import VERSION
 from qiln.wording import suggestion
@@ -27,6 +28,12 @@ COMMANDS = {
 REFUSED = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+_WRITE_ERRORS = {
+    errno.ENOSPC: "free some space",
+    errno.EDQUOT: "free some space",
+    errno.EFBIG: "raise the limit on a file's size",
+    errno.EBADF: "send it to a file that is open for writing",
+}
 _NOT_A_FLAG = "\0"  # no real argument can hold it
 _OBJECTS_PER_COLLECTION = 50_000  # imports make many objects, and next to no garbage
 
@@ -92,11 +99,13 @@ def tune_process() -> None:
 
 def run_reporting_errors(command: Callable[[], int]) -> int:
     """Turns a refusal, Ctrl-C, a closed pipe or a full disk into an exit status."""
+    open_closed_streams()
     try:
         status = command()
+        require_stdout()
         sys.stdout.flush()
     except QilnError as error:
-        print(f"qiln: error: {error}", file=sys.stderr)
+        print_error(str(error))
         return REFUSED
     except KeyboardInterrupt:
         print(file=sys.stderr)
@@ -105,13 +114,10 @@ def run_reporting_errors(command: Callable[[], int]) -> int:
         _abandon_stdout()
         return PIPE_CLOSED
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in _WRITE_ERRORS:
             raise
         _abandon_stdout()
-        print(
-            f"qiln: error: cannot write the output: {error.strerror}; free some space",
-            file=sys.stderr,
-        )
+        print_error(f"cannot write the output: {error.strerror}; {_WRITE_ERRORS[error.errno]}")
         return REFUSED
     return status
 
@@ -131,6 +137,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         print(f"qiln {VERSION}")
         return 0
     args = parse(argv)
+    require_stdout(is_needed=args.command != "serve" and not getattr(args, "output", None))
     from qiln.progress import logger
 
     level = logger.level

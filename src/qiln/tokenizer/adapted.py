@@ -51,6 +51,11 @@ def require_base_text(adapter: Adapter, base: Tokenizer | None, info: ModelInfo)
         )
 
 
+def has_own_template(folder: Path) -> bool:
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    return "default" in loading._templates(folder, config)
+
+
 def _own_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
     own = loading.load_tokenizer(folder)
     if base is None:

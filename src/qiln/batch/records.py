@@ -1,0 +1,69 @@
+"""A result as one line of JSON, and the digest of the request that it answers."""
+
+import json
+from dataclasses import MISSING, asdict, fields, is_dataclass
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from qiln.batch.entry import BadLine, Entry
+from qiln.engine.sampling import Sampling
+from qiln.errors import QilnError
+
+Item = Entry | BadLine
+Outcome = Any  # a QilnError, or a result: any dataclass
+
+# Digests in format 1 spell these out even at their defaults. Never add to them.
+_FORMAT_1_FIELDS = frozenset({
+    "line", "prompt", "sampling", "adapter", "raw", "id", "problem", "max_tokens", "temperature",
+    "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "repetition_penalty",
+    "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "top_logprobs",
+    "prompt_logprobs", "json_schema", "regex",
+})  # fmt: skip
+
+
+def result_fields(result: Any) -> dict[str, Any]:
+    return {field.name: getattr(result, field.name) for field in fields(result)}
+
+
+def record(item: Item, outcome: Outcome) -> dict[str, Any]:
+    label = {"line": item.line} if item.id is None else {"line": item.line, "id": item.id}
+    if isinstance(outcome, QilnError):
+        return {**label, "error": str(outcome)}
+    return {**label, **result_fields(outcome)}
+
+
+def json_line(value: dict[str, Any]) -> bytes:
+    # A lone surrogate, in a caller's id, comes out as its JSON escape.
+    text = json.dumps(value, ensure_ascii=False, default=_plain)
+    return text.encode("utf-8", "backslashreplace") + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value.tolist()
+
+
+def parse_record(line: bytes) -> dict[str, Any]:
+    """Empty for anything but a whole line with an object on it."""
+    try:
+        found = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) and line.endswith(b"\n") else {}
+
+
+def request_digest(settings: str, item: Item) -> str:
+    return xxh3_64_hexdigest(f"({settings!a}, {_digest_text(item)})".encode())
+
+
+def _digest_text(value: object) -> str:
+    """As `ascii`, without later fields that are at their defaults, so older files still resume."""
+    if not isinstance(value, Entry | BadLine | Sampling):
+        return ascii(value)
+    shown = []
+    for field in fields(value):
+        held, factory = getattr(value, field.name), field.default_factory
+        default = field.default if factory is MISSING else factory()
+        if field.name in _FORMAT_1_FIELDS or held != default:
+            shown.append(f"{field.name}={_digest_text(held)}")
+    return f"{type(value).__name__}({', '.join(shown)})"
