@@ -86,8 +86,8 @@ def test_unmarked_utf_16_is_read_rightly_or_refused(read, encoding, line):
 
 @pytest.mark.parametrize("start", [b"\0a", b"a\0", b"\xff"])
 def test_a_bad_byte_at_the_very_start_spoils_only_its_line(read, start):
-    bad, *rest = read(start + b"bc\n" + TEXT.encode())
-    assert isinstance(bad, BadLine) and [entry.prompt for entry in rest] == PROMPTS
+    bad, *rest = read(start + b"bc\n" + TEXT.encode() * 3)
+    assert isinstance(bad, BadLine) and [entry.prompt for entry in rest] == PROMPTS * 3
 
 
 def test_terminal_colours_are_text_and_random_bytes_are_not(read):
