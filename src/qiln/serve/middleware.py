@@ -60,6 +60,7 @@ class Middleware:
         if (declared := headers.get("content-length", "")).isdecimal():
             self._check_size(int(declared))
         body, held, loop = bytearray(), 0, asyncio.get_running_loop()
+        at_end(lambda: self._hold(-held))
         began, seconds = loop.time(), self._settings.client_timeout_seconds
         while True:
             deadline = began + seconds * (1 + len(body) // SLICE_BYTES)
@@ -73,9 +74,8 @@ class Middleware:
             body += message.get("body", b"")
             self._check_size(len(body))
             if len(body) > LARGE_BYTES:
-                more, held = len(body) - held, len(body)
-                self._hold(more)
-                at_end(self._hold, -more)
+                self._hold(len(body) - held)
+                held = len(body)
             if not message.get("more_body"):
                 break
         # A web page can post any other type to a local server without the browser asking first.
