@@ -1,6 +1,7 @@
 """Models that write what a test tells them to."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import tokenizers
@@ -46,7 +47,7 @@ def agent_checkpoint(folder):
     embedding[:, 0], head[EOS, 0], column = 1, 4, 0
     for chain in _CHAINS:
         ids = [*map(backend.token_to_id, chain), EOS]
-        for token, following in zip(ids, ids[1:], strict=False):
+        for token, following in pairwise(ids):
             column += 1
             embedding[token], head[following, column] = np.eye(width)[column], 4
     weights = {"model.embed_tokens": embedding, "lm_head": head}
