@@ -13,7 +13,9 @@ import torch
 import qiln
 from qiln.checkpoint.gguf.choosing import chosen_files
 from qiln.checkpoint.gguf.reading import read_gguf
+from qiln.checkpoint.hub import Hub
 from qiln.errors import CheckpointError, UnsupportedError
+from qiln.pipeline import content_key
 from tests.support.checkpoints import tiny_model
 from tests.support.gguf_files import PROMPT, converted, read_parts, write_gguf
 from tests.support.oracle import TOLERANCE, logit_error, model_logits
@@ -116,6 +118,7 @@ def test_only_the_chosen_file_is_downloaded_and_it_starts_warm(server, tmp_path,
         qiln.export("owner/m")
     package = qiln.compile("owner/m:q8_0")
     assert server.downloads == [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    assert content_key("owner/m:q8_0", Hub()) != content_key("owner/m:Q4_K_M", Hub())
     server.requests.clear()
     script = "import qiln, sys; print(qiln.compile('owner/m:q8_0'), *sys.modules)"
     done = subprocess.run(

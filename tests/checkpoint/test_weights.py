@@ -9,8 +9,9 @@ from qiln.checkpoint.memory import from_transformers
 from qiln.checkpoint.source import Checkpoint
 from qiln.checkpoint.weights import INDEX_FILE, read_safetensors, read_weights
 from qiln.errors import CheckpointError, UnsupportedError
+from qiln.pipeline import recipe_for
 from qiln.tokenizer.tokenizer import load_tokenizer
-from tests.support.checkpoints import EOS, tiny_model
+from tests.support.checkpoints import EOS, tiny_model, tiny_multimodal
 from tests.support.files import cut_in_half, edit_json
 
 
@@ -109,3 +110,8 @@ def test_stop_ids(tiny_llama, config, generation, want):
 def test_a_stop_id_that_is_text_is_refused():
     with pytest.raises(CheckpointError, match="eos_token_id"):
         Checkpoint("m", {"eos_token_id": "</s>"}, {}).stop_ids(300)
+
+
+def test_overrides_reach_the_text_model_of_a_wrapper(tmp_path):
+    folder = tiny_multimodal(tmp_path / "seeing", "gemma3")
+    assert len(recipe_for(folder, config_overrides={"num_hidden_layers": 1}).graph.info.kv) == 1

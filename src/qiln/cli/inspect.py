@@ -2,6 +2,7 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 from qiln.cli.flags import ANY_MODEL, HUB_NAMES, add_checkpoint_flags, given
@@ -52,8 +53,7 @@ def _checkpoint_facts(args: Namespace) -> Facts:
     return {
         "kind": "checkpoint",
         "path": str(recipe.folder),
-        **_model_facts(recipe.graph.info, checkpoint.tokenizer),
-        "spec": summarise(checkpoint),
+        **_model_facts(recipe.graph.info, checkpoint.tokenizer, summarise(checkpoint)),
         "files": recipe.file_sizes(),
         "cached": cached,
     }
@@ -70,8 +70,9 @@ def _artifact_facts(path: str, kind: "Kind") -> Facts:
         "path": str(artifact.folder),
         "format_version": manifest.content["version"],
         "key": manifest.key,
-        **_model_facts(artifact.info, load_tokenizer(artifact.folder)),
-        "spec": manifest.content.get("spec", {}),
+        **_model_facts(
+            artifact.info, load_tokenizer(artifact.folder), manifest.content.get("spec", {})
+        ),
         "graph_form": artifact.info.form,
         "adapters": [adapter.name for adapter in artifact.info.adapters],
         **({"options": manifest.content["options"]} if kind == "package" else {}),
@@ -79,13 +80,15 @@ def _artifact_facts(path: str, kind: "Kind") -> Facts:
     }
 
 
-def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None") -> Facts:
+def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) -> Facts:
+    counts = (layer.get("count") for layer in _layers(spec))
+    states = {"state_bytes_per_sequence": 4 * sum(map(prod, info.states))} if info.states else {}
     kv_values = sum(2 * shape.heads * shape.head_dim for shape in info.kv)
     return {
         "model": info.name,
         "parameters": info.parameters,
-        "checkpoint_type": info.weight_type,
-        "layers": len(info.kv),
+        "checkpoint_type": f"{info.packed_bits}-bit" if info.packed_bits else info.weight_type,
+        "layers": sum(count for count in counts if isinstance(count, int)) or len(info.kv),
         "vocab_size": info.vocab_size,
         "trained_context": info.trained_context,
         "max_context": info.max_context,
@@ -93,6 +96,8 @@ def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None") -> Facts:
         "tokenizer": tokenizer is not None,
         "chat_template": tokenizer is not None and tokenizer.has_chat_template,
         "kv_bytes_per_token": {name: round(kv_values * size) for name, size in _KV_BYTES.items()},
+        **states,
+        "spec": spec,
     }
 
 
@@ -111,6 +116,8 @@ def _as_text(facts: Facts) -> str:
         elif name == "kv_bytes_per_token":
             sizes = (f"{size_text(size)} in {kind}" for kind, size in value.items())
             rows.append(("kv per token", ", ".join(sizes)))
+        elif name == "state_bytes_per_sequence":
+            rows.append(("recurrent state", f"{size_text(value)} a sequence"))
         else:
             rows.append((name.replace("_", " "), _phrase(value)))
     return "\n".join(f"{label:<19}{text}" for label, text in rows)
@@ -119,14 +126,18 @@ def _as_text(facts: Facts) -> str:
 def _spec_rows(spec: Any) -> list[tuple[str, str]]:
     """A manifest's spec is free in form, so nothing here relies on its shape."""
     spec = spec if isinstance(spec, dict) else {}
-    layers = spec["layers"] if isinstance(spec.get("layers"), list) else []
     whole = ("family", "width", "embedding", "final_norm", "head")
     rows = [(name.replace("_", " "), _phrase(spec[name])) for name in whole if name in spec]
-    for layer in (layer for layer in layers if isinstance(layer, dict)):
+    for layer in _layers(spec):
         rows.append(("layer", f"{layer.get('count')} of this kind"))
         parts = ((name, part) for name, part in layer.items() if _is_on(name, part))
         rows += [(f"  {name.replace('_', ' ')}", _phrase(part)) for name, part in parts]
     return rows
+
+
+def _layers(spec: Any) -> list[dict[str, Any]]:
+    layers = spec.get("layers") if isinstance(spec, dict) else None
+    return [each for each in layers if isinstance(each, dict)] if isinstance(layers, list) else []
 
 
 def _is_on(name: str, value: Any) -> bool:

@@ -15,6 +15,7 @@ from qiln.checkpoint.hub import (
     is_local,
     known_repository,
     open_repository,
+    split_selection,
 )
 from qiln.checkpoint.layout import CONFIG
 from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides, overridden
@@ -85,13 +86,15 @@ class Recipe:
 
     def source_key(self) -> str:
         """Of the checkpoint alone: the hash of a folder's files, or a hub id's commit."""
+        selection = split_selection(os.fspath(self._model))[1]
+        chosen = f":{selection}" if selection else ""  # one commit has many GGUF files
         try:
             repository = open_repository(self._model, self.hub)
         except CheckpointError:
             if commit := self._last_download()[0]:  # its package may have outlived it
-                return commit
+                return commit + chosen
             raise
-        return self._digest if repository.hub is None else repository.folder.name
+        return self._digest if repository.hub is None else repository.folder.name + chosen
 
     @cached_property
     def checkpoint(self) -> Checkpoint:

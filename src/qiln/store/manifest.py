@@ -172,6 +172,7 @@ def _info(manifest: Manifest) -> ModelInfo:
     info = manifest.field("info", ModelInfo)
     sizes = [info.vocab_size, info.trained_context]
     sizes += [size for shape in info.kv for size in (shape.heads, shape.head_dim)]
+    sizes += [size for shape in info.states for size in shape]
     sizes += [] if info.max_context is None else [info.max_context]
     if not all(0 < size < 2**31 for size in sizes):
         raise _damaged(manifest.folder, manifest.kind, "its manifest holds an impossible size")

@@ -74,7 +74,7 @@ def open_repository(name: str | os.PathLike[str], hub: Hub) -> Repository:
     if known is not None:
         return known
     downloaded = as_downloaded(os.fspath(name), hub)
-    name, selection = _split(os.fspath(name))
+    name, selection = split_selection(os.fspath(name))
     try:
         if hub.is_offline():
             raise CheckpointError(_offline_message(name, hub))
@@ -97,7 +97,7 @@ def known_repository(name: str | os.PathLike[str], hub: Hub) -> Repository | Non
         if hub.revision is not None:
             raise OptionError(f"revision applies to hub ids, but {name} is a local folder or file")
         return _local(os.fspath(name))
-    hub_id, selection = _split(os.fspath(name))
+    hub_id, selection = split_selection(os.fspath(name))
     if hub_id.endswith(".gguf") and not selection:
         raise CheckpointError(f"there is no file {name}; for one on the hub, write owner/name:FILE")
     if not isinstance(name, str) or not _HUB_ID.fullmatch(hub_id):
@@ -118,7 +118,7 @@ def known_repository(name: str | os.PathLike[str], hub: Hub) -> Repository | Non
 
 def as_downloaded(name: str, hub: Hub) -> Repository | None:
     """A hub id's snapshot, taken to offer just the files that it has."""
-    name, selection = _split(name)
+    name, selection = split_selection(name)
     snapshot = _snapshot(name, hub)
     if snapshot is None:
         return None
@@ -127,10 +127,10 @@ def as_downloaded(name: str, hub: Hub) -> Repository | None:
 
 def is_local(name: str | os.PathLike[str]) -> bool:
     path = os.path.expanduser(name)
-    return os.path.exists(path) or os.path.isdir(_split(path)[0])
+    return os.path.exists(path) or os.path.isdir(split_selection(path)[0])
 
 
-def _split(name: str) -> tuple[str, str | None]:
+def split_selection(name: str) -> tuple[str, str | None]:
     """Parts `owner/name:Q4_K_M`."""
     repository, _, selection = name.rpartition(":")
     return (repository, selection) if repository and selection else (name, None)
@@ -141,7 +141,7 @@ def _local(name: str) -> Repository:
     if path.is_dir():
         return Repository(name, path, _files_in(path))
     if not path.exists():
-        name, selection = _split(name)
+        name, selection = split_selection(name)
         return replace(_local(name), selection=selection)
     if path.suffix != ".gguf" and not _starts_as_gguf(path):  # Ollama's files have no suffix
         raise CheckpointError(f"{name} is a file; give the folder that holds it and its config")
