@@ -22,14 +22,15 @@ CHECKPOINTS = [
     (
         {"quant_method": "compressed-tensors", **GROUP},
         {
-            **{"w_packed": ["int32", 16, 8], "w_scale": ["bfloat16", 16, 2]},
-            **{"w_shape": ["int64", 2], "w_zero_point": ["int32", 2, 2]},
-            **{
-                "v": ["int8", 16, 64],
-                "v_scale": ["float16", 16, 1],
-                "v_zero_point": ["int8", 16, 1],
-            },
-            **{"u_packed": ["uint8", 16, 32], "u_scale": ["float8_e4m3fn", 16, 4]},
+            "w_packed": ["int32", 16, 8],
+            "w_scale": ["bfloat16", 16, 2],
+            "w_shape": ["int64", 2],
+            "w_zero_point": ["int32", 2, 2],
+            "v": ["int8", 16, 64],
+            "v_scale": ["float16", 16, 1],
+            "v_zero_point": ["int8", 16, 1],
+            "u_packed": ["uint8", 16, 32],
+            "u_scale": ["float8_e4m3fn", 16, 4],
             "u_global_scale": ["float32", 1],
         },
     ),
