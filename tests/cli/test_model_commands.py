@@ -56,7 +56,8 @@ def test_help_explains_every_flag_and_gives_an_example(command, cli):
 
 def test_flags_carry_the_python_names():
     flags = {flag for action in build_parser("compile")._actions for flag in action.option_strings}
-    assert {f"--{name.replace('_', '-')}" for name in OPTION_NAMES} <= flags
+    given = set(OPTION_NAMES) - {"calibration_digest"}  # Qiln fills that in
+    assert {f"--{name.replace('_', '-')}" for name in given} <= flags
     line = (
         "run m --devices [0,1] hi --kv-memory 1.5GiB --no-continuous-batching --providers A,B "
         "--compiler-option x=1 --compiler-option y --adapter a=p=q --no-prefix-cache "

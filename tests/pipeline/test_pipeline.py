@@ -15,7 +15,7 @@ from qiln.store.cache import using_cache
 from qiln.store.manifest import read_export, read_package
 from qiln.tokenizer.tokenizer import load_tokenizer
 from tests.support.adapters import tiny_adapter
-from tests.support.checkpoints import BOS, tiny_checkpoint, tiny_model
+from tests.support.checkpoints import BOS, EOS, tiny_checkpoint, tiny_model
 from tests.support.files import (
     contents,
     cut_in_half,
@@ -173,7 +173,7 @@ def test_an_export_and_a_package_stand_alone(checkpoint, tmp_path, home, monkeyp
     package = package.rename(tmp_path / "moved package")
     assert_logits_match(logits(package), want)
     with qiln.LLM(package, threads=1) as llm:
-        assert llm.info.stop_ids == (9, 4)
+        assert llm.info.stop_ids == (9, 4, EOS)
         assert llm.tokenizer.has_chat_template
 
 

@@ -82,7 +82,11 @@ def add_option_flags(parser: ArgumentParser, *, emit_only: bool = False) -> None
         "compiling and running", "A target chooses what is left out, and refuses what it lacks."
     ).add_argument
     add("--target", choices=CHOICES["target"], help="what runs the model (default: cpu)")
-    add("--weights", choices=CHOICES["weights"], help="the weights' format (on cpu: mxfp6)")
+    add(
+        "--weights",
+        choices=CHOICES["weights"],
+        help="the weights' format (on cpu: mxfp6, or a quantised checkpoint's own)",
+    )
     add("--calibration", metavar="FILE", help="q8 to q4: text to calibrate on (default: built in)")
     add("--kv", choices=CHOICES["kv"], help="the KV cache's format (on cpu: float16)")
     add("--ctx-len", type=int, metavar="N", help="the most tokens in a prompt and its answer")
