@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from benchmarks.peers import report
+from benchmarks.peers.ik import IkLlamaCpp
 from benchmarks.peers.library import LIBRARIES, Library
 from benchmarks.peers.llama import LlamaCpp
 from benchmarks.peers.ours import Qiln
@@ -28,11 +29,13 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--llama-cpp", type=Path, required=True, help="its source, with a native build in build/")
+    add("--ik-llama-cpp", type=Path, help="likewise")
     add("--work", type=Path, required=True, help="where to keep the peers' converted models")
     add("--peer-python", type=Path, help="a Python that has the peers that are libraries")
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    add("--weights", nargs="+", default=["mxfp6", "int8", "int4", "exact"])
-    add("--gguf", nargs="+", default=["Q8_0", "Q4_0", "F16"])
+    add("--weights", nargs="+", default=["q6", "q8", "q4", "mxfp6", "exact"])
+    add("--gguf", nargs="+", default=["Q8_0", "Q4_0", "F16"], help="Q4_K_M+i: with an imatrix")
+    add("--ik-gguf", nargs="+", default=["Q8_0", "Q6_0", "Q4_0"], help="likewise")
     add("--libraries", nargs="*", choices=LIBRARIES, default=list(LIBRARIES))
     add(
         "--measure",
@@ -43,6 +46,7 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, default=3)
     add("--threads", type=int, default=2)
     add("--chart", type=Path, help="write an SVG here")
+    add("--size-chart", type=Path, help="write an SVG of size against KL here")
     return parser.parse_args()
 
 
@@ -51,8 +55,10 @@ def open_engines(args: argparse.Namespace, opened: ExitStack) -> list[Engine]:
     stem = args.work / Path(args.model).name
     engines: list[Engine] = [Qiln(args.model, weights, args.threads) for weights in args.weights]
     if "deep" in args.measure:
-        engines.insert(1, Qiln(args.model, "mxfp6", args.threads, kv="mxint8"))
+        engines.insert(1, Qiln(args.model, "q6", args.threads, kv="q8"))
     engines += [LlamaCpp(args.llama_cpp, checkpoint, stem, f, args.threads) for f in args.gguf]
+    for format in args.ik_gguf if args.ik_llama_cpp else ():
+        engines.append(IkLlamaCpp(args.ik_llama_cpp, checkpoint, stem, format, args.threads))
     for key in args.libraries if args.peer_python else ():
         engines.append(Library(args.peer_python, key, checkpoint, stem, args.threads))
     return [opened.enter_context(closing(engine)) for engine in engines]
@@ -68,7 +74,10 @@ def passages_for(args: argparse.Namespace, engines: list[Engine]) -> Passages:
 def takes_part(engine: Engine, key: str) -> bool:
     """Leaves out slow measurements of engines that are far behind in them."""
     if key == "deep":
-        return engine.name.startswith((report.OURS, report.Q8, report.Q4, "onnxruntime-genai int4"))
+        near = report.OURS, report.Q8, report.IK_Q8, report.Q4, "onnxruntime-genai int4"
+        return engine.name.startswith(near)
+    if key == "start" and isinstance(engine, IkLlamaCpp):
+        return False  # only its measuring tools are needed
     if engine.name.startswith("transformers"):
         return key in ("prefill", "start")
     return "KV" not in engine.name  # a second KV format matters only there
@@ -108,10 +117,14 @@ def main() -> None:
     (args.work / f"{Path(args.model).name}.json").write_text(json.dumps(results, indent=1))
     print(report.figures(results), report.ratios(results), sep="\n\n", end="\n\n")
     for read, share in shares:
-        print(f"a plain read: {read / 1e9:.1f} GB/s; {report.OURS} decodes at {share:.0%} of that")
+        print(
+            f"the fastest read: {read / 1e9:.1f} GB/s; {report.OURS} decodes at {share:.0%} of that"
+        )
+    caption = f"{Path(args.model).name}, {args.threads} threads. KL is from float32."
     if args.chart:
-        caption = f"{Path(args.model).name}, {args.threads} threads. KL is from float32."
         args.chart.write_text(report.chart(results, caption))
+    if args.size_chart:
+        args.size_chart.write_text(report.size_chart(results, caption))
 
 
 if __name__ == "__main__":

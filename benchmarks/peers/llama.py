@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.peers.work import START_PROMPT, Passages, Workload, run
+from qiln.targets.cpu.passages import builtin_passages
 
 WINDOW = 512
 
@@ -15,8 +16,11 @@ WINDOW = 512
 class LlamaCpp:
     """`folder` is llama.cpp's source, with a native Release build in build/."""
 
+    project = "llama.cpp"
+
     def __init__(self, folder: Path, checkpoint: Path, stem: Path, format: str, threads: int):
-        self.name = f"llama.cpp {format}"
+        """A format that ends in +i is made with an importance matrix, from Qiln's own text."""
+        self.name = f"{self.project} {format}"
         self._tools, self._stem = folder / "build" / "bin", stem
         self._common = ("-t", threads)
         self._fastest: dict[Workload, tuple[str, ...]] = {}
@@ -27,11 +31,21 @@ class LlamaCpp:
             partial.rename(self._file("f32"))
         self.file = self._file(format)
         if not self.file.exists():
-            run(self._tools / "llama-quantize", self._file("f32"), self._file("partial"), format)
+            guide = ("--imatrix", self._importance()) if format.endswith("+i") else ()
+            files = self._file("f32"), self._file("partial")
+            run(self._tools / "llama-quantize", *guide, *files, format.removesuffix("+i"))
             self._file("partial").rename(self.file)
 
     def _file(self, format: str) -> Path:
         return Path(f"{self._stem}-{format.lower()}.gguf")
+
+    def _importance(self) -> Path:
+        matrix, text = Path(f"{self._stem}.imatrix"), Path(f"{self._stem}-calibration.txt")
+        if not matrix.exists():
+            text.write_text("".join(builtin_passages()).replace("=turn=", ""), encoding="utf-8")
+            files = ("-m", self._file("f32"), "-f", text, "-o", matrix, "--output-format", "dat")
+            run(self._tools / "llama-imatrix", *files, *self._common, "-c", 128, "--no-ppl")
+        return matrix
 
     def size(self) -> int:
         return self.file.stat().st_size
@@ -40,15 +54,18 @@ class LlamaCpp:
         """The first call tries each setting, and later ones keep to the fastest."""
         if work in self._fastest:
             return self._measure(work, self._fastest[work])
+        rates = {setting: self._measure(work, setting) for setting in self._settings(work)}
+        self._fastest[work] = max(rates, key=rates.__getitem__)
+        return max(rates.values())
+
+    def _settings(self, work: Workload) -> list[tuple[str, ...]]:
         settings = [("-fa", "off"), ("-fa", "on")]
         if work.new and work.prompt > 1000:
             settings += [
                 ("-fa", "off", "-ctk", "q8_0"),
                 ("-fa", "on", "-ctk", "q8_0", "-ctv", "q8_0"),
             ]
-        rates = {setting: self._measure(work, setting) for setting in settings}
-        self._fastest[work] = max(rates, key=rates.__getitem__)
-        return max(rates.values())
+        return settings
 
     def _measure(self, work: Workload, setting: tuple[str, ...]) -> float:
         common = ("-m", self.file, *self._common, *setting)

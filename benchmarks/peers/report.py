@@ -1,26 +1,29 @@
 """The measurements as Markdown tables, and as a chart."""
 
+import math
 import statistics
 from html import escape
 
 from benchmarks.peers.work import WORKLOADS
 
 Q8, Q4, F16, Q6 = (f"llama.cpp {format}" for format in ("Q8_0", "Q4_0", "F16", "Q6_K"))
-OURS, ALL_PEERS = "Qiln mxfp6", "the fastest peer"
+OURS, ALL_PEERS = "Qiln q6", "the fastest peer"
+IK_Q8, IK_Q6, IK_Q4 = (f"ik_llama.cpp {format}" for format in ("Q8_0", "Q6_0", "Q4_0"))
 # Each is a workload, our engine, and the peers of which the fastest counts.
 COMPARISONS = [
     *((work, OURS, [Q8]) for work in ("decode", "prefill", "batch8", "batch16")),
     ("prefill", OURS, ["CTranslate2 int8"]),
     *((work, OURS, ALL_PEERS) for work in ("prefill", "batch8", "batch16")),
-    ("deep", "Qiln mxfp6, mxint8 KV", [Q8]),
-    ("decode", "Qiln int8", [Q8]),
-    ("decode", "Qiln int4", [Q4, "onnxruntime-genai int4"]),
+    ("deep", "Qiln q6, q8 KV", [Q8, IK_Q8]),
+    ("decode", "Qiln q8", [Q8, IK_Q8]),
+    ("decode", "Qiln q4", [Q4, IK_Q4, "onnxruntime-genai int4"]),
     ("decode", "Qiln exact", [F16]),
     ("prefill", "Qiln exact", [F16]),
     ("prefill", "Qiln exact", ["transformers float32"]),
     ("prefill", "Qiln exact", ["transformers bfloat16"]),
-    ("decode", OURS, [Q6]),
-    ("prefill", OURS, [Q6]),
+    ("decode", OURS, [Q6, IK_Q6]),
+    ("prefill", OURS, [Q6, IK_Q6]),
+    *((work, OURS, ["Qiln mxfp6"]) for work in ("decode", "prefill", "batch16")),
 ]
 
 
@@ -93,4 +96,39 @@ def chart(results: dict[str, dict], caption: str) -> str:
                 f'<rect x="{x}" y="{y}" width="{length:.0f}" height="16" fill="{colour}"/>'
             )
             parts.append(f'<text x="{x + length + 5:.0f}" y="{y + 12}">{rate:.0f}</text>')
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def size_chart(results: dict[str, dict], caption: str) -> str:
+    """An SVG of size against KL, on a logarithmic scale. Lower and further left is better."""
+    points = {
+        name: (runs["size"][0] / 1e6, math.log10(runs["kl"][0]))
+        for name, runs in results.items()
+        if runs.get("kl", [0])[0] > 1e-4
+    }
+    sizes, logs = zip(*points.values(), strict=True)
+    left, right = (min(sizes) // 100) * 100, (max(sizes) // 100 + 1) * 100
+    low, high = math.floor(min(logs)), math.floor(max(logs)) + 1
+
+    def place(size: float, log: float) -> tuple[int, int]:
+        across, down = (size - left) / (right - left), (high - log) / (high - low)
+        return round(70 + 540 * across), round(20 + 360 * down)
+
+    parts = [
+        '<svg xmlns="http://www.w3.org/2000/svg" width="780" height="440" '
+        'font-family="sans-serif" font-size="12" fill="#222">',
+        '<rect width="780" height="440" fill="#fff"/>',
+        f'<text x="10" y="430" fill="#666">KL against size in MB. {escape(caption)}</text>',
+    ]
+    for power in range(low, high + 1):
+        y = place(left, power)[1]
+        parts.append(f'<path d="M70 {y}H610" stroke="#ddd"/>')
+        parts.append(f'<text x="62" y="{y + 4}" text-anchor="end">{10.0**power:g}</text>')
+    for size in (left + (right - left) * step / 4 for step in range(5)):
+        x = place(size, low)[0]
+        parts.append(f'<text x="{x}" y="400" text-anchor="middle">{size:.0f}</text>')
+    for name, point in points.items():
+        (x, y), colour = place(*point), "#c2410c" if name.startswith("Qiln") else "#64748b"
+        parts.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{colour}"/>')
+        parts.append(f'<text x="{x + 8}" y="{y + 4}" fill="{colour}">{escape(name)}</text>')
     return "\n".join([*parts, "</svg>\n"])

@@ -104,18 +104,15 @@ void lora_shrink(Format format, const void* a, int rank, int inputs, const float
   });
 }
 
-// Of the ways to prefetch, this one read fastest where it was measured.
-uint32_t read_memory(const void* from, size_t bytes) {
-  const uint8_t* memory = static_cast<const uint8_t*>(from);
+uint32_t read_memory(const MemoryRead& read) {
   Words seen = {};
-  for (size_t at = 0; at + 256 <= bytes; at += 256) {
-    QILN_UNROLL
-    for (size_t line = 0; line < 256; line += 64)
-      __builtin_prefetch(
-          reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(memory) + at + line + 2048));
-    QILN_UNROLL
-    for (size_t i = 0; i < 256; i += sizeof seen) seen ^= load_as<Words>(memory + at + i);
-  }
+  for (size_t at = 0; at + 256 <= read.bytes; at += 256)
+    for (int stream = 0; stream < read.streams; ++stream) {
+      const uint8_t* memory = read.from + stream * read.stride + at;
+      if (read.lookahead) prefetch(reinterpret_cast<uintptr_t>(memory) + read.lookahead, 256);
+      QILN_UNROLL
+      for (size_t i = 0; i < 256; i += sizeof seen) seen ^= load_as<Words>(memory + i);
+    }
   return total<uint32_t>(seen);
 }
 

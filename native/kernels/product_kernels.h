@@ -20,6 +20,16 @@ struct FloatProduct {
 // How far ahead of their reading the float products prefetch: a busy server's memory is that slow.
 constexpr size_t kPrefetchDistance = 8192;
 
+constexpr int kMaxStreams = 8;
+
+// `streams` runs of `bytes`, `stride` apart, read side by side.
+struct MemoryRead {
+  const uint8_t* from;
+  size_t bytes, stride;
+  int streams;
+  size_t lookahead;  // 0 leaves prefetching to the processor
+};
+
 struct ProductKernels {
   // Matrix products. A float one takes int8 weights as plain bytes.
   // `x` of a quantised one is [blocks][rows], and `totals` is [rows][kGroup].
@@ -43,14 +53,17 @@ struct ProductKernels {
   void (*rotate_row)(const float* x, const float* column_scales, int width, float* rotated);
   void (*quantize_rotated)(const float* rotated, int width, void* band, int row, int rows);
   size_t (*rotated_row_bytes)(int width);
-  void (*rotated_product)(Format, const uint8_t* group, int inputs, const void* band, int rows,
-                          float* totals);
+  // Reads the groups side by side, if they are no more than rotated_streams(rows). `totals` is
+  // [count][rows][kGroup].
+  void (*rotated_product)(Format, const uint8_t* const* groups, int count, int inputs,
+                          const void* band, int rows, float* totals);
+  int (*rotated_streams)(int rows);
   void (*round_rotated)(Format, const float (*weights)[kGroup], int inputs, const Compensation&,
                         uint8_t* group);
   void (*unpack_rotated_row)(Format, const uint8_t* group, int output, int inputs, float* out);
 
   // Reads memory and does nothing else, to measure what decoding is up against.
-  uint32_t (*read_memory)(const void* from, size_t bytes);
+  uint32_t (*read_memory)(const MemoryRead&);
 };
 
 // clang-format off
@@ -58,7 +71,7 @@ struct ProductKernels {
   X(float_product) X(quantized_product) X(quantize_row) X(block_bytes) X(lora_shrink) \
   X(pack_tile) X(unpack_row) X(read_memory) \
   X(rotate_row) X(quantize_rotated) X(rotated_row_bytes) X(rotated_product) X(round_rotated) \
-  X(unpack_rotated_row)
+  X(rotated_streams) X(unpack_rotated_row)
 // clang-format on
 
 }  // namespace qiln

@@ -76,23 +76,31 @@ void unpack(RawBytes packed, const std::string& name, Array<float, 2> out) {
   }
 }
 
+// Processors differ in how they read fastest, so each way is tried. Gives the best one's seconds.
 std::vector<double> time_reads(RawBytes memory, int threads, int rounds) {
   constexpr size_t kTaskBytes = 1 << 18;
+  constexpr std::pair<int, size_t> kWays[] = {{1, 2048}, {2, 0}, {4, 0}, {4, 768}, {8, 1024}};
   nb::gil_scoped_release released;
   Pool pool({{threads, {}}}, false);
   const Pool::Visit visit(pool);
-  std::vector<double> seconds;
-  for (int round = 0; round < rounds; ++round) {
-    const auto start = std::chrono::steady_clock::now();
-    pool.run(steps_in(memory.size(), kTaskBytes), [&](size_t task, int) {
-      const size_t first = task * kTaskBytes;
-      usable_kernels()[0]->read_memory(memory.data() + first,
-                                       std::min(kTaskBytes, memory.size() - first));
-    });
-    seconds.push_back(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  std::vector<double> best;
+  for (const auto& way : kWays) {
+    const size_t stride = memory.size() / way.first / 64 * 64, step = kTaskBytes / way.first;
+    std::vector<double> seconds;
+    for (int round = 0; round < rounds; ++round) {
+      const auto start = std::chrono::steady_clock::now();
+      pool.run(steps_in(stride, step), [&](size_t task, int) {
+        usable_kernels()[0]->read_memory({memory.data() + task * step,
+                                          std::min(step, stride - task * step), stride, way.first,
+                                          way.second});
+      });
+      seconds.push_back(
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    }
+    std::sort(seconds.begin(), seconds.end());
+    if (best.empty() || seconds[rounds / 2] < best[rounds / 2]) best = seconds;
   }
-  return seconds;
+  return best;
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ namespace {
 constexpr int kBand = 64;  // rows of one task: their totals stay in the first-level cache
 constexpr size_t kPrefetchBytes = 192 << 10;  // well within any second-level cache
 constexpr int kShrinkRows = 16;               // rows of one LoRA task
+constexpr int kLeastTasks = 3;                // for each thread, before tasks take several groups
 
 size_t row_bytes(const Kernels& kernels, const SharedInput& shared, size_t form) {
   if (shared.forms[form].rotated) return kernels.rotated_row_bytes(shared.width);
@@ -69,30 +70,42 @@ Projector::Projector(const Kernels& kernels, const Program& program, Pool& pool)
       cursors_(pool.threads()),
       task_counts_(pool.devices()) {}
 
+int Projector::streams_for(const Projection& first, const Projection* second, int rows,
+                           size_t groups) const {
+  for (const Projection* projection : {&first, second})
+    if (projection && !is_rotated(program_.matrices[projection->matrix].format)) return 1;
+  return std::clamp<size_t>(groups / (kLeastTasks * pool_.threads()), 1,
+                            kernels_.rotated_streams(rows));
+}
+
 PrefetchPlan Projector::prefetch_plan(const std::vector<Branch>& branches) const {
   PrefetchPlan plan(pool_.threads());
+  size_t groups = 0;
+  for (const Branch& branch : branches) groups += program_.matrices[branch.first.matrix].groups();
   for (int thread = 0; thread < pool_.threads(); ++thread) {
-    const auto slice_of = [&](const Branch& branch) {
-      return program_.matrices[branch.first.matrix].slices[pool_.device_of(thread)];
+    const auto first_task = [&](const Branch& branch) {
+      return TaskGroups::first(
+          program_.matrices[branch.first.matrix].slices[pool_.device_of(thread)],
+          streams_for(branch.first, branch.second ? &*branch.second : nullptr, 1, groups));
     };
     size_t tasks = 0, bytes = 0;
-    for (const Branch& branch : branches)
-      tasks += slice_of(branch).end_group - slice_of(branch).first_group;
+    for (const Branch& branch : branches) tasks += first_task(branch).step;
     size_t skip = pool_.first_task(thread, tasks);
-    const auto add = [&](const Projection& projection, size_t group) {
+    const auto add = [&](const Projection& projection, TaskGroups task) {
       const Matrix& matrix = program_.matrices[projection.matrix];
-      const size_t size =
-          std::min(kPrefetchBytes - bytes, group_bytes(matrix.format, matrix.inputs));
-      if (size) plan[thread].push_back({matrix.group(group), size}), bytes += size;
+      const size_t count = task.count(), size = std::min((kPrefetchBytes - bytes) / count,
+                                                         group_bytes(matrix.format, matrix.inputs));
+      for (size_t i = 0; size && i < count; ++i)
+        plan[thread].push_back({matrix.group(task[i]), size});
+      bytes = size ? bytes + count * size : kPrefetchBytes;
     };
     for (const Branch& branch : branches) {
-      const Matrix::Slice slice = slice_of(branch);
-      const size_t skipped = std::min(skip, slice.end_group - slice.first_group);
+      const TaskGroups first = first_task(branch);
+      const size_t skipped = std::min(skip, first.step);
       skip -= skipped;
-      for (size_t group = slice.first_group + skipped;
-           group < slice.end_group && bytes < kPrefetchBytes; ++group) {
-        add(branch.first, group);
-        if (branch.second) add(*branch.second, group);
+      for (size_t task = skipped; task < first.step && bytes < kPrefetchBytes; ++task) {
+        add(branch.first, first.after(task));
+        if (branch.second) add(*branch.second, first.after(task));
       }
     }
   }
@@ -141,19 +154,14 @@ void Projector::shrink() {
   });
 }
 
-void Projector::multiply(const Job& job, const Product& product, size_t group, int first_row,
-                         int rows, float* totals) const {
+void Projector::multiply_base(const Job& job, const Product& product, TaskGroups task,
+                              int first_row, int rows, float* totals) const {
   const Matrix& matrix = program_.matrices[product.projection->matrix];
-  const auto in_band = [&](const LoraRun& run) {
-    return run.first_row >= first_row && run.first_row < first_row + rows;
-  };
-  int replaced = 0;  // rows whose adapter has its own weights for the whole group
-  for (size_t i = product.first_run; i < product.end_run; ++i)
-    if (in_band(runs_[i]) && runs_[i].lora->replaces(group)) replaced += runs_[i].rows;
-  if (replaced == rows) {
-    std::fill_n(totals, rows * kGroup, 0.0f);
-  } else if (is_rotated(matrix.format)) {
-    kernels_.rotated_product(matrix.format, matrix.group(group), matrix.inputs,
+  const size_t group = task[0];
+  if (is_rotated(matrix.format)) {
+    const uint8_t* groups[kMaxStreams];
+    for (size_t i = 0; i < task.count(); ++i) groups[i] = matrix.group(task[i]);
+    kernels_.rotated_product(matrix.format, groups, task.count(), matrix.inputs,
                              job.input.band(kernels_, product.projection->form, first_row), rows,
                              totals);
   } else if (matrix.proxy) {
@@ -171,13 +179,28 @@ void Projector::multiply(const Job& job, const Product& product, size_t group, i
                            {matrix.group(group), matrix.inputs, job.input.x.row(first_row),
                             job.input.x.stride, rows, totals, kGroup, false});
   }
+}
+
+void Projector::multiply(const Job& job, const Product& product, TaskGroups task, int first_row,
+                         int rows, float* totals) const {
+  const auto in_band = [&](const LoraRun& run) {
+    return run.first_row >= first_row && run.first_row < first_row + rows;
+  };
+  const size_t count = task.count();
+  size_t replaced = 0;  // rows whose adapter has its own weights for a whole group
+  for (size_t i = product.first_run; i < product.end_run; ++i)
+    for (size_t stream = 0; in_band(runs_[i]) && stream < count; ++stream)
+      if (runs_[i].lora->replaces(task[stream])) replaced += runs_[i].rows;
+  if (replaced == count * rows) std::fill_n(totals, replaced * kGroup, 0.0f);
+  else multiply_base(job, product, task, first_row, rows, totals);
   const std::vector<float>& bias = product.projection->bias;
-  for (int row = 0; !bias.empty() && row < rows; ++row)
-    kernels_.add_scaled(totals + row * kGroup, &bias[group * kGroup], 1, kGroup,
-                        totals + row * kGroup);
-  for (size_t i = product.first_run; i < product.end_run; ++i) {
-    const LoraRun& run = runs_[i];
-    if (in_band(run)) adapt(run, group, {totals + (run.first_row - first_row) * kGroup, kGroup});
+  for (size_t stream = 0; stream < count; ++stream, totals += rows * kGroup) {
+    for (int row = 0; !bias.empty() && row < rows; ++row)
+      kernels_.add_scaled(totals + row * kGroup, &bias[task[stream] * kGroup], 1, kGroup,
+                          totals + row * kGroup);
+    for (size_t i = product.first_run; i < product.end_run; ++i)
+      if (const LoraRun& run = runs_[i]; in_band(run))
+        adapt(run, task[stream], {totals + (run.first_row - first_row) * kGroup, kGroup});
   }
 }
 
@@ -198,43 +221,52 @@ void Projector::add_outputs(const Job& job) {
   }
 }
 
-void Projector::compute(const Job& job, size_t group, int first_row, Cursor& cursor) const {
+void Projector::compute(const Job& job, TaskGroups task, int first_row, Cursor& cursor) const {
   alignas(64) float first[kBand * kGroup], second[kBand * kGroup];
-  const int rows = std::min(kBand, job.input.count - first_row);
+  const int rows = std::min(kBand, job.input.count - first_row), count = task.count();
   // The kernels prefetch from a distance, which leaves a gap wherever a thread jumps.
-  if (cursor.job != &job || group - cursor.group > 1) {
+  if (cursor.job != &job || task[0] - cursor.group > 1) {
     if (cursor.job != &job && rows < kBand)
       fetch({job.input.blocks,
              ProjectionInput::bytes_needed(kernels_, *job.input.shared, std::min(rows, 8))});
     for (const Projection* projection : {job.first.projection, job.second.projection})
-      if (projection)
-        fetch({program_.matrices[projection->matrix].group(group), kPrefetchDistance});
+      for (int i = 0; projection && i < count; ++i)
+        fetch({program_.matrices[projection->matrix].group(task[i]), kPrefetchDistance / count});
   }
-  cursor = {&job, group};
-  multiply(job, job.first, group, first_row, rows, first);
-  if (job.second.projection) multiply(job, job.second, group, first_row, rows, second);
+  cursor = {&job, task[0]};
+  multiply(job, job.first, task, first_row, rows, first);
+  if (job.second.projection) multiply(job, job.second, task, first_row, rows, second);
   if (job.kind)
-    kernels_.activate(*job.kind, first, job.second.projection ? second : nullptr, rows * kGroup,
-                      first);
-  for (int row = 0; row < rows; ++row)
-    std::memcpy(job.out.row(first_row + row) + group * kGroup, first + row * kGroup,
-                sizeof(float) * kGroup);
-  if (job.next) job.next->quantize_block(kernels_, first, group, first_row, rows);
+    kernels_.activate(*job.kind, first, job.second.projection ? second : nullptr,
+                      count * rows * kGroup, first);
+  for (int i = 0; i < count; ++i) {
+    const float* values = first + i * rows * kGroup;
+    for (int row = 0; row < rows; ++row)
+      std::memcpy(job.out.row(first_row + row) + task[i] * kGroup, values + row * kGroup,
+                  sizeof(float) * kGroup);
+    if (job.next) job.next->quantize_block(kernels_, values, task[i], first_row, rows);
+  }
 }
 
 void Projector::run() {
   if (!runs_.empty()) shrink();
-  const auto slice_of = [&](const Job& job, int device) -> const Matrix::Slice& {
-    return program_.matrices[job.first.projection->matrix].slices[device];
+  const auto matrix_of = [&](const Job& job) -> const Matrix& {
+    return program_.matrices[job.first.projection->matrix];
   };
+  const auto first_task = [&](const Job& job, int device) {
+    return TaskGroups::first(matrix_of(job).slices[device], job.streams);
+  };
+  size_t groups = 0;
+  for (const Job& job : jobs_) groups += matrix_of(job).groups();
+  for (Job& job : jobs_)
+    job.streams =
+        streams_for(*job.first.projection, job.second.projection, job.input.count, groups);
   task_ends_.clear();
   for (int device = 0; device < pool_.devices(); ++device) {
     uint32_t tasks = 0;
-    for (const Job& job : jobs_) {
-      const Matrix::Slice& slice = slice_of(job, device);
-      task_ends_.push_back(tasks += (slice.end_group - slice.first_group) *
-                                    steps_in(job.input.count, kBand));
-    }
+    for (const Job& job : jobs_)
+      task_ends_.push_back(tasks +=
+                           first_task(job, device).step * steps_in(job.input.count, kBand));
     task_counts_[device] = tasks;
   }
   pool_.run_on_devices(task_counts_, [&](int device, uint32_t task, int thread) {
@@ -243,7 +275,7 @@ void Projector::run() {
     const Job& job = jobs_[index];
     const uint32_t bands = steps_in(job.input.count, kBand),
                    local = task - (index ? ends[index - 1] : 0);
-    compute(job, slice_of(job, device).first_group + local / bands, local % bands * kBand,
+    compute(job, first_task(job, device).after(local / bands), local % bands * kBand,
             cursors_[thread]);
   });
   for (const Job& job : jobs_) add_outputs(job);

@@ -22,6 +22,20 @@ struct ProjectionInput {
                       int rows) const;
 };
 
+// The groups of one task. A slice is cut into runs of `step` groups, and a task takes one group
+// from each, so that a thread which works through its tasks reads that many long streams.
+struct TaskGroups {
+  size_t start, step, end;  // the slice has `step` tasks
+
+  static TaskGroups first(const Matrix::Slice& slice, int streams) {
+    return {slice.first_group, steps_in(slice.end_group - slice.first_group, streams),
+            slice.end_group};
+  }
+  TaskGroups after(size_t tasks) const { return {start + tasks, step, end}; }
+  size_t count() const { return steps_in(end - start, step); }
+  size_t operator[](size_t index) const { return start + index * step; }
+};
+
 class Projector {
  public:
   Projector(const Kernels& kernels, const Program& program, Pool& pool);
@@ -57,6 +71,7 @@ class Projector {
     std::optional<Activation> kind;
     Buffer out;
     const ProjectionInput* next;
+    int streams = 1;
   };
   struct alignas(64) Cursor {
     const Job* job;  // the thread's last task
@@ -67,8 +82,13 @@ class Projector {
   void shrink();
   void adapt(const LoraRun& run, size_t group, Buffer totals) const;
   void add_outputs(const Job& job);
-  void compute(const Job& job, size_t group, int first_row, Cursor& cursor) const;
-  void multiply(const Job& job, const Product& product, size_t group, int first_row, int rows,
+  // `groups` are those of all the matrices that run together.
+  int streams_for(const Projection& first, const Projection* second, int rows, size_t groups) const;
+  void compute(const Job& job, TaskGroups task, int first_row, Cursor& cursor) const;
+  // Both give [task.count()][rows][kGroup]; the second adds biases and adapters.
+  void multiply_base(const Job& job, const Product& product, TaskGroups task, int first_row,
+                     int rows, float* totals) const;
+  void multiply(const Job& job, const Product& product, TaskGroups task, int first_row, int rows,
                 float* totals) const;
 
   const Kernels& kernels_;

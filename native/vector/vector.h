@@ -1,6 +1,7 @@
 // The vector layer. QILN_ISA_HEADER names one instruction set's header, which supplies:
 //   kLanes, and the register tiles of the float, the block and the whole-row products;
 //   kTileLookahead, the bytes by which quantised weights are prefetched ahead of their use;
+//   kStreams, the places in memory that one core should read side by side;
 //   fma, conversions from and to narrow types, and lookup16 (a 16-byte table, repeated);
 //   dot_bytes, which adds four byte products to each lane, of weights that have kDotOffset added;
 //   or, with QILN_LACKS_DOT_BYTES, the multiplications that kernels/short_dots.h uses.

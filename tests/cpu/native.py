@@ -4,22 +4,27 @@ import numpy as np
 import pytest
 
 from qiln import _native
+from qiln.options import ROTATED
 from qiln.tensor import raw_bytes
 
 ISAS = _native.instruction_sets()
 every_isa = pytest.mark.parametrize("isa", ISAS)
 
 
-def pack(weights, format, isa=ISAS[0]):
+def pack(weights, format, isa=ISAS[0], directions=None):
     out = np.empty(_native.packed_size(format, *weights.shape), np.uint8)
+    if format in ROTATED:
+        directions = np.empty((0, 0), np.float32) if directions is None else directions
+        packer = _native.RotatedPacker(isa, np.ones(weights.shape[1], np.float32), directions)
+        return out if packer.pack(raw_bytes(weights), weights.dtype.name, format, out) else None
     plain = raw_bytes(weights), weights.dtype.name, *weights.shape
     return out if _native.pack(isa, *plain, None, format, out) else None
 
 
-def stored(weights, format, isa=ISAS[0]):
+def stored(weights, format, isa=ISAS[0], directions=None):
     """The values that the weights have once they are packed."""
     out = np.empty(weights.shape, np.float32)
-    _native.unpack(pack(weights, format, isa), format, out)
+    _native.unpack(pack(weights, format, isa, directions), format, out)
     return out
 
 
@@ -38,6 +43,7 @@ def product(x, packed, matrix, shape, isa, activation=None):
     program = _native.Program(np.concatenate([first, packed]))
     shape = {"outputs": outputs, "inputs": inputs}
     program.add("Matrix", {"offset": 0, "format": "float32", **shape})
+    shape["column_scales"] = [1] * inputs if format in ROTATED else None
     program.add("Matrix", {"offset": len(first), **matrix, **shape})
     program.add("Buffer", {"width": inputs})
     program.add("Buffer", {"width": outputs})

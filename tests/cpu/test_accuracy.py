@@ -28,6 +28,11 @@ def divergence(model, **options):
     [
         (GPT2, "mxfp6", 0.03),
         (GPT2, "int8", 0.006),
+        (GPT2, "q6", 0.0078),
+        (SMOL, "q6", 0.007),
+        pytest.param(SMOL, "q8", 0.002, marks=pytest.mark.slow),
+        pytest.param(SMOL, "q5", 0.023, marks=pytest.mark.slow),
+        pytest.param(SMOL, "q4", 0.075, marks=pytest.mark.slow),
         (SMOL, "mxfp6", 0.03),
         (SMOL, "int8", 0.006),
         (SMOL, "int4", 0.11),

@@ -36,8 +36,10 @@ def packages(tmp_path_factory):
         ("mixtral", "int4"),
         ("gemma2", "mxfp6"),
         ("mpt", "int8"),
+        ("llama", "q5"),
+        ("mixtral", "q4"),
     ]:
-        model = tiny_checkpoint(folder / family, family)
+        model = tiny_checkpoint(folder / f"{family}-{weights}", family)
         adapters = {"a": tiny_adapter(model, folder / "adapter")} if family == "gpt2" else None
         made.append(prepare(model, Options(weights=weights, ctx_len=160), adapters=adapters))
     return made

@@ -61,24 +61,35 @@ struct Decoder {
   }
 };
 
-// Few rows: the weights are decoded into registers, and memory sets the pace.
+template <int kBits>
+QILN_INLINE const RotatedTile<kBits>* tiles_of(const uint8_t* group) {
+  return reinterpret_cast<const RotatedTile<kBits>*>(group + kGroup * sizeof(float));
+}
+
+// Few rows: the weights are decoded into registers, and memory sets the pace. It is faster when
+// several distant groups take turns, because the processor prefetches each stream only so far.
 template <int kBits, int kRows>
-void multiply_directly(const RotatedTile<kBits>* tiles, int count, const InputBlock* __restrict x,
-                       int rows, uint32_t* __restrict totals) {
+void multiply_directly(const uint8_t* const* groups, int streams, int tiles,
+                       const InputBlock* __restrict blocks, int rows, uint32_t* __restrict totals) {
   using Dot = typename Decoder<kBits>::Dot;
   if constexpr (kRows > 1)
-    if (rows < kRows) return multiply_directly<kBits, kRows - 1>(tiles, count, x, rows, totals);
+    if (rows < kRows)
+      return multiply_directly<kBits, kRows - 1>(groups, streams, tiles, blocks, rows, totals);
   constexpr int kColumns = Dot::kDirectVectors * kLanes;
-  constexpr size_t kStripBytes = sizeof *tiles * kColumns / kGroup;
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(tiles) + kTileLookahead;
-  for (int first = 0; first < count; first += kSpanTiles, x += kRows * kSpanTiles)
-    for (int column = 0; column < kGroup; column += kColumns)
-      Dot::template add<kRows, Dot::kDirectVectors>(
-          [&](int tile, int q, int v) QILN_INLINE_LAMBDA {
-            return Decoder<kBits>::quad(tiles[first + tile], q, column + v * kLanes);
-          },
-          min(kSpanTiles, count - first), x,
-          [&] { prefetch(ahead, kStripBytes), ahead += kStripBytes; }, totals + column);
+  constexpr size_t kStripBytes = sizeof(RotatedTile<kBits>) * kColumns / kGroup;
+  const size_t lookahead = kTileLookahead * 3 / 2 / streams;
+  for (int index = 0; index < tiles; ++index) {
+    const InputBlock* x = blocks + index / kSpanTiles * kRows * kSpanTiles + index % kSpanTiles;
+    for (int stream = 0; stream < streams; ++stream) {
+      const RotatedTile<kBits>& tile = tiles_of<kBits>(groups[stream])[index];
+      uintptr_t ahead = reinterpret_cast<uintptr_t>(&tile) + lookahead;
+      for (int column = 0; column < kGroup; column += kColumns, ahead += kStripBytes)
+        Dot::template add<kRows, Dot::kDirectVectors>(
+            [&](int, int q, int v)
+                QILN_INLINE_LAMBDA { return Decoder<kBits>::quad(tile, q, column + v * kLanes); },
+            1, x, [&] { prefetch(ahead, kStripBytes); }, totals + stream * kRows * kGroup + column);
+    }
+  }
 }
 
 using DecodedSpan = Words[kSpanTiles][kQuads][kGroupVectors];
@@ -132,24 +143,34 @@ void multiply_by_spans(const RotatedTile<kBits>* tiles, int count, const InputBl
   }
 }
 
-void rotated_product(Format format, const uint8_t* group, int inputs, const void* band, int rows,
-                     float* totals) {
-  const auto* scales = reinterpret_cast<const float*>(group);
+constexpr int kDirectRows = RowDots<true>::kDirectRows;
+
+int rotated_streams(int rows) { return rows <= kDirectRows ? kStreams : 1; }
+
+void rotated_product(Format format, const uint8_t* const* groups, int count, int inputs,
+                     const void* band, int rows, float* totals) {
   const auto* headers = static_cast<const RowHeader*>(band);
   const auto* x = reinterpret_cast<const InputBlock*>(headers + rows);
   auto* sums = reinterpret_cast<uint32_t*>(totals);
-  for (int i = 0; i < rows * kGroup; i += kLanes)
-    store(sums + i, headers[i / kGroup].correction + Words{});
+  const auto each_vector = [&](auto visit) {
+    for (int group = 0, at = 0; group < count; ++group)
+      for (int row = 0; row < rows; ++row)
+        for (int column = 0; column < kGroup; column += kLanes, at += kLanes)
+          visit(at, headers[row], reinterpret_cast<const float*>(groups[group]) + column);
+  };
+  each_vector([&](int at, RowHeader row, auto) { store(sums + at, row.correction + Words{}); });
   with_rotated(format, [&](auto bits) {
-    constexpr int kBits = bits.kValue, kDirectRows = Decoder<kBits>::Dot::kDirectRows;
-    const auto* tiles = reinterpret_cast<const RotatedTile<kBits>*>(scales + kGroup);
-    const int count = steps_in(inputs, kBlock);
-    if (rows <= kDirectRows) multiply_directly<kBits, kDirectRows>(tiles, count, x, rows, sums);
-    else multiply_by_spans<kBits>(tiles, count, x, rows, sums);
+    constexpr int kBits = bits.kValue;
+    const int tiles = steps_in(inputs, kBlock);
+    if (rows <= kDirectRows)
+      return multiply_directly<kBits, kDirectRows>(groups, count, tiles, x, rows, sums);
+    for (int i = 0; i < count; ++i)
+      multiply_by_spans<kBits>(tiles_of<kBits>(groups[i]), tiles, x, rows,
+                               sums + i * rows * kGroup);
   });
-  for (int i = 0; i < rows * kGroup; i += kLanes)
-    store(totals + i, to_floats(load_as<Ints>(sums + i)) *
-                          (load(scales + i % kGroup) * headers[i / kGroup].scale));
+  each_vector([&](int at, RowHeader row, const float* scales) {
+    store(totals + at, to_floats(load_as<Ints>(sums + at)) * (load(scales) * row.scale));
+  });
 }
 
 }  // namespace

@@ -105,7 +105,7 @@ def _print(report: dict[str, Any]) -> None:
     if "threads" in report:
         setting += [f"{report['threads']} threads", report["instruction_set"]]
         rows.append(
-            ("plain read of memory", f"{report['read_bytes_per_second'] / 1e9:.1f}", "GB/s")
+            ("fastest read of memory", f"{report['read_bytes_per_second'] / 1e9:.1f}", "GB/s")
         )
         rows.append(("share of that in decode", f"{report['decode_share_of_read'] * 100:.0f}", "%"))
     print(", ".join(setting))

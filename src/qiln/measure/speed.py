@@ -35,8 +35,8 @@ def decode_rate(llm: LLM, tokens: int, sequences: int = 1, depth: int | None = N
     return sum(result.timings.decode_rate for result in results)
 
 
-def bandwidth(llm: LLM, runner: CpuRunner, tokens: int, turns: int = 9) -> tuple[float, float]:
-    """Bytes per second in a plain read of the weights, and the share of that which decode reaches.
+def bandwidth(llm: LLM, runner: CpuRunner, tokens: int, turns: int = 5) -> tuple[float, float]:
+    """Bytes per second in the fastest read of the weights, and the share that decode reaches.
 
     The two alternate quickly, because a shared machine's bandwidth changes by the second.
     """
@@ -44,7 +44,7 @@ def bandwidth(llm: LLM, runner: CpuRunner, tokens: int, turns: int = 9) -> tuple
     reads, shares = [], []
     for _ in range(turns):
         decoded = runner.bytes_per_token * decode_rate(llm, tokens)
-        seconds = statistics.median(_native.time_reads(weights, runner.threads, 5))
+        seconds = statistics.median(_native.time_reads(weights, runner.threads, 3))
         reads.append(len(weights) / seconds)
         shares.append(decoded / reads[-1])
     return statistics.median(reads), statistics.median(shares)

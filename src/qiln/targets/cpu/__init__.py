@@ -15,7 +15,7 @@ from qiln.store.artifacts import Export, Package
 from qiln.targets.base import LinkPart
 from qiln.targets.cpu import machine, resources
 
-DEFAULT_WEIGHTS = "mxfp6"
+DEFAULT_WEIGHTS = "q6"
 DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH = 16
 DEFAULT_CHUNK = 256

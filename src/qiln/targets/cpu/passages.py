@@ -37,7 +37,7 @@ def passages(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> 
         scattered = [(n * n * 2654435761 + n * 40503) >> 8 for n in range(COUNT * LENGTH)]
         found = [scattered[first::COUNT] for first in range(COUNT)]
     elif text is None:
-        found = [_with_turns(tokenizer, part, info.stop_ids) for part in _builtin_text()]
+        found = [_with_turns(tokenizer, part, info.stop_ids) for part in builtin_passages()]
     else:
         found = [tokenizer.encode(part) for part in _spread_over(text)]
         if (total := sum(map(len, found))) < FEWEST_TOKENS:
@@ -50,7 +50,7 @@ def passages(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> 
     return [[token % info.vocab_size for token in ids] for ids in cut]
 
 
-def _builtin_text() -> list[str]:
+def builtin_passages() -> list[str]:
     text = files("qiln.targets.cpu").joinpath("calibration.txt").read_text(encoding="utf-8")
     return text.split("=====\n")
 

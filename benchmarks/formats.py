@@ -1,0 +1,90 @@
+"""Times a weight format against mxfp6, in turn, and prints the ratios.
+
+    python -m benchmarks.formats [--weights q6] [--kv q8 --depth 4096] [--against SRC]
+
+SRC is the folder that holds another build's `qiln`, such as an earlier release.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+NEW_TOKENS = 32
+
+
+def serve(options: dict) -> None:
+    """Each side is a process of its own, so that it can be another build."""
+    from qiln import LLM
+    from qiln.measure import speed
+
+    with LLM(prefix_cache=False, **options) as llm:
+        print(speed.decode_rate(llm, 1), flush=True)
+        for prompt, sequences in map(json.loads, sys.stdin):
+            if not prompt:
+                figure = speed.bandwidth(llm, llm.runner, 16, 3)[1]
+            elif sequences:
+                figure = speed.decode_rate(llm, NEW_TOKENS, sequences, prompt)
+            else:
+                figure = prompt / speed.time_to_first_token(llm, prompt)
+            print(figure, flush=True)
+
+
+class Side:
+    def __init__(self, source: str | None, **options: object) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.formats", "--serve", json.dumps(options)],
+            env=os.environ | ({"PYTHONPATH": source} if source else {}),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        float(self._process.stdout.readline())
+
+    def measure(self, prompt: int, sequences: int) -> float:
+        time.sleep(0.1)  # the other side's threads stop spinning
+        print(json.dumps([prompt, sequences]), file=self._process.stdin, flush=True)
+        return float(self._process.stdout.readline())
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    add("--weights", default="q6")
+    add("--kv", default="float16")
+    add("--depth", type=int, help="time a prompt this long, and decoding after it")
+    add("--against", metavar="SRC", help="the other build (default: this one)")
+    add("--rounds", type=int, default=5)
+    add("--serve", type=json.loads, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        return serve(args.serve)
+    works = {"prefill 512": (512, 0), "16 sequences": (16, 16), "decode": (16, 1)}
+    if depth := args.depth:
+        works = {f"prefill {depth}": (depth, 0), f"decode at {depth}": (depth, 1)}
+    common = {"model": args.model, "ctx_len": (depth or 512) + 2 * NEW_TOKENS}
+    ours = Side(None, weights=args.weights, kv=args.kv, **common)
+    theirs = Side(args.against, weights="mxfp6", **common)
+    print(
+        f"| {args.model} | {args.weights}, {args.kv} KV | mxfp6 | ratio | range |\n{'| --- ' * 5}|"
+    )
+    for title, work in works.items():
+        pairs = [(ours.measure(*work), theirs.measure(*work)) for _ in range(args.rounds)]
+        ratios = sorted(new / old for new, old in pairs)
+        new, old = map(statistics.median, zip(*pairs, strict=True))
+        cells = f"{new:.1f} | {old:.1f} | {statistics.median(ratios):.2f}"
+        print(f"| {title} | {cells} | {ratios[0]:.2f} to {ratios[-1]:.2f} |", flush=True)
+    print(f"\n{args.weights} decodes at {ours.measure(0, 0):.0%} of the fastest read of memory")
+    ours.close()
+    theirs.close()
+
+
+if __name__ == "__main__":
+    main()
