@@ -31,6 +31,8 @@ def stored(weights, format, isa=ISAS[0], directions=None):
 def linear(x, weights, format, isa, *, terms=1, activation=None):
     """Runs a program that looks each row of x up as a token, and multiplies it by the weights."""
     matrix = {"format": format, "terms": terms}
+    if format in ROTATED:
+        matrix["column_scales"] = [1] * weights.shape[1]
     return product(x, pack(weights, format), matrix, weights.shape, isa, activation)
 
 
@@ -43,7 +45,6 @@ def product(x, packed, matrix, shape, isa, activation=None):
     program = _native.Program(np.concatenate([first, packed]))
     shape = {"outputs": outputs, "inputs": inputs}
     program.add("Matrix", {"offset": 0, "format": "float32", **shape})
-    shape["column_scales"] = [1] * inputs if format in ROTATED else None
     program.add("Matrix", {"offset": len(first), **matrix, **shape})
     program.add("Buffer", {"width": inputs})
     program.add("Buffer", {"width": outputs})

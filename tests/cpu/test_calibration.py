@@ -1,6 +1,7 @@
 """Calibration as a part of compiling, against transformers and PEFT."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from qiln.targets.cpu.program import WEIGHTS_FILE
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import mean_kl, reference_logits
+from tests.support.quantised import gptq, requantised
 
 IDS = [n * 37 % 290 for n in range(100)]
 
@@ -23,6 +25,12 @@ IDS = [n * 37 % 290 for n in range(100)]
 def divergence(model, **options):
     with LLM(model, **options) as llm:
         return mean_kl(reference_logits(model, IDS), llm.logits(IDS))
+
+
+def typical_error(model, weights):
+    """The median over positions, because rounding may tip a near tie between experts."""
+    with LLM(model, weights=weights) as llm:
+        return np.median(np.linalg.norm(llm.logits(IDS) - reference_logits(model, IDS), axis=1))
 
 
 def packed_bytes(model, **options):
@@ -42,6 +50,20 @@ def test_each_bit_lowers_the_error_and_q6_beats_mxfp6(odd_llama):
     kl = {w: divergence(odd_llama, weights=w) for w in ("q8", "q6", "q5", "q4", "mxfp6", "int4")}
     assert 2 * kl["q8"] < kl["q6"] < kl["q5"] < kl["q4"] / 2 < kl["int4"]
     assert kl["q6"] < kl["mxfp6"]
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "nemotron_h", "qwen3_5_text", "gpt_oss", "opt"])
+def test_recurrent_layers_windows_and_tables_are_calibrated(family, tmp_path):
+    model = tiny_checkpoint(tmp_path / family, family)
+    assert typical_error(model, "q8") < typical_error(model, "mxfp6") / 2
+
+
+def test_a_quantised_checkpoint_can_be_rotated(tiny_llama, tmp_path):
+    model, expanded = (shutil.copytree(tiny_llama, tmp_path / name) for name in ("gptq", "floats"))
+    settings = {"bits": 4, "group_size": 32, "desc_act": True, "sym": False}
+    requantised(model, expanded, {"quant_method": "gptq", **settings}, partial(gptq, **settings))
+    with LLM(model, weights="q8") as llm:
+        assert mean_kl(reference_logits(expanded, IDS), llm.logits(IDS)) < divergence(expanded) / 2
 
 
 def test_loud_channels_do_no_harm(odd_llama, tmp_path):
@@ -67,17 +89,11 @@ def test_an_expert_that_calibration_never_reaches_is_sound(tmp_path, monkeypatch
 
     plain = tiny_checkpoint(tmp_path / "plain", "mixtral", num_local_experts=8)
     model = edited(plain, tmp_path / "loud", amplify)
-    wanted = reference_logits(model, IDS)
-
-    def typical_error(folder):  # the median, as rounding may tip a near tie between experts
-        with LLM(folder, weights="q6") as llm:
-            return np.median(np.linalg.norm(llm.logits(IDS) - wanted, axis=1))
-
-    reached = typical_error(plain)
+    reached = typical_error(plain, "q6")
     monkeypatch.setattr(passages, "COUNT", 1)
     monkeypatch.setattr(passages, "LENGTH", 1)
     monkeypatch.setattr(passages, "builtin_passages", lambda: ["a"])
-    assert typical_error(model) < 1.5 * reached
+    assert typical_error(model, "q6") < 1.5 * reached
 
 
 def test_a_live_adapter_adds_no_error(odd_llama, tmp_path):
