@@ -1,4 +1,4 @@
-"""What adapters cost: a batch on eight of them, loading one, and holding two hundred."""
+"""What adapters cost: a batch on eight of them, LoRA or DoRA; loading one; holding two hundred."""
 
 import argparse
 import json
@@ -29,6 +29,16 @@ def random_tensors(sites, seed, dtype):
                     dtype
                 )
     return tensors
+
+
+def with_magnitudes(tensors):
+    """The same factors as DoRA. The speed does not depend on the magnitudes' values."""
+    lengths = {
+        name.replace("lora_B.weight", "lora_magnitude_vector"): np.ones(len(values), np.float32)
+        for name, values in tensors.items()
+        if "lora_B" in name
+    }
+    return AdapterTensors({**CONFIG, "use_dora": True}, {**tensors, **lengths})
 
 
 def save(folder, tensors):
@@ -66,8 +76,9 @@ def main():
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--loaded", type=int, default=200)
+    parser.add_argument("--weights", help="default: the cpu target's")
     args = parser.parse_args()
-    options = {"weights": "mxfp6", "threads": args.threads, "prefix_cache": False}
+    options = {"weights": args.weights, "threads": args.threads, "prefix_cache": False}
     names, dtype = [f"active{n}" for n in range(BATCH)], numpy_type(args.dtype)
 
     with (
@@ -80,7 +91,8 @@ def main():
             name: save(Path(scratch) / name, random_tensors(sites, seed, dtype))
             for seed, name in enumerate(names)
         }
-        print(f"{args.model}, mxfp6, {args.threads} threads; rank-{RANK} q/k/v/o, {args.dtype}")
+        print(f"{args.model}, {llm.options.weights}, {args.threads} threads")
+        print(f"rank-{RANK} q/k/v/o, {args.dtype}")
         loading = median(milliseconds(llm.load_adapter, *item) for item in folders.items())
         reading = median(milliseconds(read_adapter, folder, sites) for folder in folders.values())
         print(f"Loading one: {loading:.0f} ms, of which reading {reading:.0f} (target: under 100)")
@@ -90,6 +102,17 @@ def main():
 
         label = f"{BATCH} requests on {BATCH} adapters, against the base model"
         compare(label, "85%", rate_of(llm, names), rate_of(llm, None), args.rounds)
+
+        doras = {
+            f"dora{seed}": with_magnitudes(random_tensors(sites, seed, dtype))
+            for seed in range(BATCH)
+        }
+        loading = median(milliseconds(llm.load_adapter, *item) for item in doras.items())
+        print(f"Loading one DoRA adapter, with its norms: {loading:.0f} ms")
+        label = f"{BATCH} requests on {BATCH} DoRA adapters, against the base model"
+        compare(label, "80%", rate_of(llm, list(doras)), rate_of(llm, None), args.rounds)
+        for name in doras:
+            llm.unload_adapter(name)
 
         idle = random_tensors(sites, BATCH, dtype)
         for n in range(args.loaded - BATCH):
