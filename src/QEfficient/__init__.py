@@ -10,13 +10,19 @@ if TYPE_CHECKING:
     from QEfficient.exporter.export_hf_to_cloud_ai_100 import export, qualcomm_efficient_converter
     from QEfficient.generation.text_generation_inference import cloud_ai_100_exec_kv
     from QEfficient.peft.auto import QEffAutoPeftModelForCausalLM
-    from QEfficient.transformers.models.modeling_auto import QEFFAutoModelForCausalLM
+    from QEfficient.transformers.models.modeling_auto import (
+        QEFFAutoModel,
+        QEFFAutoModelForCausalLM,
+        QEFFAutoModelForSequenceClassification,
+    )
     from QEfficient.transformers.transform import transform
 
 __version__ = VERSION
 
 __all__ = [
+    "QEFFAutoModel",
     "QEFFAutoModelForCausalLM",
+    "QEFFAutoModelForSequenceClassification",
     "QEffAutoPeftModelForCausalLM",
     "cloud_ai_100_exec_kv",
     "compile",
@@ -27,6 +33,8 @@ __all__ = [
 
 # Imported on first use, so that a command loads only what it needs.
 _HOMES = {
+    "QEFFAutoModel": "transformers.models.modeling_auto",
+    "QEFFAutoModelForSequenceClassification": "transformers.models.modeling_auto",
     "QEFFAutoModelForCausalLM": "transformers.models.modeling_auto",
     "QEffAutoPeftModelForCausalLM": "peft.auto",
     "cloud_ai_100_exec_kv": "generation.text_generation_inference",

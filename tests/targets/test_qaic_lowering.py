@@ -112,9 +112,6 @@ def test_what_cannot_be_lowered_is_refused_by_name(graph_with_a_huge_weight, tmp
     novel = type("Novel", (ops.Op,), {})("x")
     with pytest.raises(UnsupportedError, match="op Novel, which the qaic target lacks"):
         require_lowerable(replace(graph, ops=(novel,)))
-    two_way = type("Attention", (ops.Op,), {"causal": False})("x")
-    with pytest.raises(UnsupportedError, match="field causal of Attention"):
-        require_lowerable(replace(graph, ops=(two_way,)))
     monkeypatch.setattr(lowering.CardDialect, "cos_sin", Dialect.cos_sin)
     with pytest.raises(UnsupportedError, match="ONNX's Cos"):
         lowered(graph, tmp_path)

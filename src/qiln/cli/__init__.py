@@ -17,6 +17,7 @@ from qiln.wording import suggestion
 COMMANDS = {
     "run": "Generate text for a prompt, or for a file of prompts.",
     "chat": "Talk with a model in the terminal.",
+    "embed": "Turn a file of texts into vectors.",
     "serve": "Serve a model over an OpenAI-compatible HTTP interface.",
     "export": "Write a checkpoint as ONNX.",
     "compile": "Compile a checkpoint or export into a package for one target.",

@@ -54,7 +54,7 @@ def run_file(args: Namespace) -> int:
             llm = llm or opened.enter_context(open_llm(args))
             outcomes = answer_in_order(llm, args.system, items, output.hold if output else None)
         if output or not stdout.isatty():  # a bar would garble the results
-            outcomes = track(outcomes, "prompts", _count(args, output.kept if output else 0))
+            outcomes = track(outcomes, "prompts", count_left(args, output.kept if output else 0))
         return _write_all(outcomes, output, stdout, args.json)
 
 
@@ -144,7 +144,7 @@ def _has_chat_template(args: Namespace, adapter: str | None) -> bool:
     return can_chat(load_tokenizer(repository.folder))
 
 
-def _count(args: Namespace, kept: int) -> int | None:
+def count_left(args: Namespace, kept: int) -> int | None:
     """How many prompts are left, for the bar; None if counting would consume them."""
     if not sys.stderr.isatty() or not Path(args.prompts_file).is_file():
         return None

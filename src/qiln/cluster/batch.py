@@ -61,7 +61,12 @@ def generate_dataset(
 
 
 def generate_in_order(
-    address: str, requests: Iterable[Request], *, model: Any, **llm_arguments: Any
+    address: str,
+    requests: Iterable[Request],
+    *,
+    model: Any,
+    worker: type | None = None,
+    **llm_arguments: Any,
 ) -> Iterator[Outcome]:
     """Joins the cluster, and yields each request's result, or its own refusal, in order."""
     with connected(address):
@@ -70,10 +75,12 @@ def generate_in_order(
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         remaining = iter(requests)
         while window := [pickle.dumps(item) for item in islice(remaining, _REQUESTS_PER_DATASET)]:
-            yield from _run_window(window, layout, arguments)
+            yield from _run_window(window, layout, arguments, worker or RequestWorker)
 
 
-def _run_window(window: list[bytes], layout: Layout, arguments: Any) -> Iterator[Outcome]:
+def _run_window(
+    window: list[bytes], layout: Layout, arguments: Any, worker: type
+) -> Iterator[Outcome]:
     size = min(ROWS_PER_BLOCK, -(-len(window) // layout.engines))
     blocks = [pa.table({"item": window[at : at + size]}) for at in range(0, len(window), size)]
     dataset = ray.data.from_arrow(blocks)
@@ -81,7 +88,7 @@ def _run_window(window: list[bytes], layout: Layout, arguments: Any) -> Iterator
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
     layout = Layout(min(layout.engines, len(blocks)), layout.cpus)
-    results = _map_engines(dataset, _RequestWorker, layout, (arguments,), {})
+    results = _map_engines(dataset, worker, layout, (arguments,), {})
     try:
         for block in results.iter_batches(batch_size=None, batch_format="pyarrow"):
             for outcomes in map(pickle.loads, block["outcomes"].to_pylist()):
@@ -141,7 +148,7 @@ def _finish(started: Generation | QilnError) -> Outcome:
         return error
 
 
-class _RequestWorker(_Worker):
+class RequestWorker(_Worker):
     def __call__(self, block: pa.Table) -> pa.Table:
         outcomes: list[Outcome] | QilnError
         try:

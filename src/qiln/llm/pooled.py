@@ -1,6 +1,6 @@
 """From a caller's texts to vectors and scores: `LLM.embed`, `LLM.rerank` and `LLM.classify`."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import dataclass
@@ -85,12 +85,16 @@ class PooledJob:
 
     def run(self, owner: object) -> Iterator[Floats]:
         """A row for each text, in order."""
-        with closing(self._feed(owner)) as generations:
+        with closing(self._pooler.requests.feed(self._inputs(), owner)) as generations:
             yield from (self._row(each.result()) for each in generations)
 
     async def arun(self, owner: object) -> list[Floats]:
-        with closing(self._feed(owner)) as generations:
+        with closing(self._pooler.requests.feed(self._inputs(), owner)) as generations:
             return [self._row(await each.aresult()) for each in generations]
+
+    def submit(self, owner: object) -> list[Generation]:
+        """Starts every text at once, for a caller that keeps its own count."""
+        return self._pooler.requests.submit(self._inputs(), owner, [])
 
     def matrix(self, rows: Iterable[Floats]) -> Floats:
         width = 1 if self._task == "rerank" else self._dimensions or self._pooler.width
@@ -103,9 +107,9 @@ class PooledJob:
             for row, names in zip(rows, labels, strict=True)
         ]
 
-    def _feed(self, owner: object) -> Generator[Generation, None, None]:
+    def _inputs(self) -> Iterator[PooledInput]:
         later = map(self._block, range(len(self._kept) * _BLOCK, len(self), _BLOCK))
-        return self._pooler.requests.feed(chain.from_iterable(chain(self._kept, later)), owner)
+        return chain.from_iterable(chain(self._kept, later))
 
     def _block(self, first: int) -> list[PooledInput]:
         inputs: list[PooledInput] = []
@@ -127,14 +131,7 @@ class PooledJob:
         return inputs
 
     def _row(self, result: Result) -> Floats:
-        row = cast(PooledResult, result).vector
-        if row is None:
-            raise EngineError("the request was cancelled")
-        pooling = self._pooler.info.pooling
-        if self._dimensions in (None, len(row)):
-            return row[: pooling.dimensions]
-        row = row[: self._dimensions]
-        return row / max(np.linalg.norm(row), np.float32(1e-12)) if pooling.normalized else row
+        return self._pooler.row(result, self._dimensions)
 
 
 class Pooler:
@@ -163,6 +160,15 @@ class Pooler:
                 f"{info.name} has no classifier of its own; name an adapter that has one (SEQ_CLS)"
             )
         return adapter
+
+    def row(self, result: Result, dimensions: int | None) -> Floats:
+        row, pooling = cast(PooledResult, result).vector, self.info.pooling
+        if row is None:
+            raise EngineError("the request was cancelled")
+        if dimensions in (None, len(row)):
+            return row[: pooling.dimensions]
+        row = row[:dimensions]
+        return row / max(np.linalg.norm(row), np.float32(1e-12)) if pooling.normalized else row
 
     def labels(self, adapter: LoadedAdapter | None) -> tuple[str, ...]:
         return (adapter and adapter.label_names) or self.info.pooling.labels

@@ -14,13 +14,21 @@ from qiln.serve.errors import is_anthropic, refusal
 from qiln.serve.messages.routes import message_routes
 from qiln.serve.middleware import Middleware
 from qiln.serve.responses.routes import response_routes
+from qiln.serve.retrieval.routes import retrieval_routes
 from qiln.serve.service import Models, Service, Target, check_engine
 from qiln.serve.settings import ServerSettings
 from qiln.serve.vllm.adapters import adapter_routes
 from qiln.serve.vllm.tokens import token_routes
 from qiln.version import VERSION
 
-_PROTOCOLS = (completion_routes, response_routes, message_routes, adapter_routes, token_routes)
+_PROTOCOLS = (
+    completion_routes,
+    response_routes,
+    message_routes,
+    retrieval_routes,
+    adapter_routes,
+    token_routes,
+)
 
 
 def create_app(llm: Models, settings: ServerSettings | None = None) -> FastAPI:

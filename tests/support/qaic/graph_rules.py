@@ -106,9 +106,15 @@ def _check_interface(graph):
         require(inputs.pop(name, None) == per_token, f"{name}'s form")
     keep = inputs.pop(KEEP, None)
     require(keep in (None, (TensorProto.INT64, [KEEP, 1])), f"{KEEP}'s form")
+    require(inputs.pop("token_type_ids", per_token) == per_token, "token_type_ids' form")
     for name, found in inputs.items():
-        require(name in ("batch_index", "lora_ids"), f"unknown input {name}")
+        require(name in ("batch_index", "lora_ids", "pool_from"), f"unknown input {name}")
         require(found == (TensorProto.INT64, ["batch_size", 1]), f"{name}'s form")
+    if not states and len(outputs) == 1:  # an embedder's vectors, or a classifier's scores
+        ((name, (kind, dims)),) = outputs.items()
+        if name == "output" or (name == "logits" and len(dims) == 2):
+            require((kind, dims[0]) == (TensorProto.FLOAT, "batch_size"), f"{name}'s form")
+            return
     require(list(outputs) == ["logits"], "the one other output is logits")
     kind, dims = outputs["logits"]
     require(

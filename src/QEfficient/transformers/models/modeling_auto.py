@@ -12,6 +12,10 @@ from QEfficient._errors import UsageError, optional_library
 from QEfficient._keywords import also_named, asks_for_target, sift_all
 from QEfficient._target import CompileSettings, PathLike, choose_target, pass_over_remote_code
 from QEfficient.transformers.models._origin import Origin, take_origin
+from QEfficient.transformers.models._pooled import QEFFAutoModel as QEFFAutoModel
+from QEfficient.transformers.models._pooled import (
+    QEFFAutoModelForSequenceClassification as QEFFAutoModelForSequenceClassification,
+)
 from QEfficient.utils._utils import find_hf_tokenizer
 from qiln import pipeline
 from qiln.checkpoint.overrides import LAYER_COUNT, overridden

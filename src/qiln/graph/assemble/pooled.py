@@ -25,7 +25,8 @@ def without_other_heads(
     names, pooling = translation.names, translation.spec.pooling
     assert pooling is not None
     canonical = names.modules.canonical
-    used = [step.module for step in pooling.steps if isinstance(step, DenseSpec)]
+    dense = [step for step in pooling.steps if isinstance(step, DenseSpec)]
+    used = [module for step in dense for module in (step.module, step.residual) if module]
     if pooling.info.labels:
         used += [names.head, names.dense_norm]
     kept, spare = {}, set()

@@ -139,7 +139,10 @@ def nomic_bert(config: Config) -> Described:
     config.require("rotary_emb_fraction", 1)
     config.require("rotary_emb_scale_base")
     attention = parts.grouped_heads(config)
-    attention = replace(attention, rope=read_rope(config, attention.head_dim))
+    rope = read_rope(config, attention.head_dim)
+    if config.get("rotary_scaling_factor") is not None:  # beyond this, that code rescales RoPE
+        rope = replace(rope, max_context=config.optional_size("max_trained_positions") or 2048)
+    attention = replace(attention, rope=rope)
     norm = parts.layer_norm(config, "layer_norm_eps")
     layer = _post_norm_layer(attention, parts.mlp(config), norm)
     pooling = _tanh_pooler(config, "nomic_bert.pooler.dense")

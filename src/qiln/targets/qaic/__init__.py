@@ -63,7 +63,7 @@ class QaicTarget(FixedTarget):
             )
         folder = _scripted_program(package) if package.options.emit_only else package.folder
         session = QaicSession(folder, options.devices, len(package.info.adapters))
-        return runner_for(engine_view(session))
+        return runner_for(engine_view(session), package.info)
 
 
 def _scripted_program(package: Package) -> Path:

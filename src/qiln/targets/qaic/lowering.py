@@ -156,6 +156,8 @@ def _spare_padding_rows(graph: ir.Graph, dialect: CardDialect) -> None:
         constant = ir.convenience.get_const_tensor(hidden)
         if constant is None or constant.size != 1 or constant.numpy() != -math.inf:
             continue
+        if all(user.op_type == "ReduceMax" for user in node.successors()):  # pooling, not scores
+            continue
         if visible not in fills:
             b = Builder(lambda tensor: ir.val(tensor.name), dialect.literal)
             b.scope = f"{node.name}_fill"

@@ -11,19 +11,14 @@ from qiln.graph import ops
 LOWERED = {
     "Activate", "AddPositions", "AddResidual", "Adjust", "Attention", "Embed", "Experts", "Gate",
     "Linear", "Multiply", "Norm", "Rope", "Scale", "SelectRows",
+    "AddTokenTypes", "Pool", "Tanh", "UnitLength",
 }  # fmt: skip
-# Fields that are lowered at this value only.
-_ONLY = {"causal": True, "relative_bias": None}
 # Shapes are static, and float16 is too coarse for angles.
 _BEYOND_THE_CARD = {"If", "Loop", "Scan", "NonZero", "Compress", "Unique", "Cos", "Sin"}
 
 
 def require_lowerable(graph: ops.BlockGraph) -> None:
     graph.require_ops(LOWERED, "qaic")
-    for op in graph.ops:
-        for field, value in _ONLY.items():
-            if getattr(op, field, value) is not value:
-                raise _refusal(graph, f"the field {field} of {type(op).__name__}")
 
 
 def require_static(graph: ops.BlockGraph, nodes: Iterable[ir.Node]) -> None:

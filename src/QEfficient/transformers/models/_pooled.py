@@ -1,0 +1,262 @@
+"""`QEFFAutoModel` and `QEFFAutoModelForSequenceClassification`: a whole text in, one result out."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from QEfficient._errors import NotOfferedError, UsageError, optional_library
+from QEfficient._keywords import sift_all
+from QEfficient._target import (
+    CompileSettings,
+    PathLike,
+    choose_target,
+    fit_to_machine,
+    pass_over_remote_code,
+    qeff_home,
+)
+from QEfficient.transformers.models._origin import Origin, take_origin
+from qiln import pipeline
+from qiln.errors import OptionError, RequestError
+from qiln.inputs import whole_number
+from qiln.progress import notice
+from qiln.runner import Chunk, Floats
+from qiln.store.cache import Cache, cache_key
+
+if TYPE_CHECKING:
+    from qiln.llm import LLM
+
+_POOLINGS = {"mean": "mean", "avg": "mean", "max": "max", "cls": "cls"}
+
+
+class _WholeTextModel:
+    _auto_class: ClassVar[str]
+
+    def __init__(self, model: Any, settings: dict[str, Any], unused: dict[str, Any]) -> None:
+        """`settings` take the place of those in a sentence-transformers folder."""
+        pass_over_remote_code(unused)
+        sift_all(type(self).__name__, unused, "pretrained_model_name_or_path")
+        self._origin = model if isinstance(model, Origin) else Origin(model)
+        self._overrides = {**self._origin.overrides, "sentence_transformers": settings}
+        self.onnx_path: Path | None = None
+        self.qpc_path: Path | None = None
+        self._lengths: list[int] = []
+        self._target = ""
+        self._llm: tuple[object, LLM] | None = None
+        with self._origin.reading():
+            recipe = self._recipe()
+            self._info, self._config = recipe.graph.info, dict(recipe.checkpoint.config)
+        del self._config["sentence_transformers"]
+
+    @cached_property
+    def model(self) -> Any:
+        """The transformers model. One that was named is loaded only when this is first read."""
+        origin = self._origin
+        if not isinstance(origin.model, str):
+            return origin.model
+        with origin.reading():
+            folder = self._recipe().folder
+        auto_class = getattr(optional_library("transformers"), self._auto_class)
+        return auto_class.from_pretrained(folder, use_safetensors=True, **origin.overrides)
+
+    @property
+    def model_name(self) -> str:
+        name = str(next(iter(self._config.get("architectures") or ()), ""))
+        if not isinstance(self._origin.model, str):
+            name = type(self._origin.model).__name__
+        return name if name.isidentifier() else str(self._config["model_type"])
+
+    @property
+    def get_model_config(self) -> dict[str, Any]:
+        return dict(self._config)
+
+    def export(self, export_dir: PathLike | None = None, **unused: Any) -> Path:
+        sift_all("export", unused)
+        origin, name = self._origin, self.model_name
+        with origin.reading():
+            stem = Cache().root / f"QEff{name}" if export_dir is None else export_dir
+            out = f"{os.path.abspath(os.path.expanduser(stem))}-{self._recipe().key}/{name}.onnx"
+            self.onnx_path = pipeline.export(
+                origin.model, out, config_overrides=self._overrides, **asdict(origin.hub)
+            )
+        return self.onnx_path
+
+    def compile(
+        self,
+        onnx_path: PathLike | None = None,
+        compile_dir: PathLike | None = None,
+        *,
+        seq_len: int | Sequence[int] = 32,
+        batch_size: int = 1,
+        num_devices: int = 1,
+        num_cores: int = 16,
+        mxfp6_matmul: bool = False,
+        **compiler_options: Any,
+    ) -> Path:
+        """Several lengths share one package, which is compiled for the longest."""
+        listed = seq_len if isinstance(seq_len, Sequence) and seq_len else [seq_len]
+        lengths = [whole_number("seq_len", each, OptionError, 1) for each in listed]
+        devices = list(range(whole_number("num_devices", num_devices, OptionError, 1, 2**16)))
+        target, longest = choose_target(compiler_options.pop("target", None)), max(lengths)
+        settings = CompileSettings(
+            *(num_cores, devices if len(devices) > 1 else None, batch_size, None),
+            *(longest, longest, mxfp6_matmul, "float16"),
+            card_options=compiler_options,
+        )
+        options = settings.options(target)
+        if target == "cpu":  # nothing is kept between texts, so there is no cause to round KV
+            options = replace(options, kv="float32", prefill_chunk=batch_size * longest)
+        onnx = Path(onnx_path or self.onnx_path or self.export()).expanduser()
+        key = cache_key([pipeline.content_key(onnx, self._origin.hub), options.chosen()])
+        out = Path(compile_dir or onnx.parent).expanduser() / f"qpc-{key}" / "qpc"
+        with qeff_home():
+            package, _ = pipeline.prepare(onnx, options, out=out)
+        if package.info.pooling.kind != self._info.pooling.kind or not package.info.pooled_width:
+            raise UsageError(f"{onnx} was not exported with this class and pooling; export again")
+        self.qpc_path, self._lengths, self._target = package.folder, lengths, target
+        return package.folder
+
+    def _recipe(self) -> Any:
+        origin = self._origin
+        return pipeline.recipe_for(origin.model, config_overrides=self._overrides, hub=origin.hub)
+
+    def _open(self, device_ids: Sequence[int] | None) -> "LLM":
+        from qiln.llm import LLM
+
+        if self.qpc_path is None:
+            raise UsageError("generate needs a compiled model; call compile() first")
+        key = self.qpc_path, device_ids and tuple(device_ids)
+        if self._llm is None or self._llm[0] != key:
+            if self._llm is not None:
+                self._llm[1].close()
+            devices = device_ids
+            if self._target != "qaic":
+                devices = fit_to_machine(self._target, None, device_ids)["devices"]
+            self._llm = None  # should opening fail, the closed one must not be used
+            with qeff_home():
+                self._llm = key, LLM(self.qpc_path, devices=devices)
+        return self._llm[1]
+
+    def _rows(self, inputs: Any) -> tuple[list[list[int]], Any]:
+        """Each row's real tokens, and the mask at the first compiled length that fits."""
+        if not isinstance(inputs, Mapping) or np.ndim(inputs.get("input_ids", 0)) != 2:
+            raise UsageError("inputs must be a tokenizer's result, with input_ids [batch, tokens]")
+        ids = np.asarray(inputs["input_ids"])
+        mask = np.asarray(inputs.get("attention_mask", np.ones_like(ids))) != 0
+        if mask.shape != ids.shape:
+            raise UsageError("attention_mask must have the shape of input_ids")
+        if np.asarray(inputs.get("token_type_ids", 0)).any():
+            notice("token_type_ids are dropped, as in QEfficient; qiln.LLM marks a pair's texts")
+        length = next((each for each in self._lengths if each >= ids.shape[1]), None)
+        if length is None:
+            raise RequestError(
+                f"the inputs have {ids.shape[1]} tokens, and the longest compiled seq_len is "
+                f"{max(self._lengths)}; shorten them, or compile with a longer one"
+            )
+        rows = [row[real].tolist() for row, real in zip(ids, mask, strict=True)]
+        return rows, np.pad(mask, ((0, 0), (0, length - ids.shape[1])))
+
+
+class QEFFAutoModel(_WholeTextModel):
+    _auto_class = "AutoModel"
+
+    def __init__(
+        self, model: Any, pooling: str | Callable[..., Any] | None = None, **unused: Any
+    ) -> None:
+        """A callable `pooling` is not part of the export: `generate` applies it afterwards."""
+        if callable(pooling):
+            known = {"last_hidden_states", "attention_mask"} <= {
+                *inspect.signature(pooling).parameters
+            }
+        else:
+            known = pooling is None or (isinstance(pooling, str) and pooling in _POOLINGS)
+        if not known:
+            raise OptionError(
+                f"pooling must be one of {', '.join(_POOLINGS)}, or a function of "
+                "last_hidden_states and attention_mask"
+            )
+        self._pooling = pooling
+        kind = _POOLINGS[pooling] if isinstance(pooling, str) else "none"
+        super().__init__(model, {"pooling": kind}, unused)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: PathLike,
+        pooling: str | Callable[..., Any] | None = None,
+        **kwargs: Any,
+    ) -> "QEFFAutoModel":
+        return cls(take_origin(pretrained_model_name_or_path, kwargs), pooling)
+
+    def generate(
+        self,
+        inputs: Any,
+        device_ids: Sequence[int] | None = None,
+        runtime_ai100: bool = True,
+        write_io: bool = False,
+        dtype: Any = np.float32,
+    ) -> Any:
+        """`{"output": array}`. Without pooling it has a row for each position; padding's are 0."""
+        if write_io:
+            raise NotOfferedError("write_io is for models that generate text; leave it out")
+        if not runtime_ai100:
+            return self._in_torch(inputs)
+        llm = self._open(device_ids)
+        rows, mask = self._rows(inputs)
+        if isinstance(self._pooling, str):
+            return {"output": llm.embed(rows).astype(dtype)}
+        states = np.zeros((*mask.shape, llm.info.pooled_width), np.float32)
+        for state, real, ids in zip(states, mask, rows, strict=True):
+            state[real] = _every_row(llm, ids)
+        if self._pooling is not None:
+            torch = optional_library("torch")
+            states = self._pool(torch.from_numpy(states), torch.from_numpy(mask).long()).numpy()
+        return {"output": states.astype(dtype)}
+
+    def _in_torch(self, inputs: Any) -> Any:
+        result = self.model(**inputs)
+        return result if self._pooling is None else self._pool(result[0], inputs["attention_mask"])
+
+    def _pool(self, states: Any, mask: Any) -> Any:
+        if callable(self._pooling):
+            return self._pooling(last_hidden_states=states, attention_mask=mask).detach()
+        if self._pooling == "cls":
+            return states[:, 0]
+        padding = mask[..., None] == 0
+        if self._pooling == "max":
+            return states.masked_fill(padding, -np.inf).amax(1)
+        return states.masked_fill(padding, 0).sum(1) / mask.sum(1, keepdim=True)
+
+
+class QEFFAutoModelForSequenceClassification(_WholeTextModel):
+    _auto_class = "AutoModelForSequenceClassification"
+
+    def __init__(self, model: Any, **unused: Any) -> None:
+        super().__init__(model, {"token_type_ids": False}, unused)
+        if not self._info.pooling.labels:
+            raise UsageError(
+                f"{self._info.name} has no classifier; use a ...ForSequenceClassification model"
+            )
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: PathLike, **kwargs: Any
+    ) -> "QEFFAutoModelForSequenceClassification":
+        return cls(take_origin(pretrained_model_name_or_path, kwargs))
+
+    def generate(self, inputs: Any, device_ids: Sequence[int] | None = None) -> dict[str, Any]:
+        """`{"logits": tensor}`, with a score for each row and label."""
+        llm = self._open(device_ids)
+        logits = np.stack([each.logits for each in llm.classify(self._rows(inputs)[0])])
+        return {"logits": optional_library("torch").from_numpy(logits)}
+
+
+def _every_row(llm: "LLM", ids: list[int]) -> Floats:
+    """The engine gives one row for a text. It has no work here, so the runner is free."""
+    pages = range(-(-len(ids) // llm.limits.page_size))
+    return llm.runner.step([Chunk(ids, 0, list(pages), logits=len(ids))])

@@ -1,0 +1,45 @@
+"""Embeds a file's texts in order, in constant memory."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from qiln.batch.entry import Entry
+from qiln.batch.records import Item, Outcome
+from qiln.batch.running import in_order
+from qiln.engine.generation import Generation
+from qiln.engine.results import Result
+from qiln.engine.sampling import Sampling
+from qiln.errors import RequestError
+from qiln.llm.model import LLM
+from qiln.llm.pooled import PooledJob
+from qiln.llm.requests import BATCHES_AHEAD
+from qiln.runner import Floats
+
+NO_SAMPLING = Sampling()
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    embedding: Floats
+    prompt_tokens: int
+
+
+def embed_in_order(
+    llm: LLM, settings: Mapping[str, Any], items: Iterable[Item]
+) -> Iterator[tuple[Item, Outcome]]:
+    """`settings` are the keywords of `LLM.embed`. A wrong one fails the run, not each line."""
+    PooledJob(llm.pooler, "embed", [], **settings)
+
+    def start(entry: Entry) -> Generation:
+        if entry.sampling != NO_SAMPLING or entry.chat:
+            raise RequestError('a line to embed has only "prompt", "adapter" and "id"')
+        job = PooledJob(llm.pooler, "embed", [entry.prompt], entry.adapter, **settings)
+        return job.submit(llm)[0]
+
+    # Texts finish in the order in which they start, so none is held for an earlier one.
+    for item, outcome in in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, None):
+        if isinstance(outcome, Result):
+            row = llm.pooler.row(outcome, settings.get("dimensions"))
+            outcome = Embedding(row, outcome.prompt_tokens)
+        yield item, outcome

@@ -1,0 +1,57 @@
+"""Runs one request's texts, and sends their vectors or scores as one JSON object."""
+
+import time
+import uuid
+from collections.abc import Callable
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from qiln.llm.pooled import PooledJob
+from qiln.progress import notice
+from qiln.runner import Floats
+from qiln.serve.bodies import JsonObject
+from qiln.serve.outlet import Outlet
+from qiln.serve.reply import encode
+from qiln.serve.service import Service, Target
+
+Write = Callable[[list[Floats]], JsonObject]
+
+_BYTES_PER_NUMBER = 20
+
+
+class PooledReply(Response):
+    """Nothing runs until it is sent, and a client that leaves cancels what is left."""
+
+    def __init__(self, service: Service, target: Target, job: PooledJob, write: Write) -> None:
+        super().__init__()
+        self._service, self._target, self._job, self._write = service, target, job, write
+        self._id = f"pool-{uuid.uuid4().hex}"
+        self._outcome = "aborted"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        model, began = self._target.model, time.monotonic()
+        outlet = Outlet(receive, send, self._service.settings.client_timeout_seconds)
+        # However many texts it has, a request gets one fair part of each batch.
+        with model.admit(1):
+            try:
+                await outlet.serve(self._answer(outlet))
+            finally:
+                seconds = time.monotonic() - began
+                asked = f" {encode(self._job.texts)}" if self._service.settings.log_prompts else ""
+                name = self._target.name
+                notice(f"{self._id} {name!r} {self._outcome} in {seconds:.2f} s{asked}")
+
+    async def _answer(self, outlet: Outlet) -> None:
+        rows = await self._job.arun(self._target.model.llm)
+        size = sum(map(len, rows)) * _BYTES_PER_NUMBER
+        data = await self._service.lanes.run(size, lambda: self._body(rows))
+        length = b"%d" % len(data)
+        await outlet.begin([(b"content-type", b"application/json"), (b"content-length", length)])
+        await outlet.write(data, last=True)
+        self._outcome = f"{len(rows)} texts, {self._job.tokens} tokens"
+
+    def _body(self, rows: list[Floats]) -> bytes:
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self._job.tokens)
+        shared = {"id": self._id, "created": int(time.time()), "model": self._target.name}
+        return encode({**shared, **self._write(rows), "usage": usage}).encode()

@@ -1,0 +1,111 @@
+"""/v1/embeddings, /v1/rerank and /classify."""
+
+from base64 import b64encode
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Response
+
+from qiln.llm.pooled import PooledJob, Task, paired, tasks_of
+from qiln.llm.texts import list_texts
+from qiln.runner import Floats
+from qiln.serve.bodies import JsonObject
+from qiln.serve.errors import ApiError
+from qiln.serve.retrieval.bodies import (
+    MAX_INPUTS,
+    ClassifyBody,
+    EmbeddingsBody,
+    PooledBody,
+    RerankBody,
+)
+from qiln.serve.retrieval.reply import PooledReply
+from qiln.serve.route import json_router
+from qiln.serve.service import Service, Target
+
+
+def retrieval_routes(service: Service) -> APIRouter:
+    router = json_router(service)
+
+    def check(
+        task: Task, body: PooledBody, given: Any, dimensions: int | None = None
+    ) -> tuple[Target, PooledJob]:
+        texts, field = list_texts(given), "documents" if task == "rerank" else "input"
+        if not 1 <= len(texts) <= MAX_INPUTS:
+            message = f"{field} has {len(texts)} texts; give from 1 to {MAX_INPUTS}."
+            raise ApiError(400, message, param=field)
+        # Without a name: the first model that is made for just this, or else one that can do it.
+        able = [model for model in service.models if task in tasks_of(model.llm.info, None)]
+        best = [model for model in able if task == tasks_of(model.llm.info, None)[0]] or able
+        target = service.find(body.model, best.__contains__)
+        return target, PooledJob(
+            target.model.llm.pooler,
+            task,
+            texts,
+            target.adapter,
+            prompt=body.prompt,
+            prompt_name=body.prompt_name,
+            truncate=body.truncate or body.truncate_prompt_tokens is not None,
+            dimensions=dimensions,
+        )
+
+    @router.post("/v1/embeddings")
+    def embeddings(body: EmbeddingsBody) -> Response:
+        def spelt(row: Floats) -> Any:
+            if body.encoding_format == "base64":
+                return b64encode(row.astype("<f4").tobytes()).decode()
+            return row.tolist()
+
+        def write(rows: list[Floats]) -> JsonObject:
+            data = [
+                {"object": "embedding", "index": index, "embedding": spelt(row)}
+                for index, row in enumerate(rows)
+            ]
+            return {"object": "list", "data": data}
+
+        return PooledReply(service, *check("embed", body, body.input, body.dimensions), write)
+
+    @router.post("/rerank")
+    @router.post("/v1/rerank")
+    @router.post("/v2/rerank")
+    def rerank(body: RerankBody) -> Response:
+        texts = [each if isinstance(each, str) else each.text for each in body.documents]
+
+        def write(rows: list[Floats]) -> JsonObject:
+            results = []
+            # By the raw score, since high scores can round to the same probability.
+            for index in sorted(range(len(rows)), key=lambda n: -rows[n][0])[: body.top_n]:
+                score = rows[index] if body.raw_scores else _probabilities(rows[index])
+                document = {"document": {"text": texts[index]}} if body.return_documents else {}
+                results.append({"index": index, "relevance_score": score.item(), **document})
+            return {"results": results}
+
+        return PooledReply(service, *check("rerank", body, paired(body.query, texts)), write)
+
+    @router.post("/classify")
+    def classify(body: ClassifyBody) -> Response:
+        target, job = check("classify", body, body.input)
+
+        def write(rows: list[Floats]) -> JsonObject:
+            data = [
+                {
+                    "index": index,
+                    "label": each.label,
+                    "probs": _probabilities(each.logits).tolist(),
+                    "logits": each.logits.tolist(),
+                    "labels": each.labels,
+                    "num_classes": len(each.labels),
+                }
+                for index, each in enumerate(job.classified(rows))
+            ]
+            return {"object": "list", "data": data}
+
+        return PooledReply(service, target, job, write)
+
+    return router
+
+
+def _probabilities(logits: Floats) -> Any:
+    """The softmax; for a lone score, the sigmoid."""
+    scores = logits.astype(np.float64)
+    rivals = np.append(scores, 0) if len(scores) == 1 else scores
+    return np.exp(scores - np.logaddexp.reduce(rivals))

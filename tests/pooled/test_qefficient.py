@@ -1,0 +1,56 @@
+"""`QEFFAutoModel` and `QEFFAutoModelForSequenceClassification`, against transformers."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from QEfficient import QEFFAutoModel, QEFFAutoModelForSequenceClassification
+from tests.support.encoders import TEXTS, assert_close, reference_scores, tokenised
+
+
+def summed(last_hidden_states, attention_mask):
+    return (last_hidden_states * attention_mask[..., None]).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "target"),
+    [(None, "cpu"), (None, "torch"), (None, "onnxruntime"), ("avg", "cpu"), (summed, "cpu")],
+)
+def test_embeddings(embedder, pooling, target):
+    folder, inputs = embedder[0], tokenised(embedder[0], TEXTS)
+    with torch.no_grad():
+        states = AutoModel.from_pretrained(folder)(**inputs)[0]
+    mask, length = inputs["attention_mask"], states.shape[1]
+    model = QEFFAutoModel.from_pretrained(folder, pooling=pooling)
+    with pytest.raises(TypeError, match="compile"):
+        model.generate(inputs)
+    model.compile(seq_len=[8, 48, 64], batch_size=2, num_cores=1, target=target)
+    got = model.generate(inputs)["output"]
+    if pooling is None:
+        assert got.shape == (4, 48, 32)
+        assert_close(got[:, :length], (states * mask[..., None]).numpy())
+        return
+    want = summed(states, mask) / (1 if pooling is summed else mask.sum(1, keepdim=True))
+    assert_close(got, want.numpy())
+    assert_close(model.generate(inputs, runtime_ai100=False).detach().numpy(), want.numpy())
+
+
+def test_a_classifier_in_memory_and_its_export(classifier):
+    loaded = AutoModelForSequenceClassification.from_pretrained(classifier)
+    loaded.config.architectures = None
+    model, inputs = QEFFAutoModelForSequenceClassification(loaded), tokenised(classifier, TEXTS)
+    model.compile(seq_len=64, num_cores=1, target="cpu")
+    want = reference_scores(classifier, TEXTS)
+    assert_close(model.generate(inputs)["logits"].numpy(), want)
+    assert model.model.config.id2label[2] == "high"
+    feeds = {name: np.asarray(inputs[name]) for name in ("input_ids", "attention_mask")}
+    assert_close(onnxruntime.InferenceSession(model.onnx_path).run(["logits"], feeds)[0], want)
+
+
+def test_refusals(bare):
+    with pytest.raises(ValueError, match="pooling must be"):
+        QEFFAutoModel.from_pretrained(bare, pooling=lambda states: states)
+    with pytest.raises(TypeError, match="no classifier"):
+        QEFFAutoModelForSequenceClassification.from_pretrained(bare)

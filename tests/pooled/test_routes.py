@@ -1,0 +1,64 @@
+"""One server for an embedder, a reranker and a classifier."""
+
+import numpy as np
+import openai
+import pytest
+
+from tests.support.encoders import PAIRS, TEXTS, assert_close, reference_scores
+from tests.support.serving import server_process
+
+
+@pytest.fixture(scope="module")
+def server(tiny_llama, embedder, classifier, reranker, tmp_path_factory):
+    log = tmp_path_factory.mktemp("server") / "log"
+    models = tiny_llama, embedder[0], reranker, classifier
+    with server_process(log, *models, "--weights", "exact", "--threads", "1") as endpoint:
+        yield endpoint
+
+
+@pytest.mark.parametrize("encoding", [openai.omit, "float"])  # the client's own choice is base64
+def test_the_openai_client_embeds(server, embedder, encoding):
+    reply = server.client.embeddings.create(
+        model=str(embedder[0]), input=TEXTS, dimensions=9, encoding_format=encoding
+    )
+    want = embedder[1].encode(TEXTS, truncate_dim=9, normalize_embeddings=True)
+    assert_close(np.array([each.embedding for each in reply.data]), want)
+    assert reply.usage.prompt_tokens == sum(map(len, embedder[1].tokenizer(TEXTS).input_ids))
+
+
+def test_rerank_sorts_by_score(server, reranker):
+    body = {"query": TEXTS[3], "documents": [*TEXTS[:3], {"text": TEXTS[3]}], "top_n": 3}
+    results = server.http.post("/v1/rerank", json=body).json()["results"]
+    want = reference_scores(reranker, PAIRS)[:, 0]
+    best = np.argsort(-want)[:3]
+    assert [each["document"]["text"] for each in results] == [TEXTS[n] for n in best]
+    got = np.array([each["relevance_score"] for each in results])
+    assert_close(got, 1 / (1 + np.exp(-want[best])))
+
+
+def test_classify_names_labels(server, classifier):
+    data = server.http.post("/classify", json={"input": PAIRS}).json()["data"]
+    want = np.exp(reference_scores(classifier, PAIRS))
+    assert_close(np.array([each["probs"] for each in data]), want / want.sum(1, keepdims=True))
+    assert [each["label"] for each in data] == [
+        ("low", "middle", "high")[n] for n in want.argmax(1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "named"),
+    [
+        ("/v1/embeddings", {"input": "a " * 99}, "context_length_exceeded"),
+        ("/v1/embeddings", {"input": []}, "from 1 to 2048"),
+        ("/v1/embeddings", {"input": ["a", 1]}, "must be a text"),
+        ("/v1/embeddings", {"input": "a", "model": "tiny-llama"}, "use generate"),
+        ("/v1/rerank", {"query": "a", "documents": ["a"], "model": "embedder"}, "use embed"),
+        ("/v1/completions", {"prompt": "a", "model": "embedder"}, "use embed"),
+    ],
+)
+def test_refusals(server, route, body, named):
+    if "model" in body:  # a local model is named by its path
+        listed = (each.id for each in server.client.models.list())
+        body = {**body, "model": next(name for name in listed if name.endswith(body["model"]))}
+    response = server.http.post(route, json=body)
+    assert (response.status_code, named in response.text) == (400, True), response.text
