@@ -18,7 +18,7 @@ constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, toge
 #define QILN_FLOAT_FORMATS(X) X(float32) X(float16) X(bfloat16)
 #define QILN_PACKED_FORMATS(X) X(int8) X(mxfp6) X(int4)
 #define QILN_KEPT_FORMATS(X) /* see kept_formats.h */ \
-  X(q4_0) X(q5_0) X(q4_1) X(q5_1) X(q4_k) X(q5_k) X(q6_k) X(zero32) X(zero128) X(mxfp4)
+  X(q4_0) X(q5_0) X(q4_1) X(q5_1) X(q4_k) X(q5_k) X(q6_k) X(q8_0) X(zero32) X(zero128) X(mxfp4)
 #define QILN_ROTATED_FORMATS(X) X(q8) X(q6) X(q5) X(q4)  // see kernels/rotated/layout.h
 #define QILN_FORMATS(X) \
   QILN_FLOAT_FORMATS(X) QILN_PACKED_FORMATS(X) QILN_KEPT_FORMATS(X) QILN_ROTATED_FORMATS(X)
@@ -49,6 +49,7 @@ enum class Operands {
   fine,        // int8 weights and 16-bit activations
   plain,       // a kept format, and 8-bit activations
   plain_fine,  // a kept format, and activations in two terms of 8 bits
+  tight,       // q8_0, and 8-bit activations that keep to the limits of TightBlock
 };
 constexpr int kMaxProductRows = 64;  // of one call
 
@@ -163,6 +164,7 @@ struct Kept;
 // clang-format off
 template <> struct Kept<Format::q4_0> : KeptLayout<4, Scales> {};  // (code - 8) * scale
 template <> struct Kept<Format::q5_0> : KeptLayout<5, Scales> {};  // (code - 16) * scale
+template <> struct Kept<Format::q8_0> : KeptLayout<8, Scales> {};  // (code - 128) * scale
 template <> struct Kept<Format::q4_1> : KeptLayout<4, ScalesAndOffsets> {};  // code * scale + offset
 template <> struct Kept<Format::q5_1> : KeptLayout<5, ScalesAndOffsets> {};
 template <> struct Kept<Format::q4_k> : KeptLayout<4, Multipliers, ScalesAndOffsets, 8> {};
@@ -188,7 +190,7 @@ static inline auto with_kept(Format format, Body body) {
 }
 
 static inline Operands operands_of(Format format) {
-  if (is_kept(format)) return Operands::plain;
+  if (is_kept(format)) return format == Format::q8_0 ? Operands::tight : Operands::plain;
   return with_packed(format, [](auto tag) { return decltype(tag)::Layout::kOperands; });
 }
 

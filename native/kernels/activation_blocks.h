@@ -1,7 +1,7 @@
 // Turns activations into the blocks of integers that quantised products read.
 #pragma once
 
-#include "kernels/kept/dots.h"
+#include "kernels/kept/bytes.h"
 #include "vector/vector.h"
 
 #ifdef QILN_LACKS_DOT_BYTES
@@ -93,23 +93,44 @@ void quantize_plain(const float* x, const float* column_scales, int width, void*
   }
 }
 
-void quantize_row(Operands operands, const float* x, const float* column_scales, int width,
-                  void* blocks, size_t block_stride) {
-  const auto quantize = operands == Operands::narrow       ? quantize_blocks<Operands::narrow>
-                        : operands == Operands::plain      ? quantize_plain<1>
-                        : operands == Operands::plain_fine ? quantize_plain<2>
-                        : operands == Operands::full       ? quantize_blocks<Operands::full>
-                                                           : quantize_blocks<Operands::fine>;
-  quantize(x, column_scales, width, blocks, block_stride);
+void quantize_tight(const float* x, const float* column_scales, int width, void* blocks,
+                    size_t block_stride) {
+  auto* out = static_cast<TightBlock*>(blocks);
+  for (int first = 0; first < width; first += kBlock, out += block_stride) {
+    Floats values[kBlockVectors];
+    load_block(x, column_scales, first, width, values);
+    const float peak = tight_peak(values, max(1e-20f, block_peak(values))), gain = 127 / peak;
+    Ints levels[kBlockVectors];
+    QILN_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) levels[v] = round_to_ints(values[v] * gain);
+    fill_tight(*out, levels, peak * (1.0f / 127));
+  }
 }
 
-size_t block_bytes(Operands operands) {
-  return operands == Operands::narrow       ? sizeof(Dots<Operands::narrow>::Block)
-         : operands == Operands::plain      ? sizeof(PlainBlock)
-         : operands == Operands::plain_fine ? 2 * sizeof(PlainBlock)
-         : operands == Operands::full       ? sizeof(Dots<Operands::full>::Block)
-                                            : sizeof(Dots<Operands::fine>::Block);
+struct Quantizer {
+  void (*quantize)(const float*, const float*, int, void*, size_t);
+  size_t block_bytes;
+};
+
+Quantizer quantizer(Operands operands) {
+  using O = Operands;
+  switch (operands) {
+    case O::narrow: return {quantize_blocks<O::narrow>, sizeof(Dots<O::narrow>::Block)};
+    case O::full: return {quantize_blocks<O::full>, sizeof(Dots<O::full>::Block)};
+    case O::fine: return {quantize_blocks<O::fine>, sizeof(Dots<O::fine>::Block)};
+    case O::plain: return {quantize_plain<1>, sizeof(PlainBlock)};
+    case O::plain_fine: return {quantize_plain<2>, 2 * sizeof(PlainBlock)};
+    case O::tight: return {quantize_tight, sizeof(TightBlock)};
+  }
+  __builtin_trap();
 }
+
+void quantize_row(Operands operands, const float* x, const float* column_scales, int width,
+                  void* blocks, size_t block_stride) {
+  quantizer(operands).quantize(x, column_scales, width, blocks, block_stride);
+}
+
+size_t block_bytes(Operands operands) { return quantizer(operands).block_bytes; }
 
 }  // namespace
 }  // namespace qiln

@@ -16,7 +16,7 @@ FORMATS = {
     "Q4_1": "q4_1",
     "Q5_0": "q5_0",
     "Q5_1": "q5_1",
-    "Q8_0": "int8",
+    "Q8_0": "q8_0",
     "Q3_K": "q6_k",
     "Q4_K": "q4_k",
     "Q5_K": "q5_k",
@@ -29,21 +29,21 @@ FORMATS = {
 every_scheme = pytest.mark.parametrize("scheme", FORMATS)
 
 
-def laid_out(packing, shape):
+def laid_out(packing, shape, terms=1):
     """The bytes, their format, and the values in the order in which they are stored."""
-    format, rows = kept_format(packing, shape[1]), slice(0, shape[0])
+    format, rows = kept_format(packing, shape[1], terms), slice(0, shape[0])
     return lay_out(packing, format, rows), format, replace(packing, order=None).expand(rows)
 
 
 def multiplied(x, packing, shape, isa, terms=1):
-    data, format, _ = laid_out(packing, shape)
+    data, format, _ = laid_out(packing, shape, terms)
     return product(x, data, {"format": format, "terms": terms}, shape, isa)
 
 
 def whole_numbers(rng, rows, inputs):
     """Activations that eight bits hold exactly."""
-    x = rng.integers(-127, 128, (rows, inputs)).astype("f4")
-    x[:, ::32] = 127
+    x = rng.integers(-40, 41, (rows, inputs)).astype("f4")
+    x[:, ::32], x[:, 1::32] = 127, -1
     return x
 
 
@@ -83,7 +83,8 @@ def test_extreme_codes_do_not_saturate(scheme, isa):
     shape = (8, 256)
     packing = random_packed(scheme, shape).packing
     extremes = [np.argmin(packing.levels), np.argmax(packing.levels)]
-    codes = np.resize(np.array(extremes, "u1"), (256, 8)).T
+    codes = np.resize(np.array(extremes, "u1"), (256, 8)).T.copy()
+    codes[-2:] = np.resize(extremes, 256), np.resize(extremes[::-1], 256)
     packing = replace(packing, codes=Part("uint8", 1, codes.__getitem__))
     if scheme == "Q6_K":
         largest = np.resize(np.array([-128, 127, -128], "i1"), (8, 16))
@@ -91,7 +92,12 @@ def test_extreme_codes_do_not_saturate(scheme, isa):
             packing, scales=(packing.scales[0], Part("int8", 16, largest.__getitem__))
         )
     x = 127 * np.array([[1] * 256, [-1] * 256, [1, 1, -1, -1] * 64], np.float32)
-    assert_close(multiplied(x, packing, shape, isa), x, laid_out(packing, shape)[2])
+    # For q8_0: sizes that fill a pair of inputs, or four, and then all round up.
+    brimming = [[127, 0, 0, 0] * 64, [63.5, 63.5, 0, 0, 0, 0, 0, 0] * 32, [127, -127, 0, 0] * 64]
+    x = np.concatenate([x, brimming, np.negative(brimming), [[63.6, -63.6] * 128]], dtype="f4")
+    got, weights = multiplied(x, packing, shape, isa), laid_out(packing, shape)[2]
+    assert np.array_equal(got, multiplied(x, packing, shape, "portable"))
+    assert (np.abs(got - x @ weights.T) <= 0.01 * np.abs(x) @ np.abs(weights.T) + 1e-2).all()
 
 
 @pytest.mark.parametrize("scheme", ["Q4_K", "Q6_K"])

@@ -2,21 +2,17 @@
 #pragma once
 
 #include "kernels/formats/traits.h"
-#include "kernels/kept/dots.h"
+#include "kernels/kept/bytes.h"
 
 namespace qiln {
 namespace {
-
-template <class A, class B>
-constexpr bool kSame = false;
-template <class A>
-constexpr bool kSame<A, A> = true;
 
 template <class Layout, class Head, class Tail>
 constexpr bool kHas = kSame<typename Layout::Head, Head>&& kSame<typename Layout::Tail, Tail>;
 
 template <class Layout>
-constexpr Sums kSumsOf = Layout::kBits == 6                                       ? Sums::scaled
+constexpr Sums kSumsOf = Layout::kBits == 8                                       ? Sums::bytes
+                         : Layout::kBits == 6                                     ? Sums::scaled
                          : Layout::kBits == 5 || kHas<Layout, Nothing, Exponents> ? Sums::halves
                                                                                   : Sums::nibbles;
 
@@ -33,6 +29,7 @@ template <int kBits>
 QILN_INLINE Words codes_of(const Words* planes, int quad) {
   constexpr int kSpare = 8 - kBits;
   constexpr uint32_t kMask = (1 << kBits) - 1;
+  if constexpr (kBits == 8) return planes[quad] ^ (kUnsignedBytes ? 0 : 128 * kEachByte);
   if (quad < kBits) return planes[quad] & kMask * kEachByte;
   Words codes = {};
   QILN_UNROLL
@@ -109,6 +106,8 @@ void unpack_kept_row(Format format, const uint8_t* group, int output, int inputs
         const int code = uint8_t(strip.quads[i / kQuad][0][lane] >> 8 * (i % kQuad));
         if constexpr (kSumsOf<Layout> == Sums::scaled)
           *out++ = (code - 32) * (scale * int8_t(strip.multipliers[2 * i / kBlock][0][lane]));
+        else if constexpr (kSumsOf<Layout> == Sums::bytes)
+          *out++ = int8_t(code ^ (kUnsignedBytes ? 128 : 0)) * scale;
         else *out++ = code * scale + strip.offsets[0][lane];
       }
     });

@@ -8,6 +8,11 @@
 namespace qiln {
 namespace {
 
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
 struct PlainBlock {
   int8_t values[kBlock];    // within [-127, 127]
   uint32_t corrections[2];  // by half block: what takes 32 off every code
@@ -19,6 +24,7 @@ enum class Sums {
   nibbles,  // codes below 16
   halves,   // codes below 32
   scaled,   // (code - 32), times a whole number for each half block
+  bytes,    // see bytes.h
 };
 
 // Some columns of a tile, decoded: weight = code * scale + offset.

@@ -9,8 +9,8 @@ namespace {
 
 // Not inlined: all the formats that add up alike share it. With __restrict, GCC would hoist the
 // strip's loads out of the loop, and then spill them.
-template <Sums kSums, int kRows = kKeptTileRows>
-__attribute__((noinline)) void add_rows(const Strip<kKeptTileVectors>& strip, const PlainBlock* x,
+template <Sums kSums, int kRows = kSums == Sums::bytes ? kByteTileRows : kKeptTileRows, class Block>
+__attribute__((noinline)) void add_rows(const Strip<kKeptTileVectors>& strip, const Block* x,
                                         int rows, float* totals) {
   for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kGroup)
     add_block<kSums, kRows>(strip, x, totals);
@@ -19,8 +19,8 @@ __attribute__((noinline)) void add_rows(const Strip<kKeptTileVectors>& strip, co
 }
 
 // A lone row meets the codes while they are in registers.
-template <class Layout, bool kOneRow>
-void multiply_kept(const void* group, int blocks, const PlainBlock* x, int rows,
+template <class Layout, bool kOneRow, class Block>
+void multiply_kept(const void* group, int blocks, const Block* x, int rows,
                    float* __restrict totals) {
   constexpr int kVectors = kOneRow ? 1 : kKeptTileVectors, kColumns = kVectors * kLanes;
   // With its share of the head.
@@ -44,16 +44,20 @@ void multiply_kept(const void* group, int blocks, const PlainBlock* x, int rows,
 
 void kept_product(Format format, Operands operands, const void* group, int blocks, const void* x,
                   int rows, float* totals) {
-  const auto multiply = [&](const PlainBlock* from, int count, float* to) {
+  const auto multiply = [&](int count, float* to) {
     with_kept(format, [&](auto layout) {
       using Layout = decltype(layout);
-      (count == 1 ? multiply_kept<Layout, true> : multiply_kept<Layout, false>)(group, blocks, from,
-                                                                                count, to);
+      const auto with = [&](const auto* from) {
+        if (count == 1) multiply_kept<Layout, true>(group, blocks, from, count, to);
+        else multiply_kept<Layout, false>(group, blocks, from, count, to);
+      };
+      if constexpr (Layout::kBits == 8) with(static_cast<const TightBlock*>(x));
+      else with(static_cast<const PlainBlock*>(x));
     });
   };
-  if (operands == Operands::plain) return multiply(static_cast<const PlainBlock*>(x), rows, totals);
+  if (operands != Operands::plain_fine) return multiply(rows, totals);
   alignas(64) float terms[kMaxProductRows][2][kGroup];
-  multiply(static_cast<const PlainBlock*>(x), 2 * rows, terms[0][0]);
+  multiply(2 * rows, terms[0][0]);
   for (int row = 0; row < rows; ++row)
     for (int i = 0; i < kGroup; i += kLanes)
       store(totals + row * kGroup + i, load(terms[row][0] + i) + load(terms[row][1] + i));

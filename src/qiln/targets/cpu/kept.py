@@ -27,11 +27,12 @@ _LAYOUTS = {
     "zero32": (4, 0, 1),
     "zero128": (4, 0, 4),
     "mxfp4": (4, 0, 1),
+    "q8_0": (8, 128, 1),
     "int8": (8, 0, 1),
 }
 
 
-def kept_format(packing: Packing, columns: int) -> str | None:
+def kept_format(packing: Packing, columns: int, terms: int = 1) -> str | None:
     """The smallest format that holds these values, given that scales become float16."""
     levels, zeros, scales, offsets = packing.levels, packing.zeros, packing.scales, packing.offsets
 
@@ -63,7 +64,8 @@ def kept_format(packing: Packing, columns: int) -> str | None:
         return "mxfp4"
     if within(-8, 7):
         return "zero128" if covers(scales, 128) else "q4_0"
-    return "q5_0" if within(-16, 15) else "int8" if within(-128, 127) else None
+    eight_bits = "q8_0" if terms == 1 else "int8"  # only int8 takes 16-bit activations
+    return "q5_0" if within(-16, 15) else eight_bits if within(-128, 127) else None
 
 
 def lay_out(packing: Packing, format: str, rows: slice) -> Bytes | None:

@@ -79,7 +79,7 @@ class WeightsFile:
         (outputs, inputs), packing = tensor.shape, tensor.packing
         if packing is None:
             return None
-        format = kept.kept_format(packing, inputs)
+        format = kept.kept_format(packing, inputs, terms)
         if format is None:
             if not self._rounded_again:
                 notice(
