@@ -80,14 +80,14 @@ def test_products_have_the_same_bits_in_any_batch_and_instruction_set(scheme, is
 @every_isa
 @every_scheme
 def test_extreme_codes_do_not_saturate(scheme, isa):
-    shape = (8, 256)
+    shape = (12, 256)
     packing = random_packed(scheme, shape).packing
     extremes = [np.argmin(packing.levels), np.argmax(packing.levels)]
-    codes = np.resize(np.array(extremes, "u1"), (256, 8)).T.copy()
+    codes = np.resize(np.array(extremes, "u1"), (256, 12)).T.copy()
     codes[-2:] = np.resize(extremes, 256), np.resize(extremes[::-1], 256)
     packing = replace(packing, codes=Part("uint8", 1, codes.__getitem__))
     if scheme == "Q6_K":
-        largest = np.resize(np.array([-128, 127, -128], "i1"), (8, 16))
+        largest = np.resize(np.array([-128, 127, -128], "i1"), (12, 16))
         packing = replace(
             packing, scales=(packing.scales[0], Part("int8", 16, largest.__getitem__))
         )
