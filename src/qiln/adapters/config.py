@@ -258,7 +258,7 @@ def _overrides(config: Mapping[str, Any], key: str, limit: TimeLimit) -> Overrid
     )
 
 
-def _tokens(value: object) -> dict[str, tuple[int, ...]]:
+def _tokens(value: Any) -> dict[str, tuple[int, ...]]:
     key, table = "trainable_token_indices", value if isinstance(value, Mapping) else {"": value}
     if not all(isinstance(ids, list | tuple | range) for ids in table.values()):
         raise _invalid(key, "a list of token ids, or a mapping from module names to lists", value)
