@@ -55,7 +55,7 @@ def milliseconds(call, *arguments):
 
 
 def decode_rate(llm, adapters, tokens):
-    prompts = [[100 + row, 200, 300, 400] for row in range(BATCH)]
+    prompts = [[100 + row, 150, 200, 250] for row in range(BATCH)]
     results = llm.generate(prompts, Sampling(max_tokens=tokens, ignore_eos=True), adapters)
     return sum(result.timings.decode_rate for result in results)
 
