@@ -16,14 +16,13 @@ from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling import Sampling
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError, OptionError, UnsupportedError
-from qiln.llm.classifiers import label_names, refuse_classifier_on_embedder
+from qiln.llm.adapter_loading import AdapterLoader
 from qiln.llm.loading import EngineOptions, build_batcher, model_tokenizer, prepare_model
 from qiln.llm.logits import allocate_logits
 from qiln.llm.pooled import Classification, PooledJob, Pooler, paired, tasks_of
 from qiln.llm.recommended import recommended_settings
 from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests, Samplings
 from qiln.llm.texts import Text
-from qiln.lora import Adapter
 from qiln.options import Options
 from qiln.runner import Floats, Runner
 from qiln.store.artifacts import Package
@@ -138,20 +137,20 @@ class LLM:
         self.package, self.runner, self.options = package, runner, options
         self.info, self.limits, self.ctx_len = package.info, runner.limits, runner.limits.ctx_len
         # A revision names a commit of the model, not of its adapters or its draft model.
-        self._hub = Hub(hub.token, None, hub.cache_dir, hub.offline)
-        self._template = template
+        hub = Hub(hub.token, None, hub.cache_dir, hub.offline)
         with ExitStack() as opened:
             if own_runner:
                 opened.callback(runner.close)
             self.tokenizer = model_tokenizer(package.folder, tokenizer, template)
             self._batcher = build_batcher(
-                runner, package, options, self.tokenizer, engine, self._hub, opened
+                runner, package, options, self.tokenizer, engine, hub, opened
             )
             release = opened.pop_all()
         self._worker = Worker(self._batcher, release.close)
         self._adapters = AdapterTable(runner, self.info.adapters, self._worker)
         release.callback(self._adapters.close)
         intake = Intake(self.tokenizer, self.ctx_len, self.limits.vocab_size, self.info.stop_ids)
+        self._loader = AdapterLoader(self._adapters, self.info, intake, template, hub)
         methods = tasks_of(self.info, None)
         self._requests = Requests(intake, self._adapters, self._worker, self.limits, methods)
         self.pooler = Pooler(self.info, self._requests)
@@ -288,9 +287,8 @@ class LLM:
         stream: bool = False,
     ) -> Generation:
         """Starts a request without waiting for it. With `stream`, it gives a piece a step."""
-        return self._requests.submit(
-            [self._requests.check(prompt, sampling, adapter)], self, [], stream
-        )[0]
+        request = self._requests.check(prompt, sampling, adapter)
+        return self._requests.submit([request], self, [], stream)[0]
 
     def submit_all(
         self,
@@ -313,9 +311,6 @@ class LLM:
         self, name: str, source: "AdapterSource", *, drop_missing_layers: bool = False
     ) -> None:
         """Adds or replaces a PEFT adapter. Requests already made finish on the weights they had."""
-        from qiln.adapters.reader import read_adapter
-        from qiln.tokenizer.adapted import with_own_text
-
         self._worker.check_alive()
         if not isinstance(name, str) or not name:
             raise AdapterError(f"an adapter's name must be a text that is not empty, not {name!r}")
@@ -324,14 +319,7 @@ class LLM:
                 f"the {self.options.target} target cannot load adapters while it runs; "
                 "build them in, with LLM(checkpoint, target=..., adapters={name: source})"
             )
-        refuse_classifier_on_embedder(source, self.info, self._hub)
-        adapter = read_adapter(
-            source, self.info, hub=self._hub, drop_missing_layers=drop_missing_layers, live=True
-        )
-        adapter = with_own_text(adapter, self.tokenizer, self.info)
-        self._adapters.load(
-            name, adapter, self._own_intake(adapter), label_names(adapter, self.info)
-        )
+        self._loader.load(name, source, drop_missing_layers)
 
     def unload_adapter(self, name: str) -> None:
         """Frees the name now, and the memory when the last request that uses it ends."""
@@ -361,16 +349,3 @@ class LLM:
 
     def __repr__(self) -> str:
         return f"<LLM {self.info.name} on {self.options.target}, {self.options.weights} weights>"
-
-    def _own_intake(self, adapter: Adapter) -> Intake | None:
-        if (adapter.tokenizer, adapter.vocab_size, adapter.stop_ids) == (None, None, None):
-            return None
-        tokenizer = adapter.tokenizer or self.tokenizer
-        if adapter.tokenizer and self._template is not None:
-            tokenizer = adapter.tokenizer.with_template(self._template)
-        return Intake(
-            tokenizer,
-            self.ctx_len,
-            adapter.vocab_size or self.limits.vocab_size,
-            self.info.stop_ids if adapter.stop_ids is None else adapter.stop_ids,
-        )

@@ -1,0 +1,48 @@
+"""From a PEFT folder to a live adapter, with its own tokenizer, stop tokens and labels."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from qiln.checkpoint.hub import Hub
+from qiln.engine.adapters import AdapterTable
+from qiln.engine.intake import Intake
+from qiln.info import ModelInfo
+from qiln.llm.classifiers import label_names, refuse_classifier_on_embedder
+from qiln.lora import Adapter
+
+if TYPE_CHECKING:
+    from qiln.adapters.reader import AdapterSource
+
+
+@dataclass(frozen=True)
+class AdapterLoader:
+    table: AdapterTable
+    info: ModelInfo
+    base: Intake
+    template: str | os.PathLike[str] | None  # the caller's, which wins over an adapter's
+    hub: Hub
+
+    def load(self, name: str, source: "AdapterSource", drop_missing_layers: bool) -> None:
+        from qiln.adapters.reader import read_adapter
+        from qiln.tokenizer.adapted import with_own_text
+
+        refuse_classifier_on_embedder(source, self.info, self.hub)
+        adapter = read_adapter(
+            source, self.info, hub=self.hub, drop_missing_layers=drop_missing_layers, live=True
+        )
+        adapter = with_own_text(adapter, self.base.tokenizer, self.info)
+        self.table.load(name, adapter, self._own_intake(adapter), label_names(adapter, self.info))
+
+    def _own_intake(self, adapter: Adapter) -> Intake | None:
+        if (adapter.tokenizer, adapter.vocab_size, adapter.stop_ids) == (None, None, None):
+            return None
+        tokenizer = adapter.tokenizer or self.base.tokenizer
+        if adapter.tokenizer and self.template is not None:
+            tokenizer = adapter.tokenizer.with_template(self.template)
+        return Intake(
+            tokenizer,
+            self.base.ctx_len,
+            adapter.vocab_size or self.base.vocab_size,
+            self.base.stop_ids if adapter.stop_ids is None else adapter.stop_ids,
+        )
