@@ -7,6 +7,7 @@ stale or wrongly shared page or state fails an assertion or changes the logits.
 import threading
 import zlib
 from array import array
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -158,4 +159,5 @@ def fake_llm(folder, runner=None, *, stop_ids=(), **engine_options):
     info = ModelInfo(
         "fake", limits.vocab_size, limits.ctx_len, None, (), (), 1, "float32", stop_ids=stop_ids
     )
+    info = replace(info, pooled_width=limits.pooled_width)
     return LLM.from_runner(Package(folder, "fake", info, Options(), {}), runner, **engine_options)
