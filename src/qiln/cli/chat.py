@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from qiln.chat.conversation import Chat, can_chat, prepare_turn
+from qiln.cli.adapter_as_model import put_base_in_place
 from qiln.cli.flags import add_model_flags, open_llm
 from qiln.cli.replies import (
     add_conversation_flags,
@@ -43,6 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     sampling_from(args)
+    put_base_in_place(args)
     adapter = chosen_adapter(args)
     write_utf8()
     if isinstance(sys.stdin, io.TextIOWrapper):
