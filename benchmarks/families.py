@@ -78,18 +78,17 @@ def write_checkpoint(folder: Path, shape: str, layers: int, **changes: int) -> N
     write_random_checkpoint(folder, described, shapes)
 
 
-def gguf_file(source: Path, checkpoint: Path, kind: str) -> Path:
+def gguf_file(source: Path, checkpoint: Path, kind: str, *flags: str) -> Path:
     """Every matrix has this type, but for the head, which has 8 bits as Qiln's does."""
     whole, partial = checkpoint.parent / "bf16.gguf", checkpoint.parent / "partial.gguf"
-    file = checkpoint.parent / f"{kind}.gguf"
+    file = checkpoint.parent / f"{kind}{''.join(flags)}.gguf"
     if not file.exists():
-        if not whole.exists():
-            converter = sys.executable, "-m", "benchmarks.numbered_gguf", source
-            run(*converter, checkpoint, "--outtype", "bf16", "--outfile", partial)
-            partial.rename(whole)
+        converter = sys.executable, "-m", "benchmarks.numbered_gguf", source
+        run(*converter, checkpoint, "--outtype", "bf16", "--outfile", whole, *flags)
         heads = "--output-tensor-type", "q8_0", "--token-embedding-type", "q8_0"
         run(source / "build/bin/llama-quantize", "--pure", *heads, whole, partial, kind)
         partial.rename(file)
+        whole.unlink()
     return file
 
 
@@ -115,19 +114,30 @@ def own_rates(llm: qiln.LLM) -> list[float]:
     ]
 
 
-def compare(package: Path, file: Path, args: argparse.Namespace) -> None:
+def prepare_peers(checkpoint: Path, args: argparse.Namespace) -> dict[str, tuple]:
+    """Each peer with each of its settings. The first peer's tools make the files."""
     peers = {}
     for source in args.peers:
         repacks = "--run-time-repack" in (source / "common/common.cpp").read_text()
+        layout = ["--unmerged"] if repacks and args.shape.startswith("qwen") else []
+        file = gguf_file(args.peers[0], checkpoint, SAME_BITS[args.weights], *layout)
         for flags in [(), ("-rtr",)] if repacks else [("-fa", "on"), ("-fa", "off")]:
-            peers[" ".join(("ik_llama.cpp" if repacks else "llama.cpp", *flags))] = source, flags
+            peers[" ".join(("ik_llama.cpp" if repacks else "llama.cpp", *flags))] = (
+                source,
+                flags,
+                file,
+            )
+    return peers
+
+
+def compare(package: Path, peers: dict[str, tuple], args: argparse.Namespace) -> None:
     rounds: dict[str, list[list[float]]] = {name: [] for name in ("Qiln", *peers)}
     with qiln.LLM(package, prefix_cache=False, threads=args.threads) as llm:
         speed.time_to_first_token(llm, 64)  # maps the weights in
         for _ in range(args.rounds):
             for name, rows in rounds.items():
                 own = name == "Qiln"
-                rows.append(own_rates(llm) if own else peer_rates(*peers[name], file, args.threads))
+                rows.append(own_rates(llm) if own else peer_rates(*peers[name], args.threads))
                 print(name, *(f"{rate:.1f}" for rate in rows[-1]), file=sys.stderr)
     rates = {
         name: list(map(statistics.median, zip(*rows, strict=True))) for name, rows in rounds.items()
@@ -160,6 +170,15 @@ def measure_caches(checkpoint: Path) -> None:
         def private_bytes() -> int:
             return (usage := process.memory_info()).rss - usage.shared
 
+        touched, step = set(), runner.step
+
+        def counting_step(chunks):
+            for chunk in chunks:
+                touched.update(("page", page) for page in chunk.pages)
+                touched.update(("window_page", page) for page in chunk.window_pages if page >= 0)
+            return step(chunks)
+
+        runner.step = counting_step
         speed.time_to_first_token(llm, 1)
         before = private_bytes()
         speed.time_to_first_token(llm, LONG_CONTEXT - 1)
@@ -167,9 +186,10 @@ def measure_caches(checkpoint: Path) -> None:
         positions = [min(kv.window or LONG_CONTEXT, runner.limits.ctx_len) for kv in llm.info.kv]
         sizes = [2 * 2 * kv.heads * kv.head_dim for kv in llm.info.kv]
         need = sum(count * size for count, size in zip(positions, sizes, strict=True))
+        used = sum(memoryview(runner.memory(*each)).nbytes for each in touched)
         print(
-            f"{LONG_CONTEXT} tokens: the process grew by {grown / 1e6:.0f} MB, "
-            f"{grown / need:.2f}x the {need / 1e6:.0f} MB of KV that its windows need"
+            f"{LONG_CONTEXT} tokens: KV took {used / need:.2f}x the {need / 1e6:.0f} MB that its "
+            f"windows need; with working memory, the process grew by {grown / 1e6:.0f} MB"
         )
 
 
@@ -198,11 +218,11 @@ def main() -> None:
     if args.caches:
         measure_caches(checkpoint)
         return
-    file = gguf_file(args.peers[0], checkpoint, SAME_BITS[args.weights])
+    peers = prepare_peers(checkpoint, args)
     if not package.exists():
         qiln.compile(checkpoint, package, weights=args.weights)
     if args.rounds:
-        compare(package, file, args)
+        compare(package, peers, args)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Runs llama.cpp's converter on a checkpoint that has no tokenizer. Token n becomes "[n]".
 
 python -m benchmarks.numbered_gguf LLAMA_CPP CHECKPOINT --outtype f32 --outfile FILE
+
+`--unmerged` keeps Qwen 3.5's input projections apart, which is how ik_llama.cpp reads them.
 """
 
 import json
@@ -30,6 +32,9 @@ def main(source: str, checkpoint: str, *arguments: str) -> None:
     (name,), count = config["architectures"], config.get("text_config", config)["vocab_size"]
     family = import_module("conversion").get_model_class(name)
     family.set_vocab = numbered_vocabulary
+    if "--unmerged" in arguments:
+        family._SHARED_INPUT_MERGES = ()
+        arguments = tuple(each for each in arguments if each != "--unmerged")
     no_draft_head = ["--no-mtp"] if getattr(family, "supports_mtp_export", False) else []
     with tempfile.TemporaryDirectory() as folder:
         for file in ("config.json", "model.safetensors"):
