@@ -178,7 +178,7 @@ def test_cache_lists_and_removes_only_its_own(checkpoint, tiny_gpt2, home, cli):
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("keep")
-    assert "cpu mxfp6" in cli("cache")
+    assert "cpu q6" in cli("cache")
     cli("cache", "remove", "tiny", "--kind", "export")
     assert listed() == [("tiny", "package"), ("tiny", "part"), ("tiny-gpt2", "export")]
     cli("cache", "remove", package.name)
