@@ -64,7 +64,8 @@ def _awq(source: Unpacker, module: str) -> Tensor:
         start, stop, _ = rows.indices(8 * words)
         fields = bit_fields(array.read()[:, start // 8 : -(-stop // 8)], 4)
         wanted = np.arange(start % 8, start % 8 + stop - start)
-        return np.take(fields.T, wanted // 8 * 8 + _AWQ_NIBBLES[wanted % 8], axis=0)
+        places: NDArray[np.int64] = wanted // 8 * 8 + _AWQ_NIBBLES[wanted % 8]
+        return fields.T[places]
 
     packing = integer_packing(
         4,
