@@ -28,6 +28,8 @@ OWNERS = {
     "compiler_options": ({"ols": 2}, {"qaic"}),
     "draft_lengths": ([0, 3], {"qaic"}),
     "sdk_version": ("1.22", {"qaic"}),
+    "calibration": ("text.txt", set()),
+    "calibration_digest": ("0", set()),
     "emit_only": (True, {"qaic"}),
 }
 

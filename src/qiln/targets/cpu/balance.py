@@ -84,7 +84,7 @@ def main_directions(x: Floats, gains: Floats) -> NDArray[np.float16] | None:
     width = -(-x.shape[1] // _native.GROUP) * _native.GROUP
     rank = min(RANK, len(x) // 4, width // 4)
     rotated = np.empty((len(x), width), np.float32)
-    _native.rotate(instruction_set(), x, 1 / gains, rotated)
+    _native.rotate(instruction_set(), x, np.reciprocal(gains), rotated)
     lengths = np.sqrt(column_squares(rotated.T))
     if rank == 0 or not np.isfinite(lengths).all():
         return None
@@ -98,4 +98,4 @@ def main_directions(x: Floats, gains: Floats) -> NDArray[np.float16] | None:
         directions = from_rows.times(mixes)[0]
     whole, caught = (math.fsum(column_squares(rows)) for rows in (rotated, directions))
     left = max(whole - caught, 0.01 * whole, 1e-30) / width
-    return (directions / np.float32(math.sqrt(DAMPING * left))).astype(np.float16)
+    return np.asarray(directions / np.float32(math.sqrt(DAMPING * left)), np.float16)

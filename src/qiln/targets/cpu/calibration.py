@@ -91,7 +91,8 @@ class _Proxies:
         wanted = {"embedding": self._tokens, "positions": range(tensor.shape[0])}.get(role, ())
         read = tensor.row_reader() if wanted else None
         rows = {i: read(slice(i, i + 1))[0].astype(np.float32) for i in wanted if read}
-        _native.add_proxy(built, *tensor.shape, partial(self._multiply, tensor), rows)
+        outputs, inputs = tensor.shape
+        _native.add_proxy(built, outputs, inputs, partial(self._multiply, tensor), rows)
 
 
 @dataclass
