@@ -19,7 +19,9 @@ def pack_export(export: Export, options: Options, folder: Path) -> None:
     graph, weights, balances = read_onnx(export.onnx), options.weights, {}
     if weights in ROTATED:
         tokens = passages(graph.info, load_tokenizer(export.folder), _own_text(options))
-        balances = calibrate(graph, tokens, folder, compensate=weights != "q8")
+        # In a short text's vector, few tokens' errors average out, so it needs this even at 8 bits.
+        compensate = weights != "q8" or bool(graph.info.pooled_width)
+        balances = calibrate(graph, tokens, folder, compensate=compensate)
     compile_graph(graph, weights, folder, partial(Matrices, balances=balances))
 
 

@@ -10,6 +10,9 @@ from qiln.tokenizer.tokenizer import Tokenizer
 
 COUNT = 8  # each begins a sequence, whose first position has by far the largest activations
 LENGTH = 64
+# An embedder or classifier also gets these spans of each passage (a start and a size) as whole
+# texts, since a query of a word or two is mostly special tokens.
+_SHORT = (5, 0), (10, 1), (20, 1), (30, 2), (40, 3), (50, 5)
 FEWEST_TOKENS = 256  # in a user's text
 LARGEST_FILE = 2**26
 _LONGEST_TOKEN = 32  # characters, near enough: no more of a long text than this is tokenised
@@ -46,7 +49,9 @@ def passages(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> 
             )
     length = min(LENGTH, info.max_context or LENGTH)
     # The last token stays, because an encoder's is special.
-    cut = (ids[:-1][: length - 1] + ids[-1:] for ids in found if ids)
+    cut = [ids[:-1][: length - 1] + ids[-1:] for ids in found if ids]
+    if info.pooled_width:
+        cut += [[ids[0], *ids[at : at + n], ids[-1]][:length] for ids in cut for at, n in _SHORT]
     return [[token % info.vocab_size for token in ids] for ids in cut]
 
 
