@@ -130,12 +130,10 @@ def test_real_weights(name):
             texts = [(texts[1], text) for text in texts] if "marco" in name else texts
             want = reference_scores(name, texts)
             got, rounded = (scores(llm.classify(texts)) for llm in (exact, default))
-            print(name, "default's largest error", np.abs(rounded - want).max())
             assert np.abs(rounded - want).max() < 0.05 * np.abs(want).max()
         else:
             texts.append("a long text. " * 300)
             want = SentenceTransformer(name, device="cpu").encode(texts, batch_size=1)
             got, rounded = (llm.embed(texts, truncate=True) for llm in (exact, default))
-            print(name, "default's lowest cosine", (rounded * want).sum(1).min())
             assert (rounded * want).sum(1).min() >= 0.999
     assert_close(got, want)
