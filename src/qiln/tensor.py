@@ -131,7 +131,8 @@ def mxfp4(
         return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, shape[-1])
 
     def scales(rows: slice) -> NDArray[Any]:
-        return exponents().reshape(-1, shape[-1] // 32)[rows].view(ml_dtypes.float8_e8m0fnu)
+        found: NDArray[Any] = exponents().reshape(-1, shape[-1] // 32)[rows]
+        return np.asarray(found.view(ml_dtypes.float8_e8m0fnu))
 
     parts = Part("uint8", 1, codes), (Part("float8_e8m0fnu", 32, scales),)
     return packed(name, shape, Packing(E2M1, *parts))

@@ -214,7 +214,7 @@ def read_packed(
         for low, size, values in planes:
             runs = [values[slab] >> at & (2**size - 1) for at in range(0, 8, size)]
             found.append(np.concatenate(runs, axis=1)[:, :columns] * np.uint8(1 << low))
-        return reduce(np.bitwise_or, found)
+        return np.asarray(reduce(np.bitwise_or, found), np.uint8)
 
     zeros = parts["zeros"][0] if parts["zeros"] else None
     factors = tuple(parts["scales"]), zeros, tuple(parts["offsets"])

@@ -126,7 +126,7 @@ def lay_out(packing: Packing, format: str, rows: slice) -> Bytes | None:
 def _recoded(codes: Bytes, table: NDArray[np.int64]) -> Bytes:
     wrapped = table.astype(np.uint8)
     if (np.diff(table) == 1).all():  # an addition is much faster than a look-up
-        return np.add(codes, wrapped[0])
+        return np.asarray(codes + wrapped[0], np.uint8)
     return wrapped[codes]
 
 
