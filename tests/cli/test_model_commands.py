@@ -126,8 +126,8 @@ def test_a_damaged_or_newer_package_is_named(checkpoint, tmp_path, refusal):
     assert f"damaged: {weights.name} has" in refusal("run", package, "Hi")
     weights.unlink()
     assert f"{weights.name} is missing" in refusal("inspect", package)
-    edit_json(package / "qiln-package.json", version=2)
-    assert "format version 2, which is newer" in refusal("run", package, "Hi")
+    edit_json(package / "qiln-package.json", version=99)
+    assert "format version 99, which is newer" in refusal("run", package, "Hi")
     (package / "qiln-package.json").unlink()
     assert "has no qiln-package.json" in refusal("run", package, "Hi")
 

@@ -24,8 +24,13 @@ def every(name, *patterns):
 def check(llm, folder, weights):
     expected = json.loads((folder / "expected.json").read_text())
     adapter = "baked" if folder.name == "adapter" else None
-    assert llm.tokenizer.encode(expected["prompt"]) == expected["ids"]
     want = np.array([expected["last_logits"][weights]], np.float32)
+    if folder.name == "embedder":
+        return assert_logits_match(llm.embed([expected["prompt"]]), want)
+    if "ids" not in expected:  # a classifier
+        return assert_logits_match(llm.classify([expected["prompt"]])[0].logits[None], want)
+    if isinstance(expected["prompt"], str):
+        assert llm.tokenizer.encode(expected["prompt"]) == expected["ids"]
     assert_logits_match(llm.logits(expected["ids"], adapter)[-1:], want)
     if weights == "exact":
         sampling = qiln.Sampling(max_tokens=len(expected["greedy"]), ignore_eos=True)

@@ -54,7 +54,7 @@ def write_gguf(path, metadata, tensors, **options):
     return path
 
 
-def random_blocks(kind, shape, seed=0):
+def random_blocks(kind, shape, seed=0, limit=500):
     """Random bytes of a quantised tensor, from the blocks whose values are of an ordinary size."""
     import gguf
 
@@ -63,4 +63,4 @@ def random_blocks(kind, shape, seed=0):
     blocks = np.random.default_rng(seed).integers(0, 256, (200 * count, size), np.uint8)
     with np.errstate(all="ignore"):
         largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
-    return blocks[(largest > 0.05) & (largest < 500)][:count].reshape(*shape[:-1], -1)
+    return blocks[(largest > 0.05) & (largest < limit)][:count].reshape(*shape[:-1], -1)
