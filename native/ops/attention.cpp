@@ -93,6 +93,9 @@ class Attender {
     size_t tile, first_piece;
     int range;
   };
+  struct alignas(64) Countdown {
+    std::atomic<int> left;
+  };
   struct alignas(64) Fetched {
     const uint8_t* first_page;  // of the range that a thread has prefetched
     int pages;
@@ -110,6 +113,7 @@ class Attender {
   void scatter(const Tile& tile, float* partials) const;
   void run_whole_tiles();
   void run_split_tiles();
+  void run_pieces(Countdown* countdowns);
 
   const Kernels& kernels_;
   KvCache& cache_;
@@ -291,10 +295,9 @@ void Attender::run_whole_tiles() {
 }
 
 // Each range is a task, and whoever finishes a tile's last one merges them, in the same order.
+// Every range's partials are held until then, so deep in a context the tiles go a few at a time.
 void Attender::run_split_tiles() {
-  struct alignas(64) Countdown {
-    std::atomic<int> left;
-  };
+  constexpr size_t kMostFloats = 1 << 20;
   Countdown* countdowns = unfinished_.reserve<Countdown>(tiles_.size());
   pieces_.clear();
   for (size_t index = 0; index < tiles_.size(); ++index) {
@@ -303,7 +306,13 @@ void Attender::run_split_tiles() {
     for (int range = tile.first_range; range < tile.end_range; ++range)
       pieces_.push_back({index, first_piece, range});
     new (countdowns + index) Countdown{{tile.end_range - tile.first_range}};
+    const bool full =
+        pieces_.size() * tile_floats_ >= kMostFloats && pieces_.size() >= size_t{8} * pool_.threads();
+    if (full || index + 1 == tiles_.size()) run_pieces(countdowns);
   }
+}
+
+void Attender::run_pieces(Countdown* countdowns) {
   float* scratch = scratch_.reserve<float>((pieces_.size() + pool_.threads()) * tile_floats_);
   pool_.run(pieces_.size(), [&](size_t index, int thread) {
     const Piece& piece = pieces_[index];
@@ -317,6 +326,7 @@ void Attender::run_split_tiles() {
                               merged);
     scatter(tile, merged);
   });
+  pieces_.clear();
 }
 
 void Attender::run(const Attention& op, Step& step) {
