@@ -18,19 +18,22 @@ NEW_TOKENS = 32
 
 def serve(options: dict) -> None:
     """Each side is a process of its own, so that it can be another build."""
-    from qiln import LLM
+    from qiln import LLM, Sampling
     from qiln.measure import speed
 
+    wanted = Sampling(max_tokens=NEW_TOKENS + 1, ignore_eos=True)
     with LLM(prefix_cache=False, **options) as llm:
         print(speed.decode_rate(llm, 1), flush=True)
         for prompt, sequences in map(json.loads, sys.stdin):
             if not prompt:
-                figure = speed.bandwidth(llm, llm.runner, 16, 3)[1]
+                figures = [speed.bandwidth(llm, llm.runner, 16, 3)[1]]
             elif sequences:
-                figure = speed.decode_rate(llm, NEW_TOKENS, sequences, prompt)
+                figures = [speed.decode_rate(llm, NEW_TOKENS, sequences, prompt)]
             else:
-                figure = prompt / speed.time_to_first_token(llm, prompt)
-            print(figure, flush=True)
+                prompts = speed.random_prompts(llm.info.vocab_size, 1, prompt)
+                (result,) = llm.generate(prompts, wanted)
+                figures = [prompt / result.timings.first_token, result.timings.decode_rate]
+            print(json.dumps(figures), flush=True)
 
 
 class Side:
@@ -44,10 +47,10 @@ class Side:
         )
         float(self._process.stdout.readline())
 
-    def measure(self, prompt: int, sequences: int) -> float:
+    def measure(self, prompt: int, sequences: int) -> list[float]:
         time.sleep(0.1)  # the other side's threads stop spinning
         print(json.dumps([prompt, sequences]), file=self._process.stdin, flush=True)
-        return float(self._process.stdout.readline())
+        return json.loads(self._process.stdout.readline())
 
     def close(self) -> None:
         self._process.communicate()
@@ -66,22 +69,27 @@ def main() -> None:
     args = parser.parse_args()
     if args.serve:
         return serve(args.serve)
-    works = {"prefill 512": (512, 0), "16 sequences": (16, 16), "decode": (16, 1)}
-    if depth := args.depth:
-        works = {f"prefill {depth}": (depth, 0), f"decode at {depth}": (depth, 1)}
-    common = {"model": args.model, "ctx_len": (depth or 512) + 2 * NEW_TOKENS}
+    depth = args.depth or 512
+    works = {(f"prefill {depth}", f"decode at {depth}"): (depth, 0)}
+    if not args.depth:
+        works |= {("16 sequences",): (16, 16), ("decode",): (16, 1)}
+    common = {"model": args.model, "ctx_len": depth + 2 * NEW_TOKENS}
     ours = Side(None, weights=args.weights, kv=args.kv, **common)
     theirs = Side(args.against, weights="mxfp6", **common)
     print(
         f"| {args.model} | {args.weights}, {args.kv} KV | mxfp6 | ratio | range |\n{'| --- ' * 5}|"
     )
-    for title, work in works.items():
-        pairs = [(ours.measure(*work), theirs.measure(*work)) for _ in range(args.rounds)]
-        ratios = sorted(new / old for new, old in pairs)
-        new, old = map(statistics.median, zip(*pairs, strict=True))
-        cells = f"{new:.1f} | {old:.1f} | {statistics.median(ratios):.2f}"
-        print(f"| {title} | {cells} | {ratios[0]:.2f} to {ratios[-1]:.2f} |", flush=True)
-    print(f"\n{args.weights} decodes at {ours.measure(0, 0):.0%} of the fastest read of memory")
+    for titles, work in works.items():
+        found = {ours: [], theirs: []}
+        for turn in range(args.rounds):
+            for side in (theirs, ours) if turn % 2 else (ours, theirs):  # neither is always first
+                found[side].append(side.measure(*work))
+        for column, title in enumerate(titles):
+            new, old = ([figures[column] for figures in found[side]] for side in (ours, theirs))
+            ratios = sorted(a / b for a, b in zip(new, old, strict=True))
+            cells = "{:.1f} | {:.1f} | {:.2f}".format(*map(statistics.median, (new, old, ratios)))
+            print(f"| {title} | {cells} | {ratios[0]:.2f} to {ratios[-1]:.2f} |", flush=True)
+    print(f"\n{args.weights} decodes at {ours.measure(0, 0)[0]:.0%} of the fastest read of memory")
     ours.close()
     theirs.close()
 
