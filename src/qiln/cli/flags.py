@@ -85,7 +85,7 @@ def add_option_flags(parser: ArgumentParser, *, emit_only: bool = False) -> None
     add(
         "--weights",
         choices=CHOICES["weights"],
-        help="the weights' format (on cpu: mxfp6, or a quantised checkpoint's own)",
+        help="the weights' format (on cpu: q6; q8 for encoders; a quantised checkpoint's own)",
     )
     add("--calibration", metavar="FILE", help="q8 to q4: text to calibrate on (default: built in)")
     add("--kv", choices=CHOICES["kv"], help="the KV cache's format (on cpu: float16)")
