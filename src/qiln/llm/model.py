@@ -22,6 +22,7 @@ from qiln.llm.logits import allocate_logits
 from qiln.llm.pooled import Classification, PooledJob, Pooler, paired, tasks_of
 from qiln.llm.recommended import recommended_settings
 from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests, Samplings
+from qiln.llm.series import as_inputs, as_list
 from qiln.llm.texts import Text
 from qiln.options import Options
 from qiln.runner import Floats, Runner
@@ -218,6 +219,7 @@ class LLM:
         """The assistant's next reply. Further keywords are the fields of `qiln.chat.Chat`."""
         from qiln.chat.conversation import Chat
 
+        messages, tools = as_inputs("messages", messages), as_list(tools)
         chat = Chat.parse(messages, tools=tools, template_kwargs=template_kwargs, **options)
         return self.generate([chat], sampling, adapter)[0]
 

@@ -20,6 +20,7 @@ from qiln.errors import EngineError, RequestError, UnsupportedError
 from qiln.info import ModelInfo
 from qiln.inputs import whole_number
 from qiln.llm.requests import Requests
+from qiln.llm.series import as_list
 from qiln.llm.texts import Text, TextReader, list_texts
 from qiln.runner import Floats
 
@@ -62,7 +63,7 @@ class PooledJob:
         if not isinstance(truncate, bool):
             raise RequestError(f"truncate must be True or False, not {brief(truncate)}")
         self._pooler, self._task, self._truncate = pooler, task, truncate
-        self.texts = list_texts(texts)
+        self.texts, adapters = list_texts(texts), as_list(adapters)
         names = one_each("adapters", adapters, len(self.texts))
         found = {name: pooler.adapter_for(task, name) for name in _distinct(adapters, names)}
         self._adapters = [found[name] for name in names]
@@ -194,7 +195,7 @@ class Pooler:
 
 
 def paired(query: str, documents: Any) -> list[Text]:
-    listed = list_texts(documents)
+    listed = list_texts(documents, "documents")
     if not all(isinstance(text, str) for text in (query, *listed)):
         raise RequestError("rerank takes a text as its query, and a list of texts as its documents")
     return [(query, cast(str, document)) for document in listed]

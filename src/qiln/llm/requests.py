@@ -13,6 +13,7 @@ from qiln.engine.sampling import Sampling
 from qiln.engine.worker import Worker
 from qiln.errors import RequestError, UnsupportedError
 from qiln.inputs import whole_number
+from qiln.llm.series import as_inputs, as_list
 from qiln.runner import Limits
 
 Samplings = Sampling | Sequence[Sampling] | None
@@ -51,8 +52,8 @@ class Requests:
         return self._check_each([prompt], [sampling], [adapter])[0]
 
     def check_all(self, prompts: Any, samplings: Any, names: Any) -> list[ValidatedRequest]:
-        prompts = list_prompts(prompts)
-        samplings = one_each("Sampling settings", samplings, len(prompts))
+        prompts, names = list_prompts(as_inputs("prompts", prompts)), as_list(names)
+        samplings = one_each("Sampling settings", as_list(samplings), len(prompts))
         return self._check_each(prompts, samplings, one_each("adapters", names, len(prompts)))
 
     def _check_each(

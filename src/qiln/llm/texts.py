@@ -12,6 +12,7 @@ from tokenizers import normalizers
 from qiln.engine.intake import Intake, PromptTooLong
 from qiln.errors import RequestError, UnsupportedError
 from qiln.info import ModelInfo
+from qiln.llm.series import as_inputs
 from qiln.tokenizer.tokenizer import reported_as
 
 Text = str | tuple[str, str] | Sequence[int]
@@ -25,10 +26,9 @@ class Tokens(NamedTuple):
     pool_from: int = 0
 
 
-def list_texts(texts: Any) -> list[Text]:
+def list_texts(texts: Any, name: str = "texts") -> list[Text]:
     """A lone text or list of token ids counts as one."""
-    if hasattr(texts, "tolist"):
-        texts = texts.tolist()
+    texts = as_inputs(name, texts)
     if isinstance(texts, str | bytes | dict) or not isinstance(texts, Iterable):
         return [texts]  # type: ignore[list-item]
     listed = list(texts)
