@@ -151,11 +151,7 @@ def test_a_bad_line_is_numbered_and_spoils_no_other(read, monkeypatch, line, pro
         (json.dumps({"prompt": "a"}, indent=1), "p", "one JSON document"),
         (json.dumps([{"prompt": "a"}], indent=1), "p.txt", "one JSON document"),
         ('["a", "b"]', "p.txt", "one JSON document"),
-        ("prompt,id\na,1", "p.csv", "table"),
-        ('id,prompt\n1,"Hello, you"\n2,Bye', "p", "CSV"),
-        ("My prompts\nid;Prompt\n1;Hello", "p.txt", "CSV"),
-        ("1\tHello\n2\tBye", "p", "TSV"),
-        ("prompt\nHello\nBye", "p", "CSV"),
+        ("prompt,id\na,1", "p.xlsx", "save the sheet as CSV"),
         ("{\\rtf1\\ansi\nHello\\par}", "p.txt", "RTF"),
         ("Hello", "p.rtf", "RTF"),
         ("- Hello", "p.yaml", "YAML"),
@@ -169,6 +165,23 @@ def test_other_layouts_are_refused_unless_called_text(read, data, name, message)
     assert [entry.prompt for entry in read(data, name, format="text")] == [
         line.strip() for line in data.split("\n")
     ]
+
+
+@pytest.mark.parametrize(
+    ("data", "name"),
+    [
+        ("prompt,id\na,1", "p.csv"),
+        ('id,prompt\n1,"Hello, you"\n2,Bye', "p"),
+        ("My prompts\nid;Prompt\n1;Hello", "p.txt"),
+        ("1\tHello\n2\tBye", "p"),
+        ("prompt\nHello\nBye", "p"),
+        ("sep=;\nHello", "p"),
+    ],
+)
+def test_a_tables_lines_are_not_prompts_unless_it_is_called_text(read, tmp_path, data, name):
+    assert [entry.prompt for entry in read(data, name, format="text")] == data.split("\n")
+    path = str(tmp_path / name)
+    assert PromptsFile(open_lines(path, None), path).format == "csv"
 
 
 def test_a_compressed_file_is_named(read):

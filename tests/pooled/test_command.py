@@ -4,8 +4,11 @@ import json
 import subprocess
 
 import numpy as np
+import pandas as pd
 import pytest
+from openai.types import CreateEmbeddingResponse
 
+from qiln import LLM
 from qiln.cli import main
 from tests.cluster.conftest import cluster  # noqa: F401
 from tests.support.encoders import TEXTS, assert_close
@@ -34,6 +37,34 @@ def test_a_run_carries_on_and_retries_what_was_too_long(command, embedder, tmp_p
     assert_close(np.array(got), embedder[1].encode([*TEXTS, LONG, "last"], prompt_name="query"))
     assert main([*command, "--dimensions=4"]) == 2
     assert "not a result of these" in capsys.readouterr().err
+
+
+def test_a_table_gets_a_column_of_vectors(command, embedder, tmp_path):
+    frame = pd.DataFrame({"id": ["007", "008", "009"], "body": [TEXTS[0], LONG, TEXTS[1]]})
+    frame.to_csv(source := tmp_path / "docs.csv", index=False)
+    flags = [f"--prompts-file={source}", "--prompt-template={id}: {body}"]
+    command += [*flags, f"--output={tmp_path / 'out.parquet'}"]
+    assert main(command) == 2
+    assert pd.read_parquet(tmp_path / "out.parquet").embedding.isna().tolist() == [0, 1, 0]
+    assert main([*command, "--truncate"]) == 0
+    got, texts = pd.read_parquet(tmp_path / "out.parquet"), frame.id + ": " + frame.body
+    assert got[["id", "body"]].equals(frame) and got.embedding[0].dtype == np.float32
+    assert_close(np.stack(got.embedding), embedder[1].encode(list(texts), prompt_name="query"))
+    with LLM(embedder[0], weights="exact", threads=1) as llm:
+        vectors = llm.embed(
+            texts[::-1], pd.Series([np.nan] * 3), prompt_name="query", truncate=True
+        )
+    np.testing.assert_array_equal(vectors[::-1], np.stack(got.embedding))
+
+
+def test_an_openai_batch_gets_its_own_format(command, embedder, tmp_path, capsys):
+    body = {"model": "text-embedding-3-small", "input": list(TEXTS)}
+    request = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings", "body": body}
+    (source := tmp_path / "batch.jsonl").write_text(json.dumps(request))
+    assert main([*command, f"--prompts-file={source}"]) == 0
+    body = json.loads(capsys.readouterr().out)["response"]["body"]
+    got = [each.embedding for each in CreateEmbeddingResponse.model_validate(body).data]
+    assert_close(np.array(got), embedder[1].encode(TEXTS, prompt_name="query"))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from qiln.batch.paths import beside
 from qiln.batch.records import parse_record
 from qiln.progress import notice
 
@@ -14,7 +15,7 @@ class EarlyResults:
     """A hidden file beside the output, whose lock covers it. Records are found by their digest."""
 
     def __init__(self, output: Path, carry_on: bool) -> None:
-        self._path = output.with_name(f".{output.name[:50]}.early")
+        self._path = beside(output, "early")
         self._lines: dict[str, bytes] = {}
         self._spent, self._usable = 0, True
         if carry_on:

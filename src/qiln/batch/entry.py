@@ -1,13 +1,21 @@
-"""One line of a prompts file, once it has been read."""
+"""One line of a prompts file, or one row of a table, once it has been read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from qiln.chat import Chat
 from qiln.chat.conversation import templated
 from qiln.engine.sampling import Sampling
 from qiln.errors import RequestError
+
+Cells = dict[str, Any]  # by the names of their columns
+
+
+class Row(NamedTuple):
+    number: int
+    cells: Cells
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,7 @@ class Entry:
     raw: bool = False  # a text goes to the model as it is, without the chat template
     id: Any = None  # the caller's own label, given back with the result
     chat: Mapping[str, Any] = field(default_factory=dict)  # fields of `Chat` besides its messages
+    cells: Cells | None = field(default=None, compare=False)  # its row, which the result joins
 
     def as_prompt(self, system: str | None, has_template: bool) -> Any:
         prompt = templated(self.prompt, self.raw, system, has_template)
@@ -34,3 +43,12 @@ class BadLine:
     line: int
     problem: str
     id: Any = None
+    cells: Cells | None = field(default=None, compare=False)
+
+
+class FailedResult(RequestError):
+    """A failure whose `result`, a dataclass, is saved with it."""
+
+    def __init__(self, message: str, result: Any) -> None:
+        super().__init__(message)
+        self.result = result

@@ -4,6 +4,8 @@ import codecs
 import io
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
 
 from qiln.errors import OptionError, RequestError
 from qiln.inputs import SAMPLE_BYTES, detect_encoding
@@ -13,7 +15,7 @@ MAX_LINE_CHARACTERS = 2**24
 # Undecodable bytes become a lone surrogate, so that they spoil their own line and no other.
 _MARK_DAMAGE = "qiln.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", getattr(error, "end", 0)))
-_DAMAGE = re.compile("[\0\ud800-\udfff]")
+DAMAGE = re.compile("[\0\ud800-\udfff]")
 _CONTROL = re.compile("[\0-\x06\x0e-\x19\x1c-\x1f]")  # not those of terminals and printers
 
 
@@ -21,14 +23,40 @@ class Lines:
     """Yields each line's number with its stripped text, or with what is wrong with it."""
 
     def __init__(self, stream: io.BufferedReader, name: str, encoding: str | None = None) -> None:
-        start = stream.peek()[:SAMPLE_BYTES]
+        start = self.start_bytes = stream.peek()[:SAMPLE_BYTES]
         self._encoding, self._is_guessed = encoding or detect_encoding(start), not encoding
         self.name, self.start_is_cut = name, len(start) == SAMPLE_BYTES
+        self._rewinds = stream.seekable() and stream.tell() == 0
         try:
-            self._text = io.TextIOWrapper(stream, self._encoding, _MARK_DAMAGE)
+            self._text = self._decoding(stream)
             self.start = start.decode(self._encoding, _MARK_DAMAGE)  # a preview; it may be cut off
         except (LookupError, UnicodeError):
             raise OptionError(f"unknown encoding {encoding!r}; try utf-8 or cp1252") from None
+        is_utf8 = codecs.lookup(self._encoding).name.startswith("utf-8")
+        self.is_plain_utf8 = is_utf8 and not start.startswith(codecs.BOM_UTF8)
+
+    def rewind(self) -> BinaryIO:
+        """Goes back to the start. A pipe is first copied to a file, so call it before reading."""
+        stream = self._text.detach()
+        with self._read_errors():
+            if not self._rewinds:
+                from shutil import copyfileobj
+                from tempfile import TemporaryFile
+
+                piped, stream = stream, TemporaryFile()  # noqa: SIM115
+                copyfileobj(piped, stream)
+                self._rewinds = True
+            stream.seek(0)
+        self._text = self._decoding(stream)
+        return stream
+
+    def as_written(self) -> Iterator[str]:
+        """Every line from the start, with its own ending, and with DAMAGE left in it."""
+        self.rewind()
+        self._text.reconfigure(newline="")
+        with self._read_errors():
+            while line := self._text.readline():
+                yield line
 
     def require_text(self) -> None:
         """A wrong guess spoils every line, and some of those would pass for prompts."""
@@ -37,7 +65,7 @@ class Lines:
             # In the wrong byte order nothing is Latin, and a line feed is an unassigned character.
             is_latin = 2 * len(text.encode("latin-1", "ignore")) > len(text)
             is_text = (is_latin or "\n" in text) and "\u0a00" not in text
-            is_text &= len(_DAMAGE.findall(text)) <= self.start_is_cut + len(text) // 100
+            is_text &= len(DAMAGE.findall(text)) <= self.start_is_cut + len(text) // 100
         else:
             # Binary data, or UTF-16 taken for UTF-8. One stray zero spoils only its own line.
             controls, zeros = len(_CONTROL.findall(text)), text.count("\0")
@@ -61,8 +89,8 @@ class Lines:
                 while line and not line.endswith("\n"):
                     line = self._take(self._text.readline)
                 yield number, RequestError(f"over the limit of {MAX_LINE_CHARACTERS} characters")
-            elif _DAMAGE.search(line):
-                yield number, self._undecodable()
+            elif DAMAGE.search(line):
+                yield number, self.undecodable()
             # Joined files have a byte order mark in the middle; DOS ones end with Ctrl-Z.
             elif text := line.strip().strip("\ufeff\x1a").strip():
                 yield number, text
@@ -73,17 +101,25 @@ class Lines:
         text = self._take(self._text.read)
         if len(text) == MAX_LINE_CHARACTERS:
             raise RequestError(f"{self.name} is over the limit of {len(text)} characters")
-        if _DAMAGE.search(text):
-            raise RequestError(f"{self.name} is {self._undecodable()}")
+        if DAMAGE.search(text):
+            raise RequestError(f"{self.name} is {self.undecodable()}")
         return text.removeprefix("\ufeff").removesuffix("\n")
 
     def _take(self, read: Callable[[int], str]) -> str:
-        try:
+        with self._read_errors():
             return read(MAX_LINE_CHARACTERS)
+
+    def _decoding(self, stream: BinaryIO) -> "io.TextIOWrapper[BinaryIO]":
+        return io.TextIOWrapper(stream, self._encoding, _MARK_DAMAGE)
+
+    @contextmanager
+    def _read_errors(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, UnicodeError) as error:
             raise RequestError(f"cannot read {self.name}: {error}") from error
 
-    def _undecodable(self) -> RequestError:
+    def undecodable(self) -> RequestError:
         return RequestError(
             f"not {self._encoding.upper().removesuffix('-SIG')} text; save it as UTF-8, "
             "or name its encoding, as in --encoding cp1252"

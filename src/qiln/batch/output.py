@@ -10,7 +10,7 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -18,6 +18,7 @@ from time import monotonic
 from typing import Any, BinaryIO
 
 from qiln.batch.early import EarlyResults
+from qiln.batch.paths import beside
 from qiln.batch.records import Item, Outcome, json_line, parse_record, record, request_digest
 from qiln.errors import QilnError, StorageError
 from qiln.progress import notice
@@ -108,7 +109,7 @@ class OutputFile:
         except BlockingIOError:
             pass
         file.close()
-        raise StorageError(f"another run is writing {self._path}; wait for it")
+        raise StorageError(f"another run is writing {self._shown_path()}; wait for it")
 
     def _find_replacements(self) -> int:
         """Returns the file's size, without a last record that was cut off as it was written."""
@@ -181,10 +182,7 @@ class OutputFile:
             self._synced = monotonic()
 
     def _move_replacements(self) -> None:
-        size, copy = (
-            self._path.stat().st_size,
-            self._path.with_name(f".{self._path.name[:50]}.copy"),
-        )
+        size, copy = self._path.stat().st_size, beside(self._path, "copy")
         try:
             copy.unlink(missing_ok=True)  # a killed run may have left one
             if shutil.disk_usage(copy.parent).free < size:
@@ -210,14 +208,27 @@ class OutputFile:
             "choose another --output, or remove that file to start again"
         )
 
+    def _shown_path(self) -> Path:
+        return self._path
+
     @contextmanager
     def _storage_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise StorageError(
-                f"cannot write {self._path}: {error.strerror}; mend that and run again to carry on"
+                f"cannot write {self._shown_path()}: {error.strerror or error}; "
+                "mend that and run again to carry on"
             ) from error
+
+
+def holds_records(path: str) -> bool:
+    """Whether an OutputFile wrote it, whatever its name says."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(len(_RECORD_START)) == _RECORD_START
+    return False
 
 
 def _replaced_by(line: bytes) -> int | None:

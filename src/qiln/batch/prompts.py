@@ -7,14 +7,12 @@ from dataclasses import replace
 from reprlib import repr as brief
 from typing import Any
 
-from qiln.batch.entry import BadLine, Entry
+from qiln.batch.entry import BadLine, Cells, Entry, Row
 from qiln.batch.formats import is_request, tell_format
 from qiln.batch.lines import Lines
 from qiln.engine.sampling import SAMPLING_NAMES, Sampling
 from qiln.errors import RequestError
 from qiln.wording import suggestion
-
-FORMATS = ("text", "jsonl")
 
 _OWN_FIELDS = ("prompt", "messages", "adapter", "raw", "id")
 _CHAT_FIELDS = (
@@ -38,9 +36,25 @@ class PromptsFile:
     """Tells the format from the first bytes, and reads the lines as they are asked for."""
 
     def __init__(self, lines: Lines, path: str, format: str | None = None) -> None:
-        self._lines, self._is_guessed = lines, format is None
+        self.lines, self.is_guessed = lines, format is None
         self.format = format or tell_format(path, lines)
-        lines.require_text()
+        if self.format != "parquet":
+            lines.require_text()
+
+    def rows(self) -> Iterator[Row]:
+        """A line of text has the one cell `prompt`."""
+        for number, text in self.lines:
+            if isinstance(text, RequestError):
+                yield Row(number, {}, str(text))
+            elif self.format == "text":
+                is_json = self.is_guessed and is_request(text)
+                problem = "this is JSON Lines among plain text; give --prompts-format"
+                yield Row(number, {"prompt": text}, problem if is_json else None)
+            else:
+                try:
+                    yield Row(number, _fields(text))
+                except RequestError as error:
+                    yield Row(number, {}, str(error))
 
     def entries(
         self,
@@ -55,30 +69,27 @@ class PromptsFile:
         `greedy` takes the place of `sampling` for a line that sets its temperature to 0.
         """
         default = Entry(0, "", sampling, adapter, raw, chat=chat or {})
-        for number, text in self._lines:
-            if isinstance(text, RequestError):
-                yield BadLine(number, str(text))
-            elif self.format == "text" and self._is_guessed and is_request(text):
-                yield BadLine(number, "this is JSON Lines among plain text; give --prompts-format")
-            elif self.format == "text":
-                yield replace(default, line=number, prompt=text)
-            else:
-                yield _parse(replace(default, line=number, prompt=text), greedy or sampling)
+        return (read_request(row, default, greedy) for row in self.rows())
 
 
-def _parse(default: Entry, greedy: Sampling) -> Entry | BadLine:
-    """`default.prompt` holds the line itself."""
-    fields: dict[str, Any] = {}
+def read_request(row: Row, default: Entry, greedy: Sampling | None) -> Entry | BadLine:
+    """For a row whose cells are a prompt and its settings."""
+    if row.problem:
+        return BadLine(row.number, row.problem)
+    # Tables that are saved as JSON Lines have null in their empty cells, and 8.0 for 8.
+    fields = {
+        name: int(item) if name in SAMPLING_NAMES and _is_whole_float(item) else item
+        for name, item in row.cells.items()
+        if item is not None or name == "adapter"
+    }
+    sampling = greedy if greedy and fields.get("temperature") == 0 else default.sampling
     try:
-        fields = _fields(str(default.prompt))
-        if fields.get("temperature") == 0:
-            default = replace(default, sampling=greedy)
-        return _entry(fields, default)
+        return _entry(fields, replace(default, line=row.number, sampling=sampling))
     except RequestError as error:
-        return BadLine(default.line, str(error), fields.get("id"))
+        return BadLine(row.number, str(error), fields.get("id"))
 
 
-def _fields(line: str) -> dict[str, Any]:
+def _fields(line: str) -> Cells:
     if line.startswith(("#", "//")):
         raise RequestError("not valid JSON: JSON Lines has no comments; remove this line")
     try:
@@ -92,12 +103,7 @@ def _fields(line: str) -> dict[str, Any]:
         raise RequestError(f'expected an object such as {{"prompt": "..."}}, not {brief(value)}')
     if _is_too_deep(value):
         raise RequestError(f"the JSON is nested more than {_MAX_DEPTH} deep")
-    # Tables that are saved as JSON Lines have null in their empty cells, and 8.0 for 8.
-    return {
-        name: int(item) if name in SAMPLING_NAMES and _is_whole_float(item) else item
-        for name, item in value.items()
-        if item is not None or name == "adapter"
-    }
+    return value
 
 
 def _is_whole_float(value: Any) -> bool:
@@ -125,7 +131,9 @@ def _entry(fields: dict[str, Any], default: Entry) -> Entry:
     known = (*_OWN_FIELDS, *_CHAT_FIELDS, *SAMPLING_NAMES)
     for name in fields:
         if name not in known:
-            hint = suggestion(name.lower(), known) or '; data of your own can go under "id"'
+            hint = suggestion(name.lower(), known) or (
+                '; data of your own can go under "id", or stay where it is with --prompt-template'
+            )
             raise RequestError(f"unknown field {brief(name)}{hint}")
     if ("prompt" in fields) == ("messages" in fields):
         raise RequestError('give either "prompt" or "messages"')

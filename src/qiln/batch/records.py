@@ -1,12 +1,13 @@
 """A result as one line of JSON, and the digest of the request that it answers."""
 
 import json
-from dataclasses import MISSING, asdict, fields, is_dataclass
+from base64 import b64encode
+from dataclasses import MISSING, asdict, fields, is_dataclass, replace
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from qiln.batch.entry import BadLine, Entry
+from qiln.batch.entry import BadLine, Entry, FailedResult
 from qiln.engine.sampling import Sampling
 from qiln.errors import QilnError
 
@@ -28,6 +29,8 @@ def result_fields(result: Any) -> dict[str, Any]:
 
 def record(item: Item, outcome: Outcome) -> dict[str, Any]:
     label = {"line": item.line} if item.id is None else {"line": item.line, "id": item.id}
+    if isinstance(outcome, FailedResult):
+        return {**label, **result_fields(outcome.result), "error": str(outcome)}
     if isinstance(outcome, QilnError):
         return {**label, "error": str(outcome)}
     return {**label, **result_fields(outcome)}
@@ -35,12 +38,17 @@ def record(item: Item, outcome: Outcome) -> dict[str, Any]:
 
 def json_line(value: dict[str, Any]) -> bytes:
     # A lone surrogate, in a caller's id, comes out as its JSON escape.
-    text = json.dumps(value, ensure_ascii=False, default=_plain)
+    text = json.dumps(value, ensure_ascii=False, default=plain)
     return text.encode("utf-8", "backslashreplace") + b"\n"
 
 
-def _plain(value: Any) -> Any:
-    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value.tolist()
+def plain(value: Any) -> Any:
+    """What stands in JSON for a part of a result, or for a typed cell such as a date."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    if isinstance(value, bytes):
+        return b64encode(value).decode()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def parse_record(line: bytes) -> dict[str, Any]:
@@ -52,7 +60,15 @@ def parse_record(line: bytes) -> dict[str, Any]:
     return found if isinstance(found, dict) and line.endswith(b"\n") else {}
 
 
+def must_be_whole(item: Entry) -> bool:
+    """Whether the reply's fields become columns, so that a part of it is no result."""
+    return item.cells is not None and item.sampling.json_schema is not None
+
+
 def request_digest(settings: str, item: Item) -> str:
+    if isinstance(item, Entry) and must_be_whole(item):
+        # A whole reply owes nothing to the limit, so it can be raised for those that it cut off.
+        item = replace(item, sampling=replace(item.sampling, max_tokens=None))
     return xxh3_64_hexdigest(f"({settings!a}, {_digest_text(item)})".encode())
 
 
@@ -64,6 +80,6 @@ def _digest_text(value: object) -> str:
     for field in fields(value):
         held, factory = getattr(value, field.name), field.default_factory
         default = field.default if factory is MISSING else factory()
-        if field.name in _FORMAT_1_FIELDS or held != default:
+        if field.name in _FORMAT_1_FIELDS or (field.compare and held != default):
             shown.append(f"{field.name}={_digest_text(held)}")
     return f"{type(value).__name__}({', '.join(shown)})"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from queue import Queue
 from time import monotonic, sleep
+from typing import Protocol
 
 from qiln.batch.entry import BadLine, Entry
 from qiln.batch.records import Item, Outcome
@@ -29,10 +30,19 @@ def answer_in_order(
     return in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, hold)
 
 
+class Running(Protocol):
+    """The part of a `Generation` that is needed here."""
+
+    @property
+    def unread(self) -> Callable[[], int]: ...
+
+    def result(self) -> Outcome: ...
+
+
 @dataclass
 class _Started:
     item: Item
-    generation: Generation | None = None  # until its outcome has been taken
+    generation: Running | None = None  # until its outcome has been taken
     outcome: Outcome = None
 
     def is_running(self) -> bool:
@@ -51,7 +61,7 @@ class _Started:
 
 
 def in_order(
-    items: Iterable[Item], start: Callable[[Entry], Generation], ahead: int, hold: Hold | None
+    items: Iterable[Item], start: Callable[[Entry], Running], ahead: int, hold: Hold | None
 ) -> Iterator[tuple[Item, Outcome]]:
     """A thread reads ahead, so a result is written even while a pipe has no next line yet.
 

@@ -1,5 +1,6 @@
 """`qiln run`: answers one prompt as a stream, or a file of them."""
 
+import json
 import os
 from argparse import ArgumentParser, Namespace
 
@@ -7,6 +8,7 @@ from qiln.batch.entry import Entry
 from qiln.chat import Chat
 from qiln.chat.conversation import can_chat
 from qiln.cli.adapter_as_model import put_base_in_place
+from qiln.cli.batch_flags import add_file_flags
 from qiln.cli.flags import add_model_flags, open_llm
 from qiln.cli.replies import (
     add_conversation_flags,
@@ -23,7 +25,7 @@ from qiln.cli.streams import has_unread_input
 from qiln.errors import OptionError
 from qiln.progress import notice
 
-_NEED_A_FILE = ("output", "prompts_format", "ray")
+_NEED_A_FILE = ("output", "prompts_format", "prompt_template", "adapter_column", "ray")
 _NEED_JSON = ("logprobs", "top_logprobs", "prompt_logprobs")
 
 
@@ -37,10 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add = files.add_argument
     add("--stdin", action="store_true", help="put standard input after PROMPT and a blank line")
-    add("--prompts-file", metavar="FILE", help="a prompt a line, or JSON Lines; - is stdin")
-    add("--prompts-format", choices=("text", "jsonl"), help="default: told from the file")
-    add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or UTF-16 if it is)")
-    add("--output", metavar="FILE", help="write JSON Lines here, carrying on where a run stopped")
+    add_file_flags(add)
     add("--raw", action="store_true", help="do not apply the model's chat template")
     add("--json", action="store_true", help="print each result as a JSON object on one line")
     add("--logprobs", type=int, metavar="N", help="score each token, and N alternatives to it")
@@ -52,6 +51,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     _check_flags(args)
+    if args.json_schema is not None:
+        args.json_schema = _schema_text(args.json_schema)
     write_utf8()
     put_base_in_place(args)
     if args.prompts_file is None:
@@ -108,6 +109,21 @@ def _check_flags(args: Namespace) -> None:
         raise OptionError("--recommended-sampling does not work with --ray; give its values")
     if args.raw and args.system is not None:
         raise OptionError("--system needs the chat template, which --raw leaves out")
+
+
+def _schema_text(given: str) -> str:
+    """The flag holds a schema, or names a file with one."""
+    text, where = given, "--json-schema"
+    if not given.lstrip().startswith("{") and given.strip() not in ("true", "false"):
+        from qiln.batch.prompts import open_lines
+
+        where = given.removeprefix("@")
+        text = open_lines(where, None).whole()
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"{where} is not valid JSON: {error}") from None
+    return text
 
 
 def _only_prompt(args: Namespace) -> str:

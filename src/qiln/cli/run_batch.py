@@ -4,99 +4,76 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TextIO
+from typing import Any
 
 from qiln.adapters.reader import fetch_adapter
-from qiln.batch.entry import BadLine, Entry
-from qiln.batch.output import OutputFile
-from qiln.batch.prompts import PromptsFile, open_lines
-from qiln.batch.records import Item, Outcome, json_line, record
+from qiln.batch.entry import BadLine
+from qiln.batch.records import Item, Outcome
 from qiln.batch.running import answer_in_order
+from qiln.batch.tables.results import GENERATED
 from qiln.chat.conversation import can_chat
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
+from qiln.cli.batch_files import Batch
 from qiln.cli.flags import HUB_NAMES, given, llm_arguments, open_llm
-from qiln.cli.replies import chat_options, chosen_adapter, sampling_from
-from qiln.cli.settings import follow_output, open_output
-from qiln.cli.streams import print_error
-from qiln.engine.results import Result
+from qiln.cli.replies import chat_options, sampling_from
+from qiln.cli.settings import follow_output, open_output, settings_key
 from qiln.errors import QilnError, RequestError
 from qiln.pipeline import recipe_for
-from qiln.progress import notice, track
+from qiln.progress import notice
 from qiln.tokenizer.adapted import has_own_template
 from qiln.tokenizer.tokenizer import load_tokenizer
 
 
 def run_file(args: Namespace) -> int:
-    path = args.prompts_file
-    prompts = PromptsFile(open_lines(path, args.encoding), path, args.prompts_format)
-    adapter = args.use_adapter if prompts.format == "jsonl" else chosen_adapter(args)
     plain = sampling_from(args)
     with ExitStack() as opened:
+        batch = Batch(args, opened)
+        if batch.file.format == "openai":
+            from qiln.cli.openai_batch import run_openai_batch
+
+            return run_openai_batch(args, batch, opened)
         # The digests cover the sampling, so the model's own must be known before they are checked.
         llm = opened.enter_context(open_llm(args)) if args.recommended_sampling else None
-        items: Iterator[Item] = prompts.entries(
-            sampling_from(args, llm), adapter, args.raw, chat_options(args), plain
-        )
-        output, stdout = None, sys.stdout
-        if args.output:
-            output = opened.enter_context(closing(open_output(args)))
-            items = output.remaining(items)
-            follow_output(args, output)
+        sampling, chat = sampling_from(args, llm), chat_options(args)
+        entries = batch.read(GENERATED, sampling=sampling, raw=args.raw, chat=chat, greedy=plain)
+        items = batch.remaining(entries, partial(settings_key, args), partial(open_output, args))
+        if batch.output:
+            follow_output(args, batch.output)
+        if not args.json:
+            batch.printed = _answer_line
         if args.ray:
             opened.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news on stdout
             outcomes = _on_ray(args, items)
         else:
             llm = llm or opened.enter_context(open_llm(args))
-            outcomes = answer_in_order(llm, args.system, items, output.hold if output else None)
-        if output or not stdout.isatty():  # a bar would garble the results
-            outcomes = track(outcomes, "prompts", count_left(args, output.kept if output else 0))
-        return _write_all(outcomes, output, stdout, args.json)
+            outcomes = answer_in_order(llm, args.system, items, batch.hold)
+        began = perf_counter()
+        tokens = sum(len(result.token_ids) for result in batch.deliver(outcomes, "prompts"))
+        seconds = perf_counter() - began
+        notice(
+            f"{batch.done} answered, {batch.failed} failed; {tokens} tokens in {seconds:.1f} s "
+            f"({tokens / seconds:.0f} tokens/s)"
+        )
+        return 2 if batch.failed else 0
 
 
-def _write_all(
-    outcomes: Iterable[tuple[Item, Outcome]],
-    output: OutputFile | None,
-    stdout: TextIO,
-    as_json: bool,
-) -> int:
-    began, done, failed, tokens = perf_counter(), 0, 0, 0
-    for item, outcome in outcomes:
-        if isinstance(outcome, QilnError):
-            failed += 1
-            print_error(f"line {item.line}: {outcome}")
-        else:
-            done += 1
-            tokens += len(outcome.token_ids)
-        if output:
-            output.write(item, outcome)
-        elif as_json:
-            print(json_line(record(item, outcome)).decode(), end="", file=stdout, flush=True)
-        else:
-            print(
-                "" if isinstance(outcome, QilnError) else _answer(outcome), file=stdout, flush=True
-            )
-    seconds = perf_counter() - began
-    notice(
-        f"{done} answered, {failed} failed; {tokens} tokens in {seconds:.1f} s "
-        f"({tokens / seconds:.0f} tokens/s)"
-    )
-    return 2 if failed else 0
-
-
-def _answer(result: Result) -> str:
+def _answer_line(item: Item, outcome: Outcome) -> bytes:
     """Without the reasoning. Calls are shown as the model wrote them."""
-    return result.text if result.tool_calls or result.reasoning is None else result.content or ""
+    if isinstance(outcome, QilnError):
+        return b"\n"
+    is_whole = outcome.tool_calls or outcome.reasoning is None
+    return f"{outcome.text if is_whole else outcome.content or ''}\n".encode()
 
 
 def _on_ray(args: Namespace, items: Iterable[Item]) -> Iterator[tuple[Item, Outcome]]:
     from qiln.cluster.batch import generate_in_order
 
-    read: deque[Item] = deque()
+    read: deque[tuple[Item, QilnError | None]] = deque()
     has_template = cache(partial(_has_chat_template, args))
 
     has_template(None)  # a model that cannot be found is no fault of one line's
@@ -104,22 +81,22 @@ def _on_ray(args: Namespace, items: Iterable[Item]) -> Iterator[tuple[Item, Outc
     def requests() -> Iterator[tuple[Any, ...]]:
         for item in items:
             try:
-                if isinstance(item, Entry):
-                    chats = not item.raw and has_template(item.adapter)
-                    prompt = item.as_prompt(args.system, chats)
+                if isinstance(item, BadLine):
+                    raise RequestError(item.problem)
+                prompt = item.as_prompt(args.system, not item.raw and has_template(item.adapter))
             except QilnError as error:
-                item = BadLine(item.line, str(error), item.id)
-            read.append(item)
-            if isinstance(item, Entry):
+                read.append((item, error))
+            else:
+                read.append((item, None))
                 yield prompt, item.sampling, item.adapter
 
     def bad_lines() -> Iterator[tuple[Item, Outcome]]:
-        while read and isinstance(bad := read[0], BadLine):
-            yield read.popleft(), RequestError(bad.problem)
+        while read and read[0][1] is not None:
+            yield read.popleft()
 
     for outcome in generate_in_order(args.ray, requests(), **llm_arguments(args)):
         yield from bad_lines()
-        yield read.popleft(), outcome
+        yield read.popleft()[0], outcome
     yield from bad_lines()
 
 
@@ -142,10 +119,3 @@ def _has_chat_template(args: Namespace, adapter: str | None) -> bool:
         return can_chat(recipe_for(args.model, hub=repository.hub).checkpoint.tokenizer)
     repository.fetch(tokenizer_files(repository.files))
     return can_chat(load_tokenizer(repository.folder))
-
-
-def count_left(args: Namespace, kept: int) -> int | None:
-    """How many prompts are left, for the bar; None if counting would consume them."""
-    if not sys.stderr.isatty() or not Path(args.prompts_file).is_file():
-        return None
-    return sum(1 for _ in open_lines(args.prompts_file, args.encoding)) - kept

@@ -42,8 +42,6 @@ def open_output(args: Namespace) -> OutputFile:
 
 def follow_output(args: Namespace, output: OutputFile) -> None:
     """Makes a file that the first release began go on in the format that it began in."""
-    if output.kept:
-        notice(f"carrying on after the {output.kept} results in {args.output}")
     if not output.is_older:
         return
     if _key(args, {}, with_text=True) != _key(args, {}, with_text=False):

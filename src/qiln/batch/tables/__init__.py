@@ -1,0 +1,1 @@
+"""Tables in and out: CSV, TSV, Parquet and JSON Lines, whose rows the results join."""

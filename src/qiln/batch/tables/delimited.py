@@ -1,0 +1,161 @@
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays the text that it was."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from reprlib import repr as brief
+from typing import NamedTuple
+
+from qiln.batch.entry import Row
+from qiln.batch.lines import DAMAGE, MAX_LINE_CHARACTERS, Lines
+from qiln.batch.tables.table import folded, missing_column, unique_names
+from qiln.errors import RequestError
+from qiln.progress import notice
+
+_DELIMITERS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # a delimiter that text does not have
+_ROWS_SEEN = 50  # the header is among them
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # Excel's way to name the delimiter
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    rows: list[list[str]]  # the first of the file
+    place: int  # of the header among them
+
+    @property
+    def header(self) -> list[str]:
+        return self.rows[self.place]
+
+
+class DelimitedTable:
+    """The header is the first row with the `wanted` names, which also tells the delimiter."""
+
+    def __init__(self, lines: Lines, wanted: Sequence[str], delimiter: str) -> None:
+        """`delimiter` is the one to try first."""
+        csv.field_size_limit(MAX_LINE_CHARACTERS)
+        self._lines, self._skips_spaces = lines, False
+        self._sep_line = _SEP_LINE.fullmatch(next(lines.as_written(), "").lstrip("\ufeff"))
+        delimiters = self._sep_line[1] if self._sep_line else delimiter + _DELIMITERS
+        layout = self._find_header(delimiters, wanted)
+        self._delimiter, self._header_number = layout.delimiter, layout.place + 1
+        if len(layout.header) == 1 and not self._sep_line:
+            self._delimiter = _ONE_COLUMN  # a comma in its cells is then text, quoted or not
+        # As typed by hand: `id, body`.
+        begun = [row[1:] for row in layout.rows[layout.place :] if _filled(row)][:2]
+        self._skips_spaces = all(cell[:1] in " " for row in begun for cell in row) and all(
+            cell[:1] == " " for cell in layout.header[1:] or [""]
+        )
+        self.header = self._first_rows(self._delimiter)[layout.place]
+        self.columns = unique_names(self.header)
+        if DAMAGE.search("".join(self.header)):
+            raise RequestError(f"the header of {lines.name} is {lines.undecodable()}")
+        if any(map(_filled, layout.rows[: layout.place])):
+            notice(f"the header of {lines.name} is row {layout.place + 1}; rows above are left out")
+        # The spreadsheet that saved this file needs the same to open the results.
+        self.uses_semicolons = self._delimiter == ";" and not self._sep_line
+        self.needs_mark = not lines.is_plain_utf8
+
+    def rows(self, needed: Collection[str] | None = None) -> Iterator[Row]:
+        """Numbered as in a spreadsheet. A short row lacks its last cells."""
+        width, numbered = len(self.columns), enumerate(self._records(self._delimiter), 1)
+        for number, (cells, problem) in islice(numbered, self._header_number, None):
+            if not _filled(cells) and not problem:
+                continue
+            if DAMAGE.search("".join(cells)):
+                problem = str(self._lines.undecodable())
+                cells = [DAMAGE.sub("\ufffd", cell) for cell in cells]
+            elif _filled(cells[width:]):
+                problem = problem or (
+                    f"it has {len(cells)} cells for {width} columns, so {brief(cells[width:])} is "
+                    f"left over; put quotes round a cell that holds {self._delimiter!r}"
+                )
+            elif width > 1 and cells == self.header:
+                problem = "it repeats the header; remove it"
+            yield Row(number, dict(zip(self.columns, cells, strict=False)), problem)
+
+    def _find_header(self, delimiters: str, wanted: Sequence[str]) -> _Layout:
+        names, layouts = set(map(folded, wanted)), []
+        for delimiter in dict.fromkeys(delimiters):
+            rows = self._first_rows(delimiter)
+            layouts += [_Layout(delimiter, rows, place) for place in _header_places(rows)]
+        if not layouts:
+            raise RequestError(f"{self._lines.name} is empty; a table needs a row of names")
+
+        def found(layout: _Layout) -> set[str]:
+            return names & set(map(folded, layout.header + unique_names(layout.header)))
+
+        best = max(layouts, key=lambda each: (len(found(each)), _has_columns(each), -each.place))
+        if DAMAGE.search("".join(best.header)):
+            return best
+        for name in wanted:
+            if folded(name) not in found(best):
+                raise missing_column(name, best.header, f"{self._lines.name}, read as CSV,")
+        return best
+
+    def _first_rows(self, delimiter: str) -> list[list[str]]:
+        return [cells for cells, _ in islice(self._records(delimiter), _ROWS_SEEN)]
+
+    def _records(self, delimiter: str) -> Iterator[tuple[list[str], str | None]]:
+        """After a stray quote it goes on from the next line, so that the quote swallows no row."""
+        lines = islice(self._lines.as_written(), bool(self._sep_line), None)
+        again: deque[str] = deque()
+        taken: list[str] = []
+
+        def next_line() -> str:
+            line = again.popleft() if again else next(lines, "")
+            if not taken:  # joined files have a byte order mark inside; DOS ones end with Ctrl-Z
+                line = "\n" if line == "\x1a" else line.removeprefix("\ufeff")
+            taken.append(line)
+            return line
+
+        while True:
+            reader = csv.reader(
+                iter(next_line, ""),
+                delimiter=delimiter,
+                skipinitialspace=self._skips_spaces,
+                strict=True,
+            )
+            try:
+                for cells in reader:
+                    taken.clear()
+                    yield cells, None
+                return
+            except csv.Error:
+                line, *rest = taken
+                again.extendleft(reversed(rest))
+                taken.clear()
+                yield _unquoted(line, delimiter)
+
+
+def _unquoted(line: str, delimiter: str) -> tuple[list[str], str | None]:
+    """For a line that is not sound CSV. Pairs of quotes are then text, as in `"No," he said`."""
+    cells, problem = line.rstrip("\r\n").split(delimiter), None
+    if len(line) > MAX_LINE_CHARACTERS:
+        problem = f"it is over the limit of {MAX_LINE_CHARACTERS} characters"
+    elif any(cell.count('"') % 2 for cell in cells):
+        problem = 'a quote is not closed; put quotes round the cell, and write "" for one inside it'
+    return cells, problem
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _header_places(rows: list[list[str]]) -> Iterator[int]:
+    """The rows that have only titles above them: rows that are narrower, or set apart by a gap."""
+    widest = 0
+    for place, row in enumerate(rows):
+        follows_gap = place > 0 and not _filled(rows[place - 1])
+        if _filled(row) and (widest <= 1 or _filled(row) > widest or follows_gap):
+            yield place
+        widest = max(widest, _filled(row))
+
+
+def _has_columns(layout: _Layout) -> bool:
+    """Whether it has several names, and most of the rows below have several cells."""
+    below = [row for row in layout.rows[layout.place + 1 :] if _filled(row)]
+    fitting = sum(len(row) > 1 for row in below)
+    return _filled(layout.header) > 1 and 2 * fitting >= len(below)
