@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from qiln.info import ModuleNames
 from qiln.models.parts import Described
 
 # The places where one release of transformers or another keeps the text model and its head.
@@ -23,11 +24,7 @@ class Wrapper:
     def around(self, described: Described, tied: bool) -> Described:
         """Either level may say that the head is tied. A stored head that differs is still used."""
         spec, names = described
-        modules = replace(
-            names.modules,
-            renames=tuple(dict.fromkeys((*WRAPPED, *names.modules.renames))),
-            passed_over=tuple(dict.fromkeys((*self.towers, *names.modules.passed_over))),
-        )
+        modules = _wrapped(names.modules, self.towers)
         head = replace(spec.head, tied=tied or spec.head.tied)
         return replace(spec, head=head), replace(names, modules=modules)
 
@@ -43,3 +40,16 @@ WRAPPERS = {
     "qwen3_5": Wrapper("qwen3_5_text", ("visual",), tied=False),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", ("visual",), tied=False),
 }
+
+
+def under_any_wrapper(modules: ModuleNames) -> ModuleNames:
+    """For a text model that may have been taken out of a multimodal one, as in a GGUF file."""
+    return _wrapped(modules, tuple(tower for each in WRAPPERS.values() for tower in each.towers))
+
+
+def _wrapped(modules: ModuleNames, towers: tuple[str, ...]) -> ModuleNames:
+    return replace(
+        modules,
+        renames=tuple(dict.fromkeys((*WRAPPED, *modules.renames))),
+        passed_over=tuple(dict.fromkeys((*towers, *modules.passed_over))),
+    )

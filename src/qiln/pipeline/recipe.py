@@ -111,6 +111,7 @@ class Recipe:
     @cached_property
     def graph(self) -> "BlockGraph":
         from qiln.graph.assemble import assemble
+        from qiln.models.wrappers import under_any_wrapper
         from qiln.pipeline.vetting import report_idle_overrides, vetted_translation
         from qiln.tokenizer.stops import stop_ids
 
@@ -124,13 +125,15 @@ class Recipe:
                 translation, tensors, name=self.name, form=self.form, drop_extra_layers=shortened
             )
         except QilnError as error:
-            if not self._in_memory and source.is_gguf(self._files[0]):  # it has no such file
+            if self._is_gguf:  # which has no config.json
                 error.args = (str(error).replace(CONFIG, "GGUF header"),)
             raise
         stops = self.checkpoint.stop_ids(graph.info.vocab_size)
         if "eos_token_id" not in self._overrides:  # the caller's list is the whole list
             stops = stop_ids(stops, self.checkpoint.tokenizer, graph.info.vocab_size)
-        graph = replace(graph, info=replace(graph.info, stop_ids=stops))
+        names = graph.info.module_names
+        names = under_any_wrapper(names) if self._is_gguf else names  # for the sake of adapters
+        graph = replace(graph, info=replace(graph.info, stop_ids=stops, module_names=names))
         if not self._adapters:
             return graph
         from qiln.adapters.reader import read_adapter
@@ -168,14 +171,18 @@ class Recipe:
     def _stored(self) -> Checkpoint:
         if self._in_memory:
             return self._in_memory
-        repository, files = self._files
-        if source.is_gguf(repository):
+        _, files = self._files
+        if self._is_gguf:
             return self._read_gguf([self.folder / file for file in files])
         from qiln.tokenizer.tokenizer import load_tokenizer
 
         tokenizer = load_tokenizer(self.folder) if self._own_tokenizer is None else None
         checkpoint = source.read_checkpoint(self.name, self.folder, files, self._vet)
         return replace(checkpoint, tokenizer=tokenizer)
+
+    @property
+    def _is_gguf(self) -> bool:
+        return not self._in_memory and source.is_gguf(self._files[0])
 
     def _read_gguf(self, paths: list[Path]) -> Checkpoint:
         from qiln.checkpoint.gguf.reading import read_gguf
