@@ -71,6 +71,25 @@ def test_gptq_with_the_zero_biases_of_old_files(checkpoint, expanded):
     assert_matches(checkpoint, expanded)
 
 
+def test_gptq_keeps_a_bias_of_zeros_that_the_model_has(tmp_path):
+    """As in a Qwen that was rewritten as a Llama, whose attention_bias covers o_proj too."""
+    folder = tiny_checkpoint(tmp_path / "a", attention_bias=True)
+    edit_tensors(folder, lambda tensors: tensors["model.layers.0.self_attn.o_proj.bias"].zero_())
+    expanded = shutil.copytree(folder, tmp_path / "b")
+    requantised(folder, expanded, GPTQ, gptq)
+    assert_matches(folder, expanded)
+
+
+def test_gptq_refuses_a_bias_that_the_model_lacks(checkpoint, expanded):
+    def quantise(weight):
+        parts, values = gptq(weight)
+        return {**parts, "bias": torch.ones(len(weight)).half()}, values
+
+    requantised(checkpoint, expanded, GPTQ, quantise)
+    with pytest.raises(CheckpointError, match=r"no place for.*bias"):
+        qiln.export(checkpoint)
+
+
 def test_gptq_of_transposed_layers(tiny_gpt2, tmp_path):
     def quantise(weight):
         parts, values = gptq(weight.T)

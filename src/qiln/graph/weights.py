@@ -67,7 +67,9 @@ class Weights:
         buffers = tuple(f".{name}" for name in self._names.buffers)
         known = self._taken.keys() | self._duplicates | self._passed_over
         left = [
-            key for key in sorted(self._tensors.keys() - known) if not f".{key}".endswith(buffers)
+            key
+            for key in sorted(self._tensors.keys() - known)
+            if not f".{key}".endswith(buffers) and not self._is_blank_bias(key)
         ]
         extra = {key for key in left if self._layer_of(key) >= layer_count}
         if extra and drop_extra_layers:
@@ -103,6 +105,14 @@ class Weights:
         spellings = key, key.removeprefix(f"{self._names.root}.")
         found = (self._keys.get(self._names.modules.canonical(each)) for each in spellings)
         return next(filter(None, found), None)
+
+    def _is_blank_bias(self, key: str) -> bool:
+        """AutoGPTQ used to save a bias of zeros for every module that had none."""
+        module, _, kind = key.rpartition(".")
+        weight = self._tensors.get(f"{module}.weight")
+        if kind != "bias" or weight is None or not (weight.transpose_of or weight).packing:
+            return False
+        return not self._tensors[key].read().any()
 
     def _owner_of(self, key: str) -> str:
         if self._names.modules.passes_over(key):

@@ -46,9 +46,6 @@ def _gptq(source: Unpacker, module: str) -> Tensor:
 
     part = _scales(source, scales, inputs)
     order = source.column_order(f"{module}.g_idx", inputs, part.span)
-    # AutoGPTQ used to save a bias of zeros for every module that had none.
-    if (bias := source.arrays.get(f"{module}.bias")) and not bias.read().any():
-        del source.arrays[bias.name]
     packing = integer_packing(width, codes, part, zeros, order)
     return packed(f"{module}.weight", (outputs, inputs), packing)
 
