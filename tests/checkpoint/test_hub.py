@@ -11,9 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qiln
+from qiln.adapters.reader import fetch_adapter
 from qiln.checkpoint.hub import Hub, locate
 from qiln.errors import CheckpointError, OptionError, UnsupportedError
 from qiln.pipeline import content_key
+from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_model, tiny_multimodal
 from tests.support.files import contents, edit_json
 
@@ -255,3 +257,10 @@ def test_shards_that_hold_only_a_tower_are_not_downloaded(server, tmp_path):
     assert qiln.export(NAME, offline=True) == export
     data = "model.onnx.data"
     assert (export.parent / data).read_bytes() == (qiln.export(folder).parent / data).read_bytes()
+
+
+def test_an_adapter_comes_with_the_names_of_its_labels(server, checkpoint, tmp_path):
+    folder = tiny_adapter(checkpoint, tmp_path / "adapter")
+    (folder / "config.json").write_text('{"id2label": {"0": "no", "1": "yes"}}')
+    server.publish(NAME, folder)
+    assert "yes" in (fetch_adapter(NAME).folder / "config.json").read_text()

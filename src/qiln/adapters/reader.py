@@ -14,7 +14,7 @@ from qiln.adapters.fit import fit_adapter
 from qiln.adapters.places import Places
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, locate, open_repository
-from qiln.checkpoint.layout import GENERATION_CONFIG, tokenizer_files
+from qiln.checkpoint.layout import CONFIG, GENERATION_CONFIG, tokenizer_files
 from qiln.checkpoint.weights import read_safetensors
 from qiln.errors import AdapterError, CheckpointError, UnsupportedError
 from qiln.info import ModelInfo
@@ -128,7 +128,9 @@ def adapter_files(offered: Collection[str]) -> list[str]:
 
 
 def _text_files(offered: Collection[str]) -> list[str]:
-    return tokenizer_files(offered) + [GENERATION_CONFIG] * (GENERATION_CONFIG in offered)
+    """Its own tokenizer, stop tokens, and names of labels."""
+    settings = [name for name in (GENERATION_CONFIG, CONFIG) if name in offered]
+    return tokenizer_files(offered) + settings
 
 
 def read_config(path: Path) -> dict[str, Any]:
