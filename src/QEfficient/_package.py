@@ -9,6 +9,7 @@ from qiln import progress
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
+from qiln.checkpoint.source import is_gguf
 from qiln.errors import CheckpointError, PackageError, UnsupportedError
 from qiln.options import Options
 from qiln.pipeline import stage_of
@@ -93,8 +94,11 @@ def tokenizer_of(model: PathLike, hub: Hub, package: Package) -> Tokenizer:
     """The named model's tokenizer, or failing that, the copy in the package."""
     try:
         repository = open_repository(model, hub)
-        repository.fetch(tokenizer_files(repository.files))
-        if tokenizer := load_tokenizer(repository.folder):
+        # A GGUF file's tokenizer went into the package. One that lies beside it may be another's.
+        if is_gguf(repository) and (packed := load_tokenizer(package.folder)):
+            return packed
+        repository.fetch(files := tokenizer_files(repository.files))
+        if files and (tokenizer := load_tokenizer(repository.folder)):
             return tokenizer
         raise CheckpointError(f"{model} has no tokenizer; name a model that has one")
     except CheckpointError as error:

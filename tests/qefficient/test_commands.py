@@ -17,6 +17,7 @@ from qiln.store.entries import list_entries
 from qiln.store.manifest import read_export, read_package
 from qiln.targets.cpu import machine
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.gguf_files import converted
 from tests.support.qefficient import CONTEXT, PROMPTS, assert_generated, refused
 
 SOURCE = {"local_model_dir": None, "cache_dir": None, "hf_token": None, "full_batch_size": None}
@@ -218,6 +219,20 @@ def test_export_then_compile_then_execute(tiny_llama, expected, tmp_path, capsys
     assert_generated(info, expected(PROMPTS, 4))
     execute.main("not/on-the-hub", package, prompt="Hi", generation_len=1)
     assert "the package's own tokenizer" in capsys.readouterr().err
+
+
+def test_a_gguf_file_does_not_take_the_tokenizer_that_lies_beside_it(tiny_llama, tmp_path):
+    gguf = converted("llama", tmp_path)
+    _, onnx = QEfficient.export(str(gguf), tokenizer=tiny_llama)
+    package = QEfficient.compile(onnx, tmp_path / "qpc", 1)
+
+    def run():
+        return execute.main(str(gguf), package, prompt="tata ea", generation_len=6).generated_texts
+
+    alone, other = run(), json.loads((tiny_llama / "tokenizer.json").read_text())
+    other["model"]["vocab"] = {text: 296 - n for text, n in other["model"]["vocab"].items()}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(other))
+    assert run() == alone
 
 
 def test_compile_defaults_and_reuse(tiny_llama, tmp_path, capsys):

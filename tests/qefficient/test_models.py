@@ -14,7 +14,7 @@ from QEfficient.peft.lora import QEffAutoLoraModelForCausalLM
 from qiln.store.manifest import read_package
 from qiln.targets import get_target
 from tests.support.adapters import random_peft_model, tiny_adapter
-from tests.support.checkpoints import PAD, tiny_model
+from tests.support.checkpoints import PAD, tiny_checkpoint, tiny_model, tiny_multimodal
 from tests.support.oracle import (
     assert_logits_match,
     model_logits,
@@ -273,3 +273,30 @@ def test_the_streamer_the_module_and_a_full_context(tiny_llama, tokenizer, adapt
     greedy = reference_greedy(tiny_llama, ids, 5, adapters["a"])
     assert tokens.tolist() == [[*greedy, PAD, PAD]]
     assert capsys.readouterr().out == tokenizer.decode(greedy) + "\n"
+
+
+def test_an_adapter_of_a_multimodal_model(tmp_path):
+    base = tiny_multimodal(tmp_path / "base", "gemma3")
+    adapter = tiny_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "v_proj"])
+    model, ids = QEffAutoPeftModelForCausalLM.from_pretrained(adapter), [5, 81, 200, 17]
+    model.compile(**SMALL)
+    wanted = reference_greedy(base, ids, 5, adapter)
+    assert wanted != reference_greedy(base, ids, 5)
+    assert model.generate([ids], max_new_tokens=5, eos_token_id=[]).tolist() == [wanted]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [lambda to: tiny_multimodal(to, "qwen3_5"), lambda to: tiny_checkpoint(to, "nemotron_h")],
+)
+def test_num_layers_counts_those_without_kv_too(tmp_path, save):
+    from transformers import AutoConfig
+
+    wanted = AutoConfig.from_pretrained(save(tmp_path)).get_text_config().num_hidden_layers
+    model = QEFFAutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.num_layers == model.model.config.get_text_config().num_hidden_layers == wanted
+
+
+def test_an_embedder_is_not_a_causal_model(tmp_path):
+    with refused(TypeError, "QEFFAutoModel"):
+        QEFFAutoModelForCausalLM.from_pretrained(tiny_checkpoint(tmp_path), pooling="mean")

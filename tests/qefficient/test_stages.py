@@ -9,11 +9,12 @@ from QEfficient.utils import load_hf_tokenizer
 from QEfficient.utils.constants import Constants
 from QEfficient.utils.generate_inputs import InputHandler
 from QEfficient.utils.run_utils import ApiRunner
-from tests.support.checkpoints import PAD, tiny_config
+from tests.support.checkpoints import PAD, tiny_checkpoint, tiny_config
 from tests.support.oracle import reference_greedy, reference_model
 from tests.support.qefficient import refused
 
 REAL_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+load = QEFFAutoModelForCausalLM.from_pretrained
 
 
 @pytest.mark.parametrize("slots", [None, 4])
@@ -40,6 +41,21 @@ def test_four_stages_agree(request, tmp_path, name, slots):
         onnx, tmp_path / "q", 1, prompt_len=8, ctx_len=32, mxfp6=False, full_batch_size=slots
     )
     assert runner.run_kv_model_on_cloud_ai_100(package, [0]).tolist() == wanted
+
+
+def test_layers_that_share_kv_or_differ_in_their_heads(tokenizer, tmp_path):
+    model_hf = reference_model(tiny_checkpoint(tmp_path, "gemma4_text"))
+    runner = ApiRunner(1, tokenizer, model_hf.config, ["My name"], 8, 16)
+    wanted, model = [runner.run_hf_model_on_pytorch(model_hf).tolist()], load(tmp_path)
+    assert runner.run_kv_model_on_pytorch(model.model).tolist() == wanted
+    assert runner.run_kv_model_on_ort(model.export()).tolist() == wanted
+
+
+def test_inputs_for_recurrent_layers_are_refused(tokenizer):
+    handler = InputHandler(1, tokenizer, tiny_config("lfm2"), ["Hi"], 5, 16, None)
+    for prepare in (handler.prepare_pytorch_inputs, handler.prepare_ort_inputs):
+        with refused(NotImplementedError, "recurrent"):
+            prepare()
 
 
 def test_plain_inputs(tokenizer):

@@ -42,7 +42,7 @@ class ModelWithAdapters(QEFFAutoModelForCausalLM):
         given = AdapterTensors(config, weights)
         source = AdapterTensors(deepcopy(dict(given.config)), given.copied_tensors(), origin)
         with self._origin.reading():
-            fitted = read_adapter(source, self._info.sites, drop_missing_layers=self._is_shortened)
+            fitted = read_adapter(source, self._info, drop_missing_layers=self._is_shortened)
         modules = (site.module for site in self._info.sites if site.name in fitted.pairs)
         return CheckedAdapter(
             source,

@@ -5,15 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from QEfficient._errors import optional_library
+from QEfficient._errors import NotOfferedError, optional_library
 from QEfficient.generation._exec_info import padded
 from QEfficient.generation._prompts import Prompts, list_prompts
-from QEfficient.utils._utils import (
-    get_num_layers_from_config,
-    get_padding_shape_from_config,
-    model_spec,
-    padding_check_and_fix,
-)
+from QEfficient.utils._utils import get_padding_shape_from_config, model_spec, padding_check_and_fix
 from qiln.errors import RequestError
 from qiln.targets.fixed.signature import PADDING, RETAINED, Array, cache_names
 from qiln.tokenizer.tokenizer import wrap_tokenizer
@@ -45,11 +40,18 @@ class InputHandler:
         self.tokenizer, self.prompt = tokenizer, prompt
         self.prompt_len, self.ctx_len, self.full_batch_size = prompt_len, ctx_len, full_batch_size
         self._rows = full_batch_size or batch_size
-        self.n_layer = get_num_layers_from_config(config)
+        spec = model_spec(config)
+        self.n_layer = len(spec.layers)
         self.padding_shape = get_padding_shape_from_config(config, self._rows, ctx_len)
-        self._cache_names = [name for n in range(self.n_layer) for name in cache_names(n)]
+        self._recurrent = any(layer.recurrent for layer in spec.layers)
+        attentions = (layer.attention for layer in spec.layers if layer.attention)
+        self._cache_shapes = {
+            name: (self._rows, each.kv_heads, ctx_len, each.head_dim)
+            for index, each in enumerate(each for each in attentions if each.kv_from is None)
+            for name in cache_names(index)
+        }
         self._encoder = encoder = wrap_tokenizer(tokenizer)
-        size = model_spec(config).vocab_size  # a pad token that was added later lies beyond it
+        size = spec.vocab_size  # a pad token that was added later lies beyond it
         candidates = (encoder.pad_id, encoder.eos_id, 0)
         self.pad_id = next(n for n in candidates if n is not None and n < size)
         self._encode()  # so that a prompt which does not fit is refused now
@@ -73,12 +75,11 @@ class InputHandler:
         torch = optional_library("torch")
         width = max(map(len, self.prompt_ids)) if self.full_batch_size else self.prompt_len
         inputs = {name: torch.from_numpy(array) for name, array in self._prefill(width).items()}
-        caches = [torch.zeros(self.padding_shape, dtype=torch.float32) for _ in self._cache_names]
+        caches = [torch.from_numpy(cache) for cache in self._empty_caches().values()]
         return _Inputs(inputs, past_key_values=tuple(zip(caches[::2], caches[1::2], strict=True)))
 
     def prepare_ort_inputs(self) -> dict[str, Array]:
-        caches = {name: np.zeros(self.padding_shape, np.float32) for name in self._cache_names}
-        return _Inputs(self._prefill(self.prompt_len), **caches)
+        return _Inputs(self._prefill(self.prompt_len), **self._empty_caches())
 
     def update_pytorch_inputs(
         self, inputs: Mapping[str, Any], pt_outputs: Mapping[str, Any]
@@ -95,14 +96,22 @@ class InputHandler:
     ) -> dict[str, Array]:
         if "past_key_values" not in ort_outputs:
             ort_outputs = self.update_ort_outputs(ort_outputs)
-        caches = dict(zip(self._cache_names, ort_outputs["past_key_values"], strict=True))
+        caches = dict(zip(self._cache_shapes, ort_outputs["past_key_values"], strict=True))
         step = self._next_step(inputs["position_ids"], ort_outputs["logits"])
         return {**inputs, **step, **caches}
 
     def update_ort_outputs(self, ort_outputs: Mapping[str, Array]) -> dict[str, Any]:
-        names = [name + RETAINED for name in self._cache_names]
+        names = [name + RETAINED for name in self._cache_shapes]
         caches = [ort_outputs[name] for name in names if name in ort_outputs]
         return {"past_key_values": caches, "logits": ort_outputs["logits"]}
+
+    def _empty_caches(self) -> dict[str, Array]:
+        if self._recurrent:
+            raise NotOfferedError(
+                "InputHandler makes no inputs for recurrent layers; compile the model, and run "
+                "the package"
+            )
+        return {name: np.zeros(shape, np.float32) for name, shape in self._cache_shapes.items()}
 
     def _prefill(self, width: int) -> dict[str, Array]:
         idle: list[Sequence[int]] = [[]] * (self._rows - len(self.prompt_ids))

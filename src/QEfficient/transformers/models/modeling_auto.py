@@ -1,5 +1,6 @@
 """`QEFFAutoModelForCausalLM`: export, compile and generate as methods of a model."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -16,9 +17,8 @@ from QEfficient.transformers.models._pooled import QEFFAutoModel as QEFFAutoMode
 from QEfficient.transformers.models._pooled import (
     QEFFAutoModelForSequenceClassification as QEFFAutoModelForSequenceClassification,
 )
-from QEfficient.utils._utils import find_hf_tokenizer
+from QEfficient.utils._utils import find_hf_tokenizer, get_num_layers_from_config
 from qiln import pipeline
-from qiln.checkpoint.overrides import LAYER_COUNT, overridden
 from qiln.errors import OptionError
 from qiln.inputs import whole_number
 from qiln.pipeline.recipe import Recipe
@@ -74,10 +74,13 @@ class QEFFAutoModelForCausalLM:
         with self._origin.reading():
             recipe = self._recipe()
             self._info = recipe.graph.info
-            self._config = overridden(recipe.checkpoint.config, self._origin.overrides)
-        self.num_layers = next(
-            (self._config[name] for name in LAYER_COUNT if name in self._config), len(self._info.kv)
-        )
+            self._config = dict(recipe.checkpoint.config)
+        if self._info.pooled_width:
+            raise UsageError(
+                f"{self._info.name} gives vectors or scores, not text; "
+                "use QEFFAutoModel or QEFFAutoModelForSequenceClassification"
+            )
+        self.num_layers = get_num_layers_from_config(self._config)
 
     @classmethod
     def from_pretrained(
@@ -101,9 +104,7 @@ class QEFFAutoModelForCausalLM:
 
         with self._origin.reading():
             module = GraphModule(self._recipe().graph)
-        module.config = getattr(self._origin.model, "config", None) or optional_library(
-            "transformers"
-        ).AutoConfig.for_model(**self._config)
+        module.config = getattr(self._origin.model, "config", None) or _hf_config(self._config)
         return module
 
     @cached_property
@@ -318,6 +319,14 @@ class QEFFAutoModelForCausalLM:
     def _set_adapters(self, adapters: Mapping[str, Any]) -> None:
         self._adapters = dict(adapters)
         vars(self).pop("model", None)
+
+
+def _hf_config(config: Mapping[str, Any]) -> Any:
+    # transformers saves an infinity as {"__float__": "Infinity"}, and reads that only from files.
+    settings = json.loads(
+        json.dumps(config), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x
+    )
+    return optional_library("transformers").AutoConfig.for_model(**settings)
 
 
 def _with_older_keywords(keywords: dict[str, Any], **given: Any) -> dict[str, Any]:
