@@ -5,11 +5,11 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from dataclasses import replace
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from qiln.chat.conversation import Chat, can_chat, prepare_turn
 from qiln.cli.adapter_as_model import put_base_in_place
+from qiln.cli.chat_commands import EXITS, KEYS, command_in, command_list, complaint
 from qiln.cli.flags import add_model_flags, open_llm
 from qiln.cli.replies import (
     add_conversation_flags,
@@ -21,6 +21,7 @@ from qiln.cli.replies import (
     show_reply,
     write_utf8,
 )
+from qiln.cli.streams import print_error
 from qiln.engine.sampling import Sampling
 from qiln.errors import AdapterError, RequestError, UnsupportedError
 from qiln.progress import notice
@@ -28,18 +29,19 @@ from qiln.progress import notice
 if TYPE_CHECKING:
     from qiln.llm import LLM
 
-_HELP = (
-    "/reset starts again, /adapter [NAME] switches adapter, /exit or Ctrl-D leaves. "
-    "Ctrl-C stops a reply, and \\ at the end of a line continues it."
-)
 _REPLY_SHARE = 4  # old turns make way until a quarter of the context is free for the reply
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-history", action="store_true", help="do not read or write the file of past messages"
+    )
     add_reply_flags(parser)
     add_conversation_flags(parser)
     add_model_flags(parser)
-    parser.epilog = f"{_HELP} Example: qiln chat HuggingFaceTB/SmolLM2-360M-Instruct"
+    parser.epilog = (
+        f"/help lists the commands. {KEYS} Example: qiln chat HuggingFaceTB/SmolLM2-360M-Instruct"
+    )
 
 
 def run(args: Namespace) -> int:
@@ -53,26 +55,50 @@ def run(args: Namespace) -> int:
         conversation = _Conversation(
             llm, sampling_from(args, llm), adapter, args.system, chat_options(args)
         )
-        if sys.stdin.isatty():
-            with suppress(ImportError):
-                import_module("readline")  # gives `input` line editing and history
-            notice(_HELP)
-        while (text := _read_message()) not in (None, "/exit", "/quit"):
+        read, is_typed = _read_piped, sys.stdin.isatty()
+        if is_typed:
+            from qiln.cli.line_editor import LineEditor
+
+            read = LineEditor(keep_history=not args.no_history).read
+            notice("/help lists the commands and keys, and Ctrl-D leaves")
+        while (text := read()) is not None and text.strip() not in EXITS:
             try:
-                conversation.handle(text or "")
+                _handle(conversation, text, is_typed)
             except (RequestError, AdapterError) as error:
-                print(f"qiln: error: {error}", file=sys.stderr)
+                print_error(str(error))
     return 0
 
 
-def _read_message() -> str | None:
+def _read_piped() -> str | None:
     """None at the end of the input."""
     lines: list[str] = []
     with suppress(EOFError):
         while not lines or lines[-1].endswith("\\"):
-            lines.append(input(("... " if lines else ">>> ") if sys.stdin.isatty() else ""))
+            lines.append(input())
     text = "\n".join(line.removesuffix("\\") for line in lines)
     return text.removeprefix("\ufeff").strip() if lines else None
+
+
+def _handle(conversation: "_Conversation", text: str, is_typed: bool) -> None:
+    command, text = command_in(text), text.strip()
+    word, _, argument = text.partition(" ")
+    if text == "/reset":
+        conversation.reset()
+        if is_typed:
+            notice("the conversation starts again")
+    elif text == "/help":
+        print(command_list(), KEYS, sep="\n", file=sys.stderr)
+    elif word == "/adapter":
+        conversation.switch(argument.strip() or None)
+        if is_typed:
+            notice(f"{argument.strip() or 'the base model'} answers from now on")
+    elif command and is_typed:
+        advice = "To send such a line to the model, put a space before it."
+        print_error(f"{complaint(command)}\n{command_list()}\n{advice}")
+    elif text:
+        if command:  # a script counts on a reply to each line, and may mean Qwen's /no_think
+            notice(f"{complaint(command)}\n{command_list()}\nThe line goes to the model.")
+        conversation.reply(text)
 
 
 class _Conversation:
@@ -94,19 +120,14 @@ class _Conversation:
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
 
-    def handle(self, text: str) -> None:
-        command, _, argument = text.partition(" ")
-        if text == "/reset":
-            self._turns = []
-        elif text == "/help":
-            print(_HELP, file=sys.stderr)
-        elif command == "/adapter":
-            self._llm.check([0], adapter=argument.strip() or None)
-            self._adapter = argument.strip() or None
-        elif text:
-            self._reply(text)
+    def reset(self) -> None:
+        self._turns = []
 
-    def _reply(self, text: str) -> None:
+    def switch(self, adapter: str | None) -> None:
+        self._llm.check([0], adapter=adapter)
+        self._adapter = adapter
+
+    def reply(self, text: str) -> None:
         turns, prompt = self._fit([*self._turns, {"role": "user", "content": text}])
         generation = self._llm.submit(prompt, self._sampling, self._adapter, stream=True)
         if dropped := len(self._turns) + 1 - len(turns):

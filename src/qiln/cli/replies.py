@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from qiln.chat.conversation import EFFORTS
 from qiln.chat.syntaxes import NAMES
 from qiln.cli.flags import given
+from qiln.cli.terminal import print_text
 from qiln.engine.results import Piece, Result
 from qiln.engine.sampling import SAMPLING_NAMES, Sampling
 from qiln.errors import OptionError
@@ -95,11 +96,11 @@ def show_reply(pieces: Iterable[Piece], said: list[str] | None = None) -> Result
         for kind, text, _ in piece.parts:
             if sys.stderr and (kind == "reasoning" or thinking):
                 thinking = kind == "reasoning"
-                print(text if thinking else "\n\n", end="", file=sys.stderr, flush=True)
+                print_text(text if thinking else "\n\n", sys.stderr, dim=thinking)
             if kind == "content":
-                print(text, end="", flush=True)
-                if said is not None:
+                if said is not None:  # first, so that Ctrl-C loses nothing that was shown
                     said.append(text)
+                print_text(text, sys.stdout)
         result = piece.result
     if thinking:
         print(file=sys.stderr)
