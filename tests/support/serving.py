@@ -116,22 +116,31 @@ def server_process(log, *arguments, key="none", env=None):
 
 
 @contextmanager
+def app_thread(app, grace_seconds=5):
+    """Gives the port and the thread."""
+    with bind("127.0.0.1", 0) as listener:
+        config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=grace_seconds)
+        server = uvicorn.Server(config)
+        listener.listen()
+        thread = threading.Thread(target=server.run, args=([listener],))
+        port = listener.getsockname()[1]
+        thread.start()
+        try:
+            yield port, thread
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
 def server_thread(llm, **settings):
     """For a model whose steps the test must hold or script. Closes `llm` at the end."""
-    with llm, bind("127.0.0.1", 0) as listener:
-        app = create_app(llm, ServerSettings(**settings))
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
-        listener.listen()
-        endpoint = Endpoint(listener.getsockname()[1])
-        endpoint.llm = llm
-        thread = threading.Thread(target=server.run, args=([listener],))
-        endpoint.thread = thread
-        thread.start()
+    with llm, app_thread(create_app(llm, ServerSettings(**settings))) as (port, thread):
+        endpoint = Endpoint(port)
+        endpoint.llm, endpoint.thread = llm, thread
         try:
             yield endpoint
         finally:
             if getattr(llm.runner, "gate", None):
                 llm.runner.allow()
             endpoint.close()
-            server.should_exit = True
-            thread.join()

@@ -52,6 +52,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=None,
         help="do not fill what a request leaves out from the model's generation_config.json",
     )
+    add(
+        "--no-page",
+        dest="page",
+        action="store_false",
+        default=None,
+        help="do not serve the page at /, on which models can be tried in a browser",
+    )
     add_format_flag(add)
 
     add = parser.add_argument_group("limits").add_argument

@@ -13,6 +13,7 @@ from qiln.serve.completions.routes import completion_routes
 from qiln.serve.errors import is_anthropic, refusal
 from qiln.serve.messages.routes import message_routes
 from qiln.serve.middleware import Middleware
+from qiln.serve.page.routes import page_routes
 from qiln.serve.responses.routes import response_routes
 from qiln.serve.retrieval.routes import retrieval_routes
 from qiln.serve.service import Models, Service, Target, check_engine
@@ -83,6 +84,8 @@ def create_app(llm: Models, settings: ServerSettings | None = None) -> FastAPI:
 
     for routes in _PROTOCOLS:
         app.include_router(routes(service))
+    if service.settings.page:
+        app.include_router(page_routes(service))
     return app
 
 

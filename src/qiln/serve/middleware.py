@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qiln.serve.errors import ApiError, is_anthropic, refusal, route_of
 from qiln.serve.outlet import SLICE_BYTES
+from qiln.serve.page.routes import PUBLIC_PATHS
 from qiln.serve.service import Service
 from qiln.serve.threads import LARGE_BYTES
 
@@ -22,6 +23,7 @@ class Middleware:
         self._app = app
         self._settings = service.settings
         self._metrics = service.metrics
+        self._open_paths = _OPEN_PATHS + (PUBLIC_PATHS if service.settings.page else ())
         self._held = 0  # bytes of the large bodies whose requests have not ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,7 +57,7 @@ class Middleware:
     ) -> list[Message]:
         """The whole body as one message, or none if the client has left."""
         headers = Headers(scope=scope)
-        if route_of(scope) not in _OPEN_PATHS:
+        if route_of(scope) not in self._open_paths:
             self._check_key(scope, headers)
         if (declared := headers.get("content-length", "")).isdecimal():
             self._check_size(int(declared))

@@ -66,7 +66,10 @@ def _cannot_listen(host: str, port: int, error: Exception) -> OptionError:
 def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
     if settings.api_key is None and not host.startswith(("127.", "::1", "localhost")):
         notice("anyone who can reach this address can use the model; consider --api-key")
-    notice(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    if settings.page:
+        notice(f"to try it in a browser, open {address}/")
+    notice(f"serving {name} at {address}/v1")
 
 
 def run_server(models: Models, settings: ServerSettings, listener: socket.socket) -> None:

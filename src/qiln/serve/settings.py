@@ -26,6 +26,7 @@ class ServerSettings:
     allowed_origins: Sequence[str] = ()  # web pages that may call the server
     recommended_sampling: bool = True  # the checkpoint's, for the fields that a request leaves out
     chat_format: str | None = None  # None: as each chat template shows
+    page: bool = True  # the one at /, for trying the models in a browser
 
     def __post_init__(self) -> None:
         if self.api_key is not None and self.api_key.split() != [self.api_key]:

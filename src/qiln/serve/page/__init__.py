@@ -1,0 +1,1 @@
+"""The page at /, for trying and comparing what the server holds."""

@@ -1,0 +1,156 @@
+// Joins the parts: the message box, the key, and what each button does.
+
+import { fetchModels, setKey } from "./api.js";
+import { Conversation } from "./conversation.js";
+import { $, announce } from "./dom.js";
+import { Picker } from "./picker.js";
+import { readSettings, setUpSettings, typedSettings } from "./settings.js";
+import { load, save } from "./storage.js";
+import { Transcript, explain } from "./transcript.js";
+
+const NONE_CHOSEN = "Tick at least one model at the top.";
+const message = $("#message");
+const dialog = $("#key-dialog");
+const saved = load("state") ?? {};
+const picker = new Picker(saved.names);
+const transcript = new Transcript({
+  edit,
+  retry,
+  forget,
+  stop: (reply) => conversation.stop([reply]),
+});
+const conversation = new Conversation(
+  saved.turns ?? [],
+  (reply) => transcript.update(reply),
+  ended,
+);
+
+/** Lists the models, and asks for the key if the server wants one. Gives the error, if any. */
+async function connect() {
+  try {
+    picker.show(await fetchModels());
+    showProblem("");
+    if (dialog.open) {
+      dialog.close();
+      message.focus();
+    }
+  } catch (error) {
+    const needsKey = error.code === "invalid_api_key";
+    if (picker.isEmpty) $("#introduction").textContent = "Not connected yet.";
+    showProblem(needsKey ? "This server needs a key." : error.message, true);
+    if (needsKey && !dialog.open) dialog.showModal();
+    return error;
+  }
+}
+
+async function submitKey(event) {
+  event.preventDefault();
+  const [field, complaint] = [$("input", dialog), $(".error", dialog)];
+  setKey(field.value.trim());
+  const error = await connect();
+  const isWrong = error?.code === "invalid_api_key";
+  complaint.hidden = !error;
+  complaint.textContent = isWrong ? "That key is wrong. Check it, and try again." : error?.message;
+  if (error) field.select();
+  else field.value = "";
+}
+
+function showProblem(text, canReconnect = false) {
+  $("#problem").hidden = !text;
+  $("#problem p").textContent = text;
+  $("#problem button").hidden = !canReconnect;
+}
+
+function send() {
+  if (conversation.isBusy) return showProblem("Wait for the replies to end, or stop them.");
+  if (!message.value.trim()) return;
+  if (picker.isEmpty) return connect();
+  if (!picker.chosen.length)
+    return showProblem(picker.usable.length ? NONE_CHOSEN : "No model here can write text.");
+  const settings = readSettings();
+  if (!settings) return;
+  conversation.ask(message.value, picker.chosen, settings);
+  showTurns("");
+}
+
+function retry(reply, changes = {}) {
+  const settings = readSettings();
+  if (!settings) return;
+  conversation.generate(Object.assign(reply, changes), settings);
+  transcript.update(reply);
+  showBusy();
+}
+
+function forget(reply) {
+  retry(reply, { forgets: true });
+  message.focus(); // the button that had the focus is gone
+}
+
+function edit() {
+  const [{ prompt }] = conversation.truncate(-1);
+  showTurns([prompt, message.value].filter(Boolean).join("\n\n"));
+}
+
+function ended(reply) {
+  transcript.update(reply);
+  showBusy();
+  announce(`${reply.name}: ${reply.error ? explain(reply) : `${reply.state}.`}`);
+  if (["invalid_api_key", "model_not_found"].includes(reply.error?.code)) connect();
+}
+
+function showTurns(draft) {
+  message.value = draft;
+  fitMessage();
+  transcript.show(conversation.turns);
+  showBusy();
+  message.focus();
+}
+
+function showBusy() {
+  $("#send").textContent = conversation.isBusy ? "Stop" : "Send";
+  showProblem("");
+}
+
+function fitMessage() {
+  message.style.height = "auto";
+  message.style.height = `${message.scrollHeight}px`;
+}
+
+function saveState() {
+  const state = { names: picker.names, settings: typedSettings(), draft: message.value };
+  // Where the turns do not fit, older ones must not come back in their place.
+  return save("state", { ...state, turns: conversation.turns }) || (save("state", state), false);
+}
+
+message.oninput = fitMessage;
+message.onkeydown = (event) => {
+  // The Enter that confirms an input method's text sends nothing. Safari shows it by its code alone.
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
+  event.preventDefault();
+  send();
+};
+document.onkeydown = (event) => {
+  if (event.key === "Escape" && !event.isComposing && !dialog.open) conversation.stop();
+};
+$("#send").onclick = ({ detail: clicks }) => {
+  if (clicks > 1) return; // a double click would stop what it has just sent
+  if (conversation.isBusy) conversation.stop();
+  else send();
+};
+$("#new-chat").onclick = () => {
+  conversation.truncate(0);
+  showTurns(message.value);
+};
+$("#models").onchange = () => $("#problem p").textContent === NONE_CHOSEN && showProblem("");
+$("#problem button").onclick = connect;
+$("form", dialog).onsubmit = submitKey;
+// Adapters come and go while the server runs.
+window.onfocus = () => !dialog.open && !conversation.isBusy && connect();
+document.onvisibilitychange = saveState;
+window.onbeforeunload = (event) => {
+  if (!saveState() && conversation.turns.length) event.preventDefault();
+};
+
+setUpSettings(saved.settings);
+showTurns(message.value || (saved.draft ?? ""));
+connect();

@@ -1,0 +1,73 @@
+// Choosing which models and adapters a message goes to.
+
+import { $, element, patch } from "./dom.js";
+
+const CHOSEN_AT_FIRST = 3;
+const LIMITATIONS = {
+  text: "has no chat template, so it continues your text instead of answering it.",
+  pooled: "gives vectors or scores, not text. Use /v1/embeddings, /v1/rerank or /classify.",
+  tokens: "has no tokenizer, so it cannot read text. Send token ids to /v1/completions.",
+};
+const writes = ({ kind }) => kind === "chat" || kind === "text";
+
+export class Picker {
+  #models = [];
+
+  /** `names` are the chosen ones, or nothing if no choice has been made yet. */
+  constructor(names) {
+    this.names = names;
+  }
+
+  get isEmpty() {
+    return !this.#models.length;
+  }
+
+  get usable() {
+    return this.#models.filter(writes);
+  }
+
+  get chosen() {
+    return this.usable.filter(({ name }) => this.names.includes(name));
+  }
+
+  show(models) {
+    if (JSON.stringify(models) === JSON.stringify(this.#models)) return; // keeps the focus
+    this.#models = models;
+    if (!this.names || !this.chosen.length) {
+      this.names = this.usable.slice(0, CHOSEN_AT_FIRST).map(({ name }) => name);
+    }
+    $("#models").replaceChildren(...models.map((model) => this.#chip(model)));
+    $("#introduction").textContent = introduction(this.usable.length);
+    const limited = models.filter(({ kind }) => kind in LIMITATIONS);
+    const line = ({ name, kind }) => [element("strong", {}, [name]), ` ${LIMITATIONS[kind]}`];
+    patch(
+      $("#limitations"),
+      limited.map((model) => element("li", {}, line(model))),
+    );
+  }
+
+  #chip(model) {
+    const { name, parent, kind } = model;
+    const box = element("input", { type: "checkbox", disabled: !writes(model) });
+    box.checked = this.chosen.includes(model);
+    box.onchange = () => {
+      this.names = this.names.filter((other) => other !== name).concat(box.checked ? [name] : []);
+    };
+    const tag = !writes(model) ? "cannot chat" : parent ? "adapter" : kind === "text" ? "base" : "";
+    const title = `${name} ${LIMITATIONS[kind] ?? (parent ? `is an adapter for ${parent}.` : "")}`;
+    const parts = [
+      box,
+      element("span", {}, [name]),
+      ...(tag ? [" ", element("small", {}, [tag])] : []),
+    ];
+    return element("label", { className: "chip", title }, parts);
+  }
+}
+
+function introduction(count) {
+  if (count > 1)
+    return "Tick the models and adapters to compare. Each answers your message, and keeps its own conversation.";
+  if (count)
+    return "Write a message to try this model. To compare, start qiln serve with more models, or with --adapter NAME=PATH.";
+  return "No model here can write text. To chat, start qiln serve with an instruct model.";
+}

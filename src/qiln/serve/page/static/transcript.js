@@ -1,0 +1,174 @@
+// Shows the turns, and keeps the newest text in view until the reader scrolls away.
+
+import { CONNECTIONS, isActive } from "./conversation.js";
+import { $, copy, element, fromTemplate, patch } from "./dom.js";
+import { markdown } from "./markdown.js";
+
+const REDRAW_MS = 60; // the browser may share its cores with the model
+const NEAR_END_PIXELS = 8;
+
+export class Transcript {
+  #nodes = new WeakMap(); // of turns and replies
+  #changed = new Set();
+  #follows = true;
+  #top = 0;
+
+  /** `actions` has edit(), stop(reply), retry(reply) and forget(reply). */
+  constructor(actions) {
+    this.actions = actions;
+    this.scroller = $("#scroller");
+    this.scroller.addEventListener("scroll", () => this.#noticeScroll());
+    new ResizeObserver(() => this.#keepUp()).observe(this.scroller);
+    $("#latest").onclick = () => {
+      this.follow();
+      this.scroller.focus();
+    };
+  }
+
+  /** For when turns have come or gone. */
+  show(turns) {
+    const list = $("#turns");
+    while (list.children.length > turns.length) list.lastChild.remove();
+    for (const turn of turns.slice(list.children.length)) list.append(this.#newTurn(turn));
+    $("#welcome").hidden = turns.length > 0;
+    this.follow();
+  }
+
+  /** Redraws a reply: soon while it grows, and otherwise at once. */
+  update(reply) {
+    if (reply.state === "running" && reply.tokens) {
+      if (!this.#changed.size) setTimeout(() => this.#redraw(), REDRAW_MS);
+      this.#changed.add(reply);
+    } else {
+      this.#changed.add(reply);
+      this.#redraw();
+    }
+  }
+
+  follow() {
+    this.#follows = true;
+    this.#keepUp();
+  }
+
+  #redraw() {
+    this.#noticeScroll(); // its event may still be on the way
+    for (const reply of this.#changed)
+      if (this.#nodes.has(reply)) draw(reply, this.#nodes.get(reply));
+    this.#changed.clear();
+    this.#keepUp();
+  }
+
+  #isAtEnd() {
+    const { scrollTop, scrollHeight, clientHeight } = this.scroller;
+    return scrollHeight - scrollTop - clientHeight < NEAR_END_PIXELS;
+  }
+
+  #noticeScroll() {
+    const top = this.scroller.scrollTop;
+    if (this.#isAtEnd()) this.#follows = true;
+    else if (top < this.#top) this.#follows = false;
+    this.#top = top;
+    $("#latest").hidden = this.#follows;
+  }
+
+  #keepUp() {
+    if (this.#follows) this.scroller.scrollTop = this.scroller.scrollHeight;
+    this.#noticeScroll();
+  }
+
+  #newTurn(turn) {
+    const node = fromTemplate("turn");
+    $(".prompt p", node).textContent = turn.prompt;
+    $(".edit", node).onclick = () => this.actions.edit();
+    $(".replies", node).append(...turn.replies.map((reply) => this.#newReply(reply)));
+    return node;
+  }
+
+  #newReply(reply) {
+    const node = fromTemplate("reply");
+    node.ariaLabel = $("h3", node).textContent = reply.name;
+    $(".copy", node).ariaLabel = `Copy the reply of ${reply.name}`;
+    $(".copy", node).onclick = ({ target }) => copy(reply.content, target);
+    $(".action", node).onclick = () => this.actions[isActive(reply) ? "stop" : "retry"](reply);
+    $(".forget", node).onclick = () => this.actions.forget(reply);
+    $(".answer", node).onclick = ({ target }) => {
+      if (target.matches(".copy-code"))
+        copy($("code", target.closest("figure")).textContent, target);
+    };
+    // Whoever unfolds the reasoning wants to read it from its start.
+    $("summary", node).addEventListener("click", () => (this.#follows = false));
+    this.#nodes.set(reply, node);
+    draw(reply, node);
+    return node;
+  }
+}
+
+function draw(reply, node) {
+  const { name, content, reasoning, error } = reply;
+  const active = isActive(reply);
+  node.dataset.state = reply.state;
+  node.ariaBusy = active;
+  const action = active ? "Stop" : "Retry";
+  patch($(".action", node), [action]);
+  $(".action", node).ariaLabel = `${action} ${name}`;
+  $(".copy", node).hidden = !content;
+
+  $("details", node).hidden = !reasoning;
+  patch($("summary", node), [active && !content ? "Reasoning…" : "Reasoning"]);
+  patch($("details p", node), [reasoning.trim()]);
+  patch(
+    $(".answer", node),
+    reply.kind === "text" ? [element("p", {}, [content])] : markdown(content),
+  );
+
+  const note = notes(reply).filter(Boolean).join(" ");
+  $(".note", node).hidden = !note;
+  patch($(".note", node), [note]);
+  $(".error", node).hidden = !error;
+  patch($(".error p", node), [error ? explain(reply) : ""]);
+  $(".forget", node).hidden = !canForget(reply);
+  patch(
+    $(".figures", node),
+    figures(reply).map((text) => element("li", {}, [text])),
+  );
+}
+
+function notes({ state, kind, content, tokens, finish, usage, limit, turnsSeen, turnsBefore }) {
+  const cause =
+    usage?.completion_tokens >= limit
+      ? `at ${limit} tokens; raise Max tokens in Settings`
+      : "by the end of the context";
+  return [
+    state === "queued" && `Waiting its turn: a browser streams ${CONNECTIONS} replies at a time.`,
+    state === "running" && !tokens && "Waiting for the first token…",
+    state === "stopped" && "Stopped.",
+    state === "done" && finish === "length" && `Cut off ${cause}.`,
+    state === "done" && !content.trim() && "The model gave no answer.",
+    kind === "text" && "With no chat template, it continues your message and sees nothing else.",
+    kind === "chat" &&
+      turnsSeen < turnsBefore &&
+      `It sees ${turnsSeen || "none"} of your earlier messages.`,
+  ];
+}
+
+const isTooLong = (reply) => reply.error?.code === "context_length_exceeded";
+const canForget = (reply) => isTooLong(reply) && reply.kind === "chat" && reply.turnsSeen > 0;
+
+export function explain(reply) {
+  const { message, code } = reply.error;
+  if (code === "invalid_api_key") return "The server did not accept the key. Enter it, then retry.";
+  if (code === "model_not_found") return "The server no longer has this model. Choose another.";
+  if (!isTooLong(reply)) return message;
+  return `The ${canForget(reply) ? "conversation" : "message"} is too long for this model: ${message}.`;
+}
+
+function figures({ usage, tokens, rate, wait }) {
+  const count = usage?.completion_tokens ?? tokens;
+  return [
+    rate && `${rate.toFixed(1)} tokens/s`,
+    (usage || tokens) && `${count} ${count === 1 ? "token" : "tokens"}`,
+    wait && `first in ${wait.toFixed(2)} s`,
+    usage &&
+      `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`,
+  ].filter(Boolean);
+}

@@ -1,0 +1,363 @@
+"""The page at /, in a real browser, against the real app on loopback."""
+
+import re
+from contextlib import ExitStack
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from qiln.cli import parse
+from qiln.serve.app import create_app
+from qiln.serve.settings import ServerSettings
+from tests.support.browser import PATIENCE_MS, chromium
+from tests.support.fake_runner import FakeRunner, fake_llm
+from tests.support.serving import app_thread
+from tests.support.talker import PAUSE, Talker
+
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>bold</b>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """No test may make it throw, break its policy, or load from another host."""
+    faults = []
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        context.set_default_timeout(PATIENCE_MS)
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent.url))
+        yield page
+    assert not faults
+
+
+@pytest.fixture
+def talker(tmp_path):
+    made = []
+
+    def new(**options):
+        made.append(Talker(tmp_path / str(len(made)), **options))
+        return made[-1]
+
+    yield new
+    for each in made:
+        each.resume()
+        each.llm.close()
+
+
+@pytest.fixture
+def serve(talker):
+    """Gives the page's address. `serve.stop()` drops every connection."""
+    with ExitStack() as stack:
+
+        def start(models, prefix="", **settings):
+            llms = {name: getattr(model, "llm", model) for name, model in models.items()}
+            app = create_app(llms, ServerSettings(**settings))
+            app = Starlette(routes=[Mount(prefix, app)]) if prefix else app
+            port, _ = stack.enter_context(app_thread(app, grace_seconds=0.01))
+            return f"http://127.0.0.1:{port}{prefix}"
+
+        start.stop = stack.close
+        yield start
+
+
+def visit(page, url):
+    page.goto(url)
+    expect(page.get_by_role("checkbox").first).to_be_visible()
+
+
+def box(page):
+    return page.get_by_role("textbox", name="Message")
+
+
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)
+
+
+def reply(page, name):
+    return page.get_by_role("article", name=name, exact=True).last
+
+
+def send(page, text):
+    box(page).fill(text)
+    box(page).press("Enter")
+    expect(box(page)).to_have_value("")
+
+
+def settle(page):
+    expect(button(page, "Send")).to_be_visible()
+
+
+def ask(page, text):
+    send(page, text)
+    settle(page)
+
+
+def copied_by(page, name):
+    page.evaluate("document.querySelector('#status').replaceChildren()")
+    button(page, name).click()
+    expect(page.get_by_role("status")).to_contain_text("Copied")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_only_the_pages_files_need_no_key_and_it_can_be_switched_off(talker, serve):
+    def statuses(url, **headers):
+        paths = ("/", "/page/main.js", "/page/models", "/page/routes.py", "/page/..%2Froutes.py")
+        with httpx.Client(base_url=url, headers=headers, trust_env=False) as http:
+            return [http.get(path).status_code for path in paths]
+
+    models = {"a": talker()}
+    url = serve(models, api_key="sesame")
+    assert statuses(url) == [200, 200, 401, 401, 401]
+    assert statuses(url, authorization="Bearer sesame") == [200, 200, 200, 404, 404]
+    policy = httpx.get(url, trust_env=False).headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+    assert statuses(serve(models, page=parse(["serve", "a", "--no-page"]).page)) == [404] * 5
+
+
+def test_answers_stream_side_by_side_and_each_model_keeps_its_conversation(page, talker, serve):
+    a, b = talker(), talker()
+    a.text, b.text = f"Apples{PAUSE} are red.", f"Bananas{PAUSE} are not."
+    visit(page, serve({"a": a, "b": b}))
+    button(page, "Settings").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    send(page, "Name a fruit, please.")
+    expect(page.locator(".answer")).to_have_text(["Apples", "Bananas"])
+    left, right = (reply(page, name).bounding_box() for name in "ab")
+    assert left["y"] == right["y"] and left["x"] + left["width"] < right["x"]
+
+    button(page, "Stop b").click()
+    a.resume()
+    expect(reply(page, "a")).to_contain_text(re.compile(r"are red.*\d tokens/s.*0 of \d+", re.S))
+    expect(reply(page, "b")).to_contain_text("Stopped.")
+    a.text = b.text = "Fine."
+    b.resume()
+    ask(page, "Why?")
+    opening = "system: Be brief.\nuser: Name a fruit, please.\nassistant: "
+    assert a.prompts[-1] == f"{opening}Apples are red.\nuser: Why?\nassistant:"
+    assert b.prompts[-1] == f"{opening}Bananas\nuser: Why?\nassistant:"
+    expect(reply(page, "a")).to_contain_text(re.compile(r"[1-9]\d+ of \d+ prompt tokens cached"))
+
+    b.text = "Better."
+    button(page, "Retry b").click()
+    settle(page)
+    assert b.prompts[-1] == b.prompts[-2] and len(a.prompts) == 2
+    box(page).fill("a draft")
+    page.reload()
+    answers = ["Apples are red.", "Bananas", "Fine.", "Better."]
+    expect(page.locator(".answer")).to_have_text(answers)
+    expect(box(page)).to_have_value("a draft")
+
+    button(page, "New chat").click()
+    page.get_by_role("checkbox", name="b").uncheck()
+    ask(page, "Hi")
+    assert a.prompts[-1] == "system: Be brief.\nuser: Hi\nassistant:" and len(b.prompts) == 3
+
+
+def test_replies_are_readable_and_never_markup(page, talker, serve):
+    model, code = talker(), f"if a < b:\n\n    print('{MARKUP}')"
+    plain = f"{MARKUP} [a](javascript:alert(3)) ![b](/x.png) 2*3*4, 2 * 3 * 4, __init__, *.py, *.js"
+    plain += "\n> 5\n1969. A year"
+    model.text = (
+        f"<think>Hmm {MARKUP}</think># Title\n{plain}\n\n3. **one** `x*y*z`\n   - inner\n7. two\n\n"
+        f"|h|\n|-|\n|c|extra|\n\n> quoted\n\n```python\n{code}\n```\n{'> ' * 20}deep"
+    )
+    visit(page, serve({MARKUP: model}))
+    ask(page, MARKUP)
+    card = reply(page, MARKUP)
+    assert page.locator("#turns, #models").locator("img, script, b, a").count() == 0
+    assert card.locator(".answer > p").text_content() == plain
+    shown = {"h4": ["Title"], "li strong": ["one"], "li code": ["x*y*z"], "ol ul li": ["inner"]}
+    for selector, texts in {**shown, "td": ["c", "extra"], "pre": [code]}.items():
+        assert card.locator(".answer").locator(selector).all_text_contents() == texts
+    assert card.locator("ol > li").evaluate_all("all => all.map(li => li.value)") == [3, 7]
+    expect(card.locator("blockquote")).to_contain_text(["quoted", "deep"])
+
+    expect(card.get_by_text("Hmm")).to_be_hidden()
+    card.get_by_text("Reasoning").press("Enter")
+    expect(card.get_by_text(f"Hmm {MARKUP}")).to_be_visible()
+
+    assert copied_by(page, "Copy the code") == code
+    page.evaluate("navigator.clipboard.writeText = undefined")  # as over plain HTTP
+    assert copied_by(page, f"Copy the reply of {MARKUP}") == model.text.partition("</think>")[2]
+    assert "TrustedHTML" in page.evaluate(
+        "try { document.body.innerHTML = '' } catch (e) { `${e}` }"
+    )
+
+
+def test_settings_reach_the_request_and_a_bad_one_holds_it_back(page, talker, serve):
+    model = talker()
+    model.text = "1234567890"
+    visit(page, serve({"a": model}))
+    button(page, "Settings").click()
+    fields = {"Temperature": 0.5, "Top-p": 0.9, "Top-k": 7, "Min-p": 0.1, "Seed": 0}
+    fields |= {"Max tokens": 4, "Repetition penalty": 1.1, "Presence penalty": -1}
+    for label, value in {**fields, "Top-p": 9}.items():
+        page.get_by_label(label).fill(str(value))
+    page.keyboard.press("Escape")
+    box(page).fill("Count.")
+    box(page).press("Enter")
+    expect(page.get_by_label("Top-p")).to_be_focused()
+    expect(box(page)).to_have_value("Count.")
+
+    page.get_by_label("Top-p").fill("0.9")
+    page.get_by_role("combobox", name="Reasoning").select_option("Off")
+    with page.expect_request("**/v1/chat/completions") as sent:
+        ask(page, "Count.")
+    body = sent.value.post_data_json
+    assert {label: body[re.sub("[- ]", "_", label.lower())] for label in fields} == fields
+    assert body["reasoning_effort"] == "none" and "frequency_penalty" not in body
+    expect(reply(page, "a")).to_contain_text(re.compile(r"1234\s+Cut off at 4 tokens"))
+
+
+def test_at_a_phones_width_from_the_keyboard(page, talker, serve):
+    a, b, name = talker(), talker(), "owner/" + "long" * 30
+    a.text, b.text = f"```\n{'x' * 200}\n```\n{'y' * 200}{PAUSE}", "no"
+    page.set_viewport_size({"width": 340, "height": 640})
+    visit(page, serve({name: a, "b": b}))
+    expect(box(page)).to_be_focused()
+    page.keyboard.type("one")
+    page.keyboard.press("Shift+Enter")
+    for composing in ({"isComposing": True}, {"keyCode": 229}):
+        box(page).dispatch_event("keydown", {"key": "Enter", **composing})
+    page.keyboard.type("two\n")
+    expect(reply(page, name)).to_contain_text("y" * 200)
+    assert a.prompts == ["user: one\ntwo\nassistant:"]
+    page.keyboard.type("early\n")
+    expect(page.get_by_role("alert")).to_contain_text("Wait for the replies")
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("status")).to_contain_text(f"{name}: stopped")
+
+    button(page, "Settings").press("Enter")
+    overflowing = "all => all.filter(node => node.scrollWidth > node.clientWidth).map(n => n.id)"
+    assert page.locator("html, #scroller, #models, #settings").evaluate_all(overflowing) == []
+    button(page, "Edit your last message").press("Enter")
+    expect(box(page)).to_be_focused()
+    expect(box(page)).to_have_value("one\ntwo\n\nearly")
+    expect(page.get_by_role("article")).to_have_count(0)
+
+
+def test_the_view_follows_a_reply_until_the_reader_scrolls_away(page, talker, serve):
+    model = talker()
+    model.text = PAUSE.join("-\n\n" * 40 + word for word in ("first", "second", "third"))
+    visit(page, serve({"a": model}))
+    send(page, "Go.")
+    expect(page.get_by_text("first")).to_be_in_viewport()
+    page.get_by_role("region", name="Conversation").evaluate("node => node.scrollTop = 0")
+    model.resume()
+    expect(page.get_by_text("second")).to_be_attached()
+    expect(page.get_by_text("Go.")).to_be_in_viewport()
+    button(page, "Jump to latest").click()
+    model.resume()
+    expect(page.get_by_text("third")).to_be_in_viewport()
+
+
+def test_a_seventh_column_waits_in_words_for_a_connection(page, talker, serve):
+    models = {f"m{number}": talker() for number in range(8)}
+    for model in models.values():
+        model.text = f"Begun{PAUSE}, ended."
+    visit(page, serve(models))
+    for choice in page.get_by_role("checkbox").all()[3:]:
+        choice.check()
+    send(page, "Go.")
+    expect(page.locator(".answer")).to_have_text(["Begun"] * 6 + [""] * 2)
+    expect(reply(page, "m7")).to_contain_text("Waiting its turn")
+    button(page, "Stop m6").click()
+    for model in models.values():
+        model.resume()
+    settle(page)
+    expect(page.locator(".answer")).to_have_text(["Begun, ended."] * 6 + ["", "Begun, ended."])
+    assert not models["m6"].prompts
+
+
+def test_models_that_cannot_chat_say_so(page, talker, serve, tmp_path):
+    base = talker(template=None)
+    base.text = " a *time*"
+    pooled = FakeRunner(pooled_width=8, whole_inputs=True, max_tokens=64)
+    with fake_llm(tmp_path, pooled) as encoder, fake_llm(tmp_path) as bare:
+        visit(page, serve({"encoder": encoder, "bare": bare, "base": base}))
+        for name, words in (("encoder", "gives vectors"), ("bare", "has no tokenizer")):
+            expect(page.get_by_role("checkbox", name=name)).to_be_disabled()
+            expect(page.get_by_text(f"{name} {words}")).to_be_visible()
+        ask(page, "Once upon")
+    expect(reply(page, "base")).to_contain_text(re.compile(r"a \*time\*\s+With no chat template"))
+    assert base.prompts == ["Once upon"]
+
+
+def test_the_key_is_asked_for_behind_a_prefix(page, talker, serve):
+    page.goto(serve({"a": talker()}, "/team/llm", api_key="sésame"))
+    key = page.get_by_label("API key")
+    expect(key).to_be_focused()
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_role("dialog")).to_contain_text("That key is wrong")
+    key.fill("sésame")
+    key.press("Enter")
+    expect(box(page)).to_be_focused()
+    visit(page, page.url)
+    ask(page, "Hi")
+    expect(reply(page, "a")).to_contain_text("Hello.")
+
+
+def test_a_full_context_has_a_way_on(page, talker, serve):
+    model = talker(ctx_len=80, max_tokens=80)
+    visit(page, serve({"a": model}))
+    ask(page, "9" * 99)
+    expect(reply(page, "a")).to_contain_text(re.compile("The message is too long.*holds 80 tokens"))
+    ask(page, "1" * 30)
+    ask(page, "2" * 30)
+    expect(reply(page, "a")).to_contain_text("The conversation is too long")
+    button(page, "Retry without earlier messages").click()
+    settle(page)
+    model.text = "3" * 64
+    ask(page, "?")
+    assert model.prompts[-1] == f"user: {'2' * 30}\nassistant: Hello.\nuser: ?\nassistant:"
+    expect(reply(page, "a")).to_contain_text("Cut off by the end of the context. It sees 1 of your")
+
+
+def test_failures_are_told_and_keep_what_was_said(page, talker, serve):
+    a, b = talker(), talker()
+    a.text = b.text = f"So far{PAUSE}, and a great deal more."
+    visit(page, serve({"a": a, "b": b}))
+    send(page, "Go.")
+    expect(page.locator(".answer")).to_have_text(["So far"] * 2)
+    b.llm.runner.closed = True  # its next step fails
+    b.resume()
+    expect(reply(page, "b")).to_have_attribute("data-state", "failed")
+    expect(reply(page, "b").locator(".error")).to_contain_text("AssertionError")
+    serve.stop()
+    expect(reply(page, "a")).to_contain_text(re.compile(r"So far\s+The connection broke"))
+    button(page, "Retry a").click()
+    expect(reply(page, "a")).to_contain_text("The server cannot be reached")
+
+
+def test_adapters_give_their_own_replies_and_may_be_unloaded(page, server, adapter_dir):
+    def change(route, **more):
+        server.http.post(f"/v1/{route}_lora_adapter", json={"lora_name": "new", **more})
+
+    messages = [{"role": "user", "content": "Hi"}]
+    change("load", lora_path="spare")
+    visit(page, server.url)
+    page.get_by_role("checkbox", name="new adapter").check()
+    change("unload")
+    button(page, "Settings").click()
+    page.get_by_label("Max tokens").fill("8")
+    ask(page, "Hi")
+    expect(reply(page, "new")).to_contain_text("no longer has this model")
+    expect(page.get_by_role("checkbox")).to_have_count(3)
+    texts = []
+    for name in ("tiny", "sql", "poems"):
+        wanted = server.client.chat.completions.create(
+            model=name, messages=messages, temperature=0, max_tokens=8
+        )
+        texts.append(wanted.choices[0].message.content)
+        assert copied_by(page, f"Copy the reply of {name}") == texts[-1]
+    assert len(set(texts)) == 3
