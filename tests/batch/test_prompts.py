@@ -176,6 +176,7 @@ def test_other_layouts_are_refused_unless_called_text(read, data, name, message)
         ("1\tHello\n2\tBye", "p"),
         ("prompt\nHello\nBye", "p"),
         ("sep=;\nHello", "p"),
+        ('prompt,when it was sent to us\na,1\n"b\nc",2', "p"),
     ],
 )
 def test_a_tables_lines_are_not_prompts_unless_it_is_called_text(read, tmp_path, data, name):

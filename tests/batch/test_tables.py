@@ -95,6 +95,19 @@ def test_parquet_types_come_through_and_fill_a_template(run, llm):
     assert row["nested"] == {"tags": ["a", None], "raw": "/w=="}
 
 
+def test_parquet_may_have_empty_groups_and_repeated_names(run, llm):
+    table = pa.table([["a"], [1], [2]], names=["body", "x", "x"])
+    with pq.ParquetWriter("in.parquet", table.schema) as writer:
+        for part in (table, table[:0], table):
+            writer.write_table(part)
+    assert run("in.parquet", *SAY, "--output=out.parquet")[0] == 0
+    got = pq.ParquetFile("out.parquet").read()
+    assert got.select(range(3)).equals(pa.concat_tables([table, table]))
+    assert got["token_ids"].to_pylist() == replies(llm, ["Say: a"] * 2)
+    Path("in.parquet").write_bytes(Path("in.parquet").read_bytes()[:-9])
+    assert "cannot read in.parquet as Parquet" in run("in.parquet", *SAY)[2]
+
+
 def test_json_lines_keep_their_keys_and_values(run):
     lines = [
         {"body": "a", "big": 2**60 + 1, "mixed": 1, "tags": ["x"], "error": "mine"},
@@ -152,6 +165,12 @@ def test_a_reply_is_never_a_formula(run, reply):
         assert run("in.csv", f"--choice={reply}", f"--output=out.{format}")[0] == 0
     assert csv_rows("out.csv")[1][:2] == ["=1+1", f"'{reply}"]
     assert pq.read_table("out.parquet")["text"].to_pylist() == [reply]
+
+
+def test_a_reply_is_quoted_where_another_delimiter_would_start_a_formula(run):
+    Path("in.csv").write_text("prompt\na\n")
+    assert run("in.csv", "--choice=a;=1+1", "--output=out.csv")[0] == 0
+    assert ',"a;=1+1",' in Path("out.csv").read_text()
 
 
 def test_a_schemas_fields_become_columns_and_a_cut_reply_is_tried_again(run):

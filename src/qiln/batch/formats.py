@@ -102,6 +102,7 @@ def _is_table(rows: list[str]) -> bool:
         for row, following in pairwise(cells[:5]):
             names = [cell.strip() for cell in row]
             is_header = any(map(_COLUMN.fullmatch, names)) and all(n.count(" ") < 3 for n in names)
+            is_header |= "prompt" in map(str.lower, row)
             if is_header and min(len(row), len(following)) > 1:
                 return True
         # Or columns without one. Prose has a space after its commas, and a number has digits.

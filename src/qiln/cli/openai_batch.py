@@ -33,6 +33,10 @@ _REFUSED = (
     "system", "raw", "reasoning_effort", "template_kwargs", "prompt_template", "adapter_column",
     "ray",
 )  # fmt: skip
+_LIMIT_NAMES = {
+    "/v1/chat/completions": "max_completion_tokens",
+    "/v1/responses": "max_output_tokens",
+}
 _BATCHES_AHEAD = 4
 _ANY_NUMBER = 2**31
 
@@ -65,10 +69,8 @@ def run_openai_batch(args: Namespace, batch: Batch, opened: ExitStack) -> int:
     def prepare(url: str, body: Cells) -> Cells:
         body = {name: value for name, value in body.items() if value is not None}
         filled = {**defaults, **body}
-        if "max_tokens" in defaults and "max_tokens" not in body:
-            own = "max_output_tokens" if url == "/v1/responses" else "max_completion_tokens"
-            if url != "/v1/completions":
-                filled.setdefault(own, filled.pop("max_tokens"))
+        if "max_tokens" in defaults and "max_tokens" not in body and url in _LIMIT_NAMES:
+            filled.setdefault(_LIMIT_NAMES[url], filled.pop("max_tokens"))
         if not isinstance(named := body.get("model"), str | None):
             raise RequestError("model must be a text")
         return {**filled, "model": model_for(named)}

@@ -48,7 +48,8 @@ class ParquetTable:
         with self._read_errors():
             # One reader for all the groups would hold on to those that it has passed.
             for group in range(self._file.num_row_groups):
-                yield from self._file.iter_batches(_BATCH_ROWS, [group], use_threads=False)
+                batches = self._file.iter_batches(_BATCH_ROWS, [group], use_threads=False)
+                yield from filter(len, batches)
 
     def rows(self, needed: Collection[str] | None = None) -> Iterator[Row]:
         numbers = count(1)

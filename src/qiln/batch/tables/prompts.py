@@ -114,10 +114,14 @@ def _open_table(file: PromptsFile, names: list[str]) -> Table:
         from qiln.batch.tables.parquet import ParquetTable
 
         return ParquetTable(file.lines)
-    # Text has only the column `prompt`, so a template that names others shows that it is a table.
-    has_header = file.format == "text" and file.is_guessed and {*map(folded, names)} != {"prompt"}
-    if file.format in ("csv", "tsv") or has_header:
+    if file.format in ("csv", "tsv"):
         return DelimitedTable(file.lines, names, "\t" if file.format == "tsv" else ",")
+    # Text has only the column `prompt`, so a template that names others shows that it is a table.
+    if file.format == "text" and file.is_guessed and {*map(folded, names)} != {"prompt"}:
+        try:
+            return DelimitedTable(file.lines, names, ",")
+        except RequestError as error:
+            raise RequestError(f"{error}\nA line of plain text is {{prompt}}.") from None
     return LinesTable(file)
 
 

@@ -65,7 +65,12 @@ def find_column(table: Table, name: str) -> str | None:
 def missing_column(name: str, header: Iterable[str], file: str) -> RequestError:
     names = [each.strip() for each in header if each.strip()]
     shown = ", ".join(map(brief, names[:_COLUMNS_SHOWN])) + ", ..." * (len(names) > _COLUMNS_SHOWN)
-    hint = suggestion(name, names) or "; name one of them, as in --prompt-template 'Say: {name}'"
+    hint = suggestion(name, names) or "; name one of those, and write {{ and }} for plain braces"
+    if name == "prompt":  # the default
+        hint = (
+            "; name one, as in --prompt-template 'Say: {name}', "
+            "or pass --prompts-format text if each line is a prompt"
+        )
     return RequestError(f"{file} has no column {name!r}, only {shown or 'none at all'}{hint}")
 
 

@@ -16,6 +16,8 @@ from qiln.batch.tables.table import Table, cell_text
 
 # What a spreadsheet would run as a formula: these signs, also at full width or after white space.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_FORMULA_IF_SPLIT = re.compile(r"[,;\t] *[-=+@]")  # some split at all three, outside quotes
+_NEVER = "\udbff"  # without an escape character, Python 3.10 cannot write a zero
 
 
 def joined_cells(item: Item, record: dict[str, Any], columns: ResultColumns) -> Cells:
@@ -55,11 +57,16 @@ def _write_delimited(
     if isinstance(table, DelimitedTable):
         delimiter = ";" if table.uses_semicolons and format == "csv" else delimiter
         file.write(codecs.BOM_UTF8 * table.needs_mark)
-    writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"), delimiter=delimiter)
-    writer.writerow([*table.header, *map(_inert, added)])
+    text = codecs.getwriter("utf-8")(file, "backslashreplace")
+    usual, quoting = (
+        csv.writer(text, delimiter=delimiter, escapechar=_NEVER, quoting=each)
+        for each in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
+    )
+    usual.writerow([*table.header, *map(_inert, added)])
     for row in rows:
-        given = (cell_text(row.get(name)) for name in table.columns)
-        writer.writerow([*given, *(_inert(row[name]) for name in added)])
+        results = [_inert(row[name]) for name in added]
+        writer = quoting if any(map(_FORMULA_IF_SPLIT.search, results)) else usual
+        writer.writerow([*(cell_text(row.get(name)) for name in table.columns), *results])
 
 
 def _inert(value: Any) -> str:
