@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that a command loads only what it needs.
-_HOMES = {
+_MODULES = {
     "QEFFAutoModel": "transformers.models.modeling_auto",
     "QEFFAutoModelForSequenceClassification": "transformers.models.modeling_auto",
     "QEFFAutoModelForCausalLM": "transformers.models.modeling_auto",
@@ -47,8 +47,8 @@ _PACKAGES = ("exporter", "generation", "peft", "transformers", "utils")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"QEfficient.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"QEfficient.{_MODULES[name]}"), name)
     if name in _PACKAGES:
         return import_module(f"QEfficient.{name}")
     raise AttributeError(f"module 'QEfficient' has no attribute {name!r}")

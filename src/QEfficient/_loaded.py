@@ -177,7 +177,7 @@ def load_package(
         devices = options.devices if device_ids is None else device_ids
         options = replace(options, **fit_to_machine(options.target, options.threads, devices))
     elif device_ids is not None:
-        # Settling refuses a number of devices that the program was not compiled for.
+        # Resolving refuses a number of devices that the program was not compiled for.
         options = get_target("qaic").resolve(
             replace(options, devices=Options.parse(devices=device_ids).devices), package.info
         )

@@ -145,6 +145,15 @@ class CompileSettings:
         return Options.parse(**chosen)
 
 
+def device_group_of(device_group: Sequence[int] | None, num_devices: int) -> Sequence[int] | None:
+    whole_number("num_devices", num_devices, OptionError, 1, 1024)
+    if device_group is None:
+        return list(range(num_devices)) if num_devices > 1 else None
+    if num_devices not in (1, len(device_group)):
+        raise OptionError(f"num_devices={num_devices} disagrees with device_group={device_group}")
+    return device_group
+
+
 def fit_to_machine(
     target: str, num_cores: int | None, device_ids: Sequence[int] | None
 ) -> dict[str, Any]:

@@ -279,7 +279,7 @@ class TextGeneration:
         """Returns the outputs, each prompt's next position, and the most tokens that can follow."""
         if prefill_logit_bs not in (1, self.batch_size):
             raise RequestError(f"prefill_logit_bs must be the package's {self.batch_size}")
-        limit = self._sampling(generation_len).max_tokens or self.ctx_len
+        limit = self._most_tokens(generation_len)
         prompts = [self._llm.check(text) for text in self._prompts(prompt)]
         slot = 0 if decode_batch_id is None else int(np.asarray(decode_batch_id).item())
         outputs = self._stepper.prefill(prompts, slot, [0] * len(prompts))
@@ -293,7 +293,7 @@ class TextGeneration:
 
     def run_decode(self, decode_inputs: Tensors, generation_len: int | None) -> int:
         """Fills `generated_ids`, whose first token came from prefill. Returns the steps taken."""
-        limit = self._sampling(generation_len).max_tokens or self.ctx_len
+        limit = self._most_tokens(generation_len)
         self.generated_ids = self._stepper.generated_ids
         return self._stepper.decode(decode_inputs, limit)
 
@@ -310,7 +310,7 @@ class TextGeneration:
         self, prompt_queue: deque[str], generation_len: int | None
     ) -> float:
         """Gives `generated_ids` a row for each prompt. Returns the seconds spent on refills."""
-        limit = self._sampling(generation_len).max_tokens or self.ctx_len
+        limit = self._most_tokens(generation_len)
         with self._queued():
             return self._queue.drain(prompt_queue, limit)
 
@@ -359,6 +359,9 @@ class TextGeneration:
     def _sampling(self, generation_len: int | None) -> Sampling:
         limit = checked_length(generation_len) or self.generation_len
         return Sampling(max_tokens=limit, stop_token_ids=self._stop_ids)
+
+    def _most_tokens(self, generation_len: int | None) -> int:
+        return checked_length(generation_len) or self.generation_len or self.ctx_len
 
     def _lora_ids(self, mapping: Sequence[int] | None, count: int) -> list[int]:
         mapping = None if mapping is None or not len(mapping) else mapping

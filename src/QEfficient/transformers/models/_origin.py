@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from QEfficient._errors import NotOfferedError, UsageError, optional_library
@@ -15,6 +16,7 @@ from qiln import progress
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import CONFIG
 from qiln.checkpoint.overrides import LAYER_COUNT
+from qiln.store.cache import Cache
 
 _CUT_LAYERS = "Leaving out"  # how the checkpoint's and the adapters' notices begin
 
@@ -55,6 +57,19 @@ class Origin:
                 yield
         finally:
             progress.logger.removeFilter(is_news)
+
+    def model_name(self, config: Mapping[str, Any]) -> str:
+        if not isinstance(self.model, str):
+            return type(self.model).__name__
+        name = str(next(iter(config.get("architectures") or ()), ""))
+        return name if name.isidentifier() else str(config["model_type"])
+
+
+def onnx_path_for(export_dir: PathLike | None, model_name: str, key: str) -> Path:
+    """As upstream does, it adds the model's hash to the folder's name."""
+    with qeff_home():
+        stem = Cache().root / f"QEff{model_name}" if export_dir is None else export_dir
+    return Path(f"{os.path.abspath(os.path.expanduser(stem))}-{key}") / f"{model_name}.onnx"
 
 
 def take_hub(kwargs: dict[str, Any]) -> Hub:

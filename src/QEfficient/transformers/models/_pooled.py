@@ -1,7 +1,6 @@
 """`QEFFAutoModel` and `QEFFAutoModelForSequenceClassification`: a whole text in, one result out."""
 
 import inspect
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -16,17 +15,19 @@ from QEfficient._target import (
     CompileSettings,
     PathLike,
     choose_target,
+    device_group_of,
     fit_to_machine,
     pass_over_remote_code,
     qeff_home,
 )
-from QEfficient.transformers.models._origin import Origin, take_origin
+from QEfficient.transformers.models._origin import Origin, onnx_path_for, take_origin
 from qiln import pipeline
 from qiln.errors import OptionError, RequestError
 from qiln.inputs import whole_number
+from qiln.pipeline.recipe import Recipe
 from qiln.progress import notice
 from qiln.runner import Chunk, Floats
-from qiln.store.cache import Cache, cache_key
+from qiln.store.cache import cache_key
 
 if TYPE_CHECKING:
     from qiln.llm import LLM
@@ -66,10 +67,7 @@ class _WholeTextModel:
 
     @property
     def model_name(self) -> str:
-        name = str(next(iter(self._config.get("architectures") or ()), ""))
-        if not isinstance(self._origin.model, str):
-            name = type(self._origin.model).__name__
-        return name if name.isidentifier() else str(self._config["model_type"])
+        return self._origin.model_name(self._config)
 
     @property
     def get_model_config(self) -> dict[str, Any]:
@@ -77,10 +75,9 @@ class _WholeTextModel:
 
     def export(self, export_dir: PathLike | None = None, **unused: Any) -> Path:
         sift_all("export", unused)
-        origin, name = self._origin, self.model_name
+        origin = self._origin
         with origin.reading():
-            stem = Cache().root / f"QEff{name}" if export_dir is None else export_dir
-            out = f"{os.path.abspath(os.path.expanduser(stem))}-{self._recipe().key}/{name}.onnx"
+            out = onnx_path_for(export_dir, self.model_name, self._recipe().key)
             self.onnx_path = pipeline.export(
                 origin.model, out, config_overrides=self._overrides, **asdict(origin.hub)
             )
@@ -101,11 +98,16 @@ class _WholeTextModel:
         """Several lengths share one package, which is compiled for the longest."""
         listed = seq_len if isinstance(seq_len, Sequence) and seq_len else [seq_len]
         lengths = [whole_number("seq_len", each, OptionError, 1) for each in listed]
-        devices = list(range(whole_number("num_devices", num_devices, OptionError, 1, 2**16)))
         target, longest = choose_target(compiler_options.pop("target", None)), max(lengths)
         settings = CompileSettings(
-            *(num_cores, devices if len(devices) > 1 else None, batch_size, None),
-            *(longest, longest, mxfp6_matmul, "float16"),
+            num_cores,
+            device_group_of(None, num_devices),
+            batch_size,
+            full_batch_size=None,
+            prompt_len=longest,
+            ctx_len=longest,
+            mxfp6=mxfp6_matmul,
+            kv="float16",
             card_options=compiler_options,
         )
         options = settings.options(target)
@@ -121,7 +123,7 @@ class _WholeTextModel:
         self.qpc_path, self._lengths, self._target = package.folder, lengths, target
         return package.folder
 
-    def _recipe(self) -> Any:
+    def _recipe(self) -> Recipe:
         origin = self._origin
         return pipeline.recipe_for(origin.model, config_overrides=self._overrides, hub=origin.hub)
 

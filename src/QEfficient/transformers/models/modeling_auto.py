@@ -11,8 +11,14 @@ from typing import TYPE_CHECKING, Any
 from QEfficient._compile import compile_onnx
 from QEfficient._errors import UsageError, optional_library
 from QEfficient._keywords import also_named, asks_for_target, sift_all
-from QEfficient._target import CompileSettings, PathLike, choose_target, pass_over_remote_code
-from QEfficient.transformers.models._origin import Origin, take_origin
+from QEfficient._target import (
+    CompileSettings,
+    PathLike,
+    choose_target,
+    device_group_of,
+    pass_over_remote_code,
+)
+from QEfficient.transformers.models._origin import Origin, onnx_path_for, take_origin
 from QEfficient.transformers.models._pooled import QEFFAutoModel as QEFFAutoModel
 from QEfficient.transformers.models._pooled import (
     QEFFAutoModelForSequenceClassification as QEFFAutoModelForSequenceClassification,
@@ -20,10 +26,9 @@ from QEfficient.transformers.models._pooled import (
 from QEfficient.utils._utils import find_hf_tokenizer, get_num_layers_from_config
 from qiln import pipeline
 from qiln.errors import OptionError
-from qiln.inputs import whole_number
 from qiln.pipeline.recipe import Recipe
 from qiln.progress import notice
-from qiln.store.cache import Cache, cache_key
+from qiln.store.cache import cache_key
 
 if TYPE_CHECKING:
     from QEfficient.generation._exec_info import CloudAI100ExecInfo
@@ -115,10 +120,7 @@ class QEFFAutoModelForCausalLM:
 
     @property
     def model_name(self) -> str:
-        if not isinstance(self._origin.model, str):
-            return type(self._origin.model).__name__
-        name = str(next(iter(self._config.get("architectures") or ()), ""))
-        return name if name.isidentifier() else str(self._config["model_type"])
+        return self._origin.model_name(self._config)
 
     @property
     def get_model_config(self) -> dict[str, Any]:
@@ -139,10 +141,7 @@ class QEFFAutoModelForCausalLM:
 
     def export(self, export_dir: PathLike | None = None, **unused: Any) -> Path:
         sift_all("export", unused, "prefill_seq_len", "num_cores")
-        with self._origin.reading():
-            stem = Cache().root / f"QEff{self.model_name}" if export_dir is None else export_dir
-        stem = os.path.abspath(os.path.expanduser(stem))
-        out = Path(f"{stem}-{self.model_hash}") / f"{self.model_name}.onnx"
+        out = onnx_path_for(export_dir, self.model_name, self.model_hash)
         self.onnx_path = self._write_onnx(out, self.continuous_batching)
         self._export_dir = export_dir
         return self.onnx_path
@@ -198,7 +197,7 @@ class QEFFAutoModelForCausalLM:
         self.is_tlm = asks_for_target(compiler_options.pop("qaic_config", None)) or self.is_tlm
         settings = CompileSettings(
             num_cores,
-            _device_group(compiler_options.pop("device_group", None), num_devices),
+            device_group_of(compiler_options.pop("device_group", None), num_devices),
             batch_size,
             full_batch_size,
             given["prefill_seq_len"],
@@ -337,12 +336,3 @@ def _with_older_keywords(keywords: dict[str, Any], **given: Any) -> dict[str, An
                 raise OptionError(f"{older} is the older name of {newer}; give only one of them")
             given[newer] = value
     return given
-
-
-def _device_group(device_group: Sequence[int] | None, num_devices: int) -> Sequence[int] | None:
-    whole_number("num_devices", num_devices, OptionError, 1, 1024)
-    if device_group is None:
-        return list(range(num_devices)) if num_devices > 1 else None
-    if num_devices not in (1, len(device_group)):
-        raise OptionError(f"num_devices={num_devices} disagrees with device_group={device_group}")
-    return device_group
