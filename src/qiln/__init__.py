@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `qiln --help` and `qiln cache` load no numpy.
-_HOMES = {
+_MODULES = {
     "LLM": "qiln.llm",
     "AdapterTensors": "qiln.adapters.reader",
     "Classification": "qiln.llm.pooled",
@@ -49,9 +49,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'qiln' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

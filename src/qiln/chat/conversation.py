@@ -94,7 +94,7 @@ def prepare_turn(chat: Chat, tokenizer: "Tokenizer") -> Turn:
         begun = turns[-1]["content"].lstrip()
         unclosed = (r for r in syntax.reasonings if r.closer not in begun)
         opened = next((each for each in unclosed if begun.startswith(each.opener)), None)
-    settled = off or opened or chat.continue_final_message or prompt.rstrip().endswith(closed)
+    decided = off or opened or chat.continue_final_message or prompt.rstrip().endswith(closed)
     return Turn(
         prompt,
         syntax,
@@ -105,7 +105,7 @@ def prepare_turn(chat: Chat, tokenizer: "Tokenizer") -> Turn:
         many=mode == "required" and bool(chat.parallel_tool_calls),
         continued=chat.continue_final_message,
         opened=opened,
-        may_open=() if settled else known or syntax.reasonings,
+        may_open=() if decided else known or syntax.reasonings,
         shows_reasoning=bool(known),
         reasoning_off=off,
         grammar=[],

@@ -1,4 +1,4 @@
-"""Where a syntax puts what it reads: this settles white space, and checks each call."""
+"""Where a syntax puts what it reads: this trims white space, and checks each call."""
 
 from collections.abc import Mapping
 

@@ -93,9 +93,8 @@ class Batcher:
         try:
             logits = self._runner.step(list(step.values()))
         except (ValueError, MemoryError, CapacityError) as error:
-            if (
-                len(step) > 1 and self._repeatable
-            ):  # find the request at fault, and spare the others
+            if len(step) > 1 and self._repeatable:
+                # Finds the request at fault, and spares the others.
                 return [event for key in step for event in self._retry(key, step[key])]
             kind = RequestError if isinstance(error, ValueError) else CapacityError
             reason = f"the request could not be run: {error!r}"

@@ -15,7 +15,7 @@ _PRIOR = 0.7
 _LIKELY_SAVING = 0.25  # of a step per token, against which reading the prompt is weighed
 
 
-class _Shadow(SequenceState):
+class _DraftSequence(SequenceState):
     """The draft model's copy of a request. Its guesses follow the tokens that are cached."""
 
     def __init__(self, request: Request, ctx_len: int) -> None:
@@ -45,24 +45,24 @@ class ModelDrafter:
         self._limits = runner.limits
         self._vocab_size = min(vocab_size, self._limits.vocab_size)  # their padding may differ
         self._cache = Cache(self._limits)
-        self._shadows: dict[Request, _Shadow] = {}
+        self._sequences: dict[Request, _DraftSequence] = {}
 
     def chances(self, request: Request, most: int) -> list[float]:
-        if request not in self._shadows:
-            self._shadows[request] = _Shadow(request, self._limits.ctx_len)
-        shadow, known = self._shadows[request], len(request.tokens)
-        if shadow.cached == known:  # the step that was to check its guesses failed
+        if request not in self._sequences:
+            self._sequences[request] = _DraftSequence(request, self._limits.ctx_len)
+        seq, known = self._sequences[request], len(request.tokens)
+        if seq.cached == known:  # the step that was to check its guesses failed
             return []
-        if shadow.guesses:
-            right = shadow.check_guesses()
+        if seq.guesses:
+            right = seq.check_guesses()
             if self._cache.recurrent:
-                self._cache.take_back(shadow)
+                self._cache.take_back(seq)
             else:
-                self._cache.advance(shadow, right)
-        catching_up = (known - shadow.cached - 1) * TYPICAL_ROW_COST * self.cost
+                self._cache.advance(seq, right)
+        catching_up = (known - seq.cached - 1) * TYPICAL_ROW_COST * self.cost
         if catching_up > (request.max_length - known) * _LIKELY_SAVING:
             return []
-        return [shadow.rate.chance] * min(most, self._limits.ctx_len - known)
+        return [seq.rate.chance] * min(most, self._limits.ctx_len - known)
 
     def guess(self, lengths: Mapping[Request, int]) -> dict[Request, list[int]]:
         step = self._catch_up(lengths)
@@ -70,48 +70,48 @@ class ModelDrafter:
             rows = iter(self._runner.step(list(step.values())))
             following = {}
             for request, chunk in step.items():
-                shadow, end = self._shadows[request], chunk.start + len(chunk.tokens)
-                if not shadow.guesses:
-                    self._cache.advance(shadow, end)
+                seq, end = self._sequences[request], chunk.start + len(chunk.tokens)
+                if not seq.guesses:
+                    self._cache.advance(seq, end)
                 if not chunk.logits:
                     continue
                 size = min(self._vocab_size, request.vocab_size or self._vocab_size)
                 try:
-                    shadow.guesses.append(request.sampler.draw(next(rows)[:size], end - 1))
+                    seq.guesses.append(request.sampler.draw(next(rows)[:size], end - 1))
                 except RequestError:  # the draft model's logits are not finite
-                    shadow.guesses.append(0)
-                wants_more = len(shadow.guesses) < lengths[request]
-                if wants_more and self._cache.prepare_draft(shadow, end + 1):
-                    following[request] = _last_guess(shadow, end)
+                    seq.guesses.append(0)
+                wants_more = len(seq.guesses) < lengths[request]
+                if wants_more and self._cache.prepare_draft(seq, end + 1):
+                    following[request] = _last_guess(seq, end)
             step = following
-        return {request: self._shadows[request].guesses for request in lengths}
+        return {request: self._sequences[request].guesses for request in lengths}
 
     def forget(self, request: Request) -> None:
-        if shadow := self._shadows.pop(request, None):
-            self._cache.release(shadow)
+        if seq := self._sequences.pop(request, None):
+            self._cache.release(seq)
 
     def _catch_up(self, lengths: Mapping[Request, int]) -> dict[Request, Chunk]:
         """One step over the tokens that the draft model has not seen; a long prompt takes more."""
         step: dict[Request, Chunk] = {}
         budget, cache = self._limits.max_tokens, self._cache
         for request in lengths:
-            shadow, known = self._shadows[request], len(request.tokens)
+            seq, known = self._sequences[request], len(request.tokens)
             if not budget or len(step) == self._limits.max_chunks:
                 break
-            shadow.admitted = shadow.admitted or cache.admit(shadow)
-            if shadow.admitted and cache.pages.grow(shadow.pages, known):
-                end = cache.reach(shadow, min(known, shadow.cached + budget))
-                cache.prepare(shadow, end)
-                chunk = shadow.chunk(end - shadow.cached)
+            seq.admitted = seq.admitted or cache.admit(seq)
+            if seq.admitted and cache.pages.grow(seq.pages, known):
+                end = cache.reach(seq, min(known, seq.cached + budget))
+                cache.prepare(seq, end)
+                chunk = seq.chunk(end - seq.cached)
                 tokens = [min(token, self._vocab_size - 1) for token in chunk.tokens]
                 step[request] = replace(chunk, tokens=tokens, logits=int(end == known))
                 budget -= len(tokens)
         return step
 
 
-def _last_guess(shadow: _Shadow, position: int) -> Chunk:
-    chunk = shadow.chunk(0, shadow.guesses[-1:])
+def _last_guess(seq: _DraftSequence, position: int) -> Chunk:
+    chunk = seq.chunk(0, seq.guesses[-1:])
     states = chunk.states
-    if states and position > shadow.cached:  # the second slot holds the guesses before it
+    if states and position > seq.cached:  # the second slot holds the guesses before it
         states = states[1], states[1]
     return replace(chunk, start=position, logits=1, states=states)

@@ -15,7 +15,7 @@ _EDIT = 6  # the most tokens that a small edit adds or skips
 _REJOINED = 8  # the match that rejoining a passage is as good as
 
 
-class _Echo:
+class _Matcher:
     """Follows one sequence. Every token tests a guess, so hit rates are learnt at no cost."""
 
     def __init__(self) -> None:
@@ -67,23 +67,23 @@ class LookupDrafter:
     cost = 0.0
 
     def __init__(self) -> None:
-        self._echoes: dict[Request, _Echo] = {}
+        self._matchers: dict[Request, _Matcher] = {}
 
     def chances(self, request: Request, most: int) -> list[float]:
-        if request not in self._echoes:
-            self._echoes[request] = _Echo()
-        echo = self._echoes[request]
-        if not echo.follow(request.tokens, request.prompt_length) or not echo.matched:
+        if request not in self._matchers:
+            self._matchers[request] = _Matcher()
+        matcher = self._matchers[request]
+        if not matcher.follow(request.tokens, request.prompt_length) or not matcher.matched:
             return []
-        return [echo.rate(echo.matched + ahead).chance for ahead in range(most)]
+        return [matcher.rate(matcher.matched + ahead).chance for ahead in range(most)]
 
     def guess(self, lengths: Mapping[Request, int]) -> dict[Request, list[int]]:
         drafts = {}
         for request, length in lengths.items():
-            source = self._echoes[request].source
+            source = self._matchers[request].source
             copied = request.tokens[source : source + length]
             drafts[request] = (copied * length)[:length]  # a short period repeats
         return drafts
 
     def forget(self, request: Request) -> None:
-        self._echoes.pop(request, None)
+        self._matchers.pop(request, None)

@@ -30,7 +30,7 @@ class Target(Protocol):
         """The form to export when the caller starts from a checkpoint."""
 
     def resolve(self, options: Options, info: ModelInfo) -> Options:
-        """Fills in defaults and refuses what cannot be honoured. Settling twice changes nothing.
+        """Fills in defaults and refuses what cannot be honoured. A second call changes nothing.
 
         Defaults that depend on the machine (threads, kv_memory) stay None until `open`.
         """

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qiln import _native
-from qiln.errors import CheckpointError, UnsupportedError
+from qiln.errors import UnsupportedError
 from qiln.targets.cpu.balance import Balance
 from qiln.targets.cpu.machine import instruction_set
 from qiln.targets.cpu.program import Fields, Span
-from qiln.targets.cpu.weights_file import SLAB_WEIGHTS, WeightsFile
+from qiln.targets.cpu.weights_file import SLAB_WEIGHTS, WeightsFile, damaged, group_slabs
 from qiln.tensor import Tensor, raw_bytes
 
 
@@ -31,19 +31,16 @@ class RotatedWriter:
         if id(balance) not in self._scales:
             self._scales[id(balance)] = self._file.add_array(1 / balance.gains)
         packer, read_rows = self._packer(balance), tensor.row_reader()
-        rows = max(1, SLAB_WEIGHTS // inputs // _native.GROUP) * _native.GROUP
 
-        def pack(first: int) -> NDArray[np.uint8]:
-            slab = read_rows(slice(first, min(first + rows, outputs)))
+        def pack(rows: slice) -> NDArray[np.uint8]:
+            slab = read_rows(rows)
             out = np.empty(_native.packed_size(format, len(slab), inputs), np.uint8)
             if not packer.pack(raw_bytes(slab), tensor.dtype, format, out):
-                raise CheckpointError(
-                    f"{tensor.name} holds NaN, infinite or absurdly large weights; "
-                    "the checkpoint is damaged, or its training diverged"
-                )
+                raise damaged(tensor)
             return out
 
-        offset = self._file.add_packed(self._file.workers.map(pack, range(0, outputs, rows)))
+        slabs = self._file.workers.map(pack, group_slabs(tensor, SLAB_WEIGHTS))
+        offset = self._file.add_packed(slabs)
         shape = {"format": format, "outputs": outputs, "inputs": inputs}
         return {"offset": offset, **shape, "column_scales": self._scales[id(balance)]}
 

@@ -22,14 +22,14 @@ KEPT_SLAB_WEIGHTS = 2**21  # enough to hide the cost of calling numpy
 WRITE_BYTES = 2**21
 
 
-def _slabs(matrix: Tensor, weights: int) -> list[slice]:
+def group_slabs(matrix: Tensor, weights: int) -> list[slice]:
     """Runs of whole groups."""
     outputs, inputs = matrix.shape
     rows = max(1, weights // inputs // _native.GROUP) * _native.GROUP
     return [slice(first, min(first + rows, outputs)) for first in range(0, outputs, rows)]
 
 
-def _damaged(tensor: Tensor) -> CheckpointError:
+def damaged(tensor: Tensor) -> CheckpointError:
     return CheckpointError(
         f"{tensor.name} holds NaN, infinite or absurdly large weights; "
         "the checkpoint is damaged, or its training diverged"
@@ -67,10 +67,10 @@ class WeightsFile:
             out = np.empty(_native.packed_size(format, len(slab), inputs), np.uint8)
             plain = (raw_bytes(slab), tensor.dtype, len(slab), inputs)
             if not _native.pack(self._isa, *plain, column_gains, format, out):
-                raise _damaged(tensor)
+                raise damaged(tensor)
             return out
 
-        offset = self.add_packed(self.workers.map(pack, _slabs(tensor, SLAB_WEIGHTS)))
+        offset = self.add_packed(self.workers.map(pack, group_slabs(tensor, SLAB_WEIGHTS)))
         shape = {"format": format, "outputs": outputs, "inputs": inputs}
         return {"offset": offset, **shape, "column_scales": undo, "terms": terms}
 
@@ -92,13 +92,13 @@ class WeightsFile:
         def lay_out(rows: slice) -> NDArray[np.uint8]:
             groups = kept.lay_out(packing, format, rows)
             if groups is None:
-                raise _damaged(tensor)
+                raise damaged(tensor)
             return groups
 
         fields = {"format": format, "outputs": outputs, "inputs": inputs, "terms": terms}
         if packing.order is not None:
             fields["column_order"] = self.add_array(packing.order.astype(np.float32))
-        slabs = self.workers.map(lay_out, _slabs(tensor, KEPT_SLAB_WEIGHTS))
+        slabs = self.workers.map(lay_out, group_slabs(tensor, KEPT_SLAB_WEIGHTS))
         return {"offset": self.add_packed(slabs), **fields}
 
     def add_packed(self, slabs: Iterable[NDArray[np.uint8]]) -> int:
