@@ -93,19 +93,8 @@ class Bench:
         for name, path in self.adapters.items():
             self.engines["live"].load_adapter(name, path)
 
-
-@pytest.fixture(scope="module")
-def bench_for(tmp_path_factory):
-    benches = {}
-
-    def get(model):
-        if model not in benches:
-            benches[model] = Bench(model, tmp_path_factory.mktemp(model))
-        return benches[model]
-
-    yield get
-    for bench in benches.values():
-        for engine in bench.engines.values():
+    def close(self):
+        for engine in self.engines.values():
             engine.close()
 
 

@@ -10,7 +10,7 @@ from qiln import LLM
 from qiln.adapters import config as adapter_config
 from qiln.adapters.reader import AdapterTensors, fetch_adapter, read_adapter
 from qiln.errors import AdapterError
-from tests.support.adapters import random_peft_model, sites_of, tiny_adapter
+from tests.support.adapters import info_of, random_peft_model, tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
 
 QV = ["q_proj", "v_proj"]
@@ -46,17 +46,17 @@ def test_every_setting_of_the_installed_peft_has_been_considered():
     ],
 )
 def test_features_that_are_lacking_or_that_an_export_cannot_hold(
-    tiny_llama, llama_sites, tmp_path, settings, named
+    tiny_llama, llama_info, tmp_path, settings, named
 ):
     folder = tiny_adapter(tiny_llama, tmp_path, target_modules=QV, **settings)
     with pytest.raises(AdapterError, match=f"{named}.*merge_and_unload"):
-        read_adapter(folder, llama_sites)
+        read_adapter(folder, llama_info)
 
 
 @pytest.mark.parametrize("bias", ["all", "lora_only"])
 def test_an_export_refuses_trained_biases(tiny_gpt2, tmp_path, bias):
     with pytest.raises(AdapterError, match="trained biases"):
-        read_adapter(tiny_adapter(tiny_gpt2, tmp_path, bias=bias), sites_of(tiny_gpt2))
+        read_adapter(tiny_adapter(tiny_gpt2, tmp_path, bias=bias), info_of(tiny_gpt2))
 
 
 def test_an_export_refuses_a_trained_bias_on_the_head_alone(tmp_path):
@@ -65,13 +65,13 @@ def test_an_export_refuses_a_trained_bias_on_the_head_alone(tmp_path):
     name = "base_model.model.lm_head.base_layer.bias"
     trained = changed(folder, tensors={name: fetch_adapter(folder).tensors[name] + 0.01})
     with pytest.raises(AdapterError, match="trained biases"):
-        read_adapter(trained, sites_of(base))
+        read_adapter(trained, info_of(base))
 
 
 def test_learned_positions_are_not_adapted(tiny_gpt2, tmp_path):
     folder = tiny_adapter(tiny_gpt2, tmp_path, target_modules=["wpe"])
     with pytest.raises(AdapterError, match=r"transformer\.wpe"):
-        read_adapter(folder, sites_of(tiny_gpt2))
+        read_adapter(folder, info_of(tiny_gpt2))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_learned_positions_are_not_adapted(tiny_gpt2, tmp_path):
     ],
 )
 def test_an_export_refuses_a_changed_embedding_table(
-    tiny_llama, llama_sites, tmp_path, change, named
+    tiny_llama, llama_info, tmp_path, change, named
 ):
     model = random_peft_model(tiny_llama, target_modules=QV)
     change(model)
@@ -90,7 +90,7 @@ def test_an_export_refuses_a_changed_embedding_table(
         warnings.simplefilter("ignore")
         model.save_pretrained(tmp_path, save_embedding_layers=True)
     with pytest.raises(AdapterError, match=named):
-        read_adapter(tmp_path, llama_sites)
+        read_adapter(tmp_path, llama_info)
 
 
 @pytest.mark.parametrize(
@@ -102,10 +102,10 @@ def test_an_export_refuses_a_changed_embedding_table(
         ({"num_hidden_layers": 1}, r"targets model\.layers\.1\.self_attn\.q_proj"),
     ],
 )
-def test_an_adapter_for_another_model_size(llama_sites, tmp_path, other_model, named):
+def test_an_adapter_for_another_model_size(llama_info, tmp_path, other_model, named):
     other = tiny_checkpoint(tmp_path / "other", tokenizer=False, **other_model)
     with pytest.raises(AdapterError, match=named):
-        read_adapter(tiny_adapter(other, tmp_path / "adapter", target_modules=QV), llama_sites)
+        read_adapter(tiny_adapter(other, tmp_path / "adapter", target_modules=QV), llama_info)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +133,9 @@ def test_an_adapter_for_another_model_size(llama_sites, tmp_path, other_model, n
         ({"target_modules": [*QV, "o_proj"]}, "o_proj, but it has no tensors"),
     ],
 )
-def test_bad_settings(qv_adapter, llama_sites, config, named):
+def test_bad_settings(qv_adapter, llama_info, config, named):
     with pytest.raises(AdapterError, match=named):
-        read_adapter(changed(qv_adapter, config), llama_sites)
+        read_adapter(changed(qv_adapter, config), llama_info)
 
 
 @pytest.mark.parametrize(
@@ -152,9 +152,9 @@ def test_bad_settings(qv_adapter, llama_sites, config, named):
         ({"q_proj.lora_magnitude_vector": np.ones(64, "float32")}, "DoRA"),
     ],
 )
-def test_bad_tensors(qv_adapter, llama_sites, tensors, named):
+def test_bad_tensors(qv_adapter, llama_info, tensors, named):
     with pytest.raises(AdapterError, match=named):
-        read_adapter(changed(qv_adapter, tensors=tensors), llama_sites)
+        read_adapter(changed(qv_adapter, tensors=tensors), llama_info)
 
 
 ENDLESS = r"(?:.|.|.)*(?<=\d\d\d)"
@@ -170,20 +170,20 @@ ENDLESS = r"(?:.|.|.)*(?<=\d\d\d)"
         {"layers_pattern": ENDLESS, "layers_to_transform": [0, 1]},
     ],
 )
-def test_a_pattern_that_would_never_finish(qv_adapter, llama_sites, monkeypatch, config):
+def test_a_pattern_that_would_never_finish(qv_adapter, llama_info, monkeypatch, config):
     monkeypatch.setattr(adapter_config, "MATCH_SECONDS", 0.1)
     with pytest.raises(AdapterError, match="regular expressions in its config take over"):
-        read_adapter(changed(qv_adapter, config), llama_sites)
+        read_adapter(changed(qv_adapter, config), llama_info)
 
 
-def test_a_pattern_too_large_to_compile(qv_adapter, llama_sites):
+def test_a_pattern_too_large_to_compile(qv_adapter, llama_info):
     with pytest.raises(AdapterError, match="valid regular expression"):
-        read_adapter(changed(qv_adapter, {"target_modules": "(a{999}){999}"}), llama_sites)
+        read_adapter(changed(qv_adapter, {"target_modules": "(a{999}){999}"}), llama_info)
 
 
-def test_no_tensors(qv_adapter, llama_sites):
+def test_no_tensors(qv_adapter, llama_info):
     with pytest.raises(AdapterError, match="no LoRA tensors"):
-        read_adapter(AdapterTensors(fetch_adapter(qv_adapter).config, {}), llama_sites)
+        read_adapter(AdapterTensors(fetch_adapter(qv_adapter).config, {}), llama_info)
 
 
 def test_names_that_match_nothing_never_give_the_base_model(tiny_llama, qv_adapter):

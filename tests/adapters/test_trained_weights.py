@@ -114,19 +114,8 @@ class Bench:
     def ids(self, name):
         return [*IDS, self.size(name) - 1, 8]
 
-
-@pytest.fixture(scope="module")
-def bench_for(tmp_path_factory):
-    benches = {}
-
-    def get(model):
-        if model not in benches:
-            benches[model] = Bench(model, tmp_path_factory.mktemp(model))
-        return benches[model]
-
-    yield get
-    for bench in benches.values():
-        bench.llm.close()
+    def close(self):
+        self.llm.close()
 
 
 @pytest.mark.parametrize(("model", "name"), [(m, n) for m in ADAPTERS for n in ADAPTERS[m]])

@@ -7,12 +7,12 @@ from safetensors.torch import load_file, save_file
 
 from qiln.checkpoint.memory import from_transformers
 from qiln.checkpoint.source import Checkpoint
-from qiln.checkpoint.weights import INDEX_FILE, read_safetensors, read_weights
+from qiln.checkpoint.weights import INDEX_FILE, read_safetensors
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.pipeline import recipe_for
 from qiln.tokenizer.tokenizer import load_tokenizer
 from tests.support.checkpoints import EOS, tiny_model, tiny_multimodal
-from tests.support.files import cut_in_half, edit_json
+from tests.support.files import cut_in_half, edit_json, read_weights
 
 
 @pytest.fixture

@@ -119,7 +119,7 @@ def test_a_float32_adapter_stays_accurate_beside_quantised_weights(
     odd_llama, tmp_path, open_runner
 ):
     folder = tiny_adapter(odd_llama, tmp_path / "adapter", r=5)
-    adapter = read_adapter(folder, recipe_for(odd_llama).graph.info.sites)
+    adapter = read_adapter(folder, recipe_for(odd_llama).graph.info)
     runner = open_runner(odd_llama, weights="int8")
     adapted = logits_of(runner, adapter=runner.load_adapter(adapter))
     assert_logits_differ(adapted, logits_of(runner))

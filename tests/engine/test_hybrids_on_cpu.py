@@ -32,7 +32,7 @@ def check_schedules(model, rng, adapter=None, overflows=None, **options):
         def runner_with(**more):
             runner, info = open_runner(model, ctx_len=CONTEXT, **options, **more)
             runner = opened.enter_context(runner)
-            fitted = [read_adapter(adapter, info.sites)] if adapter else []
+            fitted = [read_adapter(adapter, info)] if adapter else []
             return runner, [LoadedAdapter(runner.load_adapter(a), a.digest) for a in fitted]
 
         alone, loaded = runner_with(threads=1)

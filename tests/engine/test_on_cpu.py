@@ -62,7 +62,7 @@ def test_any_schedule_gives_each_request_its_solo_logits(tiny_llama, adapters, w
         def runner_with(**options):
             runner, info = open_runner(tiny_llama, **common, **options)
             runner = opened.enter_context(runner)
-            fitted = [read_adapter(adapters[name], info.sites) for name in "ac"]
+            fitted = [read_adapter(adapters[name], info) for name in "ac"]
             return runner, [LoadedAdapter(runner.load_adapter(a), a.digest) for a in fitted]
 
         alone, loaded = runner_with(threads=1)

@@ -8,7 +8,7 @@ import pytest
 
 from qiln.adapters.reader import AdapterTensors, fetch_adapter, read_adapter
 from qiln.errors import AdapterError
-from tests.support.adapters import sites_of, tiny_adapter
+from tests.support.adapters import info_of, tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.fuzz import fuzz, mutate_bytes, mutate_json
 
@@ -25,12 +25,12 @@ def sample(tmp_path_factory):
         rank_pattern={"q_proj": 2},
         alpha_pattern={"lm_head": 3},
     )
-    return adapter, sites_of(base)
+    return adapter, info_of(base)
 
 
-def read_and_check(source, sites, rng):
-    adapter = read_adapter(source, sites, drop_missing_layers=rng.random() < 0.3)
-    by_name = {site.name: site for site in sites}
+def read_and_check(source, info, rng):
+    adapter = read_adapter(source, info, drop_missing_layers=rng.random() < 0.3)
+    by_name = {site.name: site for site in info.sites}
     assert adapter.pairs
     for name, pair in adapter.pairs.items():
         outputs = sum(stop - start for start, stop in by_name[name].rows)
@@ -39,16 +39,16 @@ def read_and_check(source, sites, rng):
 
 
 def test_settings(sample):
-    saved, sites = fetch_adapter(sample[0]), sample[1]
+    saved, info = fetch_adapter(sample[0]), sample[1]
 
     def attempt(rng):
-        read_and_check(AdapterTensors(mutate_json(rng, saved.config), saved.tensors), sites, rng)
+        read_and_check(AdapterTensors(mutate_json(rng, saved.config), saved.tensors), info, rng)
 
     assert all(fuzz(attempt, rounds=400, refusals=(AdapterError,)))
 
 
 def test_tensor_names_and_shapes(sample):
-    saved, sites = fetch_adapter(sample[0]), sample[1]
+    saved, info = fetch_adapter(sample[0]), sample[1]
 
     def attempt(rng):
         tensors = dict(saved.tensors)
@@ -59,7 +59,7 @@ def test_tensor_names_and_shapes(sample):
         odd = [values.T, values[:0], values[1:], values[0], values[None], values.astype(">f4")]
         odd += [values.astype(kind) for kind in ("f2", "f8", "i4", "c8", "?", "O")]
         tensors[name] = rng.choice([values, *odd])
-        read_and_check(AdapterTensors(saved.config, tensors), sites, rng)
+        read_and_check(AdapterTensors(saved.config, tensors), info, rng)
 
     assert all(fuzz(attempt, rounds=300, refusals=(AdapterError,)))
 

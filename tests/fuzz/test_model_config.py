@@ -2,13 +2,13 @@
 
 import pytest
 
-from qiln.checkpoint.weights import read_weights
 from qiln.graph.assemble import assemble
 from qiln.graph.fields import from_leaves, leaves
 from qiln.graph.verify import verify
 from qiln.models import FAMILIES, translate
 from tests.models.editing import read_config
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.files import read_weights
 from tests.support.fuzz import fuzz, mutate_json
 
 ROPE_SETTINGS = {

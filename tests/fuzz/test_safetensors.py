@@ -4,7 +4,8 @@ import math
 import numpy as np
 from safetensors.numpy import save
 
-from qiln.checkpoint.weights import INDEX_FILE, read_weights
+from qiln.checkpoint.weights import INDEX_FILE
+from tests.support.files import read_weights
 from tests.support.fuzz import fuzz, mutate_bytes, mutate_json
 
 TENSORS = {

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from qiln.checkpoint.weights import read_weights
 from qiln.graph.assemble import assemble
 from qiln.graph.writer import write_onnx
 from qiln.models import translate
 from tests.models.editing import read_config
+from tests.support.files import read_weights
 
 
 def graph_of(folder, form="plain"):

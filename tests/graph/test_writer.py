@@ -148,7 +148,7 @@ def test_lora_ids_choose_among_adapters_of_unequal_rank_and_targets(tmp_path, ti
         tiny_adapter(tiny_gpt2, tmp_path / "b", r=8, target_modules=["c_attn", "c_fc", "lm_head"]),
     ]
     graph = graph_of(tiny_gpt2)
-    adapters = {folder.name: read_adapter(folder, graph.info.sites) for folder in folders}
+    adapters = {folder.name: read_adapter(folder, graph.info) for folder in folders}
     session = StockSession(written(bake_adapters(graph, adapters), tmp_path), slots=3)
     got = session.step([(0, IDS[:9])] * 3, 12, lora_ids=[[2], [0], [1]])
     want = [

@@ -46,9 +46,8 @@ def random_peft_model(base_folder, *, seed=0, vocab_size=None, **lora_config):
     return model.eval()
 
 
-def sites_of(base_folder):
-    """The places in a checkpoint that an adapter can change."""
+def info_of(base_folder):
     from qiln import export
     from qiln.store.manifest import read_export
 
-    return read_export(export(base_folder)).info.sites
+    return read_export(export(base_folder)).info

@@ -3,6 +3,8 @@
 import json
 import os
 
+from qiln.checkpoint.weights import float_tensors, read_shards, weight_files
+
 
 def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
@@ -34,3 +36,9 @@ def contents(folder):
 
 def largest_file(folder):
     return max((p for p in folder.rglob("*") if p.is_file()), key=lambda p: p.stat().st_size)
+
+
+def read_weights(folder):
+    """The tensors of a float checkpoint, in one file or in shards."""
+    files = weight_files(folder, os.listdir(folder), str(folder))
+    return float_tensors(read_shards(folder, files), str(folder))

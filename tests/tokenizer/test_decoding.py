@@ -4,12 +4,16 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from qiln import Sampling
-from qiln.tokenizer.decoding import StopStrings
 from qiln.tokenizer.detokenizer import Detokenizer
+from qiln.tokenizer.stop_strings import StopStrings
 from qiln.tokenizer.tokenizer import load_tokenizer, wrap_tokenizer
 from tests.support.checkpoints import BOS, EOS, PAD
 from tests.support.fake_runner import FakeRunner, reciting
 from tests.support.sentencepiece import AS_IS, train_sentencepiece
+
+
+def pushed(detokenizer, tokens):
+    return "".join(map(detokenizer.push, tokens))
 
 
 def saying(make_llm, tokenizer, reply, **options):
@@ -82,14 +86,14 @@ def test_any_tokens_give_their_whole_decoding_but_for_an_unfinished_end(tokenize
     for _ in range(300):
         tokens = rng.choices(range(300), k=12)
         streaming, whole = Detokenizer(tokenizer, [BOS]), tokenizer.decode(tokens)
-        text = streaming.finish(tokens)
+        text = pushed(streaming, tokens)
         assert whole in (text, f"{text}\ufffd")
-        assert text + streaming.finish(tokenizer.encode("a")) == f"{whole}a"
+        assert text + pushed(streaming, tokenizer.encode("a")) == f"{whole}a"
 
 
 def test_a_prompts_broken_last_character_is_not_repeated(tokenizer):
     prompt, reply = tokenizer.encode("a \u732b")[:-1], tokenizer.encode("ok", add_special=False)
-    assert Detokenizer(tokenizer, prompt).finish(reply) == "ok"
+    assert pushed(Detokenizer(tokenizer, prompt), reply) == "ok"
 
 
 def test_sentencepiece_keeps_its_spaces_and_its_byte_runs():
@@ -106,7 +110,7 @@ def test_sentencepiece_keeps_its_spaces_and_its_byte_runs():
             n for n in range(split, 0, -1) if "\ufffd" not in backend.decode(tokens[:n])
         )
         expected = whole[len(backend.decode(tokens[:finished])) :]
-        assert Detokenizer(wrap_tokenizer(backend), prompt).finish(reply) == expected, split
+        assert pushed(Detokenizer(wrap_tokenizer(backend), prompt), reply) == expected, split
 
 
 @pytest.mark.parametrize("reply", ["a \ufffd", "\ufffd\ufffd"])

@@ -138,7 +138,7 @@ def require_every_target(
     experts = {path: _EXPERT.fullmatch(path) for path in places.sites if ".experts." in path}
     stems = {found[1] for found in experts.values() if found}
     routers = {stem.removesuffix("experts") + places.names.router for stem in stems}
-    adapted_kinds = {LAYER.sub(".", s.module) for s in places.all_sites if s.name in pairs}
+    adapted_kinds = {LAYER.sub(".", s.module) for s in places.info.sites if s.name in pairs}
     for path, (site, *_) in places.sites.items():
         if site.name in pairs or settings.saves(site.module):
             continue

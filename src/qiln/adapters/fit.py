@@ -150,7 +150,7 @@ def _no_place_for(module: Module, places: Places) -> AdapterError:
     part = min(module.parts.keys() - {"lora_A", "lora_B"})
     kind = {"magnitudes": "DoRA", "tokens": "trained tokens"}.get(part, _SAVED)
     what = f"it has {_BIASES if part.endswith('bias') else kind} for {module.path}.{part}"
-    if places.info and not places.norms:
+    if not places.norms:
         return AdapterError(f"{what}, which this older export has no place for; export it again")
     return AdapterError(
         f"{what}, which is no matrix or norm that can be replaced here; {WRONG_BASE}, "

@@ -1,7 +1,6 @@
 """The places in a model that an adapter can change, by the paths that PEFT gives them."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,19 +12,16 @@ LAYER = re.compile(r"\.(\d{1,9})\.")
 
 
 class Places:
-    def __init__(self, model: ModelInfo | Sequence[Site]) -> None:
-        """Sites alone will do for plain LoRA on a model whose modules have the usual names."""
-        self.info = model if isinstance(model, ModelInfo) else None
-        self.all_sites = model.sites if isinstance(model, ModelInfo) else model
-        self.names = (self.info or ModelInfo).module_names
+    def __init__(self, info: ModelInfo) -> None:
+        self.info, self.names = info, info.module_names
         self.sites: dict[str, list[Site]] = {}
-        for site in self.all_sites:
+        for site in info.sites:
             self.sites.setdefault(self.names.canonical(site.module), []).append(site)
         self.norms: dict[str, list[NormSite]] = {}
-        for norm in self.info.norms if self.info else ():
+        for norm in info.norms:
             self.norms.setdefault(self.names.canonical(norm.module), []).append(norm)
-        self.embedding = next((site for site in self.all_sites if site.embedding), None)
-        self.head = next((site for site in self.all_sites if site.name == "head"), None)
+        self.embedding = next((site for site in info.sites if site.embedding), None)
+        self.head = next((site for site in info.sites if site.name == "head"), None)
 
     def __contains__(self, path: object) -> bool:
         return path in self.sites or path in self.norms

@@ -1,7 +1,7 @@
 """Reads a PEFT LoRA adapter from a folder, the hub or memory, without peft or torch."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from qiln.checkpoint.layout import CONFIG, GENERATION_CONFIG, tokenizer_files
 from qiln.checkpoint.weights import read_safetensors
 from qiln.errors import AdapterError, CheckpointError, UnsupportedError
 from qiln.info import ModelInfo
-from qiln.lora import Adapter, Site
+from qiln.lora import Adapter
 from qiln.store.cache import Cache
 from qiln.store.digests import digest_of, file_digest
 from qiln.tensor import Tensor
@@ -54,7 +54,7 @@ AdapterSource = str | os.PathLike[str] | AdapterTensors
 
 def read_adapter(
     source: AdapterSource,
-    model: ModelInfo | Sequence[Site],
+    model: ModelInfo,
     *,
     hub: Hub = _DEFAULT_HUB,
     drop_missing_layers: bool = False,
@@ -71,10 +71,7 @@ def read_adapter(
         arrays = {str(name): _as_array(name, value) for name, value in fetched.tensors.items()}
         adapter = fit_adapter(settings, arrays, Places(model), drop_missing_layers)
         if adapter.own and not live:
-            raise AdapterError(
-                f"it has {' and '.join(adapter.features)}, which an export cannot hold; "
-                f"load it live on the cpu target, or {MERGE_ADVICE}"
-            )
+            raise _more_than_factors(adapter, model)
     except AdapterError as error:
         raise _about(source, error) from None
     return replace(adapter, folder=fetched.folder)
@@ -106,6 +103,16 @@ def adapter_content_key(source: str, hub: Hub, with_text: bool = True) -> str:
         return digest_of([path.is_file() and file_digest(path, digest_cache) for path in paths])
     except (CheckpointError, OSError) as error:
         raise _about(source, error) from None
+
+
+def _more_than_factors(adapter: Adapter, model: ModelInfo) -> AdapterError:
+    name, own = next(iter(adapter.own.items()))
+    modules = {s.name: s.module for s in model.sites} | {n.name: n.module for n in model.norms}
+    place = modules[name] + ("" if own.rows is None and own.gain is None else ".weight")
+    return AdapterError(
+        f"it has {' and '.join(adapter.features)}, first at {place}, which an export cannot hold; "
+        f"load it live on the cpu target, or {MERGE_ADVICE}"
+    )
 
 
 def _about(source: AdapterSource, error: Exception) -> AdapterError:

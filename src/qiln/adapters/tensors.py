@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qiln.checkpoint.tidying import TRAINING_WRAPPER
 from qiln.errors import AdapterError
 from qiln.info import ModuleNames
 from qiln.progress import notice
@@ -16,10 +17,6 @@ Array = NDArray[Any]
 
 WRONG_BASE = "use the base model that it was trained on"
 
-# torch.compile and distributed training wrap modules, which changes names and nothing else.
-_WRAPPER = re.compile(
-    r"\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|^module\."
-)
 _PREFIX = "base_model.model."
 _NAME = r"(?:\.[^.]+)?"  # the adapter's: a live model's state dict has it, and a saved one has not
 _ENDINGS = {
@@ -57,10 +54,11 @@ def collect_modules(
 ) -> dict[str, Module]:
     """By canonical path. `known` holds the model's own."""
     modules: dict[str, Module] = {}
-    wrappers, passed_over = set(), []
+    wrappers: set[str] = set()
+    passed_over = []
     for name, values in arrays.items():
-        wrappers.update(_WRAPPER.findall(name))
-        short_name = _WRAPPER.sub("", name).removeprefix(_PREFIX)
+        wrappers.update(found[0] for found in TRAINING_WRAPPER.finditer(name))
+        short_name = TRAINING_WRAPPER.sub("", name).removeprefix(_PREFIX)
         if names.passes_over(short_name):
             passed_over.append(short_name)
             continue

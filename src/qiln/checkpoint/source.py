@@ -45,7 +45,6 @@ class Checkpoint:
     tensors: "Mapping[str, Tensor]" = field(repr=False)
     generation_config: dict[str, Any] = field(default_factory=dict, repr=False)
     tokenizer: "Tokenizer | None" = None
-    folder: Path | None = None  # of safetensors, which may have sentence-transformers' files too
 
     def digest(self) -> str:
         """Reads every tensor. For a checkpoint in files, `files_digest` is far cheaper."""
@@ -71,12 +70,17 @@ class Checkpoint:
             nested = text_config.get("eos_token_id") if isinstance(text_config, dict) else None
             listed = self.config.get("eos_token_id")
             listed = nested if listed is None else listed
-        ids = listed if isinstance(listed, list | tuple) else [] if listed is None else [listed]
-        if not all(type(token) is int for token in ids):
-            raise CheckpointError(
-                f"eos_token_id of {self.name} must be a token id or a list of them, not {listed!r}"
-            )
+        ids = [] if listed is None else eos_ids(listed, self.name)
         return tuple(token for token in dict.fromkeys(ids) if 0 <= token < vocab_size)
+
+
+def eos_ids(listed: Any, holder: str) -> list[int]:
+    ids = list(listed) if isinstance(listed, list | tuple) else [listed]
+    if not all(type(token) is int for token in ids):
+        raise CheckpointError(
+            f"eos_token_id of {holder} must be a token id or a list of them, not {listed!r}"
+        )
+    return ids
 
 
 def fetch_checkpoint(repository: Repository, vet: Vet) -> list[str]:
@@ -138,7 +142,7 @@ def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -
         config["sentence_transformers"], dense = read_modules(folder)
         tensors |= dense
     generation = read_json(folder / GENERATION_CONFIG, optional=True)
-    return Checkpoint(name, float_config(config), tensors, generation, folder=folder)
+    return Checkpoint(name, float_config(config), tensors, generation)
 
 
 def _vetted(folder: Path, vet: Vet) -> Callable[[str], bool]:
@@ -170,14 +174,14 @@ def _needed(repository: Repository, vet: Vet) -> list[str]:
 
 
 def _shards_in_use(folder: Path, vet: Vet) -> list[str]:
-    """Leaves out those that hold only towers or draft heads. A warm start finds them noted."""
+    """Leaves out those that hold only towers or draft heads. It is cached, for warm starts."""
     index = read_index(folder)
-    note = Cache().digests / f"hub-{digest_of([VERSION, read_json(folder / CONFIG), index])}"
-    if shards := read_or_empty(note).splitlines():
+    saved = Cache().digests / f"hub-{digest_of([VERSION, read_json(folder / CONFIG), index])}"
+    if shards := read_or_empty(saved).splitlines():
         return shards
     unused = _vetted(folder, vet)
     shards = sorted({file for name, file in index.items() if not unused(name)})
-    try_write(note, "\n".join(shards))
+    try_write(saved, "\n".join(shards))
     return shards
 
 

@@ -10,16 +10,16 @@ from qiln.progress import notice
 T = TypeVar("T")
 
 # torch.compile, DistributedDataParallel, FSDP and activation checkpointing each wrap a module.
-_WRAPPER = re.compile(r"^(_orig_mod\.|module\.)+|(?<![^.])_(orig_mod|\w+_wrapped_module)\.")
+TRAINING_WRAPPER = re.compile(r"^(_orig_mod\.|module\.)+|(?<![^.])_(orig_mod|\w+_wrapped_module)\.")
 # TRL's value head, and Transformer Engine's bookkeeping.
 _LEFTOVER = re.compile(r"^(v_head|value_head)\.|\._extra_state$")
 
 
 def tidied(tensors: Mapping[str, T], holder: str) -> dict[str, T]:
-    renamed = {_WRAPPER.sub("", name): tensor for name, tensor in tensors.items()}
+    renamed = {TRAINING_WRAPPER.sub("", name): tensor for name, tensor in tensors.items()}
     if len(renamed) < len(tensors):
         raise CheckpointError(f"{holder} holds a tensor both with a wrapper's prefix and without")
-    if wrapped := next(filter(None, map(_WRAPPER.search, tensors)), None):
+    if wrapped := next(filter(None, map(TRAINING_WRAPPER.search, tensors)), None):
         notice(f"passing over {wrapped[0]!r}, which a trainer left in the tensors' names")
     if leftovers := sorted(filter(_LEFTOVER.search, renamed)):
         notice(

@@ -65,11 +65,6 @@ def weight_files(folder: Path, offered: Collection[str], name: str) -> list[str]
     raise CheckpointError(f"{name} has no weights: neither {SINGLE_FILE} nor {INDEX_FILE}")
 
 
-def read_weights(folder: Path) -> "dict[str, Tensor]":
-    files = weight_files(folder, os.listdir(folder), str(folder))
-    return float_tensors(read_shards(folder, files), str(folder))
-
-
 def read_safetensors(path: str | os.PathLike[str]) -> "dict[str, Tensor]":
     return float_tensors(_read_file(Path(path)), str(path))
 

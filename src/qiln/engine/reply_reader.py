@@ -9,8 +9,8 @@ from qiln.chat.syntax import Expectation
 from qiln.engine.grammar import Grammars
 from qiln.engine.sampling import Sampling
 from qiln.engine.steering import Steering
-from qiln.tokenizer.decoding import StopStrings
 from qiln.tokenizer.detokenizer import Detokenizer
+from qiln.tokenizer.stop_strings import StopStrings
 from qiln.tokenizer.tokenizer import Tokenizer
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from qiln.tokenizer.decoding import StopStrings
 from qiln.tokenizer.detokenizer import Detokenizer
+from qiln.tokenizer.stop_strings import StopStrings
 from qiln.tokenizer.tokenizer import Tokenizer
 
 

@@ -164,7 +164,7 @@ def _with_all_stops(package: Package, tokenizer: Any) -> Package:
     """Adds the stop tokens of a caller's tokenizer, and those that an older export left out."""
     if tokenizer is None and package.generation_config is not None:
         return package
-    from qiln.tokenizer.stops import stop_ids
+    from qiln.tokenizer.stop_tokens import stop_ids
     from qiln.tokenizer.tokenizer import load_tokenizer, wrap_tokenizer
 
     used = load_tokenizer(package.folder) if tokenizer is None else wrap_tokenizer(tokenizer)

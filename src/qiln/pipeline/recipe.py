@@ -113,7 +113,7 @@ class Recipe:
         from qiln.graph.assemble import assemble
         from qiln.models.wrappers import under_any_wrapper
         from qiln.pipeline.vetting import report_idle_overrides, vetted_translation
-        from qiln.tokenizer.stops import stop_ids
+        from qiln.tokenizer.stop_tokens import stop_ids
 
         config = self._stored.config
         shortened = any(name in LAYER_COUNT for name in self._overrides)

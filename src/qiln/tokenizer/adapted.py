@@ -6,12 +6,13 @@ from pathlib import Path
 
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.layout import GENERATION_CONFIG
+from qiln.checkpoint.source import eos_ids
 from qiln.errors import AdapterError, CheckpointError, UnsupportedError
 from qiln.info import ModelInfo
 from qiln.lora import Adapter
-from qiln.tokenizer import tokenizer as loading
-from qiln.tokenizer.stops import stop_ids
-from qiln.tokenizer.tokenizer import Tokenizer
+from qiln.tokenizer.settings import read_settings, read_templates, special_tokens_in
+from qiln.tokenizer.stop_tokens import stop_ids
+from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 
 def with_own_text(adapter: Adapter, base: Tokenizer | None, info: ModelInfo) -> Adapter:
@@ -52,18 +53,17 @@ def require_base_text(adapter: Adapter, base: Tokenizer | None, info: ModelInfo)
 
 
 def has_own_template(folder: Path) -> bool:
-    config = read_json(folder / "tokenizer_config.json", optional=True)
-    return "default" in loading._templates(folder, config)
+    return "default" in read_templates(folder, read_settings(folder))
 
 
 def _own_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
-    own = loading.load_tokenizer(folder)
+    own = load_tokenizer(folder)
     if base is None:
         return own
     if own is None:  # there may still be a template, or a choice of special tokens
-        config = read_json(folder / "tokenizer_config.json", optional=True)
+        config = read_settings(folder)
         try:
-            special, templates = loading._special_tokens(config), loading._templates(folder, config)
+            special, templates = special_tokens_in(config), read_templates(folder, config)
         except (TypeError, KeyError, ValueError) as error:
             raise CheckpointError("its chat template is damaged; save it again") from error
         added = read_json(folder / "added_tokens.json", optional=True)
@@ -89,9 +89,4 @@ def _alike(one: Tokenizer, other: Tokenizer) -> bool:
 
 def _listed_stops(folder: Path) -> list[int] | None:
     listed = read_json(folder / GENERATION_CONFIG, optional=True).get("eos_token_id")
-    if listed is None:
-        return None
-    ids = listed if isinstance(listed, list) else [listed]
-    if not all(type(token) is int for token in ids):
-        raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {listed!r}")
-    return ids
+    return None if listed is None else eos_ids(listed, folder.name)

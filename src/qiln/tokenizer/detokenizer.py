@@ -45,9 +45,6 @@ class Detokenizer:
         decode = self._tokenizer.decode
         return broken + decode([*previous, token])[len(decode(previous)) :]
 
-    def finish(self, tokens: Sequence[int]) -> str:
-        return "".join(map(self.push, tokens))
-
     def _characters(self, data: bytes, final: bool = False) -> str:
         data = self._unfinished + data
         if self._begun_by_prompt:

@@ -7,22 +7,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from reprlib import repr as brief
 from typing import Any
 
 import tokenizers
 
-from qiln.checkpoint.files import read_bytes, read_json, read_text
-from qiln.checkpoint.layout import NAMED_TEMPLATES, TOKEN_INDEX
+from qiln.checkpoint.files import read_bytes, read_text
+from qiln.checkpoint.layout import TOKEN_INDEX
 from qiln.errors import CheckpointError, OptionError, QilnError, RequestError
 from qiln.tokenizer.detokenizer import ChatTokens
 from qiln.tokenizer.index import TokenIndex, build_index, read_index
+from qiln.tokenizer.settings import (
+    add_declared_tokens,
+    given_templates,
+    named_templates,
+    read_settings,
+    read_templates,
+    special_tokens_in,
+)
 from qiln.tokenizer.spelling import byte_level_bytes, fallback_byte
 from qiln.wording import first_line
 
 Messages = Sequence[Mapping[str, Any]]
 
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MOST_TOKENS = 2**22  # saving a tokenizer takes time and memory for every id up to its largest
 # Beyond these, loading the whole tokenizer is cheaper than going through the index.
 _INDEXED_TEXTS = 4
@@ -140,7 +146,7 @@ class Tokenizer:
     def with_template(self, template: str | os.PathLike[str]) -> "Tokenizer":
         """A copy whose only chat template is this Jinja text, or the one in this file."""
         changed = copy.copy(self)
-        changed.templates = _given_templates(template)
+        changed.templates = given_templates(template)
         return changed
 
     def as_files(self) -> dict[str, str]:
@@ -226,17 +232,15 @@ def load_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer | None:
 
 
 def _load(folder: Path) -> Tokenizer | None:
-    config = read_json(folder / "tokenizer_config.json", optional=True)
-    if "added_tokens_decoder" not in config:  # the older layout
-        config.update(read_json(folder / "special_tokens_map.json", optional=True))
+    config = read_settings(folder)
     if (folder / TOKEN_INDEX).exists():
         source = read_bytes(folder / "tokenizer.json")
         if index := read_index(read_bytes(folder / TOKEN_INDEX), source):
-            special, templates = _special_tokens(config), _templates(folder, config)
+            special, templates = special_tokens_in(config), read_templates(folder, config)
             return _IndexedTokenizer(index, source, special, templates)
     if (folder / "tokenizer.json").exists():
         backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
-        _add_tokens(backend, folder, config)
+        add_declared_tokens(backend, folder, config)
     else:
         from qiln.tokenizer import vocabularies
 
@@ -244,9 +248,9 @@ def _load(folder: Path) -> Tokenizer | None:
         if converted is None:
             return None
         backend, config = converted
-        _add_tokens(backend, folder, config)
-        vocabularies.add_bos_and_eos(backend, config, _special_tokens(config))
-    tokenizer = Tokenizer(backend, _special_tokens(config), _templates(folder, config))
+        add_declared_tokens(backend, folder, config)
+        vocabularies.add_bos_and_eos(backend, config, special_tokens_in(config))
+    tokenizer = Tokenizer(backend, special_tokens_in(config), read_templates(folder, config))
     backend.decode(backend.encode("").ids)  # some damage shows only in use
     return tokenizer
 
@@ -275,8 +279,8 @@ def wrap_tokenizer(tokenizer: Any) -> Tokenizer:
     if isinstance(backend, tokenizers.Tokenizer):
         return Tokenizer(
             tokenizers.Tokenizer.from_str(backend.to_str()),
-            _special_tokens(getattr(tokenizer, "special_tokens_map", {})),
-            _named_templates(getattr(tokenizer, "chat_template", None)),
+            special_tokens_in(getattr(tokenizer, "special_tokens_map", {})),
+            named_templates(getattr(tokenizer, "chat_template", None)),
         )
     if hasattr(tokenizer, "save_pretrained"):  # one of transformers' pure Python tokenizers
         from tempfile import TemporaryDirectory
@@ -287,68 +291,3 @@ def wrap_tokenizer(tokenizer: Any) -> Tokenizer:
     raise OptionError(
         f"tokenizer must come from transformers or tokenizers, not be a {type(tokenizer).__name__}"
     )
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    extra = config.get("extra_special_tokens")
-    named = {**config, **extra} if isinstance(extra, dict) else config
-    texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
-    return {k: v for k, v in texts.items() if k.endswith("_token") and v and isinstance(v, str)}
-
-
-def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Mapping[str, Any]) -> None:
-    """Adds the tokens that only the config files know of."""
-    declared = {int(k): v for k, v in config.get("added_tokens_decoder", {}).items()}
-    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
-    special = [*_special_tokens(config).values()]
-    if isinstance(listed, list):
-        special += [token if isinstance(token, str) else token["content"] for token in listed]
-    if not declared:
-        for text, token_id in read_json(folder / "added_tokens.json", optional=True).items():
-            declared[token_id] = {"content": text, "special": text in special}
-    present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for token_id, entry in sorted(declared.items()):
-        text = entry["content"]
-        if text not in present:
-            flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
-            backend.add_tokens([tokenizers.AddedToken(text, **flags)])
-            present.add(text)
-            if backend.token_to_id(text) != token_id:
-                raise ValueError(f"its files disagree on the id of {text!r}")
-    if absent := [text for text in dict.fromkeys(special) if text not in present]:
-        backend.add_special_tokens(absent)
-
-
-def _templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
-    files = {path.stem: path for path in folder.glob(f"{NAMED_TEMPLATES}/*.jinja")}
-    if (folder / "chat_template.jinja").exists():
-        files["default"] = folder / "chat_template.jinja"
-    if files:
-        return {name: read_text(path) for name, path in files.items()}
-    older = read_json(folder / "chat_template.json", optional=True)
-    return _named_templates(config.get("chat_template") or older.get("chat_template"))
-
-
-def _given_templates(template: object) -> dict[str, str]:
-    if isinstance(template, str) and ("{{" in template or "{%" in template):
-        return {"default": template}
-    if not isinstance(template, str | os.PathLike) or not os.path.isfile(
-        os.path.expanduser(template)
-    ):
-        raise OptionError(
-            f"chat_template is a Jinja text or file, and {brief(template)} is neither"
-        )
-    path = Path(template).expanduser()
-    if path.suffix != ".json":
-        return {"default": read_text(path)}
-    with reported_as(OptionError, f"{path} has no chat_template"):
-        return _named_templates(read_json(path)["chat_template"])
-
-
-def _named_templates(value: Any) -> dict[str, str]:
-    if isinstance(value, list):
-        value = {entry["name"]: entry["template"] for entry in value}
-    templates = {"default": value} if value and isinstance(value, str) else dict(value or {})
-    if not all(isinstance(text, str) for text in (*templates, *templates.values())):
-        raise TypeError("chat_template is not text")
-    return templates
