@@ -1,6 +1,7 @@
 """An adapter's own tokenizer, chat template and stop tokens; and an adapter in a model's place."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from qiln.checkpoint.hub import Hub, open_repository
 from qiln.cli import main
 from qiln.errors import AdapterError
 from tests.support.adapters import tiny_adapter
+from tests.support.checkpoints import EOS
 from tests.support.files import edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -77,6 +79,17 @@ def test_an_export_takes_an_unchanged_tokenizer_and_refuses_another(
         export(tiny_llama, adapters={"a": folder})
     with LLM(export(tiny_llama, adapters={"a": folder}, tokenizer=folder), weights="int8") as baked:
         assert baked.check(MESSAGES) == llm.encode("Q: hi there", add_special=False)
+
+
+def test_an_export_says_how_to_take_an_adapters_stop_tokens(tiny_llama, qv_adapter, tmp_path):
+    folder = shutil.copytree(qv_adapter, tmp_path / "copy")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 40}))
+    stops = {"eos_token_id": [40, EOS]}
+    with pytest.raises(AdapterError, match=re.escape(f"config_overrides={stops}")):
+        export(tiny_llama, adapters={"a": folder}, tokenizer=folder)
+    onnx = export(tiny_llama, adapters={"a": folder}, config_overrides=stops)
+    with LLM(onnx, weights="int8") as baked:
+        assert baked.chat(MESSAGES, Sampling(logit_bias={40: 100}), "a").stop_token == 40
 
 
 def test_run_finds_the_base_model_of_an_adapter(llm, chatty, tmp_path, capsys):

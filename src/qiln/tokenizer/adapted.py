@@ -43,12 +43,17 @@ def require_base_text(adapter: Adapter, base: Tokenizer | None, info: ModelInfo)
     differs = {
         "tokens": own and own.backend.get_vocab() != base.backend.get_vocab(),
         "chat template": own and own.templates != base.templates,
-        "stop tokens": adapter.stop_ids is not None,
     }
     if parts := [part for part, is_own in differs.items() if is_own]:
         raise AdapterError(
             f"the adapter {adapter.folder} has its own {' and '.join(parts)}, but an export holds "
             "one tokenizer; load it live on the cpu target, or export with tokenizer= that folder"
+        )
+    if adapter.stop_ids is not None:
+        stops = {"eos_token_id": list(adapter.stop_ids)}
+        raise AdapterError(
+            f"the adapter {adapter.folder} has its own stop tokens, but an export holds one list; "
+            f"load it live on the cpu target, or export with config_overrides={stops}"
         )
 
 
