@@ -86,7 +86,7 @@ def test_an_export_says_how_to_take_an_adapters_stop_tokens(tiny_llama, qv_adapt
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 40}))
     stops = {"eos_token_id": [40, EOS]}
     with pytest.raises(AdapterError, match=re.escape(f"config_overrides={stops}")):
-        export(tiny_llama, adapters={"a": folder}, tokenizer=folder)
+        export(tiny_llama, adapters={"a": folder})
     onnx = export(tiny_llama, adapters={"a": folder}, config_overrides=stops)
     with LLM(onnx, weights="int8") as baked:
         assert baked.chat(MESSAGES, Sampling(logit_bias={40: 100}), "a").stop_token == 40
