@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from transformers import AutoConfig, GenerationConfig
 
-from QEfficient import QEFFAutoModelForCausalLM, QEffAutoPeftModelForCausalLM
+from QEfficient import QEFFAutoModel, QEFFAutoModelForCausalLM, QEffAutoPeftModelForCausalLM
 from QEfficient.generation.cloud_infer import QAICInferenceSession
 from QEfficient.peft.lora import QEffAutoLoraModelForCausalLM
 from QEfficient.utils.generate_inputs import InputHandler
@@ -12,6 +12,7 @@ from QEfficient.utils.run_utils import ApiRunner
 from qiln.store.manifest import read_package
 from tests.support.adapters import random_peft_model, tiny_adapter
 from tests.support.checkpoints import tiny_model
+from tests.support.gguf_files import converted
 from tests.support.oracle import model_logits, reference_greedy
 from tests.support.qaic import stand_in_sdk
 from tests.support.qefficient import CONTEXT, PROMPTS, assert_generated, refused
@@ -97,6 +98,12 @@ def test_a_gguf_file_names_the_model(folder, wanted, tmp_path):
 
     origin = take_origin(tmp_path if folder else "owner/repo", {"gguf_file": "m.gguf"})
     assert (origin.model, origin.overrides) == (wanted.format(tmp_path), {})
+
+
+def test_the_modules_of_a_gguf_file(tmp_path):
+    assert load(converted("mpt", tmp_path)).model.config.attn_config.alibi_bias_max == 8
+    with refused(NotImplementedError, "GGUF"):
+        _ = QEFFAutoModel.from_pretrained(converted("llama", tmp_path)).model
 
 
 def test_an_unknown_tensor_is_one_warning(qpc, capsys):

@@ -125,14 +125,14 @@ class Recipe:
                 translation, tensors, name=self.name, form=self.form, drop_extra_layers=shortened
             )
         except QilnError as error:
-            if self._is_gguf:  # which has no config.json
+            if self.is_gguf:  # which has no config.json
                 error.args = (str(error).replace(CONFIG, "GGUF header"),)
             raise
         stops = self.checkpoint.stop_ids(graph.info.vocab_size)
         if "eos_token_id" not in self._overrides:  # the caller's list is the whole list
             stops = stop_ids(stops, self.checkpoint.tokenizer, graph.info.vocab_size)
         names = graph.info.module_names
-        names = under_any_wrapper(names) if self._is_gguf else names  # for the sake of adapters
+        names = under_any_wrapper(names) if self.is_gguf else names  # for the sake of adapters
         graph = replace(graph, info=replace(graph.info, stop_ids=stops, module_names=names))
         if not self._adapters:
             return graph
@@ -172,7 +172,7 @@ class Recipe:
         if self._in_memory:
             return self._in_memory
         _, files = self._files
-        if self._is_gguf:
+        if self.is_gguf:
             return self._read_gguf([self.folder / file for file in files])
         from qiln.tokenizer.tokenizer import load_tokenizer
 
@@ -181,7 +181,7 @@ class Recipe:
         return replace(checkpoint, tokenizer=tokenizer)
 
     @property
-    def _is_gguf(self) -> bool:
+    def is_gguf(self) -> bool:
         return not self._in_memory and source.is_gguf(self._files[0])
 
     def _read_gguf(self, paths: list[Path]) -> Checkpoint:

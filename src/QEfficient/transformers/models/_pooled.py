@@ -61,7 +61,10 @@ class _WholeTextModel:
         if not isinstance(origin.model, str):
             return origin.model
         with origin.reading():
-            folder = self._recipe().folder
+            recipe = self._recipe()
+            if recipe.is_gguf:
+                raise NotOfferedError("a GGUF file has no transformers model; compile it instead")
+            folder = recipe.folder
         auto_class = getattr(optional_library("transformers"), self._auto_class)
         return auto_class.from_pretrained(folder, use_safetensors=True, **origin.overrides)
 

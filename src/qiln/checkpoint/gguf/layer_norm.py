@@ -119,7 +119,7 @@ def mpt(file: Conversion) -> Config:
     slope = file.get("attention.max_alibi_bias", float, 0.0)
     attention = {
         "alibi": bool(slope),
-        "alibi_bias_max": slope,
+        "alibi_bias_max": int(slope) if slope.is_integer() else slope,
         "clip_qkv": file.get("attention.clamp_kqv", float, None),
     }
     file.rename("transformer.blocks", _MPT_NAMES)
