@@ -17,6 +17,7 @@ from qiln.cli.replies import (
     chat_options,
     chosen_adapter,
     figures,
+    read_schema_file,
     sampling_from,
     show_reply,
     write_utf8,
@@ -45,6 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    read_schema_file(args)
     sampling_from(args)
     put_base_in_place(args)
     adapter = chosen_adapter(args)

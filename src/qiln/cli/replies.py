@@ -39,7 +39,7 @@ def add_reply_flags(parser: ArgumentParser) -> None:
     add("--presence-penalty", type=float, metavar="X", help="for each token already in the reply")
     add("--frequency-penalty", type=float, metavar="X", help="for each time that it is there")
     add("--logit-bias", action="append", type=_bias, metavar="ID=X", help="repeatable; -inf bans")
-    add("--json-schema", type=utf8, metavar="JSON", help="make the reply fit this schema")
+    add("--json-schema", type=utf8, metavar="JSON", help="a schema for the reply, or its file")
     add("--regex", type=utf8, help="make the reply match this regular expression")
     add(
         "--choice",
@@ -71,6 +71,22 @@ def add_format_flag(add: Callable[..., object]) -> None:
         metavar="NAME",
         help="the syntax of calls and reasoning (default: as the chat template shows): %(choices)s",
     )
+
+
+def read_schema_file(args: Namespace) -> None:
+    """Where --json-schema names a file, puts the schema in its place."""
+    text, where = args.json_schema, "--json-schema"
+    if text is None:
+        return
+    if not text.lstrip().startswith("{") and text.strip() not in ("true", "false"):
+        from qiln.batch.prompts import open_lines
+
+        where = text.removeprefix("@")
+        args.json_schema = open_lines(where, None).whole()
+    try:
+        json.loads(args.json_schema)
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"{where} is not valid JSON: {error}") from None
 
 
 def sampling_from(args: Namespace, llm: "LLM | None" = None) -> Sampling:

@@ -1,7 +1,7 @@
 """`qiln run`: answers one prompt as a stream, or a file of them."""
 
-import json
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 
 from qiln.batch.entry import Entry
@@ -16,12 +16,14 @@ from qiln.cli.replies import (
     chat_options,
     chosen_adapter,
     figures,
+    read_schema_file,
     sampling_from,
     show_reply,
     utf8,
     write_utf8,
 )
 from qiln.cli.streams import has_unread_input
+from qiln.cli.terminal import print_text
 from qiln.errors import OptionError
 from qiln.progress import notice
 
@@ -51,8 +53,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     _check_flags(args)
-    if args.json_schema is not None:
-        args.json_schema = _schema_text(args.json_schema)
+    read_schema_file(args)
     write_utf8()
     put_base_in_place(args)
     if args.prompts_file is None:
@@ -83,7 +84,7 @@ def _run_one(args: Namespace) -> int:
             print(flush=True)
         else:
             for piece in generation:
-                print(piece.text, end="\n" if piece.result else "", flush=True)
+                print_text(piece.text + ("\n" if piece.result else ""), sys.stdout)
         notice(figures(generation.result()))
     return 0
 
@@ -109,21 +110,6 @@ def _check_flags(args: Namespace) -> None:
         raise OptionError("--recommended-sampling does not work with --ray; give its values")
     if args.raw and args.system is not None:
         raise OptionError("--system needs the chat template, which --raw leaves out")
-
-
-def _schema_text(given: str) -> str:
-    """The flag holds a schema, or names a file with one."""
-    text, where = given, "--json-schema"
-    if not given.lstrip().startswith("{") and given.strip() not in ("true", "false"):
-        from qiln.batch.prompts import open_lines
-
-        where = given.removeprefix("@")
-        text = open_lines(where, None).whole()
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise OptionError(f"{where} is not valid JSON: {error}") from None
-    return text
 
 
 def _only_prompt(args: Namespace) -> str:
