@@ -1,5 +1,6 @@
 """Every release must open the exports, packages and output files of the formats before it."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -62,6 +63,20 @@ def test_a_released_output_file_is_carried_on(run, tmp_path):
     assert [new[kept] for kept in (0, 2, 3)] == [old[kept] for kept in (0, 2, 3)]
     records = [json.loads(line) for line in new]
     assert [record["line"] for record in records if "text" in record] == [1, 2, 3, 4, 5, 6]
+
+
+@every("run", "table")
+def test_a_released_table_is_carried_on_from_its_journal(run, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "table")
+    output, journal = folder / "output.csv", folder / ".output.csv.results"
+    kept = journal.read_bytes().splitlines()[0]  # its timings would not come out the same again
+    old = list(csv.DictReader(output.read_text().splitlines(keepends=True)))
+    assert old[1]["error"]
+    files = [f"--prompts-file={folder / 'rows.csv'}", f"--output={output}"]
+    assert main(["run", str(run.parent / "export"), "--max-tokens=4", "--ctx-len=96", *files]) == 0
+    new = list(csv.DictReader(output.read_text().splitlines(keepends=True)))
+    assert new[0] == old[0] and new[1]["finish_reason"] and not new[1]["error"]
+    assert journal.read_bytes().splitlines()[0] == kept
 
 
 def test_making_fixtures_leaves_those_of_a_release_alone():
