@@ -1,5 +1,5 @@
-import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 from tests.support.hub_server import HubServer
 from tests.support.store_fixtures import checkpoint, home  # noqa: F401
@@ -8,7 +8,6 @@ from tests.support.store_fixtures import checkpoint, home  # noqa: F401
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     server = HubServer()
-    constants = huggingface_hub.constants
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", server.url)

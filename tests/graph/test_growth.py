@@ -66,7 +66,8 @@ def test_both_languages_know_the_same_kinds():
     one = np.ones((1, 1), np.float32)
     for activation in get_args(Activation):
         assert linear(one, one, "float32", "portable", activation=activation) > 0
-    assert all(_native.packed_size(name, 1, 1) for name in CHOICES["weights"] if name != "exact")
+    formats = set(CHOICES["weights"]) - {"exact", "checkpoint"}  # those two choose among others
+    assert all(_native.packed_size(name, 1, 1) for name in formats)
     assert all(_native.kv_head_bytes(name, 1) for name in CHOICES["kv"])
 
 

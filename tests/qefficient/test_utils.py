@@ -8,6 +8,7 @@ import QEfficient
 import qiln
 from QEfficient import utils
 from QEfficient.utils import _utils, cache, constants, hash_utils
+from tests.checkpoint.conftest import server  # noqa: F401
 from tests.support.checkpoints import EOS, tiny_config
 from tests.support.qefficient import refused
 
@@ -50,18 +51,14 @@ def test_a_tokenizers_own_code_is_never_run(tiny_llama, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_hf_download(tmp_path, monkeypatch):
-    fetched = []
-    files = ["config.json", "model.safetensors", "model.bin", "onnx/model.json"]
-    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
-    monkeypatch.setattr("qiln.checkpoint.hub.download.list_files", lambda *_: ("a" * 40, files))
-    monkeypatch.setattr(
-        "qiln.checkpoint.hub.download.download_files",
-        lambda _name, _commit, names, hub: fetched.append((names, hub.token)),
-    )
+def test_hf_download(server, tmp_path):  # noqa: F811
+    for name in ("config.json", "model.safetensors", "model.bin", "onnx/model.json"):
+        (file := tmp_path / "model" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(name)
+    commit = server.publish("some/model", tmp_path / "model", token="secret")
     folder = utils.hf_download("some/model", tmp_path, "secret", ["*.json", "*.safe*"], "onnx/")
-    assert folder == str(tmp_path / "models--some--model" / "snapshots" / ("a" * 40))
-    assert fetched == [(["config.json", "model.safetensors"], "secret")]
+    assert folder == str(tmp_path / "models--some--model" / "snapshots" / commit)
+    assert sorted(server.downloads) == ["config.json", "model.safetensors"]
 
 
 def test_to_hashable():

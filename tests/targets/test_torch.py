@@ -1,7 +1,6 @@
 """The torch module by itself, and its session on the CPU and on CUDA."""
 
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 import pytest
@@ -31,7 +30,8 @@ IDS = random_ids(CTX_LEN)
 
 
 def test_every_block_op_has_an_implementation():
-    assert set(BLOCKS) == set(get_args(ops.Op))
+    declared = {name for name, kind in vars(ops).items() if kind in ops.Op.__subclasses__()}
+    assert "Attention" in declared and declared <= set(BLOCKS)
 
 
 def test_the_module_prefills_and_decodes_in_a_callers_cache(tiny_llama):
