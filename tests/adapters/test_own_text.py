@@ -12,7 +12,7 @@ from qiln.checkpoint.hub import Hub, open_repository
 from qiln.cli import main
 from qiln.errors import AdapterError
 from tests.support.adapters import tiny_adapter
-from tests.support.checkpoints import EOS
+from tests.support.checkpoints import EOS, PAD
 from tests.support.files import edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -54,6 +54,17 @@ def test_its_tokens_and_template_serve_its_own_requests_only(llm, chatty):
 def test_its_end_token_stops_it(llm):
     result = llm.chat(MESSAGES, Sampling(max_tokens=5, logit_bias={301: 100}), "chatty")
     assert (result.finish_reason, result.stop_token) == ("stop", 301)
+
+
+def test_a_callers_template_ends_a_reply_with_its_own_token(tiny_llama, chatty):
+    template = "{% for m in messages %}{{ m.content }}<pad>{% endfor %}"
+    given = {"chat_template": template, "weights": "int8", "threads": 1}
+    forced = Sampling(max_tokens=2, logit_bias={PAD: 100})
+    with LLM(tiny_llama, adapters={"chatty": chatty[0]}, **given) as llm:
+        for name in (None, "chatty"):
+            assert llm.chat(MESSAGES, forced, name).stop_token == PAD
+    with LLM(tiny_llama, config_overrides={"eos_token_id": [2]}, **given) as llm:
+        assert llm.chat(MESSAGES, forced).token_ids == [PAD, PAD]  # that is the whole list
 
 
 def test_a_template_or_stop_tokens_without_a_tokenizer(llm, qv_adapter, tmp_path):

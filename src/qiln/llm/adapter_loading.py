@@ -10,6 +10,7 @@ from qiln.engine.intake import Intake
 from qiln.info import ModelInfo
 from qiln.llm.classifiers import label_names, refuse_classifier_on_embedder
 from qiln.lora import Adapter
+from qiln.tokenizer.stop_tokens import stop_ids
 
 if TYPE_CHECKING:
     from qiln.adapters.reader import AdapterSource
@@ -38,11 +39,9 @@ class AdapterLoader:
         if (adapter.tokenizer, adapter.vocab_size, adapter.stop_ids) == (None, None, None):
             return None
         tokenizer = adapter.tokenizer or self.base.tokenizer
+        size = adapter.vocab_size or self.base.vocab_size
+        stops = self.base.stop_ids if adapter.stop_ids is None else adapter.stop_ids
         if adapter.tokenizer and self.template is not None:
             tokenizer = adapter.tokenizer.with_template(self.template)
-        return Intake(
-            tokenizer,
-            self.base.ctx_len,
-            adapter.vocab_size or self.base.vocab_size,
-            self.base.stop_ids if adapter.stop_ids is None else adapter.stop_ids,
-        )
+            stops = stop_ids(stops, tokenizer, size)
+        return Intake(tokenizer, self.base.ctx_len, size, stops)

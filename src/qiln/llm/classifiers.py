@@ -1,6 +1,7 @@
 """Adapters that classify (PEFT's SEQ_CLS): the base that they need, and their labels' names."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from qiln.checkpoint.files import read_json
@@ -19,7 +20,7 @@ def needs_classifier(info: ModelInfo, adapters: Mapping[str, Any], hub: Hub) -> 
         return False
     from qiln.adapters.reader import fetch_adapter
 
-    hub = Hub(hub.token, None, hub.cache_dir, hub.offline)  # the revision is the base model's
+    hub = replace(hub, revision=None)  # the revision is the base model's
     configs = (fetch_adapter(source, hub=hub).config for source in adapters.values())
     return all(config.get("task_type") == "SEQ_CLS" for config in configs)
 

@@ -57,10 +57,8 @@ class EngineOptions:
             return
         if self.speculate is None:
             raise OptionError('draft_tokens needs speculate="lookup", or a draft model')
-        if type(self.draft_tokens) is not int or not 1 <= self.draft_tokens <= _MAX_DRAFT_TOKENS:
-            raise OptionError(
-                f"draft_tokens must be from 1 to {_MAX_DRAFT_TOKENS}, not {self.draft_tokens!r}"
-            )
+        count = whole_number("draft_tokens", self.draft_tokens, OptionError, 1, _MAX_DRAFT_TOKENS)
+        object.__setattr__(self, "draft_tokens", count)
 
     def _check_folder(self) -> None:
         folder, size = self.prefix_cache_dir, self.prefix_cache_size

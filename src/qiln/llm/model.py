@@ -28,6 +28,7 @@ from qiln.options import Options
 from qiln.runner import Floats, Runner
 from qiln.store.artifacts import Package
 from qiln.targets import get_target
+from qiln.tokenizer.stop_tokens import stop_ids
 from qiln.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -90,7 +91,15 @@ class LLM:
         )
         runner = get_target(options.target).open(package, options)
         self._start(
-            package, runner, options, tokenizer, chat_template, engine, hub, own_runner=True
+            package,
+            runner,
+            options,
+            tokenizer,
+            chat_template,
+            engine,
+            hub,
+            own_runner=True,
+            fixed_stops="eos_token_id" in (config_overrides or {}),
         )
         try:
             for name, source in live_adapters.items():
@@ -134,15 +143,19 @@ class LLM:
         engine: EngineOptions,
         hub: Hub,
         own_runner: bool,
+        fixed_stops: bool = False,
     ) -> None:
         self.package, self.runner, self.options = package, runner, options
         self.info, self.limits, self.ctx_len = package.info, runner.limits, runner.limits.ctx_len
         # A revision names a commit of the model, not of its adapters or its draft model.
-        hub = Hub(hub.token, None, hub.cache_dir, hub.offline)
+        hub = replace(hub, revision=None)
         with ExitStack() as opened:
             if own_runner:
                 opened.callback(runner.close)
             self.tokenizer = model_tokenizer(package.folder, tokenizer, template)
+            if template is not None and not fixed_stops:  # it may end a reply with another token
+                stops = stop_ids(self.info.stop_ids, self.tokenizer, self.info.vocab_size)
+                self.info = replace(self.info, stop_ids=stops)
             self._batcher = build_batcher(
                 runner, package, options, self.tokenizer, engine, hub, opened
             )

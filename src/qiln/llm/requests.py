@@ -35,7 +35,7 @@ class Requests:
         adapters: AdapterTable,
         worker: Worker,
         limits: Limits,
-        methods: Sequence[str] = ("embed", "rerank", "classify"),  # to name, if it cannot generate
+        methods: Sequence[str],  # to name, if it cannot generate
     ) -> None:
         self._intake = intake
         self.adapters = adapters
