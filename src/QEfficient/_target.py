@@ -127,7 +127,8 @@ class CompileSettings:
             "continuous_batching": self.full_batch_size is not None,
         }
         if target in ("cpu", "qaic"):
-            chosen.update(weights="mxfp6" if self.mxfp6 else "exact", kv=self.kv)
+            as_saved = "checkpoint" if target == "cpu" else "exact"
+            chosen.update(weights="mxfp6" if self.mxfp6 else as_saved, kv=self.kv)
         if target == "qaic":
             others = self.used_card_options()
             chosen.update(

@@ -27,6 +27,11 @@ def test_a_series_of_messages_is_a_conversation(llm):
     assert llm.chat(pd.Series(messages, [7]), FEW).text == llm.chat(messages, FEW).text
 
 
+def test_a_series_gives_choices_and_stop_strings():
+    labels = pd.Series(["yes", "no"], [5, 3])
+    assert Sampling(choices=labels, stop=labels) == Sampling(choices=[*labels], stop=[*labels])
+
+
 def test_a_missing_prompt_and_a_whole_frame_are_refused(llm):
     with pytest.raises(RequestError, match=r"prompts\[0\] is missing"):
         llm.generate(pd.Series([float("nan"), "a"]), FEW)

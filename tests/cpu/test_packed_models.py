@@ -8,7 +8,7 @@ import pytest
 
 from qiln import LLM
 from qiln.checkpoint.weights import float_tensors
-from qiln.errors import CheckpointError, OptionError
+from qiln.errors import CheckpointError
 from qiln.targets.cpu.program import PROGRAM_FILE
 from qiln.tensor import Part, packed
 from tests.support.checkpoints import tiny_checkpoint
@@ -81,6 +81,6 @@ def test_a_scale_that_is_not_finite_is_reported(packed_model):
         LLM(packed_model("llama", ["Q4_0"], spoil))
 
 
-def test_a_float_checkpoint_has_nothing_to_keep(odd_llama):
-    with pytest.raises(OptionError, match="quantised checkpoint"):
-        LLM(odd_llama, weights="checkpoint")
+def test_a_float_checkpoints_own_values_are_exact(odd_llama):
+    with LLM(odd_llama, weights="checkpoint") as llm:
+        assert llm.options.weights == "exact"

@@ -235,6 +235,12 @@ def test_a_gguf_file_does_not_take_the_tokenizer_that_lies_beside_it(tiny_llama,
     assert run() == alone
 
 
+def test_without_mxfp6_a_packed_checkpoint_stays_packed(tmp_path):
+    onnx = Path(__file__).parents[1] / "fixtures/format-2/gguf/export/model.onnx"
+    package = QEfficient.compile(onnx, tmp_path / "qpc", 1, mxfp6=False)
+    assert read_package(package).options.weights == "checkpoint"
+
+
 def test_compile_defaults_and_reuse(tiny_llama, tmp_path, capsys):
     _, onnx = QEfficient.export("unused", local_model_dir=tiny_llama)
     assert read_package(QEfficient.compile(onnx, tmp_path, 1)).options.weights == "mxfp6"

@@ -18,12 +18,13 @@ from qiln.batch.tables.results import GENERATED
 from qiln.chat.conversation import can_chat
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
+from qiln.checkpoint.source import is_gguf
 from qiln.cli.batch_files import Batch
 from qiln.cli.flags import HUB_NAMES, given, llm_arguments, open_llm
 from qiln.cli.replies import chat_options, sampling_from
 from qiln.cli.settings import follow_output, open_output, settings_key
 from qiln.errors import QilnError, RequestError
-from qiln.pipeline import recipe_for
+from qiln.pipeline import recipe_for, stage_of
 from qiln.progress import notice
 from qiln.tokenizer.adapted import has_own_template
 from qiln.tokenizer.tokenizer import load_tokenizer
@@ -113,9 +114,7 @@ def _has_chat_template(args: Namespace, adapter: str | None) -> bool:
     path = Path(args.model).expanduser()
     model = path.parent if path.suffix == ".onnx" else args.model
     repository = open_repository(model, Hub(**given(args, *HUB_NAMES)))
-    has_gguf = any(name.endswith(".gguf") for name in repository.files)
-    if repository.selection or (has_gguf and not tokenizer_files(repository.files)):
-        # Its tokenizer is inside the weights' file.
+    if is_gguf(repository) and not stage_of(model):  # its tokenizer is inside the weights' file
         return can_chat(recipe_for(args.model, hub=repository.hub).checkpoint.tokenizer)
     repository.fetch(tokenizer_files(repository.files))
     return can_chat(load_tokenizer(repository.folder))

@@ -11,6 +11,7 @@ from typing import Any
 from qiln.engine.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
 from qiln.inputs import whole_number
+from qiln.series import as_list
 from qiln.wording import suggestion
 
 MAX_ALTERNATIVES = 100
@@ -62,10 +63,10 @@ class Sampling:
         }
         checked.update(
             top_k=_whole("top_k", self.top_k),
-            stop=_stop_strings(self.stop),
+            stop=_stop_strings(as_list(self.stop)),
             stop_token_ids=StopTokens.parse(self.stop_token_ids),
             logit_bias=None if self.logit_bias is None else LogitBias.parse(self.logit_bias),
-            choices=_choices(self.choices),
+            choices=_choices(as_list(self.choices)),
             min_tokens=_whole("min_tokens", self.min_tokens),
             logprobs=_alternatives("logprobs", self.logprobs),
             top_logprobs=_whole("top_logprobs", self.top_logprobs, high=MAX_ALTERNATIVES),

@@ -22,10 +22,10 @@ from qiln.llm.logits import allocate_logits
 from qiln.llm.pooled import Classification, PooledJob, Pooler, paired, tasks_of
 from qiln.llm.recommended import recommended_settings
 from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests, Samplings
-from qiln.llm.series import as_inputs, as_list
 from qiln.llm.texts import Text
 from qiln.options import Options
 from qiln.runner import Floats, Runner
+from qiln.series import as_inputs, as_list
 from qiln.store.artifacts import Package
 from qiln.targets import get_target
 from qiln.tokenizer.stop_tokens import stop_ids

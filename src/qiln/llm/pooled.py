@@ -20,9 +20,9 @@ from qiln.errors import EngineError, RequestError, UnsupportedError
 from qiln.info import ModelInfo
 from qiln.inputs import whole_number
 from qiln.llm.requests import Requests
-from qiln.llm.series import as_list
 from qiln.llm.texts import Text, TextReader, list_texts
 from qiln.runner import Floats
+from qiln.series import as_list
 
 Task = Literal["embed", "rerank", "classify"]
 

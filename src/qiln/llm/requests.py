@@ -13,8 +13,8 @@ from qiln.engine.sampling import Sampling
 from qiln.engine.worker import Worker
 from qiln.errors import RequestError, UnsupportedError
 from qiln.inputs import whole_number
-from qiln.llm.series import as_inputs, as_list
 from qiln.runner import Limits
+from qiln.series import as_inputs, as_list
 
 Samplings = Sampling | Sequence[Sampling] | None
 AdapterNames = str | Sequence[str | None] | None

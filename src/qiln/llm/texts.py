@@ -12,7 +12,7 @@ from tokenizers import normalizers
 from qiln.engine.intake import Intake, PromptTooLong
 from qiln.errors import RequestError, UnsupportedError
 from qiln.info import ModelInfo
-from qiln.llm.series import as_inputs
+from qiln.series import as_inputs
 from qiln.tokenizer.tokenizer import reported_as
 
 Text = str | tuple[str, str] | Sequence[int]

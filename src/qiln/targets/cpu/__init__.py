@@ -55,10 +55,7 @@ class CpuTarget:
         info.check_context(ctx_len)
         weights = options.weights or ("checkpoint" if info.packed_bits else DEFAULT_WEIGHTS)
         if weights == "checkpoint" and not info.packed_bits:
-            raise OptionError(
-                "weights=checkpoint keeps the values of a quantised checkpoint, "
-                f"and {info.name} is not one; leave it out"
-            )
+            weights = "exact"  # which keeps the values of a float checkpoint
         return replace(
             options,
             weights=weights,
