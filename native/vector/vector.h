@@ -140,6 +140,7 @@ QILN_INLINE void prefetch(uintptr_t address, size_t bytes) {
   QILN_UNROLL
   for (size_t line = 0; line < bytes; line += 64)
     __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, 2);
+  asm volatile("");  // GCC drops a call of a function or lambda that only prefetches
 }
 
 }  // namespace
