@@ -51,12 +51,13 @@ struct ProductKernels {
   // The rotated formats. Rotated rows are padded to whole blocks. A `band` has rotated_row_bytes
   // for each of its `rows`.
   void (*rotate_row)(const float* x, const float* column_scales, int width, float* rotated);
-  void (*quantize_rotated)(const float* rotated, int width, void* band, int row, int rows);
-  size_t (*rotated_row_bytes)(int width);
+  void (*quantize_rotated)(Operands, const float* rotated, int width, uint8_t* band, int row,
+                           int rows);
+  size_t (*rotated_row_bytes)(Operands, int width);
   // Reads the groups side by side, if they are no more than rotated_streams(rows). `totals` is
   // [count][rows][kGroup].
   void (*rotated_product)(Format, const uint8_t* const* groups, int count, int inputs,
-                          const void* band, int rows, float* totals);
+                          const uint8_t* band, int rows, float* totals);
   int (*rotated_streams)(int rows);
   void (*round_rotated)(Format, const float (*weights)[kGroup], int inputs, const Compensation&,
                         uint8_t* group);

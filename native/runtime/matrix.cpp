@@ -54,13 +54,13 @@ Matrix::Matrix(const Field& f, Weights weights)
   if (is_rotated(format)) {
     require(inputs <= kMaxRotatedInputs, "a matrix is too wide for a rotated format");
     require(!scales.empty() && order.empty(), "a rotated matrix has column scales, and no order");
-    form = {Operands::narrow, scales, {}, true};
+    form = {format == Format::q8 ? Operands::full : Operands::narrow, scales, {}, true};
   } else if (is_quantized(format)) {
     form = {operands_of(format), scales, order};
   }
   const int terms = f.get("terms", 1);  // bytes per activation: 2 for the sensitive head
-  require(within(terms, 1, form && refined(form->operands) != form->operands ? 2 : 1) &&
-              (form || (scales.empty() && order.empty())),
+  const bool refines = form && !form->rotated && refined(form->operands) != form->operands;
+  require(within(terms, 1, refines ? 2 : 1) && (form || (scales.empty() && order.empty())),
           "a matrix has settings that its format lacks");
   if (terms == 2) form->operands = refined(form->operands);
   const size_t offset = f.get<size_t>("offset");

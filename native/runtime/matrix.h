@@ -23,7 +23,7 @@ struct InputForm {
   Operands operands;
   std::vector<float> column_scales;  // if any, the stored weights were divided by them
   std::vector<int> column_order{};   // if any, stored column j meets input column_order[j]
-  bool rotated = false;              // with one scale for the row; `operands` then says nothing
+  bool rotated = false;              // with one scale for the row
 
   bool operator==(const InputForm& other) const {
     return operands == other.operands && column_scales == other.column_scales &&

@@ -12,8 +12,9 @@ constexpr int kShrinkRows = 16;               // rows of one LoRA task
 constexpr int kLeastTasks = 3;                // for each thread, before tasks take several groups
 
 size_t row_bytes(const Kernels& kernels, const SharedInput& shared, size_t form) {
-  if (shared.forms[form].rotated) return kernels.rotated_row_bytes(shared.width);
-  return steps_in(shared.width, kBlock) * kernels.block_bytes(shared.forms[form].operands);
+  const Operands operands = shared.forms[form].operands;
+  if (shared.forms[form].rotated) return kernels.rotated_row_bytes(operands, shared.width);
+  return steps_in(shared.width, kBlock) * kernels.block_bytes(operands);
 }
 
 }  // namespace
@@ -42,7 +43,7 @@ void ProjectionInput::quantize(const Kernels& kernels, int row) const {
     float* const scratch = rotated || !order.empty() ? scratch_row(width) : nullptr;
     if (rotated) {
       kernels.rotate_row(x.row(row), scales.data(), width, scratch);
-      kernels.quantize_rotated(scratch, width, start, row - first_row, rows);
+      kernels.quantize_rotated(operands, scratch, width, start, row - first_row, rows);
       continue;
     }
     for (size_t i = 0; i < order.size(); ++i) scratch[i] = x.row(row)[order[i]];

@@ -63,10 +63,7 @@ QILN_INLINE Words multiply_shorts(Words a, Words b) {
   return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
-QILN_INLINE Words byte_sizes(Words bytes) { return (Words)_mm256_abs_epi8((__m256i)bytes); }
-QILN_INLINE Words byte_signs(Words bytes, Words signs) {
-  return (Words)_mm256_sign_epi8((__m256i)bytes, (__m256i)signs);
-}
+QILN_INLINE uint32_t top_bits(Words bytes) { return _mm256_movemask_epi8((__m256i)bytes); }
 
 // Without this the compiler regroups long sums, and runs out of registers.
 template <class V>

@@ -15,7 +15,6 @@ constexpr int kGroupVectors = kGroup / kLanes;
 #ifdef QILN_LACKS_DOT_BYTES
 
 constexpr int kSpanTiles = 1;
-constexpr int kRowOffset = 0;  // of the weights, as far as the blocks do not cancel it
 
 struct InputBlock {
   int8_t values[kBlock];
@@ -26,7 +25,8 @@ struct InputBlock {
 
 template <bool kNarrow>
 struct RowDots {
-  static constexpr int kOffset = kNarrow ? 64 : 0;
+  static constexpr int kOffset = kNarrow ? 64 : 128;
+  static constexpr int kRowOffset = kNarrow ? 0 : kOffset;  // what the blocks do not cancel
   static constexpr int kTileRows = 2, kTileVectors = 4;
   static constexpr int kDirectRows = 2, kDirectVectors = kNarrow ? 1 : 4;
 
@@ -54,9 +54,8 @@ struct RowDots {
             if (q == 0) sum = load_as<uint32_t>(x[r].corrections) + Words{};
             sum = (Words)settled((Shorts)sum + (Shorts)multiply_bytes(quad, inputs[r]));
           } else {
-            // With the input's sign moved to the weight, a pair of products cannot saturate.
-            const Words pairs = multiply_bytes(byte_sizes(inputs[r]), byte_signs(quad, inputs[r]));
-            sum = settled((q ? sum : Words{}) + multiply_shorts(pairs, ones));
+            if (q == 0) sum = load_as<Words>(totals + r * kGroup + v * kLanes);
+            sum = settled(sum + multiply_shorts(multiply_bytes(quad, inputs[r]), ones));
           }
         }
       }
@@ -66,16 +65,56 @@ struct RowDots {
       QILN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         uint32_t* to = totals + r * kGroup + v * kLanes;
-        store(to, load_as<Words>(to) + (kNarrow ? multiply_shorts(sums[r][v], ones) : sums[r][v]));
+        store(to, kNarrow ? load_as<Words>(to) + multiply_shorts(sums[r][v], ones) : sums[r][v]);
       }
     }
   }
 };
 
+// AVX2 adds each two neighbouring products in 16 bits. Beside 8-bit weights that saturates if their
+// inputs add up to more than 128 in size, which a few pairs in a hundred do. The second input of
+// such a pair is spilled: moved to a list, which is multiplied afterwards. A row's list is a
+// count, and then each input's column << 8 | its byte.
+constexpr size_t spill_words(int tiles) { return 1 + tiles * kBlock / 2; }
+
+void spill(InputBlock* blocks, int rows, int tiles, uint32_t* list) {
+  using Shorts = Vector<int16_t, 2 * kLanes>;
+  uint32_t count = 0;
+  for (int tile = 0; tile < tiles; ++tile) {
+    int8_t* values = blocks[tile * rows].values;
+    const Shorts sums = (Shorts)multiply_bytes(0x01010101 + Words{}, load_as<Words>(values));
+    uint32_t found = top_bits((Words)((sums > 128) | (sums < -128))) & 0xaaaaaaaa;
+    for (; found; found &= found - 1) {
+      const int i = __builtin_ctz(found);
+      list[++count] = (tile * kBlock + i) << 8 | uint8_t(values[i]);
+      values[i] = 0;
+    }
+  }
+  list[0] = count;
+}
+
+QILN_INLINE void add_spilled(const RotatedTile<8>* tiles, const uint32_t* list, uint32_t* totals) {
+  for (uint32_t i = 1; i <= list[0]; ++i) {
+    const uint32_t column = list[i] >> 8;
+    const Words input = ((list[i] & 0xff) << 8 * (column % kQuad)) + Words{};
+    const uint8_t* plane = tiles[column / kBlock].planes[column % kBlock / kQuad];
+    QILN_UNROLL
+    for (int v = 0; v < kGroupVectors; ++v) {
+      const Words pairs =
+          multiply_bytes(load_as<Words>(plane + v * sizeof pairs) ^ 0x80808080, input);
+      uint32_t* to = totals + v * kLanes;
+      store(to, load_as<Words>(to) + multiply_shorts(pairs, 0x00010001 + Words{}));
+    }
+  }
+}
+
 #else
 
 constexpr int kSpanTiles = 8;
-constexpr int kRowOffset = kDotOffset;
+
+constexpr size_t spill_words(int) { return 0; }
+QILN_INLINE void spill(void*, int, int, uint32_t*) {}
+QILN_INLINE void add_spilled(const RotatedTile<8>*, const uint32_t*, uint32_t*) {}
 
 struct InputBlock {
   int8_t values[kBlock];
@@ -85,7 +124,7 @@ struct InputBlock {
 
 template <bool kNarrow>
 struct RowDots {
-  static constexpr int kOffset = kDotOffset;
+  static constexpr int kOffset = kDotOffset, kRowOffset = kOffset;
   static constexpr int kTileRows = kRowDotRows, kTileVectors = kRowDotVectors;
   static constexpr int kDirectRows = kTileRows / 2, kDirectVectors = 2;
 
@@ -126,14 +165,24 @@ struct RowDots {
 
 #endif
 
-// A band of rows is a header for each, and then their blocks as [span][row][kSpanTiles].
+// A band of rows is a header for each, their blocks as [span][row][kSpanTiles], and for 8-bit
+// weights each one's list of spilled inputs.
 struct RowHeader {
   float scale;
-  uint32_t correction;  // cancels kRowOffset
+  uint32_t sum;  // of its levels, by which the weights' offset is cancelled
 };
 
-size_t rotated_row_bytes(int width) {
-  return sizeof(RowHeader) + round_up(steps_in(width, kBlock), kSpanTiles) * sizeof(InputBlock);
+QILN_INLINE size_t row_bytes_before_list(int tiles) {
+  return sizeof(RowHeader) + round_up(tiles, kSpanTiles) * sizeof(InputBlock);
+}
+
+QILN_INLINE size_t list_offset(int tiles, int row, int rows) {
+  return rows * row_bytes_before_list(tiles) + row * spill_words(tiles) * sizeof(uint32_t);
+}
+
+size_t rotated_row_bytes(Operands operands, int width) {
+  const int tiles = steps_in(width, kBlock);
+  return list_offset(tiles, operands == Operands::full, 1);
 }
 
 // Returns the greatest squared length of a strand.
@@ -162,7 +211,7 @@ uint32_t round_inputs(const float* x, int size, float gain, RowHeader& header, I
       row_sum += sum, longest = max(longest, packed >> kSquaresShift);
     }
   }
-  header = {1 / gain, -kRowOffset * row_sum};
+  header = {1 / gain, row_sum};
   return longest;
 }
 
@@ -173,16 +222,20 @@ QILN_INLINE float row_peak(const float* x, int size) {
   return reinterpret<float>(largest<int32_t>(peaks));
 }
 
-void quantize_rotated(const float* rotated, int width, void* band, int row, int rows) {
-  const int size = round_up(width, kBlock);
-  RowHeader* headers = static_cast<RowHeader*>(band);
+void quantize_rotated(Operands operands, const float* rotated, int width, uint8_t* band, int row,
+                      int rows) {
+  const int size = round_up(width, kBlock), tiles = size / kBlock;
+  RowHeader* headers = reinterpret_cast<RowHeader*>(band);
   InputBlock* blocks = reinterpret_cast<InputBlock*>(headers + rows) + row * kSpanTiles;
   const float gain = 127 / max(1e-20f, row_peak(rotated, size));
   const uint32_t longest = round_inputs(rotated, size, gain, headers[row], blocks, rows);
-  if (longest <= kInputStrandLength * kInputStrandLength) return;
-  // Rounding changes a strand's length by at most 2, then and now.
-  const float shrink = (kInputStrandLength - 3) / (__builtin_sqrtf(longest) + 2);
-  round_inputs(rotated, size, gain * shrink, headers[row], blocks, rows);
+  if (longest > kInputStrandLength * kInputStrandLength) {
+    // Rounding changes a strand's length by at most 2, then and now.
+    const float shrink = (kInputStrandLength - 3) / (__builtin_sqrtf(longest) + 2);
+    round_inputs(rotated, size, gain * shrink, headers[row], blocks, rows);
+  }
+  if (operands == Operands::full)
+    spill(blocks, rows, tiles, reinterpret_cast<uint32_t*>(band + list_offset(tiles, row, rows)));
 }
 
 }  // namespace

@@ -148,8 +148,8 @@ constexpr int kDirectRows = RowDots<true>::kDirectRows;
 int rotated_streams(int rows) { return rows <= kDirectRows ? kStreams : 1; }
 
 void rotated_product(Format format, const uint8_t* const* groups, int count, int inputs,
-                     const void* band, int rows, float* totals) {
-  const auto* headers = static_cast<const RowHeader*>(band);
+                     const uint8_t* band, int rows, float* totals) {
+  const auto* headers = reinterpret_cast<const RowHeader*>(band);
   const auto* x = reinterpret_cast<const InputBlock*>(headers + rows);
   auto* sums = reinterpret_cast<uint32_t*>(totals);
   const auto each_vector = [&](auto visit) {
@@ -158,15 +158,24 @@ void rotated_product(Format format, const uint8_t* const* groups, int count, int
         for (int column = 0; column < kGroup; column += kLanes, at += kLanes)
           visit(at, headers[row], reinterpret_cast<const float*>(groups[group]) + column);
   };
-  each_vector([&](int at, RowHeader row, auto) { store(sums + at, row.correction + Words{}); });
   with_rotated(format, [&](auto bits) {
     constexpr int kBits = bits.kValue;
     const int tiles = steps_in(inputs, kBlock);
+    each_vector([&](int at, RowHeader row, auto) {
+      store(sums + at, -Decoder<kBits>::Dot::kRowOffset * row.sum + Words{});
+    });
     if (rows <= kDirectRows)
-      return multiply_directly<kBits, kDirectRows>(groups, count, tiles, x, rows, sums);
-    for (int i = 0; i < count; ++i)
-      multiply_by_spans<kBits>(tiles_of<kBits>(groups[i]), tiles, x, rows,
-                               sums + i * rows * kGroup);
+      multiply_directly<kBits, kDirectRows>(groups, count, tiles, x, rows, sums);
+    for (int i = 0; i < count; ++i) {
+      const RotatedTile<kBits>* weights = tiles_of<kBits>(groups[i]);
+      uint32_t* own = sums + i * rows * kGroup;
+      if (rows > kDirectRows) multiply_by_spans<kBits>(weights, tiles, x, rows, own);
+      if constexpr (kBits == 8)
+        for (int row = 0; row < rows; ++row)
+          add_spilled(weights,
+                      reinterpret_cast<const uint32_t*>(band + list_offset(tiles, row, rows)),
+                      own + row * kGroup);
+    }
   });
   each_vector([&](int at, RowHeader row, const float* scales) {
     store(totals + at, to_floats(load_as<Ints>(sums + at)) * (load(scales) * row.scale));
