@@ -94,7 +94,9 @@ def main():
         print(f"{args.model}, {llm.options.weights}, {args.threads} threads")
         print(f"rank-{RANK} q/k/v/o, {args.dtype}")
         loading = median(milliseconds(llm.load_adapter, *item) for item in folders.items())
-        reading = median(milliseconds(read_adapter, folder, sites) for folder in folders.values())
+        reading = median(
+            milliseconds(read_adapter, folder, llm.info) for folder in folders.values()
+        )
         print(f"Loading one: {loading:.0f} ms, of which reading {reading:.0f} (target: under 100)")
 
         def rate_of(engine, adapters):
