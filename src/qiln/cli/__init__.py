@@ -36,7 +36,8 @@ _WRITE_ERRORS = {
     errno.EBADF: "send it to a file that is open for writing",
 }
 _NOT_A_FLAG = "\0"  # no real argument can hold it
-_OBJECTS_PER_COLLECTION = 50_000  # imports make many objects, and next to no garbage
+_OBJECTS_PER_COLLECTION = 200_000  # imports make many objects, and next to no garbage
+_LARGE_FRAME_WORDS = 2**15 + 1  # just over a power of two, so that half of its chunk stays free
 
 
 class _Parser(argparse.ArgumentParser):
@@ -96,6 +97,10 @@ def tune_process() -> None:
     # Qiln never calls BLAS, whose threads take long to start and then spin on our cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    # CPython keeps frames in 16 KiB chunks, and maps and unmaps one whenever a call crosses the end
+    # of the last. Nested imports do that thousands of times. A large frame brings a large chunk.
+    code = run_reporting_errors.__code__
+    run_reporting_errors.__code__ = code.replace(co_stacksize=_LARGE_FRAME_WORDS)
 
 
 def run_reporting_errors(command: Callable[[], int]) -> int:

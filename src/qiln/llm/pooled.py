@@ -6,14 +6,13 @@ from copy import copy
 from dataclasses import dataclass
 from itertools import chain, groupby
 from reprlib import repr as brief
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from qiln.engine.generation import Generation
 from qiln.engine.intake import Intake, one_each
-from qiln.engine.pooled import PooledInput, PooledResult
 from qiln.engine.request import LoadedAdapter
 from qiln.engine.results import Result
 from qiln.errors import EngineError, RequestError, UnsupportedError
@@ -23,6 +22,9 @@ from qiln.llm.requests import Requests
 from qiln.llm.texts import Text, TextReader, list_texts
 from qiln.runner import Floats
 from qiln.series import as_list
+
+if TYPE_CHECKING:
+    from qiln.engine.pooled import PooledInput, PooledResult
 
 Task = Literal["embed", "rerank", "classify"]
 
@@ -108,11 +110,13 @@ class PooledJob:
             for row, names in zip(rows, labels, strict=True)
         ]
 
-    def _inputs(self) -> Iterator[PooledInput]:
+    def _inputs(self) -> Iterator["PooledInput"]:
         later = map(self._block, range(len(self._kept) * _BLOCK, len(self), _BLOCK))
         return chain.from_iterable(chain(self._kept, later))
 
-    def _block(self, first: int) -> list[PooledInput]:
+    def _block(self, first: int) -> list["PooledInput"]:
+        from qiln.engine.pooled import PooledInput
+
         inputs: list[PooledInput] = []
         indices = range(first, min(first + _BLOCK, len(self)))
         for adapter, run in groupby(indices, self._adapters.__getitem__):
@@ -163,7 +167,7 @@ class Pooler:
         return adapter
 
     def row(self, result: Result, dimensions: int | None) -> Floats:
-        row, pooling = cast(PooledResult, result).vector, self.info.pooling
+        row, pooling = cast("PooledResult", result).vector, self.info.pooling
         if row is None:
             raise EngineError("the request was cancelled")
         if dimensions in (None, len(row)):

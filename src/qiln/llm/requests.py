@@ -3,18 +3,20 @@
 from collections.abc import Generator, Iterable, MutableSequence, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
 from qiln.engine.intake import Intake, Prompt, ValidatedRequest, list_prompts, one_each
-from qiln.engine.pooled import PooledInput
 from qiln.engine.sampling import Sampling
 from qiln.engine.worker import Worker
 from qiln.errors import RequestError, UnsupportedError
 from qiln.inputs import whole_number
 from qiln.runner import Limits
 from qiln.series import as_inputs, as_list
+
+if TYPE_CHECKING:
+    from qiln.engine.pooled import PooledInput
 
 Samplings = Sampling | Sequence[Sampling] | None
 AdapterNames = str | Sequence[str | None] | None
@@ -96,7 +98,7 @@ class Requests:
 
     def submit(
         self,
-        requests: Iterable[ValidatedRequest | PooledInput],
+        requests: Iterable["ValidatedRequest | PooledInput"],
         owner: object,
         into: _Started,
         stream: bool = False,
@@ -111,7 +113,7 @@ class Requests:
         return into
 
     def feed(
-        self, requests: Iterable[ValidatedRequest | PooledInput], owner: object
+        self, requests: Iterable["ValidatedRequest | PooledInput"], owner: object
     ) -> Generator[Generation, None, None]:
         """Yields each request's generation in turn; closing this cancels the unfinished ones."""
         batch, remaining, client = self._limits.max_chunks, iter(requests), object()

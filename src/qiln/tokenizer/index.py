@@ -8,6 +8,8 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+import numpy as np
 import tokenizers
 
 from qiln.store.digests import bytes_digest
@@ -21,7 +23,9 @@ class TokenIndex:
     def __init__(self, content: dict[str, Any]) -> None:
         self._frame = content["frame"]  # tokenizer.json, without its vocabulary and merges
         self._tokens: list[str] = content["tokens"].split(_SEPARATOR)  # by id
-        self._merges: list[str] = content["merges"].split(";")  # by the id that they make
+        # The merges that make each id end in a semicolon. Finding those is quicker than splitting.
+        self._merges: bytes = f";{content['merges']};".encode()
+        self._merge_ends = np.flatnonzero(np.frombuffer(self._merges, np.uint8) == ord(";"))
         self._alphabet: list[int] = content["alphabet"]
         self.special = {t["content"]: t["id"] for t in self._frame["added_tokens"] if t["special"]}
         self._speller = self._model_of([])
@@ -48,11 +52,14 @@ class TokenIndex:
         found: int | None = self._speller.token_to_id(token)
         return self._tokens.index(token) if found is None and token in self._tokens else found
 
+    def _merges_of(self, token: int) -> list[bytes]:
+        return self._merges[self._merge_ends[token] + 1 : self._merge_ends[token + 1]].split()
+
     def _model_of(self, ids: Sequence[int]) -> tokenizers.Tokenizer:
         ranked = sorted(
             (int(rank), self._tokens[i][: int(cut)], self._tokens[i][int(cut) :])
             for i in ids
-            for rank, cut in (merge.split(":") for merge in self._merges[i].split())
+            for rank, cut in (merge.split(b":") for merge in self._merges_of(i))
         )
         vocab = {self._tokens[i]: i for i in (*self._alphabet, *ids)}
         model = {**self._frame["model"], "vocab": vocab, "merges": [pair for _, *pair in ranked]}
@@ -62,7 +69,7 @@ class TokenIndex:
 def read_index(index: bytes, tokenizer_json: bytes) -> TokenIndex | None:
     """None if the index is unreadable, or was made from another tokenizer."""
     try:
-        content = json.loads(index)
+        content = msgspec.json.decode(index)
         seal = _seal(tokenizer_json, content)
         return TokenIndex(content) if content["seal"] == seal else None
     except Exception:  # the whole tokenizer is still there, and the library's errors are bare

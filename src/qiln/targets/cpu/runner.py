@@ -15,7 +15,6 @@ from qiln.progress import notice
 from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import machine, resources
-from qiln.targets.cpu.adapters import blank_missing_outputs, native_adapter
 from qiln.targets.cpu.loader import AddMatrix, StoredProgram, add_stored_matrix
 from qiln.targets.cpu.program import BakedLora
 from qiln.wording import first_line
@@ -132,6 +131,8 @@ class CpuRunner:
         if self._keys_unchecked and chunks[0].start == 0:
             self._check_keys(chunks[0])
         if self._other_widths:
+            from qiln.targets.cpu.adapters import blank_missing_outputs
+
             blank_missing_outputs(logits, zip((c.logits for c in chunks), widths, strict=True))
         return logits[:, :width]
 
@@ -153,6 +154,8 @@ class CpuRunner:
         return self.model.memory(kind, index)
 
     def load_adapter(self, adapter: Adapter) -> int:
+        from qiln.targets.cpu.adapters import native_adapter  # most starts need none
+
         with _refusing(AdapterError):
             loaded = native_adapter(self.model, adapter, self._sites, self._narrow)
         adapter_id = next(self._adapter_ids)
