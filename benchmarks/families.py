@@ -66,7 +66,7 @@ def write_checkpoint(folder: Path, shape: str, layers: int, **changes: int) -> N
     if shape == "gemma4-e2b":  # four layers in five have a window, and the last 20 of 35 share KV
         kinds = ["sliding_attention"] * 4 + ["full_attention"]
         settings["layer_types"] = (kinds * 7)[:layers]
-        settings["num_kv_shared_layers"] = min(round(20 * share), layers - 5)
+        settings["num_kv_shared_layers"] = layers - 5 * max(round(3 * share), 1)
         settings["vocab_size_per_layer_input"] = settings["vocab_size"]
     config = AutoConfig.for_model(**settings)
     with torch.device("meta"):
