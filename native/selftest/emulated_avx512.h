@@ -37,6 +37,13 @@ inline void store_bytes(int8_t* to, Ints values) {
   for (int i = 0; i < kLanes; ++i) to[i] = static_cast<int8_t>(values[i]);
 }
 
+inline Words lookup16(Words table, Words indices) {
+  return (Words)by_lane<Bytes>([&](int i) {
+    const uint8_t index = ((Bytes)indices)[i];
+    return index & 0x80 ? 0 : ((Bytes)table)[i / 16 * 16 + index % 16];
+  });
+}
+
 #define QILN_HAS_LOOKUP64
 using Table64 = Words;
 
