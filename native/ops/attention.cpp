@@ -183,10 +183,14 @@ KvHead Attender::head_of(const Chunk& chunk, int kv_head) const {
 }
 
 void Attender::store(const Span& span) const {
+  constexpr int kRowsAhead = 4;  // rows lie too far apart for the processor to look ahead
   const KvHead head = head_of(*span.chunk, span.kv_head);
   const size_t column = size_t(span.kv_head) * op_->head_dim;
   for (int position = span.begin; position < span.end; ++position) {
     const int row = span.chunk->first_row + position - span.chunk->start;
+    if (position + kRowsAhead < span.end)
+      for (int buffer : {op_->k, op_->v})
+        fetch({buffers_[buffer].row(row + kRowsAhead) + column, sizeof(float) * op_->head_dim});
     if (!kernels_.store_kv(format_, head, position, buffers_[op_->k].row(row) + column,
                            buffers_[op_->v].row(row) + column))
       span.chunk->spoil(position);

@@ -17,6 +17,11 @@ size_t row_bytes(const Kernels& kernels, const SharedInput& shared, size_t form)
   return steps_in(shared.width, kBlock) * kernels.block_bytes(operands);
 }
 
+void add_bias(const float* __restrict bias, int rows, float* __restrict totals) {
+  for (int row = 0; row < rows; ++row, totals += kGroup)
+    for (int i = 0; i < kGroup; ++i) totals[i] += bias[i];
+}
+
 }  // namespace
 
 size_t ProjectionInput::bytes_needed(const Kernels& kernels, const SharedInput& shared,
@@ -196,9 +201,7 @@ void Projector::multiply(const Job& job, const Product& product, TaskGroups task
   else multiply_base(job, product, task, first_row, rows, totals);
   const std::vector<float>& bias = product.projection->bias;
   for (size_t stream = 0; stream < count; ++stream, totals += rows * kGroup) {
-    for (int row = 0; !bias.empty() && row < rows; ++row)
-      kernels_.add_scaled(totals + row * kGroup, &bias[task[stream] * kGroup], 1, kGroup,
-                          totals + row * kGroup);
+    if (!bias.empty()) add_bias(&bias[task[stream] * kGroup], rows, totals);
     for (size_t i = product.first_run; i < product.end_run; ++i)
       if (const LoraRun& run = runs_[i]; in_band(run))
         adapt(run, task[stream], {totals + (run.first_row - first_row) * kGroup, kGroup});
