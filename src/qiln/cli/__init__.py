@@ -1,6 +1,7 @@
 """The `qiln` command. Each command is a module here, imported only when it is chosen."""
 
 import argparse
+import atexit
 import errno
 import gc
 import os
@@ -97,6 +98,7 @@ def tune_process() -> None:
     # Qiln never calls BLAS, whose threads take long to start and then spin on our cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)  # or the interpreter walks every object, several times, as it exits
     # CPython keeps frames in 16 KiB chunks, and maps and unmaps one whenever a call crosses the end
     # of the last. Nested imports do that thousands of times. A large frame brings a large chunk.
     code = run_reporting_errors.__code__

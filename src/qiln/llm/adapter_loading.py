@@ -1,8 +1,9 @@
 """From a PEFT folder to a live adapter, with its own tokenizer, stop tokens and labels."""
 
 import os
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from qiln.checkpoint.hub import Hub
 from qiln.engine.adapters import AdapterTable
@@ -16,8 +17,7 @@ if TYPE_CHECKING:
     from qiln.adapters.reader import AdapterSource
 
 
-@dataclass(frozen=True)
-class AdapterLoader:
+class AdapterLoader(Struct, frozen=True):
     table: AdapterTable
     info: ModelInfo
     base: Intake

@@ -1,7 +1,6 @@
 """The export stage: finds the export of a recipe, or writes it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -32,8 +31,7 @@ class Origin(Protocol):
         """The caller holds the lock that the key names."""
 
 
-@dataclass(frozen=True)
-class FinishedExport:
+class FinishedExport(msgspec.Struct, frozen=True):
     finished: Export
 
     def key(self) -> str:

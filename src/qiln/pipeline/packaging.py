@@ -1,7 +1,7 @@
 """The compile stage: finds the package for an export and some options, or has a target make it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,7 @@ from qiln.targets import get_target
 _OF_THIS_MACHINE = frozenset({"threads", "devices", "kv_memory"})
 
 
-@dataclass(frozen=True)
-class Packager:
+class Packager(msgspec.Struct, frozen=True):
     origin: Origin
     options: Options
     cache: Cache
