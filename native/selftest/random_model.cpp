@@ -52,8 +52,9 @@ int RandomModel::matrix(int outputs, int inputs, Format format, int terms) {
   const size_t offset = used_, bytes = group_bytes(format, inputs);
   const PlainMatrix source{plain.data(), plain_format, size_t(outputs), size_t(inputs), nullptr};
   const int rank = is_rotated(format) && dice_.flip() ? dice_.between(1, 9) : 0;
-  const RotatedPacker packer(kernels_, dice_.floats(inputs, 2),
-                             dice_.floats(rank * round_up(inputs, kBlock), 1));
+  // Drawn first: the order in which a call's arguments are evaluated differs between machines.
+  const std::vector<float> gains = dice_.floats(inputs, 2);
+  const RotatedPacker packer(kernels_, gains, dice_.floats(rank * round_up(inputs, kBlock), 1));
   for (size_t group = 0; group < steps_in(outputs, kGroup); ++group, used_ += bytes) {
     require(used_ + bytes <= kWeightBytes, "the weights do not fit");
     uint8_t* const out = weights_.as<uint8_t>() + used_;

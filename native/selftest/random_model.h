@@ -1,4 +1,4 @@
-// A small model with odd sizes that uses every op, the same for a seed on every machine.
+// A small decoder with odd sizes and every kind of layer, the same for a seed on every machine.
 #pragma once
 
 #include <random>
