@@ -127,8 +127,13 @@ def size_chart(results: dict[str, dict], caption: str) -> str:
     for size in (left + (right - left) * step / 4 for step in range(5)):
         x = place(size, low)[0]
         parts.append(f'<text x="{x}" y="400" text-anchor="middle">{size:.0f}</text>')
-    for name, point in points.items():
+    labels: list[tuple[int, int]] = []
+    for name, point in sorted(points.items(), key=lambda item: item[1][1]):
         (x, y), colour = place(*point), "#c2410c" if name.startswith("Qiln") else "#64748b"
+        # From the bottom up, each label rises clear of those below it.
+        line = min([y, *(below - 14 for near, below in labels if abs(near - x) < 160)])
+        labels.append((x, line))
         parts.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{colour}"/>')
-        parts.append(f'<text x="{x + 8}" y="{y + 4}" fill="{colour}">{escape(name)}</text>')
+        parts.append(f'<path d="M{x} {y}L{x + 12} {line}" stroke="{colour}"/>')
+        parts.append(f'<text x="{x + 14}" y="{line + 4}" fill="{colour}">{escape(name)}</text>')
     return "\n".join([*parts, "</svg>\n"])
