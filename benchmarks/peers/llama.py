@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.peers.work import START_PROMPT, Passages, Workload, run
-from qiln.targets.cpu.passages import builtin_passages
+from qiln.targets.cpu.compile.passages import builtin_passages
 
 WINDOW = 512
 

@@ -12,7 +12,7 @@ from qiln import LLM
 from qiln.cli import main
 from qiln.errors import CheckpointError, OptionError
 from qiln.measure.quality import builtin_text
-from qiln.targets.cpu import passages
+from qiln.targets.cpu.compile import passages
 from qiln.targets.cpu.program import WEIGHTS_FILE
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
@@ -109,7 +109,7 @@ def test_every_machine_makes_the_same_package(tiny_gpt2, tmp_path, monkeypatch):
     usual = packed_bytes(tiny_gpt2, weights="q5")
     monkeypatch.setenv("QILN_ISA", "portable")
     monkeypatch.setenv("QILN_HOME", str(tmp_path))
-    monkeypatch.setattr("qiln.targets.cpu.calibration.allowed_threads", lambda: 3)
+    monkeypatch.setattr("qiln.targets.cpu.compile.calibration.allowed_threads", lambda: 3)
     assert packed_bytes(tiny_gpt2, weights="q5") == usual
 
 

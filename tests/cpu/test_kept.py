@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qiln import _native
-from qiln.targets.cpu.kept import kept_format, lay_out
+from qiln.targets.cpu.compile.kept import kept_format, lay_out
 from qiln.tensor import Part
 from tests.cpu.native import every_isa, product
 from tests.support.packed import random_packed

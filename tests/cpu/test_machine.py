@@ -6,7 +6,8 @@ import pytest
 
 from qiln.errors import CapacityError, OptionError
 from qiln.options import Options
-from qiln.targets.cpu import machine, resources
+from qiln.targets.cpu import machine
+from qiln.targets.cpu.run import resources
 
 
 @pytest.fixture

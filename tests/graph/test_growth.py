@@ -16,7 +16,7 @@ from qiln.models.spec import Activation
 from qiln.options import CHOICES, Options
 from qiln.pipeline import prepare
 from qiln.targets import get_target
-from qiln.targets.cpu.compiler import compile_graph
+from qiln.targets.cpu.compile.compiler import compile_graph
 from qiln.targets.torch.module import GraphModule
 from tests.cpu.native import linear, pack
 from tests.graph.graphs import graph_of

@@ -50,7 +50,7 @@ def run(args: Namespace) -> int:
 
 def _measure(llm: "LLM", args: Namespace) -> dict[str, Any]:
     from qiln.measure import speed
-    from qiln.targets.cpu.runner import CpuRunner
+    from qiln.targets.cpu.run.runner import CpuRunner
 
     runner, depth = llm.runner, args.depth or speed.SHORT_PROMPT
     prompt = args.prompt_tokens or min(PROMPT_TOKENS, llm.ctx_len - 1)

@@ -10,7 +10,7 @@ from qiln import _native
 from qiln.engine.sampling import Sampling
 from qiln.llm import LLM
 from qiln.targets.cpu.program import WEIGHTS_FILE
-from qiln.targets.cpu.runner import CpuRunner
+from qiln.targets.cpu.run.runner import CpuRunner
 
 SHORT_PROMPT = 16
 

@@ -13,7 +13,8 @@ from qiln.progress import notice
 from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
 from qiln.targets.base import LinkPart
-from qiln.targets.cpu import machine, resources
+from qiln.targets.cpu import machine
+from qiln.targets.cpu.run import resources
 
 DEFAULT_WEIGHTS = "q6"
 DEFAULT_CONTEXT = 4096
@@ -77,7 +78,7 @@ class CpuTarget:
         resources.plan_pages(options, export.info, least)
 
         def pack(part: Path) -> None:
-            from qiln.targets.cpu.packing import pack_export
+            from qiln.targets.cpu.compile.packing import pack_export
 
             pack_export(export, options, part)
 
@@ -86,7 +87,7 @@ class CpuTarget:
         return {}
 
     def open(self, package: Package, options: Options) -> Runner:
-        from qiln.targets.cpu.runner import CpuRunner
+        from qiln.targets.cpu.run.runner import CpuRunner
 
         if options.ctx_len and options.ctx_len > package.info.trained_context:
             notice(
@@ -103,7 +104,7 @@ def _calibration_digest(options: Options, weights: str) -> str | None:
         raise OptionError(
             f"calibration is for {', '.join(ROTATED)} weights, not {weights}; leave it out"
         )
-    from qiln.targets.cpu.passages import read_calibration
+    from qiln.targets.cpu.compile.passages import read_calibration
 
     # A package that is opened by its path has its digest, and needs no file.
     return options.calibration_digest or read_calibration(options.calibration)[1]

@@ -20,11 +20,12 @@ from qiln.options import Options
 from qiln.progress import track
 from qiln.runner import Chunk, Floats
 from qiln.store.artifacts import Package
-from qiln.targets.cpu import balance, program
-from qiln.targets.cpu.balance import Balance, Multiplier
-from qiln.targets.cpu.compiler import compile_graph
+from qiln.targets.cpu import program
+from qiln.targets.cpu.compile import balance
+from qiln.targets.cpu.compile.balance import Balance, Multiplier
+from qiln.targets.cpu.compile.compiler import compile_graph
 from qiln.targets.cpu.machine import allowed_threads
-from qiln.targets.cpu.runner import CpuRunner
+from qiln.targets.cpu.run.runner import CpuRunner
 from qiln.tensor import Tensor
 
 PRIOR_ROWS = 16  # an input that few tokens reach is told of this many more, of the expected size

@@ -1,7 +1,7 @@
 """Gives each value a buffer, reusing those whose values are no longer needed."""
 
 from qiln.graph import ops
-from qiln.targets.cpu.fusion import Fused, only_renames, reads, writes
+from qiln.targets.cpu.compile.fusion import Fused, only_renames, reads, writes
 
 
 class BufferPlan:

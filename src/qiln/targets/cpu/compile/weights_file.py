@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from qiln import _native
 from qiln.errors import CheckpointError
 from qiln.progress import notice
-from qiln.targets.cpu import kept
+from qiln.targets.cpu.compile import kept
 from qiln.targets.cpu.machine import instruction_set
 from qiln.targets.cpu.program import Fields, Span
 from qiln.tensor import Tensor, raw_bytes

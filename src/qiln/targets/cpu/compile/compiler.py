@@ -12,11 +12,12 @@ from qiln import _native
 from qiln.graph import ops
 from qiln.graph.verify import verify
 from qiln.progress import track
-from qiln.targets.cpu import fusion, program
-from qiln.targets.cpu.buffers import BufferPlan
+from qiln.targets.cpu import program
+from qiln.targets.cpu.compile import fusion
+from qiln.targets.cpu.compile.buffers import BufferPlan
+from qiln.targets.cpu.compile.matrices import Matrices, MatrixSink, norm_gain
+from qiln.targets.cpu.compile.weights_file import WeightsFile
 from qiln.targets.cpu.machine import allowed_threads
-from qiln.targets.cpu.matrices import Matrices, MatrixSink, norm_gain
-from qiln.targets.cpu.weights_file import WeightsFile
 from qiln.tensor import Tensor
 
 

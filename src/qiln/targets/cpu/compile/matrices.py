@@ -9,9 +9,9 @@ from qiln.graph import ops
 from qiln.options import ROTATED
 from qiln.runner import Floats
 from qiln.targets.cpu import program
-from qiln.targets.cpu.balance import Balance
-from qiln.targets.cpu.rotated import RotatedWriter
-from qiln.targets.cpu.weights_file import WeightsFile
+from qiln.targets.cpu.compile.balance import Balance
+from qiln.targets.cpu.compile.rotated import RotatedWriter
+from qiln.targets.cpu.compile.weights_file import WeightsFile
 from qiln.tensor import Tensor
 
 # What the sensitive matrices get. It lowers the error by more than the same bytes would elsewhere.

@@ -56,7 +56,7 @@ def passages(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> 
 
 
 def builtin_passages() -> list[str]:
-    text = files("qiln.targets.cpu").joinpath("calibration.txt").read_text(encoding="utf-8")
+    text = files("qiln.targets.cpu.compile").joinpath("calibration.txt").read_text(encoding="utf-8")
     return text.split("=====\n")
 
 

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from qiln import _native
 from qiln.errors import UnsupportedError
-from qiln.targets.cpu.balance import Balance
+from qiln.targets.cpu.compile.balance import Balance
+from qiln.targets.cpu.compile.weights_file import SLAB_WEIGHTS, WeightsFile, damaged, group_slabs
 from qiln.targets.cpu.machine import instruction_set
 from qiln.targets.cpu.program import Fields, Span
-from qiln.targets.cpu.weights_file import SLAB_WEIGHTS, WeightsFile, damaged, group_slabs
 from qiln.tensor import Tensor, raw_bytes
 
 

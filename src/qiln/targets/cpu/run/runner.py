@@ -14,9 +14,10 @@ from qiln.options import Options
 from qiln.progress import notice
 from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind
 from qiln.store.artifacts import Package
-from qiln.targets.cpu import machine, resources
-from qiln.targets.cpu.loader import AddMatrix, StoredProgram, add_stored_matrix
+from qiln.targets.cpu import machine
 from qiln.targets.cpu.program import BakedLora
+from qiln.targets.cpu.run import resources
+from qiln.targets.cpu.run.loader import AddMatrix, StoredProgram, add_stored_matrix
 from qiln.wording import first_line
 
 _Lora = tuple[int, int, float, str, NDArray[np.uint8], NDArray[np.uint8]]
@@ -131,7 +132,7 @@ class CpuRunner:
         if self._keys_unchecked and chunks[0].start == 0:
             self._check_keys(chunks[0])
         if self._other_widths:
-            from qiln.targets.cpu.adapters import blank_missing_outputs
+            from qiln.targets.cpu.run.adapters import blank_missing_outputs
 
             blank_missing_outputs(logits, zip((c.logits for c in chunks), widths, strict=True))
         return logits[:, :width]
@@ -154,7 +155,7 @@ class CpuRunner:
         return self.model.memory(kind, index)
 
     def load_adapter(self, adapter: Adapter) -> int:
-        from qiln.targets.cpu.adapters import native_adapter  # most starts need none
+        from qiln.targets.cpu.run.adapters import native_adapter  # most starts need none
 
         with _refusing(AdapterError):
             loaded = native_adapter(self.model, adapter, self._sites, self._narrow)

@@ -7,10 +7,10 @@ from qiln.errors import OptionError
 from qiln.graph.reader import read_onnx
 from qiln.options import ROTATED, Options
 from qiln.store.artifacts import Export
-from qiln.targets.cpu.calibration import calibrate
-from qiln.targets.cpu.compiler import compile_graph
-from qiln.targets.cpu.matrices import Matrices
-from qiln.targets.cpu.passages import passages, read_calibration
+from qiln.targets.cpu.compile.calibration import calibrate
+from qiln.targets.cpu.compile.compiler import compile_graph
+from qiln.targets.cpu.compile.matrices import Matrices
+from qiln.targets.cpu.compile.passages import passages, read_calibration
 from qiln.tokenizer.tokenizer import load_tokenizer
 
 

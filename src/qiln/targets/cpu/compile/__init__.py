@@ -1,0 +1,1 @@
+"""From block ops to a package: calibrating, packing the weights, and writing the step programs."""

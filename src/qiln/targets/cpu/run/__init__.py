@@ -1,0 +1,1 @@
+"""Runs a package: its memory and threads, its adapters, and one native call for each step."""
