@@ -12,7 +12,8 @@ import pexpect
 import pytest
 
 from qiln import LLM, Sampling
-from qiln.cli import chat, main
+from qiln.cli import main
+from qiln.cli.commands import chat
 from tests.support.adapters import tiny_adapter
 from tests.support.talker import PAUSE, Talker
 
@@ -22,7 +23,8 @@ HOSTILE = "a\x1b]52;c;aGk=\x07\x1b[2J\x9b1m\rb"
 # The real command over a scripted model, which reports its prompts at the end.
 PROGRAM = """
 import json, pathlib, signal, sys
-from qiln.cli import chat, main
+from qiln.cli.commands import chat
+from qiln.cli import main
 from tests.support.talker import Talker
 
 folder, text, *flags = sys.argv[1:]

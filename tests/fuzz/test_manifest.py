@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import qiln
-from qiln.cli import inspect as inspect_command
 from qiln.cli import parse
+from qiln.cli.commands import inspect as inspect_command
 from qiln.store.manifest import read_export, read_package, sealed
 from tests.support.fuzz import fuzz, mutate_bytes, mutate_json
 

@@ -98,6 +98,6 @@ def test_a_port_taken_while_the_model_loads_is_refused(twin):
 
 
 def test_missing_libraries_are_named_with_their_extra(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("qiln.cli.serve.find_spec", lambda name: None)
+    monkeypatch.setattr("qiln.cli.commands.serve.find_spec", lambda name: None)
     assert main(["serve", str(tmp_path)]) == 2
     assert "qiln[serve]" in capsys.readouterr().err

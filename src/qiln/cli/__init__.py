@@ -49,7 +49,7 @@ class _Parser(argparse.ArgumentParser):
 def build_parser(command: str) -> argparse.ArgumentParser:
     parser = _Parser(f"qiln {command}", description=COMMANDS[command], allow_abbrev=False)
     parser.add_argument("-q", "--quiet", action="store_true", help="hide notices and progress bars")
-    import_module(f"qiln.cli.{command}").add_arguments(parser)
+    import_module(f"qiln.cli.commands.{command}").add_arguments(parser)
     if parser.usage is None:  # argparse's own would list every flag a second time
         names = [_usage_of(action) for action in parser._actions if not action.option_strings]
         parser.usage = " ".join(["%(prog)s", *names, "[options]"])
@@ -151,7 +151,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     level = logger.level
     logger.setLevel("WARNING" if args.quiet else level)
     try:
-        status: int = import_module(f"qiln.cli.{args.command}").run(args)
+        status: int = import_module(f"qiln.cli.commands.{args.command}").run(args)
     finally:
         logger.setLevel(level)
     return status
