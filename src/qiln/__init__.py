@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from qiln.adapters.reader import AdapterTensors
     from qiln.engine.generation import Generation
     from qiln.engine.results import Piece, Result, Stats, Timings
-    from qiln.engine.sampling import Sampling
+    from qiln.engine.sampling.settings import Sampling
     from qiln.llm import LLM
     from qiln.llm.pooled import Classification
     from qiln.pipeline import compile, export
@@ -40,7 +40,7 @@ _MODULES = {
     "Generation": "qiln.engine.generation",
     "Piece": "qiln.engine.results",
     "Result": "qiln.engine.results",
-    "Sampling": "qiln.engine.sampling",
+    "Sampling": "qiln.engine.sampling.settings",
     "Stats": "qiln.engine.results",
     "Timings": "qiln.engine.results",
     "compile": "qiln.pipeline",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from qiln import Sampling
 from qiln.engine.batcher import Batcher
-from qiln.engine.request import Request
+from qiln.engine.requests.request import Request
 from qiln.errors import RequestError
 
 

@@ -13,10 +13,10 @@ import pytest
 from qiln import LLM, Sampling, export
 from qiln.adapters.reader import read_adapter
 from qiln.engine.batcher import Batcher
-from qiln.engine.draft import ModelDrafter
-from qiln.engine.lookup import LookupDrafter
-from qiln.engine.request import LoadedAdapter
-from qiln.engine.speculation import Speculator
+from qiln.engine.requests.request import LoadedAdapter
+from qiln.engine.speculation.draft import ModelDrafter
+from qiln.engine.speculation.lookup import LookupDrafter
+from qiln.engine.speculation.speculator import Speculator
 from qiln.errors import AdapterError, OptionError, QilnError, RequestError
 from qiln.options import Options
 from qiln.pipeline import prepare

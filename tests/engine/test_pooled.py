@@ -2,7 +2,7 @@
 
 import pytest
 
-from qiln.engine.pooled import PooledInput
+from qiln.engine.requests.pooled import PooledInput
 from qiln.errors import OptionError, RequestError, UnsupportedError
 from tests.support.checkpoints import VOCAB
 from tests.support.fake_runner import FakeRunner, fake_llm, noise

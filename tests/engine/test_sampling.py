@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qiln import Sampling
-from qiln.engine.sampler import Sampler, score
+from qiln.engine.sampling.sampler import Sampler, score
 from qiln.errors import RequestError
 from tests.support.fake_runner import noise
 

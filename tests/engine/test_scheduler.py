@@ -7,14 +7,14 @@ import pytest
 
 from qiln import Sampling
 from qiln.engine.batcher import Batcher
-from qiln.engine.disk_cache import DiskCache
-from qiln.engine.draft import ModelDrafter
-from qiln.engine.lookup import LookupDrafter
-from qiln.engine.pages import PagePool
-from qiln.engine.prefill_cost import PrefillCost
-from qiln.engine.prefix_folder import PrefixFolder
-from qiln.engine.request import LoadedAdapter, Request
-from qiln.engine.speculation import Speculator
+from qiln.engine.memory.disk import DiskCache
+from qiln.engine.memory.prefix_folder import PrefixFolder
+from qiln.engine.memory.slots import PagePool
+from qiln.engine.requests.request import LoadedAdapter, Request
+from qiln.engine.scheduling.prefill_cost import PrefillCost
+from qiln.engine.speculation.draft import ModelDrafter
+from qiln.engine.speculation.lookup import LookupDrafter
+from qiln.engine.speculation.speculator import Speculator
 from qiln.lora import Adapter
 from tests.engine.schedules import assert_same, random_jobs, run_schedule, run_solo
 from tests.support.checkpoints import VOCAB
@@ -101,7 +101,7 @@ def test_any_schedule_gives_each_request_its_solo_logits(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_schedule_over_a_damaged_folder_gives_the_solo_logits(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("qiln.engine.disk_cache._SECONDS_A_STEP", 0)  # a file a step
+    monkeypatch.setattr("qiln.engine.memory.disk._SECONDS_A_STEP", 0)  # a file a step
     rng = random.Random(kind)
     jobs = random_jobs(rng, 8, CONTEXT, runner_with_adapters()[1], overflows=OVERFLOWS)
     solo, shapes, loaded = run_solo(runner_with_adapters()[0], jobs), layers(rng, kind, 4), 0

@@ -4,10 +4,10 @@ import pytest
 
 from qiln import Sampling
 from qiln.engine.batcher import Batcher
-from qiln.engine.draft import ModelDrafter
-from qiln.engine.request import Request
-from qiln.engine.speculation import Speculator, choose_lengths
-from qiln.engine.step_cost import StepCost
+from qiln.engine.requests.request import Request
+from qiln.engine.speculation.draft import ModelDrafter
+from qiln.engine.speculation.speculator import Speculator, choose_lengths
+from qiln.engine.speculation.step_cost import StepCost
 from qiln.errors import OptionError
 from tests.support.checkpoints import EOS, VOCAB
 from tests.support.fake_runner import FakeRunner, noise, reciting

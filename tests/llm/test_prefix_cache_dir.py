@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from qiln import LLM, Sampling
-from qiln.engine.prefix_folder import PrefixFolder
+from qiln.engine.memory.prefix_folder import PrefixFolder
 from qiln.errors import OptionError, StorageError
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from qiln import LLM
-from qiln.engine.intake import PromptTooLong
+from qiln.engine.requests.intake import PromptTooLong
 from qiln.errors import AdapterError, CheckpointError, RequestError, UnsupportedError
 from qiln.llm import pooled
 from tests.support.checkpoints import randomised

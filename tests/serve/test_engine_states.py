@@ -95,7 +95,7 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_request(tiny_llama, monke
     def fail(self, logits):
         raise RequestError("too complex")
 
-    monkeypatch.setattr("qiln.engine.grammar.Constraint.mask", fail)
+    monkeypatch.setattr("qiln.engine.sampling.grammar.Constraint.mask", fail)
     with server_thread(fake_llm(tiny_llama)) as server:
         create = server.client.chat.completions.create
         with pytest.raises(openai.APIError, match="too complex"):

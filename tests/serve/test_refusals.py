@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from qiln.engine.grammar import MAX_GRAMMAR_BYTES
+from qiln.engine.sampling.grammar import MAX_GRAMMAR_BYTES
 from qiln.serve.settings import ServerSettings
 from tests.support.checkpoints import CONTEXT, VOCAB
 from tests.support.fake_runner import fake_llm

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from qiln import Sampling
-from qiln.engine.grammar import BETWEEN_TAGS, MAX_GRAMMAR_BYTES, Grammars
+from qiln.engine.sampling.grammar import BETWEEN_TAGS, MAX_GRAMMAR_BYTES, Grammars
 from qiln.errors import RequestError, UnsupportedError
 from qiln.tokenizer.tokenizer import wrap_tokenizer
 from tests.support.checkpoints import EOS, VOCAB

@@ -1,6 +1,6 @@
 import pytest
 
-from qiln.engine.step_cost import StepCost
+from qiln.engine.speculation.step_cost import StepCost
 from qiln.tokenizer.tokenizer import load_tokenizer
 from tests.support.checkpoints import save_tiny_tokenizer
 from tests.support.fake_runner import fake_llm

@@ -9,7 +9,7 @@ from qiln.batch.records import Item, Outcome
 from qiln.batch.running import in_order
 from qiln.engine.generation import Generation
 from qiln.engine.results import Result
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.errors import RequestError
 from qiln.llm.model import LLM
 from qiln.llm.pooled import PooledJob

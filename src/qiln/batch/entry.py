@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from qiln.chat import Chat
 from qiln.chat.conversation import templated
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.errors import RequestError
 
 Cells = dict[str, Any]  # by the names of their columns

@@ -17,7 +17,7 @@ from qiln.batch.journal import Joined
 from qiln.batch.prompts import PromptsFile
 from qiln.batch.records import Item, Outcome, json_line
 from qiln.batch.running import Hold, in_order
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.errors import EngineError
 from qiln.progress import logger
 

@@ -10,7 +10,7 @@ from typing import Any
 from qiln.batch.entry import BadLine, Cells, Entry, Row
 from qiln.batch.formats import is_request, tell_format
 from qiln.batch.lines import Lines
-from qiln.engine.sampling import SAMPLING_NAMES, Sampling
+from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
 from qiln.errors import RequestError
 from qiln.wording import suggestion
 

@@ -8,7 +8,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from qiln.batch.entry import BadLine, Entry, FailedResult
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.errors import QilnError
 
 Item = Entry | BadLine

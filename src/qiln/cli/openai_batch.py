@@ -16,7 +16,7 @@ from qiln.cli.batch_files import Batch
 from qiln.cli.flags import given, open_llm
 from qiln.cli.replies import chosen_adapter
 from qiln.cli.settings import settings_key
-from qiln.engine.sampling import SAMPLING_NAMES
+from qiln.engine.sampling.settings import SAMPLING_NAMES
 from qiln.errors import OptionError, RequestError, UnsupportedError
 from qiln.llm import LLM
 from qiln.progress import notice

@@ -13,7 +13,7 @@ from qiln.chat.syntaxes import NAMES
 from qiln.cli.flags import given
 from qiln.cli.terminal import print_text
 from qiln.engine.results import Piece, Result
-from qiln.engine.sampling import SAMPLING_NAMES, Sampling
+from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
 from qiln.errors import OptionError
 from qiln.wording import suggestion
 

@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from qiln.cluster.connection import Layout, connected, for_other_nodes, lay_out
 from qiln.engine.generation import Generation, cancelling
 from qiln.engine.results import Result
-from qiln.engine.sampling import SAMPLING_NAMES, Sampling
+from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
 from qiln.errors import AdapterError, OptionError, QilnError, RequestError, TargetError
 from qiln.llm import LLM
 

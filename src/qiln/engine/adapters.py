@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import partial
 from reprlib import repr as brief
 
-from qiln.engine.intake import Intake
-from qiln.engine.request import LoadedAdapter
+from qiln.engine.requests.intake import Intake
+from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError
 from qiln.info import BakedAdapter

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from time import perf_counter
 
-from qiln.engine.cache import Cache
-from qiln.engine.prefill_cost import PrefillCost
-from qiln.engine.request import Request
+from qiln.engine.memory.manager import Cache
+from qiln.engine.requests.request import Request
 from qiln.engine.results import Piece
-from qiln.engine.scheduler import Scheduler
-from qiln.engine.speculation import Speculator
+from qiln.engine.scheduling.prefill_cost import PrefillCost
+from qiln.engine.scheduling.scheduler import Scheduler
+from qiln.engine.speculation.speculator import Speculator
 from qiln.errors import CapacityError, QilnError, RequestError
 from qiln.runner import Chunk, Runner
 

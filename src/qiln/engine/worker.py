@@ -15,7 +15,7 @@ from time import perf_counter
 
 from qiln.engine.batcher import Batcher, Events
 from qiln.engine.generation import CLOSED, FORKED, Generation, deliver
-from qiln.engine.request import Request
+from qiln.engine.requests.request import Request
 from qiln.engine.results import Piece, Stats
 from qiln.errors import EngineError
 

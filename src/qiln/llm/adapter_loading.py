@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from qiln.checkpoint.hub import Hub
 from qiln.engine.adapters import AdapterTable
-from qiln.engine.intake import Intake
+from qiln.engine.requests.intake import Intake
 from qiln.info import ModelInfo
 from qiln.llm.classifiers import label_names, refuse_classifier_on_embedder
 from qiln.lora import Adapter

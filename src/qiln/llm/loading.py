@@ -10,11 +10,11 @@ from typing import Any, cast
 from qiln import _native
 from qiln.checkpoint.hub import Hub
 from qiln.engine.batcher import Batcher
-from qiln.engine.cache import Cache
-from qiln.engine.draft import ModelDrafter
-from qiln.engine.lookup import LookupDrafter
-from qiln.engine.prefill_cost import PrefillCost
-from qiln.engine.speculation import Drafter, Speculator
+from qiln.engine.memory.manager import Cache
+from qiln.engine.scheduling.prefill_cost import PrefillCost
+from qiln.engine.speculation.draft import ModelDrafter
+from qiln.engine.speculation.lookup import LookupDrafter
+from qiln.engine.speculation.speculator import Drafter, Speculator
 from qiln.errors import CheckpointError, OptionError
 from qiln.inputs import whole_number
 from qiln.llm.classifiers import AS_CLASSIFIER, needs_classifier
@@ -173,8 +173,8 @@ def _open_disk_cache(
 ) -> Cache | None:
     if engine.prefix_cache_dir is None:
         return None
-    from qiln.engine.disk_cache import DiskCache, SharedMemory
-    from qiln.engine.prefix_folder import PrefixFolder
+    from qiln.engine.memory.disk import DiskCache, SharedMemory
+    from qiln.engine.memory.prefix_folder import PrefixFolder
 
     folder = PrefixFolder(engine.prefix_cache_dir, engine.prefix_cache_size or _DEFAULT_DISK_BYTES)
     # RoPE's frequencies can depend on ctx_len, and another build's kernels may round otherwise.

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from qiln.checkpoint.hub import Hub
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
-from qiln.engine.intake import Intake, Messages, Prompt
+from qiln.engine.requests.intake import Intake, Messages, Prompt
 from qiln.engine.results import Piece, Result, Stats
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError, OptionError, UnsupportedError
 from qiln.llm.adapter_loading import AdapterLoader

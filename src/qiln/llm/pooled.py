@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from qiln.engine.generation import Generation
-from qiln.engine.intake import Intake, one_each
-from qiln.engine.request import LoadedAdapter
+from qiln.engine.requests.intake import Intake, one_each
+from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.results import Result
 from qiln.errors import EngineError, RequestError, UnsupportedError
 from qiln.info import ModelInfo
@@ -24,7 +24,7 @@ from qiln.runner import Floats
 from qiln.series import as_list
 
 if TYPE_CHECKING:
-    from qiln.engine.pooled import PooledInput, PooledResult
+    from qiln.engine.requests.pooled import PooledInput, PooledResult
 
 Task = Literal["embed", "rerank", "classify"]
 
@@ -115,7 +115,7 @@ class PooledJob:
         return chain.from_iterable(chain(self._kept, later))
 
     def _block(self, first: int) -> list["PooledInput"]:
-        from qiln.engine.pooled import PooledInput
+        from qiln.engine.requests.pooled import PooledInput
 
         inputs: list[PooledInput] = []
         indices = range(first, min(first + _BLOCK, len(self)))

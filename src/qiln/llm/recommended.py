@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.errors import RequestError
 from qiln.progress import notice
 from qiln.store.artifacts import Package

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
-from qiln.engine.intake import Intake, Prompt, ValidatedRequest, list_prompts, one_each
-from qiln.engine.sampling import Sampling
+from qiln.engine.requests.intake import Intake, Prompt, list_prompts, one_each
+from qiln.engine.requests.validated import ValidatedRequest
+from qiln.engine.sampling.settings import Sampling
 from qiln.engine.worker import Worker
 from qiln.errors import RequestError, UnsupportedError
 from qiln.inputs import whole_number
@@ -16,7 +17,7 @@ from qiln.runner import Limits
 from qiln.series import as_inputs, as_list
 
 if TYPE_CHECKING:
-    from qiln.engine.pooled import PooledInput
+    from qiln.engine.requests.pooled import PooledInput
 
 Samplings = Sampling | Sequence[Sampling] | None
 AdapterNames = str | Sequence[str | None] | None
@@ -76,9 +77,9 @@ class Requests:
             repeated = index and prompt is prompts[index - 1] and requests[-1].intake is intake
             try:
                 ids = requests[-1].prompt if repeated else intake.read_prompt(prompt)
-                requests.append(
-                    intake.check(ids, _GREEDY if sampling is None else sampling, adapter)
-                )
+                sampling = _GREEDY if sampling is None else sampling
+                intake.check(ids, sampling)
+                requests.append(ValidatedRequest(ids, sampling, adapter, intake))
             except RequestError as error:
                 if len(prompts) == 1:
                     raise

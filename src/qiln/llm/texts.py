@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import normalizers
 
-from qiln.engine.intake import Intake, PromptTooLong
+from qiln.engine.requests.intake import Intake, PromptTooLong
 from qiln.errors import RequestError, UnsupportedError
 from qiln.info import ModelInfo
 from qiln.series import as_inputs

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qiln import _native
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.llm import LLM
 from qiln.targets.cpu.program import WEIGHTS_FILE
 from qiln.targets.cpu.run.runner import CpuRunner

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from qiln.engine.generation import CLOSED
-from qiln.engine.intake import PromptTooLong
+from qiln.engine.requests.intake import PromptTooLong
 from qiln.errors import CapacityError, EngineError, PackageError, QilnError, TargetError
 from qiln.progress import notice
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from qiln.engine.intake import Prompt
+from qiln.engine.requests.intake import Prompt
 from qiln.engine.results import Piece
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.serve.errors import ApiError
 from qiln.serve.service import Target
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qiln.engine.sampling import SAMPLING_NAMES, Sampling
+from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
 from qiln.serve.bodies import GenerationBody
 from qiln.serve.errors import ApiError
 from qiln.serve.service import Target

@@ -17,7 +17,7 @@ from qiln.batch.tables.table import (
     missing_column,
 )
 from qiln.batch.tables.template import Template
-from qiln.engine.sampling import SAMPLING_NAMES, Sampling
+from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
 from qiln.errors import OptionError, RequestError
 from qiln.progress import notice
 

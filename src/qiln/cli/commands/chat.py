@@ -23,7 +23,7 @@ from qiln.cli.replies import (
     write_utf8,
 )
 from qiln.cli.streams import print_error
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.errors import AdapterError, RequestError, UnsupportedError
 from qiln.progress import notice
 

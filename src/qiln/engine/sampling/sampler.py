@@ -13,13 +13,13 @@ from xxhash import xxh3_64_intdigest
 
 from qiln import _native
 from qiln.engine.results import Alternatives
-from qiln.engine.sampling import Sampling
-from qiln.engine.token_sets import LogitBias
+from qiln.engine.sampling.settings import Sampling
+from qiln.engine.sampling.token_sets import LogitBias
 from qiln.errors import RequestError
 from qiln.runner import Floats
 
 if TYPE_CHECKING:
-    from qiln.engine.grammar import Guide
+    from qiln.engine.sampling.grammar import Guide
 
 _GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow float32
 _NOT_FINITE = (

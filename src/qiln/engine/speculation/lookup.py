@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from qiln.engine.request import Request
-from qiln.engine.speculation import HitRate
+from qiln.engine.requests.request import Request
+from qiln.engine.speculation.speculator import HitRate
 
 _LONGEST_KEY = 3
 _READ_AT_ONCE = 2048

@@ -1,22 +1,19 @@
 """Checks a prompt and its settings in the caller's thread, so the engine sees only sound ones."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from operator import index
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any, Union
 
-from qiln.engine.grammar import Constraint, Grammars
-from qiln.engine.request import LoadedAdapter, Request
-from qiln.engine.sampling import Sampling
-from qiln.engine.token_sets import LogitBias, StopTokens
+from qiln.engine.sampling.grammar import Constraint, Grammars
+from qiln.engine.sampling.settings import Sampling
+from qiln.engine.sampling.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
-from qiln.runner import Floats
 from qiln.tokenizer.detokenizer import ChatTokens
 
 if TYPE_CHECKING:
     from qiln.chat.conversation import Chat, Turn
-    from qiln.engine.reply_reader import ReplyReader
+    from qiln.engine.requests.reply_reader import ReplyReader
     from qiln.tokenizer.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
@@ -40,34 +37,6 @@ class _NewTurnTokens(_TurnTokens, ChatTokens):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class ValidatedRequest:
-    """A request that has passed every check, and holds nothing costly yet."""
-
-    prompt: list[int]
-    sampling: Sampling
-    adapter: LoadedAdapter | None
-    intake: "Intake"
-    logits_out: Floats | None = None
-
-    def start(self, streamed: bool) -> Request:
-        intake = self.intake
-        return Request(
-            self.prompt,
-            self.sampling,
-            ctx_len=intake.ctx_len,
-            vocab_size=intake.vocab_size,
-            stop_ids=intake.stop_ids,
-            special_stops=intake.special_stops(self.sampling),
-            adapter=self.adapter,
-            tokenizer=intake.tokenizer,
-            constraint=intake.constraint(self.sampling, self.prompt),
-            reader=intake.reader(self.sampling, self.prompt),
-            streamed=streamed,
-            logits_out=self.logits_out,
-        )
-
-
 class Intake:
     """For one vocabulary: the base model's, or an adapter's own."""
 
@@ -87,9 +56,7 @@ class Intake:
         self._check_ids("the prompt", min(ids), max(ids))
         return ids
 
-    def check(
-        self, prompt: list[int], sampling: Sampling, adapter: LoadedAdapter | None
-    ) -> ValidatedRequest:
+    def check(self, prompt: list[int], sampling: Sampling) -> None:
         """`prompt` comes from `read_prompt`."""
         if not isinstance(sampling, Sampling):
             raise RequestError(f"settings must be a Sampling(...), not {brief(sampling)}")
@@ -101,7 +68,6 @@ class Intake:
         self.constraint(sampling, prompt)
         if sampling.stop:
             self.tokenizer_for("a stop string")
-        return ValidatedRequest(prompt, sampling, adapter, self)
 
     def encode(self, text: str, add_special: bool) -> list[int]:
         tokenizer = self.tokenizer_for("a text prompt")
@@ -124,7 +90,7 @@ class Intake:
     def reader(self, sampling: Sampling, prompt: list[int]) -> "ReplyReader | None":
         if not isinstance(prompt, _TurnTokens) or self.tokenizer is None:
             return None
-        from qiln.engine.reply_reader import ReplyReader
+        from qiln.engine.requests.reply_reader import ReplyReader
 
         return ReplyReader(prompt.turn, prompt, sampling, self.tokenizer, self._grammars)
 

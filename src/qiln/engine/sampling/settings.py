@@ -8,7 +8,7 @@ from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
-from qiln.engine.token_sets import LogitBias, StopTokens
+from qiln.engine.sampling.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
 from qiln.inputs import whole_number
 from qiln.series import as_list

@@ -7,7 +7,7 @@ state were kept too. Both are cached under the number of the full page that they
 
 from collections.abc import Iterable
 
-from qiln.engine.pages import PagePool, Pool
+from qiln.engine.memory.slots import PagePool, Pool
 from qiln.engine.sequence import SequenceState
 from qiln.runner import Limits
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Generic
 
-from qiln.engine.cache import Cache
-from qiln.engine.prefill_cost import PrefillCost
-from qiln.engine.waiting import T, Waiting
+from qiln.engine.memory.manager import Cache
+from qiln.engine.scheduling.prefill_cost import PrefillCost
+from qiln.engine.scheduling.waiting import T, Waiting
 from qiln.runner import Chunk, Limits
 
 # While somebody watches a stream, prompts advance by this much a step, so that it stays smooth.

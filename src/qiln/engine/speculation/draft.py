@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from qiln.engine.cache import Cache
-from qiln.engine.request import Request
+from qiln.engine.memory.manager import Cache
+from qiln.engine.requests.request import Request
 from qiln.engine.sequence import SequenceState
-from qiln.engine.speculation import HitRate
-from qiln.engine.step_cost import TYPICAL_ROW_COST
+from qiln.engine.speculation.speculator import HitRate
+from qiln.engine.speculation.step_cost import TYPICAL_ROW_COST
 from qiln.errors import RequestError
 from qiln.runner import Chunk, Runner
 

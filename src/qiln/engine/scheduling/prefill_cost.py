@@ -1,6 +1,6 @@
 """How a prompt token's cost grows with its position, so that deep steps last no longer."""
 
-from msgspec import Struct
+from dataclasses import dataclass
 
 from qiln.info import ModelInfo
 
@@ -17,7 +17,8 @@ _LONG_SURCHARGE = 4 / 3
 _LARGE_PARAMETERS = 1_000_000_000
 
 
-class PrefillCost(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class PrefillCost:
     """In tokens at the start of a prompt. The default does not grow."""
 
     base: float = 1.0

@@ -7,7 +7,7 @@ import numpy as np
 from qiln.chat.parser import ReplyParser
 from qiln.chat.reply import Reasoning
 from qiln.chat.syntax import Syntax
-from qiln.engine.grammar import Constraint, Grammars
+from qiln.engine.sampling.grammar import Constraint, Grammars
 from qiln.runner import Floats
 
 _GAPS = ("\n", "\n\n")  # which templates put between reasoning and the answer

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
-from qiln.engine.request import LoadedAdapter, Request, check_finite
+from qiln.engine.requests.request import LoadedAdapter, Request, check_finite
 from qiln.engine.results import FinishReason, Result
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.settings import Sampling
 from qiln.runner import Chunk, Floats
 
 _ONE_ROW = Sampling(max_tokens=1)

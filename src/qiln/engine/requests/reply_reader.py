@@ -6,9 +6,9 @@ from qiln.chat.conversation import Turn
 from qiln.chat.parser import ReplyParser
 from qiln.chat.reply import Part, Reply
 from qiln.chat.syntax import Expectation
-from qiln.engine.grammar import Grammars
-from qiln.engine.sampling import Sampling
-from qiln.engine.steering import Steering
+from qiln.engine.sampling.grammar import Grammars
+from qiln.engine.sampling.settings import Sampling
+from qiln.engine.sampling.steering import Steering
 from qiln.tokenizer.detokenizer import Detokenizer
 from qiln.tokenizer.stop_strings import StopStrings
 from qiln.tokenizer.tokenizer import Tokenizer

@@ -15,9 +15,9 @@ from hashlib import sha256
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
-from qiln.engine.cache import Cache
-from qiln.engine.pages import Pool
-from qiln.engine.prefix_folder import PrefixFolder
+from qiln.engine.memory.manager import Cache
+from qiln.engine.memory.prefix_folder import PrefixFolder
+from qiln.engine.memory.slots import Pool
 from qiln.engine.sequence import SequenceState
 from qiln.progress import notice
 from qiln.runner import Limits, MemoryKind

@@ -7,9 +7,9 @@ logits, so guessing can change the speed and nothing else.
 from collections.abc import Mapping
 from typing import Protocol
 
-from qiln.engine.cache import Cache
-from qiln.engine.request import Request
-from qiln.engine.step_cost import StepCost
+from qiln.engine.memory.manager import Cache
+from qiln.engine.requests.request import Request
+from qiln.engine.speculation.step_cost import StepCost
 from qiln.runner import Chunk, Limits
 
 # After a wrong guess, recurrent layers run the right ones again. With more than this many tokens

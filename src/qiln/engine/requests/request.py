@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from qiln.engine.reply_text import ReplyText
+from qiln.engine.requests.intake import Intake
+from qiln.engine.requests.reply_text import ReplyText
 from qiln.engine.results import Alternatives, FinishReason, Piece, Result, Timings
-from qiln.engine.sampler import Sampler, score
-from qiln.engine.sampling import Sampling
+from qiln.engine.sampling.sampler import Sampler, score
+from qiln.engine.sampling.settings import Sampling
+from qiln.engine.sampling.token_sets import StopTokens
 from qiln.engine.sequence import SequenceState
-from qiln.engine.token_sets import StopTokens
 from qiln.errors import RequestError
 from qiln.runner import BASE_MODEL, Chunk, Floats
 
 if TYPE_CHECKING:
-    from qiln.engine.grammar import Constraint
-    from qiln.engine.intake import Intake
-    from qiln.engine.reply_reader import ReplyReader
+    from qiln.engine.requests.reply_reader import ReplyReader
+    from qiln.engine.sampling.grammar import Constraint
     from qiln.tokenizer.tokenizer import Tokenizer
 
 _List = TypeVar("_List", bound=list[Any])
@@ -34,7 +34,7 @@ class LoadedAdapter:
 
     id: int
     digest: str
-    intake: "Intake | None" = None  # if it has its own tokenizer, stop tokens or vocabulary
+    intake: Intake | None = None  # if it has its own tokenizer, stop tokens or vocabulary
     labels: int | None = None  # if it is a classifier
     label_names: tuple[str, ...] = ()
 

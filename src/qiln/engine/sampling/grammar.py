@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from qiln.engine.token_table import TokenTable
+from qiln.engine.sampling.token_table import TokenTable
 from qiln.errors import RequestError, UnsupportedError
 from qiln.runner import Floats
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from qiln.chat.conversation import Turn
     from qiln.chat.rules import Rules
     from qiln.chat.syntax import Syntax
-    from qiln.engine.sampling import Sampling
+    from qiln.engine.sampling.settings import Sampling
     from qiln.tokenizer.tokenizer import Tokenizer
 
 MAX_GRAMMAR_BYTES = 64 * 1024

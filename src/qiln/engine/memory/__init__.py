@@ -1,0 +1,1 @@
+"""What sequences hold of the runner's memory, and the prefix cache."""

@@ -1,0 +1,1 @@
+"""A request, from its checks to its result."""

@@ -1,0 +1,36 @@
+"""A request between its checks and its start."""
+
+from dataclasses import dataclass
+
+from qiln.engine.requests.intake import Intake
+from qiln.engine.requests.request import LoadedAdapter, Request
+from qiln.engine.sampling.settings import Sampling
+from qiln.runner import Floats
+
+
+@dataclass(frozen=True, slots=True)
+class ValidatedRequest:
+    """A request that has passed every check, and holds nothing costly yet."""
+
+    prompt: list[int]
+    sampling: Sampling
+    adapter: LoadedAdapter | None
+    intake: Intake
+    logits_out: Floats | None = None
+
+    def start(self, streamed: bool) -> Request:
+        intake = self.intake
+        return Request(
+            self.prompt,
+            self.sampling,
+            ctx_len=intake.ctx_len,
+            vocab_size=intake.vocab_size,
+            stop_ids=intake.stop_ids,
+            special_stops=intake.special_stops(self.sampling),
+            adapter=self.adapter,
+            tokenizer=intake.tokenizer,
+            constraint=intake.constraint(self.sampling, self.prompt),
+            reader=intake.reader(self.sampling, self.prompt),
+            streamed=streamed,
+            logits_out=self.logits_out,
+        )

@@ -1,0 +1,1 @@
+"""Choosing each step's work."""
