@@ -148,5 +148,5 @@ def test_a_released_file_goes_on_in_the_format_that_it_began_in(tmp_path, capsys
 def test_a_file_is_not_carried_on_under_another_default(refused, monkeypatch):
     command = [word for word in refused[0] if "weights" not in word]
     assert main(command) == 0
-    monkeypatch.setattr("qiln.cli.settings.DEFAULT_WEIGHTS", "another")
+    monkeypatch.setattr("qiln.batch.settings.DEFAULT_WEIGHTS", "another")
     assert main(command) == 2

@@ -5,14 +5,16 @@ import shutil
 import pytest
 
 import qiln
+from qiln.batch.settings import RunSettings
 from qiln.cli import main, parse
-from qiln.cli.settings import settings_key
+from qiln.cli.flags import llm_arguments
 from tests.support.adapters import tiny_adapter
 from tests.support.files import edit_json, flip_a_bit
 
 
 def key(*words):
-    return settings_key(parse(["run", *map(str, words)]))
+    args = parse(["run", *map(str, words)])
+    return RunSettings(llm_arguments(args), args.system).key()
 
 
 @pytest.fixture

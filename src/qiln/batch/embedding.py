@@ -4,9 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from qiln.batch.batch import Batch
 from qiln.batch.entry import Entry
 from qiln.batch.records import Item, Outcome
 from qiln.batch.running import in_order
+from qiln.batch.settings import RunSettings
+from qiln.batch.tables.results import EMBEDDED
 from qiln.engine.generation import Generation
 from qiln.engine.results import Result
 from qiln.engine.sampling.settings import Sampling
@@ -15,6 +18,7 @@ from qiln.llm.model import LLM
 from qiln.llm.pooled import PooledJob
 from qiln.llm.requests import BATCHES_AHEAD
 from qiln.runner import Floats
+from qiln.store.digests import digest_of
 
 NO_SAMPLING = Sampling()
 
@@ -23,6 +27,22 @@ NO_SAMPLING = Sampling()
 class Embedding:
     embedding: Floats
     prompt_tokens: int
+
+
+def remaining_texts(batch: Batch, settings: Mapping[str, Any]) -> Iterator[Item]:
+    def key() -> str:
+        deciding = deciding_settings(batch, settings)
+        return digest_of(["embed", RunSettings(batch.llm_arguments).key(), deciding])
+
+    return batch.remaining(batch.read(EMBEDDED, sampling=NO_SAMPLING, raw=True), key)
+
+
+def deciding_settings(batch: Batch, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`truncate` changes no text that fits, so refused lines can be tried again with it.
+
+    Where a text is cut does depend on the context, so that takes its place.
+    """
+    return {**settings, "truncate": settings.get("truncate") and batch.llm_arguments.get("ctx_len")}
 
 
 def embed_in_order(

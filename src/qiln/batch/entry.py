@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from qiln.chat import Chat
-from qiln.chat.conversation import templated
+from qiln.chat.conversation import as_prompt
 from qiln.engine.sampling.settings import Sampling
 from qiln.errors import RequestError
 
@@ -30,12 +29,7 @@ class Entry:
     cells: Cells | None = field(default=None, compare=False)  # its row, which the result joins
 
     def as_prompt(self, system: str | None, has_template: bool) -> Any:
-        prompt = templated(self.prompt, self.raw, system, has_template)
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-            return Chat(prompt, **self.chat)
-        if self.chat and prompt:
-            raise RequestError(f"{min(self.chat)} needs a chat template, and a prompt not raw")
-        return prompt
+        return as_prompt(self.prompt, self.raw, system, has_template, self.chat)
 
 
 @dataclass(frozen=True)

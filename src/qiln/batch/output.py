@@ -10,7 +10,7 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -29,7 +29,7 @@ _SYNC_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _Pending:
     """A line whose record is still to be written."""
 
     digest: str
@@ -41,15 +41,15 @@ class _Turn:
 class OutputFile:
     """Each record carries a digest of its request, so results of other work are never mixed in."""
 
-    def __init__(self, path: str, settings: str, older_settings: Sequence[str] = ()) -> None:
+    def __init__(self, path: str, settings: str, other_settings: Sequence[str] = ()) -> None:
         """`settings` is whatever else decides the results, such as the model.
 
-        A file whose results were made under one of `older_settings` goes on under that one.
+        A file whose results were made under one of `other_settings` goes on under that one.
         """
-        self.kept, self.is_older = 0, False
-        self._settings, self._older_settings = settings, older_settings
+        self.kept, self.uses_other_settings = 0, False
+        self._settings, self._other_settings = settings, other_settings
         self._path = Path(path).resolve()
-        self._turns: deque[_Turn] = deque()  # filled by the thread that reads ahead
+        self._pending: deque[_Pending] = deque()  # filled by the thread that reads ahead
         self._replacements: dict[int, int] = {}  # the offset of each record's latest
         self._checked = self._read_all = False
         self._synced = monotonic()
@@ -81,7 +81,7 @@ class OutputFile:
         """Takes the outcomes of the remaining items, in their order."""
         with self._storage_errors():
             self._write_recovered()
-            self._append(self._line(item, outcome, self._turns[0].digest))
+            self._append(self._line(item, outcome, self._pending[0].digest))
 
     def hold(self, item: Item, outcome: Outcome) -> None:
         """Saves a result that must wait for earlier ones. It still goes to `write` in its turn."""
@@ -95,7 +95,7 @@ class OutputFile:
                 return
             self._write_recovered()
             os.fsync(self._file.fileno())
-            if self._read_all and not self._turns:
+            if self._read_all and not self._pending:
                 self._early.clear()
             if self._replacements:
                 self._move_replacements()
@@ -142,9 +142,9 @@ class OutputFile:
                 yield line
 
     def _answers(self, fields: dict[str, Any], item: Item) -> bool:
-        for settings in (self._settings, *(() if self.kept else self._older_settings)):
+        for settings in (self._settings, *(() if self.kept else self._other_settings)):
             if fields.get("request") == request_digest(settings, item):
-                self.is_older |= settings != self._settings
+                self.uses_other_settings |= settings != self._settings
                 self._settings = settings
                 return True
         return False
@@ -152,8 +152,10 @@ class OutputFile:
     def _to_run(self, left: Iterable[tuple[Item, int | None, bytes | None]]) -> Iterator[Item]:
         for item, replaces, failure in left:
             digest = request_digest(self._settings, item)
-            self._turns.append(turn := _Turn(digest, replaces, failure, self._early.get(digest)))
-            if turn.recovered is None:
+            self._pending.append(
+                pending := _Pending(digest, replaces, failure, self._early.get(digest))
+            )
+            if pending.recovered is None:
                 yield item
         self._read_all = True
 
@@ -161,22 +163,22 @@ class OutputFile:
         return json_line({**record(item, outcome), "request": digest})
 
     def _write_recovered(self) -> None:
-        while self._turns and (line := self._turns[0].recovered):
+        while self._pending and (line := self._pending[0].recovered):
             self._append(line)
 
     def _append(self, line: bytes) -> None:
-        turn, offset = self._turns[0], self._file.seek(0, os.SEEK_END)
-        if line != turn.failure:
-            if turn.replaces:
-                line = b"%s%s%d}\n" % (line.removesuffix(b"}\n"), _REPLACES, turn.replaces)
+        pending, offset = self._pending[0], self._file.seek(0, os.SEEK_END)
+        if line != pending.failure:
+            if pending.replaces:
+                line = b"%s%s%d}\n" % (line.removesuffix(b"}\n"), _REPLACES, pending.replaces)
             self._checked = False  # if this fails, nothing may follow the part that was written
             self._file.write(line)
             self._file.flush()
             self._checked = True
-            if turn.replaces:
-                self._replacements[turn.replaces] = offset
-        self._turns.popleft()
-        self._early.forget(turn.digest)
+            if pending.replaces:
+                self._replacements[pending.replaces] = offset
+        self._pending.popleft()
+        self._early.forget(pending.digest)
         if monotonic() - self._synced > _SYNC_SECONDS:
             os.fsync(self._file.fileno())
             self._synced = monotonic()
@@ -220,15 +222,6 @@ class OutputFile:
                 f"cannot write {self._shown_path()}: {error.strerror or error}; "
                 "mend that and run again to carry on"
             ) from error
-
-
-def holds_records(path: str) -> bool:
-    """Whether an OutputFile wrote it, whatever its name says."""
-    with suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return file.read(len(_RECORD_START)) == _RECORD_START
-    return False
 
 
 def _replaced_by(line: bytes) -> int | None:

@@ -10,17 +10,10 @@ from xxhash import xxh3_64_hexdigest
 from qiln.batch.entry import BadLine, Entry, FailedResult
 from qiln.engine.sampling.settings import Sampling
 from qiln.errors import QilnError
+from qiln.store.migrations.results_1 import ALWAYS_DIGESTED
 
 Item = Entry | BadLine
 Outcome = Any  # a QilnError, or a result: any dataclass
-
-# Digests in format 1 spell these out even at their defaults. Never add to them.
-_FORMAT_1_FIELDS = frozenset({
-    "line", "prompt", "sampling", "adapter", "raw", "id", "problem", "max_tokens", "temperature",
-    "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "repetition_penalty",
-    "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "top_logprobs",
-    "prompt_logprobs", "json_schema", "regex",
-})  # fmt: skip
 
 
 def result_fields(result: Any) -> dict[str, Any]:
@@ -67,19 +60,19 @@ def must_be_whole(item: Entry) -> bool:
 
 def request_digest(settings: str, item: Item) -> str:
     if isinstance(item, Entry) and must_be_whole(item):
-        # A whole reply owes nothing to the limit, so it can be raised for those that it cut off.
+        # A complete reply does not depend on max_tokens, so a later run may raise it.
         item = replace(item, sampling=replace(item.sampling, max_tokens=None))
     return xxh3_64_hexdigest(f"({settings!a}, {_digest_text(item)})".encode())
 
 
 def _digest_text(value: object) -> str:
-    """As `ascii`, without later fields that are at their defaults, so older files still resume."""
+    """As `ascii`, but leaves out fields at their defaults, so a new field changes no digest."""
     if not isinstance(value, Entry | BadLine | Sampling):
         return ascii(value)
     shown = []
     for field in fields(value):
         held, factory = getattr(value, field.name), field.default_factory
         default = field.default if factory is MISSING else factory()
-        if field.name in _FORMAT_1_FIELDS or (field.compare and held != default):
+        if field.name in ALWAYS_DIGESTED or (field.compare and held != default):
             shown.append(f"{field.name}={_digest_text(held)}")
     return f"{type(value).__name__}({', '.join(shown)})"

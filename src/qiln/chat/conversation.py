@@ -150,3 +150,15 @@ def templated(prompt: Any, raw: bool, system: str | None, has_template: bool) ->
         raise RequestError("--system needs a model with a chat template, and a prompt not raw")
     has_own = prompt[0].get("role") == "system"
     return prompt if has_own else [{"role": "system", "content": system}, *prompt]
+
+
+def as_prompt(
+    given: Any, raw: bool, system: str | None, has_template: bool, options: Mapping[str, Any]
+) -> Any:
+    """As `templated`, but messages become a `Chat` with these options."""
+    prompt = templated(given, raw, system, has_template)
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+        return Chat(prompt, **options)
+    if options and prompt:
+        raise RequestError(f"{min(options)} needs a chat template, and a prompt not raw")
+    return prompt

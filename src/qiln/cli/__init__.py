@@ -1,4 +1,4 @@
-"""The `qiln` command. Each command is a module here, imported only when it is chosen."""
+"""The `qiln` command. Each command is a module of `commands`, imported only when it is chosen."""
 
 import argparse
 import atexit
@@ -38,7 +38,6 @@ _WRITE_ERRORS = {
 }
 _NOT_A_FLAG = "\0"  # no real argument can hold it
 _OBJECTS_PER_COLLECTION = 200_000  # imports make many objects, and next to no garbage
-_LARGE_FRAME_WORDS = 2**15 + 1  # just over a power of two, so that half of its chunk stays free
 
 
 class _Parser(argparse.ArgumentParser):
@@ -77,7 +76,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _parse_intermixed(
     parser: argparse.ArgumentParser, words: list[str]
 ) -> tuple[argparse.Namespace, list[str]]:
-    """Lets flags stand between MODEL and PROMPT. argparse then mishandles `--`, so we see to it."""
+    """Lets flags stand between MODEL and PROMPT. argparse then mishandles `--`, so this does it."""
     end = words.index("--") if "--" in words else len(words)
     guarded = [_NOT_A_FLAG + word if word.startswith("-") else word for word in words[end + 1 :]]
     args, unknown = parser.parse_known_intermixed_args(words[:end] + guarded)
@@ -99,10 +98,6 @@ def tune_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     atexit.register(gc.freeze)  # or the interpreter walks every object, several times, as it exits
-    # CPython keeps frames in 16 KiB chunks, and maps and unmaps one whenever a call crosses the end
-    # of the last. Nested imports do that thousands of times. A large frame brings a large chunk.
-    code = run_reporting_errors.__code__
-    run_reporting_errors.__code__ = code.replace(co_stacksize=_LARGE_FRAME_WORDS)
 
 
 def run_reporting_errors(command: Callable[[], int]) -> int:

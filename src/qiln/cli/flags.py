@@ -1,6 +1,7 @@
 """The flags that several commands share. Each has the name of its Python keyword."""
 
 import json
+import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from typing import TYPE_CHECKING, Any
@@ -146,6 +147,20 @@ def checkpoint_arguments(args: Namespace) -> dict[str, Any]:
 def llm_arguments(args: Namespace) -> dict[str, Any]:
     """The keywords for `LLM`, `model` included. They can be pickled."""
     return {**given(args, "model", *OPTION_NAMES, *_ENGINE_NAMES), **checkpoint_arguments(args)}
+
+
+def put_base_in_place(args: Namespace) -> None:
+    """Where MODEL is an adapter, rewrites the arguments to name its base model and load it."""
+    from qiln.checkpoint.hub import Hub
+    from qiln.pipeline.adapter_as_model import adapter_and_base
+    from qiln.progress import notice
+
+    if found := adapter_and_base(args.model, Hub(**given(args, *HUB_NAMES))):
+        name = os.path.basename(os.path.abspath(args.model))
+        source, args.model, args.revision = found
+        args.adapter = [(name, source), *(args.adapter or ())]
+        args.use_adapter = args.use_adapter or name
+        notice(f"{name} is an adapter for {args.model}")
 
 
 def open_llm(args: Namespace, **overrides: Any) -> "LLM":

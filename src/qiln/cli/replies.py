@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from qiln.adapters.choice import choose_adapter
 from qiln.chat.conversation import EFFORTS
 from qiln.chat.syntaxes import NAMES
 from qiln.cli.flags import given
@@ -15,7 +16,6 @@ from qiln.cli.terminal import print_text
 from qiln.engine.results import Piece, Result
 from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
 from qiln.errors import OptionError
-from qiln.wording import suggestion
 
 if TYPE_CHECKING:
     from qiln.llm import LLM
@@ -124,16 +124,7 @@ def show_reply(pieces: Iterable[Piece], said: list[str] | None = None) -> Result
 
 
 def chosen_adapter(args: Namespace) -> str | None:
-    """The adapter for prompts that cannot name their own."""
-    names = [name for name, _ in args.adapter or ()]
-    if args.use_adapter is not None:
-        if names and args.use_adapter not in names:  # with none, it may be one in the package
-            hint = suggestion(args.use_adapter, names)
-            raise OptionError(f"--use-adapter {args.use_adapter} names no --adapter{hint}")
-        return str(args.use_adapter)
-    if len(names) > 1:
-        raise OptionError(f"choose one of {', '.join(names)} with --use-adapter NAME")
-    return names[0] if names else None
+    return choose_adapter([name for name, _ in args.adapter or ()], args.use_adapter)
 
 
 def figures(result: Result) -> str:

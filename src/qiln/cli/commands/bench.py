@@ -1,21 +1,13 @@
 """`qiln bench`: how fast a model runs here."""
 
 import json
-import statistics
-import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from qiln.cli.flags import add_model_flags, open_llm
+from qiln.cli.flags import add_model_flags, given, open_llm
 from qiln.cli.table import print_table
 from qiln.errors import OptionError
-from qiln.progress import track
-
-if TYPE_CHECKING:
-    from qiln.llm import LLM
-
-PROMPT_TOKENS, NEW_TOKENS, SEQUENCES = 512, 64, 8
+from qiln.measure import NEW_TOKENS, PROMPT_TOKENS, SEQUENCES
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,62 +24,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    for name in ("prompt_tokens", "max_tokens", "sequences", "depth", "repeats"):
-        if (value := getattr(args, name)) is not None and value < 1:
+    from qiln.measure.report import speed_report
+
+    sizes = given(args, "prompt_tokens", "max_tokens", "sequences", "depth", "repeats")
+    for name, value in sizes.items():
+        if value < 1:
             raise OptionError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
     if args.adapter or args.speculate:
         raise OptionError(
             "bench feeds random tokens to the base model: no --adapter or --speculate"
         )
     with open_llm(args, prefix_cache=False) as llm:
-        report = _measure(llm, args)
+        report = speed_report(llm, profile=args.profile, **sizes)
     if args.json:
         print(json.dumps(report))
     else:
         _print(report)
     return 0
-
-
-def _measure(llm: "LLM", args: Namespace) -> dict[str, Any]:
-    from qiln.measure import speed
-    from qiln.targets.cpu.run.runner import CpuRunner
-
-    runner, depth = llm.runner, args.depth or speed.SHORT_PROMPT
-    prompt = args.prompt_tokens or min(PROMPT_TOKENS, llm.ctx_len - 1)
-    new = args.max_tokens or max(1, min(NEW_TOKENS, llm.ctx_len - depth - 1))
-    sequences = args.sequences or min(SEQUENCES, llm.limits.max_chunks)
-    if (longest := max(prompt, depth + new) + 1) > llm.ctx_len:
-        raise OptionError(f"this needs {longest} positions, but --ctx-len is {llm.ctx_len}")
-    if sequences > llm.limits.max_chunks:
-        raise OptionError(f"--sequences {sequences} needs --max-batch {sequences} or more")
-    if args.profile and not isinstance(runner, CpuRunner):
-        raise OptionError("--profile needs the cpu target")
-    jobs: dict[str, Callable[[], float]] = {
-        "prefill": lambda: prompt / speed.time_to_first_token(llm, prompt),
-        "decode": lambda: speed.decode_rate(llm, new, depth=args.depth),
-        "batch": lambda: speed.decode_rate(llm, new, sequences),
-    }
-    speed.decode_rate(llm, 1)  # brings the weights into memory
-    rounds = [[job() for job in jobs.values()] for _ in track(range(args.repeats), "measuring")]
-    rates = dict(zip(jobs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    report: dict[str, Any] = {
-        "model": llm.info.name,
-        **{name: getattr(llm.options, name) for name in ("target", "weights", "kv")},
-        "prompt_tokens": prompt,
-        "sequences": sequences,
-        "tokens_per_second": rates,
-        "first_token_seconds": prompt / rates["prefill"],
-    }
-    if isinstance(runner, CpuRunner):
-        report["threads"], report["instruction_set"] = runner.threads, runner.instruction_set
-        bandwidth = speed.bandwidth(llm, runner, min(new, 16))
-        report["read_bytes_per_second"], report["decode_share_of_read"] = bandwidth
-        for name, job in jobs.items() if args.profile else ():
-            started = time.perf_counter()
-            seconds = speed.profile(runner, job)
-            seconds["outside the step"] = time.perf_counter() - started - sum(seconds.values())
-            report.setdefault("profile", {})[name] = seconds
-    return report
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from qiln.chat.conversation import Chat, can_chat, prepare_turn
-from qiln.cli.adapter_as_model import put_base_in_place
+from qiln.chat.history import latest_that_fit
 from qiln.cli.chat_commands import EXITS, KEYS, command_in, command_list, complaint
-from qiln.cli.flags import add_model_flags, open_llm
+from qiln.cli.flags import add_model_flags, open_llm, put_base_in_place
 from qiln.cli.replies import (
     add_conversation_flags,
     add_reply_flags,
@@ -29,8 +29,6 @@ from qiln.progress import notice
 
 if TYPE_CHECKING:
     from qiln.llm import LLM
-
-_REPLY_SHARE = 4  # old turns make way until a quarter of the context is free for the reply
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -130,7 +128,9 @@ class _Conversation:
         self._adapter = adapter
 
     def reply(self, text: str) -> None:
-        turns, prompt = self._fit([*self._turns, {"role": "user", "content": text}])
+        turns = [*self._turns, {"role": "user", "content": text}]
+        turns = latest_that_fit(turns, self._length, self._llm.ctx_len, self._sampling.max_tokens)
+        prompt = self._chat(turns)
         generation = self._llm.submit(prompt, self._sampling, self._adapter, stream=True)
         if dropped := len(self._turns) + 1 - len(turns):
             notice(f"the context is full, so the oldest {dropped} messages are forgotten")
@@ -144,17 +144,11 @@ class _Conversation:
         self._turns = [*turns, {"role": "assistant", "content": "".join(said)}]
         notice(figures(result) if result else "stopped")
 
-    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], Chat]:
-        """The latest turns that leave room for a reply, and their prompt."""
-        context = self._llm.ctx_len
-        room = min(self._sampling.max_tokens or context, context // _REPLY_SHARE)
-        limit = context - room
+    def _chat(self, turns: list[dict[str, str]]) -> Chat:
+        return Chat([*self._opening, *turns], **self._options)
+
+    def _length(self, turns: list[dict[str, str]]) -> int:
         tokenizer = self._llm.tokenizer_for(self._adapter)
         assert tokenizer is not None
-        while True:
-            prompt = Chat([*self._opening, *turns], **self._options)
-            text = prepare_turn(prompt, tokenizer).prompt
-            if len(turns) == 1 or len(tokenizer.encode(text, add_special=False)) <= limit:
-                return turns, prompt
-            # Forgetting loses the cached KV, so it is done in large bites, and seldom.
-            turns, limit = turns[2:], context // 2
+        text = prepare_turn(self._chat(turns), tokenizer).prompt
+        return len(tokenizer.encode(text, add_special=False))

@@ -1,14 +1,9 @@
 """`qiln embed`: a vector for each text of a file."""
 
-import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import ExitStack, redirect_stdout
-from functools import partial
-from time import perf_counter
-from typing import Any
 
-from qiln.cli.batch_flags import add_file_flags
-from qiln.cli.flags import add_model_flags, given, llm_arguments, open_llm
+from qiln.cli.batches import EMBEDDING_NAMES, Printer, add_file_flags, open_batch, run_openai_batch
+from qiln.cli.flags import add_model_flags, given
 from qiln.cli.replies import utf8, write_utf8
 from qiln.errors import OptionError
 from qiln.progress import notice
@@ -29,47 +24,26 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from qiln.batch.embedding import NO_SAMPLING, embed_in_order
-    from qiln.batch.tables.results import EMBEDDED
-    from qiln.cli.batch_files import Batch
+    from qiln.batch.embedding import embed_in_order, remaining_texts
 
     if args.prompts_file is None:
         raise OptionError("give the texts with --prompts-file FILE, or - for standard input")
     write_utf8()
-    with ExitStack() as opened:
-        batch, settings = Batch(args, opened), _settings(args)
+    with open_batch(args) as batch:
         if batch.file.format == "openai":
-            from qiln.cli.openai_batch import run_openai_batch
-
-            return run_openai_batch(args, batch, opened)
-        entries = batch.read(EMBEDDED, sampling=NO_SAMPLING, raw=True)
-        items = batch.remaining(entries, partial(_key, args))
+            return run_openai_batch(args, batch)
+        settings = given(args, *EMBEDDING_NAMES)
+        items = remaining_texts(batch, settings)
+        printer = Printer(batch, on_ray=bool(args.ray))
         if args.ray:
             from qiln.cluster.embedding import embed_on_ray
 
-            opened.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news on stdout
-            outcomes = embed_on_ray(args.ray, settings, items, **llm_arguments(args))
+            outcomes = embed_on_ray(args.ray, settings, items, **batch.llm_arguments)
         else:
-            outcomes = embed_in_order(opened.enter_context(open_llm(args)), settings, items)
-        began = perf_counter()
-        done = sum(1 for _ in batch.deliver(outcomes, "texts"))
-        seconds = perf_counter() - began
+            outcomes = embed_in_order(batch.llm(), settings, items)
+        done = sum(1 for _ in printer.results(outcomes, "texts"))
         notice(
-            f"{done} embedded, {batch.failed} failed, in {seconds:.1f} s "
-            f"({done / seconds:.0f} texts/s)"
+            f"{done} embedded, {printer.failed} failed, in {printer.seconds:.1f} s "
+            f"({done / printer.seconds:.0f} texts/s)"
         )
-        return 2 if batch.failed else 0
-
-
-def _settings(args: Namespace) -> dict[str, Any]:
-    return given(args, "prompt", "prompt_name", "truncate", "dimensions")
-
-
-def _key(args: Namespace) -> str:
-    from qiln.cli.settings import settings_key
-    from qiln.store.digests import digest_of
-
-    # --truncate changes no text that fits, so a file's refused lines can be tried again with it.
-    # Where a text is cut does depend on the context.
-    settings = {**_settings(args), "truncate": args.truncate and args.ctx_len}
-    return digest_of(["embed", settings_key(args), settings])
+        return printer.status

@@ -3,13 +3,12 @@
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
-from qiln.batch.entry import Entry
 from qiln.chat import Chat
-from qiln.chat.conversation import can_chat
-from qiln.cli.adapter_as_model import put_base_in_place
-from qiln.cli.batch_flags import add_file_flags
-from qiln.cli.flags import add_model_flags, open_llm
+from qiln.chat.conversation import as_prompt, can_chat
+from qiln.cli.batches import Printer, add_file_flags, open_batch, run_openai_batch
+from qiln.cli.flags import add_model_flags, open_llm, put_base_in_place
 from qiln.cli.replies import (
     add_conversation_flags,
     add_reply_flags,
@@ -24,7 +23,7 @@ from qiln.cli.replies import (
 )
 from qiln.cli.streams import has_unread_input
 from qiln.cli.terminal import print_text
-from qiln.errors import OptionError
+from qiln.errors import OptionError, QilnError
 from qiln.progress import notice
 
 _NEED_A_FILE = ("output", "prompts_format", "prompt_template", "adapter_column", "ray")
@@ -56,12 +55,7 @@ def run(args: Namespace) -> int:
     read_schema_file(args)
     write_utf8()
     put_base_in_place(args)
-    if args.prompts_file is None:
-        status = _run_one(args)
-    else:
-        from qiln.cli.run_batch import run_file
-
-        status = run_file(args)
+    status = _run_one(args) if args.prompts_file is None else _run_file(args)
     # Only now, so that a slow program before the pipe has had time to write.
     if has_unread_input():
         fix = "--stdin joins it to PROMPT" if args.prompt else "--prompts-file - reads it"
@@ -70,10 +64,11 @@ def run(args: Namespace) -> int:
 
 
 def _run_one(args: Namespace) -> int:
-    sampling, adapter = sampling_from(args), chosen_adapter(args)
-    entry = Entry(1, _only_prompt(args), sampling, adapter, args.raw, chat=chat_options(args))
+    sampling_from(args)
+    adapter, text = chosen_adapter(args), _only_prompt(args)
     with open_llm(args) as llm:
-        prompt = entry.as_prompt(args.system, can_chat(llm.tokenizer_for(adapter)))
+        has_template = can_chat(llm.tokenizer_for(adapter))
+        prompt = as_prompt(text, args.raw, args.system, has_template, chat_options(args))
         generation = llm.submit(prompt, sampling_from(args, llm), adapter, stream=not args.json)
         if args.json:
             from qiln.batch.records import json_line, result_fields
@@ -87,6 +82,43 @@ def _run_one(args: Namespace) -> int:
                 print_text(piece.text + ("\n" if piece.result else ""), sys.stdout)
         notice(figures(generation.result()))
     return 0
+
+
+def _run_file(args: Namespace) -> int:
+    from qiln.batch.running import answer_in_order
+
+    greedy = sampling_from(args)
+    with open_batch(args) as batch:
+        if batch.file.format == "openai":
+            return run_openai_batch(args, batch)
+        # The digests cover the sampling, so the model's own must be known before they are checked.
+        sampling = sampling_from(args, batch.llm() if args.recommended_sampling else None)
+        items = batch.remaining_prompts(
+            args.system, sampling=sampling, raw=args.raw, chat=chat_options(args), greedy=greedy
+        )
+        printer = Printer(batch, on_ray=bool(args.ray))
+        if not args.json:
+            printer.line = _answer_line
+        if args.ray:
+            from qiln.cluster.prompts import answer_on_ray
+
+            outcomes = answer_on_ray(args.ray, args.system, items, **batch.llm_arguments)
+        else:
+            outcomes = answer_in_order(batch.llm(), args.system, items, batch.hold)
+        tokens = sum(len(result.token_ids) for result in printer.results(outcomes, "prompts"))
+        notice(
+            f"{printer.done} answered, {printer.failed} failed; {tokens} tokens in "
+            f"{printer.seconds:.1f} s ({tokens / printer.seconds:.0f} tokens/s)"
+        )
+        return printer.status
+
+
+def _answer_line(item: object, outcome: Any) -> bytes:
+    """Without the reasoning. Calls are shown as the model wrote them."""
+    if isinstance(outcome, QilnError):
+        return b"\n"
+    is_whole = outcome.tool_calls or outcome.reasoning is None
+    return f"{outcome.text if is_whole else outcome.content or ''}\n".encode()
 
 
 def _check_flags(args: Namespace) -> None:

@@ -1,0 +1,165 @@
+"""One run over a file of prompts: its input, its output, and the model between them."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from qiln.adapters.choice import choose_adapter
+from qiln.batch.formats import output_format
+from qiln.batch.journal import Items, JournaledOutput, Write
+from qiln.batch.output import OutputFile
+from qiln.batch.prompts import PromptsFile, open_lines
+from qiln.batch.records import Item, Outcome, json_line, record
+from qiln.batch.settings import RunSettings
+from qiln.batch.tables.fields import require_whole, schema_fields
+from qiln.batch.tables.prompts import TablePrompts
+from qiln.batch.tables.results import GENERATED, ResultColumns, ResultFields
+from qiln.batch.tables.writing import joined_cells, write_table
+from qiln.errors import OptionError
+from qiln.llm.model import LLM
+from qiln.progress import notice, shows_bars
+from qiln.store.migrations import results_1
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """Each has the name of its flag."""
+
+    prompts_file: str  # "-" is standard input
+    prompts_format: str | None = None
+    encoding: str | None = None
+    prompt_template: str | None = None
+    adapter_column: str | None = None
+    use_adapter: str | None = None
+    output: str | None = None
+
+
+class Batch:
+    """Take the items that have no result yet, answer them, and pass the outcomes through `save`."""
+
+    def __init__(
+        self, options: BatchOptions, llm_arguments: Mapping[str, Any], opened: ExitStack
+    ) -> None:
+        """The model and the output close with `opened`."""
+        self.options, self.llm_arguments, self.opened = options, dict(llm_arguments), opened
+        path, output = options.prompts_file, options.output
+        if output and os.path.exists(output):
+            given = os.fstat(0) if path == "-" else os.path.exists(path) and os.stat(path)
+            if given and os.path.isfile(output) and os.path.samestat(given, os.stat(output)):
+                raise OptionError(f"--output {output} is the input; write to another file")
+        self.file = PromptsFile(open_lines(path, options.encoding), path, options.prompts_format)
+        if self.file.format == "openai" and self.file.is_guessed and options.prompt_template:
+            self.file.format = "jsonl"
+        self.unit = "line"  # what an item's number counts
+        self.items_left: int | None = None  # counted only for a progress bar
+        self.output: OutputFile | None = None
+        self.write: Write | None = None  # for an output that is written whole, at the end
+        self.as_json: Callable[[Item, Outcome], bytes] = lambda *both: json_line(record(*both))
+        self._llm: LLM | None = None
+        self._is_table = self.file.format in ("csv", "tsv", "parquet")
+        self._is_table |= (options.prompt_template, options.adapter_column) != (None, None)
+
+    def llm(self) -> LLM:
+        """Loads the model on the first call. Call it late, so that a bad file costs no wait."""
+        self._llm = self._llm or self.opened.enter_context(LLM(**self.llm_arguments))
+        return self._llm
+
+    def chosen_adapter(self) -> str | None:
+        return choose_adapter(self.llm_arguments.get("adapters", ()), self.options.use_adapter)
+
+    def remaining_prompts(self, system: str | None, **defaults: Any) -> Iterator[Item]:
+        """For generating. `defaults` are as for `read`."""
+        settings = RunSettings(self.llm_arguments, system)
+        entries = self.read(GENERATED, **defaults)
+        items = self.remaining(entries, settings.key, partial(results_1.settings_keys, settings))
+        if self.output and self.output.uses_other_settings:
+            for name, value in results_1.options_to_go_on_with(settings).items():
+                if self._llm:  # too late to change it
+                    raise OptionError(f"{self.options.output} needs --{name} {value}")
+                self.llm_arguments[name] = value
+        return items
+
+    def read(self, kind: ResultFields, **defaults: Any) -> Items:
+        """`defaults` are the arguments of `PromptsFile.entries`, without the adapter."""
+        options, format = self.options, self._output_format()
+        if not self._is_table and format == "jsonl":
+            adapter = options.use_adapter if self.file.format == "jsonl" else self.chosen_adapter()
+            return partial(self.file.entries, adapter=adapter, **defaults)
+        prompts = TablePrompts(
+            self.file,
+            options.prompt_template,
+            options.adapter_column,
+            has_adapters="adapters" in self.llm_arguments,
+            needs_all_cells=format != "parquet",
+        )
+        self.unit, table = prompts.unit, prompts.table
+        self.write = partial(write_table, format, table, kind)
+        schema = defaults["sampling"].json_schema
+        if schema is not None and not schema_fields(schema):
+            notice("the schema names no properties, so the replies are not split into columns")
+        columns = ResultColumns(table.columns, kind, schema_fields(schema))
+        self.as_json = lambda item, outcome: json_line(
+            joined_cells(item, record(item, outcome), columns)
+        )
+        rows_choose = prompts.names_adapters and options.use_adapter is None
+        adapter = None if rows_choose else self.chosen_adapter()
+        return partial(prompts.entries, adapter=adapter, **defaults)
+
+    def remaining(
+        self, items: Items, key: Callable[[], str], other_keys: Callable[[], Sequence[str]] = tuple
+    ) -> Iterator[Item]:
+        """Opens the output. `key` gives whatever decides the results, besides the items."""
+        self._items, path = items, self.options.output
+        self.items_left = self._count()
+        if not path:
+            return items()
+        output = (
+            JournaledOutput(path, key()) if self.write else OutputFile(path, key(), other_keys())
+        )
+        self.output = self.opened.enter_context(closing(output))
+        left = output.remaining(items())
+        self.items_left = self.items_left and self.items_left - output.kept
+        if output.kept:
+            where = "saved for" if self.write else "in"
+            notice(f"carrying on after the {output.kept} results {where} {path}")
+        elif self.write:
+            notice(f"results are saved as they come, and {path} is written when all are there")
+        return left
+
+    @property
+    def hold(self) -> Callable[[Item, Outcome], None] | None:
+        """Saves an outcome that is ready before an earlier one."""
+        if (output := self.output) is None:
+            return None
+        return lambda item, outcome: output.hold(item, require_whole(item, outcome))
+
+    def save(self, outcomes: Iterable[tuple[Item, Outcome]]) -> Iterator[tuple[Item, Outcome]]:
+        """Yields each outcome once it is in the output, if there is one."""
+        for item, outcome in outcomes:
+            outcome = require_whole(item, outcome)
+            if self.output:
+                self.output.write(item, outcome)
+            yield item, outcome
+        if isinstance(self.output, JournaledOutput) and self.write:
+            self.output.publish(self._items, self.write)
+
+    def _output_format(self) -> str:
+        path = self.options.output
+        if not path or (not self._is_table and results_1.goes_on_as_json_lines(path)):
+            return "jsonl"
+        if (format := output_format(path)) == "parquet":
+            import_module("qiln.batch.tables.parquet")  # fail now, and not when the work is done
+        return format
+
+    def _count(self) -> int | None:
+        """None without a bar, or if counting would consume the prompts."""
+        path, encoding = self.options.prompts_file, self.options.encoding
+        if not shows_bars():
+            return None
+        if self.write:
+            return sum(1 for _ in self._items())
+        return sum(1 for _ in open_lines(path, encoding)) if os.path.isfile(path) else None

@@ -1,0 +1,120 @@
+"""What `run` and `embed` share for a file of prompts: the flags, and printing the results."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import fields
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from qiln.cli.flags import given, llm_arguments
+from qiln.cli.replies import utf8
+from qiln.cli.streams import print_error
+from qiln.engine.sampling.settings import SAMPLING_NAMES
+from qiln.errors import OptionError, QilnError
+from qiln.progress import notice, track
+
+if TYPE_CHECKING:
+    from qiln.batch.batch import Batch
+    from qiln.batch.records import Item, Outcome
+
+# In an OpenAI batch, these flags fill in what a body leaves out. The others have no such field.
+_GENERATING = (
+    "max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop",
+    "ignore_eos", "repetition_penalty", "presence_penalty", "frequency_penalty",
+)  # fmt: skip
+EMBEDDING_NAMES = ("prompt", "prompt_name", "truncate", "dimensions")
+_NOT_FOR_OPENAI = (
+    *(name for name in SAMPLING_NAMES if name not in _GENERATING),
+    "system", "raw", "reasoning_effort", "template_kwargs", "prompt_template", "adapter_column",
+    "ray",
+)  # fmt: skip
+_FORMATS = ("text", "jsonl", "csv", "tsv", "parquet", "openai")
+
+
+def add_file_flags(add: Callable[..., object]) -> None:
+    add(
+        "--prompts-file",
+        metavar="FILE",
+        help="one a line, JSON Lines, CSV, TSV, Parquet or an OpenAI batch; - is stdin",
+    )
+    add("--prompts-format", choices=_FORMATS, help="default: told from the file")
+    add(
+        "--prompt-template",
+        type=utf8,
+        metavar="TEXT",
+        help="made from a row's columns, as in 'Classify: {body}' (default: {prompt})",
+    )
+    add(
+        "--adapter-column",
+        type=utf8,
+        metavar="NAME",
+        help="the column that names each row's --adapter (default: adapter)",
+    )
+    add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or UTF-16 if it is)")
+    add(
+        "--output",
+        metavar="FILE",
+        help="write .jsonl, .csv, .tsv or .parquet here, carrying on where a run stopped",
+    )
+
+
+@contextmanager
+def open_batch(args: Namespace) -> "Iterator[Batch]":
+    from qiln.batch.batch import Batch, BatchOptions
+
+    options = BatchOptions(**given(args, *(field.name for field in fields(BatchOptions))))
+    with ExitStack() as opened:
+        yield Batch(options, llm_arguments(args), opened)
+
+
+class Printer:
+    """Prints the results that go to no file, and counts them all."""
+
+    def __init__(self, batch: "Batch", on_ray: bool = False) -> None:
+        self._batch, self._stdout = batch, sys.stdout
+        self.line = batch.as_json
+        self.done = self.failed = 0
+        self.seconds = 0.0
+        if on_ray:  # Ray prints its own messages on stdout
+            batch.opened.enter_context(redirect_stdout(sys.stderr))
+
+    def results(
+        self, outcomes: "Iterable[tuple[Item, Outcome]]", label: str
+    ) -> "Iterator[Outcome]":
+        """Saves or prints every outcome, and yields those that did not fail."""
+        batch, began = self._batch, perf_counter()
+        if batch.output or not self._stdout.isatty():  # a bar would garble the results
+            outcomes = track(outcomes, label, batch.items_left)
+        for item, outcome in batch.save(outcomes):
+            if not batch.output:
+                print(self.line(item, outcome).decode(), end="", file=self._stdout, flush=True)
+            if isinstance(outcome, QilnError):
+                self.failed += 1
+                print_error(f"{batch.unit} {item.line}: {outcome}")
+            else:
+                self.done += 1
+                yield outcome
+        self.seconds = perf_counter() - began
+
+    @property
+    def status(self) -> int:
+        return 2 if self.failed else 0
+
+
+def run_openai_batch(args: Namespace, batch: "Batch") -> int:
+    from qiln.batch.openai_run import answer_openai_batch
+
+    for name, value in given(args, *_NOT_FOR_OPENAI).items():
+        if value is not False:
+            flag = "choice" if name == "choices" else name.replace("_", "-")
+            raise OptionError(
+                f"--{flag} does not work with an OpenAI batch file, whose lines hold whole requests"
+            )
+    defaults = given(args, *_GENERATING, *EMBEDDING_NAMES)
+    outcomes = answer_openai_batch(batch, defaults, getattr(args, "chat_format", None))
+    printer = Printer(batch)
+    done = sum(1 for _ in printer.results(outcomes, "requests"))
+    notice(f"{done} answered, {printer.failed} failed, in {printer.seconds:.1f} s")
+    return printer.status
