@@ -11,19 +11,17 @@ from qiln.errors import QilnError
 SAMPLE_BYTES = 4096
 _UTF_8 = "utf-8-sig"  # with a byte order mark or without
 _UNICODE = (_UTF_8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# The detector wants ten bytes or more, and takes digits and signs for UTF-16 in the wrong byte
-# order. So it is shown a repeated sample, with a letter for each byte that tells it nothing.
-_TELLING = b"\0\x01\x02\x0e\xfe\xff"  # zeros, UTF-32's planes, and byte order marks
-_AS_LETTERS = bytes(byte if byte in _TELLING else 0xC4 for byte in range(256))
 
 
 def detect_encoding(start: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32. Other encodings are never guessed, so a bad byte changes nothing."""
     import chardet  # slow to load, and a warm start reads only JSON
 
-    sample = (start[:SAMPLE_BYTES] * 8)[:SAMPLE_BYTES].translate(_AS_LETTERS)
     found = chardet.detect(
-        sample, include_encodings=_UNICODE, no_match_encoding=_UTF_8, empty_input_encoding=_UTF_8
+        start[:SAMPLE_BYTES],
+        include_encodings=_UNICODE,
+        no_match_encoding=_UTF_8,
+        empty_input_encoding=_UTF_8,
     )
     return (found["encoding"] or _UTF_8).lower()
 

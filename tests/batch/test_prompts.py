@@ -97,8 +97,20 @@ def test_terminal_colours_are_text_and_random_bytes_are_not(read):
             read(random.Random(seed).randbytes(3000))
 
 
+@pytest.mark.parametrize("encoding", ["16-le", "16-be", "32-le", "32-be"])
+def test_a_few_unmarked_bytes_never_run_as_another_text(read, encoding):
+    assert [entry.prompt for entry in read("Why is it so?\n".encode(f"utf-{encoding}"))] == [
+        "Why is it so?"
+    ]
+    for text in ("a", "hi\n"):
+        try:
+            assert all("--encoding" in bad.problem for bad in read(text.encode(f"utf-{encoding}")))
+        except RequestError as error:
+            assert "--encoding" in str(error)
+
+
 @pytest.mark.parametrize("text", ["a", "hi\n"])
-@pytest.mark.parametrize("encoding", ["8", "8-sig", "16", "16-le", "16-be", "32-le", "32-be"])
+@pytest.mark.parametrize("encoding", ["8", "8-sig", "16", "32"])
 def test_a_short_file_reads(read, text, encoding):
     assert [entry.prompt for entry in read(text.encode(f"utf-{encoding}"))] == [text.strip()]
 
@@ -152,11 +164,8 @@ def test_a_bad_line_is_numbered_and_spoils_no_other(read, monkeypatch, line, pro
         (json.dumps([{"prompt": "a"}], indent=1), "p.txt", "one JSON document"),
         ('["a", "b"]', "p.txt", "one JSON document"),
         ("prompt,id\na,1", "p.xlsx", "save the sheet as CSV"),
-        ("{\\rtf1\\ansi\nHello\\par}", "p.txt", "RTF"),
-        ("Hello", "p.rtf", "RTF"),
-        ("- Hello", "p.yaml", "YAML"),
-        ("# mine\nprompts:\n- Hello", "p", "YAML"),
-        ("<?xml version='1.0'?>\n<a/>", "p", "XML"),
+        ("Hello", "p.rtf", "no .rtf files"),
+        ("- Hello", "p.yaml", "no .yaml files"),
     ],
 )
 def test_other_layouts_are_refused_unless_called_text(read, data, name, message):
@@ -172,7 +181,9 @@ def test_other_layouts_are_refused_unless_called_text(read, data, name, message)
     [
         ("prompt,id\na,1", "p.csv"),
         ('id,prompt\n1,"Hello, you"\n2,Bye', "p"),
+        ("id;Prompt\n1;Hello; you", "p.txt"),
         ("My prompts\nid;Prompt\n1;Hello", "p.txt"),
+        ("id, prompt\n1, Hello", "p"),
         ("1\tHello\n2\tBye", "p"),
         ("prompt\nHello\nBye", "p"),
         ("sep=;\nHello", "p"),
@@ -185,16 +196,18 @@ def test_a_tables_lines_are_not_prompts_unless_it_is_called_text(read, tmp_path,
     assert PromptsFile(open_lines(path, None), path).format == "csv"
 
 
-def test_a_compressed_file_is_named(read):
-    with pytest.raises(RequestError, match="compressed"):
-        read(gzip.compress(TEXT.encode()))
+def test_a_compressed_file_is_refused(read):
+    with pytest.raises(RequestError, match="unpack it"):
+        read(gzip.compress(TEXT.encode()), "p.txt.gz")
+    with pytest.raises(RequestError, match="not text"):
+        read(gzip.compress(TEXT.encode(), mtime=0))
 
 
 @pytest.mark.parametrize(
     "first", ['{"prompt": "caf\u00e9"}'.encode("cp1252"), b"# my prompts", b"// mine", b"Title"]
 )
-def test_json_lines_are_known_whatever_spoils_their_first_line(read, first):
-    bad, *rest = read(first + b"\n" + JSONL.encode())
+def test_a_bad_first_line_of_json_lines_costs_no_other(read, first):
+    bad, *rest = read(first + b"\n" + JSONL.encode(), "p.jsonl")
     assert isinstance(bad, BadLine) and [entry.prompt for entry in rest] == PROMPTS
 
 

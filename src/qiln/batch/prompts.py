@@ -8,7 +8,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from qiln.batch.entry import BadLine, Cells, Entry, Row
-from qiln.batch.formats import is_request, tell_format
+from qiln.batch.formats import input_format, is_request
 from qiln.batch.lines import Lines
 from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
 from qiln.errors import RequestError
@@ -33,11 +33,11 @@ def open_lines(path: str, encoding: str | None) -> Lines:
 
 
 class PromptsFile:
-    """Tells the format from the first bytes, and reads the lines as they are asked for."""
+    """Reads the lines as they are asked for."""
 
     def __init__(self, lines: Lines, path: str, format: str | None = None) -> None:
         self.lines, self.is_guessed = lines, format is None
-        self.format = format or tell_format(path, lines)
+        self.format = format or input_format(path, lines)
         if self.format != "parquet":
             lines.require_text()
 

@@ -39,7 +39,7 @@ def add_file_flags(add: Callable[..., object]) -> None:
         metavar="FILE",
         help="one a line, JSON Lines, CSV, TSV, Parquet or an OpenAI batch; - is stdin",
     )
-    add("--prompts-format", choices=_FORMATS, help="default: told from the file")
+    add("--prompts-format", choices=_FORMATS, help="default: from the file's suffix")
     add(
         "--prompt-template",
         type=utf8,
