@@ -107,9 +107,8 @@ def known_repository(name: str | os.PathLike[str], hub: Hub) -> Repository | Non
     snapshot = _snapshot(hub_id, hub)
     if snapshot is None:
         return None
-    # Newer hub clients keep the same list in `trees`, and the first release kept it in `qiln`.
-    beside = (snapshot.parent.parent / by / f"{snapshot.name}.json" for by in ("trees", "qiln"))
-    for listing in (_listing(hub_id, snapshot.name), *beside):
+    clients_own = snapshot.parent.parent / "trees" / f"{snapshot.name}.json"  # newer ones keep it
+    for listing in (_listing(hub_id, snapshot.name), clients_own):
         with suppress(OSError, ValueError, KeyError, TypeError):
             files = frozenset(json.loads(listing.read_bytes())["files"])
             return Repository(hub_id, snapshot, files, hub, selection=selection)
