@@ -1,4 +1,5 @@
 import json
+from dataclasses import astuple
 
 import jsonschema
 import pytest
@@ -62,7 +63,7 @@ def thinker(tmp_path_factory):
 
 
 def after_reasoning(name, thought, answer):
-    opener, closer, resume = syntax_named(name).reasonings[0]
+    opener, closer, resume = astuple(syntax_named(name).reasonings[0])
     return opener + thought + closer + resume + answer
 
 

@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import astuple
 
 import pytest
 
@@ -69,7 +70,7 @@ def test_arguments_stream_and_are_never_valid_before_the_call_is_whole(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_damaged_replies_parse_alike_however_they_are_split(name):
     syntax, rng = syntax_named(name), random.Random(name)
-    sound = "".join(syntax.reasonings[0]) + syntax.write([ToolCall("f", AWKWARD)] * 2)
+    sound = "".join(astuple(syntax.reasonings[0])) + syntax.write([ToolCall("f", AWKWARD)] * 2)
     scraps = [*syntax.markers.split("\0"), *"{}[]()\"'\\,:= \n", "[" * 100]
     for _ in range(60):
         text = sound

@@ -36,9 +36,9 @@ def main(
 ) -> "CloudAI100ExecInfo":
     """Download, export, compile and run a model, starting at the latest stage that is cached."""
     from QEfficient._loaded import Loaded
+    from QEfficient._logging import logger
     from QEfficient.generation import text_generation_inference as generation
     from QEfficient.generation.cloud_infer import QAICInferenceSession
-    from QEfficient.utils.logging_utils import logger
     from qiln.checkpoint.hub import Hub
     from qiln.pipeline import prepare
 

@@ -5,8 +5,8 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from QEfficient._errors import EmptyRequestError, MissingFileError
+from QEfficient._logging import logger
 from QEfficient._target import PathLike
-from QEfficient.utils.logging_utils import logger
 from qiln.batch.lines import Lines
 from qiln.errors import RequestError
 

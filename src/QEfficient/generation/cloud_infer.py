@@ -9,8 +9,8 @@ import numpy as np
 
 from QEfficient._keywords import sift_all
 from QEfficient._loaded import Loaded, load_package
+from QEfficient._logging import logger
 from QEfficient._target import PathLike
-from QEfficient.utils.logging_utils import logger
 from qiln.targets.fixed.signature import PADDING, Array, is_state
 from qiln.targets.speculative import KEEP
 

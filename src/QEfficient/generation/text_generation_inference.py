@@ -14,6 +14,7 @@ import numpy as np
 from QEfficient._errors import AdapterMappingError, EmptyRequestError, optional_library
 from QEfficient._keywords import sift_all
 from QEfficient._package import get_compilation_dims
+from QEfficient._padding import padding_check_and_fix
 from QEfficient._target import PathLike
 from QEfficient.generation._bertstyle import latency_stats_bertstyle
 from QEfficient.generation._exec_info import (
@@ -37,7 +38,6 @@ from QEfficient.generation._prompts import (
 from QEfficient.generation._queue import SlotQueue
 from QEfficient.generation._stepping import Stepper, Tensors
 from QEfficient.generation.cloud_infer import QAICInferenceSession, session_for
-from QEfficient.utils._utils import padding_check_and_fix
 from qiln import LLM, Generation, Result, Sampling
 from qiln.engine.generation import cancelling
 from qiln.errors import OptionError, RequestError

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from QEfficient._errors import optional_library
+from QEfficient._padding import padding_check_and_fix
 from QEfficient._target import PathLike
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import CONFIG, tokenizer_files
@@ -13,15 +14,6 @@ from qiln.wording import first_line
 
 if TYPE_CHECKING:
     from qiln.models.spec import ModelSpec
-
-
-def padding_check_and_fix(tokenizer: Any) -> None:
-    """Pads on the right; with EOS, if the tokenizer has no pad token."""
-    if not hasattr(tokenizer, "pad_token_id"):  # Qiln's own tokenizer, which never pads
-        return
-    tokenizer.padding_side = "right"
-    if tokenizer.pad_token_id is None:
-        tokenizer.pad_token_id = tokenizer.eos_token_id
 
 
 def get_padding_shape_from_config(config: Any, batch_size: int, seq_len: int) -> list[int]:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from QEfficient._errors import NotOfferedError, optional_library
+from QEfficient._padding import padding_check_and_fix
 from QEfficient.generation._exec_info import padded
 from QEfficient.generation._prompts import Prompts, list_prompts
-from QEfficient.utils._utils import get_padding_shape_from_config, model_spec, padding_check_and_fix
+from QEfficient.utils._utils import get_padding_shape_from_config, model_spec
 from qiln.errors import RequestError
 from qiln.targets.fixed.signature import PADDING, RETAINED, Array, cache_names
 from qiln.tokenizer.tokenizer import wrap_tokenizer

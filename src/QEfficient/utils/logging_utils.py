@@ -1,12 +1,3 @@
-"""The logger of this interface. It writes to stderr."""
+"""Where QEfficient's scripts find the logger."""
 
-import logging
-
-from qiln import progress
-
-logger = logging.getLogger("QEfficient")
-if not logger.handlers:
-    logger.handlers = list(progress.logger.handlers)
-    logger.propagate = False
-if logger.level == logging.NOTSET:
-    logger.setLevel(logging.WARNING)
+from QEfficient._logging import logger as logger

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from qiln.chat.conversation import as_prompt
 from qiln.engine.sampling.settings import Sampling
@@ -11,7 +11,8 @@ from qiln.errors import RequestError
 Cells = dict[str, Any]  # by the names of their columns
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
     number: int
     cells: Cells
     problem: str | None = None

@@ -41,9 +41,10 @@ def read_requests(file: PromptsFile) -> Iterator[Item]:
     # On disk, so that memory does not grow with the file.
     with closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.execute("CREATE TABLE ids (id PRIMARY KEY)")
-        for number, cells, problem in file.rows():
+        for row in file.rows():
+            number, cells = row.number, row.cells
             label = cells.get("custom_id")
-            if not (problem := problem or _problem(cells)):
+            if not (problem := row.problem or _problem(cells)):
                 added = seen.execute("INSERT OR IGNORE INTO ids VALUES (?)", [ascii(label)])
                 if added.rowcount:
                     yield Entry(number, [cells["url"], cells["body"]], _NO_SAMPLING, id=label)
@@ -96,7 +97,7 @@ class _Pending:
             return response
         message = response.body["error"]["message"]
         if response.status_code == _UNAVAILABLE:
-            raise EngineError(message)  # no fault of this request's
+            raise EngineError(message)  # this fails the run, and not just one request
         raise FailedResult(message, response)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from reprlib import repr as brief
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Protocol
 
 from qiln.errors import RequestError
 from qiln.wording import suggestion
@@ -13,12 +13,21 @@ if TYPE_CHECKING:
     from qiln.chat.reply import Reasoning
     from qiln.chat.syntax import Syntax
     from qiln.chat.tools import Tool
-    from qiln.tokenizer.tokenizer import Tokenizer
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates have three
 _ALWAYS_KNOWN = ("enable_thinking", "add_generation_prompt")
 _NOT_VARIABLES = ("self", "messages", "tools")
+
+
+class HasTemplates(Protocol):
+    """What a conversation needs of a tokenizer."""
+
+    templates: dict[str, str]
+    special_tokens: dict[str, str]
+
+    @property
+    def has_chat_template(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,8 @@ class Chat:
         return cls(messages, **options)
 
 
-class Turn(NamedTuple):
+@dataclass(frozen=True)
+class Turn:
     """What the reply to a `Chat` may be."""
 
     prompt: str
@@ -64,7 +74,7 @@ class Turn(NamedTuple):
         return self.required or any(tool.strict for tool in self.tools.values())
 
 
-def prepare_turn(chat: Chat, tokenizer: "Tokenizer") -> Turn:
+def prepare_turn(chat: Chat, tokenizer: HasTemplates) -> Turn:
     from qiln.chat.messages import plain_messages
     from qiln.chat.parser import opened_by
     from qiln.chat.prompts import template_of
@@ -134,7 +144,7 @@ def _variables(chat: Chat, template: "Template") -> dict[str, Any]:
     return {"enable_thinking": on, "thinking": on, "reasoning_effort": level, **given}
 
 
-def can_chat(tokenizer: "Tokenizer | None") -> bool:
+def can_chat(tokenizer: HasTemplates | None) -> bool:
     return tokenizer is not None and tokenizer.has_chat_template
 
 

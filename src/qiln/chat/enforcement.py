@@ -1,6 +1,7 @@
 """The grammar of an answer: calls in the model's own syntax, or the format that was asked for."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from qiln.chat.rules import Rules
@@ -54,7 +55,7 @@ def answer_grammar(
     if tools and problem(tools):
         tools = [best_form(tool) for tool in turn.tools.values()]
         if problem(tools):  # too much, all together
-            tools = [t if t.strict else t._replace(parameters=_ANY_OBJECT) for t in tools]
+            tools = [t if t.strict else replace(t, parameters=_ANY_OBJECT) for t in tools]
         if reason := problem(tools):
             raise RequestError(f"the strict tools cannot all be enforced: {reason}; give fewer")
     return build(tools)
@@ -63,8 +64,8 @@ def answer_grammar(
 def _forms(tool: Tool, required: bool) -> Iterator[Tool]:
     """The tool with ever less to enforce."""
     if tool.strict or required:
-        yield tool._replace(parameters=without(tool.parameters, PROSE))
+        yield replace(tool, parameters=without(tool.parameters, PROSE))
     if not tool.strict:
         if required:
-            yield tool._replace(parameters=without(tool.parameters, {*PROSE, "pattern", "format"}))
-        yield tool._replace(parameters=_ANY_OBJECT)
+            yield replace(tool, parameters=without(tool.parameters, {*PROSE, "pattern", "format"}))
+        yield replace(tool, parameters=_ANY_OBJECT)

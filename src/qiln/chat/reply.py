@@ -13,7 +13,8 @@ class ToolCall:
     arguments: JsonObject
 
 
-class Reasoning(NamedTuple):
+@dataclass(frozen=True)
+class Reasoning:
     """The markers round a model's reasoning."""
 
     opener: str
@@ -26,6 +27,7 @@ class Part(NamedTuple):
 
     A call is `call` (its name), `arguments` (pieces of JSON), and then `called` or `dropped`. The
     pieces of a dropped call, which was cut short or malformed, never add up to valid JSON.
+    It is a tuple because callers unpack it.
     """
 
     kind: Literal["reasoning", "content", "call", "arguments", "called", "dropped"]

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from qiln.chat.reply import JsonObject
@@ -112,7 +113,7 @@ class Rules:
         return f'{head} COLON {name} COMMA {field} COLON {self.json(tool.parameters, tool)} "}}"'
 
     def may_be_text(self, schema: Any, tool: Tool) -> bool:
-        return any(map(_is_text, branches(schema, tool._replace(strict=False))))
+        return any(map(_is_text, branches(schema, replace(tool, strict=False))))
 
     def split_text(
         self, schema: Any, tool: Tool, closer: str, banned: tuple[str, ...]

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING
 
+from qiln.chat.json_calls import read_json_calls
 from qiln.chat.output import Output
 from qiln.chat.reply import Reasoning, ToolCall
 from qiln.chat.scanner import SPACE, Scanner, Steps
 from qiln.chat.tools import Tool
-from qiln.chat.values import read_json_calls, to_json
+from qiln.chat.values import to_json
 
 if TYPE_CHECKING:
     from qiln.chat.rules import Rules
@@ -19,7 +21,8 @@ _NEWLINES = re.compile(r"\n*")
 THINK = Reasoning("<think>", "</think>")
 
 
-class Expectation(NamedTuple):
+@dataclass(frozen=True)
+class Expectation:
     """What is known of a reply before it begins."""
 
     opened: Reasoning | None = None  # by the prompt
@@ -32,7 +35,6 @@ class Syntax:
     """Reasoning, and then text amid which a marker opens calls. By default those are JSON."""
 
     name: str
-    signs: tuple[str, ...]  # a chat template that has one of these uses this syntax
     opener: str
     closer = ""
     other_openers: tuple[str, ...] = ()
@@ -46,7 +48,7 @@ class Syntax:
     @property
     def markers(self) -> str:
         """A special token counts as text to this syntax if it is part of this."""
-        reasoning = [text for each in self.reasonings for text in each]
+        reasoning = [text for each in self.reasonings for text in astuple(each)]
         calls = (self.opener, self.closer, *self.other_openers, *self.inner)
         return "\0".join([*reasoning, *calls, *self.ignored])
 

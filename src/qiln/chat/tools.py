@@ -1,8 +1,9 @@
 """Tools, as OpenAI describes them, and which of them a reply may call."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from reprlib import repr as brief
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 from qiln.chat.reply import JsonObject
@@ -19,7 +20,8 @@ JSON_TYPES = {
 }
 
 
-class Tool(NamedTuple):
+@dataclass(frozen=True)
+class Tool:
     name: str
     parameters: JsonObject  # a JSON schema
     strict: bool = False

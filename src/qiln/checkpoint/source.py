@@ -32,7 +32,6 @@ from qiln.version import VERSION
 
 if TYPE_CHECKING:
     from qiln.tensor import Tensor
-    from qiln.tokenizer.tokenizer import Tokenizer
 
 # Refuses a config, or returns a test for the names of the tensors that its model does not use.
 Vet = Callable[[dict[str, Any]], Callable[[str], bool]]
@@ -44,7 +43,7 @@ class Checkpoint:
     config: dict[str, Any] = field(repr=False)  # as in config.json
     tensors: "Mapping[str, Tensor]" = field(repr=False)
     generation_config: dict[str, Any] = field(default_factory=dict, repr=False)
-    tokenizer: "Tokenizer | None" = None
+    tokenizer: Any = None  # a Tokenizer or None, which the pipeline adds: it is a layer above
 
     def digest(self) -> str:
         """Reads every tensor. For a checkpoint in files, `files_digest` is far cheaper."""

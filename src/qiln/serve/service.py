@@ -4,7 +4,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from qiln.chat.conversation import Chat, prepare_turn
 from qiln.errors import OptionError
@@ -79,7 +80,8 @@ class Model:
                 self._admitted -= sequences
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True)
+class Target:
     """What a request's `model` names."""
 
     model: Model

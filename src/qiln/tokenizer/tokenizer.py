@@ -14,6 +14,7 @@ import tokenizers
 from qiln.checkpoint.files import read_bytes, read_text
 from qiln.checkpoint.layout import TOKEN_INDEX
 from qiln.errors import CheckpointError, OptionError, QilnError, RequestError
+from qiln.tokenizer.byte_tokens import byte_level_bytes, fallback_byte
 from qiln.tokenizer.detokenizer import ChatTokens
 from qiln.tokenizer.index import TokenIndex, build_index, read_index
 from qiln.tokenizer.settings import (
@@ -24,7 +25,6 @@ from qiln.tokenizer.settings import (
     read_templates,
     special_tokens_in,
 )
-from qiln.tokenizer.spelling import byte_level_bytes, fallback_byte
 from qiln.wording import first_line
 
 Messages = Sequence[Mapping[str, Any]]

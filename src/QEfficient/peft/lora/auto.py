@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from QEfficient._errors import NotOfferedError, optional_library
 from QEfficient._keywords import also_named
+from QEfficient._logging import logger
 from QEfficient._target import PathLike
 from QEfficient.peft._base import CheckedAdapter, ModelWithAdapters
-from QEfficient.utils.logging_utils import logger
 from qiln.adapters.reader import AdapterTensors
 from qiln.errors import AdapterError
 

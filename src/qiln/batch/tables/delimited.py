@@ -4,9 +4,9 @@ import csv
 import re
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from reprlib import repr as brief
-from typing import NamedTuple
 
 from qiln.batch.entry import Row
 from qiln.batch.lines import DAMAGE, MAX_LINE_CHARACTERS, Lines
@@ -20,7 +20,8 @@ _ROWS_SEEN = 50  # the header is among them
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # Excel's way to name the delimiter
 
 
-class _Layout(NamedTuple):
+@dataclass(frozen=True)
+class _Layout:
     delimiter: str
     rows: list[list[str]]  # the first of the file
     place: int  # of the header among them

@@ -1,8 +1,8 @@
 """The columns that results add to a table."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any
 
 from qiln.batch.entry import Cells
 from qiln.batch.tables.fields import reply_fields
@@ -10,7 +10,8 @@ from qiln.batch.tables.table import folded
 from qiln.engine.results import Result
 
 
-class ResultFields(NamedTuple):
+@dataclass(frozen=True)
+class ResultFields:
     """What one command gives for a row."""
 
     always: Mapping[str, str]  # with the kind of value that each holds

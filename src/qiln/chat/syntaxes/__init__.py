@@ -11,20 +11,22 @@ if TYPE_CHECKING:
     from qiln.chat.syntax import Syntax
 
 DEFAULT = "qwen3-hermes"
-# A template is tried against them in this order, since some signs are part of others' too.
-NAMES = (
-    "gpt-oss",
-    "gemma4",
-    "functiongemma",
-    "qwen3-xml",
-    "mistral",
-    "nemotron",
-    "lfm2",
-    "olmo3",
-    DEFAULT,
-    "granite",
-    "llama",
-)
+# A chat template that has one of a syntax's signs uses that syntax. The first match counts, since
+# some templates have the signs of several. They are here so that only that one is imported.
+_SIGNS = {
+    "gpt-oss": ("<|channel|>",),
+    "gemma4": ("<|tool_call>",),
+    "functiongemma": ("<start_function_call>",),
+    "qwen3-xml": ("<parameter=",),
+    "mistral": ("[TOOL_CALLS]", "[THINK]"),
+    "nemotron": ("<TOOLCALL>",),
+    "lfm2": ("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: ["),
+    "olmo3": ("<function_calls>",),
+    DEFAULT: ("<tool_call>",),
+    "granite": ("<|tool_call|>",),
+    "llama": ("<|python_tag|>", "<|python_start|>", '"parameters": dictionary', '"name": function'),
+}
+NAMES = tuple(_SIGNS)
 
 
 def syntax_named(name: str) -> "Syntax":
@@ -43,5 +45,5 @@ def _load(name: str) -> "Syntax":
 @lru_cache(maxsize=32)
 def syntax_shown_by(template: str) -> "Syntax":
     text = template.replace("\\", "")
-    shown = (each for each in map(_load, NAMES) if any(sign in text for sign in each.signs))
-    return next(shown, _load(DEFAULT))
+    shown = (name for name, signs in _SIGNS.items() if any(sign in text for sign in signs))
+    return _load(next(shown, DEFAULT))

@@ -5,7 +5,6 @@ from qiln.chat.syntaxes.gemma4 import Gemma
 
 class FunctionGemma(Gemma):
     name = "functiongemma"
-    signs = ("<start_function_call>",)
     opener, closer = "<start_function_call>", "<end_function_call>"
     quote = "<escape>"
     inner = (quote,)

@@ -18,7 +18,6 @@ _KEY = re.compile(r"[^:,{}<]*")
 
 class Gemma(OneCallEach, Notation):
     name = "gemma4"
-    signs: tuple[str, ...] = ("<|tool_call>",)
     opener, closer = "<|tool_call>", "<tool_call|>"
     quote = '<|"|>'
     inner: tuple[str, ...] = (quote,)

@@ -25,7 +25,6 @@ _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 class Harmony(Syntax):
     name = "gpt-oss"
-    signs = ("<|channel|>",)
     opener = "<|channel|>commentary to=functions."
     inner = ("<|constrain|>", *_ENDS)
     ends = _ENDS[1:]

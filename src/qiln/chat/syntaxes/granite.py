@@ -5,7 +5,6 @@ from qiln.chat.syntax import Syntax
 
 class Granite(Syntax):
     name = "granite"
-    signs = ("<|tool_call|>",)
     opener = "<|tool_call|>"
     ignored = ("<response>", "</response>")  # round the answer, after reasoning
 

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 class Lfm(Syntax):
     name = "lfm2"
     # Some of its templates list tools, but write no calls.
-    signs = ("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: [")
     opener, closer = "<|tool_call_start|>", "<|tool_call_end|>"
 
     def read_calls(self, scan: Scanner, out: Output) -> Steps[None]:

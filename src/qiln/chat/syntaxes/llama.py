@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from qiln.chat import pythonic
+from qiln.chat.json_calls import read_json_call
 from qiln.chat.output import Output
 from qiln.chat.reply import ToolCall
 from qiln.chat.scanner import SPACE, Scanner, Steps
 from qiln.chat.syntax import Syntax, json_call
 from qiln.chat.tools import Tool
-from qiln.chat.values import read_json_call
 
 if TYPE_CHECKING:
     from qiln.chat.rules import Rules
@@ -20,7 +20,6 @@ _BETWEEN_CALLS = re.compile(r"[;\s]*")
 
 class Llama(Syntax):
     name = "llama"
-    signs = ("<|python_tag|>", "<|python_start|>", '"parameters": dictionary', '"name": function')
     opener, closer = "<|python_tag|>", "<|python_end|>"
     other_openers = ("<|python_start|>",)
     first_openers = ("{", "[")

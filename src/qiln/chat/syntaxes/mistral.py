@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from qiln.chat.json_calls import read_json_calls
 from qiln.chat.output import Output
 from qiln.chat.reply import Reasoning, ToolCall
 from qiln.chat.scanner import SPACE, Scanner, Steps
 from qiln.chat.syntax import THINK, Syntax
 from qiln.chat.tools import Tool
-from qiln.chat.values import NAME, read_json, read_json_calls, to_json
+from qiln.chat.values import NAME, read_json, to_json
 
 if TYPE_CHECKING:
     from qiln.chat.rules import Rules
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 class Mistral(Syntax):
     name = "mistral"
-    signs = ("[TOOL_CALLS]", "[THINK]")
     opener = "[TOOL_CALLS]"
     inner = ("[ARGS]", "[CALL_ID]")
     reasonings = (Reasoning("[THINK]", "[/THINK]"), THINK)

@@ -5,7 +5,6 @@ from qiln.chat.syntax import Syntax
 
 class Nemotron(Syntax):
     name = "nemotron"
-    signs = ("<TOOLCALL>",)
     opener, closer = "<TOOLCALL>", "</TOOLCALL>"
 
 

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 class Olmo(Syntax):
     name = "olmo3"
-    signs = ("<function_calls>",)
     opener, closer = "<function_calls>", "</function_calls>"
 
     def read_calls(self, scan: Scanner, out: Output) -> Steps[None]:

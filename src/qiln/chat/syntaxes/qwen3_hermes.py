@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 class Hermes(OneCallEach):
     name = "qwen3-hermes"
-    signs = ("<tool_call>",)
     opener, closer = "<tool_call>", "</tool_call>"
 
     def write_call(self, call: ToolCall) -> str:

@@ -24,7 +24,6 @@ _BLOCK_ENDS = (f"\n{_END}", f"{_END}\n", "\n<parameter=", "\n</function>")
 
 class QwenXml(OneCallEach):
     name = "qwen3-xml"
-    signs = ("<parameter=",)
     opener, closer = "<tool_call>", "</tool_call>"
     other_openers = ("<function=",)
     inner = ("</function>", "<parameter=", _END)

@@ -3,7 +3,8 @@
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from qiln.engine.results import Piece
 from qiln.serve.bodies import JsonObject
@@ -28,7 +29,8 @@ class Choice(Protocol):
         """One event's choice each; none while there is nothing to say."""
 
 
-class Names(NamedTuple):
+@dataclass(frozen=True)
+class Names:
     id_prefix: str
     whole: str
     chunk: str

@@ -2,14 +2,15 @@
 
 import threading
 from collections import OrderedDict
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from qiln.serve.errors import ApiError
 
 _OVERHEAD = 400  # bytes of bookkeeping for each
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True)
+class Stored:
     """Both are JSON, whose size is plain to see."""
 
     response: bytes
