@@ -1,6 +1,6 @@
-"""The public interface is recorded in interface.txt, and no line of it may ever go.
+"""interface.txt records what the user docs show of the interface, and all of it must keep working.
 
-After adding to the interface, record it with: python -m tests.test_interface
+After documenting something new, record it with: python -m tests.test_interface
 """
 
 import dataclasses
@@ -16,6 +16,13 @@ from qiln import cli, errors
 from qiln.options import Options
 
 RECORD = Path(__file__).with_name("interface.txt")
+ROOT = RECORD.parents[1]
+FOR_DEVELOPERS = ("architecture.md", "development.md")
+
+
+def user_docs():
+    pages = (page for page in ROOT.glob("docs/*.md") if page.name not in FOR_DEVELOPERS)
+    return "\n".join(page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *pages))
 
 
 def signature_lines(name, function):
@@ -56,11 +63,10 @@ def defined_in(module):
 
 
 def imported_by_docs():
-    for page in sorted(RECORD.parents[1].glob("docs/*.md")):
-        for module, names in re.findall(r"from (qiln\.[\w.]+) import ([\w, ]+)", page.read_text()):
-            if not module.startswith("qiln.models"):  # the guide to adding a family is for insiders
-                for name in names.replace(",", " ").split():
-                    yield f"{module}.{name}", getattr(import_module(module), name)
+    for module, names in sorted(re.findall(r"from (qiln\.[\w.]+) import ([\w, ]+)", user_docs())):
+        if not module.startswith("qiln.models"):  # the guide to adding a family is for insiders
+            for name in names.replace(",", " ").split():
+                yield f"{module}.{name}", getattr(import_module(module), name)
 
 
 def python_lines():
@@ -96,6 +102,35 @@ def current():
     return {*python_lines(), *command_lines(), *route_lines()}
 
 
+def shown(lines, docs):
+    """Commands, flags and routes describe themselves. A Python name must be in the docs' code.
+
+    QEfficient's names are upstream's, so the docs list only their modules.
+    """
+    code = " ".join(re.findall(r"```.*?```|`[^`]*`", docs, re.DOTALL))
+    words = set(re.findall(r"\w+", code.replace("-", "_").replace("__", " ")))
+    listed = re.findall(r"(?:`|QEfficient)(\.[a-z_][\w.]*)", docs)
+    modules = {module.removesuffix(".NAME") for module in listed}
+
+    def is_shown(line):
+        path, _, argument = line.removeprefix("option ").partition(" is a ")[0].partition("(")
+        top, *names = path.split(".")
+        if top == "QEfficient":
+            inner = path.removeprefix(top) + "."
+            is_top = not names[0].islower() or len(names) == 1
+            return is_top or any(inner.startswith(f"{module}.") for module in modules)
+        if line.startswith("option "):
+            return top in words
+        if top != "qiln":
+            return True
+        if optional := re.match(r"\S+ (\w+)=", argument):
+            names.append(optional[1])
+        # Callers meet the errors and the exported classes even where the docs do not name them.
+        return names[0] == "errors" or words.issuperset(set(names) - set(qiln.__all__))
+
+    return set(filter(is_shown, lines))
+
+
 def broken(recorded, found):
     """A required argument that has gained a default still serves every old caller."""
     once_required = {re.sub(r"(\((?:#\d+|keyword) \w+)=.*", r"\1)", line) for line in found}
@@ -110,7 +145,28 @@ def record(path, found):
 def test_the_interface_is_the_recorded_one():
     recorded, found = set(RECORD.read_text().splitlines()), current()
     assert not broken(recorded, found), "these were released, and must keep working"
-    assert not found - recorded, "record these with: python -m tests.test_interface"
+    documented = shown(found, user_docs())
+    assert not documented - recorded, "record these with: python -m tests.test_interface"
+    assert not recorded - shown(recorded, user_docs()), "the docs must go on showing these"
+
+
+def test_only_what_the_docs_show_is_recorded():
+    docs = "`llm.chat(tools=...)`, `.utils`, `max_batch`; the words encode and cores in prose"
+    wanted = {
+        "qiln.LLM.chat(#1 messages)",
+        "qiln.LLM.chat(keyword tools=None)",
+        "option max_batch",
+        "QEfficient.utils.hf_download",
+        "$ qiln run --stop",
+    }
+    hidden = {
+        "qiln.LLM.encode",
+        "qiln.LLM.encode(#1 text)",
+        "qiln.LLM.chat(keyword secret=None)",
+        "option cores",
+        "QEfficient.transformers.transform.transform",
+    }
+    assert shown(wanted | hidden, docs) == wanted
 
 
 def test_recording_only_adds_lines(tmp_path):
@@ -131,4 +187,4 @@ def test_an_argument_may_gain_a_default_but_not_lose_or_change_it():
 
 
 if __name__ == "__main__":
-    record(RECORD, current())
+    record(RECORD, shown(current(), user_docs()))
