@@ -37,9 +37,9 @@ class TimedRunner:
 
     def step(self, chunks):
         began = perf_counter()
-        logits = self._runner.step(chunks)
+        result = self._runner.step(chunks)
         self.spans.append((began, perf_counter()))
-        return logits
+        return result
 
 
 def step_shares(loaded, tokens):

@@ -183,8 +183,10 @@ def measure_caches(checkpoint: Path) -> None:
         before = private_bytes()
         speed.time_to_first_token(llm, LONG_CONTEXT - 1)
         grown = private_bytes() - before
-        positions = [min(kv.window or LONG_CONTEXT, runner.limits.ctx_len) for kv in llm.info.kv]
-        sizes = [2 * 2 * kv.heads * kv.head_dim for kv in llm.info.kv]
+        positions = [
+            min(kv.window or LONG_CONTEXT, runner.limits.ctx_len) for kv in llm.info.main.kv
+        ]
+        sizes = [2 * 2 * kv.heads * kv.head_dim for kv in llm.info.main.kv]
         need = sum(count * size for count, size in zip(positions, sizes, strict=True))
         used = sum(memoryview(runner.memory(*each)).nbytes for each in touched)
         print(

@@ -11,6 +11,7 @@ from statistics import median
 import numpy as np
 
 from qiln import LLM, Sampling
+from qiln.runner import StepResult
 
 ONE = Sampling(max_tokens=1)
 
@@ -43,7 +44,8 @@ class SkippingRunner:
         if self._depths and end > self._depths[0]:
             seconds = [self._time(chunks) for _ in range(3)]
             self.timed.append((self._depths.pop(0), len(chunk.tokens), median(seconds)))
-        return np.zeros((chunk.logits, self.limits.vocab_size), np.float32)
+        logits = np.zeros((chunk.wanted, self.limits.vocab_size), np.float32)
+        return StepResult({"logits": logits}, [None])
 
     def _time(self, chunks):
         began = time.perf_counter()
@@ -120,7 +122,7 @@ def memory(open_llm):
     """The KV that a prompt of 32,768 tokens touches, against what its layers can see."""
     with open_llm(ctx_len=32_768, kv="float16") as llm:
         touched = read_skipping(llm, 32_767).touched
-        sizes = [(kv.heads * kv.head_dim * 4, kv.window or 32_768) for kv in llm.info.kv]
+        sizes = [(kv.heads * kv.head_dim * 4, kv.window or 32_768) for kv in llm.info.main.kv]
     used = sum(size for (kind, _), size in touched.items() if kind != "state")
     needed = sum(size * min(window, 32_768) for size, window in sizes)
     whole = sum(size * 32_768 for size, _ in sizes)

@@ -42,14 +42,16 @@ struct Queries {
   int first_position;
   int tokens;
   int heads;
-  const float* slopes;    // [heads], or null
-  const float* biases;    // [heads][bias_floats], or null
-  int length;             // of the text, if attention is not causal
-  const int16_t* levels;  // [rows][query_shorts], for q8 pages
+  const float* slopes;       // [heads], or null
+  const float* biases;       // [heads][bias_floats], or null
+  int length;                // of the text, if attention is not causal
+  const int16_t* levels;     // [rows][query_shorts], for q8 pages
+  const int* visible_until;  // [tokens]: the last key that each sees; null if that is its own
 
   // The position after the last key that any of them sees.
   __attribute__((always_inline)) int end(const ScoreRules& rules) const {
     const int own = first_position + tokens, reach = own + rules.window - 1;
+    if (visible_until) return visible_until[tokens - 1] + 1;
     return rules.causal ? own : reach < length ? reach : length;
   }
 };

@@ -37,7 +37,9 @@ QILN_INLINE void weigh_scores(const ScoreRules& rules, const Queries& queries, i
                               const Extent& extent, float* scores, float* tail) {
   const int query = queries.first_position + token, start = extent.start, count = extent.count;
   const int oldest = query - min(rules.window - 1, query);
-  const int newest = rules.causal ? query : min(query + rules.window, queries.length) - 1;
+  const int newest = queries.visible_until ? queries.visible_until[token]
+                     : rules.causal        ? query
+                                           : min(query + rules.window, queries.length) - 1;
   const float* slope = queries.slopes ? queries.slopes + head : nullptr;
   const bool plain = !slope && !queries.biases && rules.soft_cap == 0;
   Floats peaks = splat(-kInfinity);

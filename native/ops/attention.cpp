@@ -11,6 +11,7 @@ namespace {
 struct Attention : WideOp {
   int out, q, k, v, heads, kv_heads, head_dim, layer = -1;  // without k and v, it only reads
   float scale;
+  bool two_way_spans;
   ScoreRules rules;
   std::vector<float> slopes, sinks, biases;
 
@@ -18,7 +19,7 @@ struct Attention : WideOp {
       : slopes(p.floats(f, "alibi_slopes")), sinks(p.floats(f, "sinks")) {
     q = f.get<int>("q"), k = f.get("k", -1), v = f.get("v", -1), scale = f.get<float>("scale");
     heads = f.get<int>("heads"), kv_heads = f.get<int>("kv_heads");
-    head_dim = f.get<int>("head_dim");
+    head_dim = f.get<int>("head_dim"), two_way_spans = f.get("two_way_spans", false);
     rules = {int(std::clamp<int64_t>(f.get("window", INT64_MAX), 0, kMaxPosition)),
              f.get("soft_cap", 0.0f),
              f.get("alibi_gain", 1.0f),
@@ -32,6 +33,7 @@ struct Attention : WideOp {
                 (sinks.empty() || sinks.size() == size_t(heads)),
             "attention has an impossible window, slopes or sinks");
     if (f.find("relative_bias")) pad_biases(p.floats(f, "relative_bias"));
+    require(!two_way_spans || rules.causal, "two-way spans are for causal attention");
     if (writes()) claim_cache(p);
     else share_cache(p, f.get<int>("layer"));
     out = p.write(f, p.read(q));
@@ -85,7 +87,7 @@ class Attender {
     int kv_head, first_head, heads, first_token, tokens, first_range, end_range;
     bool stores;  // no other tile reads this head's new keys, so this one writes any
   };
-  struct Span {
+  struct Stretch {
     Chunk* chunk;
     int kv_head, begin, end;  // positions
   };
@@ -103,8 +105,9 @@ class Attender {
 
   void plan(std::vector<Chunk>& chunks);
   void borrow_pages(const std::vector<Chunk>& chunks);
+  Queries reach_of(const Chunk& chunk, int first_token, int tokens) const;
   KvHead head_of(const Chunk& chunk, int kv_head) const;
-  void store(const Span& span) const;
+  void store(const Stretch& stretch) const;
   Queries gather(const Tile& tile, float* values) const;
   NextPages pages_of(const Tile& tile, int range) const;
   void attend(const Tile& tile, const Queries& queries, int range, int thread, float* partials);
@@ -117,12 +120,12 @@ class Attender {
 
   const Kernels& kernels_;
   KvCache& cache_;
-  Pool& pool_;
+  ThreadPool& pool_;
   std::vector<Fetched> fetched_;
   const Attention* op_ = nullptr;
   const Buffer* buffers_ = nullptr;
   std::vector<Tile> tiles_;
-  std::vector<Span> spans_;
+  std::vector<Stretch> stretches_;
   std::vector<Piece> pieces_;
   size_t tile_floats_ = 0;  // room for any tile's partials, or its queries
   Memory scratch_, unfinished_;
@@ -140,19 +143,20 @@ static_assert(kTileRows <= kMaxQueryRows);
 void Attender::plan(std::vector<Chunk>& chunks) {
   const int shared = op_->heads / op_->kv_heads, heads = std::min(shared, kTileRows),
             tokens = kTileRows / heads;
-  tiles_.clear(), spans_.clear();
+  tiles_.clear(), stretches_.clear();
   int most_rows = 0;
   for (Chunk& chunk : chunks) {
     const int count = chunk.tokens.size(), end = chunk.start + count;
-    const bool stores = count <= tokens && heads == shared && op_->rules.causal;
+    const bool stores =
+        count <= tokens && heads == shared && op_->rules.causal && chunk.visible_until.empty();
     for (int kv_head = 0; kv_head < op_->kv_heads; ++kv_head) {
       for (int begin = chunk.start; op_->writes() && !stores && begin < end;
-           begin = spans_.back().end)
-        spans_.push_back({&chunk, kv_head, begin, std::min(end, (begin / kPage + 1) * kPage)});
+           begin = stretches_.back().end)
+        stretches_.push_back({&chunk, kv_head, begin, std::min(end, (begin / kPage + 1) * kPage)});
       for (int head = 0; head < shared; head += heads)
         for (int token = 0; token < count; token += tokens) {
           const int position = chunk.start + token, size = std::min(tokens, count - token);
-          const Queries reach{nullptr, position, size, 0, nullptr, nullptr, end, nullptr};
+          const Queries reach = reach_of(chunk, token, size);
           tiles_.push_back({&chunk, kv_head, kv_head * shared + head,
                             std::min(heads, shared - head), token, size,
                             std::max(0, position - op_->rules.window + 1) / kRange,
@@ -175,6 +179,16 @@ void Attender::borrow_pages(const std::vector<Chunk>& chunks) {
   borrowed_.reserve<uint8_t>(pages * op_->kv_heads * kv_head_bytes(format_, op_->head_dim));
 }
 
+// Queries that say only which keys they see.
+Queries Attender::reach_of(const Chunk& chunk, int first_token, int tokens) const {
+  Queries queries{};
+  queries.first_position = chunk.start + first_token, queries.tokens = tokens;
+  queries.length = chunk.end();
+  if (op_->two_way_spans && !chunk.visible_until.empty())
+    queries.visible_until = &chunk.visible_until[first_token];
+  return queries;
+}
+
 KvHead Attender::head_of(const Chunk& chunk, int kv_head) const {
   if (!borrows_) return cache_.head(op_->layer, kv_head, chunk);
   const size_t bytes = kv_head_bytes(format_, op_->head_dim);
@@ -182,18 +196,18 @@ KvHead Attender::head_of(const Chunk& chunk, int kv_head) const {
           &page_numbers_[first_page_[chunk.first_row]], op_->head_dim};
 }
 
-void Attender::store(const Span& span) const {
+void Attender::store(const Stretch& stretch) const {
   constexpr int kRowsAhead = 4;  // rows lie too far apart for the processor to look ahead
-  const KvHead head = head_of(*span.chunk, span.kv_head);
-  const size_t column = size_t(span.kv_head) * op_->head_dim;
-  for (int position = span.begin; position < span.end; ++position) {
-    const int row = span.chunk->first_row + position - span.chunk->start;
-    if (position + kRowsAhead < span.end)
+  const KvHead head = head_of(*stretch.chunk, stretch.kv_head);
+  const size_t column = size_t(stretch.kv_head) * op_->head_dim;
+  for (int position = stretch.begin; position < stretch.end; ++position) {
+    const int row = stretch.chunk->first_row + position - stretch.chunk->start;
+    if (position + kRowsAhead < stretch.end)
       for (int buffer : {op_->k, op_->v})
         fetch({buffers_[buffer].row(row + kRowsAhead) + column, sizeof(float) * op_->head_dim});
     if (!kernels_.store_kv(format_, head, position, buffers_[op_->k].row(row) + column,
                            buffers_[op_->v].row(row) + column))
-      span.chunk->spoil(position);
+      stretch.chunk->note_non_finite(position);
   }
 }
 
@@ -210,20 +224,17 @@ Queries Attender::gather(const Tile& tile, float* values) const {
   if (format_ == KvFormat::q8)
     kernels_.quantize_queries(values, tile.tokens * tile.heads, op_->head_dim, levels);
   const size_t biases = tile.first_head * bias_floats(op_->rules.bias_reach);
-  return {values,
-          tile.chunk->start + tile.first_token,
-          tile.tokens,
-          tile.heads,
-          op_->slopes.empty() ? nullptr : &op_->slopes[tile.first_head],
-          op_->biases.empty() ? nullptr : &op_->biases[biases],
-          tile.chunk->end(),
-          levels};
+  Queries queries = reach_of(*tile.chunk, tile.first_token, tile.tokens);
+  queries.values = values, queries.levels = levels, queries.heads = tile.heads;
+  if (!op_->slopes.empty()) queries.slopes = &op_->slopes[tile.first_head];
+  if (!op_->biases.empty()) queries.biases = &op_->biases[biases];
+  return queries;
 }
 
 NextPages Attender::pages_of(const Tile& tile, int range) const {
   const KvHead head = head_of(*tile.chunk, tile.kv_head);
   const int position = tile.chunk->start + tile.first_token;
-  const int end = std::min(op_->rules.causal ? position + tile.tokens : tile.chunk->end(),
+  const int end = std::min(reach_of(*tile.chunk, tile.first_token, tile.tokens).end(op_->rules),
                            (range + 1) * kRange);
   NextPages found{};
   for (int page = std::max(range * kRange, position - op_->rules.window + 1) / kPage;
@@ -264,10 +275,12 @@ void Attender::attend_one_by_one(const KvHead& head, Queries queries, int range,
   const size_t floats = queries.heads * partial_floats(op_->head_dim);
   for (int left = std::exchange(queries.tokens, 1); left > 0; --left, partials += floats) {
     const int position = queries.first_position;
-    if (position < range * kRange || position - op_->rules.window + 1 >= (range + 1) * kRange)
+    if (queries.end(op_->rules) <= range * kRange ||
+        position - op_->rules.window + 1 >= (range + 1) * kRange)
       std::fill_n(partials, floats, 0.0f);
     else kernels_.attend_range(format_, head, op_->rules, queries, range, next, partials);
     ++queries.first_position, queries.values += queries.heads * op_->head_dim;
+    if (queries.visible_until) ++queries.visible_until;
   }
 }
 
@@ -310,8 +323,8 @@ void Attender::run_split_tiles() {
     for (int range = tile.first_range; range < tile.end_range; ++range)
       pieces_.push_back({index, first_piece, range});
     new (countdowns + index) Countdown{{tile.end_range - tile.first_range}};
-    const bool full =
-        pieces_.size() * tile_floats_ >= kMostFloats && pieces_.size() >= size_t{8} * pool_.threads();
+    const bool full = pieces_.size() * tile_floats_ >= kMostFloats &&
+                      pieces_.size() >= size_t{8} * pool_.threads();
     if (full || index + 1 == tiles_.size()) run_pieces(countdowns);
   }
 }
@@ -345,7 +358,8 @@ void Attender::run(const Attention& op, Step& step) {
     sinks_.end()[-kPartialTail] = sink, sinks_.end()[1 - kPartialTail] = 1;
   }
   plan(step.chunks);
-  if (!spans_.empty()) pool_.run(spans_.size(), [&](size_t index, int) { store(spans_[index]); });
+  if (!stretches_.empty())
+    pool_.run(stretches_.size(), [&](size_t index, int) { store(stretches_[index]); });
   if (pool_.threads() > 1 && tiles_.size() < size_t{8} * pool_.threads()) run_split_tiles();
   else run_whole_tiles();
 }

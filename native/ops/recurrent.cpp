@@ -52,7 +52,8 @@ struct Convolve : WideOp {
     float* kept = s.cache.state(chunk.state_out) + state;
     for (int i = 0; i < past; ++i)
       std::memcpy(kept + size_t(i) * width, input(count - past + i), sizeof(float) * width);
-    if (!std::isfinite(s.kernels.peak_of(kept, past * width))) chunk.spoil(chunk.end() - 1);
+    if (!std::isfinite(s.kernels.peak_of(kept, past * width)))
+      chunk.note_non_finite(chunk.end() - 1);
   }
 
   void run(Step& s) const override {
@@ -117,7 +118,8 @@ struct MatrixState : WideOp {
       prepare(s, row, head, r, scratch);
       s.kernels.recur(r, std::exchange(from, to), to, result = s.row(out, row) + head * value_dim);
     }
-    if (!std::isfinite(s.kernels.peak_of(result, value_dim))) chunk.spoil(chunk.end() - 1);
+    if (!std::isfinite(s.kernels.peak_of(result, value_dim)))
+      chunk.note_non_finite(chunk.end() - 1);
   }
 
   const char* label() const override { return "recurrence"; }

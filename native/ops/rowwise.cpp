@@ -13,6 +13,7 @@ struct Embed : RowOp {
   Embed(Program& p, const Field& f)
       : matrix(f.get<int>("matrix")), site(f.get<int>("site")), scale(f.get("scale", 1.0f)) {
     const Matrix& table = p.matrix_at(matrix);
+    require(p.vocabulary || !p.row_width, "rows have taken the tokens' place");
     if (!p.vocabulary) p.vocabulary = table.outputs;
     require(table.outputs == p.vocabulary, "a table does not cover the vocabulary");
     p.claim_site(site, {table.outputs, table.inputs, true, matrix});
@@ -26,6 +27,36 @@ struct Embed : RowOp {
       s.program.matrices[matrix].read_row(s.kernels, token.token, to);
     if (token.adapter) token.adapter->add_to_embedding(s.kernels, site, token.token, to);
     if (scale != 1) s.kernels.adjust(to, scale, -INFINITY, INFINITY, 0, s.program.widths[out], to);
+  }
+};
+
+struct TakeRows : RowOp {
+  int x, width, out;
+
+  TakeRows(Program& p, const Field& f) : x(f.get("x", -1)), width(f.get<int>("size")) {
+    require(f.find("x") ? p.vocabulary && p.read(x) == width : !p.vocabulary,
+            "rows do not fit the tokens beside them");
+    require(!std::exchange(p.row_width, width), "rows are taken twice");
+    out = p.write(f, width);
+    p.whole_inputs |= x < 0;
+  }
+
+  void apply(const Step& s, size_t row) const override {
+    if (const float* given = s.rows[row].given) std::copy_n(given, width, s.row(out, row));
+    else if (x != out) std::copy_n(s.row(x, row), width, s.row(out, row));
+  }
+};
+
+struct SideOutput : RowOp {
+  int x, index;
+
+  SideOutput(Program& p, const Field& f) : x(f.get<int>("x")), index(p.side_outputs.size()) {
+    require(p.selected, "an output comes before the rows were selected");
+    p.side_outputs.push_back(p.read(x));
+  }
+
+  void apply(const Step& s, size_t row) const override {
+    std::copy_n(s.row(x, row), s.program.widths[x], s.side_outputs[index].row(row));
   }
 };
 
@@ -146,7 +177,7 @@ struct Adjust : SameWidth {
   }
 
   void apply(const Step& s, size_t row) const override {
-    const Adapter* adapter = x == out && out == s.program.logits ? s.rows[row].adapter : nullptr;
+    const Adapter* adapter = x == out && out == s.program.result ? s.rows[row].adapter : nullptr;
     const int count = adapter ? adapter->adjusted_outputs() : width;
     s.kernels.adjust(s.row(x, row), scale, bounds[0], bounds[1], cap, count, s.row(out, row));
   }
@@ -218,7 +249,7 @@ struct AddTokenTypes : SameWidth {
   }
 
   void apply(const Step& s, size_t row) const override {
-    s.kernels.add_scaled(s.row(x, row), &table[s.rows[row].second_segment * width], 1, width,
+    s.kernels.add_scaled(s.row(x, row), &table[s.rows[row].token_type * width], 1, width,
                          s.row(out, row));
   }
 };
@@ -248,6 +279,8 @@ struct UnitLength : SameWidth {
 
 const OpKinds kRowOps = {
     {"Embed", add_op<Embed>},
+    {"TakeRows", add_op<TakeRows>},
+    {"SideOutput", add_op<SideOutput>},
     {"AddPositions", add_op<AddPositions>},
     {"Norm", add_op<Norm>},
     {"Rope", add_op<Rope>},

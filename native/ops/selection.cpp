@@ -11,11 +11,13 @@ std::vector<size_t> keep_wanted(Step& s, bool from_start) {
   std::vector<size_t> wanted;
   std::vector<Row> rows;
   for (Chunk& chunk : s.chunks) {
-    const int skipped = from_start ? 0 : chunk.tokens.size() - chunk.logits;
+    const int skipped = from_start ? 0 : chunk.tokens.size() - chunk.wanted;
     const int first = std::exchange(chunk.first_row, wanted.size()) + skipped;
-    for (int row = first; row < first + chunk.logits; ++row)
+    for (int row = first; row < first + chunk.wanted; ++row)
       wanted.push_back(row), rows.push_back(s.rows[row]);
-    chunk.start += skipped, chunk.tokens.resize(chunk.logits);  // only their number counts now
+    if (!chunk.visible_until.empty())
+      chunk.visible_until.erase(chunk.visible_until.begin(), chunk.visible_until.begin() + skipped);
+    chunk.start += skipped, chunk.tokens.resize(chunk.wanted);  // only their number counts now
   }
   s.rows = std::move(rows);
   return wanted;

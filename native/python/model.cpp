@@ -6,13 +6,12 @@ namespace qiln {
 namespace {
 
 using Numbers = std::vector<int32_t>;
-using ChunkFields = std::tuple<Numbers, int, Numbers, std::optional<const Adapter*>, int>;
 
-void construct(LoadedModel* self, const ProgramBuilder& builder, int logits, const std::string& isa,
+void construct(LoadedModel* self, const ProgramBuilder& builder, int result, const std::string& isa,
                const std::vector<std::pair<int, std::vector<int>>>& devices, bool crowded,
                const std::string& kv, int pages, int state_slots) {
   Program program = builder.program;
-  program.finish(logits);
+  program.finish(result);
   std::vector<Device> known;
   for (const auto& [threads, cpus] : devices) known.push_back({threads, cpus});
   new (self) LoadedModel{builder.weights,
@@ -20,25 +19,68 @@ void construct(LoadedModel* self, const ProgramBuilder& builder, int logits, con
                           named<KvFormat>(kv), pages, state_slots}};
 }
 
-std::vector<int> step(LoadedModel& self, std::vector<ChunkFields> fields, Array<float, 2> logits,
-                      std::vector<std::tuple<Numbers, int, int, int, int>> extras) {
-  std::vector<Chunk> chunks;
-  for (auto& [tokens, start, pages, adapter, wanted] : fields)
-    chunks.push_back(
-        {std::move(tokens), start, std::move(pages), adapter.value_or(nullptr), wanted});
-  require(extras.empty() || extras.size() == chunks.size(), "some chunks lack their extras");
-  for (size_t i = 0; i < extras.size(); ++i) {
-    Chunk& c = chunks[i];
-    std::tie(c.window_pages, c.state_in, c.state_out, c.second_segment, c.pool_from) =
-        std::move(extras[i]);
+template <class T>
+T converted(nb::handle value) {
+  T result;
+  require(nb::try_cast(value, result), "a chunk holds a value of the wrong type, or out of range");
+  return result;
+}
+
+// From a qiln.runner.Chunk. `held` keeps its rows alive.
+Chunk chunk_of(nb::handle given, const Adapter* adapter, int row_width,
+               std::vector<Array<const float, 2>>& held) {
+  Chunk chunk{
+      converted<Numbers>(given.attr("tokens")), converted<int>(given.attr("start")),
+      converted<Numbers>(given.attr("pages")),  adapter,
+      converted<int>(given.attr("wanted")),     converted<Numbers>(given.attr("window_pages"))};
+  if (const nb::object states = given.attr("states"); !states.is_none())
+    std::tie(chunk.state_in, chunk.state_out) = converted<std::pair<int, int>>(states);
+  const nb::object inputs = given.attr("inputs");
+  for (nb::handle key : inputs) {
+    const std::string name = converted<std::string>(key);
+    const nb::object values = inputs[key];
+    if (name == "rows") {
+      const auto& rows = held.emplace_back(converted<Array<const float, 2>>(values));
+      require(
+          row_width && rows.shape(0) == chunk.tokens.size() && rows.shape(1) == size_t(row_width),
+          "the rows have the wrong shape");
+      chunk.rows = rows.data();
+      continue;
+    }
+    Numbers numbers = converted<Numbers>(values.attr("astype")("int64").attr("tolist")());
+    if (name == "token_type_ids") chunk.token_types = std::move(numbers);
+    else if (name == "row_mask") chunk.row_mask = std::move(numbers);
+    else if (name == "rotary_positions") chunk.rotary_positions = std::move(numbers);
+    else if (name == "visible_until") chunk.visible_until = std::move(numbers);
+    else if (name == "pool_from" && numbers.size() == 1) chunk.pool_from = numbers[0];
+    else require(false, "a chunk has an input that is unknown");
   }
-  int width = self.model.program()->output_width();
-  for (const Chunk& chunk : chunks)
-    if (chunk.adapter) width = std::max(width, chunk.adapter->outputs());
-  require(logits.shape(0) == self.model.check(chunks) && logits.shape(1) >= round_up(width, kGroup),
-          "the logits have the wrong shape");
+  return chunk;
+}
+
+std::vector<int> step(LoadedModel& self, std::vector<nb::handle> given,
+                      std::vector<std::optional<const Adapter*>> adapters,
+                      std::vector<Array<float, 2>> outputs) {
+  const Program& program = *self.model.program();
+  require(adapters.size() == given.size(), "some chunks lack their adapters");
+  std::vector<Chunk> chunks;
+  std::vector<Array<const float, 2>> held;
+  int width = program.output_width();
+  for (size_t i = 0; i < given.size(); ++i) {
+    chunks.push_back(chunk_of(given[i], adapters[i].value_or(nullptr), program.row_width, held));
+    if (chunks[i].adapter) width = std::max(width, chunks[i].adapter->outputs());
+  }
+  const size_t rows = self.model.check(chunks);
+  require(outputs.size() == 1 + program.side_outputs.size(), "the step has other outputs");
+  std::vector<Buffer> buffers;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const size_t least = i ? program.side_outputs[i - 1] : round_up(width, kGroup);
+    require(outputs[i].shape(0) == rows && outputs[i].shape(1) >= least,
+            "an output has the wrong shape");
+    buffers.push_back({outputs[i].data(), outputs[i].shape(1)});
+  }
   return self.exclusively([&] {
-    return self.model.step(std::move(chunks), {logits.data(), logits.shape(1)});
+    return self.model.step(std::move(chunks), buffers[0], {buffers.begin() + 1, buffers.end()});
   });
 }
 
@@ -71,16 +113,21 @@ void bind_model(nb::module_& module) {
           "mapped"_a.noconvert(), nb::keep_alive<1, 2>())
       .def("tripped", &MappingGuard::tripped);
   nb::class_<LoadedModel>(module, "Model")
-      .def("__init__", construct, "program"_a, "logits"_a, "isa"_a, "devices"_a, "crowded"_a,
+      .def("__init__", construct, "program"_a, "result"_a, "isa"_a, "devices"_a, "crowded"_a,
            "kv"_a, "pages"_a, "state_slots"_a = 0)
-      .def("step", step, "chunks"_a, "logits"_a.noconvert(), "extras"_a = nb::tuple())
+      .def("step", step, "chunks"_a, "adapters"_a, "outputs"_a.noconvert())
       .def("memory",
            [](LoadedModel& self, const std::string& kind, int index) {
              const auto [data, size] = self.model.cache().item(named<MemoryKind>(kind), index);
              return nb::ndarray<nb::numpy, uint8_t>(data, {size}, nb::find(self));
            })
-      .def("output_width",
-           [](const LoadedModel& self) { return self.model.program()->output_width(); })
+      .def("row_width", [](const LoadedModel& self) { return self.model.program()->row_width; })
+      .def("output_widths",
+           [](const LoadedModel& self) {
+             std::vector<int> widths = self.model.program()->side_outputs;
+             widths.insert(widths.begin(), self.model.program()->output_width());
+             return widths;
+           })
       .def(
           "read_kv",
           [](LoadedModel& self, int layer, std::vector<int32_t> pages, Array<float, 3> keys,

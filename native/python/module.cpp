@@ -81,8 +81,8 @@ std::vector<double> time_reads(RawBytes memory, int threads, int rounds) {
   constexpr size_t kTaskBytes = 1 << 18;
   constexpr std::pair<int, size_t> kWays[] = {{1, 2048}, {2, 0}, {4, 0}, {4, 768}, {8, 1024}};
   nb::gil_scoped_release released;
-  Pool pool({{threads, {}}}, false);
-  const Pool::Visit visit(pool);
+  ThreadPool pool({{threads, {}}}, false);
+  const ThreadPool::Visit visit(pool);
   std::vector<double> best;
   for (const auto& way : kWays) {
     const size_t stride = memory.size() / way.first / 64 * 64, step = kTaskBytes / way.first;

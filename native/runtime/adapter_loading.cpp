@@ -207,7 +207,7 @@ int last_site(const Program& program) {
   for (auto stage = program.stages.rbegin(); stage != program.stages.rend(); ++stage)
     for (size_t i = 0; stage->project && i < stage->project->branches.size(); ++i) {
       const Branch& branch = stage->project->branches[i];
-      if (branch.out == program.logits) return branch.kind ? -1 : branch.first.site;
+      if (branch.out == program.result) return branch.kind ? -1 : branch.first.site;
     }
   return -1;
 }

@@ -94,7 +94,7 @@ void Model::place_slices() {
     for (Matrix& matrix : matrices)
       matrix.slices[device].data = std::exchange(next, next + bytes_of(matrix, device));
   }
-  const Pool::Visit visit(pool_);
+  const ThreadPool::Visit visit(pool_);
   pool_.run_on_devices(
       std::vector<uint32_t>(pool_.devices(), matrices.size()),
       [&](int device, uint32_t index, int) {
@@ -124,22 +124,39 @@ size_t Model::check(const std::vector<Chunk>& chunks) const {
     require(count > 0 && (rows += count) <= kMaxStepRows, "a step has too few or too many tokens");
     require(chunk.start >= 0 && chunk.start + count <= program_->max_positions,
             "a position is out of range");
-    require(within<int64_t>(chunk.logits, 0, count),
-            "a chunk wants more logits than it has tokens");
+    require(within<int64_t>(chunk.wanted, 0, count), "a chunk wants more rows than it has tokens");
     require(!chunk.adapter || chunk.adapter->program() == program_.get(),
             "the adapter belongs to another model");
     const int vocabulary = chunk.adapter ? chunk.adapter->vocabulary() : program_->vocabulary;
     for (int32_t token : chunk.tokens)
-      require(within(token, 0, vocabulary - 1), "a token is outside the vocabulary");
+      require(within(token, 0, std::max(vocabulary - 1, 0)), "a token is outside the vocabulary");
+    check_inputs(chunk);
     require(
-        !program_->whole_inputs || (chunk.start == 0 && (chunk.logits == 1 || !program_->one_row) &&
+        !program_->whole_inputs || (chunk.start == 0 && (chunk.wanted == 1 || !program_->one_row) &&
                                     within<int64_t>(chunk.pool_from, 0, count - 1)),
         "this model takes each text whole, and gives one row for it");
     if (!program_->whole_inputs) cache_.check_pages(chunk);
     cache_.check_states(chunk);
-    wanted += chunk.logits;
+    wanted += chunk.wanted;
   }
   return wanted;
+}
+
+void Model::check_inputs(const Chunk& chunk) const {
+  for (const auto* each :
+       {&chunk.token_types, &chunk.row_mask, &chunk.rotary_positions, &chunk.visible_until})
+    require(each->empty() || each->size() == chunk.tokens.size(),
+            "an input lacks an entry for each token");
+  require(program_->vocabulary ? !chunk.rows == chunk.row_mask.empty()
+                               : chunk.rows && chunk.row_mask.empty(),
+          "rows come with a mask beside tokens, and without one in their place");
+  for (int32_t type : chunk.token_types) require(within(type, 0, 1), "a token type is not 0 or 1");
+  for (int32_t position : chunk.rotary_positions)
+    require(within(position, 0, kMaxPosition), "a rotary position is out of range");
+  int position = chunk.start, before = 0;
+  for (int32_t last : chunk.visible_until)
+    require(within(last, std::max(position++, std::exchange(before, last)), chunk.end() - 1),
+            "a token sees beyond its chunk, or less than the one before it");
 }
 
 // Rows of one adapter lie together, so that its weights are read once.
@@ -152,13 +169,19 @@ void Model::lay_out_rows() {
   step_.rows.clear();
   for (Chunk* chunk : order) {
     chunk->first_row = step_.rows.size();
-    int position = chunk->start;
-    for (int32_t token : chunk->tokens)
-      step_.rows.push_back({token, position, chunk->adapter, position >= chunk->second_segment}),
-          ++position;
+    for (size_t i = 0; i < chunk->tokens.size(); ++i) {
+      const auto entry = [i](const std::vector<int32_t>& input, int usual) {
+        return input.empty() ? usual : input[i];
+      };
+      const int position = chunk->start + i;
+      const bool given = chunk->rows && entry(chunk->row_mask, 1);
+      step_.rows.push_back({chunk->tokens[i], position, chunk->adapter,
+                            entry(chunk->rotary_positions, position), entry(chunk->token_types, 0),
+                            given ? chunk->rows + i * program_->row_width : nullptr});
+    }
   }
   for (size_t i = 0; i < step_.buffers.size(); ++i)
-    if (int(i) != program_->logits)
+    if (int(i) != program_->result)
       step_.buffers[i] = reserve_rows(buffer_memory_[i], step_.rows.size(), program_->widths[i]);
   for (size_t i = 0; i < step_.angles.size(); ++i)
     step_.angles[i] = reserve_rows(angle_memory_[i], step_.rows.size(),
@@ -172,7 +195,7 @@ void Model::compute_angles(size_t row) {
     const size_t pairs = rotation.frequencies.size();
     float* out = step_.angles[i].row(row);
     for (size_t pair = 0; pair < pairs; ++pair) {
-      const double angle = float(step_.rows[row].position) * rotation.frequencies[pair];
+      const double angle = float(step_.rows[row].rotary_position) * rotation.frequencies[pair];
       out[pair] = std::cos(angle) * rotation.scale,
       out[pairs + pair] = std::sin(angle) * rotation.scale;
     }
@@ -202,13 +225,14 @@ std::optional<ProjectionInput> Model::input_of(size_t stage) {
                              kernels_, project->input, step_.rows.size()))};
 }
 
-std::vector<int> Model::step(std::vector<Chunk> chunks, Buffer logits) {
-  const Pool::Visit visit(pool_);
+std::vector<int> Model::step(std::vector<Chunk> chunks, Buffer result,
+                             std::vector<Buffer> side_outputs) {
+  const ThreadPool::Visit visit(pool_);
   Stopwatch stopwatch(profile);
   projector_.discard();
-  step_.chunks = std::move(chunks);
+  step_.chunks = std::move(chunks), step_.side_outputs = std::move(side_outputs);
   lay_out_rows();
-  step_.buffers[program_->logits] = logits;
+  step_.buffers[program_->result] = result;
   const std::vector<Stage>& stages = program_->stages;
   bool quantized_already = false;
   for (size_t index = 0; index < stages.size() && !step_.rows.empty(); ++index) {
@@ -233,10 +257,10 @@ std::vector<int> Model::step(std::vector<Chunk> chunks, Buffer logits) {
   }
   // Which NaN an instruction passes on depends on the order of its operands, and that on the batch.
   for (size_t row = 0; row < step_.rows.size(); ++row)
-    if (!std::isfinite(logits.row(row)[0])) std::fill_n(logits.row(row), logits.stride, NAN);
-  std::vector<int> spoilt;
-  for (const Chunk& chunk : step_.chunks) spoilt.push_back(chunk.spoilt);
-  return spoilt;
+    if (!std::isfinite(result.row(row)[0])) std::fill_n(result.row(row), result.stride, NAN);
+  std::vector<int> positions;
+  for (const Chunk& chunk : step_.chunks) positions.push_back(chunk.first_non_finite);
+  return positions;
 }
 
 }  // namespace qiln

@@ -19,10 +19,12 @@ class Model {
   bool forked() const { return pool_.forked(); }
   std::vector<size_t> device_bytes() const;
 
-  // Checks the chunks, and returns how many rows of logits they want.
+  // Checks the chunks, and returns how many rows of output they want.
   size_t check(const std::vector<Chunk>& chunks) const;
-  // `logits` has that many rows, of at least whole groups each. Returns each chunk's `spoilt`.
-  std::vector<int> step(std::vector<Chunk> chunks, Buffer logits);
+  // Each output has that many rows, and the result's hold whole groups. Returns each chunk's
+  // `first_non_finite`.
+  std::vector<int> step(std::vector<Chunk> chunks, Buffer result,
+                        std::vector<Buffer> side_outputs = {});
 
   // Seconds by kind of op, while profiling is on.
   std::optional<std::map<std::string, double>> profile;
@@ -31,6 +33,7 @@ class Model {
   void place_slices();
   void plan_prefetches();
   std::optional<ProjectionInput> input_of(size_t stage);
+  void check_inputs(const Chunk& chunk) const;
   void lay_out_rows();
   void compute_angles(size_t row);
   void run_row_ops(const Stage& stage, const ProjectionInput* input);
@@ -39,7 +42,7 @@ class Model {
   std::shared_ptr<Program> program_;
   std::vector<PrefetchPlan> plans_;  // by stage; empty unless it projects
   std::vector<const PrefetchPlan*> next_plans_;
-  Pool pool_;
+  ThreadPool pool_;
   KvCache cache_;
   Projector projector_;
   Step step_;

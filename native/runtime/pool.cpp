@@ -23,7 +23,7 @@ void relax() {
 }
 
 // When models take turns, as with a draft model, the idle one's threads must get out of the way.
-std::atomic<const Pool*> latest_pool{nullptr};
+std::atomic<const ThreadPool*> latest_pool{nullptr};
 
 using CpuMask = std::vector<unsigned long>;
 
@@ -43,7 +43,7 @@ void pin([[maybe_unused]] const CpuMask& mask) {
 
 }  // namespace
 
-Pool::Visit::Visit(const Pool& pool) {
+ThreadPool::Visit::Visit(const ThreadPool& pool) {
   latest_pool.store(&pool, std::memory_order_relaxed);
 #ifdef __linux__
   if (pool.devices_[0].cpus.empty()) return;
@@ -53,9 +53,9 @@ Pool::Visit::Visit(const Pool& pool) {
 #endif
 }
 
-Pool::Visit::~Visit() { pin(home_); }
+ThreadPool::Visit::~Visit() { pin(home_); }
 
-Pool::Pool(std::vector<Device> devices, bool crowded)
+ThreadPool::ThreadPool(std::vector<Device> devices, bool crowded)
     : devices_(std::move(devices)),
       first_thread_{0},
       even_counts_(devices_.size()),
@@ -84,14 +84,14 @@ Pool::Pool(std::vector<Device> devices, bool crowded)
   }
 }
 
-Pool::~Pool() {
+ThreadPool::~ThreadPool() {
   if (forked()) static_cast<void>(workers_.release());
   else stop();
 }
 
-bool Pool::forked() const { return getpid() != process_; }
+bool ThreadPool::forked() const { return getpid() != process_; }
 
-void Pool::stop() {
+void ThreadPool::stop() {
   {
     std::lock_guard<std::mutex> lock(workers_->mutex);
     stopping_ = true, ++phase_;
@@ -100,13 +100,13 @@ void Pool::stop() {
   for (std::thread& thread : workers_->threads) thread.join();
 }
 
-uint64_t Pool::share_of(int thread, uint64_t count) const {
+uint64_t ThreadPool::share_of(int thread, uint64_t count) const {
   const int device = device_of_[thread], rank = thread - first_thread_[device],
             parts = devices_[device].threads;
   return count * rank / parts | count * (rank + 1) / parts << 32;
 }
 
-void Pool::launch(const std::vector<uint32_t>& counts, const void* closure, Call call) {
+void ThreadPool::launch(const std::vector<uint32_t>& counts, const void* closure, Call call) {
   uint32_t total = 0;
   for (uint32_t count : counts) total += count;
   // A thread reads these only once it holds a task, and then the phase cannot end under it.
@@ -129,7 +129,7 @@ void Pool::launch(const std::vector<uint32_t>& counts, const void* closure, Call
   }
 }
 
-void Pool::drain(int thread) {
+void ThreadPool::drain(int thread) {
   const int device = device_of_[thread], first = first_thread_[device],
             peers = devices_[device].threads;
   uint32_t done = 0;
@@ -147,7 +147,7 @@ void Pool::drain(int thread) {
   if (done) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
-void Pool::serve(int thread) {
+void ThreadPool::serve(int thread) {
   Prefetcher prefetcher;
   for (uint32_t seen = 0;;) {
     const auto started = [&] { return phase_ != seen; };

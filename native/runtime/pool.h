@@ -23,11 +23,11 @@ struct Device {
   std::vector<int> cpus;  // to pin them to; empty leaves them free
 };
 
-class Pool {
+class ThreadPool {
  public:
   // `crowded`: there are more threads than processors, so waiting threads must not spin.
-  Pool(std::vector<Device> devices, bool crowded);
-  ~Pool();
+  ThreadPool(std::vector<Device> devices, bool crowded);
+  ~ThreadPool();
 
   int threads() const { return static_cast<int>(device_of_.size()); }
   int devices() const { return static_cast<int>(devices_.size()); }
@@ -67,7 +67,7 @@ class Pool {
   // Made around a run of phases. While it lives, the caller runs on the first device's processors.
   class Visit {
    public:
-    explicit Visit(const Pool& pool);
+    explicit Visit(const ThreadPool& pool);
     ~Visit();
 
    private:

@@ -139,10 +139,11 @@ void Program::select(const std::vector<int>& buffers) {
   written_ = kept, selected = true;
 }
 
-void Program::finish(int logits_buffer) {
-  require(selected && vocabulary && read(logits_buffer) && !used_for_all_rows_[logits_buffer],
-          "the program does not end in logits");
-  logits = logits_buffer, multiplied.resize(matrices.size());
+void Program::finish(int result_buffer) {
+  require(selected && (vocabulary || row_width) && read(result_buffer) &&
+              !used_for_all_rows_[result_buffer],
+          "the program does not end in a result");
+  result = result_buffer, multiplied.resize(matrices.size());
 }
 
 }  // namespace qiln

@@ -60,8 +60,8 @@ class Program {
   // Besides the ops: "Matrix", "Buffer" and "Rotation", which are numbered as they are added.
   static const OpKinds& kinds();
   void add(const std::string& kind, const Field& fields);
-  void finish(int logits_buffer);
-  int output_width() const { return widths[logits]; }
+  void finish(int result_buffer);
+  int output_width() const { return widths[result]; }
 
   // For the ops' constructors.
   const Matrix& matrix_at(int index) const;
@@ -86,13 +86,15 @@ class Program {
   std::vector<Site> sites;
   std::vector<KvLayer> kv_layers;
   std::vector<Stage> stages{1};
-  int logits = -1;  // the buffer that is the caller's array
+  int result = -1;                // the buffer that is the caller's array
+  std::vector<int> side_outputs;  // the width of each further output
+  int row_width = 0;              // of the rows that a caller may give; 0 if it takes none
   int vocabulary = 0, max_positions = 1 << 24;
   size_t bytes_per_token = 0;  // of the weights that decoding multiplies
   size_t state_floats = 0;
   bool whole_inputs = false;  // each chunk is a whole text, and no KV outlives its layer
   bool one_row = false;       // each chunk gives exactly one row
-  bool selected = false;      // only the rows that want logits are left
+  bool selected = false;      // only the wanted rows are left
 
  private:
   void add_buffer(const Field& fields);

@@ -69,7 +69,7 @@ void ProjectionInput::quantize_block(const Kernels& kernels, const float* values
   }
 }
 
-Projector::Projector(const Kernels& kernels, const Program& program, Pool& pool)
+Projector::Projector(const Kernels& kernels, const Program& program, ThreadPool& pool)
     : kernels_(kernels),
       program_(program),
       pool_(pool),

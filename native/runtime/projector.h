@@ -38,7 +38,7 @@ struct TaskGroups {
 
 class Projector {
  public:
-  Projector(const Kernels& kernels, const Program& program, Pool& pool);
+  Projector(const Kernels& kernels, const Program& program, ThreadPool& pool);
 
   // The input must be quantised, and the arguments must last, until `run` has returned.
   // If `next` reads the result, it is quantised here, while each block is still in this core's
@@ -93,7 +93,7 @@ class Projector {
 
   const Kernels& kernels_;
   const Program& program_;
-  Pool& pool_;
+  ThreadPool& pool_;
   std::vector<Job> jobs_;
   std::vector<Cursor> cursors_;
   std::vector<LoraRun> runs_;

@@ -7,24 +7,28 @@
 
 namespace qiln {
 
+// As qiln/runner.py describes it.
 struct Chunk {
   std::vector<int32_t> tokens;
   int start;
   std::vector<int32_t> pages;
   const Adapter* adapter;  // may be null
-  int logits;
+  int wanted;
   std::vector<int32_t> window_pages{};  // empty: the same as `pages`
   int state_in = -1, state_out = -1;
-  int second_segment = kMaxPosition, pool_from = 0;
+  // Each of these has an entry for each token, or none.
+  std::vector<int32_t> token_types{}, row_mask{}, rotary_positions{}, visible_until{};
+  const float* rows = nullptr;  // [tokens][Program::row_width]
+  int pool_from = 0;
   int first_row = 0;
-  int spoilt = kMaxPosition;  // the first position whose stored KV or state is not finite
+  int first_non_finite = kMaxPosition;  // the first position whose stored KV or state is not finite
 
   int end() const { return start + tokens.size(); }
 
   // Any thread may call this.
-  void spoil(int position) {
-    int seen = __atomic_load_n(&spoilt, __ATOMIC_RELAXED);
-    while (position < seen && !__atomic_compare_exchange_n(&spoilt, &seen, position, true,
+  void note_non_finite(int position) {
+    int seen = __atomic_load_n(&first_non_finite, __ATOMIC_RELAXED);
+    while (position < seen && !__atomic_compare_exchange_n(&first_non_finite, &seen, position, true,
                                                            __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
   }
 };
@@ -32,7 +36,8 @@ struct Chunk {
 struct Row {
   int token, position;
   const Adapter* adapter;
-  bool second_segment = false;
+  int rotary_position = 0, token_type = 0;
+  const float* given = nullptr;  // the caller's row, in place of the token's embedding
 };
 
 struct Buffer {

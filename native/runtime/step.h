@@ -14,12 +14,13 @@ namespace qiln {
 struct Step {
   const Kernels& kernels;
   const Program& program;
-  Pool& pool;
+  ThreadPool& pool;
   KvCache& cache;
   Projector& projector;
   std::vector<Chunk> chunks{};
   std::vector<Row> rows{};
   std::vector<Buffer> buffers{}, angles{};  // an angle row is the cosines, then the sines
+  std::vector<Buffer> side_outputs{};       // the caller's arrays
   std::unordered_map<std::type_index, std::shared_ptr<void>> workspaces{};
 
   float* row(int buffer, size_t index) const { return buffers[buffer].row(index); }

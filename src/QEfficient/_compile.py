@@ -98,7 +98,7 @@ def _graph_form(onnx: Path) -> str | None:
     if onnx.is_file() and not (folder / manifest_name("export")).exists():
         return None
     export = as_export(read_manifest(folder, "export"))
-    return export.info.form if onnx.is_dir() or export.onnx.name == onnx.name else None
+    return export.info.main.form if onnx.is_dir() or export.onnx.name == onnx.name else None
 
 
 def _compile_foreign(

@@ -71,7 +71,7 @@ class Loaded:
         if self._llm is None or tokenizer is not self._tokenizer or state != self._tokenizer_state:
             self._llm = None
             self._engine.close()
-            drafts = max(self.draft_lengths, default=0) if self._runner.limits.cheap_rows else 0
+            drafts = max(self.draft_lengths, default=0) if self._runner.limits.ragged else 0
             # No prefix cache, since the program writes to the same pages behind its back.
             self._llm = self._engine.enter_context(
                 LLM.from_runner(

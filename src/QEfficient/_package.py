@@ -40,12 +40,12 @@ def find_package(qpc_path: PathLike) -> Path:
 
 def write_records(package: Package, options: Options, settings: CompileSettings) -> None:
     lengths = settings.draft_lengths
-    if lengths and package.info.states:
+    if lengths and package.info.main.states:
         raise UnsupportedError(
             f"num_speculative_tokens is refused: {package.info.name} has recurrent state, which "
             "cannot go back after a rejected draft; leave it out"
         )
-    shapes = with_drafts(specialisations(package.info, options), lengths)
+    shapes = with_drafts(specialisations(package.info.main, options), lengths)
     as_text = [{name: str(value) for name, value in shape.items()} for shape in shapes]
     record = {
         "package": package.key,
@@ -77,7 +77,7 @@ def get_compilation_dims(qpc_path: PathLike) -> tuple[int, int]:
     folder = Path(qpc_path).expanduser().absolute()
     if stage_of(folder) == "package":
         package = as_package(read_manifest(folder, "package"))
-        prefill = specialisations(package.info, package.options)[0]
+        prefill = specialisations(package.info.main, package.options)[0]
         return prefill["batch_size"], prefill.get("ctx_len", prefill["seq_len"])
     path = folder.parent / SPECIALIZATIONS
     if not path.is_file():

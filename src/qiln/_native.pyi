@@ -99,7 +99,7 @@ class Model:
     def __init__(
         self,
         program: Program,
-        logits: int,
+        result: int,
         isa: str,
         devices: Sequence[tuple[int, Sequence[int]]],  # threads, and the CPUs to pin them to
         crowded: bool,
@@ -109,15 +109,14 @@ class Model:
     ) -> None: ...
     def step(
         self,
-        # tokens, start, pages, adapter, logits wanted
-        chunks: Sequence[tuple[Sequence[int], int, Sequence[int], Adapter | None, int]],
-        logits: _Floats,
-        # for each chunk: window pages, state in, state out, second segment, pool from
-        extras: Sequence[tuple[Sequence[int], int, int, int, int]] = (),
+        chunks: Sequence[object],  # each a qiln.runner.Chunk
+        adapters: Sequence[Adapter | None],  # by chunk
+        outputs: Sequence[_Floats],  # the result, and then each side output
     ) -> list[int]:
         """For each chunk, the first position whose KV or state is not finite, or MAX_POSITION."""
     def memory(self, kind: str, index: int, /) -> _Bytes: ...
-    def output_width(self) -> int: ...
+    def row_width(self) -> int: ...
+    def output_widths(self) -> list[int]: ...
     def read_kv(self, layer: int, pages: Sequence[int], keys: _Floats, values: _Floats) -> None: ...
     def write_kv(
         self, layer: int, pages: Sequence[int], keys: _Floats, values: _Floats, /

@@ -3,12 +3,25 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from qiln.errors import OptionError
+from qiln.errors import OptionError, UnsupportedError
 from qiln.lora import NormSite, Site
 
 # "plain": one cache row per batch row. "slots": `batch_index` picks the cache row.
 # "cacheless": `input_ids` and a left-padded `attention_mask` in, no KV.
 GraphForm = Literal["plain", "slots", "cacheless"]
+
+# What a graph can take besides positions and its memories. Each has an entry for every token.
+Input = Literal[
+    "input_ids",
+    "token_type_ids",  # 1 in the second text of a pair
+    "pool_from",  # just one entry: earlier positions are left out of a mean or a maximum
+    "rows",  # float32 [tokens, row_width], in place of the tokens' embeddings
+    "row_mask",  # beside "input_ids": 1 for the tokens that take their row
+    "rotary_positions",  # what RoPE turns by, if not the token's position
+    "visible_until",  # the last position that the token sees, if not its own
+]
+# "logits" and "hidden" have a row for each token that is wanted, and "pooled" one for a whole text.
+Output = Literal["logits", "hidden", "pooled"]
 
 PoolKind = Literal["first", "last", "mean", "max", "none"]  # "none" keeps a row for each token
 
@@ -66,14 +79,31 @@ class PoolingInfo:
     dimensions: int | None = None  # only this many of a vector's first values are kept
 
 
-# For the exports that were made before families stated their own.
-_FIRST_RENAMES = (
-    (".block_sparse_moe.", ".mlp."),
-    (".w1.", ".gate_proj."),
-    (".w3.", ".up_proj."),
-    (".w2.", ".down_proj."),
-    (".embed_out.", ".lm_head."),
-)
+@dataclass(frozen=True)
+class GraphInfo:
+    """What one graph of a model takes, gives and remembers."""
+
+    name: str  # such as "decoder", "encoder" or "vision"
+    inputs: tuple[Input, ...]
+    outputs: dict[Output, int]  # their widths; the first is the graph's result
+    row_width: int = 0  # of the input "rows"
+    kv: tuple[KvShape, ...] = ()  # one per layer that owns a cache
+    states: tuple[tuple[int, ...], ...] = ()  # the shape of each recurrent state of one sequence
+    whole_inputs: bool = False  # an input is never split into chunks, as when attention looks ahead
+    form: GraphForm = "plain"
+    length: int | None = None  # the most tokens of one input; None leaves that to `ctx_len`
+
+    @property
+    def result(self) -> Output:
+        return next(iter(self.outputs))
+
+    @property
+    def width(self) -> int:
+        return self.outputs[self.result]
+
+    @property
+    def generates(self) -> bool:
+        return self.result == "logits"
 
 
 @dataclass(frozen=True)
@@ -82,29 +112,44 @@ class ModelInfo:
     vocab_size: int
     trained_context: int  # the length that the checkpoint advertises
     max_context: int | None  # a hard limit, as with learned positions or dynamic RoPE
-    kv: tuple[KvShape, ...]  # one per layer that owns a cache
+    graphs: tuple[GraphInfo, ...]  # prompts go to the first
     sites: tuple[Site, ...]
     parameters: int
     weight_type: str  # the type that holds most of the checkpoint's weights
-    form: GraphForm = "plain"
     adapters: tuple[BakedAdapter, ...] = ()  # `lora_ids` 1, 2, ...
     stop_ids: tuple[int, ...] = ()
     packed_bits: int = 0  # of a code, in most of a quantised checkpoint's packed weights
-    states: tuple[tuple[int, ...], ...] = ()  # the shape of each recurrent state of one sequence
-    pooled_width: int = 0  # if not 0, the output is one vector this wide for each text
-    whole_inputs: bool = False  # a text is never split into chunks, as when attention looks ahead
     norms: tuple[NormSite, ...] = ()
-    module_names: ModuleNames = ModuleNames(_FIRST_RENAMES)
-    pooling: PoolingInfo = PoolingInfo()  # counts only with a `pooled_width`
+    module_names: ModuleNames = ModuleNames()
+    pooling: PoolingInfo = PoolingInfo()  # of a model that does not generate
 
     @property
-    def output(self) -> Literal["logits", "pooled"]:
-        return "pooled" if self.pooled_width else "logits"
+    def main(self) -> GraphInfo:
+        return self.graphs[0]
 
     @property
-    def output_name(self) -> str:
-        """In the ONNX graph."""
-        return "output" if self.pooled_width and not self.pooling.labels else "logits"
+    def generates(self) -> bool:
+        return self.main.generates
+
+    def graph(self, name: str | None = None) -> GraphInfo:
+        """Without a name, the main one."""
+        for graph in self.graphs:
+            if name in (None, graph.name):
+                return graph
+        known = ", ".join(graph.name for graph in self.graphs)
+        raise UnsupportedError(f"{self.name} has no graph {name!r}; it has {known}")
+
+    def output_tensors(self, graph: GraphInfo) -> dict[Output, str]:
+        """The outputs' names in ONNX, where the result has the name that QEfficient gives it."""
+        scores = graph.generates or (graph.name == self.main.name and self.pooling.labels)
+        return {name: name for name in graph.outputs} | {
+            graph.result: "logits" if scores else "output"
+        }
+
+    def file_name(self, graph: GraphInfo, main_file: str) -> str:
+        """Beside the main graph's model.onnx, say, the graph "vision" has model.vision.onnx."""
+        stem, _, suffix = main_file.rpartition(".")
+        return main_file if graph.name == self.main.name else f"{stem}.{graph.name}.{suffix}"
 
     def check_context(self, ctx_len: int) -> None:
         if self.max_context is not None and ctx_len > self.max_context:

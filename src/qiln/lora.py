@@ -68,3 +68,4 @@ class Site:
     embedding: bool = False
     # Of the base weight, for the embedding and the head: PEFT often saves an unchanged copy.
     fingerprint: str = ""
+    graph: str | None = None  # None: the main one

@@ -1,12 +1,14 @@
 """The one seam between the engine and a target."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qiln.errors import RequestError
+from qiln.info import GraphInfo, Input, Output
 from qiln.lora import Adapter
 
 Floats = NDArray[np.float32]
@@ -18,19 +20,42 @@ BASE_MODEL = 0  # the adapter id that means "none"
 class Chunk:
     """One sequence's part of a step. Prefill, a piece of prefill and decode all look like this."""
 
-    tokens: Sequence[int]  # at least one
+    tokens: Sequence[int]  # at least one; zeros, for a graph that takes only rows
     start: int  # the position of tokens[0]; the KV of all earlier positions is in `pages`
     pages: Sequence[int]  # pages[i] holds positions from i * page_size; covers the new tokens too
     adapter: int = BASE_MODEL
-    logits: int = 1  # how many of the last tokens want logits: 0 to len(tokens)
+    wanted: int = 1  # how many of the last tokens want a row of output: 0 to len(tokens)
     # Like `pages`, for the layers that have a window; empty means the same as `pages`. A page whose
     # positions all come before start - window + 1 is not read, and may be given as -1.
     window_pages: Sequence[int] = ()
     # Recurrent state: the slot that holds it as of `start` (not read when that is 0), and the slot
     # that gets it as of the chunk's end. If the two differ, the chunk can be run again.
     states: tuple[int, int] | None = None
-    second_segment: int | None = None  # of a pair of texts: the position where token type 1 begins
-    pool_from: int = 0  # earlier positions are left out of a mean or a maximum
+    # Further inputs that the graph declares. One that is left out has its usual value.
+    # No token may see beyond the chunk's end, nor less than the token before it.
+    inputs: Mapping[Input, NDArray[Any]] = field(default_factory=dict)
+
+    def part(self, first: int, stop: int) -> "Chunk":
+        """The chunk of `tokens[first:stop]`, which wants the rows that this one wants of them."""
+        return replace(
+            self,
+            tokens=self.tokens[first:stop],
+            start=self.start + first,
+            wanted=max(stop - max(first, len(self.tokens) - self.wanted), 0),
+            inputs={name: values[first:stop] for name, values in self.inputs.items()},
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    # The wanted rows, in the order of the chunks. The caller owns them, and each row is contiguous.
+    outputs: Mapping[Output, Floats]
+    # For each chunk, the first position whose KV or state is not finite, as far as the runner sees.
+    first_non_finite: Sequence[int | None]
+
+    @property
+    def logits(self) -> Floats:
+        return self.outputs["logits"]
 
 
 @dataclass(frozen=True)
@@ -42,33 +67,32 @@ class Limits:
     page_size: int  # ctx_len on a fixed-shape target, where a page is a cache slot
     page_count: int  # enough for one full sequence at least; memory is touched on first use
     shares_pages: bool = False  # sequences can read the same page, as the prefix cache needs
-    cheap_rows: bool = False  # a step costs only the rows that it has, as speculation needs
+    ragged: bool = False  # a step costs only the rows that it has, as speculation needs
     live_adapters: bool = False  # `load_adapter` works; otherwise only exported adapters do
     window: int = 0  # the widest window of the layers that use `window_pages`; 0 if none does
     window_page_count: int = 0  # a pool of its own, numbered from 0
     state_slots: int = 0  # 0 without recurrent layers; memory is touched on first use
-    pooled_width: int = 0  # if not 0, a step gives vectors this wide instead of logits
-    whole_inputs: bool = False  # each chunk is a whole text, needs no pages, and gives one row
+    whole_inputs: bool = False  # each chunk is a whole input, and needs no pages
 
 
 MemoryKind = Literal["page", "window_page", "state"]
 
 
 class Runner(Protocol):
-    """Runs a package. One thread at a time calls it, but `load_adapter` may overlap a step."""
+    """Runs a package's graph. One thread at a time calls it, but `load_adapter` may overlap."""
 
     @property
     def limits(self) -> Limits: ...
 
-    def step(self, chunks: Sequence[Chunk]) -> Floats:
-        """Writes the chunks' KV and returns [wanted, vocab] logits, in the order of the chunks.
+    def step(self, chunks: Sequence[Chunk]) -> StepResult:
+        """Writes the chunks' KV, and returns every output that the graph declares.
 
-        The caller owns the result; each of its rows is contiguous. Pages never need clearing,
-        and a position can be run again: whatever lies beyond a chunk's last token is not read.
-
-        A runner whose KV can overflow also sets `spoilt`: for each chunk, the first position whose
-        KV or state is not finite, or None. One that shares pages offers their bytes as `memory`.
+        Pages never need clearing, and a position can be run again: whatever lies beyond a chunk's
+        last token is not read.
         """
+
+    def memory(self, kind: MemoryKind, index: int) -> NDArray[np.uint8]:
+        """A page's or state slot's own bytes, to read or write. Only if it `shares_pages`."""
 
     def load_adapter(self, adapter: Adapter) -> int:
         """Returns a new id. Adapters in the export are always there, with ids 1, 2, ..."""
@@ -82,3 +106,9 @@ class Runner(Protocol):
         """The inverse of `read_kv`."""
 
     def close(self) -> None: ...
+
+
+def require_declared(chunk: Chunk, graph: GraphInfo) -> None:
+    for name in chunk.inputs:
+        if name not in graph.inputs:
+            raise RequestError(f"the graph {graph.name!r} has no input {name}")

@@ -201,7 +201,7 @@ def test_a_classifier_has_its_own_number_of_labels(bench_for, tmp_path, model, l
     with LLM(bench.base, **{**EXACT, "prefill_chunk": 32}) as llm:
         adapter = read_adapter(tmp_path, llm.info, live=True)
         number = llm.runner.load_adapter(adapter)
-        rows = llm.runner.step([Chunk(IDS, 0, [0], number), Chunk(IDS, 0, [1])])
+        rows = llm.runner.step([Chunk(IDS, 0, [0], number), Chunk(IDS, 0, [1])]).logits
     assert adapter.labels == labels
     np.testing.assert_allclose(rows[:1, :labels], wanted, atol=1e-3 * np.abs(wanted).max())
     np.testing.assert_array_equal(rows[1, :VOCAB], bench.base_logits[-1])

@@ -14,7 +14,7 @@ from tests.support.files import edit_json
 
 def weights_of(model):
     recipe = recipe_for(model)
-    assert recipe.graph.ops
+    assert recipe.model.graph().ops
     return {name: tensor.as_float32() for name, tensor in recipe.checkpoint.tensors.items()}
 
 

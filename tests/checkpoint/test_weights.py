@@ -114,4 +114,6 @@ def test_a_stop_id_that_is_text_is_refused():
 
 def test_overrides_reach_the_text_model_of_a_wrapper(tmp_path):
     folder = tiny_multimodal(tmp_path / "seeing", "gemma3")
-    assert len(recipe_for(folder, config_overrides={"num_hidden_layers": 1}).graph.info.kv) == 1
+    assert (
+        len(recipe_for(folder, config_overrides={"num_hidden_layers": 1}).model.info.main.kv) == 1
+    )

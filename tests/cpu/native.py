@@ -5,6 +5,7 @@ import pytest
 
 from qiln import _native
 from qiln.options import ROTATED
+from qiln.runner import Chunk
 from qiln.tensor import raw_bytes
 
 ISAS = _native.instruction_sets()
@@ -54,5 +55,5 @@ def product(x, packed, matrix, shape, isa, activation=None):
     program.add("Project", {"x": 0, "branches": [branch]})
     model = _native.Model(program, 1, isa, [(2, [])], True, "float32", 1)
     result = np.empty((len(x), outputs + _native.GROUP), np.float32)
-    model.step([(range(len(x)), 0, [0] * len(x), None, len(x))], result)
+    model.step([Chunk(range(len(x)), 0, [0] * len(x), wanted=len(x))], [None], [result])
     return result[:, :outputs]

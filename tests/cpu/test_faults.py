@@ -34,12 +34,13 @@ def overflowing(folder, side, family="llama", **config):
 
 
 def run(runner, tokens, size):
-    rows, spoilt = [], []
+    rows, non_finite = [], []
     for start in range(0, len(tokens), size):
         piece = tokens[start : start + size]
-        rows.append(runner.step([Chunk(piece, start, PAGES, logits=len(piece))]))
-        spoilt += runner.spoilt
-    return np.concatenate(rows), [first for first in spoilt if first is not None]
+        result = runner.step([Chunk(piece, start, PAGES, wanted=len(piece))])
+        rows.append(result.logits)
+        non_finite += result.first_non_finite
+    return np.concatenate(rows), [first for first in non_finite if first is not None]
 
 
 @every_isa
@@ -51,8 +52,8 @@ def test_an_overflow_spoils_no_earlier_position(tmp_path, open_runner, monkeypat
     clean, none = run(runner, CLEAN[:70], 70)
     assert not none and np.isfinite(clean).all()
     for size in (1, 7, 70):
-        logits, spoilt = run(runner, TOKENS[:70], size)
-        assert np.array_equal(logits[:AT], clean[:AT]) and spoilt[0] == AT
+        logits, non_finite = run(runner, TOKENS[:70], size)
+        assert np.array_equal(logits[:AT], clean[:AT]) and non_finite[0] == AT
         assert (logits[AT:].view(np.uint32) == np.float32("nan").view(np.uint32)).all()
 
 

@@ -13,7 +13,7 @@ SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def logits_of(runner):
-    return runner.step([Chunk(TOKENS, 0, range(8), logits=len(TOKENS))])
+    return runner.step([Chunk(TOKENS, 0, range(8), wanted=len(TOKENS))]).logits
 
 
 @pytest.fixture(scope="module")

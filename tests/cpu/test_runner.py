@@ -29,7 +29,7 @@ EXACT = {"weights": "exact", "kv": "float32"}
 def logits_of(runner, chunk=300, adapter=0, tokens=TOKENS):
     pieces = [(tokens[start : start + chunk], start) for start in range(0, len(tokens), chunk)]
     return np.concatenate(
-        [runner.step([Chunk(ids, start, PAGES, adapter, len(ids))]) for ids, start in pieces]
+        [runner.step([Chunk(ids, start, PAGES, adapter, len(ids))]).logits for ids, start in pieces]
     )
 
 
@@ -119,7 +119,7 @@ def test_a_float32_adapter_stays_accurate_beside_quantised_weights(
     odd_llama, tmp_path, open_runner
 ):
     folder = tiny_adapter(odd_llama, tmp_path / "adapter", r=5)
-    adapter = read_adapter(folder, recipe_for(odd_llama).graph.info)
+    adapter = read_adapter(folder, recipe_for(odd_llama).model.info)
     runner = open_runner(odd_llama, weights="int8")
     adapted = logits_of(runner, adapter=runner.load_adapter(adapter))
     assert_logits_differ(adapted, logits_of(runner))
@@ -130,23 +130,23 @@ def test_a_float32_adapter_stays_accurate_beside_quantised_weights(
 @pytest.mark.parametrize(
     ("chunk", "error", "words"),
     [
-        (Chunk([], 0, [0], logits=0), RequestError, "too few"),
+        (Chunk([], 0, [0], wanted=0), RequestError, "too few"),
         (Chunk([300], 0, [0]), RequestError, "vocabulary"),
         (Chunk([-1], 0, [0]), RequestError, "vocabulary"),
         (Chunk([1], -1, [0]), RequestError, "position"),
         (Chunk([1], 32, [0]), RequestError, "too few KV pages"),
         (Chunk([1], 0, [10**6]), RequestError, "no such KV page"),
         (Chunk([1], 256, [0] * 9), RequestError, "ctx_len=256"),
-        (Chunk([1], 0, [0], logits=2), RequestError, "2 logits"),
+        (Chunk([1], 0, [0], wanted=2), RequestError, "2 are wanted"),
         (Chunk([1], 0, [0], adapter=3), AdapterError, "id 3"),
     ],
 )
 def test_a_wrong_step_is_refused_and_harms_nothing(tiny_llama, open_runner, chunk, error, words):
     runner, sound = open_runner(tiny_llama), Chunk([5, 6], 0, [1])
-    expected = runner.step([sound])
+    expected = runner.step([sound]).logits
     with pytest.raises(error, match=words):
         runner.step([sound, chunk])
-    assert np.array_equal(runner.step([sound]), expected)
+    assert np.array_equal(runner.step([sound]).logits, expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")

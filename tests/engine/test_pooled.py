@@ -4,10 +4,9 @@ import pytest
 
 from qiln.engine.requests.pooled import PooledInput
 from qiln.errors import OptionError, RequestError, UnsupportedError
-from tests.support.checkpoints import VOCAB
 from tests.support.fake_runner import FakeRunner, fake_llm, noise
 
-POOLED = {"pooled_width": VOCAB, "max_tokens": 64}
+POOLED = {"output": "pooled", "max_tokens": 64}
 
 
 def vectors(llm, texts, **given):

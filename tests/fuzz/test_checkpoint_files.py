@@ -35,7 +35,7 @@ def test_a_changed_config_makes_a_sound_graph_or_is_refused(tmp_path):
 
     def use(folder):
         recipe = recipe_for(folder)
-        verify(recipe.graph)
+        verify(recipe.model.graph())
         json.dumps([recipe.key, summarise(recipe.checkpoint)])
 
     accepted, refused = fuzz(changing(paths, use))

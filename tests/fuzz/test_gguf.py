@@ -68,7 +68,7 @@ def test_changed_settings_and_shapes_are_assembled_or_refused(tmp_path):
             )
         path.unlink(missing_ok=True)
         recipe = recipe_for(write_gguf(path, metadata, tensors))
-        assert recipe.graph.ops
+        assert recipe.model.graph().ops
         for each in recipe.checkpoint.tensors.values():
             assert each.read().shape == each.shape
 

@@ -35,7 +35,7 @@ def checkpoints(tmp_path_factory):
 
 
 def assert_sound(config, tensors):
-    graph = assemble(translate(config), tensors, name="fuzzed", form="plain")
+    graph = assemble(translate(config), tensors, name="fuzzed", form="plain").graph()
     verify(graph)
     for op in graph.ops:  # which fails for a setting that is not finite
         assert from_leaves(type(op), dict(leaves(op))) == op

@@ -8,7 +8,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
 from qiln.graph import layout
 from qiln.graph.fields import leaves
-from qiln.graph.reader import read_onnx
+from qiln.graph.reader import read_graph
 from qiln.tensor import Tensor
 from tests.graph.graphs import graph_of, written
 from tests.support.checkpoints import tiny_checkpoint
@@ -24,7 +24,7 @@ def exports(tmp_path_factory):
 
 
 def read_all(path):
-    for _, leaf in leaves(read_onnx(path).ops):
+    for _, leaf in leaves(read_graph(path).ops):
         if isinstance(leaf, Tensor):
             assert leaf.read().shape == leaf.shape
 

@@ -87,7 +87,7 @@ def test_damaged_programs_and_wild_steps(packages, tmp_path, monkeypatch):
             chunks = [
                 random_chunk(rng, len(package.info.adapters)) for _ in range(rng.randint(1, 2))
             ]
-            assert runner.step(chunks).shape == (sum(chunk.logits for chunk in chunks), 300)
+            assert runner.step(chunks).logits.shape == (sum(chunk.wanted for chunk in chunks), 300)
         layer, pages = number(rng, 1), [number(rng, 0), 1]
         keys, values = runner.read_kv(layer, pages, number(rng, 40) % 100)
         runner.write_kv(layer, pages, keys, np.negative(values))

@@ -3,6 +3,8 @@
 import numpy as np
 
 from qiln.graph.assemble import assemble
+from qiln.graph.bake import bake_adapters
+from qiln.graph.ops import BlockModel
 from qiln.graph.writer import write_onnx
 from qiln.models import translate
 from tests.models.editing import read_config
@@ -11,11 +13,21 @@ from tests.support.files import read_weights
 
 def graph_of(folder, form="plain"):
     translation = translate(read_config(folder))
-    return assemble(translation, read_weights(folder), name="tiny", form=form, stop_ids=[1, 2])
+    return assemble(
+        translation, read_weights(folder), name="tiny", form=form, stop_ids=[1, 2]
+    ).graph()
+
+
+def model_of(graph):
+    return BlockModel(graph.info, {graph.declared.name: graph.ops})
+
+
+def baked(graph, adapters):
+    return bake_adapters(model_of(graph), adapters).graph()
 
 
 def written(graph, folder):
-    write_onnx(graph, folder / "model.onnx")
+    write_onnx(model_of(graph), folder / "model.onnx")
     return folder / "model.onnx"
 
 

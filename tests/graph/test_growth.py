@@ -15,11 +15,12 @@ from qiln.graph.ops.base import Value
 from qiln.models.spec import Activation
 from qiln.options import CHOICES, Options
 from qiln.pipeline import prepare
+from qiln.runner import Chunk
 from qiln.targets import get_target
-from qiln.targets.cpu.compile.compiler import compile_graph
+from qiln.targets.cpu.compile.compiler import compile_model
 from qiln.targets.torch.module import GraphModule
 from tests.cpu.native import linear, pack
-from tests.graph.graphs import graph_of
+from tests.graph.graphs import graph_of, model_of
 
 
 def test_a_field_that_an_export_lacks_takes_its_default():
@@ -46,7 +47,10 @@ def test_a_target_refuses_an_op_that_it_lacks_by_name(tiny_llama, tmp_path, targ
     graph = graph_of(tiny_llama)
     graph = replace(graph, ops=(*graph.ops, Novel("novel", graph.ops[-1].out)))
     with pytest.raises(UnsupportedError, match=f"op Novel, which the {target} target lacks"):
-        compile_graph(graph, "exact", tmp_path) if target == "cpu" else GraphModule(graph)
+        if target == "cpu":
+            compile_model(model_of(graph), "exact", tmp_path)
+        else:
+            GraphModule(graph)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +92,6 @@ def test_projections_of_one_input_may_differ_in_format(isa, formats):
     program.add("Project", {"x": 0, "branches": [{"out": 1, "kind": "relu", **halves}]})
     got = np.empty((70, 96), np.float32)
     model = _native.Model(program, 1, isa, [(2, [])], True, "float32", 1)
-    model.step([(range(70), 0, [0] * 3, None, 70)], got)
+    model.step([Chunk(range(70), 0, [0] * 3, wanted=70)], [None], [got])
     want = linear(x, gate, formats[0], isa, activation="relu") * linear(x, up, formats[1], isa)
     assert np.array_equal(got[:, :70], want)

@@ -8,7 +8,7 @@ from qiln import tensor
 from qiln.errors import PackageError
 from qiln.graph import layout
 from qiln.graph.fields import leaves
-from qiln.graph.reader import read_onnx
+from qiln.graph.reader import read_graph
 from qiln.graph.writer import data_file
 from tests.graph.graphs import StockSession, graph_of, written
 from tests.support.checkpoints import tiny_checkpoint
@@ -54,7 +54,7 @@ def test_mxfp4_equals_transformers():
 
 
 def test_an_export_reads_back_packed_with_the_same_values(graph, tmp_path):
-    before, after = weights_of(graph), weights_of(read_onnx(written(graph, tmp_path)))
+    before, after = weights_of(graph), weights_of(read_graph(written(graph, tmp_path)))
     assert sum(weight.packing is not None for weight in after) >= len(SCHEMES)
     for one, other in zip(before, after, strict=True):
         assert (one.packing is None) == (other.packing is None)
@@ -94,4 +94,4 @@ def test_parts_that_disagree_are_refused(graph, tmp_path, setting):
     metadata[layout.DIGEST_KEY].value = layout.digest(model, metadata[layout.INFO_KEY].value)
     path.write_bytes(model.SerializeToString())
     with pytest.raises(PackageError, match="is inconsistent"):
-        read_onnx(path)
+        read_graph(path)

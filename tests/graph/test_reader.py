@@ -8,15 +8,14 @@ import pytest
 
 from qiln.errors import PackageError, UnsupportedError
 from qiln.graph import layout, ops
-from qiln.graph.bake import bake_adapters
 from qiln.graph.fields import leaves
-from qiln.graph.reader import read_onnx
+from qiln.graph.reader import read_graph
 from qiln.graph.verify import verify
 from qiln.graph.writer import data_file
 from qiln.lora import Adapter, LoraPair
 from qiln.models import FAMILIES
 from qiln.tensor import Tensor
-from tests.graph.graphs import graph_of, written
+from tests.graph.graphs import baked, graph_of, written
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.files import cut_in_half
 
@@ -49,10 +48,10 @@ def test_every_family_passes_the_checker_and_reads_back_equal(tmp_path, index, f
     form = ("plain", "slots", "cacheless")[index // 3 % 3]
     graph = graph_of(tiny_checkpoint(tmp_path / "checkpoint", family, dtype=dtype), form)
     if index % 2 == 0:
-        graph = bake_adapters(graph, {"tuned": adapter_everywhere(graph)})
+        graph = baked(graph, {"tuned": adapter_everywhere(graph)})
     path = written(graph, tmp_path)
     onnx.checker.check_model(path, full_check=True)
-    assert_same(read_onnx(path), graph)
+    assert_same(read_graph(path), graph)
 
 
 @pytest.fixture
@@ -71,7 +70,7 @@ def set_entry(entries, key, value):
 
 
 def test_weights_are_mapped_and_not_copied(path):
-    weight = weights_of(read_onnx(path))[0]
+    weight = weights_of(read_graph(path))[0]
     with data_file(path).open("r+b") as data:
         data.write(np.float32(123).tobytes())
     assert weight.read()[0, 0] == 123
@@ -80,13 +79,13 @@ def test_weights_are_mapped_and_not_copied(path):
 
 def test_an_export_saved_again_as_one_file_reads_the_same(path):
     onnx.save(onnx.load(path), path.with_name("whole.onnx"))
-    assert_same(read_onnx(path.with_name("whole.onnx")), read_onnx(path))
+    assert_same(read_graph(path.with_name("whole.onnx")), read_graph(path))
 
 
 def test_a_file_from_another_exporter_is_refused_with_the_way_to_export_again(path):
     edit(path, lambda model: model.ClearField("metadata_props"))
     with pytest.raises(UnsupportedError, match=r"not an export of Qiln.*qiln export"):
-        read_onnx(path)
+        read_graph(path)
 
 
 def change_a_body(model):
@@ -114,7 +113,7 @@ def move_weights(location):
 def test_an_edited_export_is_refused(path, change, message):
     edit(path, change)
     with pytest.raises(PackageError, match=message):
-        read_onnx(path)
+        read_graph(path)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +129,7 @@ def test_an_edited_export_is_refused(path, change, message):
 def test_a_damaged_export_is_refused(path, damage, message):
     damage(path)
     with pytest.raises(PackageError, match=message):
-        read_onnx(path)
+        read_graph(path)
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,11 @@ import pytest
 from qiln.adapters.reader import read_adapter
 from qiln.errors import AdapterError
 from qiln.graph import ops
-from qiln.graph.bake import bake_adapters
 from qiln.graph.fields import rewrite
 from qiln.graph.writer import data_file
 from qiln.lora import Adapter, LoraPair
 from qiln.tensor import Tensor
-from tests.graph.graphs import StockSession, graph_of, written
+from tests.graph.graphs import StockSession, baked, graph_of, written
 from tests.models.stepping import IDS
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
@@ -46,9 +45,7 @@ def adapter_at(site, inputs=64, outputs=64):
 @pytest.mark.parametrize("form", ["plain", "slots", "cacheless"])
 def test_names_and_shapes_are_those_that_the_card_expects(tmp_path, tiny_llama, form, adapted):
     graph = graph_of(tiny_llama, form)
-    path = written(
-        bake_adapters(graph, {"a": adapter_at("layers.0.q")} if adapted else {}), tmp_path
-    )
+    path = written(baked(graph, {"a": adapter_at("layers.0.q")} if adapted else {}), tmp_path)
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path, load_external_data=False)
 
@@ -149,7 +146,7 @@ def test_lora_ids_choose_among_adapters_of_unequal_rank_and_targets(tmp_path, ti
     ]
     graph = graph_of(tiny_gpt2)
     adapters = {folder.name: read_adapter(folder, graph.info) for folder in folders}
-    session = StockSession(written(bake_adapters(graph, adapters), tmp_path), slots=3)
+    session = StockSession(written(baked(graph, adapters), tmp_path), slots=3)
     got = session.step([(0, IDS[:9])] * 3, 12, lora_ids=[[2], [0], [1]])
     want = [
         reference_logits(tiny_gpt2, IDS[:9], each)[-1] for each in (folders[1], None, folders[0])
@@ -160,7 +157,7 @@ def test_lora_ids_choose_among_adapters_of_unequal_rank_and_targets(tmp_path, ti
 
 
 def test_only_the_sites_that_an_adapter_changes_get_a_bank(tiny_llama):
-    graph = bake_adapters(graph_of(tiny_llama), {"a": adapter_at("layers.1.out")})
+    graph = baked(graph_of(tiny_llama), {"a": adapter_at("layers.1.out")})
     linears = [op for op in graph.ops if isinstance(op, ops.Linear)]
     assert [op.projection.site for op in linears if op.projection.lora] == ["layers.1.out"]
 
@@ -168,4 +165,4 @@ def test_only_the_sites_that_an_adapter_changes_get_a_bank(tiny_llama):
 @pytest.mark.parametrize("adapter", [adapter_at("layers.9.q"), adapter_at("layers.0.q", inputs=32)])
 def test_an_adapter_for_another_model_is_not_baked_in(tiny_llama, adapter):
     with pytest.raises(AdapterError, match="'stray' does not fit this model at layers"):
-        bake_adapters(graph_of(tiny_llama), {"stray": adapter})
+        baked(graph_of(tiny_llama), {"stray": adapter})

@@ -33,17 +33,17 @@ def pages_of(runner, sequence):
     return range(sequence * count, (sequence + 1) * count)
 
 
-def chunk_of(runner, sequence, tokens, start, adapter=0, logits=1):
+def chunk_of(runner, sequence, tokens, start, adapter=0, wanted=1):
     """A chunk of the sequence that has the pages and the recurrent state of this number."""
     states = (sequence, sequence) if runner.limits.state_slots else None
-    return Chunk(tokens, start, pages_of(runner, sequence), adapter, logits, states=states)
+    return Chunk(tokens, start, pages_of(runner, sequence), adapter, wanted, states=states)
 
 
 def stepped_logits(runner, ids, prompt, chunk, adapter=0):
     """Prefills `prompt` tokens in chunks and decodes the rest: {position: its logits}."""
     stops = [*range(chunk, prompt, chunk), *range(prompt, len(ids) + 1)]
     return {
-        stop - 1: runner.step([chunk_of(runner, 1, ids[start:stop], start, adapter)])[0]
+        stop - 1: runner.step([chunk_of(runner, 1, ids[start:stop], start, adapter)]).logits[0]
         for start, stop in zip([0, *stops], stops, strict=False)
     }
 

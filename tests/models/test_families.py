@@ -96,19 +96,19 @@ def test_a_mixed_batch_gives_each_sequence_the_bits_of_its_solo_run(folder):
             ids = sequences[index]
             pieces = [(start, ids[start : start + size]) for start in range(0, len(ids), size)]
             return [
-                (index, chunk_of(runner, index, piece, at, logits=len(piece)))
+                (index, chunk_of(runner, index, piece, at, wanted=len(piece)))
                 for at, piece in pieces
             ]
 
         batched = [[] for _ in sequences]
         for step in zip_longest(*(chunks(*each) for each in enumerate(chunk_sizes))):
             step = [each for each in step if each]
-            rows = iter(runner.step([chunk for _, chunk in step]))
+            rows = iter(runner.step([chunk for _, chunk in step]).logits)
             for index, chunk in step:
                 batched[index] += [next(rows) for _ in chunk.tokens]
         for index, rows in enumerate(batched):
             ((_, whole),) = chunks(index, 64)
-            np.testing.assert_array_equal(rows, runner.step([whole]))
+            np.testing.assert_array_equal(rows, runner.step([whole]).logits)
 
 
 def test_a_live_adapter_matches_peft(folder, adapter, want_adapted):

@@ -196,7 +196,7 @@ def test_a_slots_state_outlasts_padding_and_is_gone_for_its_next_sequence(
         runner = llm.runner
 
         def step(*pieces):
-            return runner.step([chunk_of(runner, *piece) for piece in pieces])
+            return runner.step([chunk_of(runner, *piece) for piece in pieces]).logits
 
         step((0, other[:9], 0), (1, one[:2], 0))
         assert_logits_match(step((0, one[:3], 0)), want_one[2:3])  # slot 1 is idle meanwhile

@@ -232,7 +232,7 @@ def test_every_tensor_has_its_place(model, caches, states, parameters):
         name: Tensor(name, shape, "float32", lambda: np.zeros((1, 1), np.float32))
         for name, shape in shapes.items()
     }
-    graph = assemble(translate(config), stored, name=model.__name__, form="plain")
+    graph = assemble(translate(config), stored, name=model.__name__, form="plain").graph()
     verify(graph)
-    assert (len(graph.info.kv), len(graph.info.states)) == (caches, states)
+    assert (len(graph.info.main.kv), len(graph.info.main.states)) == (caches, states)
     assert parameters in (None, graph.info.parameters)

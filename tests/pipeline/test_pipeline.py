@@ -311,7 +311,7 @@ def test_overrides_are_never_dropped_in_silence(checkpoint, said):
 def test_an_override_that_another_setting_outranks_is_reported(tmp_path, said):
     folder = tiny_checkpoint(tmp_path / "gemma", "gemma3_text", tokenizer=False)
     overrides = {"rope_theta": 10.0, "sliding_window": 4, "num_hidden_layers": 2}
-    assert recipe_for(folder, config_overrides=overrides).graph
+    assert recipe_for(folder, config_overrides=overrides).model.graph()
     assert said() == "qiln: the config override 'rope_theta' has no effect on this model\n"
 
 

@@ -195,7 +195,7 @@ def test_export_then_compile_then_execute(tiny_llama, expected, tmp_path, capsys
     model = ["--model_name", "some/model", "--cache_dir", tmp_path / "hub", "--full_batch_size", 2]
     assert run(export, *model) == 0
     onnx = capsys.readouterr().out.strip()
-    assert read_export(onnx).info.form == "slots"
+    assert read_export(onnx).info.main.form == "slots"
 
     sizes = ["--num_cores", 1, "--full_batch_size", 2, "--prompt_len", 8, "--ctx_len", CONTEXT]
     assert run(compile, "--onnx_path", onnx, "--qpc_path", tmp_path, *sizes, "--mos", 2) == 0

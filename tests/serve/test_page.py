@@ -282,7 +282,7 @@ def test_a_seventh_column_waits_in_words_for_a_connection(page, talker, serve):
 def test_models_that_cannot_chat_say_so(page, talker, serve, tmp_path):
     base = talker(template=None)
     base.text = " a *time*"
-    pooled = FakeRunner(pooled_width=8, whole_inputs=True, max_tokens=64)
+    pooled = FakeRunner(output="pooled", whole_inputs=True, max_tokens=64)
     with fake_llm(tmp_path, pooled) as encoder, fake_llm(tmp_path) as bare:
         visit(page, serve({"encoder": encoder, "bare": bare, "base": base}))
         for name, words in (("encoder", "gives vectors"), ("bare", "has no tokenizer")):

@@ -7,15 +7,14 @@ stale or wrongly shared page or state fails an assertion or changes the logits.
 import threading
 import zlib
 from array import array
-from dataclasses import replace
 from itertools import count
 
 import numpy as np
 
 from qiln import LLM
-from qiln.info import ModelInfo
+from qiln.info import GraphInfo, ModelInfo
 from qiln.options import Options
-from qiln.runner import Limits
+from qiln.runner import Limits, StepResult
 from qiln.store.artifacts import Package
 from tests.support.checkpoints import VOCAB
 
@@ -37,18 +36,18 @@ def reciting(tokens, vocab=VOCAB):
     return model
 
 
-FIXED = {"shares_pages": False, "cheap_rows": False, "live_adapters": False}
+FIXED = {"shares_pages": False, "ragged": False, "live_adapters": False}
 HYBRID = {"window": 6, "window_page_count": 64, "state_slots": 16}
 
 
 class FakeRunner:
-    def __init__(self, model=noise, overflows=None, **limits):
+    def __init__(self, model=noise, overflows=None, output="logits", **limits):
         """From the token `overflows` on, a sequence's KV and logits are not finite."""
         defaults = {"vocab_size": VOCAB, "ctx_len": 64, "max_chunks": 4, "max_tokens": 16}
         defaults.update(dict.fromkeys(FIXED, True), page_size=4, page_count=64)
         self.limits = Limits(**{**defaults, **limits})
         self.overflows = overflows
-        self.spoilt = []
+        self.output = output
         self.width = self.limits.vocab_size  # of a row, which an adapter can widen
         self.model = model
         self.steps = []  # the number of tokens in each chunk of each step
@@ -68,23 +67,24 @@ class FakeRunner:
         assert sum(len(chunk.tokens) for chunk in chunks) <= limits.max_tokens
         self.steps.append([len(chunk.tokens) for chunk in chunks])
         for chunk in chunks:
-            assert 0 <= chunk.logits <= len(chunk.tokens) <= limits.ctx_len - chunk.start
+            assert 0 <= chunk.wanted <= len(chunk.tokens) <= limits.ctx_len - chunk.start
             assert chunk.tokens and (
                 not limits.whole_inputs or chunk.start == len(chunk.pages) == 0
             )
             if not limits.whole_inputs:
                 self._write(chunk)
-        rows, self.spoilt = [], []
+        rows, non_finite = [], []
         for chunk in chunks:
             end, adapter = chunk.start + len(chunk.tokens), self.adapters[chunk.adapter]
             history = list(chunk.tokens) if limits.whole_inputs else self._read(chunk)
             first = history.index(self.overflows) if self.overflows in history else end
-            self.spoilt.append(max(first, chunk.start) if first < end else None)
+            non_finite.append(max(first, chunk.start) if first < end else None)
             rows += [
                 self.model(history[: at + 1], adapter) + (0 if at < first else np.nan)
-                for at in range(end - chunk.logits, end)
+                for at in range(end - chunk.wanted, end)
             ]
-        return np.array(rows, np.float32).reshape(len(rows), self.width)
+        rows = np.array(rows, np.float32).reshape(len(rows), self.width)
+        return StepResult({self.output: rows}, non_finite)
 
     def memory(self, kind, index):
         return memoryview(self._values(kind, index)).cast("B")
@@ -156,8 +156,8 @@ def fake_llm(folder, runner=None, *, stop_ids=(), **engine_options):
     """An LLM with the tokenizer in `folder`, if it has one."""
     runner = runner or FakeRunner()
     limits = runner.limits
+    graphs = (GraphInfo("fake", ("input_ids",), {runner.output: limits.vocab_size}),)
     info = ModelInfo(
-        "fake", limits.vocab_size, limits.ctx_len, None, (), (), 1, "float32", stop_ids=stop_ids
+        "fake", limits.vocab_size, limits.ctx_len, None, graphs, (), 1, "float32", stop_ids=stop_ids
     )
-    info = replace(info, pooled_width=limits.pooled_width)
     return LLM.from_runner(Package(folder, "fake", info, Options(), {}), runner, **engine_options)

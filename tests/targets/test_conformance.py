@@ -72,15 +72,15 @@ class TestLoadedModel:
                 start, pages = done[slot], pages_of(runner, slot)
                 stop = done[slot] = min(start + int(rng.integers(1, CHUNK)), CTX_LEN)
                 if rng.random() < 0.3:
-                    runner.step([Chunk([7] * min(4, CTX_LEN - start), start, pages, logits=0)])
+                    runner.step([Chunk([7] * min(4, CTX_LEN - start), start, pages, wanted=0)])
                 count = min(int(rng.choice([1, 1, 1, 3])), stop - start)
-                chunks = [Chunk(texts[slot][start:stop], start, pages, logits=count)]
+                chunks = [Chunk(texts[slot][start:stop], start, pages, wanted=count)]
                 want = list(wanted[slot][stop - count : stop])
                 if done[mate := (slot + 1) % SLOTS] < CTX_LEN and rng.random() < 0.5:
                     at, done[mate] = done[mate], done[mate] + 1
                     chunks.append(Chunk(texts[mate][at : at + 1], at, pages_of(runner, mate)))
                     want.append(wanted[mate][at])
-                platform.assert_logits(runner.step(chunks), want)
+                platform.assert_logits(runner.step(chunks).logits, want)
         llm.clear_prefix_cache()
 
     def test_kv_equals_the_reference_and_moves_between_slots(self, platform, llm, tiny_llama):
@@ -95,7 +95,9 @@ class TestLoadedModel:
             platform.assert_logits(keys, want.keys[0])
             platform.assert_logits(values, want.values[0])
             runner.write_kv(layer, pages_of(runner, 2), keys, values)
-        got = runner.step([Chunk(ids[-1:], CHUNK - 1, pages_of(runner, slot)) for slot in (2, 0)])
+        got = runner.step(
+            [Chunk(ids[-1:], CHUNK - 1, pages_of(runner, slot)) for slot in (2, 0)]
+        ).logits
         platform.assert_logits(got, reference_logits(tiny_llama, ids)[[-1, -1]])
         llm.clear_prefix_cache()
 

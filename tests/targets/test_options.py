@@ -9,13 +9,14 @@ import pytest
 import qiln
 from qiln import LLM, Sampling
 from qiln.errors import CapacityError, OptionError, TargetError
-from qiln.info import KvShape, ModelInfo
+from qiln.info import GraphInfo, KvShape, ModelInfo
 from qiln.options import OPTION_NAMES, Options
 from qiln.targets import get_target
 from tests.support.oracle import reference_greedy
 
 TARGETS = ("onnxruntime", "torch", "qaic")
-INFO = ModelInfo("tiny", 300, 4096, 8192, (KvShape(2, 16),), (), 0, "float32")
+DECODER = GraphInfo("decoder", ("input_ids",), {"logits": 300}, kv=(KvShape(2, 16),))
+INFO = ModelInfo("tiny", 300, 4096, 8192, (DECODER,), (), 0, "float32")
 OWNERS = {
     "threads": (2, {"onnxruntime", "torch"}),
     "devices": ([0, 1], {"qaic"}),
@@ -91,7 +92,7 @@ def test_default_lengths_fit_the_model():
 
 
 def test_a_cacheless_graph_has_one_window():
-    info = replace(INFO, form="cacheless")
+    info = replace(INFO, graphs=(replace(DECODER, form="cacheless"),))
     assert resolve("torch", info, prefill_chunk=24).ctx_len == 24
     assert resolve("torch", info, ctx_len=500).prefill_chunk == 500
     with pytest.raises(OptionError, match="one window"):

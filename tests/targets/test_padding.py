@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qiln.info import KvShape, ModelInfo
+from qiln.info import GraphInfo, KvShape, ModelInfo
 from qiln.options import Options
 from qiln.runner import Chunk
 from qiln.targets.fixed.runner import FixedRunner
@@ -15,9 +15,13 @@ class SummingSession(Session):
     """Caches tokens as plain ONNX would. A row's logit is a weighted sum of all that it sees."""
 
     def __init__(self, form, slots, chunk, ctx_len):
-        info = ModelInfo("sum", 100, ctx_len, None, (KvShape(1, 1),), (), 0, "float32", form)
+        graph = GraphInfo(
+            "decoder", ("input_ids",), {"logits": 100}, kv=(KvShape(1, 1),), form=form
+        )
+        info = ModelInfo("sum", 100, ctx_len, None, (graph,), (), 0, "float32")
         options = Options(max_batch=slots, prefill_chunk=chunk, ctx_len=ctx_len)
-        super().__init__(signature_for(info, options))
+        super().__init__(signature_for(info, graph, options))
+        self.runner = FixedRunner(self, info, graph)
         self.cache, self.shapes = np.zeros((slots, ctx_len)), []
 
     def _run(self, specialisation, inputs, outputs):
@@ -45,7 +49,7 @@ def test_any_schedule_reaches_the_full_context_unharmed(form):
     for _ in range(150):
         slots, ctx_len = int(rng.integers(1, 5)), int(rng.integers(1, 20))
         chunk = int(rng.integers(1, ctx_len + 1))
-        runner = FixedRunner(SummingSession(form, slots, chunk, ctx_len))
+        runner = SummingSession(form, slots, chunk, ctx_len).runner
         texts, done = rng.integers(1, 100, (slots, ctx_len)), [0] * slots
         while min(done) < ctx_len:
             chunks, want = [], []
@@ -53,9 +57,9 @@ def test_any_schedule_reaches_the_full_context_unharmed(form):
                 if (start := done[slot]) < ctx_len:
                     stop = done[slot] = int(rng.integers(start + 1, ctx_len + 1))
                     count = min(int(rng.choice([0, 1, 1, 2, 99])), stop - start)
-                    chunks.append(Chunk(texts[slot, start:stop], start, [slot], logits=count))
+                    chunks.append(Chunk(texts[slot, start:stop], start, [slot], wanted=count))
                     want += [checksum(texts[slot, : at + 1]) for at in range(stop - count, stop)]
-            assert runner.step(chunks)[:, 0].tolist() == want
+            assert runner.step(chunks).logits[:, 0].tolist() == want
 
 
 @pytest.mark.parametrize(
@@ -65,5 +69,5 @@ def test_any_schedule_reaches_the_full_context_unharmed(form):
 def test_a_step_takes_no_more_runs_than_it_needs(form, runs):
     session = SummingSession(form, slots=4, chunk=8, ctx_len=32)
     lengths = [16, 1, 9, 1]
-    FixedRunner(session).step([Chunk([5] * n, 0, [slot]) for slot, n in enumerate(lengths)])
+    session.runner.step([Chunk([5] * n, 0, [slot]) for slot, n in enumerate(lengths)])
     assert session.shapes == runs

@@ -192,7 +192,7 @@ def test_a_foreign_graph_and_program_are_passed_through(qaic_sdk, tiny_llama, tm
     assert sorted(each.name for each in program.iterdir()) == ["notes.txt", "programqpc.bin"]
     assert (program.parent / "specializations.json").is_file()
     with LLM.from_runner(*open_qpc(program)) as llm:
-        assert (llm.ctx_len, llm.options.max_batch, llm.info.form) == (CTX_LEN, 3, "slots")
+        assert (llm.ctx_len, llm.options.max_batch, llm.info.main.form) == (CTX_LEN, 3, "slots")
         assert_logits_match(llm.logits(IDS), reference_logits(tiny_llama, IDS))
 
 

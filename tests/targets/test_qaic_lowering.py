@@ -58,7 +58,7 @@ def test_float16_holds_far_positions_and_a_row_of_padding(family, config, tmp_pa
 
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 4096}
     folder = tiny_checkpoint(tmp_path / "model", family, tokenizer=False, **sizes, **config)
-    ids, path = random_ids(2100), lowered(recipe_for(folder).graph, tmp_path, ctx_len=2104)
+    ids, path = random_ids(2100), lowered(recipe_for(folder).model.graph(), tmp_path, ctx_len=2104)
     model = onnx.load(path)
     emulate_device(model, mxfp6=False)
     wide = onnxruntime.InferenceSession(model.SerializeToString())
@@ -79,7 +79,7 @@ def test_float16_holds_far_positions_and_a_row_of_padding(family, config, tmp_pa
 
 @pytest.fixture
 def graph_with_a_huge_weight(tiny_llama):
-    graph = recipe_for(tiny_llama, continuous_batching=True).graph
+    graph = recipe_for(tiny_llama, continuous_batching=True).model.graph()
     embed, *rest = graph.ops
     huge = replace(embed.table, read=lambda: np.full(embed.table.shape, -1e9, np.float32))
     return replace(graph, ops=(replace(embed, table=huge, scale=1e6), *rest))

@@ -113,11 +113,11 @@ def test_only_an_active_session_of_this_process_runs(platform, runner, tiny_llam
 
 
 def test_an_overflow_does_not_reach_the_next_sequence_in_its_slot(platform, runner, tiny_llama):
-    spoilt = np.full((2, 20, 16), np.nan, np.float32)
-    runner.write_kv(0, [1], spoilt, spoilt)
+    garbage = np.full((2, 20, 16), np.nan, np.float32)
+    runner.write_kv(0, [1], garbage, garbage)
     runner.step([Chunk([5], 20, [1]), Chunk(random_ids(24), 0, [0])])
     runner.step([Chunk(IDS[:-1], 0, [1])])
-    got, _ = runner.step([Chunk(IDS[-1:], len(IDS) - 1, [1]), Chunk([5], 24, [0])])
+    got, _ = runner.step([Chunk(IDS[-1:], len(IDS) - 1, [1]), Chunk([5], 24, [0])]).logits
     platform.assert_logits(got, reference_logits(tiny_llama, IDS)[-1])
 
 
@@ -126,7 +126,7 @@ def test_the_runner_refuses_what_its_shapes_cannot_hold(runner):
         ([Chunk([1, 2], CTX_LEN - 1, [0])], "outside the context"),
         ([Chunk([1], 0, [SLOTS])], "cache slot"),
         ([Chunk([1], 0, [1]), Chunk([2], 0, [1])], "share"),
-        ([Chunk([1], 0, [0], logits=2)], "cannot give"),
+        ([Chunk([1], 0, [0], wanted=2)], "cannot give"),
     ]:
         with pytest.raises(RequestError, match=complaint):
             runner.step(chunks)

@@ -35,7 +35,10 @@ def test_every_block_op_has_an_implementation():
 
 
 def test_the_module_prefills_and_decodes_in_a_callers_cache(tiny_llama):
-    module, want = GraphModule(recipe_for(tiny_llama).graph), reference_logits(tiny_llama, IDS[:6])
+    module, want = (
+        GraphModule(recipe_for(tiny_llama).model.graph()),
+        reference_logits(tiny_llama, IDS[:6]),
+    )
     caches = tuple((torch.zeros(2, 2, 8, 16), torch.zeros(2, 2, 8, 16)) for _ in range(2))
     slot = torch.tensor([[1]])
     first = module(
@@ -52,7 +55,7 @@ def test_the_module_prefills_and_decodes_in_a_callers_cache(tiny_llama):
 
 
 def test_the_module_takes_a_left_padded_mask(tiny_gpt2):
-    module = GraphModule(recipe_for(tiny_gpt2).graph)
+    module = GraphModule(recipe_for(tiny_gpt2).model.graph())
     ids, mask = torch.tensor([[0, 0, *IDS[:3]], IDS[:5]]), torch.tensor([[0, 0, 1, 1, 1], [1] * 5])
     got = module(ids, attention_mask=mask).logits[:, 0]
     assert_logits_match(got, reference_logits(tiny_gpt2, IDS[:5])[[2, 4]])
@@ -109,11 +112,11 @@ def test_recorded_steps_serve_growing_spans_experts_and_adapters(platform, tmp_p
         if platform is TORCH:
             runner.session.replayer = FirstWorkReplayer()
         for slot in (0, 2):
-            runner.step([Chunk(IDS[:11], 0, [slot], adapter=slot // 2, logits=0)])
+            runner.step([Chunk(IDS[:11], 0, [slot], adapter=slot // 2, wanted=0)])
         for at in range(11, CTX_LEN):
             steps = [Chunk(IDS[at : at + 1], at, [slot], adapter=slot // 2) for slot in (0, 2)]
-            assert_logits_match(runner.step(steps[:1]), base[at : at + 1])
-            assert_logits_match(runner.step(steps), [base[at], tuned[at]])
+            assert_logits_match(runner.step(steps[:1]).logits, base[at : at + 1])
+            assert_logits_match(runner.step(steps).logits, [base[at], tuned[at]])
         assert len(runner.session.replayer) == 8  # two kinds each of prefill and decode, two spans
 
 
@@ -127,7 +130,7 @@ def test_every_family_on_cuda_in_float32(family, tmp_path):
             want = reference_logits(folder, IDS, source)
             assert_logits_match(llm.logits(IDS, adapter=name), want)
             chunk = Chunk(IDS[:21], 0, [1], adapter=int(bool(name)))
-            assert_logits_match(llm.runner.step([chunk]), want[20:21])
+            assert_logits_match(llm.runner.step([chunk]).logits, want[20:21])
 
 
 @needs_cuda
@@ -146,7 +149,7 @@ def test_16_bit_types_on_cuda_lose_no_more_than_transformers(family, dtype, tmp_
     with CUDA.open(folder) as llm:
         assert llm.runner.session.dtype == getattr(torch, dtype)
         assert 0 < loss(llm.logits(IDS)) <= 2 * loss(model_logits(peer, IDS))
-        (padded,) = llm.runner.step([Chunk(IDS[:21], 0, [1])])
+        (padded,) = llm.runner.step([Chunk(IDS[:21], 0, [1])]).logits
         assert np.isfinite(padded).all()
 
 

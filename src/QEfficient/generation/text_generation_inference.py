@@ -128,7 +128,7 @@ class TextGeneration:
         self.session = session_for(qpc_path, device_id, enable_debug_logs, session)
         self._loaded = loaded = self.session.loaded
         signature = loaded.program.signature
-        if loaded.package.info.form == "cacheless":
+        if loaded.package.info.main.form == "cacheless":
             raise OptionError("this package has no KV cache; run it with latency_stats_bertstyle")
         self.batch_size, self.prefill_seq_len = signature.dims("input_ids")
         self.vocab_size = signature.dims("logits")[-1]

@@ -11,7 +11,8 @@ from QEfficient.generation._exec_info import padded
 from QEfficient.generation._prompts import Prompts, list_prompts
 from QEfficient.utils._utils import get_padding_shape_from_config, model_spec
 from qiln.errors import RequestError
-from qiln.targets.fixed.signature import PADDING, RETAINED, Array, cache_names
+from qiln.graph.interface import cache_names
+from qiln.targets.fixed.signature import PADDING, RETAINED, Array
 from qiln.tokenizer.tokenizer import wrap_tokenizer
 
 

@@ -39,7 +39,7 @@ def fit_tables(
     fitted, embedding, head = Tables(), places.embedding, places.head
     if embedding is None:
         return fitted
-    if head and (settings.classifies or places.info.pooled_width):
+    if head and (settings.classifies or not places.info.generates):
         _fit_classifier(fitted, modules, places, head)
         head = None
     sites = [embedding, head] if head else [embedding]
@@ -81,7 +81,7 @@ def _fit_classifier(
         modules[path] = modules.pop(_CLASSIFIER)
     module = modules.get(path)
     if module is None or (weight := module.trained("weight")) is None:
-        if places.info.pooled_width:
+        if not places.info.generates:
             return  # the model's own head serves
         raise AdapterError(
             f"its task_type is SEQ_CLS, but it has no {_CLASSIFIER}.weight; save it again"

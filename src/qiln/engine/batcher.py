@@ -91,7 +91,7 @@ class Batcher:
 
     def _run(self, step: dict[Request, Chunk]) -> Events:
         try:
-            logits = self._runner.step(list(step.values()))
+            result = self._runner.step(list(step.values()))
         except (ValueError, MemoryError, CapacityError) as error:
             if len(step) > 1 and self._repeatable:
                 # Finds the request at fault, and spares the others.
@@ -100,13 +100,12 @@ class Batcher:
             reason = f"the request could not be run: {error!r}"
             return [event for request in step for event in self._fail(request, kind(reason))]
         events, row = [], 0
-        # A runner of the caller's own may not say; it then gets no help against overflow.
-        spoilt = getattr(self._runner, "spoilt", None) or [None] * len(step)
+        logits, spoilt = next(iter(result.outputs.values())), result.first_non_finite
         for (request, chunk), spoilt_from in zip(step.items(), spoilt, strict=True):
             end = chunk.start + len(chunk.tokens)
             known = len(request.tokens)
             try:
-                cached = request.record(chunk, logits[row : row + chunk.logits])
+                cached = request.record(chunk, logits[row : row + chunk.wanted])
             except QilnError as error:
                 events += self._fail(request, error)
             else:
@@ -116,7 +115,7 @@ class Batcher:
                     self.counts.drafted_tokens += drafted
                     self.counts.accepted_tokens += cached - known
                 events += self._report(request)
-            row += chunk.logits
+            row += chunk.wanted
         return events
 
     def _retry(self, request: Request, chunk: Chunk) -> Events:

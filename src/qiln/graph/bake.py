@@ -1,4 +1,4 @@
-"""Puts a fixed set of LoRA adapters into a graph, for targets that cannot load them live."""
+"""Puts a fixed set of LoRA adapters into a model, for targets that cannot load them live."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,13 +15,13 @@ from qiln.lora import Adapter, LoraPair, Site
 from qiln.tensor import Tensor
 
 
-def bake_adapters(graph: ops.BlockGraph, adapters: Mapping[str, Adapter]) -> ops.BlockGraph:
+def bake_adapters(model: ops.BlockModel, adapters: Mapping[str, Adapter]) -> ops.BlockModel:
     """The adapters get the `lora_ids` 1, 2, ... in their order here."""
     if not adapters:
-        return graph
-    if graph.info.adapters:
+        return model
+    if model.info.adapters:
         raise AdapterError("the graph already holds adapters; export again with all of them")
-    sites = {site.name: site for site in graph.info.sites}
+    sites = {site.name: site for site in model.info.sites}
     for name, adapter in adapters.items():
         for site_name, pair in adapter.pairs.items():
             if site_name not in sites or not _fits(pair, sites[site_name]):
@@ -34,9 +34,8 @@ def bake_adapters(graph: ops.BlockGraph, adapters: Mapping[str, Adapter]) -> ops
         return replace(item, lora=_bank(sites[item.site], [None, *pairs])) if any(pairs) else item
 
     baked = tuple(BakedAdapter(name, adapter.digest) for name, adapter in adapters.items())
-    return ops.BlockGraph(
-        replace(graph.info, adapters=baked), tuple(rewrite(op, with_bank) for op in graph.ops)
-    )
+    graphs = {name: rewrite(each, with_bank) for name, each in model.ops.items()}
+    return ops.BlockModel(replace(model.info, adapters=baked), graphs)
 
 
 def _outputs(site: Site) -> int:

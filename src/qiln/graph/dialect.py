@@ -9,18 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from qiln.graph.builder import Builder
+from qiln.graph.settings import Alibi, LoraBank, Rotations
 from qiln.info import GraphForm
 from qiln.tensor import Tensor
-
-if TYPE_CHECKING:
-    from qiln.graph import ops
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Dialect:
         return b.op("Mul", b.op("Div", x, b.op("Sqrt", b.op("Add", mean_square, eps))), gain)
 
     def cos_sin(
-        self, b: Builder, op: ops.Rope, positions: ir.Value, context: ir.Value
+        self, b: Builder, op: Rotations, positions: ir.Value, context: ir.Value
     ) -> tuple[ir.Value, ir.Value]:
         """Both [B, S, pairs], with the rotation's scale applied. `context` is the scalar C."""
         frequencies, scale = b.floats(op.rotation.frequencies), b.floats(op.rotation.scale)
@@ -92,7 +90,7 @@ class Dialect:
         angles = b.op("Mul", b.unsqueeze(b.to_float(positions), 2), frequencies)
         return b.op("Mul", b.op("Cos", angles), scale), b.op("Mul", b.op("Sin", angles), scale)
 
-    def rounded_alibi(self, b: Builder, alibi: ops.Alibi, keys: ir.Value) -> ir.Value:
+    def rounded_alibi(self, b: Builder, alibi: Alibi, keys: ir.Value) -> ir.Value:
         """The bias of `Alibi.bfloat16`, [B or 1, heads, 1, C], for the positions [B or 1, C]."""
 
         def rounded(x: ir.Value) -> ir.Value:
@@ -134,7 +132,7 @@ class Dialect:
         return cache if slots is None else b.op("Gather", cache, b.reshape(slots, -1))
 
     def adapter(
-        self, b: Builder, bank: ops.LoraBank, lora_ids: ir.Value
+        self, b: Builder, bank: LoraBank, lora_ids: ir.Value
     ) -> tuple[ir.Value, ir.Value, ir.Value]:
         """Each row's A [B, inputs, rank], B [B, rank, outputs] and scale [B, 1, 1]."""
         ids = b.reshape(lora_ids, -1)

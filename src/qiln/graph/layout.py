@@ -3,16 +3,15 @@
 import xxhash
 from onnx import ModelProto
 
-FORMAT = 1  # raised when an older reader would misread a newer file
-
 BLOCK_DOMAIN = "qiln"  # a call for each block op
 HELPER_DOMAIN = "qiln.shared"  # masks and tables that several block ops share
 
 # A call's attributes are the op's settings. This one more names each of its inputs.
 OPERANDS = "operands"
 
-FORMAT_KEY = "qiln.format"
+FORMAT_KEY = "qiln.format"  # the format version that `qiln.info` is read by
 INFO_KEY = "qiln.info"
+GRAPH_KEY = "qiln.graph"  # which of the model's graphs the file holds
 DIGEST_KEY = "qiln.digest"
 
 

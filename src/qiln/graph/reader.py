@@ -17,7 +17,8 @@ from qiln.errors import PackageError, UnsupportedError
 from qiln.graph import layout, ops, packed
 from qiln.graph.fields import from_leaves
 from qiln.graph.verify import verify
-from qiln.info import ModelInfo
+from qiln.store.cache import FORMAT_VERSION
+from qiln.store.manifest import read_info
 from qiln.tensor import FloatType, Tensor
 
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
@@ -35,7 +36,20 @@ _NUMPY_TYPES: dict[int, Any] = {
 }
 
 
-def read_onnx(path: Path) -> ops.BlockGraph:
+def read_onnx(path: Path) -> ops.BlockModel:
+    """`path` holds the main graph."""
+    main = read_graph(path)
+    info, found = main.info, {main.declared.name: main.ops}
+    for declared in info.graphs[1:]:
+        file = Path(path).with_name(info.file_name(declared, Path(path).name))
+        graph = read_graph(file)
+        if (graph.info, graph.declared) != (info, declared):
+            raise PackageError(f"{file} belongs to another export; {_EXPORT_AGAIN}")
+        found[declared.name] = graph.ops
+    return ops.BlockModel(info, found)
+
+
+def read_graph(path: Path) -> ops.BlockGraph:
     path = Path(path)
     try:
         return _read(path)
@@ -57,7 +71,8 @@ def _read(path: Path) -> ops.BlockGraph:
         raise UnsupportedError(
             f"{path} is not an export of Qiln, so only the qaic target takes it; {_EXPORT_AGAIN}"
         )
-    if metadata[layout.FORMAT_KEY] != str(layout.FORMAT):
+    version = metadata[layout.FORMAT_KEY]
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise PackageError(f"{path} was exported by another release of Qiln; {_EXPORT_AGAIN}")
     described = metadata.get(layout.INFO_KEY, "")
     if metadata.get(layout.DIGEST_KEY) != layout.digest(model, described):
@@ -75,12 +90,12 @@ def _read(path: Path) -> ops.BlockGraph:
             tensor = _packed(node, arrays)
             tensors[tensor.name] = tensor
     calls = (node for node in model.graph.node if node.domain == layout.BLOCK_DOMAIN)
-    info = msgspec.json.decode(described, type=ModelInfo)
+    info = read_info(msgspec.json.decode(described), int(version))
     found: dict[str, ops.Op] = {}
     for op in (_op(node, tensors, found) for node in calls):
         if found.setdefault(op.out, op) is not op:
             raise ValueError(f"{op.out!r} is defined twice")
-    graph = ops.BlockGraph(info, tuple(found.values()))
+    graph = ops.BlockGraph(info, info.graph(metadata.get(layout.GRAPH_KEY)), tuple(found.values()))
     verify(graph)
     return graph
 

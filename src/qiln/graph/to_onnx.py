@@ -12,9 +12,13 @@ from qiln.graph import layout, ops
 from qiln.graph.builder import DATA_TYPES, Builder
 from qiln.graph.dialect import Body, Context, Dialect, Emit
 from qiln.graph.fields import Leaf, leaves
+from qiln.graph.interface import input_tensors, output_shape
 from qiln.graph.packed import Unpacker
 from qiln.graph.verify import verify
+from qiln.store.cache import FORMAT_VERSION
 from qiln.tensor import Tensor
+
+_INPUT_TYPES = {"float32": ir.DataType.FLOAT, "int64": ir.DataType.INT64}
 
 
 def build_model(graph: ops.BlockGraph, dialect: Dialect | None = None) -> ir.Model:
@@ -24,7 +28,7 @@ def build_model(graph: ops.BlockGraph, dialect: Dialect | None = None) -> ir.Mod
 
 class _Model(Context):
     def __init__(self, graph: ops.BlockGraph, dialect: Dialect) -> None:
-        self.graph, self.form = graph, graph.info.form
+        self.graph, self.form = graph, graph.declared.form
         self.dialect = dialect
         self.main = Builder(self._initializer, dialect.literal)
         self.inputs = _graph_inputs(graph)
@@ -40,14 +44,15 @@ class _Model(Context):
         self._add_positions()
         for op in self.graph.ops:
             self._add_op(op, widths[op.out])
-        last = self.graph.ops[-1].out
-        rows: list[str | int]
-        if info.pooled_width and info.pooling.kind != "none":
-            output, rows = self.main.reshape(self.values[last], 0, widths[last]), []
-        else:
-            output = self.main.op("Identity", self.values[last])
-            rows = ["seq_len" if info.pooled_width else 1]
-        _declare(output, info.output_name, ir.DataType.FLOAT, ["batch_size", *rows, widths[last]])
+        sources = [
+            self.graph.ops[-1],
+            *(x for x in self.graph.ops if isinstance(x, ops.SideOutput)),
+        ]
+        names = info.output_tensors(self.graph.declared).values()
+        outputs = [
+            self._output(op.out, widths[op.out], name)
+            for op, name in zip(sources, names, strict=True)
+        ]
         pasts = [value for name, value in self.inputs.items() if name.startswith("past_")]
         caches = [self.values[str(past.name)] for past in pasts]
         for cache, past in zip(caches, pasts, strict=True):
@@ -55,14 +60,15 @@ class _Model(Context):
             cache.type, cache.shape = past.type, past.shape
         graph = ir.Graph(
             list(self.inputs.values()),
-            [output, *caches],
+            [*outputs, *caches],
             nodes=self.main.nodes,
             initializers=list(self.initializers.values()),
             opset_imports=self._opsets(self.main),
-            name="decoder",
+            name=self.graph.declared.name,
         )
         metadata = {
-            layout.FORMAT_KEY: str(layout.FORMAT),
+            layout.FORMAT_KEY: str(FORMAT_VERSION),
+            layout.GRAPH_KEY: self.graph.declared.name,
             layout.INFO_KEY: msgspec.json.encode(info).decode(),
         }
         return ir.Model(
@@ -73,16 +79,22 @@ class _Model(Context):
             metadata_props=metadata if self.dialect.block_functions else None,
         )
 
+    def _output(self, value: str, width: int, name: str) -> ir.Value:
+        shape, x = output_shape(self.graph.declared, width), self.values[value]
+        output = self.main.reshape(x, 0, width) if len(shape) == 2 else self.main.op("Identity", x)
+        return _declare(output, name, ir.DataType.FLOAT, shape)
+
     def _add_positions(self) -> None:
         b, values = self.main, self.values
         if self.form == "cacheless":
             (values["position_ids"],) = self.shared("Positions", None, ["attention_mask"], _count)
-        if self.graph.info.pooled_width:  # where the caller has no say, both are zero
+        values.setdefault("rotary_positions", values["position_ids"])
+        if not self.graph.declared.generates:  # where the caller has no say, both are zero
             for name in sorted({"token_type_ids", "pool_from"} - values.keys()):
                 values[name] = b.ints([[0]])
         if "past_key.0" not in values:
             values["key_positions"] = values["position_ids"]
-            values["context"] = b.size(values["input_ids"], 1)
+            values["context"] = b.size(values["position_ids"], 1)
         else:
             values["context"] = b.size(values["past_key.0"], 2)
             values["key_positions"] = b.unsqueeze(b.count_to(values["context"]), 0)
@@ -169,30 +181,10 @@ def _count(body: Body) -> Sequence[ir.Value]:
 
 
 def _graph_inputs(graph: ops.BlockGraph) -> dict[str, ir.Value]:
-    info = graph.info
-    inputs: dict[str, ir.Value] = {}
-
-    def add(name: str, dtype: ir.DataType, *shape: str | int) -> None:
-        inputs[name] = _declare(ir.Value(), name, dtype, shape)
-
-    cached = info.form != "cacheless"
-    for name in ("input_ids", "position_ids" if cached else "attention_mask"):
-        add(name, ir.DataType.INT64, "batch_size", "seq_len")
-    rows = "full_batch_size" if info.form == "slots" else "batch_size"
-    for layer, kv in enumerate(info.kv if cached else ()):
-        for name in ("past_key", "past_value"):
-            add(f"{name}.{layer}", ir.DataType.FLOAT, rows, kv.heads, "ctx_len", kv.head_dim)
-    for index, shape in enumerate(info.states if cached else ()):
-        add(f"past_state.{index}", ir.DataType.FLOAT, rows, *shape)
-    if info.pooling.token_types:
-        add("token_type_ids", ir.DataType.INT64, "batch_size", "seq_len")
-    if info.pooling.skips_prompt:
-        add("pool_from", ir.DataType.INT64, "batch_size", 1)
-    if info.form == "slots":
-        add("batch_index", ir.DataType.INT64, "batch_size", 1)
-    if info.adapters:
-        add("lora_ids", ir.DataType.INT64, "batch_size", 1)
-    return inputs
+    return {
+        name: _declare(ir.Value(), name, _INPUT_TYPES[dtype], shape)
+        for name, (dtype, shape) in input_tensors(graph.info, graph.declared).items()
+    }
 
 
 def _declare(

@@ -8,9 +8,10 @@ from qiln.tensor import Tensor
 
 def verify(graph: ops.BlockGraph) -> dict[str, int]:
     """Returns the width of every value. A ValueError names the first fault."""
-    info, claims = graph.info, Claims(graph.info)
+    info, declared = graph.info, graph.declared
+    claims = Claims(info, declared)
     widths: dict[str, int] = {}
-    selected: set[str] = set()  # the values that have only the rows that want logits
+    selected: set[str] = set()  # the values that have only the rows that are wanted
     for op in graph.ops:
         selects = isinstance(op, ops.SelectRows | ops.Pool)
         tensors = [leaf for _, leaf in leaves(op) if isinstance(leaf, Tensor)]
@@ -18,6 +19,7 @@ def verify(graph: ops.BlockGraph) -> dict[str, int]:
             need(op.out not in widths, "is defined twice")
             need(all(name in widths for name in op.inputs), "reads a value that is not defined")
             need(all(0 not in tensor.shape for tensor in tensors), "has an empty weight")
+            need(selected or not isinstance(op, ops.SideOutput), "comes before SelectRows")
             if selected:
                 need(not (op.needs_every_row or selects), "comes after SelectRows")
                 need(selected.issuperset(op.inputs), "reads a value from before SelectRows")
@@ -27,16 +29,16 @@ def verify(graph: ops.BlockGraph) -> dict[str, int]:
         if selected or selects:
             selected.add(op.out)
     need(selected, "there is no SelectRows")
-    pools = any(isinstance(op, ops.Pool) for op in graph.ops)
-    need(pools == (info.output == "pooled"), "its kind of output is not the one stated")
-    width = info.pooled_width or info.vocab_size
-    need(
-        widths[graph.ops[-1].out] == width,
-        f"it does not end in {'a vector' if pools else 'logits'}",
-    )
+    last, pools = graph.ops[-1], [op.kind for op in graph.ops if isinstance(op, ops.Pool)]
+    result = "logits" if not pools else "hidden" if pools == ["none"] else "pooled"
+    outputs = [(result, widths[last.out]), *claims.side_outputs]
+    need(not isinstance(last, ops.SideOutput), "it does not end in its result")
+    need(outputs == list(declared.outputs.items()), "its outputs are not those that it declares")
+    need(result != "logits" or declared.width == info.vocab_size, "it does not end in logits")
+    need(not claims.unread, f"nothing reads its input {min(claims.unread, default='')}")
     claimed = len(claims.windows), claims.states
-    need(claimed == (len(info.kv), len(info.states)), "some layers are missing")
-    need(any(claimed) or info.whole_inputs, "some layers are missing")
+    need(claimed == (len(declared.kv), len(declared.states)), "some layers are missing")
+    need(any(claimed) or declared.whole_inputs, "some layers are missing")
     need(not claims.free_sites, "some projections are missing")
     need(info.trained_context > 0, "its context length is not positive")
     need(info.max_context is None or info.max_context > 0, "its context limit is not positive")

@@ -1,4 +1,4 @@
-"""Writes an export: the ONNX file, and beside it the weights, one tensor at a time."""
+"""Writes an export: an ONNX file for each graph, and the weights, one tensor at a time."""
 
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from qiln.graph import layout
-from qiln.graph.ops import BlockGraph
+from qiln.graph.ops import BlockModel
 from qiln.graph.to_onnx import build_model
 from qiln.progress import track
 
@@ -22,17 +22,22 @@ def data_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def write_onnx(graph: BlockGraph, path: Path) -> None:
-    path = Path(path)
-    model = build_model(graph)
+def write_onnx(model: BlockModel, path: Path) -> None:
+    """`path` gets the main graph. The others go beside it, and all share its data file."""
+    path, written = Path(path), dict[str, ir.ExternalTensor]()
     with data_file(path).open("wb") as data:
-        for value in track(list(model.graph.initializers.values()), "Exporting"):
-            assert value.const_value is not None
-            value.const_value = write_external(value.const_value, data)
-    proto = ir.to_proto(model)
-    digest = layout.digest(proto, model.metadata_props[layout.INFO_KEY])
-    proto.metadata_props.add(key=layout.DIGEST_KEY, value=digest)
-    path.write_bytes(proto.SerializeToString())
+        for graph in model.graphs():
+            built = build_model(graph)
+            for name, value in track(list(built.graph.initializers.items()), "Exporting"):
+                assert value.const_value is not None
+                if name not in written:
+                    written[name] = write_external(value.const_value, data)
+                value.const_value = written[name]
+            proto = ir.to_proto(built)
+            digest = layout.digest(proto, built.metadata_props[layout.INFO_KEY])
+            proto.metadata_props.add(key=layout.DIGEST_KEY, value=digest)
+            name = model.info.file_name(graph.declared, path.name)
+            path.with_name(name).write_bytes(proto.SerializeToString())
 
 
 def write_external(tensor: ir.TensorProtocol, data: BinaryIO) -> ir.ExternalTensor:

@@ -16,7 +16,7 @@ AS_CLASSIFIER = {"labels": ["LABEL_0", "LABEL_1"]}
 
 def needs_classifier(info: ModelInfo, adapters: Mapping[str, Any], hub: Hub) -> bool:
     """Whether an embedder has been given only adapters that classify."""
-    if not adapters or info.output_name != "output":
+    if not adapters or info.generates or info.pooling.labels:
         return False
     from qiln.adapters.reader import fetch_adapter
 

@@ -131,17 +131,17 @@ def build_batcher(
     for name, asked, able in (
         ("prefix_cache", engine.prefix_cache, limits.shares_pages),
         ("prefix_cache_dir", engine.prefix_cache_dir, limits.shares_pages),
-        ("speculate", engine.speculate is not None, limits.cheap_rows),
+        ("speculate", engine.speculate is not None, limits.ragged),
     ):
-        if asked and (limits.whole_inputs or (limits.pooled_width and name == "speculate")):
+        if asked and (limits.whole_inputs or (name == "speculate" and not package.info.generates)):
             raise OptionError(f"{name} is for models that generate text; leave it out")
         if asked and not able:
             raise OptionError(
                 f"the {options.target} target has fixed shapes, so it cannot honour {name}; "
                 "leave it out, or use the cpu target"
             )
-    if not limits.cheap_rows:
-        return Batcher(runner, repeatable=not package.info.states or limits.state_slots > 0)
+    if not limits.ragged:
+        return Batcher(runner, repeatable=not package.info.main.states or limits.state_slots > 0)
     speculator = None
     if engine.speculate is not None:
         drafter: Drafter = LookupDrafter()

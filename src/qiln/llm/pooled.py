@@ -44,7 +44,7 @@ def tasks_of(info: ModelInfo, adapter: LoadedAdapter | None) -> tuple[str, ...]:
     labels = (adapter and adapter.labels) or len(info.pooling.labels)
     if labels:
         return ("rerank", "classify") if labels == 1 else ("classify",)
-    return ("embed",) if info.pooled_width else ("generate", "chat")
+    return ("generate", "chat") if info.generates else ("embed",)
 
 
 class PooledJob:
@@ -122,7 +122,7 @@ class PooledJob:
         for adapter, run in groupby(indices, self._adapters.__getitem__):
             texts = [self.texts[index] for index in run]
             reader = self._pooler.reader(adapter)
-            width = (adapter and adapter.labels) or self._pooler.info.pooled_width
+            width = (adapter and adapter.labels) or self._pooler.info.main.width
             try:
                 for ids, second, skipped in reader.read(
                     texts, self._prompt, self._truncate, pairs=self._task != "embed"
@@ -144,7 +144,7 @@ class Pooler:
 
     def __init__(self, info: ModelInfo, requests: Requests) -> None:
         self.info, self.requests = info, requests
-        self.width = min(info.pooled_width, info.pooling.dimensions or info.pooled_width)
+        self.width = min(info.main.width, info.pooling.dimensions or info.main.width)
         self._readers: WeakKeyDictionary[Intake, TextReader] = WeakKeyDictionary()
 
     def adapter_for(self, task: Task, name: str | None) -> LoadedAdapter | None:

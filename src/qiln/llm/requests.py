@@ -63,7 +63,7 @@ class Requests:
         self, prompts: Sequence[Prompt], samplings: Sequence[Any], names: Sequence[Any]
     ) -> list[ValidatedRequest]:
         self._worker.check_alive()
-        if self._limits.pooled_width:
+        if "generate" not in self._methods:
             raise UnsupportedError(
                 f"this model gives vectors or scores, not text; use {' or '.join(self._methods)}"
             )

@@ -75,7 +75,7 @@ class Exporter:
     def info(self) -> ModelInfo:
         with suppress(PackageError):
             return as_export(read_manifest(self._folder(self.key()), "export")).info
-        return self._recipe.graph.info
+        return self._recipe.model.info
 
     def export(self) -> Export:
         from qiln.store.publish import publish_at, publish_in_cache
@@ -88,7 +88,7 @@ class Exporter:
                 f"the export of {self._recipe.name} has just been removed; try again"
             )
         self._refuse_to_displace(key)
-        notice(f"starting from the checkpoint: exporting {self._recipe.graph.info.name}")
+        notice(f"starting from the checkpoint: exporting {self._recipe.model.info.name}")
         if self._out is None:
             return as_export(publish_in_cache(self._cache, "export", key, self._fill))
         return as_export(publish_at(self._out, self._cache, "export", self._fill))
@@ -128,12 +128,12 @@ class Exporter:
         recipe = self._recipe
         if recipe.checkpoint.tokenizer is not None:
             recipe.checkpoint.tokenizer.save(folder)
-        write_onnx(recipe.graph, folder / self._onnx_name)
+        write_onnx(recipe.model, folder / self._onnx_name)
         recipe.refuse_if_changed()
         fields = {
             "onnx": self._onnx_name,
             "spec": summarise(recipe.checkpoint),
             "generation_config": recipe.checkpoint.sampling(),
-            "info": msgspec.to_builtins(recipe.graph.info),
+            "info": msgspec.to_builtins(recipe.model.info),
         }
         write_manifest(folder, "export", recipe.key, recipe.name, fields, self._cache)

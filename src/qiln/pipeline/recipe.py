@@ -27,7 +27,7 @@ from qiln.store.digests import digest_of
 from qiln.store.disk import read_or_empty, try_write
 
 if TYPE_CHECKING:
-    from qiln.graph.ops import BlockGraph
+    from qiln.graph.ops import BlockModel
     from qiln.tokenizer.tokenizer import Tokenizer
 
 _EXPORT_REVISION = 2  # raised when exports gain something, so that cached ones are made again
@@ -52,7 +52,7 @@ class Recipe:
             from qiln.tokenizer.tokenizer import wrap_tokenizer
 
             self._own_tokenizer = wrap_tokenizer(tokenizer)
-        self._model = model
+        self._source = model
         self._in_memory: Checkpoint | None = None
         if isinstance(model, str | os.PathLike):
             path = os.path.expanduser(model)
@@ -75,9 +75,9 @@ class Recipe:
         """A key to look in the cache with. A download that was deleted still has its old one."""
         if self._in_memory or self._at_hand or self._adapters:
             return self.key
-        if is_local(self._model):
+        if is_local(self._source):
             return None
-        snapshot = as_downloaded(self._model, self.hub)
+        snapshot = as_downloaded(self._source, self.hub)
         if snapshot and (names := source.files_at_hand(snapshot, self._vet)):
             return self._key_for(source.files_digest(snapshot, names, self.cache.digests))
         commit, digest = self._last_download()
@@ -86,10 +86,10 @@ class Recipe:
 
     def source_key(self) -> str:
         """Of the checkpoint alone: the hash of a folder's files, or a hub id's commit."""
-        selection = split_selection(os.fspath(self._model))[1]
+        selection = split_selection(os.fspath(self._source))[1]
         chosen = f":{selection}" if selection else ""  # one commit has many GGUF files
         try:
-            repository = open_repository(self._model, self.hub)
+            repository = open_repository(self._source, self.hub)
         except CheckpointError:
             if commit := self._last_download()[0]:  # its package may have outlived it
                 return commit + chosen
@@ -109,7 +109,7 @@ class Recipe:
         )
 
     @cached_property
-    def graph(self) -> "BlockGraph":
+    def model(self) -> "BlockModel":
         from qiln.graph.assemble import assemble
         from qiln.models.wrappers import under_any_wrapper
         from qiln.pipeline.vetting import report_idle_overrides, vetted_translation
@@ -121,33 +121,33 @@ class Recipe:
         try:
             translation = vetted_translation(config, self._overrides)
             report_idle_overrides(translation, config, self._overrides)
-            graph = assemble(
+            model = assemble(
                 translation, tensors, name=self.name, form=self.form, drop_extra_layers=shortened
             )
         except QilnError as error:
             if self.is_gguf:  # which has no config.json
                 error.args = (str(error).replace(CONFIG, "GGUF header"),)
             raise
-        stops = self.checkpoint.stop_ids(graph.info.vocab_size)
+        stops = self.checkpoint.stop_ids(model.info.vocab_size)
         if "eos_token_id" not in self._overrides:  # the caller's list is the whole list
-            stops = stop_ids(stops, self.checkpoint.tokenizer, graph.info.vocab_size)
-        names = graph.info.module_names
+            stops = stop_ids(stops, self.checkpoint.tokenizer, model.info.vocab_size)
+        names = model.info.module_names
         names = under_any_wrapper(names) if self.is_gguf else names  # for the sake of adapters
-        graph = replace(graph, info=replace(graph.info, stop_ids=stops, module_names=names))
+        model = replace(model, info=replace(model.info, stop_ids=stops, module_names=names))
         if not self._adapters:
-            return graph
+            return model
         from qiln.adapters.reader import read_adapter
         from qiln.graph.bake import bake_adapters
         from qiln.tokenizer.adapted import require_base_text
 
         hub = replace(self.hub, revision=None)  # the revision is the base model's
         adapters = {
-            name: read_adapter(origin, graph.info, hub=hub, drop_missing_layers=shortened)
+            name: read_adapter(origin, model.info, hub=hub, drop_missing_layers=shortened)
             for name, origin in self._adapters.items()
         }
         for adapter in adapters.values():
-            require_base_text(adapter, self.checkpoint.tokenizer, graph.info)
-        return bake_adapters(graph, adapters)
+            require_base_text(adapter, self.checkpoint.tokenizer, model.info)
+        return bake_adapters(model, adapters)
 
     @property
     def folder(self) -> Path:
@@ -163,7 +163,7 @@ class Recipe:
 
     def _key_for(self, digest: str) -> str:
         tokenizer = self._own_tokenizer and self._own_tokenizer.as_files()
-        baked = [[a.name, a.digest] for a in self.graph.info.adapters] if self._adapters else []
+        baked = [[a.name, a.digest] for a in self.model.info.adapters] if self._adapters else []
         made_from = [self.name, digest, self.form, self._overrides, tokenizer, baked]
         return cache_key([_EXPORT_REVISION, *made_from])
 
@@ -219,11 +219,11 @@ class Recipe:
 
     @property
     def _digest_name(self) -> str:
-        return f"hub-{digest_of([os.fspath(self._model), self.hub.revision or 'main'])}"
+        return f"hub-{digest_of([os.fspath(self._source), self.hub.revision or 'main'])}"
 
     @cached_property
     def _at_hand(self) -> tuple[Repository, list[str]] | None:
-        repository = known_repository(self._model, self.hub)
+        repository = known_repository(self._source, self.hub)
         names = repository and source.files_at_hand(repository, self._vet)
         return (repository, names) if repository and names else None
 
@@ -231,7 +231,7 @@ class Recipe:
     def _files(self) -> tuple[Repository, list[str]]:
         if self._at_hand:
             return self._at_hand
-        repository = open_repository(self._model, self.hub)
+        repository = open_repository(self._source, self.hub)
         return repository, source.fetch_checkpoint(repository, self._vet)
 
 

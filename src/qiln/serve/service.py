@@ -50,7 +50,7 @@ class Model:
     def __init__(self, name: str, llm: LLM, settings: ServerSettings) -> None:
         self.name, self.llm = name, llm
         self.capacity = llm.limits.max_chunks + settings.max_queue
-        self.generates = not llm.limits.pooled_width
+        self.generates = llm.info.generates
         wanted = settings.recommended_sampling and self.generates
         self.recommended = llm.recommended_settings if wanted else {}
         if llm.tokenizer is not None:

@@ -16,7 +16,7 @@ Kind = Literal["export", "part", "package"]
 KINDS: tuple[Kind, ...] = ("export", "part", "package")
 StrPath = str | os.PathLike[str]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEY_DIGITS = 16
 
 

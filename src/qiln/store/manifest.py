@@ -1,6 +1,7 @@
 """The manifest of an export, part or package: what it is, and the size and hash of each file."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -166,13 +167,31 @@ def _generation(manifest: Manifest) -> dict[str, float] | None:
 
 
 def _info(manifest: Manifest) -> ModelInfo:
-    info = manifest.field("info", ModelInfo)
-    sizes = [info.vocab_size, info.trained_context]
-    sizes += [size for shape in info.kv for size in (shape.heads, shape.head_dim)]
-    sizes += [size for shape in info.states for size in shape]
-    sizes += [] if info.max_context is None else [info.max_context]
-    if not all(0 < size < 2**31 for size in sizes):
-        raise _damaged(manifest.folder, manifest.kind, "its manifest holds an impossible size")
+    try:
+        return read_info(manifest.content.get("info"), manifest.content["version"])
+    except ValueError as error:
+        raise _damaged(manifest.folder, manifest.kind, f"in its manifest, info: {error}") from error
+
+
+def read_info(described: Any, version: int) -> ModelInfo:
+    """From the JSON of a manifest or an ONNX file. A ValueError names the damage."""
+    if version < FORMAT_VERSION:
+        from qiln.store.migrations import current_info
+
+        described = current_info(described, version)
+    info = msgspec.convert(described, ModelInfo)
+    names = [graph.name for graph in info.graphs]
+    # They go into the names of files.
+    if not 0 < len(names) == len({name for name in names if re.fullmatch("[a-z_]{1,32}", name)}):
+        raise ValueError("its graphs lack names of their own")
+    sizes = [info.vocab_size, info.trained_context, info.max_context]
+    for graph in info.graphs:
+        sizes += [len(graph.outputs), *graph.outputs.values(), graph.length]
+        sizes += [graph.row_width] if "rows" in graph.inputs else []
+        sizes += [size for shape in graph.kv for size in (shape.heads, shape.head_dim)]
+        sizes += [size for shape in graph.states for size in shape]
+    if not all(size is None or 0 < size < 2**31 for size in sizes):
+        raise ValueError("it holds an impossible size")
     return info
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from qiln.info import GraphForm, ModelInfo
+from qiln.info import GraphForm, GraphInfo, ModelInfo
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
@@ -40,4 +40,13 @@ class Target(Protocol):
     ) -> Mapping[str, Any]:
         """Fills the package's staging folder, and returns JSON for `Package.details`."""
 
-    def open(self, package: Package, options: Options) -> Runner: ...
+    def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:
+        """Runs one graph, by default the main one, and reads nothing of the others."""
+
+
+def options_for(graph: GraphInfo, options: Options) -> Options:
+    """The caller's lengths are those of prompts, which a graph with a `length` does not take."""
+    if graph.length is None:
+        return options
+    own = {"ctx_len": graph.length, "prefill_chunk": graph.length, "max_batch": 1}
+    return Options.parse(**options.chosen() | own | {"kv_memory": None, "draft_lengths": None})

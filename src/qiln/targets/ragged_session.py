@@ -9,17 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from qiln.errors import CapacityError, RequestError
+from qiln.graph.interface import cache_names
 from qiln.info import ModelInfo
 from qiln.options import Options
 from qiln.runner import BASE_MODEL, Chunk, Floats, Runner
 from qiln.targets.fixed.session import Session
-from qiln.targets.fixed.signature import (
-    PADDING,
-    RETAINED,
-    Array,
-    cache_names,
-    signature_for,
-)
+from qiln.targets.fixed.signature import PADDING, RETAINED, Array, signature_for
 from qiln.targets.speculative import target_signature
 
 
@@ -32,15 +27,17 @@ class RaggedSession(Session):
     def __init__(
         self, runner: Runner, info: ModelInfo, options: Options, draft_lengths: Sequence[int] = ()
     ) -> None:
-        signature = signature_for(replace(info, states=()), options)  # they stay in the runner
+        graph = self._graph = info.main
+        self._tensors = info.output_tensors(graph)
+        signature = signature_for(info, replace(graph, states=()), options)  # they stay inside
         super().__init__(target_signature(signature, draft_lengths) if draft_lengths else signature)
         self._runner, self._limits = runner, runner.limits
-        self._layers = {name: n for n in range(len(info.kv)) for name in cache_names(n)}
+        self._layers = {name: n for n in range(len(graph.kv)) for name in cache_names(n)}
         self._slot_count = options.max_batch or 1
         self._pages_per_slot = -(-self._limits.ctx_len // self._limits.page_size)
         self._reached = [0] * self._slot_count  # the position that each slot's state stands at
         self._furthest = [0] * self._slot_count  # the end of all that was written since position 0
-        self._windows = [layer.window for layer in info.kv]
+        self._windows = [layer.window for layer in graph.kv]
 
     def _run(
         self, specialisation: int, inputs: Mapping[str, Array], outputs: Collection[str]
@@ -67,10 +64,12 @@ class RaggedSession(Session):
             slot, end = self._slot(chunk), chunk.start + len(chunk.tokens)
             self._reached[slot] = end
             self._furthest[slot] = max(end, self._furthest[slot] if chunk.start else 0)
-        results = self._caches(outputs)
-        if "logits" in outputs:
-            results = {"logits": _placed(scored, chunks, shape), **results}
-        return results
+        results = {
+            tensor: _placed([each.outputs[name] for each in scored], chunks, [*shape[:2], width])
+            for name, width in self._graph.outputs.items()
+            if (tensor := self._tensors[name]) in outputs
+        }
+        return results | self._caches(outputs)
 
     def forget_states(self) -> None:
         """Another user of the runner is about to overwrite them."""
@@ -156,6 +155,7 @@ class RaggedSession(Session):
                 len(columns) if every_token else 1,
                 window_pages=self._window_pages(slots[row]),
                 states=self._states(slots[row], start),
+                inputs={x: inputs[x][row, columns] for x in self._graph.inputs if x != "input_ids"},
             )
             chunks.append((row, columns, chunk))
         if len({slots[row] for row, _, _ in chunks}) < len(chunks):
@@ -169,15 +169,8 @@ class RaggedSession(Session):
         for chunk in chunks:
             while len(chunk.tokens) > room:
                 if room:
-                    later = len(chunk.tokens) - room
-                    now = max(chunk.logits - later, 0)
-                    step.append(replace(chunk, tokens=chunk.tokens[:room], logits=now))
-                    chunk = replace(
-                        chunk,
-                        tokens=chunk.tokens[room:],
-                        start=chunk.start + room,
-                        logits=chunk.logits - now,
-                    )
+                    step.append(chunk.part(0, room))
+                    chunk = chunk.part(room, len(chunk.tokens))
                 yield step
                 step, room = [], self._limits.max_tokens
             step.append(chunk)

@@ -102,11 +102,17 @@ def _check_interface(graph):
         require((kind, dims[::2]) == (TensorProto.FLOAT, [rows, "ctx_len"]), f"{name}'s form")
         require(outputs.pop(name + RETAINED, None) == (kind, dims), f"{name} is not retained")
     per_token = (TensorProto.INT64, ["batch_size", "seq_len"])
-    for name in ("input_ids", "position_ids" if states else "attention_mask"):
-        require(inputs.pop(name, None) == per_token, f"{name}'s form")
+    given_rows = inputs.pop("rows", None)
+    if given_rows:
+        kind, dims = given_rows
+        require((kind, dims[:2]) == (TensorProto.FLOAT, per_token[1]), "rows' form")
+    require(inputs.pop("input_ids", given_rows and per_token) == per_token, "input_ids' form")
+    name = "position_ids" if states else "attention_mask"
+    require(inputs.pop(name, None) == per_token, f"{name}'s form")
     keep = inputs.pop(KEEP, None)
     require(keep in (None, (TensorProto.INT64, [KEEP, 1])), f"{KEEP}'s form")
-    require(inputs.pop("token_type_ids", per_token) == per_token, "token_type_ids' form")
+    for name in ("token_type_ids", "row_mask", "rotary_positions", "visible_until"):
+        require(inputs.pop(name, per_token) == per_token, f"{name}'s form")
     for name, found in inputs.items():
         require(name in ("batch_index", "lora_ids", "pool_from"), f"unknown input {name}")
         require(found == (TensorProto.INT64, ["batch_size", 1]), f"{name}'s form")
@@ -115,7 +121,7 @@ def _check_interface(graph):
         if name == "output" or (name == "logits" and len(dims) == 2):
             require((kind, dims[0]) == (TensorProto.FLOAT, "batch_size"), f"{name}'s form")
             return
-    require(list(outputs) == ["logits"], "the one other output is logits")
+    require(list(outputs) in (["logits"], ["logits", "hidden"]), "the other output is logits")
     kind, dims = outputs["logits"]
     require(
         (kind, dims[:2]) == (TensorProto.FLOAT, ["batch_size", KEEP if keep else 1]), "logits' form"

@@ -51,7 +51,7 @@ class _WholeTextModel:
         self._llm: tuple[object, LLM] | None = None
         with self._origin.reading():
             recipe = self._recipe()
-            self._info, self._config = recipe.graph.info, dict(recipe.checkpoint.config)
+            self._info, self._config = recipe.model.info, dict(recipe.checkpoint.config)
         del self._config["sentence_transformers"]
 
     @cached_property
@@ -121,7 +121,7 @@ class _WholeTextModel:
         out = Path(compile_dir or onnx.parent).expanduser() / f"qpc-{key}" / "qpc"
         with qeff_home():
             package, _ = pipeline.prepare(onnx, options, out=out)
-        if package.info.pooling.kind != self._info.pooling.kind or not package.info.pooled_width:
+        if package.info.pooling.kind != self._info.pooling.kind or package.info.generates:
             raise UsageError(f"{onnx} was not exported with this class and pooling; export again")
         self.qpc_path, self._lengths, self._target = package.folder, lengths, target
         return package.folder
@@ -215,7 +215,7 @@ class QEFFAutoModel(_WholeTextModel):
         rows, mask = self._rows(inputs)
         if isinstance(self._pooling, str):
             return {"output": llm.embed(rows).astype(dtype)}
-        states = np.zeros((*mask.shape, llm.info.pooled_width), np.float32)
+        states = np.zeros((*mask.shape, llm.info.main.width), np.float32)
         for state, real, ids in zip(states, mask, rows, strict=True):
             state[real] = _every_row(llm, ids)
         if self._pooling is not None:
@@ -264,4 +264,4 @@ class QEFFAutoModelForSequenceClassification(_WholeTextModel):
 def _every_row(llm: "LLM", ids: list[int]) -> Floats:
     """The engine gives one row for a text. It has no work here, so the runner is free."""
     pages = range(-(-len(ids) // llm.limits.page_size))
-    return llm.runner.step([Chunk(ids, 0, list(pages), logits=len(ids))])
+    return llm.runner.step([Chunk(ids, 0, list(pages), wanted=len(ids))]).outputs["hidden"]

@@ -78,9 +78,9 @@ class QEFFAutoModelForCausalLM:
         self._adapters: dict[str, Any] = {}  # those that go into the graph, in order
         with self._origin.reading():
             recipe = self._recipe()
-            self._info = recipe.graph.info
+            self._info = recipe.model.info
             self._config = dict(recipe.checkpoint.config)
-        if self._info.pooled_width:
+        if not self._info.generates:
             raise UsageError(
                 f"{self._info.name} gives vectors or scores, not text; "
                 "use QEFFAutoModel or QEFFAutoModelForSequenceClassification"
@@ -108,7 +108,7 @@ class QEFFAutoModelForCausalLM:
         from qiln.targets.torch.module import GraphModule
 
         with self._origin.reading():
-            module = GraphModule(self._recipe().graph)
+            module = GraphModule(self._recipe().model.graph())
         module.config = getattr(self._origin.model, "config", None) or _hf_config(self._config)
         return module
 

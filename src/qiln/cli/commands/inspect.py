@@ -53,7 +53,7 @@ def _checkpoint_facts(args: Namespace) -> Facts:
     return {
         "kind": "checkpoint",
         "path": str(recipe.folder),
-        **_model_facts(recipe.graph.info, checkpoint.tokenizer, summarise(checkpoint)),
+        **_model_facts(recipe.model.info, checkpoint.tokenizer, summarise(checkpoint)),
         "files": recipe.file_sizes(),
         "cached": cached,
     }
@@ -73,7 +73,7 @@ def _artifact_facts(path: str, kind: "Kind") -> Facts:
         **_model_facts(
             artifact.info, load_tokenizer(artifact.folder), manifest.content.get("spec", {})
         ),
-        "graph_form": artifact.info.form,
+        "graph_form": artifact.info.main.form,
         "adapters": [adapter.name for adapter in artifact.info.adapters],
         **({"options": manifest.content["options"]} if kind == "package" else {}),
         "files": {record.name: record.size for record in manifest.files},
@@ -82,13 +82,17 @@ def _artifact_facts(path: str, kind: "Kind") -> Facts:
 
 def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) -> Facts:
     counts = (layer.get("count") for layer in _layers(spec))
-    states = {"state_bytes_per_sequence": 4 * sum(map(prod, info.states))} if info.states else {}
-    kv_values = sum(2 * shape.heads * shape.head_dim for shape in info.kv)
+    states = (
+        {"state_bytes_per_sequence": 4 * sum(map(prod, info.main.states))}
+        if info.main.states
+        else {}
+    )
+    kv_values = sum(2 * shape.heads * shape.head_dim for shape in info.main.kv)
     return {
         "model": info.name,
         "parameters": info.parameters,
         "checkpoint_type": f"{info.packed_bits}-bit" if info.packed_bits else info.weight_type,
-        "layers": sum(count for count in counts if isinstance(count, int)) or len(info.kv),
+        "layers": sum(count for count in counts if isinstance(count, int)) or len(info.main.kv),
         "vocab_size": info.vocab_size,
         "trained_context": info.trained_context,
         "max_context": info.max_context,

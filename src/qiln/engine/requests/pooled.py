@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
 
 from qiln.engine.requests.request import LoadedAdapter, Request, check_finite
 from qiln.engine.results import FinishReason, Result
 from qiln.engine.sampling.settings import Sampling
+from qiln.info import Input
 from qiln.runner import Chunk, Floats
 
 _ONE_ROW = Sampling(max_tokens=1)
@@ -39,7 +43,11 @@ class _PooledRequest(Request):
 
     def chunk(self, count: int, draft: Sequence[int] = ()) -> Chunk:
         second, pool_from = self._input.second_segment, self._input.pool_from
-        return replace(super().chunk(count), second_segment=second, pool_from=pool_from)
+        chunk = super().chunk(count)
+        inputs: dict[Input, Any] = {"pool_from": np.array([pool_from])} if pool_from else {}
+        if second is not None:
+            inputs["token_type_ids"] = np.arange(chunk.start, chunk.start + count) >= second
+        return replace(chunk, inputs=inputs)
 
     def record(self, chunk: Chunk, rows: Floats) -> int:
         end = chunk.start + len(chunk.tokens)

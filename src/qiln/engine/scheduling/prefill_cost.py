@@ -27,7 +27,7 @@ class PrefillCost:
 
     @classmethod
     def of(cls, info: ModelInfo) -> "PrefillCost":
-        growing = [kv for kv in info.kv if not kv.window or kv.window > _NARROW_WINDOW]
+        growing = [kv for kv in info.main.kv if not kv.window or kv.window > _NARROW_WINDOW]
         attention = _WEIGHTS_PER_KEY_VALUE * sum(kv.heads * kv.head_dim for kv in growing)
         unit = max(info.parameters, _QUICK_BELOW_PARAMETERS) + _SHALLOW * attention
         surcharge = _LONG_SURCHARGE if info.parameters < _LARGE_PARAMETERS else 1.0

@@ -101,7 +101,7 @@ class Scheduler(Generic[T]):
     def _fill(self, step: dict[T, Chunk], sequences: Iterable[T]) -> float:
         """Adds prefill to a step that decodes, and returns the share of its budget that it took."""
         budget, decoding = self._prefill_chunk, len(step)
-        if self._limits.cheap_rows and any(seq.watched for seq in step):
+        if self._limits.ragged and any(seq.watched for seq in step):
             budget = min(budget, _PREFILL_BESIDE_STREAMS)
         attending = sum(self._cost.at(seq.cached) - 1 for seq in step)
         work = allowed = max(budget - attending, budget / 2)
@@ -176,7 +176,7 @@ class Scheduler(Generic[T]):
     def _step_past_crowd(self) -> dict[T, Chunk]:
         """A new client's brief prompt gets a step of its own, much quicker than a crowded one."""
         step: dict[T, Chunk] = {}
-        crowded = _CROWD <= len(self.running) < self._limits.max_chunks and self._limits.cheap_rows
+        crowded = _CROWD <= len(self.running) < self._limits.max_chunks and self._limits.ragged
         if crowded and self.waiting and not self._skipped_crowd:
             shares = self._shares()
             seq = self.waiting.next_up(shares)

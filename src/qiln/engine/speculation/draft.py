@@ -67,13 +67,13 @@ class ModelDrafter:
     def guess(self, lengths: Mapping[Request, int]) -> dict[Request, list[int]]:
         step = self._catch_up(lengths)
         while step:
-            rows = iter(self._runner.step(list(step.values())))
+            rows = iter(self._runner.step(list(step.values())).logits)
             following = {}
             for request, chunk in step.items():
                 seq, end = self._sequences[request], chunk.start + len(chunk.tokens)
                 if not seq.guesses:
                     self._cache.advance(seq, end)
-                if not chunk.logits:
+                if not chunk.wanted:
                     continue
                 size = min(self._vocab_size, request.vocab_size or self._vocab_size)
                 try:
@@ -104,7 +104,7 @@ class ModelDrafter:
                 cache.prepare(seq, end)
                 chunk = seq.chunk(end - seq.cached)
                 tokens = [min(token, self._vocab_size - 1) for token in chunk.tokens]
-                step[request] = replace(chunk, tokens=tokens, logits=int(end == known))
+                step[request] = replace(chunk, tokens=tokens, wanted=int(end == known))
                 budget -= len(tokens)
         return step
 
@@ -114,4 +114,4 @@ def _last_guess(seq: _DraftSequence, position: int) -> Chunk:
     states = chunk.states
     if states and position > seq.cached:  # the second slot holds the guesses before it
         states = states[1], states[1]
-    return replace(chunk, start=position, logits=1, states=states)
+    return replace(chunk, start=position, wanted=1, states=states)

@@ -46,7 +46,7 @@ class Speculator:
         most_tokens = _LONGEST_REPLAY + self._draft_tokens + 1 if cache.recurrent else 1
         for request, chunk in step.items():
             count = len(chunk.tokens)
-            if count > most_tokens or not chunk.logits or not request.generated:
+            if count > most_tokens or not chunk.wanted or not request.generated:
                 return 0
             room = request.max_length - len(request.tokens) - 1 if count <= _LONGEST_REPLAY else 0
             chances[request] = self._drafter.chances(request, min(room, self._draft_tokens))
@@ -58,7 +58,7 @@ class Speculator:
         for request, draft in self._drafter.guess(wanted).items():
             if draft and cache.prepare_draft(request, len(request.tokens) + len(draft)):
                 step[request] = request.chunk(len(step[request].tokens), draft)
-        return sum(chunk.logits for chunk in step.values())
+        return sum(chunk.wanted for chunk in step.values())
 
 
 def choose_lengths(

@@ -10,7 +10,7 @@ from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
 from qiln.graph.fields import with_float32_settings
 from qiln.graph.weights import Weights
-from qiln.info import GraphForm, ModelInfo
+from qiln.info import GraphForm, GraphInfo, ModelInfo
 from qiln.lora import Site
 from qiln.models import Translation
 from qiln.progress import notice
@@ -25,7 +25,7 @@ def assemble(
     form: GraphForm,
     stop_ids: Sequence[int] = (),
     drop_extra_layers: bool = False,
-) -> ops.BlockGraph:
+) -> ops.BlockModel:
     """`drop_extra_layers` lets the checkpoint hold more layers than the spec has."""
     spec = translation.spec
     if spec.pooling is not None:
@@ -35,25 +35,31 @@ def assemble(
     model.build()
     weights.check_all_taken(len(spec.layers), drop_extra_layers)
     parameters = weights.parameters_by_type()
+    graph = GraphInfo(
+        "decoder",
+        ("input_ids",),
+        {"logits": spec.vocab_size},
+        kv=tuple(model.kv.values()),
+        states=tuple(model.states),
+        form=form,
+    )
     info = ModelInfo(
         name=name,
         vocab_size=spec.vocab_size,
         trained_context=spec.trained_context,
         max_context=spec.max_context,
-        kv=tuple(model.kv.values()),
-        states=tuple(model.states),
+        graphs=(graph,),
         module_names=replace(translation.names.modules, transposed=translation.names.transposed),
         norms=tuple(model.norms),
         sites=tuple(model.sites),
         parameters=parameters.total(),
         weight_type=parameters.most_common(1)[0][0],
         packed_bits=weights.packed_bits(),
-        form=form,
         stop_ids=tuple(stop_ids),
     )
     if spec.pooling is not None:
         info = pooled.described(info, model)
-    return ops.BlockGraph(info, tuple(map(with_float32_settings, model.ops)))
+    return ops.BlockModel(info, {info.main.name: tuple(map(with_float32_settings, model.ops))})
 
 
 class _Model(Parts):
@@ -67,7 +73,7 @@ class _Model(Parts):
         if pooling := self.spec.pooling:
             pooled.add_output(self, self._last_state(x), pooling)
         else:
-            x = self._last_state(self.add(ops.SelectRows("rows", x)))
+            x = self._last_state(self.add(ops.SelectRows("selected", x)))
             self._logits(x, head, table_print if head is table else fingerprint(head))
 
     def _table_and_head(self) -> tuple[Tensor, Tensor]:

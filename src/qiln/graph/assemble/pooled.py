@@ -8,7 +8,7 @@ import numpy as np
 from qiln.graph import ops
 from qiln.graph.assemble.parts import Parts
 from qiln.graph.weights import derived
-from qiln.info import ModelInfo
+from qiln.info import Input, ModelInfo
 from qiln.lora import Site
 from qiln.models import Translation
 from qiln.models.spec import AttentionSpec, DenseSpec, PoolingSpec
@@ -87,11 +87,23 @@ def described(info: ModelInfo, parts: Parts) -> ModelInfo:
     widths = [step.width for step in spec.steps if isinstance(step, DenseSpec)]
     weights = ((site, parts.weights.find(f"{site.module}.weight")) for site in _after_pool(parts))
     looks_ahead = any(isinstance(op, ops.Attention) and not op.causal for op in parts.ops)
+    inputs: dict[Input, bool] = {
+        "input_ids": True,
+        "token_type_ids": spec.info.token_types,
+        "pool_from": spec.info.skips_prompt,
+    }
+    width = len(spec.info.labels) or [parts.spec.embedding.width, *widths][-1]
+    graph = replace(
+        info.main,
+        name="encoder",
+        inputs=tuple(name for name, taken in inputs.items() if taken),
+        outputs={"hidden" if spec.kind == "none" else "pooled": width},
+        whole_inputs=looks_ahead or spec.kind not in ("last", "none"),
+        form="cacheless",
+    )
     return replace(
         info,
-        form="cacheless",
-        pooled_width=len(spec.info.labels) or [parts.spec.embedding.width, *widths][-1],
-        whole_inputs=looks_ahead or spec.kind not in ("last", "none"),
+        graphs=(graph,),
         pooling=replace(spec.info, untrained=tuple(s.name for s, found in weights if not found)),
     )
 

@@ -1,13 +1,14 @@
 """The block ops: what an export says. Every target is written against these."""
 
 # ruff: noqa: F401
-from qiln.graph.ops.attention import Alibi, Attention
-from qiln.graph.ops.base import BlockGraph, Op
+from qiln.graph.ops.attention import Attention
+from qiln.graph.ops.base import BlockGraph, BlockModel, Op
+from qiln.graph.ops.edges import SideOutput, TakeRows
 from qiln.graph.ops.encoder import AddTokenTypes, Pool, Tanh, UnitLength
 from qiln.graph.ops.experts import Clamp, Expert, Experts
-from qiln.graph.ops.linear import Embed, Linear, LoraBank, Projection
+from qiln.graph.ops.linear import Embed, Linear, Projection
 from qiln.graph.ops.recurrent import Convolve, DeltaRule, Mamba2
-from qiln.graph.ops.rope import Rope, Rotation
+from qiln.graph.ops.rope import Rope
 from qiln.graph.ops.rowwise import (
     Activate,
     AddPositions,
@@ -20,3 +21,4 @@ from qiln.graph.ops.rowwise import (
     ScaleByPosition,
     SelectRows,
 )
+from qiln.graph.settings import Alibi, LoraBank, Rotation, Rotations

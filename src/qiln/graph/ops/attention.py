@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -9,25 +10,9 @@ import onnx_ir as ir
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
 from qiln.graph.ops.rowwise import soft_cap
+from qiln.graph.settings import Alibi
 from qiln.info import KvShape
 from qiln.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Alibi:
-    """Adds gain * slope * (key position - query position) to a head's scores."""
-
-    slopes: tuple[float, ...]
-    gain: float = 1.0
-    # Adds gain * bf16(bf16(slope) * bf16(key position)) instead, as some models were trained.
-    bfloat16: bool = False
-
-    def emit(self, body: Body) -> Sequence[ir.Value]:
-        b = body.b
-        if self.bfloat16:
-            return [body.dialect.rounded_alibi(b, self, body["key_positions"])]
-        slopes = b.floats(np.reshape(self.slopes, (-1, 1, 1)) * self.gain)
-        return [b.op("Mul", b.to_float(_distance(body)), slopes)]
 
 
 @dataclass(frozen=True)
@@ -42,7 +27,7 @@ class Attention(Op):
     q: Value
     k: Value | None
     v: Value | None
-    layer: int  # indexes `info.kv`
+    layer: int  # indexes `GraphInfo.kv`
     heads: int  # head h reads KV head h // (heads // kv_heads)
     kv_heads: int
     head_dim: int
@@ -54,6 +39,7 @@ class Attention(Op):
     # If False there is no cache, `layer` is unused, and a window means |distance| < window.
     causal: bool = True
     relative_bias: Tensor | None = None  # [heads, 2R + 1], at R + clamp(key - query, -R, R)
+    two_way_spans: bool = False  # a causal query sees the keys up to its `visible_until`
 
     @property
     def retained(self) -> tuple[str, ...]:
@@ -66,7 +52,9 @@ class Attention(Op):
         if self.causal:
             self._claim_cache(claims)
         else:
-            need(self.k is not None and claims.info.whole_inputs, "needs the whole input")
+            need(self.k is not None and claims.graph.whole_inputs, "needs the whole input")
+        if self.two_way_spans:
+            need(self.causal and claims.reads("visible_until"), "cannot tell where spans end")
         need(self.kv_heads > 0 and self.heads % self.kv_heads == 0, "has uneven groups of heads")
         need(inputs == [count * self.head_dim for count in heads], "does not fit its inputs")
         need(self.window is None or self.window > 0, "has an empty window")
@@ -79,7 +67,7 @@ class Attention(Op):
         return inputs[0]
 
     def _claim_cache(self, claims: Claims) -> None:
-        caches, windows = claims.info.kv, claims.windows
+        caches, windows = claims.graph.kv, claims.windows
         if self.k is None:
             need(0 <= self.layer < len(windows), "reads a cache that nothing has written")
             need(windows[self.layer] == self.window, "has another window than its cache")
@@ -90,10 +78,13 @@ class Attention(Op):
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
         inputs, positions = {}, ["position_ids", "key_positions"]
-        reach = self.window, self.causal
-        (inputs["visible"],) = context.shared("VisibleKeys", reach, positions, self._visible)
+        reach = self.window, self.causal, self.two_way_spans
+        bounds = [*positions, "visible_until"] if self.two_way_spans else positions
+        (inputs["visible"],) = context.shared("VisibleKeys", reach, bounds, self._visible)
         if alibi := self.alibi:
-            (inputs["alibi_bias"],) = context.shared("AlibiBias", alibi, positions, alibi.emit)
+            (inputs["alibi_bias"],) = context.shared(
+                "AlibiBias", alibi, positions, partial(_alibi_bias, alibi)
+            )
         if self.relative_bias is not None:
             (inputs["distance"],) = context.shared(
                 "Distance", None, positions, lambda body: [_distance(body)]
@@ -117,7 +108,8 @@ class Attention(Op):
         b, distance = body.b, _distance(body)
         is_real = b.op("Greater", b.unsqueeze(body["key_positions"], 1, 2), b.ints(-1))
         ahead = 1 if self.causal else self.window or 2**31 - 1
-        visible = b.op("And", b.op("Less", distance, b.ints(ahead)), is_real)
+        beyond = _distance(body, "visible_until") if self.two_way_spans else distance
+        visible = b.op("And", b.op("Less", beyond, b.ints(ahead)), is_real)
         if self.window is None:
             return [visible]
         return [b.op("And", visible, b.op("Greater", distance, b.ints(-self.window)))]
@@ -172,6 +164,14 @@ def _copy(body: Body) -> Sequence[ir.Value]:
     return [body.b.op("Identity", *body.given.values())]
 
 
+def _alibi_bias(alibi: Alibi, body: Body) -> Sequence[ir.Value]:
+    b = body.b
+    if alibi.bfloat16:
+        return [body.dialect.rounded_alibi(b, alibi, body["key_positions"])]
+    slopes = b.floats(np.reshape(alibi.slopes, (-1, 1, 1)) * alibi.gain)
+    return [b.op("Mul", b.to_float(_distance(body)), slopes)]
+
+
 def _relative_bias(body: Body, table: Tensor) -> ir.Value:
     b, (heads, columns) = body.b, table.shape
     radius = columns // 2
@@ -180,6 +180,6 @@ def _relative_bias(body: Body, table: Tensor) -> ir.Value:
     return b.op("Gather", b.reshape(body.dialect.weight(b, table), -1), b.op("Add", near, centres))
 
 
-def _distance(body: Body) -> ir.Value:
+def _distance(body: Body, origin: str = "position_ids") -> ir.Value:
     keys = body.b.unsqueeze(body["key_positions"], 1, 2)
-    return body.b.op("Sub", keys, body.b.unsqueeze(body["position_ids"], 1, 3))
+    return body.b.op("Sub", keys, body.b.unsqueeze(body[origin], 1, 3))

@@ -5,7 +5,7 @@ token; in ONNX it is [batch, tokens, width]. A field that is added later needs a
 keeps the old maths, and an optional field's default is None.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, ClassVar, get_type_hints
@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from qiln.errors import UnsupportedError
 from qiln.graph.dialect import Body, Context
-from qiln.info import ModelInfo
+from qiln.info import GraphInfo, Input, ModelInfo, Output
 from qiln.tensor import Tensor
 
 Value = Annotated[str, "names the `out` of an earlier op"]
@@ -36,13 +36,21 @@ def matrix_shape(tensor: Tensor) -> tuple[int, int]:
 
 
 class Claims:
-    """The model's adapter sites, KV layers and states. Each must be claimed by exactly one op."""
+    """What a graph declares. Exactly one op claims each site, KV layer, state and side output."""
 
-    def __init__(self, info: ModelInfo) -> None:
-        self.info = info
-        self.free_sites = {site.name: site for site in info.sites}
+    def __init__(self, info: ModelInfo, graph: GraphInfo) -> None:
+        self.info, self.graph = info, graph
+        own = (site for site in info.sites if (site.graph or info.main.name) == graph.name)
+        self.free_sites = {site.name: site for site in own}
+        self.unread = set(graph.inputs)
+        self.side_outputs: list[tuple[Output, int]] = []
         self.windows: list[int | None] = []  # of each KV layer so far
         self.states = 0
+
+    def reads(self, name: Input) -> bool:
+        """Notes that an op takes this input if the graph has it, and returns whether it does."""
+        self.unread.discard(name)
+        return name in self.graph.inputs
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,8 @@ class Op:
 @dataclass(frozen=True)
 class BlockGraph:
     info: ModelInfo
-    ops: tuple[Op, ...]  # in running order; the last one's `out` is the output
+    declared: GraphInfo
+    ops: tuple[Op, ...]  # in running order; the last one's `out` is the result
 
     def require_ops(self, known: Container[str], target: str) -> None:
         for name in (type(op).__name__ for op in self.ops):
@@ -96,3 +105,18 @@ class BlockGraph:
                     f"{self.info.name} needs the op {name}, which the {target} target lacks; "
                     "choose another target"
                 )
+
+
+@dataclass(frozen=True)
+class BlockModel:
+    """A model's graphs. Tensors of one name are one weight, in whichever graphs they are."""
+
+    info: ModelInfo
+    ops: Mapping[str, tuple[Op, ...]]  # by the graph's name
+
+    def graph(self, name: str | None = None) -> BlockGraph:
+        declared = self.info.graph(name)
+        return BlockGraph(self.info, declared, self.ops[declared.name])
+
+    def graphs(self) -> Iterator[BlockGraph]:
+        return (self.graph(each.name) for each in self.info.graphs)

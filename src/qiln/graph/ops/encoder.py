@@ -21,6 +21,7 @@ class AddTokenTypes(Op):
     table: Tensor  # [2, width]
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        claims.reads("token_type_ids")
         need_shape(self.table, 2, inputs[0])
         return inputs[0]
 
@@ -38,6 +39,10 @@ class Pool(Op):
 
     x: Value
     kind: PoolKind
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        claims.reads("pool_from")
+        return inputs[0]
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
         return context.pick("position_ids", "pool_from")

@@ -8,16 +8,8 @@ import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
+from qiln.graph.settings import LoraBank
 from qiln.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class LoraBank:
-    """The exported adapters of one site, padded with zeros to one rank. Row 0 is all zero."""
-
-    a: Tensor  # [adapters + 1, rank, inputs]
-    b: Tensor  # [adapters + 1, outputs, rank]
-    scales: tuple[float, ...]  # adapters + 1
 
 
 @dataclass(frozen=True)
@@ -74,6 +66,7 @@ class Embed(Op):
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         vocab, width = matrix_shape(self.table)
+        need(claims.reads("input_ids"), "is in a graph that takes no tokens")
         need(vocab == claims.info.vocab_size, "does not cover the vocabulary")
         _claim_site(claims, self, vocab, width)
         return width

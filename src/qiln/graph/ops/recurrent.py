@@ -1,6 +1,6 @@
 """The ops that carry a state of fixed size from token to token.
 
-`state` indexes `info.states`. A sequence's state is zero before position 0, and padding leaves it
+`state` indexes the graph's. A sequence's state is zero before position 0, and padding leaves it
 as it is. In ONNX the real tokens of a row are one run, with padding before or after it.
 """
 
@@ -41,7 +41,7 @@ class Recurrent:
         )
 
     def _claim(self, claims: Claims) -> None:
-        states = claims.info.states
+        states = claims.graph.states
         need(self.state == claims.states < len(states), "is out of order")
         need(min(self.state_shape) > 0, "has an empty state")
         need(states[self.state] == self.state_shape, "does not fit its state")

@@ -7,14 +7,7 @@ import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, need
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """Angles are position * frequency; cos and sin are multiplied by `scale`."""
-
-    frequencies: tuple[float, ...]  # one per pair of rotated columns
-    scale: float = 1.0
+from qiln.graph.settings import Rotation, Rotations
 
 
 @dataclass(frozen=True)
@@ -30,12 +23,12 @@ class Rope(Op):
     long_rotation: Rotation | None = None  # used instead when ctx_len > long_beyond
     long_beyond: int = 0
 
-    def rotation_for(self, ctx_len: int) -> Rotation:
-        if self.long_rotation is not None and ctx_len > self.long_beyond:
-            return self.long_rotation
-        return self.rotation
+    @property
+    def rotations(self) -> Rotations:
+        return Rotations(self.rotation, self.long_rotation, self.long_beyond)
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        claims.reads("rotary_positions")
         pairs, long = len(self.rotation.frequencies), self.long_rotation or self.rotation
         need(0 < 2 * pairs <= self.head_dim and inputs[0] % self.head_dim == 0, "does not fit")
         need(len(long.frequencies) == pairs, "has rotations of different sizes")
@@ -44,9 +37,9 @@ class Rope(Op):
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
         cos, sin = context.shared(
             "CosSin",
-            (self.rotation, self.long_rotation, self.long_beyond),
-            ["position_ids", "context"],
-            lambda body: body.dialect.cos_sin(body.b, self, *body.given.values()),
+            self.rotations,
+            ["rotary_positions", "context"],
+            lambda body: body.dialect.cos_sin(body.b, self.rotations, *body.given.values()),
         )
         return {"cos": cos, "sin": sin}
 

@@ -12,7 +12,7 @@ from qiln.options import ROTATED, Options
 from qiln.progress import notice
 from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
-from qiln.targets.base import LinkPart
+from qiln.targets.base import LinkPart, options_for
 from qiln.targets.cpu import machine
 from qiln.targets.cpu.run import resources
 
@@ -44,7 +44,7 @@ class CpuTarget:
                 raise OptionError(f"the cpu target cannot honour {name}; leave it out")
             if name in LIMITS and value > LIMITS[name]:
                 raise OptionError(f"{name} is at most {LIMITS[name]} on the cpu target")
-        if info.pooled_width:
+        if not info.generates:
             options = replace(
                 options,
                 weights=options.weights or (None if info.packed_bits else POOLED_WEIGHTS),
@@ -75,7 +75,7 @@ class CpuTarget:
         machine.instruction_set()
         # What could never run is refused before the packing, not after it.
         least = resources.least_weight_bytes(export.info, weights)
-        resources.plan_pages(options, export.info, least)
+        resources.plan_pages(options, export.info, export.info.main, least)
 
         def pack(part: Path) -> None:
             from qiln.targets.cpu.compile.packing import pack_export
@@ -86,15 +86,16 @@ class CpuTarget:
         link_part({"target": "cpu", "weights": weights, **text}, pack)
         return {}
 
-    def open(self, package: Package, options: Options) -> Runner:
+    def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:
         from qiln.targets.cpu.run.runner import CpuRunner
 
-        if options.ctx_len and options.ctx_len > package.info.trained_context:
+        declared = package.info.graph(graph)
+        if graph is None and options.ctx_len and options.ctx_len > package.info.trained_context:
             notice(
                 f"ctx_len={options.ctx_len} is beyond the {package.info.trained_context} tokens "
                 f"that {package.info.name} was trained for; long texts may be poor"
             )
-        return CpuRunner(package, options)
+        return CpuRunner(package, declared, options_for(declared, options))
 
 
 def _calibration_digest(options: Options, weights: str) -> str | None:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 WEIGHTS_FILE = "weights.bin"
-PROGRAM_FILE = "program.json"
+PROGRAM_FILE = "program.json"  # the main graph's
 
 # A matrix or an op. The native runtime reads its fields by name, and checks them.
 Fields = dict[str, Any]
@@ -50,5 +50,5 @@ class Program(Record, frozen=True):
     rotations: tuple[Rotations, ...]
     sites: tuple[str, ...]
     ops: tuple[Fields, ...]
-    logits: int
+    result: int = field(name="logits")  # the buffer
     adapters: tuple[tuple[BakedLora, ...], ...]  # those that came with the export

@@ -1,49 +1,102 @@
 """Pads the engine's ragged steps to a session's prefill and decode shapes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qiln.errors import AdapterError, RequestError, UnsupportedError
+from qiln.graph.interface import cache_names, state_name
+from qiln.info import GraphInfo, ModelInfo, Output
 from qiln.lora import Adapter
-from qiln.runner import Chunk, Floats, Limits
+from qiln.runner import Chunk, Floats, Limits, MemoryKind, StepResult, require_declared
 from qiln.targets.fixed.session import Session
-from qiln.targets.fixed.signature import PADDING, RETAINED, Array, cache_names, state_name
+from qiln.targets.fixed.signature import PADDING, RETAINED, Array
+
+Outputs = Mapping[Output, Floats]
+
+_POSITIONS = "position_ids", "rotary_positions", "visible_until"  # all usually the token's own
+_PREFILL, _DECODE = 0, -1  # specialisations
+_NO_CACHE = "a cacheless graph has no KV to read or write; export with kv_cache=True"
 
 
 class SessionRunner(ABC):
     """A runner whose pages are a session's cache slots."""
 
-    def __init__(self, session: Session, ctx_len: int, slots: int, max_tokens: int) -> None:
-        self.session = session
+    def __init__(
+        self,
+        session: Session,
+        info: ModelInfo,
+        graph: GraphInfo,
+        ctx_len: int,
+        slots: int,
+        max_tokens: int,
+    ) -> None:
+        self.session, self._graph = session, graph
         self.limits = Limits(
-            vocab_size=session.signature.dims(session.signature.result)[-1],
+            vocab_size=info.vocab_size,
             ctx_len=ctx_len,
             max_chunks=slots,
             max_tokens=max(max_tokens, slots),
             page_size=ctx_len,
             page_count=slots,
         )
+        self._tensors = info.output_tensors(graph)
         self._has_adapters = "lora_ids" in session.signature.inputs
 
-    def step(self, chunks: Sequence[Chunk]) -> Floats:
+    def step(self, chunks: Sequence[Chunk]) -> StepResult:
         self._check(chunks)
-        wanted = sum(chunk.logits for chunk in chunks)
-        logits = np.empty((wanted, self.limits.vocab_size), np.float32)
-        self._fill(chunks, logits)
-        return logits
+        wanted = sum(chunk.wanted for chunk in chunks)
+        outputs = {
+            name: np.empty((wanted, width), np.float32)
+            for name, width in self._graph.outputs.items()
+        }
+        self._fill(chunks, outputs)
+        return StepResult(outputs, [None] * len(chunks))
 
     @abstractmethod
-    def _fill(self, chunks: Sequence[Chunk], logits: Floats) -> None: ...
+    def _fill(self, chunks: Sequence[Chunk], outputs: Outputs) -> None: ...
+
+    def _call(self, inputs: Mapping[str, Array]) -> dict[Output, Array]:
+        results = self.session.run(inputs, list(self._tensors.values()))
+        return {name: results[tensor] for name, tensor in self._tensors.items()}
+
+    def _blank_inputs(self, specialisation: int = 0) -> dict[str, Array]:
+        """Every row is padding, which sees nothing."""
+        signature = self.session.signature
+        return {
+            name: np.full(
+                signature.dims(name, specialisation),
+                PADDING if name in _POSITIONS else 0,
+                signature.binding(name).dtype,
+            )
+            for name in signature.feeds
+        }
+
+    @staticmethod
+    def _put(inputs: Mapping[str, Array], row: int, column: int, chunk: Chunk) -> None:
+        """Lays a chunk into one row of a run's inputs, from that column on."""
+        count = len(chunk.tokens)
+        given: dict[str, Any] = {
+            "input_ids": chunk.tokens,
+            "attention_mask": np.ones(count),
+            "lora_ids": [chunk.adapter],
+            **dict.fromkeys(_POSITIONS, np.arange(count) + chunk.start),
+        }
+        for name, values in (*given.items(), *chunk.inputs.items()):
+            if name in inputs:
+                first = 0 if name in ("lora_ids", "pool_from") else column
+                inputs[name][row, first : first + len(values)] = values
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
             count, end = len(chunk.tokens), chunk.start + len(chunk.tokens)
-            if not count or not 0 <= chunk.logits <= count:
-                raise RequestError(f"a chunk of {count} tokens cannot give {chunk.logits} logits")
+            if not count or not 0 <= chunk.wanted <= count:
+                raise RequestError(f"a chunk of {count} tokens cannot give {chunk.wanted} rows")
+            require_declared(chunk, self._graph)
             if chunk.start < 0 or end > self.limits.ctx_len:
                 raise RequestError(
                     f"positions {chunk.start} to {end - 1} lie outside "
@@ -58,6 +111,15 @@ class SessionRunner(ABC):
         if not len(pages) or not 0 <= pages[0] < self.limits.page_count:
             raise RequestError(f"a cache slot is one page, 0 to {self.limits.page_count - 1}")
         return pages[0]
+
+    def memory(self, kind: MemoryKind, index: int) -> NDArray[np.uint8]:
+        raise UnsupportedError("this target's cache slots cannot be shared; use the cpu target")
+
+    def read_kv(self, layer: int, pages: Sequence[int], length: int) -> tuple[Floats, Floats]:
+        raise UnsupportedError(_NO_CACHE)
+
+    def write_kv(self, layer: int, pages: Sequence[int], keys: Floats, values: Floats) -> None:
+        raise UnsupportedError(_NO_CACHE)
 
     def load_adapter(self, adapter: Adapter) -> int:
         raise UnsupportedError(
@@ -75,15 +137,13 @@ class _Piece(NamedTuple):
     """One row of one run."""
 
     chunk: Chunk
-    first: int  # the span of chunk.tokens
-    stop: int
-    logits_row: int | None  # where its last token's logits go, if they are wanted
+    output_row: int | None  # where its last token's outputs go, if they are wanted
 
 
 class FixedRunner(SessionRunner):
     """Runs a graph with a KV cache, with or without `batch_index`."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, info: ModelInfo, graph: GraphInfo) -> None:
         signature = session.signature
         slots, ctx_len = signature.dims(signature.states[0])[0], signature.context
         self._prefill_rows, self._prefill_length = signature.dims("input_ids")
@@ -91,7 +151,7 @@ class FixedRunner(SessionRunner):
         # Rows that prefill in step cost the same whether idle or not, so take whole prompts.
         in_step = self._prefill_rows > 1
         budget = slots * ctx_len if in_step else self._prefill_length
-        super().__init__(session, ctx_len, slots, budget)
+        super().__init__(session, info, graph, ctx_len, slots, budget)
         # A hidden position still counts 0 times its value, which is NaN after an overflow.
         self._overflowed: set[int] = set()
         # A recurrent state belongs to its slot, and is good for one position: this one.
@@ -107,7 +167,7 @@ class FixedRunner(SessionRunner):
                     "fixed-shape target cannot take a state back; start again from position 0"
                 )
 
-    def _fill(self, chunks: Sequence[Chunk], logits: Floats) -> None:
+    def _fill(self, chunks: Sequence[Chunk], outputs: Outputs) -> None:
         plans, first_row = [], 0
         for chunk in chunks:
             if chunk.start == 0 and chunk.pages[0] in self._overflowed:
@@ -115,57 +175,54 @@ class FixedRunner(SessionRunner):
                 self._overflowed.remove(chunk.pages[0])
             self._state_positions.pop(chunk.pages[0], None)  # unknown, if the step fails
             plans.append(list(self._cut(chunk, first_row)))
-            first_row += chunk.logits
+            first_row += chunk.wanted
         # Within a chunk the long pieces come first, so this keeps every sequence in order.
-        long = [[piece for piece in plan if piece.stop - piece.first > 1] for plan in plans]
+        long = [[piece for piece in plan if len(piece.chunk.tokens) > 1] for plan in plans]
         single = [plan[len(pieces) :] for plan, pieces in zip(plans, long, strict=True)]
         for pieces in _rounds(long):
             for group in [[piece] for piece in pieces] if self._indexed else [pieces]:
-                self._run(group, self._prefill_rows, self._prefill_length, logits)
+                self._run(group, _PREFILL, outputs)
         for pieces in _rounds(single):
-            self._run(pieces, self.limits.page_count, 1, logits)
+            self._run(pieces, _DECODE, outputs)
         self._state_positions |= {each.pages[0]: each.start + len(each.tokens) for each in chunks}
 
     def _cut(self, chunk: Chunk, first_row: int) -> Iterator[_Piece]:
         count, length = len(chunk.tokens), self._prefill_length
-        unwanted = count - chunk.logits
+        unwanted = count - chunk.wanted
         # A run gives one row of logits, so every further wanted token runs alone.
         bulk = min(count, unwanted + 1)
         if chunk.start + bulk == self.limits.ctx_len and bulk % length:
             bulk -= 1  # padding is written to the cache's last row, which this token needs
-        stops = [*range(length, bulk, length), *range(max(bulk, 1), count + 1)]
+        stops = [*_prefill_stops(chunk, bulk, length), *range(max(bulk, 1), count + 1)]
         for first, stop in zip([0, *stops], stops, strict=False):
-            row = first_row + stop - 1 - unwanted if stop > unwanted else None
-            yield _Piece(chunk, first, stop, row)
+            piece = chunk.part(first, stop)
+            if not _may_end(chunk, stop):
+                raise RequestError(
+                    f"a two-way span must run in one piece, of at most prefill_chunk={length} "
+                    "tokens, of which only the last gives logits; compile with a larger chunk"
+                )
+            yield _Piece(piece, first_row + stop - 1 - unwanted if stop > unwanted else None)
 
-    def _run(self, pieces: Sequence[_Piece], rows: int, length: int, logits: Floats) -> None:
+    def _run(self, pieces: Sequence[_Piece], specialisation: int, outputs: Outputs) -> None:
         # In a full batch, row n works on slot n: no idle row can then touch a live row's slot.
+        rows = self.session.signature.dims("input_ids", specialisation)[0]
         whole = rows == self.limits.page_count
         slots = np.arange(rows) if whole else np.array([pieces[0].chunk.pages[0]])
-        inputs = self._idle_inputs(slots, length)
+        inputs = self._idle_inputs(slots, specialisation)
         places = [piece.chunk.pages[0] if whole else 0 for piece in pieces]
-        for row, (chunk, first, stop, _) in zip(places, pieces, strict=True):
-            inputs["input_ids"][row, : stop - first] = chunk.tokens[first:stop]
-            inputs["position_ids"][row, : stop - first] = np.arange(first, stop) + chunk.start
-            if chunk.adapter:
-                inputs["lora_ids"][row] = chunk.adapter
-        result = self.session.run(inputs)["logits"]
         for row, piece in zip(places, pieces, strict=True):
-            if not np.isfinite(result[row].flat[0]):
+            self._put(inputs, row, 0, piece.chunk)
+        results = self._call(inputs)
+        for row, piece in zip(places, pieces, strict=True):
+            if not np.isfinite(results["logits"][row].flat[0]):
                 self._overflowed.add(piece.chunk.pages[0])
-            if piece.logits_row is not None:
-                logits[piece.logits_row] = result[row].reshape(-1)
+            for name, output in outputs.items() if piece.output_row is not None else ():
+                output[piece.output_row] = results[name][row].reshape(-1)
 
-    def _idle_inputs(self, slots: Array, length: int) -> dict[str, Array]:
-        rows = len(slots)
-        inputs = {
-            "input_ids": np.zeros((rows, length), np.int64),
-            "position_ids": np.full((rows, length), PADDING, np.int64),
-        }
+    def _idle_inputs(self, slots: Array, specialisation: int) -> dict[str, Array]:
+        inputs = self._blank_inputs(specialisation)
         if self._indexed:
-            inputs["batch_index"] = slots.reshape(rows, 1)
-        if self._has_adapters:
-            inputs["lora_ids"] = np.zeros((rows, 1), np.int64)
+            inputs["batch_index"][:, 0] = slots
         return inputs
 
     def read_kv(self, layer: int, pages: Sequence[int], length: int) -> tuple[Floats, Floats]:
@@ -189,9 +246,24 @@ class FixedRunner(SessionRunner):
         names = cache_names(layer)
         if self.session.signature.binding(names[0]).dtype.kind != "f":
             raise UnsupportedError("the card's mxint8 KV cannot be read; compile with kv='float16'")
-        inputs = self._idle_inputs(np.arange(self.limits.page_count), 1)
+        inputs = self._idle_inputs(np.arange(self.limits.page_count), _DECODE)
         result = self.session.run({**inputs, **caches}, [name + RETAINED for name in names])
         return {name: result[name + RETAINED] for name in names}
+
+
+def _may_end(chunk: Chunk, stop: int) -> bool:
+    """Whether the tokens before `stop` see none after it."""
+    seen = chunk.inputs.get("visible_until")
+    return seen is None or bool(seen[stop - 1] < chunk.start + stop)
+
+
+def _prefill_stops(chunk: Chunk, count: int, length: int) -> Iterator[int]:
+    """Where to cut the first `count` tokens into runs: before a two-way span, rather than in it."""
+    first = 0
+    while count - first > length:
+        ends = range(first + length, first, -1)
+        first = next((stop for stop in ends if _may_end(chunk, stop)), ends[0])
+        yield first
 
 
 def _rounds(plans: Sequence[Sequence[_Piece]]) -> Iterator[list[_Piece]]:

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qiln.errors import RequestError
-from qiln.info import ModelInfo
+from qiln.graph.interface import TensorType, input_tensors, output_shape
+from qiln.info import GraphInfo, ModelInfo
 from qiln.options import Options
 
 Array = NDArray[Any]
@@ -18,14 +19,6 @@ SizedShape = tuple[int, list[int]]  # (itemsize, dims)
 
 RETAINED = "_RetainedState"
 PADDING = -1  # the position of a token that is not there
-
-
-def cache_names(layer: int) -> tuple[str, str]:
-    return f"past_key.{layer}", f"past_value.{layer}"
-
-
-def state_name(index: int) -> str:
-    return f"past_state.{index}"
 
 
 def is_state(name: str) -> bool:
@@ -66,10 +59,10 @@ class Signature:
     def outputs(self) -> tuple[str, ...]:
         return tuple(binding.name for binding in self.bindings if not binding.is_input)
 
-    @property
-    def result(self) -> str:
-        """The output that is not retained."""
-        return "output" if "output" in self.outputs else "logits"
+    @cached_property
+    def results(self) -> tuple[str, ...]:
+        """The outputs that are not retained."""
+        return tuple(name for name in self.outputs if not is_state(name))
 
     @cached_property
     def states(self) -> tuple[str, ...]:
@@ -135,72 +128,47 @@ class Signature:
     @cached_property
     def _ranges(self) -> dict[str, tuple[int, int]]:
         """An index out of range would end a CUDA process, and is undefined on a card."""
-        ranges = {"attention_mask": (0, 1), "token_type_ids": (0, 1)}
+        ranges = {"attention_mask": (0, 1), "token_type_ids": (0, 1), "row_mask": (0, 1)}
         if self.vocab_size:
             ranges["input_ids"] = (0, self.vocab_size - 1)
         elif "logits" in self.outputs and len(self.dims("logits")) == 3:
             ranges["input_ids"] = (0, self.dims("logits")[-1] - 1)
         if self.states:
-            ranges["position_ids"] = (PADDING, self.context - 1)
+            ranges["position_ids"] = ranges["rotary_positions"] = (PADDING, self.context - 1)
             ranges["batch_index"] = (0, self.dims(self.states[0])[0] - 1)
         if self.adapters is not None:
             ranges["lora_ids"] = (0, self.adapters)
         return {name: bounds for name, bounds in ranges.items() if name in self.feeds}
 
 
-def specialisations(info: ModelInfo, options: Options) -> list[dict[str, int]]:
+def specialisations(graph: GraphInfo, options: Options) -> list[dict[str, int]]:
     """The values of the graph's shape symbols: for prefill, then for decode."""
     rows, chunk, context = options.max_batch, options.prefill_chunk, options.ctx_len
     assert rows and chunk and context, "the options have not been resolved"
-    if info.form == "cacheless":
+    if graph.form == "cacheless":
         return [{"batch_size": rows, "seq_len": context}]
-    slots = {"full_batch_size": rows} if info.form == "slots" else {}
+    slots = {"full_batch_size": rows} if graph.form == "slots" else {}
     prefill = {"batch_size": 1 if slots else rows, "seq_len": chunk, "ctx_len": context, **slots}
     decode = {"batch_size": rows, "seq_len": 1, "ctx_len": context, **slots}
     return [prefill] if prefill == decode else [prefill, decode]
 
 
-def signature_for(info: ModelInfo, options: Options) -> Signature:
-    shapes = [_tensor_shapes(info, symbols) for symbols in specialisations(info, options)]
-    bindings = []
-    for index, (name, dims) in enumerate(shapes[0].items()):
-        is_output = name == info.output_name or name.endswith(RETAINED)
-        dtype = np.dtype(np.float32 if is_output or is_state(name) else np.int64)
-        bindings.append(Binding(name, index, dtype, not is_output, tuple(dims)))
+def signature_for(info: ModelInfo, graph: GraphInfo, options: Options) -> Signature:
+    inputs = input_tensors(info, graph)
+    tensors = dict(inputs)
+    for output, name in info.output_tensors(graph).items():
+        tensors[name] = TensorType("float32", output_shape(graph, graph.outputs[output]))
+    tensors |= {name + RETAINED: each for name, each in inputs.items() if is_state(name)}
     allowed = tuple(
-        tuple((binding.dtype.itemsize, shape[binding.name]) for binding in bindings)
-        for shape in shapes
+        tuple(
+            (np.dtype(dtype).itemsize, [symbols[x] if isinstance(x, str) else x for x in shape])
+            for dtype, shape in tensors.values()
+        )
+        for symbols in specialisations(graph, options)
     )
-    context = None if info.kv else options.ctx_len
-    return Signature(tuple(bindings), allowed, len(info.adapters), context, info.vocab_size)
-
-
-def _tensor_shapes(info: ModelInfo, symbols: Mapping[str, int]) -> dict[str, list[int]]:
-    rows, length = symbols["batch_size"], symbols["seq_len"]
-    shapes = {"input_ids": [rows, length]}
-    caches = {}
-    if info.form == "cacheless":
-        shapes["attention_mask"] = [rows, length]
-    else:
-        shapes["position_ids"] = [rows, length]
-        slots = symbols.get("full_batch_size", rows)
-        for layer, kv in enumerate(info.kv):
-            for name in cache_names(layer):
-                caches[name] = [slots, kv.heads, symbols["ctx_len"], kv.head_dim]
-        caches |= {state_name(index): [slots, *shape] for index, shape in enumerate(info.states)}
-    shapes.update(caches)
-    if info.pooling.token_types:
-        shapes["token_type_ids"] = [rows, length]
-    if info.pooling.skips_prompt:
-        shapes["pool_from"] = [rows, 1]
-    if info.form == "slots":
-        shapes["batch_index"] = [rows, 1]
-    if info.adapters:
-        shapes["lora_ids"] = [rows, 1]
-    if info.pooled_width:
-        tokens = [length] if info.pooling.kind == "none" else []
-        shapes[info.output_name] = [rows, *tokens, info.pooled_width]
-    else:
-        shapes["logits"] = [rows, 1, info.vocab_size]
-    shapes.update({name + RETAINED: dims for name, dims in caches.items()})
-    return shapes
+    bindings = tuple(
+        Binding(name, index, np.dtype(each.dtype), name in inputs, tuple(allowed[0][index][1]))
+        for index, (name, each) in enumerate(tensors.items())
+    )
+    context = None if graph.kv else options.ctx_len
+    return Signature(bindings, allowed, len(info.adapters), context, info.vocab_size)

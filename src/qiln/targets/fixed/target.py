@@ -32,7 +32,7 @@ class FixedTarget:
 
     def resolve(self, options: Options, info: ModelInfo) -> Options:
         self.refuse_foreign_options(options)
-        slots = info.form == "slots"
+        slots = info.main.form == "slots"
         if options.continuous_batching not in (None, slots):
             raise OptionError(
                 f"continuous_batching={not slots} does not fit this export's graph; "
@@ -71,14 +71,14 @@ class FixedTarget:
     def _lengths(self, options: Options, info: ModelInfo) -> tuple[int, int]:
         ctx_len, chunk = options.ctx_len, options.prefill_chunk
         usual = min(self.default_context, info.trained_context)
-        if info.form == "cacheless":
+        if info.main.form == "cacheless":
             if ctx_len and chunk and ctx_len != chunk:
                 raise OptionError(
                     f"a cacheless graph has one window, so prefill_chunk={chunk} cannot differ "
                     f"from ctx_len={ctx_len}; give one of them"
                 )
             # A model that generates runs the whole window for every token.
-            window = usual if info.pooled_width else min(usual, 2 * self.default_chunk)
+            window = min(usual, 2 * self.default_chunk) if info.generates else usual
             ctx_len = chunk = ctx_len or chunk or window
         ctx_len = ctx_len or usual
         info.check_context(ctx_len)

@@ -1,60 +1,85 @@
-"""Runs the cacheless graph, whose whole left-padded window is computed again for every token."""
+"""Runs the graphs that retain nothing, and chooses the runner for a graph."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from qiln.errors import UnsupportedError
-from qiln.info import ModelInfo
-from qiln.runner import Chunk, Floats
-from qiln.targets.fixed.runner import FixedRunner, SessionRunner
+from qiln.errors import RequestError
+from qiln.info import GraphInfo, ModelInfo, Output
+from qiln.runner import Chunk
+from qiln.targets.fixed.runner import FixedRunner, Outputs, SessionRunner
 from qiln.targets.fixed.session import Session
+from qiln.targets.fixed.signature import Array
 
-_NO_CACHE = "a cacheless graph has no KV to read or write; export with kv_cache=True"
+
+class CachelessRunner(SessionRunner):
+    """A run has a row for each slot, as long as the context."""
+
+    def __init__(self, session: Session, info: ModelInfo, graph: GraphInfo) -> None:
+        rows, window = session.signature.dims("attention_mask")
+        super().__init__(session, info, graph, window, rows, rows * window)
 
 
-class WindowRunner(SessionRunner):
-    """A slot holds a sequence's tokens, in place of its KV."""
+class WindowRunner(CachelessRunner):
+    """Generates by running a sequence's whole window, padded on the left, again for every token.
 
-    def __init__(self, session: Session) -> None:
-        rows, window = session.signature.dims("input_ids")
-        super().__init__(session, window, rows, rows * window)
-        self._tokens = np.zeros((rows, window), np.int64)
+    A slot holds the sequence's inputs, in place of its KV.
+    """
 
-    def _fill(self, chunks: Sequence[Chunk], logits: Floats) -> None:
+    def __init__(self, session: Session, info: ModelInfo, graph: GraphInfo) -> None:
+        super().__init__(session, info, graph)
+        self._held = self._blank_inputs()
+
+    def _fill(self, chunks: Sequence[Chunk], outputs: Outputs) -> None:
         for chunk in chunks:
-            end = chunk.start + len(chunk.tokens)
-            self._tokens[chunk.pages[0], chunk.start : end] = chunk.tokens
-        first_rows = np.cumsum([0, *(chunk.logits for chunk in chunks)])
-        for turn in range(max((chunk.logits for chunk in chunks), default=0)):
-            due = [index for index, chunk in enumerate(chunks) if chunk.logits > turn]
-            result = self._run([chunks[index] for index in due], turn)
-            logits[first_rows[due] + turn] = result[: len(due)]
+            for held in self._held.values():
+                held[chunk.pages[0], chunk.start :] = 0
+            self._put(self._held, chunk.pages[0], chunk.start, chunk)
+        first_rows = np.cumsum([0, *(chunk.wanted for chunk in chunks)])
+        for turn in range(max((chunk.wanted for chunk in chunks), default=0)):
+            due = [index for index, chunk in enumerate(chunks) if chunk.wanted > turn]
+            results = self._run([chunks[index] for index in due], turn)
+            for name, output in outputs.items():
+                output[first_rows[due] + turn] = results[name][: len(due), -1]
 
-    def _run(self, chunks: Sequence[Chunk], turn: int) -> Floats:
-        ids, mask = np.zeros_like(self._tokens), np.zeros_like(self._tokens)
-        adapters = np.zeros((len(ids), 1), np.int64)
-        mask[:, -1] = 1  # an idle row is one token long
+    def _run(self, chunks: Sequence[Chunk], turn: int) -> dict[Output, Array]:
+        inputs = self._blank_inputs()
+        inputs["attention_mask"][:, -1] = 1  # an idle row is one token long
         for row, chunk in enumerate(chunks):
-            length = chunk.start + len(chunk.tokens) - chunk.logits + turn + 1
-            ids[row, -length:] = self._tokens[chunk.pages[0], :length]
-            mask[row, -length:] = 1
-            adapters[row] = chunk.adapter
-        inputs = {"input_ids": ids, "attention_mask": mask}
-        if self._has_adapters:
-            inputs["lora_ids"] = adapters
-        return self.session.run(inputs)["logits"][:, -1]
-
-    def read_kv(self, layer: int, pages: Sequence[int], length: int) -> tuple[Floats, Floats]:
-        raise UnsupportedError(_NO_CACHE)
-
-    def write_kv(self, layer: int, pages: Sequence[int], keys: Floats, values: Floats) -> None:
-        raise UnsupportedError(_NO_CACHE)
+            length = chunk.start + len(chunk.tokens) - chunk.wanted + turn + 1
+            for name, held in self._held.items():
+                inputs[name][row, -length:] = held[chunk.pages[0], :length]
+        return self._call(inputs)
 
 
-def runner_for(session: Session, info: ModelInfo | None = None) -> FixedRunner | WindowRunner:
-    if info is not None and info.pooled_width:
-        from qiln.targets.fixed.pooled import PooledRunner
+class WholeInputRunner(CachelessRunner):
+    """Runs a graph that does not generate, on whole inputs that are padded on the right."""
 
-        return PooledRunner(session, info)
-    return FixedRunner(session) if session.signature.states else WindowRunner(session)
+    def __init__(self, session: Session, info: ModelInfo, graph: GraphInfo) -> None:
+        super().__init__(session, info, graph)
+        self.limits = replace(self.limits, whole_inputs=True)
+
+    def _check(self, chunks: Sequence[Chunk]) -> None:
+        if any(chunk.start for chunk in chunks):
+            raise RequestError("this model takes each text whole")
+        super()._check([replace(chunk, pages=[row]) for row, chunk in enumerate(chunks)])
+
+    def _fill(self, chunks: Sequence[Chunk], outputs: Outputs) -> None:
+        inputs = self._blank_inputs()
+        inputs["attention_mask"][:, 0] = 1  # an idle row is one token long
+        for row, chunk in enumerate(chunks):
+            self._put(inputs, row, 0, chunk)
+        for name, result in self._call(inputs).items():
+            if result.ndim == 2:
+                outputs[name][:] = result[: len(chunks)]
+                continue
+            texts = (result[row, : len(chunk.tokens)] for row, chunk in enumerate(chunks))
+            pairs = zip(texts, chunks, strict=True)
+            outputs[name][:] = np.concatenate([x[len(x) - chunk.wanted :] for x, chunk in pairs])
+
+
+def runner_for(session: Session, info: ModelInfo, graph: GraphInfo) -> SessionRunner:
+    if graph.form != "cacheless":
+        return FixedRunner(session, info, graph)
+    return (WindowRunner if graph.generates else WholeInputRunner)(session, info, graph)

@@ -7,8 +7,8 @@ from typing import Any
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
-from qiln.targets.base import LinkPart
-from qiln.targets.fixed.files import link_graph
+from qiln.targets.base import LinkPart, options_for
+from qiln.targets.fixed.files import graph_file, link_graph
 from qiln.targets.fixed.signature import signature_for
 from qiln.targets.fixed.target import FixedTarget, import_library
 from qiln.targets.fixed.window import runner_for
@@ -26,15 +26,16 @@ class OnnxRuntimeTarget(FixedTarget):
     ) -> Mapping[str, Any]:
         return link_graph(export, link_part)
 
-    def open(self, package: Package, options: Options) -> Runner:
+    def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:
         import_library("onnxruntime", self.name)
         from qiln.targets.onnxruntime.session import OrtSession
 
-        graph = package.folder / package.details["graph"]
-        signature = signature_for(package.info, options)
-        weights = WatchedFile(package, f"{graph.name}.data")  # which ONNX Runtime maps
-        session = OrtSession(graph, weights, signature, options.providers, options.threads)
-        return runner_for(session, package.info)
+        declared = package.info.graph(graph)
+        signature = signature_for(package.info, declared, options_for(declared, options))
+        weights = WatchedFile(package, f"{package.details['graph']}.data")  # which it maps
+        file = graph_file(package, declared)
+        session = OrtSession(file, weights, signature, options.providers, options.threads)
+        return runner_for(session, package.info, declared)
 
 
 TARGET = OnnxRuntimeTarget()

@@ -74,9 +74,12 @@ class OrtSession(Session):
                 self._caches[name].update_inplace(array)
             else:
                 self._bound.bind_cpu_input(name, array)
-        result = self.signature.result
-        logits = np.empty(self.signature.dims(result, specialisation), np.float32)
-        self._bound.bind_ortvalue_output(result, ort.OrtValue.ortvalue_from_numpy(logits))
+        results = {
+            name: np.empty(self.signature.dims(name, specialisation), np.float32)
+            for name in self.signature.results
+        }
+        for name, array in results.items():
+            self._bound.bind_ortvalue_output(name, ort.OrtValue.ortvalue_from_numpy(array))
         try:
             self._session.run_with_iobinding(self._bound)
         except Exception as error:  # its exception classes have no other base in common
@@ -85,7 +88,9 @@ class OrtSession(Session):
             raise self._weights.changed()
         self._caches, self._spares = self._spares, self._caches
         self._bound, self._bound_next = self._bound_next, self._bound
-        return {name: logits if name == result else self._copy_cache(name) for name in outputs}
+        return {
+            name: results[name] if name in results else self._copy_cache(name) for name in outputs
+        }
 
     def _copy_cache(self, output: str) -> Array:
         return np.array(self._caches[output.removesuffix(RETAINED)].numpy())

@@ -36,6 +36,7 @@ class Job:
     # Gives an ONNX file for each opset, and may write them into the folder that it is handed.
     graphs: Callable[[Path, set[int]], Mapping[int, Path]]
     custom_io: Path | None = None  # a caller's own file, in place of the one that `kv` gives
+    package: Path = Path()  # the package's folder, from the one that the configuration goes into
 
 
 def compile_or_emit(job: Job, folder: Path, into: Path) -> dict[str, Any]:
@@ -153,7 +154,7 @@ def _write_script(job: Job, folder: Path) -> None:
         arguments = _arguments(job, compiler, graph, Path(), Path(sdk.PROGRAM_FOLDER))
         command = " \\\n    ".join(['"$tool"', *map(shlex.quote, arguments), '"$@"'])
         branches.append(f'if [ "$version" -ge {major * 1000 + minor} ]; then\n  {command}\n')
-    script, manifest = folder / sdk.SCRIPT, manifest_name("package")
+    script, manifest = folder / sdk.SCRIPT, job.package / manifest_name("package")
     script.write_text(
         "#!/bin/sh\n"
         f"# Compiles this folder's graph into {sdk.PROGRAM_FOLDER}/, which must not exist yet.\n"

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from qiln.errors import OptionError, PackageError, UnsupportedError
-from qiln.info import BakedAdapter, GraphForm, KvShape, ModelInfo
+from qiln.info import BakedAdapter, GraphForm, GraphInfo, KvShape, ModelInfo
 from qiln.options import LARGEST, Options
 from qiln.store.artifacts import Package
 from qiln.store.disk import writing_to
-from qiln.targets.fixed.runner import FixedRunner
+from qiln.targets.fixed.runner import SessionRunner
 from qiln.targets.fixed.signature import Signature, is_state, specialisations
-from qiln.targets.fixed.window import WindowRunner, runner_for
+from qiln.targets.fixed.window import runner_for
 from qiln.targets.qaic import TARGET
 from qiln.targets.qaic.compiling import Job, compile_or_emit
 from qiln.targets.qaic.sdk import PROGRAM_FOLDER
@@ -32,9 +32,8 @@ def compile_onnx(
     if precisions is not None and not precisions.is_file():
         raise OptionError(f"there is no custom-IO file {precisions}")
     inputs = _input_names(graph)
-    info = ModelInfo(
-        graph.stem, 0, LARGEST["ctx_len"], None, (), (), 0, "float32", _form(inputs, graph)
-    )
+    decoder = GraphInfo("decoder", ("input_ids",), {"logits": 0}, form=_form(inputs, graph))
+    info = ModelInfo(graph.stem, 0, LARGEST["ctx_len"], None, (decoder,), (), 0, "float32")
     if (KEEP in inputs) != bool(options.draft_lengths):
         raise OptionError(
             f"num_speculative_tokens goes with the input {KEEP}, which {graph} "
@@ -43,7 +42,7 @@ def compile_onnx(
     options = TARGET.resolve(replace(options, target=TARGET.name), info)
     job = Job(
         options,
-        with_drafts(specialisations(info, options), options.draft_lengths),
+        with_drafts(specialisations(decoder, options), options.draft_lengths),
         [name for name in inputs if is_state(name)],
         lambda _, opsets: dict.fromkeys(opsets, graph),
         precisions,
@@ -56,14 +55,14 @@ def compile_onnx(
 
 def open_qpc(
     folder: Path | str, devices: Sequence[int] | None = None
-) -> tuple[Package, FixedRunner | WindowRunner]:
+) -> tuple[Package, SessionRunner]:
     """Reads the shapes from the program. Its adapters, if it has any, are named "1", "2", ..."""
     folder = Path(folder).absolute()
     session = QaicSession(folder, devices)
     try:
         view = engine_view(session)
         info = _describe(view.signature, folder)
-        runner = runner_for(view)
+        runner = runner_for(view, info, info.main)
     except BaseException:
         session.close()
         raise
@@ -77,7 +76,7 @@ def open_qpc(
         ctx_len=runner.limits.ctx_len,
         max_batch=runner.limits.page_count,
         prefill_chunk=session.signature.dims("input_ids")[1],
-        continuous_batching=info.form == "slots",
+        continuous_batching=info.main.form == "slots",
         devices=tuple(devices) if devices else None,
     )
     return Package(folder, "foreign", info, options, {}), runner
@@ -121,15 +120,16 @@ def _describe(signature: Signature, folder: Path) -> ModelInfo:
     caches = [signature.dims(name) for name in signature.states if name.startswith("past_key")]
     context = caches[0][-2] if caches else signature.dims("input_ids")[1]
     adapters = ADAPTER_NAMES if "lora_ids" in signature.inputs else 0
+    vocab_size = signature.dims("logits")[-1]
+    kv = tuple(KvShape(dims[1] if len(dims) == 4 else 1, dims[-1]) for dims in caches)
     return ModelInfo(
         name=folder.name,
-        vocab_size=signature.dims("logits")[-1],
+        vocab_size=vocab_size,
         trained_context=context,
         max_context=context,
-        kv=tuple(KvShape(dims[1] if len(dims) == 4 else 1, dims[-1]) for dims in caches),
+        graphs=(GraphInfo("decoder", ("input_ids",), {"logits": vocab_size}, kv=kv, form=form),),
         sites=(),
         parameters=0,
         weight_type="float16",
-        form=form,
         adapters=tuple(BakedAdapter(str(each), str(each)) for each in range(1, adapters + 1)),
     )

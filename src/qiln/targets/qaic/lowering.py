@@ -57,7 +57,7 @@ class CardDialect(Dialect):
         return b.op("CustomRMSNorm", x, gain, domain=NORM_DOMAIN, epsilon=float(eps))
 
     def cos_sin(
-        self, b: Builder, op: ops.Rope, positions: ir.Value, context: ir.Value
+        self, b: Builder, op: ops.Rotations, positions: ir.Value, context: ir.Value
     ) -> tuple[ir.Value, ir.Value]:
         rotation = op.rotation_for(self.ctx_len)
         angles = np.outer(np.arange(self.ctx_len), rotation.frequencies)

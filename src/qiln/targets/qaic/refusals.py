@@ -11,7 +11,7 @@ from qiln.graph import ops
 LOWERED = {
     "Activate", "AddPositions", "AddResidual", "Adjust", "Attention", "Embed", "Experts", "Gate",
     "Linear", "Multiply", "Norm", "Rope", "Scale", "SelectRows",
-    "AddTokenTypes", "Pool", "Tanh", "UnitLength",
+    "AddTokenTypes", "Pool", "SideOutput", "TakeRows", "Tanh", "UnitLength",
 }  # fmt: skip
 # Shapes are static, and float16 is too coarse for angles.
 _BEYOND_THE_CARD = {"If", "Loop", "Scan", "NonZero", "Compress", "Unique", "Cos", "Sin"}

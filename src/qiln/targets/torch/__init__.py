@@ -7,8 +7,8 @@ from typing import Any
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
-from qiln.targets.base import LinkPart
-from qiln.targets.fixed.files import link_graph
+from qiln.targets.base import LinkPart, options_for
+from qiln.targets.fixed.files import graph_file, link_graph
 from qiln.targets.fixed.target import FixedTarget, import_library
 from qiln.targets.fixed.window import runner_for
 
@@ -28,13 +28,15 @@ class TorchTarget(FixedTarget):
     ) -> Mapping[str, Any]:
         return link_graph(export, link_part)
 
-    def open(self, package: Package, options: Options) -> Runner:
+    def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:
         import_library("torch", self.name)
-        from qiln.graph.reader import read_onnx
+        from qiln.graph.reader import read_graph
         from qiln.targets.torch.session import TorchSession
 
-        graph = read_onnx(package.folder / package.details["graph"])
-        return runner_for(TorchSession(graph, options), package.info)
+        declared = package.info.graph(graph)
+        blocks = read_graph(graph_file(package, declared))
+        session = TorchSession(blocks, options_for(declared, options))
+        return runner_for(session, package.info, declared)
 
 
 TARGET = TorchTarget()

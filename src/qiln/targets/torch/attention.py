@@ -28,8 +28,8 @@ class Attention(nn.Module):
         queries = queries.reshape(rows, op.kv_heads, self.group * length, op.head_dim)
         fused = not (op.soft_cap or op.alibi or op.sinks or op.relative_bias)
         dtype = q.dtype if fused else torch.float32
-        kind = ("bias", op.window, op.causal, op.alibi, op.relative_bias, self.group, dtype)
-        bias = step.shared(kind, lambda: self._bias(step, dtype))
+        kind = ("bias", op.window, op.causal, op.two_way_spans, op.alibi, op.relative_bias)
+        bias = step.shared((*kind, self.group, dtype), lambda: self._bias(step, dtype))
         if fused:
             mixed = functional.scaled_dot_product_attention(
                 queries, keys, values, bias, scale=op.scale
@@ -70,9 +70,14 @@ class Attention(nn.Module):
             keys = step.positions[:, None, None, None, :]
         else:
             keys = torch.arange(step.span, device=device)
-        visible = (keys >= 0) & ((keys <= queries) | (not self.op.causal))
+        last = queries
+        if not self.op.causal:
+            last = queries + (self.op.window or 2**31) - 1
+        elif self.op.two_way_spans and "visible_until" in step.inputs:
+            last = step.inputs["visible_until"][:, None, None, :, None]
+        visible = (keys >= 0) & (keys <= last)
         if self.op.window is not None:
-            visible &= (keys - queries).abs() < self.op.window
+            visible &= queries - keys < self.op.window
         # Finite, so that a row of padding gives numbers and not NaN. Halved, so that sums fit.
         bias = torch.where(
             visible,

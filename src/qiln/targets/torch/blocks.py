@@ -39,6 +39,28 @@ class Embed(nn.Module):
         return x if self.scale == 1 else x * self.scale
 
 
+class TakeRows(nn.Module):
+    def __init__(self, op: ops.TakeRows, weights: Weights) -> None:
+        super().__init__()
+        self.dtype = weights.dtype
+
+    def forward(self, step: Step, x: Tensor | None = None) -> Tensor:
+        if x is not None and "rows" not in step.inputs:
+            return x
+        rows = step.inputs["rows"].to(self.dtype)
+        return rows if x is None else torch.where(step.inputs["row_mask"][..., None] > 0, rows, x)
+
+
+class SideOutput(nn.Module):
+    def __init__(self, op: ops.SideOutput, weights: Weights) -> None:
+        super().__init__()
+        self.name = op.name
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        step.side_outputs[self.name] = x.to(torch.float32, copy=True)
+        return x
+
+
 class AddPositions(nn.Module):
     def __init__(self, op: ops.AddPositions, weights: Weights) -> None:
         super().__init__()
@@ -102,13 +124,16 @@ class Rope(nn.Module):
         self._kind = repr((op.head_dim, op.interleaved, op.rotation, op.long_rotation))
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
-        row = int(self.op.rotation_for(step.ctx_len) is not self.op.rotation)
+        row = int(self.op.rotations.rotation_for(step.ctx_len) is not self.op.rotation)
         cos, sin = step.shared((self._kind, row), lambda: self._tables(step, row, x.dtype))
         heads = torch.unflatten(x, -1, (-1, self.op.head_dim))
         return torch.addcmul(heads * cos, heads.index_select(-1, self.partners), sin).flatten(-2)
 
     def _tables(self, step: Step, row: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        angles = step.positions[:, :, None, None] * self.frequencies[row]
+        angles = (
+            step.inputs.get("rotary_positions", step.positions)[:, :, None, None]
+            * self.frequencies[row]
+        )
         gains = self.gains[row]
         return (angles.cos() * gains).to(dtype), (angles.sin() * gains).to(dtype)
 

@@ -15,7 +15,7 @@ class AddTokenTypes(nn.Module):
         self.table = weights.load(op.table)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
-        return x + self.table[0 if step.token_types is None else step.token_types]
+        return x + self.table[step.inputs.get("token_type_ids", 0)]
 
 
 class Pool(nn.Module):
@@ -29,7 +29,7 @@ class Pool(nn.Module):
         if self.kind in ("first", "last"):
             merit = step.positions if self.kind == "last" else (step.positions == 0).int()
             return x.take_along_dim(merit.argmax(1)[:, None, None], 1)
-        counts = (step.positions >= (0 if step.pool_from is None else step.pool_from))[..., None]
+        counts = (step.positions >= step.inputs.get("pool_from", 0))[..., None]
         if self.kind == "max":
             return x.masked_fill(~counts, -torch.inf).amax(1, keepdim=True)
         total = x.float().masked_fill(~counts, 0).sum(1, keepdim=True)

@@ -40,7 +40,7 @@ class GraphModule(nn.Module):
     ) -> None:
         super().__init__()
         graph.require_ops(BLOCKS, "torch")
-        self.info = graph.info
+        self.info, self.declared = graph.info, graph.declared
         weights = Weights(torch.device(device), dtype)
         self.blocks = nn.ModuleList(BLOCKS[type(op).__name__](op, weights) for op in graph.ops)
         last_reader = {name: op.out for op in graph.ops for name in op.inputs}
@@ -62,10 +62,14 @@ class GraphModule(nn.Module):
         """Updates the caches in place. Without them, `attention_mask` may stand for positions."""
         cached = past_key_values is not None or past_states is not None
         given = len(past_key_values or ()), len(past_states or ())
-        if cached and self.info.states and given != (len(self.info.kv), len(self.info.states)):
+        if (
+            cached
+            and self.declared.states
+            and given != (len(self.declared.kv), len(self.declared.states))
+        ):
             raise RequestError(
                 f"{self.info.name} has recurrent layers, so it needs past_key_values and "
-                "past_states together: a float32 [slots, *shape] for each of info.states"
+                "past_states together: a float32 [slots, *shape] for each of `declared.states`"
             )
         if position_ids is None:
             if cached:

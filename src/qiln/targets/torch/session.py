@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from qiln.errors import CapacityError, OptionError, TargetError
+from qiln.graph.interface import cache_names, state_name
 from qiln.graph.ops import BlockGraph
+from qiln.info import Output
 from qiln.options import Options
 from qiln.targets.fixed.session import Session
-from qiln.targets.fixed.signature import RETAINED, Array, cache_names, signature_for, state_name
+from qiln.targets.fixed.signature import RETAINED, Array, signature_for
 from qiln.targets.torch.module import GraphModule
 from qiln.targets.torch.replay import Replayer
 from qiln.targets.torch.step import Step
@@ -21,7 +23,9 @@ SHORTEST_RECORDED_SPAN = 256  # each doubling from here has its own CUDA graph
 
 class TorchSession(Session):
     def __init__(self, graph: BlockGraph, options: Options) -> None:
-        super().__init__(signature_for(graph.info, options))
+        super().__init__(signature_for(graph.info, graph.declared, options))
+        declared = graph.declared
+        self._tensors = graph.info.output_tensors(declared)
         assert options.ctx_len is not None
         self._ctx_len, self._threads = options.ctx_len, options.threads
         self.device = _choose_device(options.torch_device)
@@ -29,7 +33,7 @@ class TorchSession(Session):
         narrow = on_cuda and options.kv != "float32"
         self.dtype: torch.dtype = getattr(torch, graph.info.weight_type if narrow else "float32")
         kv_type = getattr(torch, options.kv) if options.kv else self.dtype
-        count = 0 if graph.info.form == "cacheless" else len(graph.info.states)
+        count = 0 if declared.form == "cacheless" else len(declared.states)
         states = [state_name(index) for index in range(count)]
         with self._working():
             self.module = GraphModule(graph, self.device, self.dtype)
@@ -41,7 +45,9 @@ class TorchSession(Session):
         self._states = [self._caches[name] for name in states]
         self._pairs = [[self._caches[name] for name in cache_names(layer)] for layer in layers]
         # None runs op by op. Recording runs a step twice, which a recurrent state does not allow.
-        self.replayer = Replayer(self.device) if on_cuda and not graph.info.states else None
+        # And a recording has one tensor in, and one out.
+        recordable = not declared.states and len(declared.inputs) == len(declared.outputs) == 1
+        self.replayer = Replayer(self.device) if on_cuda and recordable else None
 
     def _zeros(self, name: str, dtype: torch.dtype) -> Tensor:
         dims = self.signature.dims(name)
@@ -70,28 +76,32 @@ class TorchSession(Session):
         with self._working():
             for name in inputs.keys() & self._caches.keys():
                 self._caches[name].copy_(torch.tensor(inputs[name]))
-            if self.module.info.pooled_width:
-                return {self.signature.result: self._pooled(inputs)}
-            logits = self._logits(inputs)
+            run = self._last_tokens if self.module.declared.generates else self._whole_inputs
+            results = {self._tensors[name]: rows for name, rows in run(inputs).items()}
             return {
-                name: logits if name == "logits" else self._copy_cache(name) for name in outputs
+                name: results[name] if name in results else self._copy_cache(name)
+                for name in outputs
             }
 
     def _copy_cache(self, output: str) -> Array:
         cache = self._caches[output.removesuffix(RETAINED)]
         return cache.to("cpu", torch.float32, copy=True).numpy()
 
-    def _logits(self, inputs: Mapping[str, Array]) -> Array:
+    def _last_tokens(self, inputs: Mapping[str, Array]) -> dict[Output, Array]:
         """Computes only as much of the fixed shape as holds tokens; idle rows give zeros."""
         tokens = inputs["input_ids"]
         if self._caches:
             positions = inputs["position_ids"]
         else:
             positions = inputs["attention_mask"].cumsum(1) * inputs["attention_mask"] - 1
-        logits = np.zeros((len(tokens), 1, self.module.info.vocab_size), np.float32)
+        declared = self.module.declared
+        outputs = {
+            name: np.zeros((len(tokens), 1, width), np.float32)
+            for name, width in declared.outputs.items()
+        }
         live_rows, live_columns = np.nonzero(positions >= 0)
         if not len(live_rows):
-            return logits
+            return outputs
         rows: Array = np.unique(live_rows)
         length, span = int(live_columns.max()) + 1, int(positions.max()) + 1
         if self.replayer is not None:  # round up, so that few graphs need recording
@@ -104,6 +114,12 @@ class TorchSession(Session):
         packed = torch.from_numpy(np.concatenate(columns, axis=1))  # one transfer to the device
         in_order = np.array_equal(slots[:, 0], np.arange(len(rows)))
         adapted = bool(adapters.any())
+        further: dict[str, Tensor] = {
+            name: torch.from_numpy(inputs[name][rows, :length]).to(self.device)
+            for name in declared.inputs
+            if name != "input_ids"
+        }
+        side_outputs: dict[Output, Tensor] = {}
 
         def work(given: Tensor) -> Tensor:
             step = Step(
@@ -116,6 +132,8 @@ class TorchSession(Session):
                 span=span,
                 static=self.replayer is not None,
                 states=self._states or None,
+                inputs=further,
+                side_outputs=side_outputs,
             )
             return self.module.run(step)
 
@@ -123,16 +141,17 @@ class TorchSession(Session):
             result = work(packed.to(self.device))
         else:
             result = self.replayer.run((packed.shape, span, in_order, adapted), work, packed)
-        logits[rows] = result.cpu().numpy()
-        return logits
+        for name, values in {declared.result: result, **side_outputs}.items():
+            outputs[name][rows] = values.cpu().numpy()
+        return outputs
 
-    def _pooled(self, inputs: Mapping[str, Array]) -> Array:
+    def _whole_inputs(self, inputs: Mapping[str, Array]) -> dict[Output, Array]:
         """Computes only the columns that hold tokens."""
         length = int(np.nonzero(inputs["attention_mask"])[1].max(initial=0)) + 1
         given = {name: torch.tensor(x[:, :length]).to(self.device) for name, x in inputs.items()}
         mask = given["attention_mask"]
         step = Step(
-            tokens=given["input_ids"],
+            tokens=given.get("input_ids", torch.zeros_like(mask)),
             positions=mask.cumsum(1) * mask - 1,
             caches=None,
             slots=None,
@@ -140,13 +159,14 @@ class TorchSession(Session):
             ctx_len=self._ctx_len,
             span=length,
             static=False,
-            token_types=given.get("token_type_ids"),
-            pool_from=given.get("pool_from"),
+            inputs=given,
         )
-        rows = self.module.run(step).cpu().numpy()
-        if self.module.info.pooling.kind != "none":
-            return rows[:, 0]
-        return np.pad(rows, ((0, 0), (0, self._ctx_len - length), (0, 0)))
+        result = self.module.declared.result
+        outputs = {result: self.module.run(step), **step.side_outputs}
+        if result == "pooled":
+            return {name: rows[:, 0].cpu().numpy() for name, rows in outputs.items()}
+        padding = (0, 0), (0, self._ctx_len - length), (0, 0)
+        return {name: np.pad(rows.cpu().numpy(), padding) for name, rows in outputs.items()}
 
     def clear_slot(self, slot: int) -> None:
         for cache in self._caches.values():

@@ -1,11 +1,13 @@
 """What every block op may know of the run that it is part of."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from qiln.info import Output
 
 T = TypeVar("T")
 
@@ -21,8 +23,9 @@ class Step:
     span: int  # no position reaches this, so attention reads no further
     static: bool  # no shape may depend on a tensor's values, as inside a CUDA graph
     states: Sequence[Tensor] | None = None  # float32 [slots, ...] for each recurrent op
-    token_types: Tensor | None = None  # [rows, length]; None when all are 0
-    pool_from: Tensor | None = None  # [rows, 1]
+    # The graph's further inputs, by name. One that is left out has its usual value.
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    side_outputs: dict[Output, Tensor] = field(default_factory=dict)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def row_slots(self) -> Tensor:

@@ -16,6 +16,7 @@ import numpy as np
 
 from qiln import _native
 from qiln.graph import ops
+from qiln.info import GraphInfo
 from qiln.options import Options
 from qiln.progress import track
 from qiln.runner import Chunk, Floats
@@ -23,7 +24,7 @@ from qiln.store.artifacts import Package
 from qiln.targets.cpu import program
 from qiln.targets.cpu.compile import balance
 from qiln.targets.cpu.compile.balance import Balance, Multiplier
-from qiln.targets.cpu.compile.compiler import compile_graph
+from qiln.targets.cpu.compile.compiler import compile_model
 from qiln.targets.cpu.machine import allowed_threads
 from qiln.targets.cpu.run.runner import CpuRunner
 from qiln.tensor import Tensor
@@ -32,13 +33,20 @@ PRIOR_ROWS = 16  # an input that few tokens reach is told of this many more, of 
 
 
 def calibrate(
-    graph: ops.BlockGraph, passages: list[list[int]], folder: Path, compensate: bool
+    model: ops.BlockModel, passages: list[list[int]], folder: Path, compensate: bool
 ) -> dict[str, Balance]:
-    """By the name of each projection's weight. `folder` has room for some temporary files."""
+    """By the name of each projection's weight. `folder` has room for some temporary files.
+
+    The passages go to the main graph. The others are balanced by their weights alone.
+    """
+    graph, *others = model.graphs()
     with ThreadPoolExecutor(allowed_threads()) as workers, TemporaryDirectory(dir=folder) as name:
+        balances: dict[str, Balance] = {}
+        for other in others:
+            balances |= _Observer(other, workers, compensate).finish()
         observer = _Observer(graph, workers, compensate)
         proxies = _Proxies(passages, observer.multiply)
-        compile_graph(graph, "norms", Path(name), lambda *_: proxies)
+        compile_model(model, "norms", Path(name), lambda *_: proxies)
         longest = max(map(len, passages))
         options = Options(
             weights="exact",
@@ -50,21 +58,21 @@ def calibrate(
         )
         package = Package(Path(name), "", graph.info, options, {})
         with (
-            contextlib.closing(CpuRunner(package, options, proxies.add)) as runner,
+            contextlib.closing(CpuRunner(package, graph.declared, options, proxies.add)) as runner,
             contextlib.suppress(_SeenAllError),
         ):
-            runner.step(list(_chunks(runner, passages)))
-        return observer.finish()
+            runner.step(list(_chunks(runner, graph.declared, passages)))
+        return balances | observer.finish()
 
 
-def _chunks(runner: CpuRunner, passages: list[list[int]]) -> Iterator[Chunk]:
+def _chunks(runner: CpuRunner, graph: GraphInfo, passages: list[list[int]]) -> Iterator[Chunk]:
     limits = runner.limits
     each = -(-limits.ctx_len // limits.page_size)
     for index, tokens in enumerate(passages):
         pages = [] if limits.whole_inputs else list(range(index * each, (index + 1) * each))
         states = (index, index) if limits.state_slots else None
-        logits = 1 if limits.pooled_width else len(tokens)
-        yield Chunk(tokens, 0, pages, logits=logits, states=states)
+        wanted = len(tokens) if graph.generates else 1
+        yield Chunk(tokens, 0, pages, wanted=wanted, states=states)
 
 
 class _SeenAllError(Exception):
@@ -77,15 +85,13 @@ class _Proxies:
     def __init__(
         self, passages: list[list[int]], multiply: Callable[[Tensor, Floats], Floats]
     ) -> None:
-        self.packed: list[program.Fields] = []
         self._tokens = sorted({token for tokens in passages for token in tokens})
         self._multiply = multiply
         self._uses: list[tuple[Tensor, str]] = []
 
-    def number(self, tensor: Tensor, role: str) -> int:
+    def pack(self, tensor: Tensor, role: str) -> program.Fields:
         self._uses.append((tensor, role))
-        self.packed.append({"proxy": len(self.packed)})
-        return len(self.packed) - 1
+        return {"proxy": len(self._uses) - 1}
 
     def add(self, built: _native.Program, fields: program.Fields) -> None:
         tensor, role = self._uses[fields["proxy"]]

@@ -21,46 +21,51 @@ from qiln.targets.cpu.machine import allowed_threads
 from qiln.tensor import Tensor
 
 
-def compile_graph(
-    graph: ops.BlockGraph,
+def compile_model(
+    model: ops.BlockModel,
     weights: str,
     folder: Path,
-    sink: Callable[[ops.BlockGraph, str, WeightsFile], MatrixSink] = Matrices,
+    sink: Callable[[ops.BlockModel, str, WeightsFile], MatrixSink] = Matrices,
 ) -> None:
-    graph.require_ops({"Linear", *_native.op_kinds()}, "cpu")
-    fused = fusion.fuse(graph.ops)
+    """A program for each graph, over one file of weights."""
+    for graph in model.graphs():
+        graph.require_ops({"Linear", *_native.op_kinds()}, "cpu")
     with (
         open(folder / program.WEIGHTS_FILE, "wb") as file,
         ThreadPoolExecutor(allowed_threads()) as workers,
     ):
         weights_file = WeightsFile(file, workers)
-        matrices = sink(graph, weights, weights_file)
-        lowering = _Lowering(graph, BufferPlan(fused), matrices, weights_file)
-        steps = [lowering.lower(op) for op in track(fused, f"packing {weights}", len(fused))]
-        result = lowering.finish(tuple(step for step in steps if step is not None))
+        matrices = sink(model, weights, weights_file)
+        for graph in model.graphs():
+            fused = fusion.fuse(graph.ops)
+            lowering = _Lowering(graph, BufferPlan(fused), matrices, weights_file)
+            steps = [lowering.lower(op) for op in track(fused, f"packing {weights}", len(fused))]
+            result = lowering.finish(tuple(step for step in steps if step is not None))
+            name = model.info.file_name(graph.declared, program.PROGRAM_FILE)
+            (folder / name).write_bytes(msgspec.json.encode(result))
         weights_file.flush()
-    (folder / program.PROGRAM_FILE).write_bytes(msgspec.json.encode(result))
 
 
 class _Lowering:
     def __init__(
-        self, graph: ops.BlockGraph, buffers: BufferPlan, matrices: MatrixSink, file: WeightsFile
+        self, graph: ops.BlockGraph, buffers: BufferPlan, sink: MatrixSink, file: WeightsFile
     ) -> None:
-        self._graph, self._buffers, self._file = graph, buffers, file
-        self._matrices = matrices
+        self._buffers, self._sink, self._file = buffers, sink, file
         self._widths = verify(graph)
+        self._matrices: list[program.Fields] = []
+        self._numbers: dict[int, int] = {}  # by the identity of a matrix's fields
         self._rotations: dict[program.Rotations, int] = {}
         self._sites: list[str] = []
         self._adapters: list[list[program.BakedLora]] = [[] for _ in graph.info.adapters]
 
     def finish(self, steps: tuple[program.Fields, ...]) -> program.Program:
         return program.Program(
-            matrices=tuple(self._matrices.packed),
+            matrices=tuple(self._matrices),
             buffers=tuple(self._buffers.widths),
             rotations=tuple(self._rotations),
             sites=tuple(self._sites),
             ops=steps,
-            logits=self._buffers.result,
+            result=self._buffers.result,
             adapters=tuple(map(tuple, self._adapters)),
         )
 
@@ -73,6 +78,8 @@ class _Lowering:
         elif isinstance(op, fusion.Project):
             branches = [self._branch(op, branch) for branch in op.branches]
             step = {"is": "Project", "x": buffers[op.x], "branches": branches}
+        elif isinstance(op, ops.SideOutput):
+            step = {"is": "SideOutput", "x": buffers[op.x]}
         else:
             width = self._widths.get(op.out) or self._widths[op.inputs[0]]  # fusion may add a copy
             out = buffers.place(op, op.out, width)
@@ -88,10 +95,10 @@ class _Lowering:
         replaced: tuple[str, ...] = ()
         match op:
             case ops.Embed():
-                rest["matrix"] = self._matrices.number(op.table, "embedding")
+                rest["matrix"] = self._matrix(op.table, "embedding")
                 rest["site"], replaced = self._site(op.site, op.lora), ("table", "lora")
             case ops.AddPositions():
-                rest["matrix"], replaced = self._matrices.number(op.table, "positions"), ("table",)
+                rest["matrix"], replaced = self._matrix(op.table, "positions"), ("table",)
             case ops.Norm():
                 rest = {"gain": self._file.add_array(norm_gain(op)), **rest}
                 rest["centered"], rest["site"] = op.kind == "layer", self._site(op.out, None)
@@ -108,13 +115,20 @@ class _Lowering:
             return self._file.add_array(value.as_float32())
         if isinstance(value, ops.Projection):
             matrix, site = (
-                self._matrices.number(value.weight, role),
+                self._matrix(value.weight, role),
                 self._site(value.site, value.lora),
             )
             return {"matrix": matrix, "site": site, "bias": self._value(value.bias)}
         if is_dataclass(value):
             return {name: self._value(each) for name, each in vars(value).items()}
         return [self._value(each) for each in value] if isinstance(value, tuple) else value
+
+    def _matrix(self, tensor: Tensor, role: str) -> int:
+        fields = self._sink.pack(tensor, role)
+        if id(fields) not in self._numbers:
+            self._numbers[id(fields)] = len(self._matrices)
+            self._matrices.append(fields)
+        return self._numbers[id(fields)]
 
     def _branch(self, op: fusion.Project, branch: fusion.Branch) -> program.Fields:
         out = self._buffers.place(op, branch.out, self._widths[branch.out])

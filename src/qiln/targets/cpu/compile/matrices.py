@@ -56,38 +56,35 @@ def _sensitive(graph: ops.BlockGraph) -> set[str]:
 class MatrixSink(Protocol):
     """Where the compiler puts matrices."""
 
-    packed: list[program.Fields]
-
-    def number(self, tensor: Tensor, role: str) -> int:
-        """Its place in `packed`."""
+    def pack(self, tensor: Tensor, role: str) -> program.Fields:
+        """The very same fields, for a matrix that is stored once."""
 
 
 class Matrices:
     def __init__(
         self,
-        graph: ops.BlockGraph,
+        model: ops.BlockModel,
         weights: str,
         file: WeightsFile,
         balances: Mapping[str, Balance] | None = None,  # a rotated format needs them
     ) -> None:
         self._rotated = RotatedWriter(file, balances or {})
-        self._sensitive = _sensitive(graph)
-        self._graph, self._weights, self._file = graph, weights, file
+        self._sensitive = {name for graph in model.graphs() for name in _sensitive(graph)}
+        self._weights, self._file = weights, file
         self._heads = {
-            op.projection.weight.name: op
+            op.projection.weight.name: (graph, op)
+            for graph in reversed(list(model.graphs()))
             for op in graph.ops
             if isinstance(op, ops.Linear) and op.role == "head"
         }
-        self.packed: list[program.Fields] = []
-        self._matrix_of: dict[tuple[str, str], int] = {}
+        self._packed: dict[tuple[str, str], program.Fields] = {}
 
-    def number(self, tensor: Tensor, role: str) -> int:
+    def pack(self, tensor: Tensor, role: str) -> program.Fields:
         if role == "embedding" and tensor.name in self._heads:
             role = "head"  # tied weights are stored once
-        if (tensor.name, role) not in self._matrix_of:
-            self._matrix_of[tensor.name, role] = len(self.packed)
-            self.packed.append(self._pack(tensor, role))
-        return self._matrix_of[tensor.name, role]
+        if (tensor.name, role) not in self._packed:
+            self._packed[tensor.name, role] = self._pack(tensor, role)
+        return self._packed[tensor.name, role]
 
     def _pack(self, tensor: Tensor, role: str) -> program.Fields:
         if self._weights == "exact" or role in ("router", "positions"):
@@ -102,6 +99,6 @@ class Matrices:
             format = "q8" if role == "head" else finer.get(self._weights, self._weights)
             return self._rotated.add(tensor, format)
         if role == "head":
-            gains = _head_gains(self._graph, self._heads[tensor.name])
+            gains = _head_gains(*self._heads[tensor.name])
             return self._file.add_matrix(tensor, "int8", gains, terms=2)
         return self._file.add_matrix(tensor, "int8" if role == "embedding" else self._weights)

@@ -8,7 +8,7 @@ from qiln.graph.reader import read_onnx
 from qiln.options import ROTATED, Options
 from qiln.store.artifacts import Export
 from qiln.targets.cpu.compile.calibration import calibrate
-from qiln.targets.cpu.compile.compiler import compile_graph
+from qiln.targets.cpu.compile.compiler import compile_model
 from qiln.targets.cpu.compile.matrices import Matrices
 from qiln.targets.cpu.compile.passages import passages, read_calibration
 from qiln.tokenizer.tokenizer import load_tokenizer
@@ -16,13 +16,13 @@ from qiln.tokenizer.tokenizer import load_tokenizer
 
 def pack_export(export: Export, options: Options, folder: Path) -> None:
     assert options.weights is not None
-    graph, weights, balances = read_onnx(export.onnx), options.weights, {}
+    model, weights, balances = read_onnx(export.onnx), options.weights, {}
     if weights in ROTATED:
-        tokens = passages(graph.info, load_tokenizer(export.folder), _own_text(options))
+        tokens = passages(model.info, load_tokenizer(export.folder), _own_text(options))
         # In a short text's vector, few tokens' errors average out, so it needs this even at 8 bits.
-        compensate = weights != "q8" or bool(graph.info.pooled_width)
-        balances = calibrate(graph, tokens, folder, compensate=compensate)
-    compile_graph(graph, weights, folder, partial(Matrices, balances=balances))
+        compensate = weights != "q8" or not model.info.generates
+        balances = calibrate(model, tokens, folder, compensate=compensate)
+    compile_model(model, weights, folder, partial(Matrices, balances=balances))
 
 
 def _own_text(options: Options) -> str | None:

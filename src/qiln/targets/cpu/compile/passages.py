@@ -50,7 +50,7 @@ def passages(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> 
     length = min(LENGTH, info.max_context or LENGTH)
     # The last token stays, because an encoder's is special.
     cut = [ids[:-1][: length - 1] + ids[-1:] for ids in found if ids]
-    if info.pooled_width:
+    if not info.generates:
         cut += [[ids[0], *ids[at : at + n], ids[-1]][:length] for ids in cut for at, n in _SHORT]
     return [[token % info.vocab_size for token in ids] for ids in cut]
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qiln import _native
+from qiln.info import GraphInfo
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import program
 from qiln.targets.watch import WatchedFile
@@ -24,10 +25,10 @@ def add_stored_matrix(built: _native.Program, fields: program.Fields) -> None:
 class StoredProgram:
     """Damage shows as OSError, ValueError or TypeError, here or in `build`."""
 
-    def __init__(self, package: Package) -> None:
+    def __init__(self, package: Package, graph: GraphInfo) -> None:
         folder, info = package.folder, package.info
-        text = (folder / program.PROGRAM_FILE).read_bytes()
-        self.program, self._info = msgspec.json.decode(text, type=program.Program), info
+        text = (folder / info.file_name(graph, program.PROGRAM_FILE)).read_bytes()
+        self.program, self._graph = msgspec.json.decode(text, type=program.Program), graph
         if len(self.program.adapters) != len(info.adapters):
             raise ValueError("its adapters are not those of the manifest")
         self._watched = WatchedFile(package, program.WEIGHTS_FILE)
@@ -70,6 +71,6 @@ class StoredProgram:
         for op in self.program.ops:
             built.add(str(op.get("is")), op)
         layers = [(heads, head_dim) for heads, head_dim, _ in built.kv_layers()]
-        if layers != [(layer.heads, layer.head_dim) for layer in self._info.kv]:
+        if layers != [(layer.heads, layer.head_dim) for layer in self._graph.kv]:
             raise ValueError("its layers are not those of the manifest")
         return built

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from qiln import _native
 from qiln.errors import CapacityError, OptionError
-from qiln.info import ModelInfo
+from qiln.info import GraphInfo, ModelInfo
 from qiln.options import Options
 from qiln.targets.cpu import machine
 from qiln.wording import size_text
@@ -59,6 +59,7 @@ class MemoryPlan(NamedTuple):
 def plan_pages(
     options: Options,
     info: ModelInfo,
+    graph: GraphInfo,
     weight_bytes: int,
     windows: Iterable[int | None] | None = None,
 ) -> MemoryPlan:
@@ -68,14 +69,14 @@ def plan_pages(
     """
     assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
     page_bytes = window_bytes = window = 0
-    windows = windows or (layer.window for layer in info.kv)
-    for layer, reach in zip(info.kv, windows, strict=True):
+    windows = windows or (layer.window for layer in graph.kv)
+    for layer, reach in zip(graph.kv, windows, strict=True):
         size = layer.heads * _native.kv_head_bytes(options.kv, layer.head_dim)
         if reach and reach < _native.MAX_POSITION:
             window_bytes, window = window_bytes + size, max(window, reach)
         else:
             page_bytes += size
-    state_bytes = 4 * sum(map(prod, info.states))
+    state_bytes = 4 * sum(map(prod, graph.states))
     pages = -(-options.ctx_len // _native.PAGE)
     window_pages = min(pages, (window + options.prefill_chunk) // _native.PAGE + 2)
     needed = pages * page_bytes + window_pages * window_bytes + SLOTS_EACH * state_bytes

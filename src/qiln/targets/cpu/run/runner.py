@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from qiln import _native
 from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
+from qiln.info import GraphInfo
 from qiln.lora import Adapter
 from qiln.options import Options
 from qiln.progress import notice
-from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind
+from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind, StepResult, require_declared
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import machine
 from qiln.targets.cpu.program import BakedLora
@@ -30,26 +31,30 @@ MXINT8_RANGE = 64  # a block's largest value has at least this many steps
 
 class CpuRunner:
     def __init__(
-        self, package: Package, options: Options, add_matrix: AddMatrix = add_stored_matrix
+        self,
+        package: Package,
+        graph: GraphInfo,
+        options: Options,
+        add_matrix: AddMatrix = add_stored_matrix,
     ) -> None:
         assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
-        self._info = package.info
+        self._info, self._graph = package.info, graph
         self._narrow = ADAPTER_FORMATS.get(options.weights, "int8")
         self.instruction_set = machine.instruction_set()
         threads = resources.plan_threads(options)
         self.threads = sum(count for count, _ in threads)
         with _reading(package):
-            stored = self._stored = StoredProgram(package)
+            stored = self._stored = StoredProgram(package, graph)
             built = stored.build(options.ctx_len, add_matrix)
         windows = self._windows = [window for *_, window in built.kv_layers()]
-        plan = resources.plan_pages(options, package.info, len(stored.weights), windows)
-        pooled_width = package.info.pooled_width
-        self._width = pooled_width or package.info.vocab_size
+        plan = resources.plan_pages(options, package.info, graph, len(stored.weights), windows)
+        self._width = graph.width
+        self._side_outputs = list(graph.outputs.items())[1:]
         crowded, kv = resources.is_crowded(threads), options.kv
         with _reading(package), _refusing():
             self._model: _native.Model | None = _native.Model(
                 built,
-                stored.program.logits,
+                stored.program.result,
                 self.instruction_set,
                 threads,
                 crowded,
@@ -57,11 +62,7 @@ class CpuRunner:
                 plan.pages,
                 plan.state_slots,
             )
-            if (self._model.vocabulary(), self._model.output_width()) != (
-                package.info.vocab_size,
-                self._width,
-            ):
-                raise ValueError("its vocabulary is not that of the manifest")
+            _require_as_declared(self._model, graph, package.info.vocab_size)
             self._adapters: dict[int, _native.Adapter | None] = {BASE_MODEL: None}
             for loras in stored.program.adapters:
                 baked = [_baked(stored, lora) for lora in loras]
@@ -74,7 +75,6 @@ class CpuRunner:
         self._sites = {name: site for site, name in enumerate(stored.program.sites)}
         self._adapter_ids = itertools.count(len(self._adapters))
         self._other_widths: dict[int, int] = {}  # of the adapters with their own tokens or labels
-        self.spoilt: Sequence[int | None] = ()
         whole_inputs = built.whole_inputs()
         self.limits = Limits(
             vocab_size=package.info.vocab_size,
@@ -86,16 +86,14 @@ class CpuRunner:
             page_size=_native.PAGE,
             page_count=plan.pages,
             shares_pages=True,
-            cheap_rows=True,
+            ragged=True,
             live_adapters=True,
             window=plan.window,
             window_page_count=plan.window_pages,
             state_slots=plan.state_slots,
-            pooled_width=pooled_width,
             whole_inputs=whole_inputs,
         )
         self._keys_unchecked = options.kv == "mxint8"
-        self._needs_extras = bool(plan.window or plan.state_slots or pooled_width)
 
     @property
     def model(self) -> _native.Model:
@@ -103,39 +101,42 @@ class CpuRunner:
             raise EngineError("the model is closed; load it again")
         return self._model
 
-    def step(self, chunks: Sequence[Chunk]) -> Floats:
-        model, fields, wanted = self.model, [], 0
+    def step(self, chunks: Sequence[Chunk]) -> StepResult:
+        model, adapters, wanted = self.model, [], 0
         for chunk in chunks:
             if chunk.adapter not in self._adapters:
                 raise AdapterError(f"no adapter has the id {chunk.adapter}")
-            if not 0 <= chunk.logits <= len(chunk.tokens) <= self.limits.ctx_len - chunk.start:
+            if not 0 <= chunk.wanted <= len(chunk.tokens) <= self.limits.ctx_len - chunk.start:
                 raise RequestError(
-                    f"{len(chunk.tokens)} tokens from position {chunk.start}, with {chunk.logits} "
-                    f"logits, do not fit ctx_len={self.limits.ctx_len}"
+                    f"{len(chunk.tokens)} tokens from position {chunk.start}, of which "
+                    f"{chunk.wanted} are wanted, do not fit ctx_len={self.limits.ctx_len}"
                 )
-            adapter = self._adapters[chunk.adapter]
-            fields.append((chunk.tokens, chunk.start, chunk.pages, adapter, chunk.logits))
-            wanted += chunk.logits
-        extras = [_extras(chunk) for chunk in chunks] if self._needs_extras else ()
+            if chunk.inputs:
+                require_declared(chunk, self._graph)
+            adapters.append(self._adapters[chunk.adapter])
+            wanted += chunk.wanted
         self._stored.was_touched()
         widths = [self._other_widths.get(chunk.adapter, self._width) for chunk in chunks]
         width = max([self._width, *widths])
         try:
-            logits = np.empty((wanted, width + -width % _native.GROUP), np.float32)
-            spoilt = model.step(fields, logits, extras)
+            result = np.empty((wanted, width + -width % _native.GROUP), np.float32)
+            sides = {name: np.empty((wanted, n), np.float32) for name, n in self._side_outputs}
+            positions = model.step(chunks, adapters, [result, *sides.values()])
         except Exception:
             with _refusing(RequestError):  # entered only now, to keep it off the hot path
                 raise
         if self._stored.was_touched():
             raise PackageError("the package was rewritten during a step; try again")
-        self.spoilt = [None if first == _native.MAX_POSITION else first for first in spoilt]
         if self._keys_unchecked and chunks[0].start == 0:
             self._check_keys(chunks[0])
         if self._other_widths:
             from qiln.targets.cpu.run.adapters import blank_missing_outputs
 
-            blank_missing_outputs(logits, zip((c.logits for c in chunks), widths, strict=True))
-        return logits[:, :width]
+            blank_missing_outputs(result, zip((c.wanted for c in chunks), widths, strict=True))
+        return StepResult(
+            {self._graph.result: result[:, :width], **sides},
+            [None if first == _native.MAX_POSITION else first for first in positions],
+        )
 
     def _check_keys(self, chunk: Chunk) -> None:
         """Looks at the first keys, since one that is huge rounds the rest of its block away."""
@@ -172,7 +173,7 @@ class CpuRunner:
 
     def read_kv(self, layer: int, pages: Sequence[int], length: int) -> tuple[Floats, Floats]:
         with _refusing(RequestError):
-            shape = self._info.kv[layer]
+            shape = self._graph.kv[layer]
             keys, values = np.empty((2, shape.heads, length, shape.head_dim), np.float32)
             self.model.read_kv(layer, pages, keys, values)
         return keys, values
@@ -188,9 +189,11 @@ class CpuRunner:
         self._stored.close()
 
 
-def _extras(chunk: Chunk) -> tuple[Sequence[int], int, int, int, int]:
-    second = _native.MAX_POSITION if chunk.second_segment is None else chunk.second_segment
-    return chunk.window_pages, *(chunk.states or (-1, -1)), second, chunk.pool_from
+def _require_as_declared(model: _native.Model, graph: GraphInfo, vocab_size: int) -> None:
+    if model.vocabulary() != (vocab_size if "input_ids" in graph.inputs else 0):
+        raise ValueError("its vocabulary is not that of the manifest")
+    if (model.row_width(), model.output_widths()) != (graph.row_width, [*graph.outputs.values()]):
+        raise ValueError("its rows or outputs are not those of the manifest")
 
 
 def _baked(stored: StoredProgram, lora: BakedLora) -> _Lora:

@@ -1,0 +1,52 @@
+"""A graph's named tensors, as ONNX declares them and the fixed-shape targets bind them."""
+
+from typing import NamedTuple
+
+from qiln.info import GraphInfo, ModelInfo
+
+Shape = tuple[str | int, ...]  # a text is a symbol, which a fixed-shape target gives a value
+
+_EACH_TOKEN = "batch_size", "seq_len"
+_EACH_ROW = "batch_size", 1
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    shape: Shape
+
+
+def cache_names(layer: int) -> tuple[str, str]:
+    return f"past_key.{layer}", f"past_value.{layer}"
+
+
+def state_name(index: int) -> str:
+    return f"past_state.{index}"
+
+
+def input_tensors(info: ModelInfo, graph: GraphInfo) -> dict[str, TensorType]:
+    cached = graph.form != "cacheless"
+    tensors = {"input_ids": TensorType("int64", _EACH_TOKEN)} if "input_ids" in graph.inputs else {}
+    tensors["position_ids" if cached else "attention_mask"] = TensorType("int64", _EACH_TOKEN)
+    slots = "full_batch_size" if graph.form == "slots" else "batch_size"
+    for layer, kv in enumerate(graph.kv if cached else ()):
+        cache = TensorType("float32", (slots, kv.heads, "ctx_len", kv.head_dim))
+        tensors |= dict.fromkeys(cache_names(layer), cache)
+    for index, shape in enumerate(graph.states if cached else ()):
+        tensors[state_name(index)] = TensorType("float32", (slots, *shape))
+    for name in graph.inputs:
+        if name == "rows":
+            tensors[name] = TensorType("float32", (*_EACH_TOKEN, graph.row_width))
+        else:
+            tensors[name] = TensorType("int64", _EACH_ROW if name == "pool_from" else _EACH_TOKEN)
+    if graph.form == "slots":
+        tensors["batch_index"] = TensorType("int64", _EACH_ROW)
+    if info.adapters:
+        tensors["lora_ids"] = TensorType("int64", _EACH_ROW)
+    return tensors
+
+
+def output_shape(graph: GraphInfo, width: int) -> Shape:
+    """All of a graph's outputs have the rows that its result has. Logits are the last token's."""
+    if graph.result == "pooled":
+        return "batch_size", width
+    return *(_EACH_ROW if graph.generates else _EACH_TOKEN), width

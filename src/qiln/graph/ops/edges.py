@@ -1,0 +1,52 @@
+"""The ops by which rows pass from one graph to another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qiln.graph.dialect import Body, Context
+from qiln.graph.ops.base import Claims, Op, Value, need
+from qiln.info import Output
+
+
+@dataclass(frozen=True)
+class TakeRows(Op):
+    """The input `rows`. With x, only the tokens of `row_mask` take theirs; the rest keep x."""
+
+    needs_every_row = works_in_place = True
+
+    x: Value | None
+    size: int
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        need("rows" in claims.unread, "takes rows that the graph does not have")
+        need(claims.reads("rows") and self.size == claims.graph.row_width, "does not fit the rows")
+        need(claims.reads("row_mask") == bool(inputs), "needs row_mask with x, and only then")
+        need(all(each == self.size for each in inputs), "does not fit its input")
+        return self.size
+
+    def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
+        return context.pick("rows", "row_mask")
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        b = body.b
+        if self.x is None:
+            return [b.op("Identity", body["rows"])]
+        taken = b.unsqueeze(b.op("Greater", body["row_mask"], b.ints(0)), 2)
+        return [b.op("Where", taken, body["rows"], body["x"])]
+
+
+@dataclass(frozen=True)
+class SideOutput(Op):
+    """Gives x to the caller, beside the graph's result. It comes after the rows are selected."""
+
+    x: Value
+    name: Output
+
+    def width(self, claims: Claims, inputs: Sequence[int]) -> int:
+        claims.side_outputs.append((self.name, inputs[0]))
+        return inputs[0]
+
+    def emit(self, body: Body) -> Sequence[ir.Value]:
+        return [body.b.op("Identity", body["x"])]
