@@ -1,6 +1,6 @@
 """The ops that carry a state of fixed size from token to token.
 
-`state` indexes the graph's. A sequence's state is zero before position 0, and padding leaves it
+`state` indexes the graph's `states`. A state is zero before position 0, and padding leaves it
 as it is. In ONNX the real tokens of a row are one run, with padding before or after it.
 """
 

@@ -8,10 +8,10 @@ from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
 from qiln.targets.base import LinkPart, options_for
+from qiln.targets.fixed.cacheless import runner_for
 from qiln.targets.fixed.files import graph_file, link_graph
 from qiln.targets.fixed.signature import signature_for
 from qiln.targets.fixed.target import FixedTarget, import_library
-from qiln.targets.fixed.window import runner_for
 from qiln.targets.watch import WatchedFile
 
 

@@ -12,8 +12,8 @@ from qiln.runner import Runner
 from qiln.store.artifacts import Export, Package
 from qiln.store.disk import read_or_empty
 from qiln.targets.base import LinkPart, options_for
+from qiln.targets.fixed.cacheless import runner_for
 from qiln.targets.fixed.target import FixedTarget
-from qiln.targets.fixed.window import runner_for
 from qiln.targets.qaic import sdk
 from qiln.targets.qaic.card_options import PARTITION_FLAG, extra_flags, resolve_card_options
 from qiln.targets.speculative import engine_view, with_drafts

@@ -10,9 +10,9 @@ from qiln.info import BakedAdapter, GraphForm, GraphInfo, KvShape, ModelInfo
 from qiln.options import LARGEST, Options
 from qiln.store.artifacts import Package
 from qiln.store.disk import writing_to
+from qiln.targets.fixed.cacheless import runner_for
 from qiln.targets.fixed.runner import SessionRunner
 from qiln.targets.fixed.signature import Signature, is_state, specialisations
-from qiln.targets.fixed.window import runner_for
 from qiln.targets.qaic import TARGET
 from qiln.targets.qaic.compiling import Job, compile_or_emit
 from qiln.targets.qaic.sdk import PROGRAM_FOLDER
