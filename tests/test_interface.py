@@ -123,8 +123,10 @@ def shown(lines, docs):
             return top in words
         if top != "qiln":
             return True
-        if optional := re.match(r"\S+ (\w+)=", argument):
-            names.append(optional[1])
+        # An argument that is given by position may show only as its class, as `Sampling` does.
+        optional = re.match(r"\S+ (\w+)=", argument)
+        if optional and words.isdisjoint((optional[1], optional[1].title())):
+            return False
         # Callers meet the errors and the exported classes even where the docs do not name them.
         return names[0] == "errors" or words.issuperset(set(names) - set(qiln.__all__))
 
@@ -151,10 +153,11 @@ def test_the_interface_is_the_recorded_one():
 
 
 def test_only_what_the_docs_show_is_recorded():
-    docs = "`llm.chat(tools=...)`, `.utils`, `max_batch`; the words encode and cores in prose"
+    docs = "`llm.chat(tools=...)`, `.utils`, `max_batch`, `Sampling`; the words encode and cores in prose"
     wanted = {
         "qiln.LLM.chat(#1 messages)",
         "qiln.LLM.chat(keyword tools=None)",
+        "qiln.LLM.chat(#2 sampling=None)",
         "option max_batch",
         "QEfficient.utils.hf_download",
         "$ qiln run --stop",
