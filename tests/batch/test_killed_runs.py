@@ -109,7 +109,7 @@ def test_results_that_wait_behind_a_slow_line_are_on_disk(tmp_path):
         return SimpleNamespace(unread=done, result=lambda: Answer(entry.prompt))
 
     def hold(item, outcome):
-        output.hold(item, outcome)
+        output.save_early(item, outcome)
         held.append(item.line)
         if len(held) == 3:
             shutil.copytree(folder, tmp_path / "killed")

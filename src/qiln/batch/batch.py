@@ -122,20 +122,20 @@ class Batch:
         )
         self.output = self.opened.enter_context(closing(output))
         left = output.remaining(items())
-        self.items_left = self.items_left and self.items_left - output.kept
-        if output.kept:
+        self.items_left = self.items_left and self.items_left - output.already_saved
+        if output.already_saved:
             where = "saved for" if self.write else "in"
-            notice(f"carrying on after the {output.kept} results {where} {path}")
+            notice(f"carrying on after the {output.already_saved} results {where} {path}")
         elif self.write:
             notice(f"results are saved as they come, and {path} is written when all are there")
         return left
 
     @property
-    def hold(self) -> Callable[[Item, Outcome], None] | None:
+    def save_early(self) -> Callable[[Item, Outcome], None] | None:
         """Saves an outcome that is ready before an earlier one."""
         if (output := self.output) is None:
             return None
-        return lambda item, outcome: output.hold(item, require_whole(item, outcome))
+        return lambda item, outcome: output.save_early(item, require_whole(item, outcome))
 
     def save(self, outcomes: Iterable[tuple[Item, Outcome]]) -> Iterator[tuple[Item, Outcome]]:
         """Yields each outcome once it is in the output, if there is one."""

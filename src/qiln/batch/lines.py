@@ -12,11 +12,11 @@ from qiln.inputs import SAMPLE_BYTES, detect_encoding
 
 MAX_LINE_CHARACTERS = 2**24
 
-# Undecodable bytes become a lone surrogate, so that they spoil their own line and no other.
+# Undecodable bytes become a lone surrogate, so that only their own line fails.
 _MARK_DAMAGE = "qiln.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", getattr(error, "end", 0)))
 DAMAGE = re.compile("[\0\ud800-\udfff]")
-_CONTROL = re.compile("[\0-\x06\x0e-\x19\x1c-\x1f]")  # not those of terminals and printers
+_CONTROL = re.compile("[\0-\x06\x0e-\x19\x1c-\x1f]")  # leaves out tab, escape and the like
 
 
 class Lines:
@@ -59,7 +59,7 @@ class Lines:
                 yield line
 
     def require_text(self) -> None:
-        """A wrong guess spoils every line, and some of those would pass for prompts."""
+        """A wrong guess garbles every line, and some of those would pass for prompts."""
         text = self.start
         if self._encoding.endswith(("-le", "-be")):
             # In the wrong byte order nothing is Latin, and a line feed is an unassigned character.
@@ -67,7 +67,7 @@ class Lines:
             is_text = (is_latin or "\n" in text) and "\u0a00" not in text
             is_text &= len(DAMAGE.findall(text)) <= self.start_is_cut + len(text) // 100
         else:
-            # Binary data, or UTF-16 taken for UTF-8. One stray zero spoils only its own line.
+            # Binary data, or UTF-16 taken for UTF-8. One stray zero fails only its own line.
             controls, zeros = len(_CONTROL.findall(text)), text.count("\0")
             is_text = not (
                 re.search("[\r\n]\0|\0[\r\n]", text)

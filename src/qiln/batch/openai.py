@@ -16,7 +16,7 @@ from qiln.batch.entry import BadLine, Cells, Entry, FailedResult
 from qiln.batch.journal import Joined
 from qiln.batch.prompts import PromptsFile
 from qiln.batch.records import Item, Outcome, json_line
-from qiln.batch.running import Hold, in_order
+from qiln.batch.running import SaveEarly, in_order
 from qiln.engine.sampling.settings import Sampling
 from qiln.errors import EngineError
 from qiln.progress import logger
@@ -72,7 +72,7 @@ def answer_requests(
     prepare: Callable[[str, Cells], Cells],
     items: Iterable[Item],
     ahead: int,
-    hold: Hold | None,
+    save_early: SaveEarly | None,
 ) -> Generator[tuple[Item, Outcome], None, None]:
     """`prepare` makes the body to send from a request's URL and body."""
     with _event_loop() as loop:
@@ -84,7 +84,7 @@ def answer_requests(
                 asyncio.run_coroutine_threadsafe(_post(app, url, prepare(url, body)), loop)
             )
 
-        yield from in_order(items, start, ahead, hold)
+        yield from in_order(items, start, ahead, save_early)
 
 
 class _Pending:

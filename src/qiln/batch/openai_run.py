@@ -65,7 +65,7 @@ def answer_openai_batch(
         return {**filled, "model": model_for(named)}
 
     ahead = _BATCHES_AHEAD * llm.limits.max_chunks
-    outcomes = answer_requests(create_app(llm, settings), prepare, items, ahead, batch.hold)
+    outcomes = answer_requests(create_app(llm, settings), prepare, items, ahead, batch.save_early)
     return batch.opened.enter_context(closing(outcomes))
 
 

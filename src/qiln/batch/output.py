@@ -46,7 +46,7 @@ class OutputFile:
 
         A file whose results were made under one of `other_settings` goes on under that one.
         """
-        self.kept, self.uses_other_settings = 0, False
+        self.already_saved, self.uses_other_settings = 0, False
         self._settings, self._other_settings = settings, other_settings
         self._path = Path(path).resolve()
         self._pending: deque[_Pending] = deque()  # filled by the thread that reads ahead
@@ -70,7 +70,7 @@ class OutputFile:
                 if item is not None and "error" in fields and "request" in fields:
                     retries.append((item, number, line))
                 elif item is not None and self._answers(fields, item):
-                    self.kept += 1
+                    self.already_saved += 1
                 else:
                     raise self._foreign(number)
             self._file.truncate(size)
@@ -83,7 +83,7 @@ class OutputFile:
             self._write_recovered()
             self._append(self._line(item, outcome, self._pending[0].digest))
 
-    def hold(self, item: Item, outcome: Outcome) -> None:
+    def save_early(self, item: Item, outcome: Outcome) -> None:
         """Saves a result that must wait for earlier ones. It still goes to `write` in its turn."""
         if not isinstance(outcome, QilnError):
             digest = request_digest(self._settings, item)
@@ -105,7 +105,7 @@ class OutputFile:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.path.samestat(os.fstat(file.fileno()), self._path.stat()):
-                return file  # else that run has just replaced it
+                return file  # otherwise another run replaced the file before it was locked
         except BlockingIOError:
             pass
         file.close()
@@ -142,7 +142,7 @@ class OutputFile:
                 yield line
 
     def _answers(self, fields: dict[str, Any], item: Item) -> bool:
-        for settings in (self._settings, *(() if self.kept else self._other_settings)):
+        for settings in (self._settings, *(() if self.already_saved else self._other_settings)):
             if fields.get("request") == request_digest(settings, item):
                 self.uses_other_settings |= settings != self._settings
                 self._settings = settings

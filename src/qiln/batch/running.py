@@ -15,19 +15,19 @@ from qiln.errors import EngineError, QilnError, RequestError
 from qiln.llm.model import LLM
 from qiln.llm.requests import BATCHES_AHEAD
 
-Hold = Callable[[Item, Outcome], None]
+SaveEarly = Callable[[Item, Outcome], None]
 
 _LONGEST_SLEEP = 0.05  # how long a result that has finished early may stay off the disk
 
 
 def answer_in_order(
-    llm: LLM, system: str | None, items: Iterable[Item], hold: Hold | None = None
+    llm: LLM, system: str | None, items: Iterable[Item], save_early: SaveEarly | None = None
 ) -> Iterator[tuple[Item, Outcome]]:
     def start(entry: Entry) -> Generation:
         prompt = entry.as_prompt(system, can_chat(llm.tokenizer_for(entry.adapter)))
         return llm.submit(prompt, entry.sampling, entry.adapter)
 
-    return in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, hold)
+    return in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, save_early)
 
 
 class Running(Protocol):
@@ -53,7 +53,7 @@ class _Started:
             if self.generation is not None:
                 self.outcome = self.generation.result()
         except EngineError:
-            raise  # no fault of this line's
+            raise  # this fails the run, and not just one line
         except QilnError as error:
             self.outcome = error
         self.generation = None
@@ -61,11 +61,14 @@ class _Started:
 
 
 def in_order(
-    items: Iterable[Item], start: Callable[[Entry], Running], ahead: int, hold: Hold | None
+    items: Iterable[Item],
+    start: Callable[[Entry], Running],
+    ahead: int,
+    save_early: SaveEarly | None,
 ) -> Iterator[tuple[Item, Outcome]]:
     """A thread reads ahead, so a result is written even while a pipe has no next line yet.
 
-    `hold` is given each outcome that is ready while an earlier one is not.
+    `save_early` is given each outcome that is ready while an earlier one is not.
     """
     started: Queue[_Started | Exception | None] = Queue(ahead)
 
@@ -90,11 +93,11 @@ def in_order(
         if isinstance(first, Exception):
             raise first
         began = monotonic()
-        while hold and first.is_running():
+        while save_early and first.is_running():
             with started.mutex:
                 later = [each for each in started.queue if isinstance(each, _Started)]
             for each in later:
                 if each.generation and not each.is_running():
-                    hold(each.item, each.finish())
+                    save_early(each.item, each.finish())
             sleep(min(_LONGEST_SLEEP, 0.005 + (monotonic() - began) / 4))
         yield first.item, first.finish()

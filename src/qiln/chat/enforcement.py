@@ -23,7 +23,7 @@ def answer_grammar(
     answer: Callable[[Rules], str] | None,
     problem_with: Callable[[str], str | None],
 ) -> str:
-    """Of a tool that is not strict, it enforces what it can. A strict one is all or an error."""
+    """A strict tool's schema is enforced whole, or refused. Any other, as far as possible."""
 
     def build(tools: Sequence[Tool]) -> str:
         rules, syntax = new_rules(), turn.syntax
@@ -54,7 +54,7 @@ def answer_grammar(
     tools = [next(_forms(tool, turn.required)) for tool in turn.tools.values()]
     if tools and problem(tools):
         tools = [best_form(tool) for tool in turn.tools.values()]
-        if problem(tools):  # too much, all together
+        if problem(tools):  # each compiles alone, but together they are too large
             tools = [t if t.strict else replace(t, parameters=_ANY_OBJECT) for t in tools]
         if reason := problem(tools):
             raise RequestError(f"the strict tools cannot all be enforced: {reason}; give fewer")
@@ -62,7 +62,7 @@ def answer_grammar(
 
 
 def _forms(tool: Tool, required: bool) -> Iterator[Tool]:
-    """The tool with ever less to enforce."""
+    """Versions of the tool, each with a simpler schema than the last."""
     if tool.strict or required:
         yield replace(tool, parameters=without(tool.parameters, PROSE))
     if not tool.strict:

@@ -30,7 +30,7 @@ def calls_as_text(turns: Turns, syntax: Syntax) -> Turns:
 
 
 def results_as_text(turns: Turns) -> Turns:
-    """Results in a row become one message of the user's."""
+    """Consecutive tool results become one user message."""
     written = []
     for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
         if are_results:

@@ -1,4 +1,4 @@
-"""Where a syntax puts what it reads: this trims white space, and checks each call."""
+"""Collects the parts that a syntax reads from a reply. It trims white space, and checks calls."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ class Output:
         self.tools = tools
         self.parts: list[Part] = []
         self.thinking: Reasoning | None = None  # the reasoning that is open
-        self.between = False  # in markup that is neither reasoning nor answer
+        self.in_markup = False  # in markup that is neither reasoning nor answer
         self.cut = True  # the reply was ended by a limit, and not by the model
         self.calls = 0
         self._scan, self._trims, self._single = scan, trims, single
@@ -24,7 +24,7 @@ class Output:
         self._name: str | None = None
         self._arguments: list[str] = []
         self._braces = 0  # held back, so that a call which is dropped is never valid JSON
-        self.withheld: int | None = None  # parts from here on may yet be taken back
+        self.withheld_from: int | None = None  # parts from here on may yet be taken back
 
     @property
     def done(self) -> bool:
@@ -32,27 +32,27 @@ class Output:
 
     @property
     def answering(self) -> bool:
-        return not (self.thinking or self.between) and self._scan.kept is None
+        return not (self.thinking or self.in_markup) and self._scan.recording is None
 
     def reasoning(self, text: str) -> None:
         if self._newlines is None:
             text = text.lstrip("\n")
-        kept = text.rstrip("\n")
-        if kept:
-            self.parts.append(Part("reasoning", "\n" * (self._newlines or 0) + kept))
+        trimmed = text.rstrip("\n")
+        if trimmed:
+            self.parts.append(Part("reasoning", "\n" * (self._newlines or 0) + trimmed))
             self._newlines = 0
         if self._newlines is not None:
-            self._newlines += len(text) - len(kept)
+            self._newlines += len(text) - len(trimmed)
 
     def content(self, text: str) -> None:
-        kept = text.rstrip() if self.tools else text
-        if kept:
+        trimmed = text.rstrip() if self.tools else text
+        if trimmed:
             spaces = "" if self.calls and not self._has_content else "".join(self._spaces)
-            shown = kept if self._has_content or not self.calls else kept.lstrip()
+            shown = trimmed if self._has_content or not self.calls else trimmed.lstrip()
             self.parts.append(Part("content", spaces + shown))
             self._spaces, self._has_content = [], True
-        if len(kept) < len(text):
-            self._spaces.append(text[len(kept) :])
+        if len(trimmed) < len(text):
+            self._spaces.append(text[len(trimmed) :])
 
     def begin_call(self, name: object) -> Tool:
         if not isinstance(name, str) or name not in self.tools or self.done:
@@ -65,10 +65,10 @@ class Output:
 
     def arguments(self, text: str) -> None:
         self._arguments.append(text)
-        if kept := text.rstrip("}"):
-            self.parts.append(Part("arguments", "}" * self._braces + kept))
+        if trimmed := text.rstrip("}"):
+            self.parts.append(Part("arguments", "}" * self._braces + trimmed))
             self._braces = 0
-        self._braces += len(text) - len(kept)
+        self._braces += len(text) - len(trimmed)
 
     def end_call(self) -> None:
         text = "".join(self._arguments)
@@ -78,28 +78,30 @@ class Output:
         call = ToolCall(self._name, arguments)
         self.parts += [Part("arguments", "}" * self._braces), Part("called", text, call)]
         self._name, self._spaces = None, []
-        if self.withheld is None:
+        if self.withheld_from is None:
             self.calls += 1
-            self._scan.kept = []
+            self._scan.recording = []
 
     def attempt(self, reading: Steps[None], *, marked: bool = True) -> Steps[None]:
         """Reads calls. What proves to be none stays text, unless a limit cut it short."""
-        self._scan.kept = []
+        self._scan.recording = []
         try:
             yield from reading
-            if self.withheld is not None:
-                self.calls += sum(part.kind == "called" for part in self.parts[self.withheld :])
+            if self.withheld_from is not None:
+                self.calls += sum(
+                    part.kind == "called" for part in self.parts[self.withheld_from :]
+                )
         except Malformed as problem:
             begun = marked or self._name is not None
-            if self.withheld is not None:
-                del self.parts[self.withheld :]
+            if self.withheld_from is not None:
+                del self.parts[self.withheld_from :]
             elif self._name is not None:
                 self.parts.append(Part("dropped"))
             if begun and self.cut and isinstance(problem, CutShort):
                 self._spaces = []
             elif not self.done:
-                self.content("".join(self._scan.kept))
-        self._scan.kept = self._name = self.withheld = None
+                self.content("".join(self._scan.recording))
+        self._scan.recording = self._name = self.withheld_from = None
 
     def finish(self) -> None:
         if not self.calls:

@@ -42,7 +42,7 @@ class ReplyParser:
 
     def take(self) -> list[Part]:
         """The parts that are new since the last time."""
-        parts = self.output.parts[self._given : self.output.withheld]
+        parts = self.output.parts[self._given : self.output.withheld_from]
         self._given += len(parts)
         return parts
 

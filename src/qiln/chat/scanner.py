@@ -27,7 +27,7 @@ class CutShort(Malformed):
 class Scanner:
     def __init__(self) -> None:
         self.ended = False
-        self.kept: list[str] | None = None  # if a list, it receives all the text that is read
+        self.recording: list[str] | None = None  # if a list, it receives all the text that is read
         self._text = ""
         self._at = 0
 
@@ -37,8 +37,8 @@ class Scanner:
     def advance(self, count: int) -> str:
         text = self._text[self._at : self._at + count]
         self._at += count
-        if self.kept is not None:
-            self.kept.append(text)
+        if self.recording is not None:
+            self.recording.append(text)
         return text
 
     def peek(self) -> Steps[str]:
@@ -53,7 +53,7 @@ class Scanner:
         return self.advance(1)
 
     def sees(self, *literals: str) -> Steps[str]:
-        """The first of these that comes next, or nothing. It stays unread."""
+        """The first of these that comes next, or an empty text. It stays unread."""
         for literal in literals:
             while not self.ended and self._could_become(literal):
                 yield
@@ -93,7 +93,7 @@ class Scanner:
         return "".join(pieces)
 
     def word(self, characters: re.Pattern[str]) -> Steps[str]:
-        """A run that something must follow."""
+        """As `run`, but raises `CutShort` if the reply ends there."""
         text = yield from self.run(characters)
         if not (yield from self.peek()):
             raise CutShort

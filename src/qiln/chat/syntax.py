@@ -60,9 +60,9 @@ class Syntax:
             if not (yield from scan.until((reasoning.closer,), out.reasoning)):
                 return
             scan.advance(len(reasoning.closer))
-            out.thinking, out.between = None, True
+            out.thinking, out.in_markup = None, True
             yield from scan.run(_NEWLINES)
-            out.between = False
+            out.in_markup = False
             space = yield from scan.run(SPACE)
         out.content(space)
         yield from self._read_answer(scan, out, expected)

@@ -53,7 +53,7 @@ def add_reply_flags(parser: ArgumentParser) -> None:
 
 
 def add_conversation_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("the model's own ways").add_argument
+    add = parser.add_argument_group("the chat template and the model's defaults").add_argument
     add("--reasoning-effort", choices=EFFORTS, help="none switches thinking off")
     add("--template-kwargs", type=_json_object, metavar="JSON", help="the template's variables")
     add_format_flag(add)

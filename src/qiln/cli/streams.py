@@ -9,7 +9,7 @@ from qiln.errors import OptionError
 
 
 def open_closed_streams() -> None:
-    """Else the next file to be opened would take their number, and be written over."""
+    """Otherwise the next file to be opened would get descriptor 0, 1 or 2, and be written over."""
     for number in range(3):
         try:
             os.fstat(number)

@@ -153,7 +153,7 @@ class RequestWorker(_Worker):
         outcomes: list[Outcome] | QilnError
         try:
             outcomes = self._generate(map(pickle.loads, block["item"].to_pylist()))
-        except QilnError as error:  # no fault of one request's: the driver raises it as it is
+        except QilnError as error:  # it fails the whole run, so the driver raises it
             outcomes = error
         return pa.table({"outcomes": [pickle.dumps(outcomes)]})
 

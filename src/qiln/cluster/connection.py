@@ -28,7 +28,7 @@ def connected(address: str) -> Iterator[None]:
         raise OptionError(f"give Ray's address as HOST:PORT or auto, not {address!r}")
     try:
         if address not in ("auto", "local"):
-            _knock(address)
+            _require_listener(address)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise TargetError(
@@ -41,7 +41,7 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
+def _require_listener(address: str) -> None:
     """Ray itself would go on trying a wrong address for many minutes."""
     parts = urlsplit(f"//{address}")
     if not parts.hostname or not parts.port:
@@ -52,7 +52,7 @@ def _knock(address: str) -> None:
 @dataclass(frozen=True)
 class Layout:
     engines: int
-    cpus: int  # for each
+    cpus: int  # for each engine
 
 
 def lay_out(engines: int | None, threads: int | None) -> Layout:

@@ -91,7 +91,7 @@ def serve_until_signalled(
 
 
 def _check_running_serve(host: str, port: int) -> bool:
-    """A running Ray Serve would keep its own address, and replace our namesake, without a word."""
+    """A running Ray Serve would silently ignore our address, and replace an app of our name."""
     client = _get_global_client(raise_if_no_controller_running=False)
     if client is None:
         return False

@@ -23,7 +23,7 @@ class TokenIndex:
     def __init__(self, content: dict[str, Any]) -> None:
         self._frame = content["frame"]  # tokenizer.json, without its vocabulary and merges
         self._tokens: list[str] = content["tokens"].split(_SEPARATOR)  # by id
-        # The merges that make each id end in a semicolon. Finding those is quicker than splitting.
+        # Each id's merges end with a semicolon. Finding semicolons is quicker than splitting.
         self._merges: bytes = f";{content['merges']};".encode()
         self._merge_ends = np.flatnonzero(np.frombuffer(self._merges, np.uint8) == ord(";"))
         self._alphabet: list[int] = content["alphabet"]
@@ -72,7 +72,7 @@ def read_index(index: bytes, tokenizer_json: bytes) -> TokenIndex | None:
         content = msgspec.json.decode(index)
         seal = _seal(tokenizer_json, content)
         return TokenIndex(content) if content["seal"] == seal else None
-    except Exception:  # the whole tokenizer is still there, and the library's errors are bare
+    except Exception:  # the library has no error class; the caller loads the whole tokenizer
         return None
 
 

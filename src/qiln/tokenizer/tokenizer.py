@@ -35,7 +35,7 @@ _INDEXED_TEXTS = 4
 _INDEXED_LENGTH = 2000
 _COUNTED_LENGTH = 16384  # characters at a time
 _TOKENS_PER_CUT = 256  # far more than cutting a text in two can add
-_USUAL_TOKEN_LENGTH = 8  # generously
+_USUAL_TOKEN_LENGTH = 8  # characters, on the high side
 
 
 class Tokenizer:
@@ -45,7 +45,7 @@ class Tokenizer:
         special_tokens: Mapping[str, str] | None = None,
         templates: Mapping[str, str] | None = None,
     ) -> None:
-        # Limits left over from training would cut prompts short without a word.
+        # Limits left over from training would silently cut prompts short.
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
@@ -257,7 +257,7 @@ def _load(folder: Path) -> Tokenizer | None:
 
 @contextmanager
 def reported_as(kind: type[QilnError], message: str) -> Iterator[None]:
-    """The library raises bare Exceptions, and its panics are not even those."""
+    """The library raises plain `Exception`, and `BaseException` when its Rust code panics."""
     try:
         yield
     except (QilnError, KeyboardInterrupt, SystemExit, MemoryError):

@@ -25,7 +25,7 @@ def _fields(text: str) -> dict[str, str | None]:
     # The engine refuses a schema that is not sound, and says why.
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         parts = [root := json.loads(text)]
-        for part in parts:  # which grows
+        for part in parts:  # the loop appends to `parts`
             for name, each in part.get("properties", {}).items():
                 kind = each.get("type") if isinstance(each, dict) else None
                 fields.setdefault(name, kind if kind in _KINDS else None)
@@ -47,7 +47,7 @@ def reply_fields(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_whole(item: Item, outcome: Outcome) -> Outcome:
-    """Makes a failure of a reply that cannot fill its columns. Its text is kept."""
+    """Turns a reply that cannot fill its columns into a failure, which keeps its text."""
     if not (isinstance(outcome, Result) and isinstance(item, Entry) and must_be_whole(item)):
         return outcome
     if outcome.finish_reason == "length":

@@ -40,7 +40,7 @@ class ParquetTable:
         with self._read_errors():
             self._file = pq.ParquetFile(lines.rewind(), buffer_size=_READ_BYTES, pre_buffer=False)
             self.schema = self._file.schema_arrow
-        self._lines = lines  # which closes the file when it goes
+        self._lines = lines  # held, because dropping it would close the file
         self.header: list[str] = self.schema.names
         self.columns = unique_names(self.header)
 

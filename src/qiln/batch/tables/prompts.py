@@ -23,7 +23,7 @@ from qiln.progress import notice
 
 
 class TablePrompts:
-    """Without a template, a line of JSON is a request as ever, and a table has a `prompt`."""
+    """Without a template, a line of JSON is a request, and a table needs a `prompt` column."""
 
     def __init__(
         self,

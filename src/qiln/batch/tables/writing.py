@@ -16,8 +16,8 @@ from qiln.batch.tables.table import Table, cell_text
 
 # What a spreadsheet would run as a formula: these signs, also at full width or after white space.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
-_FORMULA_IF_SPLIT = re.compile(r"[,;\t] *[-=+@]")  # some split at all three, outside quotes
-_NEVER = "\udbff"  # without an escape character, Python 3.10 cannot write a zero
+_FORMULA_IF_SPLIT = re.compile(r"[,;\t] *[-=+@]")  # some programs split at any of the three
+_UNUSED_ESCAPE = "\udbff"  # Python 3.10 cannot write NUL without an escape character
 
 
 def joined_cells(item: Item, record: dict[str, Any], columns: ResultColumns) -> Cells:
@@ -59,7 +59,7 @@ def _write_delimited(
         file.write(codecs.BOM_UTF8 * table.needs_mark)
     text = codecs.getwriter("utf-8")(file, "backslashreplace")
     usual, quoting = (
-        csv.writer(text, delimiter=delimiter, escapechar=_NEVER, quoting=each)
+        csv.writer(text, delimiter=delimiter, escapechar=_UNUSED_ESCAPE, quoting=each)
         for each in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
     )
     usual.writerow([*table.header, *map(_inert, added)])

@@ -49,7 +49,7 @@ class Harmony(Syntax):
     def _message(self, scan: Scanner, out: Output, header: str) -> Steps[None]:
         channels, found = _CHANNEL.findall(header), _RECIPIENT.search(header)
         recipient = found[1] if found else "assistant"
-        name, out.between = recipient.removeprefix("functions."), False
+        name, out.in_markup = recipient.removeprefix("functions."), False
         if name in out.tools:
             yield from out.attempt(_call(scan, out, name))
         elif name == recipient != "assistant":  # a built-in tool, which nobody here runs
@@ -62,7 +62,7 @@ class Harmony(Syntax):
         if (yield from scan.take(*_ENDS)):
             if out.thinking:
                 out.reasoning("\n")
-            out.thinking, out.between = None, True
+            out.thinking, out.in_markup = None, True
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         return f"<|call|>{_START}".join(

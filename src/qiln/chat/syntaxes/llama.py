@@ -30,7 +30,7 @@ class Llama(Syntax):
         marker = yield from scan.take(self.opener, *self.other_openers)
         yield from scan.run(SPACE)
         if (yield from scan.sees("[")):
-            out.withheld = len(out.parts)  # until it closes, the list may be plain text
+            out.withheld_from = len(out.parts)  # until it closes, the list may be plain text
             yield from pythonic.read_list(scan, out)
             return (yield from scan.close(self.closer))
         while True:

@@ -104,7 +104,7 @@ def _run_file(args: Namespace) -> int:
 
             outcomes = answer_on_ray(args.ray, args.system, items, **batch.llm_arguments)
         else:
-            outcomes = answer_in_order(batch.llm(), args.system, items, batch.hold)
+            outcomes = answer_in_order(batch.llm(), args.system, items, batch.save_early)
         tokens = sum(len(result.token_ids) for result in printer.results(outcomes, "prompts"))
         notice(
             f"{printer.done} answered, {printer.failed} failed; {tokens} tokens in "
