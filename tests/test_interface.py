@@ -153,7 +153,7 @@ def test_the_interface_is_the_recorded_one():
 
 
 def test_only_what_the_docs_show_is_recorded():
-    docs = "`llm.chat(tools=...)`, `.utils`, `max_batch`, `Sampling`; the words encode and cores in prose"
+    docs = "`llm.chat(tools=...)`, `.utils`, `max_batch`, `Sampling`; encode and cores in prose"
     wanted = {
         "qiln.LLM.chat(#1 messages)",
         "qiln.LLM.chat(keyword tools=None)",
