@@ -52,7 +52,7 @@ class Chat:
         return cls(messages, **options)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Turn:
     """What the reply to a `Chat` may be."""
 

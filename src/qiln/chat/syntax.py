@@ -21,7 +21,7 @@ _NEWLINES = re.compile(r"\n*")
 THINK = Reasoning("<think>", "</think>")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Expectation:
     """What is known of a reply before it begins."""
 

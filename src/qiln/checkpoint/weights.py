@@ -37,7 +37,7 @@ _TYPES = {
 _CONSTANT = re.compile(r"(attn|attention)\.(bias|causal_mask)$|position_ids$")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Stored:
     """An array of any type, as a file holds it."""
 
