@@ -65,7 +65,17 @@ def test_the_cache_outlives_the_download(server, checkpoint, tmp_path, capsys):
     shutil.rmtree(tmp_path / "downloads")
     server.requests.clear()
     assert qiln.compile(NAME) == package
+    assert server.requests == []
+    with pytest.raises(CheckpointError, match="offline"):
+        qiln.compile(NAME, weights="int8", offline=True)
     assert qiln.compile(NAME, weights="int8") != package
+    assert server.requests
+
+    qiln.export(NAME)
+    shutil.rmtree(tmp_path / "downloads")
+    server.requests.clear()
+    capsys.readouterr()
+    assert qiln.compile(NAME, weights="exact") != package
     assert "starting from the cached export" in capsys.readouterr().err
     assert server.requests == []
 

@@ -63,7 +63,7 @@ def test_two_workers_give_every_row_once_though_one_is_killed(cluster, tiny_llam
     for name in ("text", "token_ids", "logprobs", "finish_reason", "prompt_tokens"):
         assert [row[name] for row in got] == [getattr(result, name) for result in want]
     assert len(workers_that_said("starting from")) == 3  # Ray restarted it for those blocks
-    assert len(workers_that_said("exporting")) == len(workers_that_said("compiling for")) == 1
+    assert len(workers_that_said("compiling for")) == 1
 
 
 def test_a_bad_row_gets_an_error_and_costs_no_other(cluster, tiny_llama, alone):

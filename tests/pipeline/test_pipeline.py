@@ -79,10 +79,9 @@ def test_a_warm_start_hashes_no_weights(checkpoint, tmp_path, monkeypatch, out):
 
 def test_each_change_starts_from_the_latest_stage(checkpoint, home, said):
     first = qiln.compile(checkpoint, ctx_len=64)
-    assert "exporting" in said()
+    assert "starting from the checkpoint" in said()
     longer = qiln.compile(checkpoint, ctx_len=128)
-    assert "starting from the cached export" in (report := said())
-    assert "reusing the packed weights" in report
+    assert "reusing the packed weights" in said()
     assert largest_file(longer).samefile(largest_file(first))
     assert [read_package(p).options.ctx_len for p in (first, longer)] == [64, 128]
 
@@ -90,6 +89,7 @@ def test_each_change_starts_from_the_latest_stage(checkpoint, home, said):
         assert (llm.ctx_len, llm.options.kv) == (256, "mxint8")
     assert "starting from the cached package" in said()
 
+    qiln.export(checkpoint)
     assert not largest_file(qiln.compile(checkpoint, weights="int8")).samefile(largest_file(first))
     assert "starting from the cached export" in said()
     shutil.rmtree(home / "exports")

@@ -20,7 +20,7 @@ def small_models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("fault", ["kill", "full"])
-@pytest.mark.parametrize("where", ["cache", "folder"])
+@pytest.mark.parametrize("where", ["cache", "folder", "direct"])
 def test_every_write_can_fail(small_models, tmp_path, pytestconfig, where, fault):
     done = subprocess.run(
         [sys.executable, "-m", "tests.support.faults", *small_models, tmp_path, where, fault],
@@ -50,7 +50,7 @@ def test_four_processes_compile_once_and_agree(checkpoint, home):
     texts, reports = zip(*(job.communicate() for job in jobs), strict=True)
     assert [job.returncode for job in jobs] == [0] * 4, reports
     assert len(set(texts)) == 1 and texts[0].strip()
-    assert sum(b"exporting" in report for report in reports) == 1
+    assert sum(b"from the checkpoint" in report for report in reports) == 1
     assert sum(b"compiling" in report for report in reports) == 1
     assert len(list((home / "packages").iterdir())) == 1
 

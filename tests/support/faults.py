@@ -1,7 +1,8 @@
 """Stops an export and compile at each of its writes in turn, and checks what is left.
 
-    python -m tests.support.faults CHECKPOINT OTHER_CHECKPOINT SCRATCH cache|folder kill|full
+    python -m tests.support.faults CHECKPOINT OTHER_CHECKPOINT SCRATCH cache|folder|direct kill|full
 
+"direct" compiles into the cache with no export.
 It runs in a process of its own, so that it can fork without threads. Prints the number of writes.
 """
 
@@ -76,6 +77,8 @@ def main(checkpoint, other, scratch, where, fault):
     logger.setLevel("WARNING")
 
     def work(model=checkpoint):
+        if where == "direct":
+            return [qiln.compile(model)]
         onnx = qiln.export(model, out)
         return onnx.parent, qiln.compile(onnx, out and out / "package")
 

@@ -61,7 +61,9 @@ def main(
     generation_len = generation.checked_length(generation_len)
     options, hub = settings.options(choose_target(target)), Hub(hf_token, cache_dir=cache_dir)
     with qeff_home():
-        package, options = prepare(local_model_dir or model_name, options, hub=hub)
+        package, options = prepare(
+            local_model_dir or model_name, options, hub=hub, keep_export=True
+        )
     logger.info("running %s with %s", package.folder, options.chosen())
     session = QAICInferenceSession(Loaded(package, options))
     try:

@@ -1,4 +1,4 @@
-"""From a checkpoint to an export to a package, starting at the latest stage that is cached.
+"""From a checkpoint to an export or a package, starting at the latest stage that is cached.
 
 A model is a hub id, the path of a checkpoint, export or package, a `Checkpoint`, or a transformers
 model in memory. `cache_dir` is where the hub's downloads go; for Qiln's own cache, see `Cache`.
@@ -15,9 +15,10 @@ from qiln.checkpoint.weights import INDEX_FILE, SINGLE_FILE
 from qiln.errors import OptionError
 from qiln.info import GraphForm
 from qiln.options import Options
-from qiln.pipeline.exporting import ONNX_NAME, Exporter, FinishedExport, Origin
+from qiln.pipeline.exporting import Exporter, FinishedExport, LatestStage, Origin
 from qiln.pipeline.packaging import Packager
 from qiln.pipeline.recipe import Recipe
+from qiln.pipeline.sources import ONNX_NAME
 from qiln.store.artifacts import Package
 from qiln.store.cache import Cache, Kind, StrPath
 from qiln.store.manifest import claim_name, manifest_name, read_export, read_package
@@ -113,11 +114,13 @@ def prepare(
     out: StrPath | None = None,
     form: GraphForm | None = None,
     keep_run_options: bool = False,
+    keep_export: bool = False,
 ) -> tuple[Package, Options]:
     """Returns a package, and the options to open it with. `adapters` are baked into it.
 
     `tokenizer` replaces a checkpoint's own. An export or package keeps the one that it has.
     With `out` or `keep_run_options`, the package records the run options as its defaults.
+    With `keep_export`, compiling a checkpoint also leaves its export in the cache.
     """
     hub, cache, stage = hub or Hub(), Cache(), stage_of(model)
     given = {"adapters": adapters, "config_overrides": config_overrides, "revision": hub.revision}
@@ -132,7 +135,8 @@ def prepare(
         origin = FinishedExport(read_export(model))
     else:
         form = form or get_target(options.target).graph_form(options)
-        origin = Exporter(Recipe(model, form, hub, cache, adapters, config_overrides, tokenizer))
+        recipe = Recipe(model, form, hub, cache, adapters, config_overrides, tokenizer)
+        origin = Exporter(recipe) if keep_export else LatestStage(recipe)
     package, options = Packager(
         origin, options, cache, _folder(out), keep_run_options or out is not None
     ).obtain()

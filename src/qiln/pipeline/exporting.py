@@ -1,37 +1,36 @@
-"""The export stage: finds the export of a recipe, or writes it."""
+"""The export stage: finds the export of a recipe, writes it, or goes round it."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
-
-import msgspec
 
 from qiln.errors import PackageError, StorageError
 from qiln.info import ModelInfo
 from qiln.pipeline.lookup import find_intact
 from qiln.pipeline.recipe import Recipe
+from qiln.pipeline.sources import ONNX_NAME, CheckpointSource, ExportSource, PackageSource
 from qiln.progress import notice
 from qiln.store.artifacts import Export
 from qiln.store.manifest import Manifest, as_export, read_manifest, write_manifest
 
-ONNX_NAME = "model.onnx"
-
 
 class Origin(Protocol):
-    """Where a package's export comes from."""
+    """Names a package's source, and opens it only if there is something to compile."""
 
     def key(self) -> str: ...
 
     def key_without_download(self) -> str | None: ...
 
     def info(self) -> ModelInfo:
-        """Known before the export is written, so that bad options are refused early."""
+        """Known before anything is written, so that bad options are refused early."""
 
-    def export(self) -> Export:
+    def source(self) -> PackageSource:
         """The caller holds the lock that the key names."""
 
 
-class FinishedExport(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class FinishedExport:
     finished: Export
 
     def key(self) -> str:
@@ -43,12 +42,14 @@ class FinishedExport(msgspec.Struct, frozen=True):
     def info(self) -> ModelInfo:
         return self.finished.info
 
-    def export(self) -> Export:
+    def source(self) -> PackageSource:
         notice(f"starting from the export of {self.finished.info.name}")
-        return self.finished
+        return ExportSource(self.finished)
 
 
 class Exporter:
+    """As an origin, it compiles by way of the export, and so leaves one behind."""
+
     def __init__(self, recipe: Recipe, out: Path | None = None, onnx_name: str = ONNX_NAME) -> None:
         self._recipe, self._cache = recipe, recipe.cache
         self._out, self._onnx_name = out, onnx_name
@@ -61,7 +62,7 @@ class Exporter:
 
         sweep_staging(self._cache)
         with self._cache.lock(self.key()):
-            return self.export()
+            return self._export()
 
     def key(self) -> str:
         if self._key is None:
@@ -77,16 +78,24 @@ class Exporter:
             return as_export(read_manifest(self._folder(self.key()), "export")).info
         return self._recipe.model.info
 
-    def export(self) -> Export:
-        from qiln.store.publish import publish_at, publish_in_cache
+    def source(self) -> PackageSource:
+        return ExportSource(self._export())
 
-        key = self.key()
-        if export := self._find(key, report=True):
-            return export
-        if key != self._recipe.key:
+    def _existing(self) -> Export | None:
+        """None: the checkpoint has to be read."""
+        export = self._find(self.key(), report=True)
+        if export is None and self.key() != self._recipe.key:
             raise PackageError(
                 f"the export of {self._recipe.name} has just been removed; try again"
             )
+        return export
+
+    def _export(self) -> Export:
+        from qiln.store.publish import publish_at, publish_in_cache
+
+        if export := self._existing():
+            return export
+        key = self.key()
         self._refuse_to_displace(key)
         notice(f"starting from the checkpoint: exporting {self._recipe.model.info.name}")
         if self._out is None:
@@ -122,18 +131,19 @@ class Exporter:
         return as_export(manifest)
 
     def _fill(self, folder: Path) -> None:
-        from qiln.graph.writer import write_onnx
-        from qiln.pipeline.summary import summarise
+        source = CheckpointSource(self._recipe, self._onnx_name)
+        source.write_tokenizer(folder)
+        source.write_onnx(folder)
+        source.refuse_if_changed()
+        fields = {"onnx": self._onnx_name, **source.manifest_fields()}
+        write_manifest(folder, "export", source.key, self._recipe.name, fields, self._cache)
 
-        recipe = self._recipe
-        if recipe.checkpoint.tokenizer is not None:
-            recipe.checkpoint.tokenizer.save(folder)
-        write_onnx(recipe.model, folder / self._onnx_name)
-        recipe.refuse_if_changed()
-        fields = {
-            "onnx": self._onnx_name,
-            "spec": summarise(recipe.checkpoint),
-            "generation_config": recipe.checkpoint.sampling(),
-            "info": msgspec.to_builtins(recipe.model.info),
-        }
-        write_manifest(folder, "export", recipe.key, recipe.name, fields, self._cache)
+
+class LatestStage(Exporter):
+    """The export, if someone has asked for one, and else the checkpoint. It writes no export."""
+
+    def source(self) -> PackageSource:
+        if export := self._existing():
+            return ExportSource(export)
+        notice(f"starting from the checkpoint of {self._recipe.model.info.name}")
+        return CheckpointSource(self._recipe)

@@ -26,4 +26,4 @@ def find_intact(
 
 def report_damage(folder: Path, kind: Kind, error: PackageError) -> None:
     if isinstance(error, DamagedError):
-        notice(f"the {kind} in {folder} is damaged ({error.fault}); making it again")
+        notice(f"the {kind} in {folder} is damaged ({error.fault}); starting from an earlier stage")

@@ -1,21 +1,19 @@
-"""The compile stage: finds the package for an export and some options, or has a target make it."""
+"""The compile stage: finds the package for a model and some options, or has a target make it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from qiln.checkpoint.layout import SAVED_TOKENIZER_FILES
 from qiln.errors import PackageError
 from qiln.info import ModelInfo
 from qiln.options import Options
 from qiln.pipeline.exporting import Origin
 from qiln.pipeline.lookup import find_intact, report_damage
+from qiln.pipeline.sources import PackageSource
 from qiln.progress import notice
-from qiln.store.artifacts import Export, Package
+from qiln.store.artifacts import Package
 from qiln.store.cache import Cache, cache_key
 from qiln.store.disk import link_or_copy, writing_to
 from qiln.store.manifest import as_package, read_manifest, write_manifest
@@ -24,7 +22,8 @@ from qiln.targets import get_target
 _OF_THIS_MACHINE = frozenset({"threads", "devices", "kv_memory"})
 
 
-class Packager(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Packager:
     origin: Origin
     options: Options
     cache: Cache
@@ -40,25 +39,25 @@ class Packager(msgspec.Struct, frozen=True):
             return found
         from qiln.store.entries import sweep_staging
 
-        export_key, options = self.origin.key(), self._resolve(self.origin.info())
+        source_key, options = self.origin.key(), self._resolve(self.origin.info())
         sweep_staging(self.cache)
-        with self.cache.lock(export_key):
-            return self._find(export_key, locked=True) or (self._compile(options), options)
+        with self.cache.lock(source_key):
+            return self._find(source_key, locked=True) or (self._compile(options), options)
 
     def _resolve(self, info: ModelInfo) -> Options:
         target = str(self.options.target)
         return get_target(target).resolve(replace(self.options, target=target), info)
 
-    def _find(self, export_key: str, *, locked: bool) -> tuple[Package, Options] | None:
+    def _find(self, source_key: str, *, locked: bool) -> tuple[Package, Options] | None:
         """A package serves every caller whose options differ from its own only in run options."""
         free = frozenset() if self.whole else get_target(self.options.target).run_options
         for folder in (
-            [self.out] if self.out else self.cache.shelf("package").glob(f"{export_key}-*")
+            [self.out] if self.out else self.cache.shelf("package").glob(f"{source_key}-*")
         ):
             try:
                 manifest = read_manifest(folder, "package")
                 package = as_package(manifest)
-                if package.key != _package_key(export_key, package.options.chosen()):
+                if package.key != _package_key(source_key, package.options.chosen()):
                     continue
                 options = self._resolve(package.info)
                 if _without(options, free) != _without(package.options, free):
@@ -83,44 +82,36 @@ class Packager(msgspec.Struct, frozen=True):
     def _compile(self, options: Options) -> Package:
         from qiln.store.publish import publish_at, publish_in_cache
 
-        export = self.origin.export()
+        source = self.origin.source()
         local = get_target(options.target).run_options & _OF_THIS_MACHINE
         recorded = _without(options, frozenset() if self.whole else local)
-        fill = partial(self._fill, export, options, recorded)
+        fill = partial(self._fill, source, options, recorded)
         if self.out is None:
             manifest = publish_in_cache(
-                self.cache, "package", _package_key(export.key, recorded), fill
+                self.cache, "package", _package_key(source.key, recorded), fill
             )
         else:
             manifest = publish_at(self.out, self.cache, "package", fill)
         return as_package(manifest)
 
     def _fill(
-        self, export: Export, options: Options, recorded: dict[str, Any], folder: Path
+        self, source: PackageSource, options: Options, recorded: dict[str, Any], folder: Path
     ) -> None:
         notice(f"compiling for {', '.join(filter(None, (options.target, options.weights)))}")
-        for file in SAVED_TOKENIZER_FILES:
-            if (export.folder / file).exists():
-                (folder / file).write_bytes((export.folder / file).read_bytes())
+        source.write_tokenizer(folder)
 
         def link_part(key: Mapping[str, str], build: Callable[[Path], None]) -> None:
-            _link_part(export, {"target": options.target, **key}, build, self.cache, folder)
+            _link_part(source, {"target": options.target, **key}, build, self.cache, folder)
 
-        details = get_target(options.target).compile(export, folder, options, link_part)
-        spec = read_manifest(export.folder, "export").content.get("spec", {})
-        fields = {
-            "options": recorded,
-            "details": dict(details),
-            "spec": spec,
-            "generation_config": export.generation_config,
-            "info": msgspec.to_builtins(export.info),
-        }
-        key = _package_key(export.key, recorded)
-        write_manifest(folder, "package", key, export.info.name, fields, self.cache)
+        details = get_target(options.target).compile(source, folder, options, link_part)
+        source.refuse_if_changed()
+        fields = {"options": recorded, "details": dict(details), **source.manifest_fields()}
+        key = _package_key(source.key, recorded)
+        write_manifest(folder, "package", key, source.info.name, fields, self.cache)
 
 
-def _package_key(export_key: str, options: Mapping[str, Any]) -> str:
-    return f"{export_key}-{cache_key(options)}"
+def _package_key(source_key: str, options: Mapping[str, Any]) -> str:
+    return f"{source_key}-{cache_key(options)}"
 
 
 def _without(options: Options, names: frozenset[str]) -> dict[str, Any]:
@@ -128,15 +119,20 @@ def _without(options: Options, names: frozenset[str]) -> dict[str, Any]:
 
 
 def _link_part(
-    export: Export, recipe: dict[str, str], build: Callable[[Path], None], cache: Cache, into: Path
+    source: PackageSource,
+    recipe: dict[str, str],
+    build: Callable[[Path], None],
+    cache: Cache,
+    into: Path,
 ) -> None:
     from qiln.store.publish import publish_in_cache
 
-    key = f"{export.key}-{cache_key(['part', recipe])}"
+    key = f"{source.key}-{cache_key(['part', recipe])}"
 
     def fill(staging: Path) -> None:
         build(staging)
-        write_manifest(staging, "part", key, export.info.name, {"options": recipe}, cache)
+        source.refuse_if_changed()
+        write_manifest(staging, "part", key, source.info.name, {"options": recipe}, cache)
 
     part = find_intact(cache.shelf("part") / key, "part", key, cache)
     if part is None:

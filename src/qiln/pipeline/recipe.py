@@ -1,4 +1,4 @@
-"""Everything that an export is made from. Its key is cheap; the rest is read only when needed."""
+"""Everything that a model is made from. Its key is cheap; the rest is read only when needed."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -29,8 +29,6 @@ from qiln.store.disk import read_or_empty, try_write
 if TYPE_CHECKING:
     from qiln.graph.ops import BlockModel
     from qiln.tokenizer.tokenizer import Tokenizer
-
-_EXPORT_REVISION = 2  # raised when exports gain something, so that cached ones are made again
 
 
 class Recipe:
@@ -157,15 +155,16 @@ class Recipe:
         return {name: (self.folder / name).stat().st_size for name in self._files[1]}
 
     def refuse_if_changed(self) -> None:
-        """An export must not be filed under the key of weights that were replaced meanwhile."""
+        """Nothing may be filed under the key of weights that were replaced meanwhile."""
         if not self._in_memory and self._digest != self._hash_files():
-            raise CheckpointError(f"the files of {self.name} changed while it was being exported")
+            raise CheckpointError(
+                f"the files of {self.name} changed while it was being read; try again"
+            )
 
     def _key_for(self, digest: str) -> str:
         tokenizer = self._own_tokenizer and self._own_tokenizer.as_files()
         baked = [[a.name, a.digest] for a in self.model.info.adapters] if self._adapters else []
-        made_from = [self.name, digest, self.form, self._overrides, tokenizer, baked]
-        return cache_key([_EXPORT_REVISION, *made_from])
+        return cache_key([self.name, digest, self.form, self._overrides, tokenizer, baked])
 
     @cached_property
     def _stored(self) -> Checkpoint:

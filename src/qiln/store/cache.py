@@ -57,7 +57,7 @@ class Cache:
     def lock(self, name: str, *, wait: bool = True) -> Iterator[bool]:
         """Yields whether the lock was taken. The system frees it when its holder dies.
 
-        An export's key names the one lock for it, and for the parts and packages made from it.
+        A recipe's key names the one lock for its export, its parts and its packages.
         """
         from filelock import FileLock, Timeout
 

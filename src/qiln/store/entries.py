@@ -13,7 +13,7 @@ from qiln.store.disk import writing_to
 from qiln.store.manifest import Manifest, claim_name, read_manifest
 from qiln.store.publish import own_files, withdraw
 
-# An export's key, followed for a part or package by a key of its own.
+# A recipe's key, followed for a part or package by a key of its own.
 _KEY = rf"([0-9a-f]{{{KEY_DIGITS}}})(-[0-9a-f]{{{KEY_DIGITS}}})?"
 
 

@@ -1,19 +1,39 @@
-"""What a target offers: it compiles an export, and runs the package."""
+"""What a target offers: it compiles a model, and runs the package."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from qiln.info import GraphForm, GraphInfo, ModelInfo
 from qiln.options import Options
 from qiln.runner import Runner
-from qiln.store.artifacts import Export, Package
+from qiln.store.artifacts import Package
+
+if TYPE_CHECKING:
+    from qiln.graph.ops import BlockModel
+
+
+class Source(Protocol):
+    """The model to compile. A checkpoint and its export give the same answers."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def onnx_name(self) -> str:
+        """The main graph's file, among those of `write_onnx`."""
+
+    def block_model(self) -> "BlockModel":
+        """Its weights are lazy, and each `read` may do its work again."""
+
+    def write_onnx(self, folder: Path) -> None:
+        """Writes a file for each graph, and their weights."""
 
 
 class LinkPart(Protocol):
     """Puts into the package files that are costly to make and that other packages can share.
 
-    `build` fills an empty folder, unless this export already has a part with the same `key`.
+    `build` fills an empty folder, unless this model already has a part with the same `key`.
     The part's files are then hard-linked, or copied, into the package.
     """
 
@@ -27,7 +47,7 @@ class Target(Protocol):
     run_options: frozenset[str]
 
     def graph_form(self, options: Options) -> GraphForm:
-        """The form to export when the caller starts from a checkpoint."""
+        """The form to build when the caller starts from a checkpoint."""
 
     def resolve(self, options: Options, info: ModelInfo) -> Options:
         """Fills in defaults and refuses what cannot be honoured. A second call changes nothing.
@@ -36,9 +56,12 @@ class Target(Protocol):
         """
 
     def compile(
-        self, export: Export, folder: Path, options: Options, link_part: LinkPart
+        self, source: Source, folder: Path, options: Options, link_part: LinkPart
     ) -> Mapping[str, Any]:
-        """Fills the package's staging folder, and returns JSON for `Package.details`."""
+        """Fills the package's staging folder, and returns JSON for `Package.details`.
+
+        The model's tokenizer is in the folder already.
+        """
 
     def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:
         """Runs one graph, by default the main one, and reads nothing of the others."""

@@ -11,8 +11,8 @@ from qiln.info import GraphForm, ModelInfo
 from qiln.options import ROTATED, Options
 from qiln.progress import notice
 from qiln.runner import Runner
-from qiln.store.artifacts import Export, Package
-from qiln.targets.base import LinkPart, options_for
+from qiln.store.artifacts import Package
+from qiln.targets.base import LinkPart, Source, options_for
 from qiln.targets.cpu import machine
 from qiln.targets.cpu.run import resources
 
@@ -68,19 +68,19 @@ class CpuTarget:
         )
 
     def compile(
-        self, export: Export, folder: Path, options: Options, link_part: LinkPart
+        self, source: Source, folder: Path, options: Options, link_part: LinkPart
     ) -> Mapping[str, Any]:
         weights = options.weights
         assert weights is not None
         machine.instruction_set()
         # What could never run is refused before the packing, not after it.
-        least = resources.least_weight_bytes(export.info, weights)
-        resources.plan_pages(options, export.info, export.info.main, least)
+        least = resources.least_weight_bytes(source.info, weights)
+        resources.plan_pages(options, source.info, source.info.main, least)
 
         def pack(part: Path) -> None:
-            from qiln.targets.cpu.compile.packing import pack_export
+            from qiln.targets.cpu.compile.packing import pack_model
 
-            pack_export(export, options, part)
+            pack_model(source.block_model(), options, part, tokenizer_folder=folder)
 
         text = {"calibration": options.calibration_digest} if options.calibration_digest else {}
         link_part({"target": "cpu", "weights": weights, **text}, pack)

@@ -1,27 +1,17 @@
-"""Puts the exported graphs into a package, for the targets that load them as they are."""
+"""Puts the ONNX files into a package, for the targets that load them as they are."""
 
-import shutil
 from pathlib import Path
 
 from qiln.info import GraphInfo
-from qiln.store.artifacts import Export, Package
-from qiln.targets.base import LinkPart
+from qiln.store.artifacts import Package
+from qiln.targets.base import LinkPart, Source
 
 
-def link_graph(export: Export, link_part: LinkPart) -> dict[str, str]:
+def link_graph(source: Source, link_part: LinkPart) -> dict[str, str]:
     """Returns the package's details."""
-
-    def copy(folder: Path) -> None:
-        from qiln.graph.writer import data_file
-
-        # Copies, since ONNX's checker refuses an export whose data files have other hard links.
-        names = (export.info.file_name(graph, export.onnx.name) for graph in export.info.graphs)
-        for file in (*map(export.onnx.with_name, names), data_file(export.onnx)):
-            shutil.copyfile(file, folder / file.name)
-
-    # One export key can stand for files of several names.
-    link_part({"part": "onnx", "file": export.onnx.name}, copy)
-    return {"graph": export.onnx.name}
+    # One key can stand for exports whose files have different names.
+    link_part({"part": "onnx", "file": source.onnx_name}, source.write_onnx)
+    return {"graph": source.onnx_name}
 
 
 def graph_file(package: Package, graph: GraphInfo) -> Path:

@@ -9,9 +9,9 @@ from qiln.errors import OptionError, TargetError
 from qiln.info import GraphInfo, ModelInfo
 from qiln.options import Options
 from qiln.runner import Runner
-from qiln.store.artifacts import Export, Package
+from qiln.store.artifacts import Package
 from qiln.store.disk import read_or_empty
-from qiln.targets.base import LinkPart, options_for
+from qiln.targets.base import LinkPart, Source, options_for
 from qiln.targets.fixed.cacheless import runner_for
 from qiln.targets.fixed.target import FixedTarget
 from qiln.targets.qaic import sdk
@@ -39,12 +39,11 @@ class QaicTarget(FixedTarget):
         return resolve_card_options(super().resolve(options, info))
 
     def compile(
-        self, export: Export, folder: Path, options: Options, link_part: LinkPart
+        self, source: Source, folder: Path, options: Options, link_part: LinkPart
     ) -> Mapping[str, Any]:
-        from qiln.graph.reader import read_onnx
         from qiln.targets.qaic.refusals import require_lowerable
 
-        graphs = list(read_onnx(export.onnx).graphs())
+        graphs = list(source.block_model().graphs())
         for graph in graphs:
             require_lowerable(graph)
         details = [

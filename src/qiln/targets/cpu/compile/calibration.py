@@ -1,7 +1,7 @@
 """Runs a few hundred tokens through the float model, to see what each matrix is given.
 
 The native step runs as usual, but over proxies that hand every product back to this module, which
-reads the export's weights a slab at a time. So no second copy of the model is made.
+reads the lazy weights a slab at a time. So no second copy of the model is made.
 """
 
 import contextlib
