@@ -92,7 +92,13 @@ class CheckpointSource:
         return self.recipe.model.info
 
     def block_model(self) -> "BlockModel":
-        return self.recipe.model
+        """As its export would read back, whoever assembled each graph."""
+        from qiln.graph.fields import with_float32_settings
+        from qiln.graph.ops import BlockModel
+
+        graphs = self.recipe.model.graphs()
+        rounded = {graph.declared.name: with_float32_settings(graph.ops) for graph in graphs}
+        return BlockModel(self.info, rounded)
 
     def write_onnx(self, folder: Path) -> None:
         from qiln.graph.writer import write_onnx

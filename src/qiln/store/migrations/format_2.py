@@ -5,7 +5,7 @@ from typing import Any
 
 def next_info(info: dict[str, Any]) -> dict[str, Any]:
     info, pooling = dict(info), info.get("pooling", {})
-    graph = {
+    graph: dict[str, Any] = {
         name: info.pop(name) for name in ("kv", "states", "whole_inputs", "form") if name in info
     }
     inputs = ["input_ids"]
