@@ -59,7 +59,7 @@ bool pack_elements(const Kernels& kernels, const PlainMatrix& matrix, size_t gro
 
 bool pack_group(const Kernels& kernels, const PlainMatrix& matrix, size_t group, Format format,
                 uint8_t* out) {
-  require(!is_kept(format), "that format only holds weights that are quantised already");
+  require(!is_from_checkpoint(format), "that format only holds weights that are quantised already");
   return with_element(matrix.format, [&](auto element) {
     return pack_elements<decltype(element)>(kernels, matrix, group, format, out);
   });

@@ -23,15 +23,15 @@ void widen_run(const PlainMatrix& matrix, size_t output, size_t first, size_t co
   });
 }
 
-// In strands, which the compiler may vectorise without changing the order.
+// In partial sums, which the compiler may vectorise without changing the order.
 double dot(const double* a, const double* b, size_t count) {
-  double strands[8] = {};
+  double partials[8] = {};
   size_t i = 0;
   for (; i + 8 <= count; i += 8)
-    for (size_t s = 0; s < 8; ++s) strands[s] += a[i + s] * b[i + s];
-  for (; i < count; ++i) strands[0] += a[i] * b[i];
-  for (size_t s = 1; s < 8; ++s) strands[0] += strands[s];
-  return strands[0];
+    for (size_t s = 0; s < 8; ++s) partials[s] += a[i + s] * b[i + s];
+  for (; i < count; ++i) partials[0] += a[i] * b[i];
+  for (size_t s = 1; s < 8; ++s) partials[0] += partials[s];
+  return partials[0];
 }
 
 }  // namespace

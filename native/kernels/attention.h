@@ -4,8 +4,9 @@
 // So a query's result does not depend on which other queries are computed beside it.
 #pragma once
 
+#include "kernels/blocks/activations.h"
+#include "kernels/float_product.h"
 #include "kernels/integer_attention.h"
-#include "kernels/quantized_product.h"
 #include "kernels/recurrent.h"
 
 namespace qiln {

@@ -94,8 +94,8 @@ void lora_shrink(Format format, const void* a, int rank, int inputs, const float
           const Floats input = load_first(x + i + v * kLanes, inputs - i - v * kLanes);
           QILN_UNROLL
           for (int r = 0; r < kRankStep; ++r)
-            sums[r].strands[v] =
-                fma(load(weights + r * kSumLanes + v * kLanes), input, sums[r].strands[v]);
+            sums[r].partials[v] =
+                fma(load(weights + r * kSumLanes + v * kLanes), input, sums[r].partials[v]);
         }
       }
       QILN_UNROLL

@@ -32,10 +32,10 @@ struct MemoryRead {
 
 struct ProductKernels {
   // Matrix products. A float one takes int8 weights as plain bytes.
-  // `x` of a quantised one is [blocks][rows], and `totals` is [rows][kGroup].
+  // `x` of a block format's is [blocks][rows], and `totals` is [rows][kGroup].
   void (*float_product)(Format, const FloatProduct&);
-  void (*quantized_product)(Format, Operands, const void* tiles, int blocks, const void* x,
-                            int rows, float* totals);
+  void (*block_product)(Format, Operands, const uint8_t* group, int blocks, const void* x, int rows,
+                        float* totals);
   // Writes every `block_stride`th block from `blocks` on.
   void (*quantize_row)(Operands, const float* x, const float* column_scales, int width,
                        void* blocks, size_t block_stride);
@@ -69,7 +69,7 @@ struct ProductKernels {
 
 // clang-format off
 #define QILN_PRODUCT_KERNELS(X) \
-  X(float_product) X(quantized_product) X(quantize_row) X(block_bytes) X(lora_shrink) \
+  X(float_product) X(block_product) X(quantize_row) X(block_bytes) X(lora_shrink) \
   X(pack_tile) X(unpack_row) X(read_memory) \
   X(rotate_row) X(quantize_rotated) X(rotated_row_bytes) X(rotated_product) X(round_rotated) \
   X(rotated_streams) X(unpack_rotated_row)

@@ -1,7 +1,7 @@
 // Compiled once per instruction set. Nothing here may instantiate a template or an inline function
 // with external linkage (so no standard containers): the linker could hand it to other callers.
 #include "kernels/attention.h"
-#include "kernels/fitting.h"
+#include "kernels/blocks/fitting.h"
 #include "kernels/rotated/product.h"
 #include "kernels/rotated/rounding.h"
 #include "kernels/vocabulary.h"

@@ -54,7 +54,7 @@ Matrix::Matrix(const Field& f, Weights weights)
   if (is_rotated(format)) {
     require(inputs <= kMaxRotatedInputs, "a matrix is too wide for a rotated format");
     require(!scales.empty() && order.empty(), "a rotated matrix has column scales, and no order");
-    form = {format == Format::q8 ? Operands::full : Operands::narrow, scales, {}, true};
+    form = {operands_of(format), scales, {}, true};
   } else if (is_quantized(format)) {
     form = {operands_of(format), scales, order};
   }

@@ -18,7 +18,7 @@ struct Weights {
   std::vector<float> floats(const Field& owner, const char* key) const;
 };
 
-// How activations are quantised to meet a packed matrix.
+// How activations are quantised to meet a quantised matrix.
 struct InputForm {
   Operands operands;
   std::vector<float> column_scales;  // if any, the stored weights were divided by them
@@ -77,7 +77,7 @@ struct SharedInput {
 
 struct Projection {
   int matrix;
-  size_t form;  // among those of its input, if the matrix is packed
+  size_t form;  // among those of its input, if the matrix is quantised
   int site;     // the adapters' name for it
   std::vector<float> bias;
 };

@@ -4,7 +4,7 @@
 
 #include "rotated_packing.h"
 #include "scalar.h"
-#include "selftest/random_kept.h"
+#include "selftest/random_blocks.h"
 
 namespace qiln {
 namespace {
@@ -58,12 +58,12 @@ int RandomModel::matrix(int outputs, int inputs, Format format, int terms) {
   for (size_t group = 0; group < steps_in(outputs, kGroup); ++group, used_ += bytes) {
     require(used_ + bytes <= kWeightBytes, "the weights do not fit");
     uint8_t* const out = weights_.as<uint8_t>() + used_;
-    if (is_kept(format)) fill_kept_group(format, inputs, dice_, out);
+    if (is_from_checkpoint(format)) fill_random_blocks(format, inputs, dice_, out);
     else require(is_rotated(format) ? packer.pack(source, group, format, out)
                                     : pack_group(kernels_, source, group, format, out),
                  "packing failed");
   }
-  std::vector<float> order(is_kept(format) && dice_.flip() ? inputs : 0);
+  std::vector<float> order(is_from_checkpoint(format) && dice_.flip() ? inputs : 0);
   for (size_t i = 0; i < order.size(); ++i) {
     order[i] = i;
     std::swap(order[i], order[dice_.between(0, i)]);

@@ -33,8 +33,8 @@ __attribute__((noinline)) Floats fma(Floats a, Floats b, Floats c) {
   QILN_UNROLL
   for (int i = 0; i < kLanes; i += 2) {
     const Doubles product = Doubles{a[i], a[i + 1]} * Doubles{b[i], b[i + 1]};
-    const Doubles addend = {c[i], c[i + 1]}, sum = product + addend, kept = sum - product;
-    const Doubles lost = (product - (sum - kept)) + (addend - kept);
+    const Doubles addend = {c[i], c[i + 1]}, sum = product + addend, added = sum - product;
+    const Doubles lost = (product - (sum - added)) + (addend - added);
     const Longs inexact = ((Longs)(lost < 0) | (Longs)(lost > 0)) & 1;
     const Longs rounded_outward = ((Longs)lost ^ (Longs)sum) >> 63 & inexact;
     const Doubles odd = (Doubles)(((Longs)sum - rounded_outward) | inexact);

@@ -4,7 +4,7 @@
 //   kStreams, the places in memory that one core should read side by side;
 //   fma, conversions from and to narrow types, and lookup16 (a 16-byte table, repeated);
 //   dot_bytes, which adds four byte products to each lane, of weights that have kDotOffset added;
-//   or, with QILN_LACKS_DOT_BYTES, the multiplications that kernels/short_dots.h uses.
+//   or, with QILN_LACKS_DOT_BYTES, the multiplications that kernels/blocks/short_dots.h uses.
 // Everything here follows from those, by steps that round alike on every instruction set.
 #pragma once
 
@@ -92,14 +92,14 @@ QILN_INLINE T total(Vector<T> lanes) {
   return fold<T>(lanes, [](auto a, auto b) { return a + b; });
 }
 
-// A float sum in kSumLanes strands, so that its order does not depend on the vector width.
+// A float sum in kSumLanes lanes, so that its order does not depend on the vector width.
 struct Sum {
-  Floats strands[kSumVectors] = {};
+  Floats partials[kSumVectors] = {};
 
   QILN_INLINE float finish() {
     for (int half = kSumVectors / 2; half > 0; half /= 2)
-      for (int v = 0; v < half; ++v) strands[v] += strands[v + half];
-    return total<float>(strands[0]);
+      for (int v = 0; v < half; ++v) partials[v] += partials[v + half];
+    return total<float>(partials[0]);
   }
 };
 
@@ -109,7 +109,7 @@ QILN_INLINE float sum_over(int count, Term term) {
   Sum sum;
   for (int i = 0; i < count; i += kSumLanes) {
     QILN_UNROLL
-    for (int v = 0; v < kSumVectors; ++v) sum.strands[v] += term(i + v * kLanes);
+    for (int v = 0; v < kSumVectors; ++v) sum.partials[v] += term(i + v * kLanes);
   }
   return sum.finish();
 }

@@ -52,11 +52,11 @@ def distance(got, want):
 def test_the_default_keeps_every_scheme_and_other_formats_can_be_chosen(packed_model):
     folder = packed_model("llama", list(SCHEMES), hidden_size=256, intermediate_size=300)
     exact, _ = logits_and_formats(folder, weights="exact", kv="float32")
-    kept, formats = logits_and_formats(folder)
+    own, formats = logits_and_formats(folder)
     assert formats >= {"q4_0", "q4_1", "q4_k", "q5_k", "q6_k", "mxfp4", "zero32", "zero128"}
-    assert distance(kept, exact) < 0.1
+    assert distance(own, exact) < 0.1
     again, formats = logits_and_formats(folder, weights="int4")
-    assert formats == {"int4", "int8"} and distance(again, exact) > 2 * distance(kept, exact)
+    assert formats == {"int4", "int8"} and distance(again, exact) > 2 * distance(own, exact)
     for target in ("onnxruntime", "torch"):
         assert distance(logits_and_formats(folder, target=target)[0], exact) < 1e-3
 

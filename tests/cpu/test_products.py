@@ -19,8 +19,8 @@ def as_multiplied(x, format):
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     peak = np.abs(blocks).max(axis=2, keepdims=True)
     if format != "int8":
-        strands = np.abs(blocks).reshape(len(x), -1, 4, 4, 2).sum(axis=(2, 4), dtype="f8")
-        peak = np.maximum(peak, strands.max(axis=2, keepdims=True) * 127 / 507).astype("f4")
+        sums = np.abs(blocks).reshape(len(x), -1, 4, 4, 2).sum(axis=(2, 4), dtype="f8")
+        peak = np.maximum(peak, sums.max(axis=2, keepdims=True) * 127 / 507).astype("f4")
     rounded = np.round(blocks * (np.float32(127) / peak)) * (peak / 127)
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]
 
@@ -50,7 +50,7 @@ def test_extreme_values_do_not_saturate(format, isa):
     # The last rows make int4's scale point the other way, which brings in its highest level.
     lopsided = np.array([[-7.5] + [6.2] * 31] * 2, np.float32).reshape(1, 64)
     weights = np.concatenate([7.5 * signs, lopsided, -lopsided])
-    # Half of the inputs at full size; and sizes that fill a strand, and all round up.
+    # Half of the inputs at full size; and sizes that fill a partial sum, and all round up.
     sparse = np.array([[127] * 16 + [0] * 16] * 2, np.float32).reshape(1, 64)
     brimming = np.array([([63.6] * 24 + [63.6, 65.8] * 4) * 2], np.float32)
     for x in (127 * signs, sparse * signs, brimming * signs):

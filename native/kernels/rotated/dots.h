@@ -18,9 +18,9 @@ constexpr int kSpanTiles = 1;
 
 struct InputBlock {
   int8_t values[kBlock];
-  uint16_t corrections[2];  // by strand: cancel the narrow weights' offset
+  uint16_t corrections[2];  // by lane: cancel the narrow weights' offset
 
-  QILN_INLINE void correct(int strand, int sum) { corrections[strand] = -64 * sum; }
+  QILN_INLINE void correct(int lane, int sum) { corrections[lane] = -64 * sum; }
 };
 
 template <bool kNarrow>
@@ -50,7 +50,7 @@ struct RowDots {
         for (int r = 0; r < kRows; ++r) {
           Words& sum = sums[r][v];
           if constexpr (kNarrow) {
-            // A strand's sum wraps around on the way, but its true value fits 16 bits.
+            // A lane's sum wraps around on the way, but its true value fits 16 bits.
             if (q == 0) sum = load_as<uint32_t>(x[r].corrections) + Words{};
             sum = (Words)settled((Shorts)sum + (Shorts)multiply_bytes(quad, inputs[r]));
           } else {
@@ -182,10 +182,10 @@ QILN_INLINE size_t list_offset(int tiles, int row, int rows) {
 
 size_t rotated_row_bytes(Operands operands, int width) {
   const int tiles = steps_in(width, kBlock);
-  return list_offset(tiles, operands == Operands::full, 1);
+  return list_offset(tiles, operands == Operands::int8_by_int8, 1);
 }
 
-// Returns the greatest squared length of a strand.
+// Returns the greatest squared length of a lane.
 uint32_t round_inputs(const float* x, int size, float gain, RowHeader& header, InputBlock* blocks,
                       int rows) {
   constexpr int kSquaresShift = 13, kSumBias = 127 * kBlock / 2;
@@ -204,10 +204,10 @@ uint32_t round_inputs(const float* x, int size, float gain, RowHeader& header, I
     QILN_UNROLL
     for (int i = 1; i < kLanes / kQuad; ++i) quads[0] += quads[i];
     QILN_UNROLL
-    for (int strand = 0; strand < 2; ++strand) {
-      const uint32_t packed = quads[0][2 * strand] + quads[0][2 * strand + 1] + kSumBias;
+    for (int lane = 0; lane < 2; ++lane) {
+      const uint32_t packed = quads[0][2 * lane] + quads[0][2 * lane + 1] + kSumBias;
       const int sum = int(packed & ((1 << kSquaresShift) - 1)) - kSumBias;
-      block.correct(strand, sum);
+      block.correct(lane, sum);
       row_sum += sum, longest = max(longest, packed >> kSquaresShift);
     }
   }
@@ -215,7 +215,7 @@ uint32_t round_inputs(const float* x, int size, float gain, RowHeader& header, I
   return longest;
 }
 
-// Compared as integers, so that a NaN wins and spoils the result instead of vanishing.
+// Compared as integers, so that a NaN wins and reaches the result instead of vanishing.
 QILN_INLINE float row_peak(const float* x, int size) {
   Ints peaks = {};
   for (int i = 0; i < size; i += kLanes) peaks = max(peaks, (Ints)abs(load(x + i)));
@@ -229,12 +229,12 @@ void quantize_rotated(Operands operands, const float* rotated, int width, uint8_
   InputBlock* blocks = reinterpret_cast<InputBlock*>(headers + rows) + row * kSpanTiles;
   const float gain = 127 / max(1e-20f, row_peak(rotated, size));
   const uint32_t longest = round_inputs(rotated, size, gain, headers[row], blocks, rows);
-  if (longest > kInputStrandLength * kInputStrandLength) {
-    // Rounding changes a strand's length by at most 2, then and now.
-    const float shrink = (kInputStrandLength - 3) / (__builtin_sqrtf(longest) + 2);
+  if (longest > kInputLaneLength * kInputLaneLength) {
+    // Rounding changes a lane's length by at most 2, then and now.
+    const float shrink = (kInputLaneLength - 3) / (__builtin_sqrtf(longest) + 2);
     round_inputs(rotated, size, gain * shrink, headers[row], blocks, rows);
   }
-  if (operands == Operands::full)
+  if (operands == Operands::int8_by_int8)
     spill(blocks, rows, tiles, reinterpret_cast<uint32_t*>(band + list_offset(tiles, row, rows)));
 }
 

@@ -9,10 +9,10 @@ namespace qiln {
 // With this many inputs a row's integer sum still fits 32 bits.
 constexpr int kMaxRotatedInputs = 1 << 18;
 
-// A tile's inputs form two strands: the first two of each quad, and the last two. These are the
-// greatest lengths of a strand of activations, and of one of weights below eight bits. Their
-// product is below 2^15, so AVX2 can sum a strand in 16 bits.
-constexpr int kInputStrandLength = 234, kWeightStrandLength = 140;
+// AVX2 sums a tile's products in two 16-bit lanes: one takes the first two inputs of each quad, and
+// the other the last two. These are the greatest Euclidean lengths of a lane's activations, and of
+// its weights below eight bits. Their product is below 2^15, so the sum fits.
+constexpr int kInputLaneLength = 234, kWeightLaneLength = 140;
 
 // A group is kGroup float scales and then its tiles, each of as many planes as a weight has bits.
 // At eight bits a plane is a quad of levels. Otherwise four planes hold each code's low four bits,

@@ -72,7 +72,7 @@ int level_at(const RotatedTile<kBits>& tile, int q, int byte) {
   }
 }
 
-// `gains` turn weights into levels. Each output's greatest squared strand length goes to `longest`.
+// `gains` turn weights into levels. Each output's greatest squared lane length goes to `longest`.
 template <int kBits>
 void round_tiles(const float (*weights)[kGroup], int size, const float* gains,
                  const Compensation& c, RotatedTile<kBits>* tiles, float* longest) {
@@ -80,7 +80,7 @@ void round_tiles(const float (*weights)[kGroup], int size, const float* gains,
   std::memset(drift, 0, c.rank * sizeof drift[0]);
   for (int first = 0; first < size; first += kBlock, weights += kBlock) {
     alignas(64) float targets[kBlock][kGroup], errors[kBlock][kGroup], levels[kGroup];
-    alignas(64) float strands[2][kGroup] = {};
+    alignas(64) float squares[2][kGroup] = {};
     uint8_t codes[kQuads][kQuadBytes];
     const auto wanted = [&](int i, int o) { return load(weights[i] + o) * load(gains + o); };
     for (int i = 0; i < kBlock; ++i)
@@ -95,15 +95,15 @@ void round_tiles(const float (*weights)[kGroup], int size, const float* gains,
       round_outputs<kBits>(targets[i], &codes[i / kQuad][i % kQuad], levels);
       for (int o = 0; o < kGroup; o += kLanes) {
         const Floats level = load(levels + o);
-        float* strand = strands[i % kQuad / 2] + o;
-        store(errors[i] + o, level - wanted(i, o)), store(strand, load(strand) + level * level);
+        float* square = squares[i % kQuad / 2] + o;
+        store(errors[i] + o, level - wanted(i, o)), store(square, load(square) + level * level);
       }
     }
     if (c.rank)
       float_product(Format::float32, {errors, kBlock, c.directions + first, size_t(size), c.rank,
                                       drift[0], kGroup, true});
     for (int o = 0; o < kGroup; ++o)
-      longest[o] = max(longest[o], max(strands[0][o], strands[1][o]));
+      longest[o] = max(longest[o], max(squares[0][o], squares[1][o]));
     encode_tile(codes, *tiles++);
   }
 }
@@ -128,8 +128,8 @@ void round_rotated(Format format, const float (*weights)[kGroup], int size, cons
                   reinterpret_cast<RotatedTile<kBits>*>(group + sizeof scales), longest);
       too_long = false;
       for (int o = 0; kBits != 8 && o < kGroup; ++o)
-        if (longest[o] > kWeightStrandLength * kWeightStrandLength)
-          scales[o] *= __builtin_sqrtf(longest[o]) / (kWeightStrandLength - 3), too_long = true;
+        if (longest[o] > kWeightLaneLength * kWeightLaneLength)
+          scales[o] *= __builtin_sqrtf(longest[o]) / (kWeightLaneLength - 3), too_long = true;
     }
     std::memcpy(group, scales, sizeof scales);
   });

@@ -90,8 +90,8 @@ class Matrices:
         if self._weights == "exact" or role in ("router", "positions"):
             return self._file.add_matrix(tensor, tensor.dtype)
         if self._weights == "checkpoint":
-            if kept := self._file.add_kept(tensor, terms=2 if role == "head" else 1):
-                return kept
+            if fields := self._file.add_own_values(tensor, terms=2 if role == "head" else 1):
+                return fields
             if role == "body":  # the checkpoint's maker chose to spare it
                 return self._file.add_matrix(tensor, "int8")
         if self._weights in ROTATED and role != "embedding":

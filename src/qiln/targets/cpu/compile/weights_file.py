@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from qiln import _native
 from qiln.errors import CheckpointError
 from qiln.progress import notice
-from qiln.targets.cpu.compile import kept
+from qiln.targets.cpu.compile import block_formats
 from qiln.targets.cpu.machine import instruction_set
 from qiln.targets.cpu.program import Fields, Span
 from qiln.tensor import Tensor, raw_bytes
 
 ALIGNMENT = 64  # a cache line
 SLAB_WEIGHTS = 2**18  # few enough to share a small matrix between threads
-KEPT_SLAB_WEIGHTS = 2**21  # enough to hide the cost of calling numpy
+PACKED_SLAB_WEIGHTS = 2**21  # enough to hide the cost of calling numpy
 # Where the system can, it maps with huge pages the parts of a file that were written so.
 WRITE_BYTES = 2**21
 
@@ -74,12 +74,12 @@ class WeightsFile:
         shape = {"format": format, "outputs": outputs, "inputs": inputs}
         return {"offset": offset, **shape, "column_scales": undo, "terms": terms}
 
-    def add_kept(self, tensor: Tensor, terms: int = 1) -> Fields | None:
+    def add_own_values(self, tensor: Tensor, terms: int = 1) -> Fields | None:
         """Stores a packed weight's values as they are. None if no format holds them."""
         (outputs, inputs), packing = tensor.shape, tensor.packing
         if packing is None:
             return None
-        format = kept.kept_format(packing, inputs, terms)
+        format = block_formats.choose_format(packing, inputs, terms)
         if format is None:
             if not self._rounded_again:
                 notice(
@@ -90,7 +90,7 @@ class WeightsFile:
             return None
 
         def lay_out(rows: slice) -> NDArray[np.uint8]:
-            groups = kept.lay_out(packing, format, rows)
+            groups = block_formats.lay_out(packing, format, rows)
             if groups is None:
                 raise damaged(tensor)
             return groups
@@ -98,7 +98,7 @@ class WeightsFile:
         fields = {"format": format, "outputs": outputs, "inputs": inputs, "terms": terms}
         if packing.order is not None:
             fields["column_order"] = self.add_array(packing.order.astype(np.float32))
-        slabs = self.workers.map(lay_out, group_slabs(tensor, KEPT_SLAB_WEIGHTS))
+        slabs = self.workers.map(lay_out, group_slabs(tensor, PACKED_SLAB_WEIGHTS))
         return {"offset": self.add_packed(slabs), **fields}
 
     def add_packed(self, slabs: Iterable[NDArray[np.uint8]]) -> int:

@@ -1,7 +1,8 @@
-// Chooses each block's scale by squared error. A lane is one output, so no sum crosses lanes.
+// Rounds floats into a block format, choosing each block's scale by squared error. A lane is one
+// output, so no sum crosses lanes.
 #pragma once
 
-#include "kernels/quantized_product.h"
+#include "kernels/blocks/product.h"
 
 namespace qiln {
 namespace {
@@ -38,27 +39,16 @@ void fit_columns(const float (*weights)[kGroup], int8_t (*levels)[kGroup], float
 }
 
 void pack_tile(Format format, const float (*weights)[kGroup], void* tile) {
-  with_packed(format, [&](auto tag) {
-    using Packed = Traits<tag.kValue>;
-    Levels levels;
-    float scales[kGroup];
-    fit_columns<Packed>(weights, levels, scales);
-    Packed::encode(levels, scales, *static_cast<typename Packed::Layout*>(tile));
-  });
-}
-
-void unpack_row(Format format, const uint8_t* group, int output, int inputs, float* out) {
-  if (is_kept(format)) return unpack_kept_row(format, group, output, inputs, out);
-  if (!is_quantized(format))
-    return with_element(format, [&](auto element) {
-      const auto* weights = reinterpret_cast<const decltype(element)*>(group);
-      for (int i = 0; i < inputs; ++i) out[i] = widen(weights[size_t(i) * kGroup + output]);
-    });
-  with_packed(format, [&](auto tag) {
-    const auto* tiles = reinterpret_cast<const Tile<tag.kValue>*>(group);
-    for (int i = 0; i < inputs; ++i)
-      out[i] = Traits<tag.kValue>::weight(tiles[i / kBlock], i % kBlock / kQuad,
-                                          kQuad * output + i % kQuad);
+  with_block_format(format, [&](auto layout) {
+    if constexpr (is_fitted(layout.kFormat)) {
+      using Weights = Traits<layout.kFormat>;
+      Levels levels;
+      float scales[kGroup];
+      fit_columns<Weights>(weights, levels, scales);
+      Weights::encode(levels, scales, *static_cast<typename Weights::Tile*>(tile));
+    } else {
+      __builtin_trap();
+    }
   });
 }
 

@@ -1,6 +1,6 @@
-"""Lays a packed weight out in a native format that holds its values as they are.
+"""Lays a packed weight out in a native block format that holds its values as they are.
 
-native/formats.h describes the layouts.
+native/formats.h and native/kernels/blocks/checkpoint_formats.h describe the layouts.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _LAYOUTS = {
 }
 
 
-def kept_format(packing: Packing, columns: int, terms: int = 1) -> str | None:
+def choose_format(packing: Packing, columns: int, terms: int = 1) -> str | None:
     """The smallest format that holds these values, given that scales become float16."""
     levels, zeros, scales, offsets = packing.levels, packing.zeros, packing.scales, packing.offsets
 

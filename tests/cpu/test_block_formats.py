@@ -1,4 +1,4 @@
-"""The formats that hold a quantised checkpoint's values as they are."""
+"""The block formats that hold a quantised checkpoint's values as they are."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qiln import _native
-from qiln.targets.cpu.compile.kept import kept_format, lay_out
+from qiln.targets.cpu.compile.block_formats import choose_format, lay_out
 from qiln.tensor import Part
 from tests.cpu.native import every_isa, product
 from tests.support.packed import random_packed
@@ -31,7 +31,7 @@ every_scheme = pytest.mark.parametrize("scheme", FORMATS)
 
 def laid_out(packing, shape, terms=1):
     """The bytes, their format, and the values in the order in which they are stored."""
-    format, rows = kept_format(packing, shape[1], terms), slice(0, shape[0])
+    format, rows = choose_format(packing, shape[1], terms), slice(0, shape[0])
     return lay_out(packing, format, rows), format, replace(packing, order=None).expand(rows)
 
 
@@ -111,7 +111,7 @@ def test_two_terms_keep_what_an_outlier_would_drown(scheme):
 
 
 @every_isa
-def test_an_overflow_spoils_its_own_row_and_no_other(isa):
+def test_an_overflow_stays_in_its_own_row(isa):
     x, shape = np.ones((3, 40), np.float32), (3, 40)
     x[1] = 3e38
     packing = random_packed("Q4_1", shape).packing

@@ -1,7 +1,8 @@
 // Four-bit indices into uneven levels, and a float16 scale for each block.
+// A plane holds two quads, the first in the low half of each byte.
 #pragma once
 
-#include "kernels/formats/traits.h"
+#include "kernels/blocks/traits.h"
 
 namespace qiln {
 namespace {
@@ -12,8 +13,8 @@ constexpr int8_t kInt4Levels[16] = {-64, -50, -39, -30, -23, -16, -10, -5,
                                     0,   6,   11,  17,  24,  32,  41,  53};
 
 template <>
-struct Traits<Format::int4> {
-  using Layout = Tile<Format::int4>;
+struct Traits<Format::int4> : BlockLayout<Format::int4> {
+  static constexpr Codes kCodes = Codes::centered;
   // The scale is signed, so the extreme weight can go to either end of the lopsided table.
   static constexpr int kCandidates = 10;
   static constexpr bool kRefits = true;
@@ -30,7 +31,7 @@ struct Traits<Format::int4> {
     return nearest;
   }
 
-  static void encode(const Levels& levels, const float* scales, Layout& tile) {
+  static void encode(const Levels& levels, const float* scales, Tile& tile) {
     static constexpr ByteTable<256> kCodes = codes_by_level(kInt4Levels, 0, 16);
     tile = {};
     each_level(levels, [&](int quad, int byte, int8_t level) {
@@ -39,13 +40,8 @@ struct Traits<Format::int4> {
     for (int output = 0; output < kGroup; ++output) tile.scales[output] = to_half(scales[output]);
   }
 
-  static float weight(const Layout& tile, int quad, int byte) {
-    return kInt4Levels[tile.planes[quad / 2][byte] >> 4 * (quad % 2) & 15] *
-           widen(tile.scales[byte / kQuad]);
-  }
-
   static QILN_INLINE Words look_up(Words codes) {
-    static constexpr ByteTable<64> kTable = narrow_table(kInt4Levels, 0);
+    static constexpr ByteTable<64> kTable = level_table(kInt4Levels, 0, Dots<kOperands>::kOffset);
 #ifdef QILN_HAS_LOOKUP64
     return lookup64(load_as<Table64>(&kTable), codes);
 #else
@@ -53,14 +49,13 @@ struct Traits<Format::int4> {
 #endif
   }
 
-  template <class Dot>
-  static QILN_INLINE Floats decode(const Layout& tile, int column, Words* quads) {
+  static QILN_INLINE void decode(Head, const Tile& tile, int column, Decoded& out) {
     QILN_UNROLL
     for (int q = 0; q < kQuads; q += 2) {
-      const Words codes = load_as<Words>(tile.planes[q / 2] + kQuad * column);
-      quads[q] = look_up(codes), quads[q + 1] = look_up(codes >> 4);
+      const Words codes = load_plane(tile, q / 2, column);
+      out.quads[q] = look_up(codes), out.quads[q + 1] = look_up(codes >> 4);
     }
-    return load(tile.scales + column);
+    out.scale = load(tile.scales + column);
   }
 };
 

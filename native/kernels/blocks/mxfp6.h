@@ -1,7 +1,8 @@
 // OCP MX: E2M3 weights, and a power of two for each block.
+// Three planes hold four quads: one each in the low six bits, and the fourth in their top two.
 #pragma once
 
-#include "kernels/formats/traits.h"
+#include "kernels/blocks/traits.h"
 
 namespace qiln {
 namespace {
@@ -13,8 +14,8 @@ constexpr int8_t kMxfp6Base[16] = {-64, -48, -32, -30, -16, -15, -14, -13,
 constexpr int kMxfp6FractionBits = 3;
 
 template <>
-struct Traits<Format::mxfp6> {
-  using Layout = Tile<Format::mxfp6>;
+struct Traits<Format::mxfp6> : BlockLayout<Format::mxfp6> {
+  static constexpr Codes kCodes = Codes::centered;
   // The standard exponent clips the top of its binade; the next one up is coarser, but never clips.
   static constexpr int kCandidates = 2;
   static constexpr bool kRefits = false;
@@ -31,7 +32,7 @@ struct Traits<Format::mxfp6> {
     return with_sign_of((magnitude + rounder) - rounder, x);
   }
 
-  static void encode(const Levels& levels, const float* scales, Layout& tile) {
+  static void encode(const Levels& levels, const float* scales, Tile& tile) {
     static constexpr ByteTable<256> kCodes = codes_by_level(kMxfp6Base, 4, 64);
     uint8_t codes[kQuads][kQuadBytes];
     each_level(levels, [&](int quad, int byte, int8_t level) {
@@ -46,24 +47,14 @@ struct Traits<Format::mxfp6> {
       tile.exponents[output] = (reinterpret<uint32_t>(scales[output]) >> 23) + kMxfp6FractionBits;
   }
 
-  static float weight(const Layout& tile, int quad, int byte) {
-    const auto plane = [&](int i) { return tile.planes[quad / 4 * 3 + i][byte]; };
-    const int code =
-        quad % 4 < 3 ? plane(quad % 4) : plane(0) >> 6 | plane(1) >> 6 << 2 | plane(2) >> 6 << 4;
-    return (kMxfp6Base[code & 15] + 4 * (code >> 4 & 3)) *
-           mx_step(tile.exponents[byte / kQuad], kMxfp6FractionBits);
-  }
-
-  template <class Dot>
-  static QILN_INLINE Floats decode(const Layout& tile, int column, Words* quads) {
+  static QILN_INLINE void decode(Head, const Tile& tile, int column, Decoded& out) {
     QILN_UNROLL
-    for (int half = 0; half < 2; ++half, quads += 4) {
-      const auto plane = [&](int i) {
-        return load_as<Words>(tile.planes[3 * half + i] + kQuad * column);
-      };
+    for (int half = 0; half < 2; ++half) {
+      Words* const quads = out.quads + 4 * half;
+      const auto plane = [&](int i) { return load_plane(tile, 3 * half + i, column); };
       const Words a = plane(0), b = plane(1), c = plane(2);
 #ifdef QILN_HAS_LOOKUP64
-      static constexpr ByteTable<64> kTable = narrow_table(kMxfp6Base, 4);
+      static constexpr ByteTable<64> kTable = level_table(kMxfp6Base, 4, Dots<kOperands>::kOffset);
       const Table64 table = load_as<Table64>(&kTable);
       const auto splice = [](uint32_t mask, Words low, Words high) {
         return high ^ ((low ^ high) & (mask * kEachByte));
@@ -71,7 +62,7 @@ struct Traits<Format::mxfp6> {
       quads[0] = lookup64(table, a), quads[1] = lookup64(table, b), quads[2] = lookup64(table, c);
       quads[3] = lookup64(table, splice(15, splice(3, a >> 6, b >> 4), c >> 2));
 #else
-      static constexpr ByteTable<64> kTable = narrow_table(kMxfp6Base, 0);
+      static constexpr ByteTable<64> kTable = level_table(kMxfp6Base, 0, Dots<kOperands>::kOffset);
       const auto level = [](Words nibbles, Words fours) {
         return (Words)((Bytes)lookup16(load_as<Words>(&kTable), nibbles) +
                        (Bytes)(fours & 12 * kEachByte));
@@ -81,7 +72,7 @@ struct Traits<Format::mxfp6> {
       quads[3] = level((a >> 6 & 3 * kEachByte) | (b >> 4 & 12 * kEachByte), c >> 4);
 #endif
     }
-    return mx_steps(tile.exponents + column, kMxfp6FractionBits);
+    out.scale = mx_steps(tile.exponents + column, kMxfp6FractionBits);
   }
 };
 

@@ -1,12 +1,17 @@
-// All that is particular to a packed format stands in one struct, which has:
+// All that is particular to a block format stands in one struct, over its BlockLayout (formats.h):
+//
+//   kCodes, decode     what its codes stand for, and those of the kLanes outputs from `column` on
+//
+// A format that Qiln rounds floats into also has, for fitting.h:
 //
 //   candidate, level   kCandidates scales for a block whose farthest weight from zero is `extreme`,
 //                      and the level nearest to a scaled weight; kRefits refines each scale
-//   encode, weight     a tile from levels and scales, and one weight of a tile
-//   decode<Dot>        the quads, and the scales, of the kLanes outputs from `column` on
+//   encode             a tile from levels and scales
+//
+// No format has a loop over rows or blocks, or a dot product, of its own.
 #pragma once
 
-#include "kernels/activation_blocks.h"
+#include "kernels/blocks/activations.h"
 
 namespace qiln {
 namespace {
@@ -18,16 +23,20 @@ using Levels = int8_t[kBlock][kGroup];
 
 constexpr uint32_t kEachByte = 0x01010101;
 
+template <int kBits>
+QILN_INLINE Words load_plane(const Planes<kBits>& tile, int plane, int column) {
+  return load_as<Words>(tile.planes[plane] + kQuad * column);
+}
+
 template <int kSize>
 struct ByteTable {
   uint8_t entries[kSize];
 };
 
-// Entry i is levels[i % 16] + step * (i / 16), with the offset that the dot products want.
-constexpr ByteTable<64> narrow_table(const int8_t (&levels)[16], int step) {
+// Entry i is levels[i % 16] + step * (i / 16) + offset.
+constexpr ByteTable<64> level_table(const int8_t (&levels)[16], int step, int offset) {
   ByteTable<64> table{};
-  for (int i = 0; i < 64; ++i)
-    table.entries[i] = uint8_t(levels[i % 16] + step * (i / 16) + Dots<Operands::narrow>::kOffset);
+  for (int i = 0; i < 64; ++i) table.entries[i] = levels[i % 16] + step * (i / 16) + offset;
   return table;
 }
 

@@ -1,14 +1,14 @@
 // Eight bits a weight, and a float16 scale for each block.
 #pragma once
 
-#include "kernels/formats/traits.h"
+#include "kernels/blocks/traits.h"
 
 namespace qiln {
 namespace {
 
 template <>
-struct Traits<Format::int8> {
-  using Layout = Tile<Format::int8>;
+struct Traits<Format::int8> : BlockLayout<Format::int8> {
+  static constexpr Codes kCodes = Codes::centered;
   static constexpr int kCandidates = 16;
   static constexpr bool kRefits = false;
 
@@ -19,21 +19,16 @@ struct Traits<Format::int8> {
   }
   static QILN_INLINE Floats level(Floats x) { return round(min(max(x, splat(-127)), splat(127))); }
 
-  static void encode(const Levels& levels, const float* scales, Layout& tile) {
+  static void encode(const Levels& levels, const float* scales, Tile& tile) {
     each_level(levels, [&](int quad, int byte, int8_t level) { tile.planes[quad][byte] = level; });
     for (int output = 0; output < kGroup; ++output) tile.scales[output] = to_half(scales[output]);
   }
 
-  static float weight(const Layout& tile, int quad, int byte) {
-    return tile.planes[quad][byte] * widen(tile.scales[byte / kQuad]);
-  }
-
-  template <class Dot>
-  static QILN_INLINE Floats decode(const Layout& tile, int column, Words* quads) {
+  static QILN_INLINE void decode(Head, const Tile& tile, int column, Decoded& out) {
     QILN_UNROLL
     for (int q = 0; q < kQuads; ++q)
-      quads[q] = load_as<Words>(tile.planes[q] + kQuad * column) ^ (Dot::kOffset * kEachByte);
-    return load(tile.scales + column);
+      out.quads[q] = load_plane(tile, q, column) ^ Dots<kOperands>::kOffset * kEachByte;
+    out.scale = load(tile.scales + column);
   }
 };
 
