@@ -1,4 +1,4 @@
-"""Times a cold export and compile, then the start of `qiln run` up to its first token.
+"""Times a cold compile, then the start of `qiln run` up to its first token.
 
 python -m benchmarks.start [MODEL]
 """
@@ -57,7 +57,7 @@ def main() -> None:
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         subprocess.run([*QILN, "inspect", args.model], env=env, check=True, capture_output=True)
         seconds, peak = cold_compile(args.model, env)
-        print(f"{'export and compile':<22}{seconds:6.2f} s   peak {peak / 1e6:.0f} MB, unmapped")
+        print(f"{'compile':<22}{seconds:6.2f} s   peak {peak / 1e6:.0f} MB, unmapped")
         rounds = [[first_output(c, env) for c in commands.values()] for _ in range(args.rounds + 1)]
     medians = [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
     for name, median in zip(commands, medians, strict=True):

@@ -91,7 +91,7 @@ struct AddPositions : SameWidth {
 struct Norm : SameWidth {
   std::vector<float> gain, bias;
   NormWeights norm;
-  int site;  // -1 in older packages
+  int site;  // -1, the default: no adapter can replace its gain
 
   Norm(Program& p, const Field& f)
       : SameWidth(p, f), gain(p.floats(f, "gain")), bias(p.floats(f, "bias")) {

@@ -16,6 +16,7 @@ from qiln.pipeline import stage_of
 from qiln.store.artifacts import Package
 from qiln.store.disk import write_atomically, writing_to
 from qiln.store.manifest import as_package, read_manifest
+from qiln.store.migrations.format_1 import current_qefficient_record
 from qiln.targets.fixed.signature import specialisations
 from qiln.targets.speculative import with_drafts
 from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
@@ -65,9 +66,8 @@ def draft_lengths(folder: Path, key: str) -> tuple[int, ...]:
     record = read_json(folder / RECORD, optional=True)
     if record.get("package") != key:
         return ()
-    longest = record.get("num_speculative_tokens")  # all that an older record has
-    lengths = record.get("draft_lengths", [longest] if longest else [])
-    if type(lengths) is not list or any(type(k) is not int or k < 0 for k in [longest, *lengths]):
+    lengths = current_qefficient_record(record)["draft_lengths"]
+    if type(lengths) is not list or any(type(k) is not int or k < 0 for k in lengths):
         raise PackageError(f"{folder / RECORD} is damaged; compile the package again")
     return tuple(lengths)
 

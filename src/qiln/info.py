@@ -1,6 +1,6 @@
 """What every later stage needs to know of a model, without opening its graph."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from qiln.errors import OptionError, UnsupportedError
@@ -30,7 +30,7 @@ PoolKind = Literal["first", "last", "mean", "max", "none"]  # "none" keeps a row
 class KvShape:
     heads: int
     head_dim: int
-    window: int | None = field(default=None, compare=False)  # older manifests do not state it
+    window: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,8 @@
-import json
-
 import pytest
 
 import qiln
 from qiln.options import Options
 from qiln.pipeline import prepare
-from qiln.store.manifest import sealed
 from tests.support.checkpoints import BOS, EOS, PAD
 from tests.support.files import edit_json
 
@@ -15,14 +12,6 @@ REASONED = "{% for m in messages %}{{ m.thinking }}<pad>{{ m.content }}<pad>{% e
 
 def stops_of(model, **settings):
     return prepare(model, Options.parse(), **settings)[0].info.stop_ids
-
-
-def as_first_released(path, stop_ids):
-    content = json.loads(path.read_text())
-    del content["checksum"]
-    content.pop("generation_config", None)
-    content["info"]["stop_ids"] = stop_ids
-    path.write_text(sealed(content))
 
 
 def test_a_reply_stops_at_the_tokenizers_eos_though_no_config_lists_it(checkpoint):
@@ -45,16 +34,6 @@ def test_the_token_with_which_the_template_ends_a_reply_stops(checkpoint, templa
 
 def test_the_callers_list_is_the_whole_list(checkpoint):
     assert stops_of(checkpoint, config_overrides={"eos_token_id": [7]}) == (7,)
-
-
-def test_older_exports_and_packages_gain_the_missing_stops(checkpoint, tmp_path):
-    edit_json(checkpoint / "tokenizer_config.json", chat_template=TURNS)
-    export = qiln.export(checkpoint, tmp_path / "export").parent
-    package = qiln.compile(export, tmp_path / "package")
-    as_first_released(export / "qiln-export.json", [7])
-    as_first_released(package / "qiln-package.json", [7])
-    again = qiln.compile(export, tmp_path / "again")
-    assert stops_of(export) == stops_of(package) == stops_of(again) == (7, EOS, PAD)
 
 
 def test_recommended_sampling_reaches_a_package(checkpoint, tmp_path):

@@ -123,7 +123,7 @@ def _saved_matrix(module: Module, places: Places, site: Site) -> Array | None:
     """As [outputs, inputs], also for an embedding."""
     if (weight := module.trained("weight")) is None:
         return None
-    if not places.norms:  # so old that it does not say which way round its matrices are stored
+    if not places.norms:  # then it does not say which way round its matrices are stored
         raise _no_place_for(module, places)
     weight = checked_copy(f"{module.path}.weight", weight)
     if site.embedding or (places.names.transposed and layer_of(module.path) >= 0):
@@ -151,7 +151,7 @@ def _no_place_for(module: Module, places: Places) -> AdapterError:
     kind = {"magnitudes": "DoRA", "tokens": "trained tokens"}.get(part, _SAVED)
     what = f"it has {_BIASES if part.endswith('bias') else kind} for {module.path}.{part}"
     if not places.norms:
-        return AdapterError(f"{what}, which this older export has no place for; export it again")
+        return AdapterError(f"{what}, which this export has no place for; export it again")
     return AdapterError(
         f"{what}, which is no matrix or norm that can be replaced here; {WRONG_BASE}, "
         f"or {MERGE_ADVICE}"

@@ -25,7 +25,7 @@ COMMANDS = {
     "bench": "Measure how fast a model runs on this machine.",
     "check": "Measure what each weight format costs in accuracy.",
     "inspect": "Describe a checkpoint, export or package.",
-    "cache": "List or remove cached exports and packages.",
+    "cache": "List, remove or prune cached exports and packages.",
 }
 REFUSED = 2
 INTERRUPTED = 130

@@ -19,6 +19,7 @@ from qiln.graph.fields import from_leaves
 from qiln.graph.verify import verify
 from qiln.store.cache import FORMAT_VERSION
 from qiln.store.manifest import read_info
+from qiln.store.migrations import current_graph_info
 from qiln.tensor import FloatType, Tensor
 
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
@@ -90,7 +91,7 @@ def _read(path: Path) -> ops.BlockGraph:
             tensor = _packed(node, arrays)
             tensors[tensor.name] = tensor
     calls = (node for node in model.graph.node if node.domain == layout.BLOCK_DOMAIN)
-    info = read_info(msgspec.json.decode(described), int(version))
+    info = read_info(current_graph_info(msgspec.json.decode(described), int(version), model.graph))
     found: dict[str, ops.Op] = {}
     for op in (_op(node, tensors, found) for node in calls):
         if found.setdefault(op.out, op) is not op:

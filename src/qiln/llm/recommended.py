@@ -12,7 +12,7 @@ _DRAWING = ("temperature", "top_k", "top_p", "min_p")
 
 def recommended_settings(package: Package) -> dict[str, Any]:
     if package.generation_config is None:
-        notice(f"{package.folder} is too old to hold recommended sampling; export the model again")
+        notice(f"{package.folder} does not record the recommended sampling; export the model again")
     given = dict(package.generation_config or {})
     draws = given.pop("do_sample", None)
     if draws is False:

@@ -129,7 +129,7 @@ def prepare(
             raise OptionError(f"{model} is a finished {stage}; for {name}, give its checkpoint")
     if stage == "package":
         package = read_package(model)
-        return _with_all_stops(package, tokenizer), _options_for(package, options)
+        return _with_stops_of(tokenizer, package), _options_for(package, options)
     origin: Origin
     if stage == "export":
         origin = FinishedExport(read_export(model))
@@ -140,7 +140,7 @@ def prepare(
     package, options = Packager(
         origin, options, cache, _folder(out), keep_run_options or out is not None
     ).obtain()
-    return _with_all_stops(package, tokenizer if stage else None), options
+    return _with_stops_of(tokenizer if stage else None, package), options
 
 
 def content_key(model: StrPath, hub: Hub) -> str:
@@ -164,15 +164,14 @@ def stage_of(model: Any) -> Kind | None:
     return "export" if path.endswith(".onnx") and not os.path.isdir(path) else None
 
 
-def _with_all_stops(package: Package, tokenizer: Any) -> Package:
-    """Adds the stop tokens of a caller's tokenizer, and those that an older export left out."""
-    if tokenizer is None and package.generation_config is not None:
+def _with_stops_of(tokenizer: Any, package: Package) -> Package:
+    """Adds the stop tokens of a caller's tokenizer."""
+    if tokenizer is None:
         return package
     from qiln.tokenizer.stop_tokens import stop_ids
-    from qiln.tokenizer.tokenizer import load_tokenizer, wrap_tokenizer
+    from qiln.tokenizer.tokenizer import wrap_tokenizer
 
-    used = load_tokenizer(package.folder) if tokenizer is None else wrap_tokenizer(tokenizer)
-    stops = stop_ids(package.info.stop_ids, used, package.info.vocab_size)
+    stops = stop_ids(package.info.stop_ids, wrap_tokenizer(tokenizer), package.info.vocab_size)
     return replace(package, info=replace(package.info, stop_ids=stops))
 
 

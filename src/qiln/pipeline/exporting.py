@@ -29,7 +29,7 @@ class Origin(Protocol):
         """The caller holds the lock that the key names."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class FinishedExport:
     finished: Export
 

@@ -22,7 +22,7 @@ from qiln.targets import get_target
 _OF_THIS_MACHINE = frozenset({"threads", "devices", "kv_memory"})
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Packager:
     origin: Origin
     options: Options

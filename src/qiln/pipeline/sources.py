@@ -34,7 +34,7 @@ class PackageSource(Source, Protocol):
         """Called before anything that was made from it is published."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class ExportSource:
     export: Export
 
@@ -78,7 +78,7 @@ class ExportSource:
         """Qiln replaces an export's files, and never writes into them."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class CheckpointSource:
     recipe: Recipe
     onnx_name: str = ONNX_NAME

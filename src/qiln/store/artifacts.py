@@ -15,7 +15,7 @@ class Export:
     onnx: Path
     key: str  # covers everything that the export was made from
     info: ModelInfo
-    # The sampling settings of generation_config.json. None: the export is too old to have them.
+    # The sampling settings of generation_config.json. None: they were not recorded.
     generation_config: Mapping[str, Any] | None = None
 
 

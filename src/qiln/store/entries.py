@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +41,25 @@ def list_entries(cache: Cache) -> list[Entry]:
         found += [_entry("package", path.parent) for path in folder.rglob(claim_name("package"))]
         found.append(_entry("export", folder))
     return sorted((e for e in found if e.sizes), key=lambda entry: entry.key[:KEY_DIGITS])
+
+
+def leftover_exports(cache: Cache, entries: Sequence[Entry]) -> list[Entry]:
+    """Those that may only have served a compile. One that nothing was compiled from did not."""
+    from qiln.store.migrations import may_be_left_by_a_compile
+
+    compiled = {
+        entry.key[:KEY_DIGITS]
+        for entry in entries
+        if entry.kind != "export" and entry.folder.parent == cache.shelf(entry.kind)
+    }
+    return [
+        entry
+        for entry in entries
+        if entry.folder.parent == cache.shelf("export")
+        and entry.key in compiled
+        and entry.manifest
+        and may_be_left_by_a_compile(entry.manifest.content)
+    ]
 
 
 def disk_use(entries: Iterable[Entry]) -> int:

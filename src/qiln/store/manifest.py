@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from qiln.errors import OptionError, PackageError
+from qiln.errors import CheckpointError, OptionError, PackageError
 from qiln.info import ModelInfo
 from qiln.options import Options
 from qiln.store.artifacts import Export, Package
@@ -29,7 +30,8 @@ class FileRecord(msgspec.Struct, frozen=True):
     xxh128: str
 
 
-class Manifest(msgspec.Struct, frozen=True):
+@dataclass(eq=False, repr=False)
+class Manifest:
     folder: Path
     kind: Kind
     key: str
@@ -126,11 +128,10 @@ def read_export(path: StrPath) -> Export:
     if is_file and not described:
         raise _foreign(path)
     manifest = read_manifest(folder, "export")
-    export = as_export(manifest)
-    if is_file and path != export.onnx:
+    if is_file and path.name != manifest.field("onnx", str):
         raise _foreign(path) if path.exists() else PackageError(f"there is no file {path}")
     manifest.verify(Cache())
-    return export
+    return as_export(manifest)
 
 
 def read_package(path: StrPath) -> Package:
@@ -141,6 +142,7 @@ def read_package(path: StrPath) -> Package:
 
 
 def as_export(manifest: Manifest) -> Export:
+    manifest = _current(manifest)
     onnx = manifest.field("onnx", str)
     if onnx not in (record.name for record in manifest.files):
         raise _damaged(manifest.folder, "export", "its manifest lists no ONNX file")
@@ -149,6 +151,7 @@ def as_export(manifest: Manifest) -> Export:
 
 
 def as_package(manifest: Manifest) -> Package:
+    manifest = _current(manifest)
     details, chosen = manifest.content.get("details"), manifest.content.get("options")
     if not isinstance(details, dict) or not isinstance(chosen, dict) or not chosen.get("target"):
         raise _damaged(manifest.folder, "package", "its manifest lacks the target or details")
@@ -160,6 +163,17 @@ def as_package(manifest: Manifest) -> Package:
     return Package(manifest.folder, manifest.key, info, options, details, _generation(manifest))
 
 
+def _current(manifest: Manifest) -> Manifest:
+    if manifest.content["version"] == FORMAT_VERSION:
+        return manifest
+    from qiln.store.migrations import current_manifest
+
+    try:
+        return replace(manifest, content=current_manifest(manifest.content, manifest.folder))
+    except (ValueError, RecursionError, CheckpointError) as error:
+        raise _damaged(manifest.folder, manifest.kind, first_line(error)) from error
+
+
 def _generation(manifest: Manifest) -> dict[str, float] | None:
     if manifest.content.get("generation_config") is None:
         return None
@@ -168,17 +182,13 @@ def _generation(manifest: Manifest) -> dict[str, float] | None:
 
 def _info(manifest: Manifest) -> ModelInfo:
     try:
-        return read_info(manifest.content.get("info"), manifest.content["version"])
+        return read_info(manifest.content.get("info"))
     except ValueError as error:
         raise _damaged(manifest.folder, manifest.kind, f"in its manifest, info: {error}") from error
 
 
-def read_info(described: Any, version: int) -> ModelInfo:
+def read_info(described: Any) -> ModelInfo:
     """From the JSON of a manifest or an ONNX file. A ValueError names the damage."""
-    if version < FORMAT_VERSION:
-        from qiln.store.migrations import current_info
-
-        described = current_info(described, version)
     info = msgspec.convert(described, ModelInfo)
     names = [graph.name for graph in info.graphs]
     # They go into the names of files.

@@ -109,11 +109,6 @@ class RaggedSession(Session):
 
     def _layer_pages(self, layer: int, slot: int) -> Sequence[int]:
         ring, whole = self._window_pages(slot), self._pages(slot)
-        if ring and ring != list(whole) and not any(self._windows):
-            raise RequestError(
-                "this package does not say which layers have a window; skip the past_* buffers, "
-                "or compile it again"
-            )
         return ring if ring and self._windows[layer] else whole
 
     def _slot(self, chunk: Chunk) -> int:

@@ -15,7 +15,7 @@ SHORTEST_KEY = 6
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [list | remove | path] [MODEL|KEY ...] [options]"
+    parser.usage = "%(prog)s [list | remove | prune | path] [MODEL|KEY ...] [options]"
     parser.epilog = (
         "The cache is $QILN_HOME, or else the user's cache folder. Downloads lie in the Hugging "
         "Face cache, which this leaves alone. Example: qiln cache remove gpt2 --kind export"
@@ -24,13 +24,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "action",
         nargs="?",
-        choices=("list", "remove", "path"),
+        choices=("list", "remove", "prune", "path"),
         default="list",
-        help="list the entries (the default), remove some, or print the cache's folder",
+        help="list the entries (the default), remove some, prune the exports that compiles have "
+        "left behind, or print the cache's folder",
     )
     add("names", nargs="*", metavar="MODEL|KEY", help="a model's name, or the start of a key")
     add("--kind", choices=KINDS, help="only this kind; a part is weights that packages share")
     add("--all", action="store_true", help="choose every model")
+    add("--yes", action="store_true", help="let prune remove what it lists")
     add("--json", action="store_true", help="list one JSON object a line")
 
 
@@ -41,23 +43,45 @@ def run(args: Namespace) -> int:
         return 0
     if args.action == "remove" and bool(args.names) == args.all:
         raise OptionError("say what to remove: either names and keys from `qiln cache`, or --all")
+    if args.yes and args.action != "prune":
+        raise OptionError("--yes is for `qiln cache prune`; leave it out")
     cached = entries.list_entries(cache)
     chosen = [entry for entry in _named(cached, args.names) if args.kind in (None, entry.kind)]
-    if args.action == "remove":
-        for entry in chosen:
-            entries.remove_entry(cache, entry)
-        entries.sweep_staging(cache)
+    if args.action == "prune":
+        _prune(cache, cached, chosen, args)
+    elif args.action == "remove":
+        _remove(cache, cached, chosen)
         if args.all and not args.kind:
             entries.remove_digests(cache)
-        freed = entries.disk_use(cached) - entries.disk_use(entries.list_entries(cache))
-        notice(f"removed {len(chosen)} of {len(cached)} entries, which frees {size_text(freed)}")
-    elif args.json:
-        for entry in chosen:
-            print(json.dumps(_facts(entry)))
     else:
-        _print_table(chosen)
-        notice(f"{size_text(entries.disk_use(chosen))} in {cache.root}")
+        _print(chosen, args.json)
+        if not args.json:
+            notice(f"{size_text(entries.disk_use(chosen))} in {cache.root}")
     return 0
+
+
+def _prune(cache: Cache, cached: list[Entry], chosen: list[Entry], args: Namespace) -> None:
+    leftovers = [entry for entry in entries.leftover_exports(cache, cached) if entry in chosen]
+    if not leftovers:
+        notice("there is nothing to prune")
+        return
+    _print(leftovers, args.json)
+    notice(
+        "these exports were made by an earlier release, and compiled; their packages run without "
+        "them, but the cache cannot tell whether you also use their ONNX files"
+    )
+    if args.yes:
+        _remove(cache, cached, leftovers)
+    else:
+        notice(f"add --yes to remove them, and free {size_text(entries.disk_use(leftovers))}")
+
+
+def _remove(cache: Cache, cached: list[Entry], chosen: list[Entry]) -> None:
+    for entry in chosen:
+        entries.remove_entry(cache, entry)
+    entries.sweep_staging(cache)
+    freed = entries.disk_use(cached) - entries.disk_use(entries.list_entries(cache))
+    notice(f"removed {len(chosen)} of {len(cached)} entries, which frees {size_text(freed)}")
 
 
 def _named(cached: list[Entry], names: list[str]) -> list[Entry]:
@@ -85,7 +109,11 @@ def _facts(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _print_table(chosen: list[Entry]) -> None:
+def _print(chosen: list[Entry], as_json: bool) -> None:
+    if as_json:
+        for entry in chosen:
+            print(json.dumps(_facts(entry)))
+        return
     rows = [["MODEL", "KIND", "FOR", "SIZE", "KEY"]] if chosen else []
     for facts in map(_facts, chosen):
         purpose = " ".join(filter(None, map(facts["options"].get, ("target", "weights"))))

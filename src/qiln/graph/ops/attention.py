@@ -49,6 +49,7 @@ class Attention(Op):
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         heads = (self.heads,) if self.k is None else (self.heads, self.kv_heads, self.kv_heads)
         need((self.k is None) == (self.v is None), "has only one of keys and values")
+        need(self.window is None or self.window > 0, "has an empty window")
         if self.causal:
             self._claim_cache(claims)
         else:
@@ -57,7 +58,6 @@ class Attention(Op):
             need(self.causal and claims.reads("visible_until"), "cannot tell where spans end")
         need(self.kv_heads > 0 and self.heads % self.kv_heads == 0, "has uneven groups of heads")
         need(inputs == [count * self.head_dim for count in heads], "does not fit its inputs")
-        need(self.window is None or self.window > 0, "has an empty window")
         need(self.soft_cap is None or self.soft_cap > 0, "has a cap that is not positive")
         need(not self.alibi or len(self.alibi.slopes) == self.heads, "lacks a slope for each head")
         need_shape(self.sinks, self.heads)
@@ -74,7 +74,8 @@ class Attention(Op):
         else:
             need(self.layer == len(windows) < len(caches), "is out of order")
             windows.append(self.window)
-        need(caches[self.layer] == KvShape(self.kv_heads, self.head_dim), "does not fit its cache")
+        shape = KvShape(self.kv_heads, self.head_dim, self.window)
+        need(caches[self.layer] == shape, "does not fit its cache")
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
         inputs, positions = {}, ["position_ids", "key_positions"]

@@ -70,7 +70,8 @@ class StoredProgram:
             built.add("Rotation", msgspec.structs.asdict(rotation))
         for op in self.program.ops:
             built.add(str(op.get("is")), op)
-        layers = [(heads, head_dim) for heads, head_dim, _ in built.kv_layers()]
-        if layers != [(layer.heads, layer.head_dim) for layer in self._graph.kv]:
+        whole = _native.MAX_POSITION
+        layers = [(heads, size, min(window, whole)) for heads, size, window in built.kv_layers()]
+        if layers != [(k.heads, k.head_dim, min(k.window or whole, whole)) for k in self._graph.kv]:
             raise ValueError("its layers are not those of the manifest")
         return built

@@ -1,8 +1,7 @@
 """Turns options into threads and KV pages, or refuses before anything is allocated."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
 from qiln import _native
 from qiln.errors import CapacityError, OptionError
@@ -49,7 +48,8 @@ def least_weight_bytes(info: ModelInfo, weights: str) -> int:
     return info.parameters * size // side**2
 
 
-class MemoryPlan(NamedTuple):
+@dataclass(eq=False, repr=False)
+class MemoryPlan:
     pages: int
     window: int  # 0 if no layer's is shorter than the context
     window_pages: int
@@ -57,23 +57,15 @@ class MemoryPlan(NamedTuple):
 
 
 def plan_pages(
-    options: Options,
-    info: ModelInfo,
-    graph: GraphInfo,
-    weight_bytes: int,
-    windows: Iterable[int | None] | None = None,
+    options: Options, info: ModelInfo, graph: GraphInfo, weight_bytes: int
 ) -> MemoryPlan:
-    """A full context for every sequence, as far as the budget allows.
-
-    `windows` are those of the layers, which the manifests of older packages lack.
-    """
+    """A full context for every sequence, as far as the budget allows."""
     assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
     page_bytes = window_bytes = window = 0
-    windows = windows or (layer.window for layer in graph.kv)
-    for layer, reach in zip(graph.kv, windows, strict=True):
+    for layer in graph.kv:
         size = layer.heads * _native.kv_head_bytes(options.kv, layer.head_dim)
-        if reach and reach < _native.MAX_POSITION:
-            window_bytes, window = window_bytes + size, max(window, reach)
+        if layer.window and layer.window < _native.MAX_POSITION:
+            window_bytes, window = window_bytes + size, max(window, layer.window)
         else:
             page_bytes += size
     state_bytes = 4 * sum(map(prod, graph.states))

@@ -46,8 +46,8 @@ class CpuRunner:
         with _reading(package):
             stored = self._stored = StoredProgram(package, graph)
             built = stored.build(options.ctx_len, add_matrix)
-        windows = self._windows = [window for *_, window in built.kv_layers()]
-        plan = resources.plan_pages(options, package.info, graph, len(stored.weights), windows)
+        self._windows = [window for *_, window in built.kv_layers()]
+        plan = resources.plan_pages(options, package.info, graph, len(stored.weights))
         self._width = graph.width
         self._side_outputs = list(graph.outputs.items())[1:]
         crowded, kv = resources.is_crowded(threads), options.kv
