@@ -16,7 +16,7 @@ from qiln.serve.middleware import Middleware
 from qiln.serve.page.routes import page_routes
 from qiln.serve.responses.routes import response_routes
 from qiln.serve.retrieval.routes import retrieval_routes
-from qiln.serve.service import Models, Service, Target, check_engine
+from qiln.serve.service import Models, ServedModel, Service, check_engine
 from qiln.serve.settings import ServerSettings
 from qiln.serve.vllm.adapters import adapter_routes
 from qiln.serve.vllm.tokens import token_routes
@@ -45,7 +45,7 @@ def create_app(llm: Models, settings: ServerSettings | None = None) -> FastAPI:
     for kind in (QilnError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
-    def card(target: Target, request: Request) -> JsonObject:
+    def card(target: ServedModel, request: Request) -> JsonObject:
         context = target.model.llm.ctx_len
         if is_anthropic(request.scope):
             created = datetime.fromtimestamp(service.started, timezone.utc).isoformat()

@@ -8,14 +8,14 @@ from qiln.engine.requests.intake import Prompt
 from qiln.engine.results import Piece
 from qiln.engine.sampling.settings import Sampling
 from qiln.serve.errors import ApiError
-from qiln.serve.service import Target
+from qiln.serve.service import ServedModel
 
 
 @dataclass(frozen=True)
 class Job:
     """Each prompt gets `n` choices in a row."""
 
-    target: Target
+    target: ServedModel
     prompts: Sequence[Prompt]
     sampling: Sampling
     stream: bool

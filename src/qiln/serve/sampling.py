@@ -5,12 +5,12 @@ from typing import Any
 from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
 from qiln.serve.bodies import GenerationBody
 from qiln.serve.errors import ApiError
-from qiln.serve.service import Target
+from qiln.serve.service import ServedModel
 
 _SHARED = [name for name in GenerationBody.model_fields if name in SAMPLING_NAMES]
 
 
-def read_sampling(body: GenerationBody, target: Target, **own: Any) -> Sampling:
+def read_sampling(body: GenerationBody, target: ServedModel, **own: Any) -> Sampling:
     """`own` holds the settings that each protocol spells in its own way."""
     settings = {name: getattr(body, name) for name in _SHARED}
     if body.temperature and body.top_p:  # a greedy request's answer owes nothing to the checkpoint

@@ -81,7 +81,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Target:
+class ServedModel:
     """What a request's `model` names."""
 
     model: Model
@@ -119,19 +119,19 @@ class Service:
             for llm in on_cpu:
                 llm.take_turns(turns)
 
-    def targets(self) -> list[Target]:
-        return [Target(m, adapter) for m in self.models for adapter in (None, *m.llm.adapters)]
+    def targets(self) -> list[ServedModel]:
+        return [ServedModel(m, adapter) for m in self.models for adapter in (None, *m.llm.adapters)]
 
     def find(
         self, name: str | None, suits: Callable[[Model], bool] = lambda model: model.generates
-    ) -> Target:
+    ) -> ServedModel:
         """Without a name, the first model that `suits` the route."""
         default = next(filter(suits, self.models), self.models[0])
         if name is None:
-            return Target(default, None)
+            return ServedModel(default, None)
         for model in self.models:
             if name == model.name or name in model.llm.adapters:
-                return Target(model, None if name == model.name else name)
+                return ServedModel(model, None if name == model.name else name)
         message = f"There is no model {name!r}. Ask for {default.name!r}, or see /v1/models."
         raise ApiError(404, message, param="model", code="model_not_found")
 

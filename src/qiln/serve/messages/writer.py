@@ -13,7 +13,7 @@ from qiln.serve.bodies import JsonObject
 from qiln.serve.errors import ApiError
 from qiln.serve.messages.bodies import MessageBody
 from qiln.serve.reply import encode, named_event
-from qiln.serve.service import Target
+from qiln.serve.service import ServedModel
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -25,7 +25,7 @@ _PIECES_PER_PING = 16
 
 
 class MessageWriter:
-    def __init__(self, body: MessageBody, target: Target) -> None:
+    def __init__(self, body: MessageBody, target: ServedModel) -> None:
         self.id = f"msg_{uuid.uuid4().hex}"
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": target.name}
         self._stops, self._tokenizer = body.stop_sequences, target.need_tokenizer()

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from qiln.chat.conversation import can_chat
 from qiln.serve.bodies import JsonObject
-from qiln.serve.service import Service, Target
+from qiln.serve.service import ServedModel, Service
 
 _STATIC = Path(__file__).with_name("static")
 # Not guessed: the system's table can be wrong, and a browser then refuses to run the scripts.
@@ -63,7 +63,7 @@ def page_routes(service: Service) -> APIRouter:
     return router
 
 
-def _card(target: Target) -> JsonObject:
+def _card(target: ServedModel) -> JsonObject:
     if not target.model.generates:
         kind = "pooled"
     elif (tokenizer := target.tokenizer) is None:

@@ -13,7 +13,7 @@ from qiln.runner import Floats
 from qiln.serve.bodies import JsonObject
 from qiln.serve.outlet import Outlet
 from qiln.serve.reply import encode
-from qiln.serve.service import Service, Target
+from qiln.serve.service import ServedModel, Service
 
 Write = Callable[[list[Floats]], JsonObject]
 
@@ -23,7 +23,7 @@ _BYTES_PER_NUMBER = 20
 class PooledReply(Response):
     """Nothing runs until it is sent, and a client that leaves cancels what is left."""
 
-    def __init__(self, service: Service, target: Target, job: PooledJob, write: Write) -> None:
+    def __init__(self, service: Service, target: ServedModel, job: PooledJob, write: Write) -> None:
         super().__init__()
         self._service, self._target, self._job, self._write = service, target, job, write
         self._id = f"pool-{uuid.uuid4().hex}"

@@ -20,7 +20,7 @@ from qiln.serve.retrieval.bodies import (
 )
 from qiln.serve.retrieval.reply import PooledReply
 from qiln.serve.route import json_router
-from qiln.serve.service import Service, Target
+from qiln.serve.service import ServedModel, Service
 
 
 def retrieval_routes(service: Service) -> APIRouter:
@@ -28,7 +28,7 @@ def retrieval_routes(service: Service) -> APIRouter:
 
     def check(
         task: Task, body: PooledBody, given: Any, dimensions: int | None = None
-    ) -> tuple[Target, PooledJob]:
+    ) -> tuple[ServedModel, PooledJob]:
         texts, field = list_texts(given), "documents" if task == "rerank" else "input"
         if not 1 <= len(texts) <= MAX_INPUTS:
             message = f"{field} has {len(texts)} texts; give from 1 to {MAX_INPUTS}."

@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse
 from qiln.serve.bodies import Body
 from qiln.serve.errors import ApiError
 from qiln.serve.route import Slow, json_router
-from qiln.serve.service import Service, Target
+from qiln.serve.service import ServedModel, Service
 
 
 class LoadAdapterBody(Body):
@@ -35,7 +35,7 @@ def adapter_routes(service: Service) -> APIRouter:
             raise ApiError(403, message)
         return Path(service.settings.adapter_dir).resolve()
 
-    def named(name: str) -> Target | None:
+    def named(name: str) -> ServedModel | None:
         return next((target for target in service.targets() if target.name == name), None)
 
     def load(body: LoadAdapterBody) -> Response:
