@@ -171,7 +171,7 @@ def speed(args):
     engines = {name: partial(timed, embed) for name, embed in engines.items()}
     if args.llama:
         engines["llama.cpp Q8_0"] = llama_cpp(args.llama, model, folder, args.threads)
-    print(f"{len(texts)} texts, {sum(len(llm.encode(text)) for text in texts)} tokens")
+    print(f"{len(texts)} texts, {sum(len(llm.tokenizer.encode(text)) for text in texts)} tokens")
     seconds, want = {name: [] for name in engines}, None
     for _ in range(args.rounds):
         for name, measure in engines.items():

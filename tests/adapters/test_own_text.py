@@ -72,7 +72,9 @@ def test_a_template_or_stop_tokens_without_a_tokenizer(llm, qv_adapter, tmp_path
     (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [40]}))
     llm.load_adapter("plain", folder)
-    assert llm.check(MESSAGES, adapter="plain") == llm.encode("Q: hi there", add_special=False)
+    assert llm.check(MESSAGES, adapter="plain") == llm.tokenizer.encode(
+        "Q: hi there", add_special=False
+    )
     forced = Sampling(max_tokens=2, logit_bias={40: 100})
     assert [llm.chat(MESSAGES, forced, name).stop_token for name in ("plain", None)] == [40, None]
 
@@ -89,7 +91,7 @@ def test_an_export_takes_an_unchanged_tokenizer_and_refuses_another(
     with pytest.raises(AdapterError, match=r"its own chat template.*tokenizer="):
         export(tiny_llama, adapters={"a": folder})
     with LLM(export(tiny_llama, adapters={"a": folder}, tokenizer=folder), weights="int8") as baked:
-        assert baked.check(MESSAGES) == llm.encode("Q: hi there", add_special=False)
+        assert baked.check(MESSAGES) == llm.tokenizer.encode("Q: hi there", add_special=False)
 
 
 def test_an_export_says_how_to_take_an_adapters_stop_tokens(tiny_llama, qv_adapter, tmp_path):

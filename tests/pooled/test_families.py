@@ -53,7 +53,7 @@ def test_distances_beyond_the_last_bucket(tmp_path):
     text = [" ".join(TEXTS * 3)]
     want = sentence_folder(tmp_path / "model", base).encode(text)
     with LLM(base, **EXACT) as llm:  # bare, so pooled by the mean
-        assert len(llm.encode(text[0])) > 140
+        assert len(llm.tokenizer.encode(text[0])) > 140
         assert_close(llm.embed(text), want)
 
 

@@ -281,12 +281,6 @@ class LLM:
         """The adapter's own tokenizer and chat template, or else the model's."""
         return self._requests.intake_for(adapter).tokenizer
 
-    def encode(
-        self, text: str, adapter: str | None = None, *, add_special: bool = True
-    ) -> list[int]:
-        """A text's token ids. One that is far too long is refused before it is all tokenised."""
-        return self._requests.intake_for(adapter).encode(text, add_special)
-
     def check(
         self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
     ) -> list[int]:
