@@ -78,7 +78,7 @@ def run_schedule(batcher, jobs, ctx_len, rng, cancel_chance=0.0):
                 traces[request].outcome = result.token_ids, result.finish_reason, *scores
         clock += 1
         assert clock < 100_000
-    assert scheduler.pool.available == scheduler.pool.count
+    assert not any(kind.slots.count - kind.slots.available for kind in batcher.memory.kinds)
     return list(traces.values())
 
 

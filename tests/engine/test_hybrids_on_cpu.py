@@ -54,7 +54,7 @@ def check_schedules(model, rng, adapter=None, overflows=None, **options):
             )
             for _cold_then_warm in range(2):
                 assert_same(run_schedule(batcher, jobs, CONTEXT, rng, cancel_chance=0.003), solo)
-            assert not any(overflows in tokens for _, tokens in batcher.cache.pages)
+            assert not any(overflows in tokens for _, tokens in batcher.memory.pages.slots)
             counts.append(
                 Counter(asdict(batcher.counts), preemptions=batcher.scheduler.preemptions)
             )

@@ -7,11 +7,12 @@ import pytest
 
 from qiln import Sampling
 from qiln.engine.batcher import Batcher
-from qiln.engine.memory.disk import DiskCache
+from qiln.engine.memory.disk import DiskBackedManager
+from qiln.engine.memory.pages import Pages
 from qiln.engine.memory.prefix_folder import PrefixFolder
-from qiln.engine.memory.slots import PagePool
 from qiln.engine.requests.request import LoadedAdapter, Request
 from qiln.engine.scheduling.prefill_cost import PrefillCost
+from qiln.engine.sequence import SequenceState
 from qiln.engine.speculation.draft import ModelDrafter
 from qiln.engine.speculation.lookup import LookupDrafter
 from qiln.engine.speculation.speculator import Speculator
@@ -91,7 +92,7 @@ def test_any_schedule_gives_each_request_its_solo_logits(kind):
         solo = run_solo(runner_with_adapters()[0], jobs)
         for _cold_then_warm in range(2):
             assert_same(run_schedule(batcher, jobs, CONTEXT, rng, cancel_chance=0.02), solo)
-        assert not any(OVERFLOWS in tokens for _, tokens in batcher.cache.pages)
+        assert not any(OVERFLOWS in tokens for _, tokens in batcher.memory.pages.slots)
         failed = sum(trace.outcome[0] == "failed" for trace in solo)
         seen.update(
             asdict(batcher.counts), preemptions=batcher.scheduler.preemptions, failed=failed
@@ -108,9 +109,9 @@ def test_any_schedule_over_a_damaged_folder_gives_the_solo_logits(kind, tmp_path
     for restart in range(12):
         runner, _ = runner_with_adapters(**shapes, page_count=rng.choice([12, 64]))
         folder = PrefixFolder(tmp_path, 2**20)
-        with closing(DiskCache(runner.limits, 1000, folder, "fake", runner)) as cache:
+        with closing(DiskBackedManager(runner.limits, 1000, folder, "fake", runner)) as memory:
             speculator = Speculator(LookupDrafter(), runner.limits, 4)
-            batcher = Batcher(runner, cache=cache, speculator=speculator)
+            batcher = Batcher(runner, memory=memory, speculator=speculator)
             some = rng.sample(range(8), 3)
             traces = run_schedule(batcher, [jobs[n] for n in some], CONTEXT, rng, 0.02)
             assert_same(traces, [solo[n] for n in some])
@@ -144,13 +145,12 @@ def test_a_long_prompt_never_freezes_a_running_request(streamed, chunk):
 
 
 def test_pages_that_were_used_go_out_before_untouched_ones():
-    pool, first, second = PagePool(count=100, size=4), [], []
-    pool.grow(first, 12)
-    assert first == [0, 1, 2]
-    pool.release(first)
-    pool.grow(second, 16)
-    assert second == [0, 1, 2, 3]
-    assert not pool.grow(second, 401) and len(second) == 4
+    pages, seq = Pages(count=100, size=4), SequenceState([1], 500)
+    for count in (3, 4):
+        pages.admit(seq, [])
+        assert pages.grow(seq, 4 * count) and not pages.grow(seq, 401)
+        assert pages.held[seq].pages == list(range(count))
+        pages.release(seq)
 
 
 def test_the_prefix_cache_does_not_grow_to_the_whole_budget():
@@ -159,11 +159,11 @@ def test_the_prefix_cache_does_not_grow_to_the_whole_budget():
         batcher.add(Request([token] * 9, Sampling(max_tokens=2), ctx_len=64))
         while batcher.busy:
             batcher.step()
-    assert 10 <= batcher.scheduler.pool.touched <= 14
+    assert 10 <= batcher.memory.pages.slots.touched <= 14
 
 
 def test_the_audit_notices_a_leaked_page():
-    pool = PagePool(count=4, size=4)
-    pool.grow([], 1)
+    pages = Pages(count=4, size=4)
+    pages.slots.take()
     with pytest.raises(AssertionError):
-        pool.audit([])
+        pages.audit()

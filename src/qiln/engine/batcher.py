@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from time import perf_counter
 
-from qiln.engine.memory.manager import Cache
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.requests.request import Request
 from qiln.engine.results import Piece
 from qiln.engine.scheduling.prefill_cost import PrefillCost
@@ -34,20 +34,20 @@ class Batcher:
         prefill_chunk: int | None = None,
         prefill_cost: PrefillCost | None = None,
         prefix_tokens: int = 0,
-        cache: Cache | None = None,
+        memory: MemoryManager | None = None,
         speculator: Speculator | None = None,
         repeatable: bool = True,
     ) -> None:
         """The prefix cache keeps about `prefix_tokens` tokens that no request uses; 0 is off.
 
-        A `cache` that is given has its own such number.
+        That is not read if `memory` is given.
         Steps are not `repeatable` if the runner changes a recurrent state that it keeps to itself.
         """
         limits = runner.limits
-        self.cache = cache or Cache(limits, prefix_tokens)
+        self.memory = memory or MemoryManager(limits, prefix_tokens)
         self.scheduler: Scheduler[Request] = Scheduler(
             limits,
-            self.cache,
+            self.memory,
             prefill_chunk=prefill_chunk or limits.max_tokens,
             cost=prefill_cost or PrefillCost(),
         )
@@ -75,7 +75,7 @@ class Batcher:
         self._note_arrivals(step)
         self.counts.steps += 1
         speculator = self._speculator
-        if not speculator or not (rows := speculator.add_drafts(step, self.cache)):
+        if not speculator or not (rows := speculator.add_drafts(step, self.memory)):
             return self._run(step)
         began = perf_counter()
         events = self._run(step)
@@ -109,7 +109,9 @@ class Batcher:
             except QilnError as error:
                 events += self._fail(request, error)
             else:
-                self.scheduler.advance(request, cached, end, spoilt_from)
+                if spoilt_from is not None and spoilt_from < cached:
+                    self.memory.note_non_finite(request, spoilt_from)
+                self.memory.advance(request, cached, end)
                 self.counts.generated_tokens += len(request.tokens) - known
                 if (drafted := end - known) > 0:
                     self.counts.drafted_tokens += drafted
@@ -119,9 +121,9 @@ class Batcher:
         return events
 
     def _retry(self, request: Request, chunk: Chunk) -> Events:
-        if chunk.start and chunk.states and chunk.states[0] == chunk.states[1]:
-            # The failed step may have changed its state in place, so it resumes from a checkpoint.
-            request.keeps_state = True
+        if self.memory.overwrites(request):
+            # The failed step may have changed its state, so it goes back to a resume point.
+            request.repeatable = True
             self.scheduler.preempt(request)
             return []
         return self._run({request: chunk})

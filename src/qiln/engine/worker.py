@@ -71,8 +71,8 @@ class Worker:
         return Stats(
             running=running,
             waiting=max(len(self._unfinished) - running, 0),
-            free_pages=scheduler.pool.available,
-            total_pages=scheduler.pool.count,
+            free_pages=self._batcher.memory.pages.slots.available,
+            total_pages=self._batcher.memory.pages.slots.count,
             preemptions=scheduler.preemptions,
             step_seconds=self._step_seconds,
             stalled_seconds=perf_counter() - began if began else 0.0,

@@ -10,7 +10,7 @@ from typing import Any, cast
 from qiln import _native
 from qiln.checkpoint.hub import Hub
 from qiln.engine.batcher import Batcher
-from qiln.engine.memory.manager import Cache
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.scheduling.prefill_cost import PrefillCost
 from qiln.engine.speculation.draft import ModelDrafter
 from qiln.engine.speculation.lookup import LookupDrafter
@@ -152,13 +152,13 @@ def build_batcher(
     kept = max(_MIN_PREFIX_TOKENS, 2 * limits.ctx_len)
     if options.kv_memory:
         kept = limits.page_count * limits.page_size
-    caches = limits.shares_pages and not limits.whole_inputs and engine.prefix_cache is not False
+    caches = limits.shares_pages and engine.prefix_cache is not False
     return Batcher(
         runner,
         prefill_chunk=options.prefill_chunk,
         prefill_cost=PrefillCost.of(package.info),
         prefix_tokens=kept if caches else 0,
-        cache=_open_disk_cache(runner, package, options, engine, kept, opened),
+        memory=_open_disk_cache(runner, package, options, engine, kept, opened),
         speculator=speculator,
     )
 
@@ -170,10 +170,10 @@ def _open_disk_cache(
     engine: EngineOptions,
     prefix_tokens: int,
     opened: ExitStack,
-) -> Cache | None:
+) -> MemoryManager | None:
     if engine.prefix_cache_dir is None:
         return None
-    from qiln.engine.memory.disk import DiskCache, SharedMemory
+    from qiln.engine.memory.disk import DiskBackedManager, SharedMemory
     from qiln.engine.memory.prefix_folder import PrefixFolder
 
     folder = PrefixFolder(engine.prefix_cache_dir, engine.prefix_cache_size or _DEFAULT_DISK_BYTES)
@@ -181,9 +181,9 @@ def _open_disk_cache(
     kernels = bytes_digest([Path(_native.__file__).read_bytes()])
     limits = runner.limits
     identity = cache_key([package.key, options.kv, limits.ctx_len, limits.page_size, kernels])
-    cache = DiskCache(limits, prefix_tokens, folder, identity, cast(SharedMemory, runner))
-    opened.callback(cache.close)
-    return cache
+    memory = DiskBackedManager(limits, prefix_tokens, folder, identity, cast(SharedMemory, runner))
+    opened.callback(memory.close)
+    return memory
 
 
 def _open_draft(

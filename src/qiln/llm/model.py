@@ -337,7 +337,7 @@ class LLM:
 
     def clear_prefix_cache(self) -> None:
         """Forgets every cached prefix that no running request is using."""
-        self._worker.post(self._batcher.cache.forget_idle)
+        self._worker.post(self._batcher.memory.forget_idle)
 
     def take_turns(self, turn: AbstractContextManager[object]) -> None:
         """Runs each step inside `turn`. Models that share a lock so share the cores."""

@@ -1,23 +1,23 @@
 """A prefix cache that outlives the process.
 
-A page's file is named by a hash of the model, the adapter and every token up to the page's end.
+A page's file is named by a hash of the model, the adapter and the key of every page up to its own.
 One thread writes pages out while steps run. They are read back a little at each step.
 """
 
+import sys
 import threading
 import time
-from array import array
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
-from qiln.engine.memory.manager import Cache
+from qiln.engine.memory.base import Memory
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.memory.prefix_folder import PrefixFolder
-from qiln.engine.memory.slots import Pool
 from qiln.engine.sequence import SequenceState
 from qiln.progress import notice
 from qiln.runner import Limits, MemoryKind
@@ -33,9 +33,11 @@ class SharedMemory(Protocol):
         """A writable view of a page's or state slot's bytes. Any thread may ask for it."""
 
 
-class _Entry(NamedTuple):
-    kind: MemoryKind
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    memory: Memory
     slot: int
+    index: int  # of the page that it goes with
     name: str
 
 
@@ -43,15 +45,15 @@ class _Entry(NamedTuple):
 class _Record:
     """Of a sequence that is running."""
 
-    hashes: list[str]  # of the salt, and then of each page
+    hashes: list[str]  # of the adapter, and then of each page
     began_ns: int = field(default_factory=time.time_ns)
     saved: int = 0  # pages
-    unread: deque[tuple[int, _Entry]] = field(default_factory=deque)  # with the index of its page
+    unread: deque[_Entry] = field(default_factory=deque)
     matched: int = 0  # pages on disk
     usable: int = 0
 
 
-class DiskCache(Cache):
+class DiskBackedManager(MemoryManager):
     def __init__(
         self,
         limits: Limits,
@@ -60,17 +62,14 @@ class DiskCache(Cache):
         identity: str,
         runner: SharedMemory,
     ) -> None:
-        """`identity` covers everything besides the adapter and the tokens that KV depends on."""
+        """`identity` covers everything besides the adapter and the prompt that KV depends on."""
         super().__init__(limits, prefix_tokens)
         self._folder = folder
         self._identity = identity
-        self._memory = runner.memory
-        self._pools: dict[MemoryKind, Pool] = {
-            "page": self.pages,
-            "window_page": self.windows,
-            "state": self.states,
-        }
+        self._bytes_of = runner.memory
         self._records: dict[SequenceState, _Record] = {}
+        # The index of the page whose file was damaged, for when the sequence is admitted again.
+        self._damaged: WeakKeyDictionary[SequenceState, int] = WeakKeyDictionary()
         self._unwritten: SimpleQueue[tuple[_Entry, object, int] | None] = SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="qiln-prefixes", daemon=True)
         self._writer.start()
@@ -78,90 +77,76 @@ class DiskCache(Cache):
     def admit(self, seq: SequenceState) -> bool:
         if not super().admit(seq):
             return False
-        record = self._records[seq] = _Record([_hash(self._identity, seq.salt.encode())])
-        limit = min(seq.wants_logits_from // self.size, seq.loadable)
-        matched = seq.published
-        while matched < limit and self._name(seq, "page", matched) in self._folder:
+        record = self._records[seq] = _Record([_hash(self._identity, seq.adapter_digest)])
+        limit = min(seq.wants_logits_from // self.size, self._damaged.get(seq, sys.maxsize))
+        matched = published = self.pages.held[seq].published
+        while matched < limit and self._name(seq, self.pages, matched) in self._folder:
             matched += 1
-        counts = range(matched, seq.published, -1)
-        usable = next((count for count in counts if self._has_checkpoint(seq, count)), 0)
+        counts = range(matched, published, -1)
+        usable = next((count for count in counts if self._can_resume(seq, count)), 0)
         record.matched, record.usable = matched, usable
         if usable:
-            self._begin_loading(seq, record)
+            self.loading.add(seq)
+            record.unread.extend(
+                _Entry(kind, slot, index, self._name(seq, kind, index))
+                for kind in self.kinds
+                for index, slot in kind.blank_slots(seq, usable).items()
+            )
         elif counts:
-            self.plan_checkpoints(seq, matched)
+            self._plan_resume_points(seq, matched)
         return True
 
     def load_some(self, seq: SequenceState) -> bool:
         record, began = self._records[seq], time.perf_counter()
         while record.unread:
-            index, entry = record.unread.popleft()
-            if not self._folder.read(entry.name, self._memory(entry.kind, entry.slot)):
-                seq.loadable = index
+            entry = record.unread.popleft()
+            if not self._folder.read(entry.name, self._bytes_of(entry.memory.kind, entry.slot)):
+                self._damaged[seq] = entry.index
                 return False
             if record.unread and time.perf_counter() - began > _SECONDS_A_STEP:
                 return True
-        seq.loading, seq.cached = False, record.usable * self.size
-        self.publish_pages(seq, record.usable)
-        if seq.state is not None:
-            seq.state = self.states.publish(seq.pages[record.usable - 1], seq.state)
-        self.keep_checkpoint(seq, record.usable)
-        self.plan_checkpoints(seq, record.matched)
+        self.loading.remove(seq)
+        seq.cached = record.usable * self.size
+        self._publish(seq, record.usable)
+        self._offer_last_page(seq)
+        self._keep_resume_point(seq, record.usable)
+        self._plan_resume_points(seq, record.matched)
         return True
 
     def release(self, seq: SequenceState) -> None:
         super().release(seq)
         self._records.pop(seq, None)
 
-    def on_checkpoint(self, seq: SequenceState, count: int) -> None:
-        record = self._records[seq]
-        for index, entry in self._entries(seq, record.saved, count):
-            stamp = self._pools[entry.kind].stamps.get(entry.slot)
-            if stamp and self._unwritten.qsize() < _MOST_UNWRITTEN:
-                # A page seems older than those before it, without which it is of no use.
-                self._unwritten.put((entry, stamp, record.began_ns - 1000 * index))
-        record.saved = max(record.saved, count)
-
     def close(self) -> None:
         """Finishes writing. The runner must still be open."""
         self._unwritten.put(None)
         self._writer.join()
 
-    def _name(self, seq: SequenceState, kind: MemoryKind, index: int) -> str:
-        hashes, size = self._records[seq].hashes, self.size
+    def _on_resume_point(self, seq: SequenceState, count: int) -> None:
+        record, pages = self._records[seq], self.pages.held[seq].pages
+        for kind in self.kinds:
+            needed = kind.needs(count)
+            for index in needed[record.saved :] if kind is self.pages else needed:
+                slot = kind.cached_slot(pages[index])
+                if slot is not None and self._unwritten.qsize() < _MOST_UNWRITTEN:
+                    entry = _Entry(kind, slot, index, self._name(seq, kind, index))
+                    # A page is of no use without those before it, so it is dated to go first.
+                    used_ns = record.began_ns - 1000 * index
+                    self._unwritten.put((entry, kind.slots.stamps[slot], used_ns))
+        record.saved = max(record.saved, count)
+
+    def _name(self, seq: SequenceState, memory: Memory, index: int) -> str:
+        hashes = self._records[seq].hashes
         for page in range(len(hashes) - 1, index + 1):
-            tokens = array("q", seq.tokens[page * size : (page + 1) * size])
-            hashes.append(_hash(hashes[-1], tokens.tobytes()))
-        return f"{hashes[index + 1]}.{kind}"
+            hashes.append(_hash(hashes[-1], " ".join(map(str, seq.page_key(page, self.size)))))
+        return f"{hashes[index + 1]}.{memory.kind}"
 
-    def _has_checkpoint(self, seq: SequenceState, count: int) -> bool:
-        if self.recurrent and self._name(seq, "state", count - 1) not in self._folder:
-            return False
-        window = reversed(self.window_before(count))
-        return all(self._name(seq, "window_page", index) in self._folder for index in window)
-
-    def _entries(self, seq: SequenceState, first: int, count: int) -> Iterator[tuple[int, _Entry]]:
-        """The pages from `first` on, and the rest of what it takes to resume after `count`."""
-        places: list[tuple[MemoryKind, int, int]] = []
-        places += [("page", index, seq.pages[index]) for index in range(first, count)]
-        places += [("window_page", i, seq.window_pages[i]) for i in self.window_before(count)]
-        if seq.state is not None:
-            slot = seq.state if seq.loading else self.states[seq.pages[count - 1]]
-            places.append(("state", count - 1, slot))
-        for kind, index, slot in places:
-            yield index, _Entry(kind, slot, self._name(seq, kind, index))
-
-    def _begin_loading(self, seq: SequenceState, record: _Record) -> None:
-        """Trades the window and state that it shares for blank ones, further on."""
-        seq.loading, window = True, self.window_before(record.usable)
-        if self.windowed:
-            self.slide_window(seq, len(seq.window_pages))
-            seq.window_start = window.start
-            seq.window_pages = [-1] * window.start + [self.windows.take() for _ in window]
-        if seq.state is not None:
-            self.states.drop(seq.state)
-            seq.state = self.states.take()
-        record.unread.extend(self._entries(seq, seq.published, record.usable))
+    def _can_resume(self, seq: SequenceState, count: int) -> bool:
+        return all(
+            self._name(seq, kind, index) in self._folder
+            for kind in self.others
+            for index in reversed(kind.needs(count))
+        )
 
     def _write(self) -> None:
         warned = False
@@ -176,10 +161,10 @@ class DiskCache(Cache):
             self._folder.trim()
 
     def _write_one(self, entry: _Entry, stamp: object, used_ns: int) -> None:
-        stamps, data = self._pools[entry.kind].stamps, self._memory(entry.kind, entry.slot)
+        stamps, data = entry.memory.slots.stamps, self._bytes_of(entry.memory.kind, entry.slot)
         self._folder.write(entry.name, data, used_ns, lambda: stamps.get(entry.slot) is stamp)
 
 
-def _hash(before: str, data: bytes) -> str:
+def _hash(before: str, key: str) -> str:
     """Clients choose the tokens, so no two prefixes may be made to collide."""
-    return sha256(before.encode() + data).hexdigest()[:32]
+    return sha256(f"{before} {key}".encode()).hexdigest()[:32]

@@ -1,240 +1,212 @@
-"""What sequences hold of the runner's memory, and what the prefix cache keeps of it.
+"""A model's kinds of memory as one, and the choice of what the prefix cache keeps."""
 
-Full KV pages can be resumed from anywhere. Windowed and recurrent layers can be resumed only from
-a checkpoint: the end of a cached page, for which the window pages before it and a snapshot of the
-state were kept too. Both are cached under the number of the full page that they go with.
-"""
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from collections.abc import Iterable
-
-from qiln.engine.memory.slots import PagePool, Pool
+from qiln.engine.memory.base import Memory
+from qiln.engine.memory.pages import NoPages, Pages
 from qiln.engine.sequence import SequenceState
-from qiln.runner import Limits
+from qiln.runner import Chunk, Limits
 
-_TOKENS_PER_SNAPSHOT = 512  # of the tokens that the cache keeps
-_FEWEST_SNAPSHOTS = 4
-# Besides the one near a prompt's end, checkpoints lie this many pages before it. So a prompt that
+# Besides the one near a prompt's end, resume points lie this many pages before it. So a prompt that
 # differs only in a short question, or in a long one, reads little of what comes before again.
 _PAGES_BACK = (8, 64)
 
 
-class Cache:
-    """A sequence that is admitted reserves a window's pages and two state slots.
+def _kinds_of(limits: Limits, prefix_tokens: int) -> tuple[Pages, list[Memory]]:
+    if limits.whole_inputs:
+        return NoPages(limits.page_count, limits.page_size), []
+    others: list[Memory] = []
+    if limits.state_slots:
+        from qiln.engine.memory.recurrent import RecurrentState
 
-    So only full pages can run out while it runs.
-    """
+        others.append(RecurrentState(limits, prefix_tokens))
+    if limits.window:
+        from qiln.engine.memory.window import Window
+
+        others.append(Window(limits, prefix_tokens))
+    return Pages(limits.page_count, limits.page_size, prefix_tokens), others
+
+
+@dataclass(slots=True)
+class _Plan:
+    """The resume points that a sequence is to leave behind, in pages."""
+
+    exact: list[int]
+    rough: list[int]  # not worth cutting a chunk short for
+
+
+class MemoryManager:
+    """Only pages can run out while a sequence runs: the other kinds reserve what it needs."""
 
     def __init__(self, limits: Limits, prefix_tokens: int = 0) -> None:
         """About `prefix_tokens` tokens that no sequence uses are kept; 0 keeps none."""
-        self.size = size = limits.page_size
-        self.keeps_prefixes = prefix_tokens > 0
-        self.pages = PagePool(limits.page_count, size, prefix_tokens // size)
-        self.windows = Pool(limits.window_page_count, prefix_tokens // size)
-        self.states = Pool(limits.state_slots)
-        self.windowed, self.recurrent = limits.window > 0, limits.state_slots > 0
-        self.plain = not (self.windowed or self.recurrent)
-        self._window_span = self.pages.pages_for(max(limits.window - 1, 0))
-        self._snapshots_kept = max(prefix_tokens // _TOKENS_PER_SNAPSHOT, _FEWEST_SNAPSHOTS)
-        # For each sequence, the page of its latest snapshot, which its next one replaces.
-        self._holders: dict[SequenceState, int | None] = {}
-        self._replaceable: set[int] = set()
-        if not self.plain:
-            self.pages.on_evict = self._forget_checkpoint
+        self.size = limits.page_size
+        self.pages, self.others = _kinds_of(limits, prefix_tokens)
+        self.kinds: list[Memory] = [self.pages, *self.others]
+        self.keeps_prefixes = prefix_tokens > 0 and not isinstance(self.pages, NoPages)
+        self.cuts_back = all(kind.cuts_back for kind in self.kinds)
+        self.resumes_anywhere = all(kind.resumes_anywhere for kind in self.kinds)
+        self.loading: set[SequenceState] = set()  # admitted, but waiting for `load_some`
+        self._plans: dict[SequenceState, _Plan] = {}
+        if self.others:
+            self.pages.slots.on_evict = self._forget_page
 
     def find(self, seq: SequenceState) -> tuple[list[int], int]:
         """The cached pages that match its tokens, and how many of them it can start after."""
-        found = self.pages.find(seq.salt, seq.tokens, seq.wants_logits_from)
-        if self.plain:
-            return found, len(found)
-        usable = run = 0
-        for count, page in enumerate(found, 1):
-            run = run + 1 if page in self.windows else 0
-            if run >= min(count, self._window_span) and (page in self.states or not self.recurrent):
-                usable = count
+        found = self.pages.find(seq)
+        usable = len(found)
+        while usable and not all(
+            found[index] in kind.slots
+            for kind in self.others
+            for index in reversed(kind.needs(usable))
+        ):
+            usable -= 1
         return found, usable
 
     def fits(self, seq: SequenceState, found: list[int]) -> bool:
-        pages, holders = self.pages, self._holders
-        needed = pages.pages_for(len(seq.tokens)) - len(found) + pages.count_idle(found)
-        # Without a spare page for each growing sequence, the newcomer would soon be preempted.
-        spare = sum(other.max_length > len(other.pages) * self.size for other in holders)
-        return (
-            needed + spare <= pages.available
-            and (not self.recurrent or 2 * (len(holders) + 1) <= self.states.count)
-            and (not self.windowed or self._reserved(seq) <= self._unreserved())
-        )
+        return all(kind.fits(seq, found) for kind in self.kinds)
 
     def admit(self, seq: SequenceState) -> bool:
         matched, count = self.find(seq)
         found = matched[:count]
         if not self.fits(seq, found):
             return False
-        self._holders[seq] = None
-        self.states.keep = self._snapshots_kept + len(self._holders)
-        seq.pages = [self.pages.share(page) for page in found]
-        seq.published, seq.cached = count, count * self.size
-        if self.windowed:
-            seq.window_start = start = self.window_before(count).start
-            shared = [self.windows.share(self.windows[page]) for page in found[start:]]
-            seq.window_pages = [-1] * start + shared
-        if self.recurrent and found:
-            seq.state = self.states.share(self.states[found[-1]])
-            self._replaceable.discard(found[-1])
-        elif self.recurrent:
-            seq.state = self.states.take()
-        self.pages.grow(seq.pages, len(seq.tokens))
-        self.plan_checkpoints(seq, len(matched))
+        for kind in self.kinds:
+            kind.admit(seq, found)
+        seq.cached = count * self.size
+        self.pages.grow(seq, len(seq.tokens))
+        self._plan_resume_points(seq, len(matched))
         return True
 
     def load_some(self, seq: SequenceState) -> bool:
-        """For a sequence that `admit` left loading. On False, it must be admitted afresh."""
+        """For a sequence that is `loading`. On False, it must be admitted afresh."""
         raise NotImplementedError
-
-    def on_checkpoint(self, seq: SequenceState, count: int) -> None:
-        """Its first `count` pages can now be resumed from."""
 
     def reach(self, seq: SequenceState, end: int) -> int:
         """How far towards `end` its next chunk may go. That is at least one token."""
-        if self.recurrent:
-            if seq.checkpoints:
-                end = min(end, seq.checkpoints[0] * self.size)
-            if end < len(seq.tokens) and end - end % self.size > seq.cached:
-                end -= end % self.size  # a snapshot can be taken only there
-        if self.windowed:
-            room = self._reserved(seq) + self._unreserved()
-            end = min(end, (seq.window_start + room) * self.size)
+        if not self.cuts_back and (plan := self._plans.get(seq)) and plan.exact:
+            end = min(end, plan.exact[0] * self.size)
+        for kind in self.others:
+            end = kind.reach(seq, end)
         return end
 
-    def prepare(self, seq: SequenceState, end: int, tentative: bool = False) -> None:
-        """Finds memory for a chunk that `reach` allows. A `tentative` one can be taken back."""
-        while self.windowed and len(seq.window_pages) * self.size < end:
-            seq.window_pages.append(self.windows.take())
-        if seq.state is None or seq.next_state is not None:
-            return
-        if tentative or seq.keeps_state or self.states.is_cached(seq.state):
-            seq.next_state = self.states.take()
+    def chunk(self, seq: SequenceState, end: int) -> Chunk:
+        """Its next chunk, up to an `end` that `reach` allows."""
+        return self._chunk(seq, seq.tokens[seq.cached : end], seq.cached, False)
 
-    def prepare_draft(self, seq: SequenceState, end: int) -> bool:
-        if self.reach(seq, end) < end or not self.pages.grow(seq.pages, end):
-            return False
-        self.prepare(seq, end, tentative=True)
-        return True
+    def tentative_chunk(self, seq: SequenceState, tokens: list[int], start: int) -> Chunk | None:
+        """A chunk with guesses, which can be taken back. None if there is no room for it."""
+        end = start + len(tokens)
+        if self.reach(seq, end) < end or not self.pages.grow(seq, end):
+            return None
+        return self._chunk(seq, tokens, start, True)
 
-    def advance(self, seq: SequenceState, cached: int) -> None:
-        """Records that its last chunk is right up to `cached`: its end, if layers are recurrent."""
-        before, count = seq.cached // self.size, cached // self.size
-        seq.cached = cached
-        if seq.state is not None and seq.next_state is not None:
-            self.states.drop(seq.state)
-            seq.state, seq.next_state = seq.next_state, None
+    def overwrites(self, seq: SequenceState) -> bool:
+        """Whether its prepared chunk cannot be run twice."""
+        return any(kind.overwrites(seq) for kind in self.kinds)
+
+    def note_non_finite(self, seq: SequenceState, position: int) -> None:
+        """Nothing from there on enters the prefix cache."""
+        held = self.pages.held[seq]
+        held.finite_until = min(held.finite_until, position)
+
+    def advance(self, seq: SequenceState, right: int, end: int) -> None:
+        """Records a chunk that ran to `end`, and that held no wrong guess before `right`."""
+        if right > seq.wants_logits_from:
+            seq.wants_logits_from = right
+        if right < end and not self.cuts_back:
+            return self.take_back(seq)  # the right tokens will run again
+        before, count = seq.cached // self.size, right // self.size
+        seq.cached = right
+        for kind in self.others:
+            kind.commit(seq)
         if count == before:
             return
         if self.keeps_prefixes:
-            self.publish_pages(seq, min(cached, seq.finite_until) // self.size)
-            if not self.plain:
-                self._pass_checkpoints(seq, before, count)
-        if self.windowed:
-            self.slide_window(seq, self.window_before(count).start)
+            self._publish(seq, min(right, self.pages.held[seq].finite_until) // self.size)
+            if not self.resumes_anywhere:
+                self._pass_resume_points(seq, before, count)
+        for kind in self.others:
+            kind.trim(seq, count)
 
     def take_back(self, seq: SequenceState) -> None:
-        """Undoes a tentative chunk's effect on the recurrent state."""
-        if seq.next_state is not None:
-            self.states.drop(seq.next_state)
-            seq.next_state = None
+        """Undoes the tentative chunks since the last `advance`."""
+        for kind in self.others:
+            kind.take_back(seq)
 
     def release(self, seq: SequenceState) -> None:
-        if seq not in self._holders:
+        if seq not in self.pages.held:
             return
-        if not seq.loading:
-            self.keep_checkpoint(seq, seq.published)
-        seq.loading = False
-        if (latest := self._holders.pop(seq)) is not None:
-            self._replaceable.discard(latest)
-        self.take_back(seq)
-        if seq.state is not None:
-            self.states.drop(seq.state)
-        self.slide_window(seq, len(seq.window_pages))
-        seq.state, seq.window_pages, seq.window_start = None, [], 0
-        self.pages.release(seq.pages)
+        if seq not in self.loading:
+            self._keep_resume_point(seq, self.pages.held[seq].published)
+        self.loading.discard(seq)
+        self._plans.pop(seq, None)
+        for kind in reversed(self.kinds):
+            kind.release(seq)
 
     def forget_idle(self) -> None:
-        for pool in (self.pages, self.windows, self.states):
-            pool.forget_idle()
+        for kind in self.kinds:
+            kind.slots.forget_idle()
 
-    def audit(self, sequences: Iterable[SequenceState]) -> None:
-        listed = list(sequences)
-        self.pages.audit(seq.pages for seq in listed)
-        self.windows.audit(seq.window_pages[seq.window_start :] for seq in listed)
-        self.states.audit({seq.state, seq.next_state} - {None} for seq in listed)  # type: ignore[misc]
-        cached = self.pages.stamps.keys()
-        assert cached >= {*self.windows, *self.states, *self._replaceable}
-        assert not self.windowed or self._unreserved() >= 0
+    def audit(self, running: Iterable[SequenceState]) -> None:
+        assert self.pages.held.keys() == set(running) >= {*self.loading, *self._plans}
+        for kind in self.kinds:
+            kind.audit()
+        assert all(self.pages.slots.stamps.keys() >= set(kind.slots) for kind in self.others)
 
-    def window_before(self, count: int) -> range:
-        """The window pages that the positions after `count` pages can see."""
-        return range(max(count - self._window_span, 0), count)
+    def _on_resume_point(self, seq: SequenceState, count: int) -> None:
+        """Its first `count` pages can now be resumed from."""
 
-    def slide_window(self, seq: SequenceState, start: int) -> None:
-        for index in range(seq.window_start, min(start, len(seq.window_pages))):
-            self.windows.drop(seq.window_pages[index])
-            seq.window_pages[index] = -1
-        seq.window_start = start
+    def _chunk(self, seq: SequenceState, tokens: Sequence[int], start: int, guess: bool) -> Chunk:
+        end, slots = start + len(tokens), {}
+        for kind in self.others:
+            slots[kind.chunk_field] = kind.prepare(seq, start, end, guess)
+        wanted = end - seq.wants_logits_from if end > seq.wants_logits_from else 0
+        return Chunk(tokens, start, self.pages.held[seq].pages, seq.adapter, wanted, **slots)
 
-    def publish_pages(self, seq: SequenceState, count: int) -> None:
-        for index in range(seq.published, count):
-            key = self.pages.key(seq.salt, seq.tokens, seq.pages, index)
-            seq.pages[index] = self.pages.publish(key, seq.pages[index])
-            seq.published = index + 1
-        if self.plain and count:
-            self.on_checkpoint(seq, count)
+    def _publish(self, seq: SequenceState, count: int) -> None:
+        self.pages.publish(seq, count)
+        if self.resumes_anywhere and count:
+            self._on_resume_point(seq, count)
 
-    def keep_checkpoint(self, seq: SequenceState, count: int) -> None:
+    def _offer_last_page(self, seq: SequenceState) -> None:
+        held = self.pages.held[seq]
+        if seq.cached == held.published * self.size:
+            for kind in self.others:
+                kind.offer(seq, held.pages[held.published - 1])
+
+    def _keep_resume_point(self, seq: SequenceState, count: int) -> None:
         """Makes `count` pages resumable for as long as there is room, if that can still be done."""
-        window = self.window_before(count)
-        if self.plain or not 0 < count <= seq.published or window.start < seq.window_start:
+        held = self.pages.held[seq]
+        if self.resumes_anywhere or not 0 < count <= held.published:
             return
-        if self.recurrent and seq.pages[count - 1] not in self.states:
-            return
-        self._replaceable.discard(seq.pages[count - 1])
-        for index in window:
-            seq.window_pages[index] = self.windows.publish(
-                seq.pages[index], seq.window_pages[index]
-            )
-        self.on_checkpoint(seq, count)
+        if all(kind.can_keep(seq, held.pages, count) for kind in self.others):
+            for kind in self.others:
+                kind.keep(seq, held.pages, count)
+            self._on_resume_point(seq, count)
 
-    def plan_checkpoints(self, seq: SequenceState, matched: int) -> None:
-        if self.plain or not self.keeps_prefixes:
+    def _plan_resume_points(self, seq: SequenceState, matched: int) -> None:
+        if self.resumes_anywhere or not self.keeps_prefixes:
             return
+        published = self.pages.held[seq].published
         # A conversation's next prompt can differ from this one in its last few tokens, as when the
         # template opens a reply with <think>, and leaves that out of earlier turns.
         last = (seq.prompt_length - (self.size + 1) // 2) // self.size
-        # Where it parts from a cached prompt, others are likely to part too.
-        seq.checkpoints = sorted(count for count in {matched, last} if count > seq.published)
-        rough = (last - back for back in _PAGES_BACK)
-        seq.rough_checkpoints = [count for count in rough if count > seq.published]
+        # Other prompts are likely to branch off where this one did from those that are cached.
+        exact = sorted(count for count in {matched, last} if count > published)
+        rough = [last - back for back in _PAGES_BACK if last - back > published]
+        self._plans[seq] = _Plan(exact, rough)
 
-    def _pass_checkpoints(self, seq: SequenceState, before: int, count: int) -> None:
-        for rough in seq.rough_checkpoints:
-            if before <= rough < count:  # not worth cutting a chunk short for
-                self.keep_checkpoint(seq, before if self.recurrent else rough)
-        if seq.state is not None and seq.cached == seq.published * self.size:
-            page, previous = seq.pages[count - 1], self._holders[seq]
-            if previous in self._replaceable:
-                self._replaceable.remove(previous)
-                self.states.forget(previous)
-            if page not in self.states:
-                self._replaceable.add(page)
-            seq.state, self._holders[seq] = self.states.publish(page, seq.state), page
-        while seq.checkpoints and seq.checkpoints[0] <= count:
-            self.keep_checkpoint(seq, seq.checkpoints.pop(0))
+    def _pass_resume_points(self, seq: SequenceState, before: int, count: int) -> None:
+        plan = self._plans[seq]
+        for rough in plan.rough:
+            if before <= rough < count:
+                self._keep_resume_point(seq, rough if self.cuts_back else before)
+        self._offer_last_page(seq)
+        while plan.exact and plan.exact[0] <= count:
+            self._keep_resume_point(seq, plan.exact.pop(0))
 
-    def _forget_checkpoint(self, page: int) -> None:
-        self.windows.forget(page)
-        self.states.forget(page)
-
-    def _reserved(self, seq: SequenceState) -> int:
-        usual = min(self.pages.pages_for(seq.max_length), self._window_span + 1)
-        return max(usual, len(seq.window_pages) - seq.window_start)
-
-    def _unreserved(self) -> int:
-        return self.windows.count - sum(map(self._reserved, self._holders))
+    def _forget_page(self, page: int) -> None:
+        for kind in self.others:
+            kind.slots.forget(page)

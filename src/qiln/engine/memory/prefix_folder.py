@@ -11,14 +11,15 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from xxhash import xxh3_128
 
 from qiln.errors import StorageError
+from qiln.runner import MemoryKind
 from qiln.store.disk import writing_to
 
-_OURS = re.compile(r"[0-9a-f]{32}\.(page|window_page|state)(\.\w+\.draft)?")
+_OURS = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(get_args(MemoryKind))})(\.\w+\.draft)?")
 _CHECKSUM_BYTES = 16
 _BLOCK = 4096  # a file takes whole blocks of the disk
 _ROOM_SHARE = 16  # the folder is measured again after each such part of its limit is written

@@ -1,10 +1,10 @@
-"""Numbered pieces of the runner's memory. The prefix cache is those that are kept after use."""
+"""Numbered pieces of the runner's memory. Those that are kept after use are the prefix cache."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 
-class Pool:
+class Slots:
     """Memory is touched on a slot's first use, so slots that were used before go out first.
 
     A new slot is touched, rather than a cached one evicted, only while fewer than `keep` cached
@@ -74,6 +74,9 @@ class Pool:
     def __getitem__(self, key: Hashable) -> int:
         return self._slot_of[key]
 
+    def get(self, key: Hashable) -> int | None:
+        return self._slot_of.get(key)
+
     def is_cached(self, slot: int) -> bool:
         return slot in self._key_of
 
@@ -90,7 +93,7 @@ class Pool:
             self._evict(next(iter(self._idle)))
 
     def audit(self, holders: Iterable[Iterable[int]]) -> None:
-        """Checks the books against every list of slots that is in use."""
+        """Checks the counts of users against every list of slots that is in use."""
         assert Counter(slot for slots in holders for slot in slots) == self._users
         assert sorted([*self._users, *self._blank, *self._idle]) == list(range(self.touched))
         assert self.touched <= self.count
@@ -103,49 +106,3 @@ class Pool:
         del self._idle[slot], self.stamps[slot], self._slot_of[self._key_of.pop(slot)]
         self._blank.append(slot)
         self.on_evict(slot)
-
-
-class PagePool(Pool):
-    """KV pages. A full one is cached under its tokens and what it follows: a page, or a salt.
-
-    A page can stand for its whole prefix because it is never evicted before those that follow it.
-    """
-
-    def __init__(self, count: int, size: int, keep: int = 0) -> None:
-        super().__init__(count, keep)
-        self.size = size
-
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.size)
-
-    def grow(self, pages: list[int], tokens: int) -> bool:
-        """Extends `pages` to hold that many tokens, or else leaves it as it is."""
-        missing = self.pages_for(tokens) - len(pages)
-        if missing > self.available:
-            return False
-        pages += [self.take() for _ in range(missing)]
-        return True
-
-    def release(self, pages: list[int]) -> None:
-        """Gives a sequence's pages back, last first, and empties the list."""
-        while pages:
-            self.drop(pages.pop())
-
-    def find(self, salt: str, tokens: Sequence[int], limit: int) -> list[int]:
-        """The cached pages that hold the longest prefix of `tokens[:limit]`."""
-        pages: list[int] = []
-        for index in range(limit // self.size):
-            page = self._slot_of.get(self.key(salt, tokens, pages, index))
-            if page is None:
-                break
-            pages.append(page)
-        return pages
-
-    def key(self, salt: str, tokens: Sequence[int], pages: list[int], index: int) -> Hashable:
-        start = index * self.size
-        return pages[index - 1] if index else salt, tuple(tokens[start : start + self.size])
-
-    def audit(self, holders: Iterable[Iterable[int]]) -> None:
-        super().audit(holders)
-        befores = (key[0] for key in self._slot_of if isinstance(key, tuple))
-        assert all(isinstance(before, str) or before in self._key_of for before in befores)

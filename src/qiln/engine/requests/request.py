@@ -62,7 +62,7 @@ class Request(SequenceState):
             list(prompt),
             min(len(prompt) + wanted, ctx_len),
             adapter=adapter.id if adapter else BASE_MODEL,
-            salt=adapter.digest if adapter else "",
+            adapter_digest=adapter.digest if adapter else "",
             all_logits=sampling.prompt_logprobs is not None or logits_out is not None,
         )
         self.prompt = prompt
@@ -166,8 +166,8 @@ class Request(SequenceState):
         if len(self.tokens) == self.max_length:  # only the prompt's logits were wanted
             self.finish_reason = "length"
             return
-        spoils_scores = self._scores_output and self.sampler.adjusts
-        token = self.sampler.pick(row.copy() if spoils_scores else row, position)
+        needs_copy = self._scores_output and self.sampler.adjusts  # picking changes the row
+        token = self.sampler.pick(row.copy() if needs_copy else row, position)
         if self._first_token is None:
             self._first_token = perf_counter()
         if token in self._own_stops or token in self._given_stops:

@@ -10,34 +10,34 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Generic
 
-from qiln.engine.memory.manager import Cache
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.scheduling.prefill_cost import PrefillCost
-from qiln.engine.scheduling.waiting import T, Waiting
+from qiln.engine.scheduling.waiting import Waiting
+from qiln.engine.sequence import T
 from qiln.runner import Chunk, Limits
 
 # While somebody watches a stream, prompts advance by this much a step, so that it stays smooth.
 _PREFILL_BESIDE_STREAMS = 64
-_ROW_TILE = 8  # a chunk that its depth cuts short is a multiple of this
+_ROW_TILE = 8  # a chunk that is cut short for its cost is a multiple of this
 _LONG_STEPS = 2  # a prompt that needs more steps than this lets shorter ones pass
-_MOST_STEPS_AHEAD = 4  # of a long prompt, in a row
-_CROWD = 4  # sequences of one client
-_BRIEF = 32  # tokens of prefill
-_MOST_PASSES = 64  # of a prompt that waits for memory
+_MOST_STEPS_AHEAD = 4  # steps in a row that shorter prompts may take from a long one
+_CROWD = 4  # this many running sequences of one client are a crowd
+_BRIEF = 32  # a prompt with no more prefill than this may step past a crowd
+_MOST_PASSES = 64  # how many may go ahead of a prompt that waits for memory
 
 
 class Scheduler(Generic[T]):
     def __init__(
-        self, limits: Limits, cache: Cache, *, prefill_chunk: int, cost: PrefillCost
+        self, limits: Limits, memory: MemoryManager, *, prefill_chunk: int, cost: PrefillCost
     ) -> None:
-        self.cache = cache
-        self.pool = cache.pages
+        self.memory = memory
         self.running: list[T] = []  # oldest first
         self.waiting: Waiting[T] = Waiting()
         self.preemptions = 0
         self._limits = limits
         self._prefill_chunk = min(prefill_chunk, limits.max_tokens)
         self._cost = cost
-        self._owed = 0.0  # to the long prompt, in steps
+        self._owed = 0.0  # steps that shorter prompts have taken from the long one
         self._skipped_crowd = False
 
     def add(self, seq: T) -> None:
@@ -48,7 +48,7 @@ class Scheduler(Generic[T]):
             self.waiting.remove(seq)
         elif seq in self.running:  # Ctrl-C can cancel a sequence that was never added
             self.running.remove(seq)
-            self.cache.release(seq)
+            self.memory.release(seq)
 
     def preempt(self, seq: T) -> None:
         self.remove(seq)
@@ -61,11 +61,12 @@ class Scheduler(Generic[T]):
         if self._limits.whole_inputs:
             return self._pack_whole_inputs()
         self._make_room()
-        if self.waiting and self.cache.keeps_prefixes:
+        if self.waiting and self.memory.keeps_prefixes:
             self._even_out_shares()
         if alone := self._step_past_crowd():
             return alone
-        step = {t: self._chunk(t, 1) for t in self.running if len(t.tokens) - t.cached == 1}
+        chunk = self.memory.chunk
+        step = {t: chunk(t, t.cached + 1) for t in self.running if len(t.tokens) - t.cached == 1}
         if len(step) == len(self.running) and not self.waiting:
             return step
         reading = [seq for seq in self.running if seq not in step]
@@ -77,26 +78,8 @@ class Scheduler(Generic[T]):
         self._fill(step, chain(reading, self._arrivals()))
         return step
 
-    def advance(self, seq: T, right: int, end: int, spoilt: int | None = None) -> None:
-        """Records a chunk that ran to `end`, and whose tokens up to `right` were no wrong guesses.
-
-        From `spoilt` on, what it stored is not finite.
-        """
-        seq.wants_logits_from = max(seq.wants_logits_from, right)
-        if spoilt is not None and spoilt < right:
-            seq.finite_until = min(seq.finite_until, spoilt)
-        if right < end and self.cache.recurrent:
-            self.cache.take_back(seq)  # a state cannot be cut short, so the right ones run again
-        else:
-            self.cache.advance(seq, right)
-
     def audit(self) -> None:
-        self.cache.audit([*self.running, *self.waiting])
-
-    def _chunk(self, seq: T, count: int) -> Chunk:
-        if not self.cache.plain:
-            self.cache.prepare(seq, seq.cached + count)
-        return seq.chunk(count)
+        self.memory.audit(self.running)
 
     def _fill(self, step: dict[T, Chunk], sequences: Iterable[T]) -> float:
         """Adds prefill to a step that decodes, and returns the share of its budget that it took."""
@@ -107,7 +90,7 @@ class Scheduler(Generic[T]):
         work = allowed = max(budget - attending, budget / 2)
         rows, remaining = min(self._limits.max_tokens - decoding, budget), iter(sequences)
         while rows > 0 and work >= min(_ROW_TILE, rows) / 2 and (seq := next(remaining, None)):
-            if seq.loading and not self._load(seq):
+            if seq in self.memory.loading and not self._load(seq):
                 return 1.0
             cost = self._cost.at(seq.cached, len(seq.tokens))
             count = min(len(seq.tokens) - seq.cached, rows)
@@ -116,20 +99,20 @@ class Scheduler(Generic[T]):
                 if not affordable and len(step) > decoding:
                     break
                 count = affordable - affordable % _ROW_TILE or affordable or 1
-            end = self.cache.reach(seq, seq.cached + count)
+            end = self.memory.reach(seq, seq.cached + count)
             count = end - seq.cached
-            step[seq] = self._chunk(seq, count)
+            step[seq] = self.memory.chunk(seq, end)
             rows, work = rows - count, work - count * cost
-            if len(seq.tokens) - end > 2 * self.cache.size and self.cache.keeps_prefixes:
+            if len(seq.tokens) - end > 2 * self.memory.size and self.memory.keeps_prefixes:
                 break  # the next may share the rest of this prompt, and should find it cached
         return (allowed - work) / allowed
 
     def _load(self, seq: T) -> bool:
         """Returns whether it is ready to run."""
-        if not self.cache.load_some(seq):
+        if not self.memory.load_some(seq):
             self.preempt(seq)
             return False
-        return not seq.loading
+        return seq not in self.memory.loading
 
     def _passing(self, reading: list[T]) -> Iterator[T]:
         """Those with much less to read than the oldest, shortest first."""
@@ -166,7 +149,7 @@ class Scheduler(Generic[T]):
         if seq not in self.waiting:
             return self._cost.between(seq.cached, len(seq.tokens))
         if seq.work is None:
-            start = self.cache.find(seq)[1] * self.cache.size
+            start = self.memory.find(seq)[1] * self.memory.size
             seq.work = self._cost.between(start, len(seq.tokens))
         return seq.work
 
@@ -187,7 +170,10 @@ class Scheduler(Generic[T]):
         return step
 
     def _even_out_shares(self) -> None:
-        """The prefix cache keeps the work of a sequence that gives way, so this costs little."""
+        """Preempts a sequence of the client that has the most, if another waits with far fewer.
+
+        The prefix cache keeps that sequence's work, so this costs little.
+        """
         if len(self.running) < 2:
             return
         shares = self._shares()
@@ -195,36 +181,32 @@ class Scheduler(Generic[T]):
         if most < shares[seq.client] + 2:
             return
         if len(self.running) < self._limits.max_chunks:
-            found, usable = self.cache.find(seq)
-            if self.cache.fits(seq, found[:usable]):
+            found, usable = self.memory.find(seq)
+            if self.memory.fits(seq, found[:usable]):
                 return
         self.preempt(next(each for each in reversed(self.running) if each.client is largest))
 
     def _make_room(self) -> None:
-        size = self.pool.size
-        for seq in [s for s in self.running if len(s.tokens) > len(s.pages) * size]:
-            while seq not in self.waiting and not self.pool.grow(seq.pages, len(seq.tokens)):
+        pages = self.memory.pages
+        for seq in pages.outgrown(self.running):
+            while seq not in self.waiting and not pages.grow(seq, len(seq.tokens)):
                 self.preempt(self.running[-1])
 
     def _admit(self, seq: T) -> bool:
-        if len(self.running) == self._limits.max_chunks or not self.cache.admit(seq):
+        if len(self.running) == self._limits.max_chunks or not self.memory.admit(seq):
             return False
-        self._start(seq)
-        return True
-
-    def _start(self, seq: T) -> None:
         self.waiting.remove(seq)
         self.running.append(seq)
+        return True
 
     def _pack_whole_inputs(self) -> dict[T, Chunk]:
-        """Each ends with its step, and needs no memory after it."""
+        """For a graph whose inputs cannot be split. Each request ends with its step."""
         step: dict[T, Chunk] = {}
         rows = self._prefill_chunk
         while self.waiting and len(step) < self._limits.max_chunks:
             seq = self.waiting.next_up({})
-            if step and len(seq.tokens) > rows:
+            if (step and len(seq.tokens) > rows) or not self._admit(seq):
                 break
-            self._start(seq)
-            step[seq] = seq.chunk(len(seq.tokens))
+            step[seq] = self.memory.chunk(seq, len(seq.tokens))
             rows -= len(seq.tokens)
         return step

@@ -3,11 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic
 
-from qiln.engine.sequence import SequenceState
-
-T = TypeVar("T", bound=SequenceState)
+from qiln.engine.sequence import T
 
 # How far a step looks for a short request, so that a long queue does not slow it.
 _CLIENTS_SEEN = 64

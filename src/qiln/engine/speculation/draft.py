@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from qiln.engine.memory.manager import Cache
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.requests.request import Request
 from qiln.engine.sequence import SequenceState
 from qiln.engine.speculation.speculator import HitRate
@@ -44,7 +44,7 @@ class ModelDrafter:
         self._runner = runner
         self._limits = runner.limits
         self._vocab_size = min(vocab_size, self._limits.vocab_size)  # their padding may differ
-        self._cache = Cache(self._limits)
+        self._memory = MemoryManager(self._limits)
         self._sequences: dict[Request, _DraftSequence] = {}
 
     def chances(self, request: Request, most: int) -> list[float]:
@@ -55,10 +55,10 @@ class ModelDrafter:
             return []
         if seq.guesses:
             right = seq.check_guesses()
-            if self._cache.recurrent:
-                self._cache.take_back(seq)
+            if self._memory.cuts_back:
+                self._memory.advance(seq, right, right)
             else:
-                self._cache.advance(seq, right)
+                self._memory.take_back(seq)
         catching_up = (known - seq.cached - 1) * TYPICAL_ROW_COST * self.cost
         if catching_up > (request.max_length - known) * _LIKELY_SAVING:
             return []
@@ -72,46 +72,38 @@ class ModelDrafter:
             for request, chunk in step.items():
                 seq, end = self._sequences[request], chunk.start + len(chunk.tokens)
                 if not seq.guesses:
-                    self._cache.advance(seq, end)
-                if not chunk.wanted:
+                    self._memory.advance(seq, end, end)
+                if not chunk.logits:
                     continue
                 size = min(self._vocab_size, request.vocab_size or self._vocab_size)
                 try:
                     seq.guesses.append(request.sampler.draw(next(rows)[:size], end - 1))
                 except RequestError:  # the draft model's logits are not finite
                     seq.guesses.append(0)
-                wants_more = len(seq.guesses) < lengths[request]
-                if wants_more and self._cache.prepare_draft(seq, end + 1):
-                    following[request] = _last_guess(seq, end)
+                if len(seq.guesses) < lengths[request] and (
+                    more := self._memory.tentative_chunk(seq, seq.guesses[-1:], end)
+                ):
+                    following[request] = replace(more, logits=1)
             step = following
         return {request: self._sequences[request].guesses for request in lengths}
 
     def forget(self, request: Request) -> None:
         if seq := self._sequences.pop(request, None):
-            self._cache.release(seq)
+            self._memory.release(seq)
 
     def _catch_up(self, lengths: Mapping[Request, int]) -> dict[Request, Chunk]:
         """One step over the tokens that the draft model has not seen; a long prompt takes more."""
         step: dict[Request, Chunk] = {}
-        budget, cache = self._limits.max_tokens, self._cache
+        budget, memory = self._limits.max_tokens, self._memory
         for request in lengths:
             seq, known = self._sequences[request], len(request.tokens)
             if not budget or len(step) == self._limits.max_chunks:
                 break
-            seq.admitted = seq.admitted or cache.admit(seq)
-            if seq.admitted and cache.pages.grow(seq.pages, known):
-                end = cache.reach(seq, min(known, seq.cached + budget))
-                cache.prepare(seq, end)
-                chunk = seq.chunk(end - seq.cached)
+            seq.admitted = seq.admitted or memory.admit(seq)
+            if seq.admitted and memory.pages.grow(seq, known):
+                end = memory.reach(seq, min(known, seq.cached + budget))
+                chunk = memory.chunk(seq, end)
                 tokens = [min(token, self._vocab_size - 1) for token in chunk.tokens]
                 step[request] = replace(chunk, tokens=tokens, wanted=int(end == known))
                 budget -= len(tokens)
         return step
-
-
-def _last_guess(seq: _DraftSequence, position: int) -> Chunk:
-    chunk = seq.chunk(0, seq.guesses[-1:])
-    states = chunk.states
-    if states and position > seq.cached:  # the second slot holds the guesses before it
-        states = states[1], states[1]
-    return replace(chunk, start=position, wanted=1, states=states)

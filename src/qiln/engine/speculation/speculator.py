@@ -7,13 +7,13 @@ logits, so guessing can change the speed and nothing else.
 from collections.abc import Mapping
 from typing import Protocol
 
-from qiln.engine.memory.manager import Cache
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.requests.request import Request
 from qiln.engine.speculation.step_cost import StepCost
 from qiln.runner import Chunk, Limits
 
-# After a wrong guess, recurrent layers run the right ones again. With more than this many tokens
-# to run again, a step goes without guesses, so that they are not run a third time.
+# After a wrong guess, a memory that cannot be cut back runs the right ones again. With more than
+# this many to run again, a step goes without guesses, so that they are not run a third time.
 _LONGEST_REPLAY = 6
 
 
@@ -37,13 +37,13 @@ class Speculator:
         self.cost = StepCost()
         self.forget = drafter.forget
 
-    def add_drafts(self, step: dict[Request, Chunk], cache: Cache) -> int:
+    def add_drafts(self, step: dict[Request, Chunk], memory: MemoryManager) -> int:
         """Lengthens the chunks of a step that only decodes, and returns its rows.
 
         A step with prefill is full already, and gives 0.
         """
         chances = {}
-        most_tokens = _LONGEST_REPLAY + self._draft_tokens + 1 if cache.recurrent else 1
+        most_tokens = 1 if memory.cuts_back else _LONGEST_REPLAY + self._draft_tokens + 1
         for request, chunk in step.items():
             count = len(chunk.tokens)
             if count > most_tokens or not chunk.wanted or not request.generated:
@@ -56,9 +56,12 @@ class Speculator:
         lengths = choose_lengths(list(chances.values()), self.cost, self._drafter.cost, max_rows)
         wanted = {request: n for request, n in zip(chances, lengths, strict=True) if n}
         for request, draft in self._drafter.guess(wanted).items():
-            if draft and cache.prepare_draft(request, len(request.tokens) + len(draft)):
-                step[request] = request.chunk(len(step[request].tokens), draft)
-        return sum(chunk.wanted for chunk in step.values())
+            known = step[request]
+            if draft and (
+                longer := memory.tentative_chunk(request, [*known.tokens, *draft], known.start)
+            ):
+                step[request] = longer
+        return sum(chunk.logits for chunk in step.values())
 
 
 def choose_lengths(

@@ -22,6 +22,10 @@ def text(seed, length):
     return random.Random(seed).choices(range(256), k=length)
 
 
+def touched(llm, kind):
+    return next(each for each in llm._batcher.memory.kinds if each.kind == kind).slots.touched
+
+
 def read(llm, prompt, sampling=FEW):
     """The result, and how many tokens of the prompt had to be run."""
     (result,) = llm.generate([prompt], sampling)
@@ -74,15 +78,14 @@ def test_a_cancelled_prompt_resumes_where_it_stopped(make_llm, layers):
 def test_a_long_sequence_touches_few_window_pages_and_states(make_llm):
     llm = make_llm(FakeRunner(**ROOMY, **WINDOWED, **RECURRENT))
     read(llm, text(0, 6000), Sampling(max_tokens=100))
-    cache = llm._batcher.cache
-    assert cache.windows.touched <= 3 * 4 + 8 + 1 and cache.states.touched <= 6
+    assert touched(llm, "window_page") <= 3 * 4 + 8 + 1 and touched(llm, "state") <= 6
 
 
 def test_snapshots_do_not_grow_to_the_whole_budget(make_llm):
     llm = make_llm(FakeRunner(**ROOMY, state_slots=1000))
     for seed in range(60):
         read(llm, text(seed, 100))
-    assert 32 <= llm._batcher.cache.states.touched <= 36
+    assert 32 <= touched(llm, "state") <= 36
 
 
 @each_kind
