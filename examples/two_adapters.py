@@ -86,7 +86,7 @@ def main():
         for name in STYLES:
             llm.load_adapter(name, args.folder / name)
         adapters = [None, *STYLES]
-        prompt = llm.tokenizer.encode_chat(conversation(*UNSEEN))
+        prompt = conversation(*UNSEEN)
         results = llm.generate([prompt] * len(adapters), Sampling(max_tokens=32), adapters=adapters)
     print(f"\nuser: {conversation(*UNSEEN)[-1]['content']}")
     for adapter, result in zip(adapters, results, strict=True):

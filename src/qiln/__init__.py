@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from qiln.engine.results import Piece, Result, Stats, Timings
     from qiln.engine.sampling.settings import Sampling
     from qiln.llm import LLM
-    from qiln.llm.pooled import Classification
+    from qiln.llm.classify import Classification
     from qiln.pipeline import compile, export
 
 __version__ = VERSION
@@ -36,7 +36,7 @@ __all__ = [
 _MODULES = {
     "LLM": "qiln.llm",
     "AdapterTensors": "qiln.adapters.reader",
-    "Classification": "qiln.llm.pooled",
+    "Classification": "qiln.llm.classify",
     "Generation": "qiln.engine.generation",
     "Piece": "qiln.engine.results",
     "Result": "qiln.engine.results",

@@ -2,12 +2,16 @@
 
 import random
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from qiln import Sampling
 from qiln.engine.batcher import Batcher
 from qiln.engine.requests.request import Request
 from qiln.errors import RequestError
+from qiln.prompt import Prompt, Source, Span
+from tests.support.fake_runner import FakeTower
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Job:
     prompt: list
     sampling: Sampling
     adapter: object = None
+    spans: tuple = ()
 
 
 @dataclass
@@ -46,12 +51,35 @@ def random_jobs(rng, count, ctx_len, adapters=(None,), vocab=256, overflows=None
     return jobs
 
 
+def with_spans(rng, jobs, longest_two_way):
+    """Each place has a few spans that differ in one thing, so prompts share up to some of them."""
+    places, start = [], rng.randint(0, 6)
+    for _ in range(3):
+        count = rng.randint(1, 9)
+        one, other = (Source("tower", np.full((count, 1), value)) for value in (1, 2))
+        usual = Span(start, start + count, one, two_way=count <= longest_two_way and count % 3 > 0)
+        changes = [
+            {"source": other},
+            {"source": None},
+            {"positions": [start] * count},
+            {"two_way": False},
+            {"token_type": 1},
+        ]
+        places.append([usual] * 4 + [None, *(replace(usual, **each) for each in changes)])
+        start += count + rng.choice([0, 3])
+    chosen = ((job, filter(None, map(rng.choice, places))) for job in jobs)
+    return [
+        replace(job, spans=tuple(span for span in spans if span.end <= len(job.prompt)))
+        for job, spans in chosen
+    ]
+
+
 def run_schedule(batcher, jobs, ctx_len, rng, cancel_chance=0.0):
     """A trace per job; None for one that was cancelled. The pages are audited at every step."""
     traces, arrivals = {}, defaultdict(list)
     for job in jobs:
         request = Request(
-            job.prompt,
+            Prompt(job.prompt, job.spans),
             job.sampling,
             ctx_len=ctx_len,
             adapter=job.adapter,
@@ -68,6 +96,7 @@ def run_schedule(batcher, jobs, ctx_len, rng, cancel_chance=0.0):
         if batcher.busy:
             events += batcher.step()
         scheduler.audit()
+        assert all(each in scheduler.running for each, _ in batcher.spans.rows)
         for request, piece in events:
             if isinstance(piece, RequestError):
                 traces[request].outcome = ("failed", str(piece))
@@ -79,12 +108,16 @@ def run_schedule(batcher, jobs, ctx_len, rng, cancel_chance=0.0):
         clock += 1
         assert clock < 100_000
     assert not any(kind.slots.count - kind.slots.available for kind in batcher.memory.kinds)
+    assert not batcher.spans.rows
     return list(traces.values())
 
 
 def run_solo(runner, jobs):
     ctx_len = runner.limits.ctx_len
-    return [run_schedule(Batcher(runner), [job], ctx_len, random.Random(0))[0] for job in jobs]
+    return [
+        run_schedule(Batcher(runner, graphs=FakeTower), [job], ctx_len, random.Random(0))[0]
+        for job in jobs
+    ]
 
 
 def assert_same(traces, solo):

@@ -4,13 +4,14 @@ import pytest
 
 from qiln.engine.requests.pooled import PooledInput
 from qiln.errors import OptionError, RequestError, UnsupportedError
+from qiln.prompt import Prompt
 from tests.support.fake_runner import FakeRunner, fake_llm, noise
 
 POOLED = {"output": "pooled", "max_tokens": 64}
 
 
 def vectors(llm, texts, **given):
-    inputs = (PooledInput(text, 8, **given) for text in texts)
+    inputs = (PooledInput(Prompt(text), 8, **given) for text in texts)
     return [each.result().vector.tolist() for each in llm._requests.feed(inputs, llm)]
 
 
@@ -32,7 +33,7 @@ def test_a_decoders_inputs_are_chunked_and_share_prefixes(tmp_path):
 
 def test_a_vector_that_is_not_finite_fails_its_own_request(tmp_path):
     with fake_llm(tmp_path, FakeRunner(overflows=9, whole_inputs=True, **POOLED)) as llm:
-        bad, good = llm._requests.submit([PooledInput([9], 8), PooledInput([1], 8)], llm, [])
+        bad, good = llm._requests.submit([PooledInput(Prompt([n]), 8) for n in (9, 1)], llm, [])
         with pytest.raises(RequestError, match="not finite"):
             bad.result()
         assert good.result().vector.tolist() == noise([1], None)[:8].tolist()

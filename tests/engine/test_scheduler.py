@@ -17,9 +17,10 @@ from qiln.engine.speculation.draft import ModelDrafter
 from qiln.engine.speculation.lookup import LookupDrafter
 from qiln.engine.speculation.speculator import Speculator
 from qiln.lora import Adapter
-from tests.engine.schedules import assert_same, random_jobs, run_schedule, run_solo
+from qiln.prompt import Prompt
+from tests.engine.schedules import assert_same, random_jobs, run_schedule, run_solo, with_spans
 from tests.support.checkpoints import VOCAB
-from tests.support.fake_runner import FIXED, FakeRunner, noise
+from tests.support.fake_runner import FIXED, FakeRunner, FakeTower, noise
 
 CONTEXT = 40
 OVERFLOWS = 290
@@ -61,9 +62,10 @@ class Faltering(FakeRunner):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_schedule_gives_each_request_its_solo_logits(kind):
+@pytest.mark.parametrize("spans", [False, True], ids=["text", "spans"])
+def test_any_schedule_gives_each_request_its_solo_logits(kind, spans):
     seen = Counter()
-    for seed in range(40):
+    for seed in range(100, 112) if spans else range(40):
         rng = random.Random(f"{kind} {seed}")
         size, chunks = rng.choice([1, 3, 4, 8]), rng.randint(1, 6)
         runner, adapters = runner_with_adapters(
@@ -87,8 +89,11 @@ def test_any_schedule_gives_each_request_its_solo_logits(kind):
             prefill_cost=PrefillCost(1, rng.choice([0, 0.3])),
             prefix_tokens=rng.choice([0, 8, 1000, 1000]),
             speculator=drafter and Speculator(drafter, runner.limits, rng.randint(1, 8)),
+            graphs=FakeTower,
         )
         jobs = random_jobs(rng, 8, CONTEXT, adapters, overflows=OVERFLOWS)
+        if spans:
+            jobs = with_spans(rng, jobs, batcher.memory.longest_chunk)
         solo = run_solo(runner_with_adapters()[0], jobs)
         for _cold_then_warm in range(2):
             assert_same(run_schedule(batcher, jobs, CONTEXT, rng, cancel_chance=0.02), solo)
@@ -97,21 +102,30 @@ def test_any_schedule_gives_each_request_its_solo_logits(kind):
         seen.update(
             asdict(batcher.counts), preemptions=batcher.scheduler.preemptions, failed=failed
         )
-    assert min(seen.values()) > 20 and seen["drafted_tokens"] > seen["accepted_tokens"], seen
+    assert (
+        min(seen.values()) > (5 if spans else 20)
+        and seen["drafted_tokens"] > seen["accepted_tokens"]
+    ), seen
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_schedule_over_a_damaged_folder_gives_the_solo_logits(kind, tmp_path, monkeypatch):
+@pytest.mark.parametrize("spans", [False, True], ids=["text", "spans"])
+def test_any_schedule_over_a_damaged_folder_gives_the_solo_logits(
+    kind, spans, tmp_path, monkeypatch
+):
     monkeypatch.setattr("qiln.engine.memory.disk._SECONDS_A_STEP", 0)  # a file a step
     rng = random.Random(kind)
     jobs = random_jobs(rng, 8, CONTEXT, runner_with_adapters()[1], overflows=OVERFLOWS)
-    solo, shapes, loaded = run_solo(runner_with_adapters()[0], jobs), layers(rng, kind, 4), 0
+    shapes, loaded = layers(rng, kind, 4), 0
+    if spans:
+        jobs = with_spans(rng, jobs, Batcher(FakeRunner(**shapes)).memory.longest_chunk)
+    solo = run_solo(runner_with_adapters()[0], jobs)
     for restart in range(12):
         runner, _ = runner_with_adapters(**shapes, page_count=rng.choice([12, 64]))
         folder = PrefixFolder(tmp_path, 2**20)
         with closing(DiskBackedManager(runner.limits, 1000, folder, "fake", runner)) as memory:
             speculator = Speculator(LookupDrafter(), runner.limits, 4)
-            batcher = Batcher(runner, memory=memory, speculator=speculator)
+            batcher = Batcher(runner, memory=memory, speculator=speculator, graphs=FakeTower)
             some = rng.sample(range(8), 3)
             traces = run_schedule(batcher, [jobs[n] for n in some], CONTEXT, rng, 0.02)
             assert_same(traces, [solo[n] for n in some])
@@ -135,17 +149,17 @@ def test_fixed_shape_slots_are_refilled_without_preemption():
 def test_a_long_prompt_never_freezes_a_running_request(streamed, chunk):
     runner = FakeRunner(ctx_len=512, max_tokens=128, page_count=256)
     batcher = Batcher(runner, prefill_chunk=100)
-    running = Request([1], Sampling(), ctx_len=512, streamed=streamed)
+    running = Request(Prompt([1]), Sampling(), ctx_len=512, streamed=streamed)
     batcher.add(running)
     batcher.step()
-    batcher.add(Request([2] * 400, Sampling(), ctx_len=512))
+    batcher.add(Request(Prompt([2] * 400), Sampling(), ctx_len=512))
     for _ in range(4):
         batcher.step()
     assert runner.steps[1:] == [[1, chunk]] * 4 and running.generated == 5
 
 
 def test_pages_that_were_used_go_out_before_untouched_ones():
-    pages, seq = Pages(count=100, size=4), SequenceState([1], 500)
+    pages, seq = Pages(count=100, size=4), SequenceState(Prompt([1]), 500)
     for count in (3, 4):
         pages.admit(seq, [])
         assert pages.grow(seq, 4 * count) and not pages.grow(seq, 401)
@@ -156,7 +170,7 @@ def test_pages_that_were_used_go_out_before_untouched_ones():
 def test_the_prefix_cache_does_not_grow_to_the_whole_budget():
     batcher = Batcher(FakeRunner(page_count=10_000), prefix_tokens=40)
     for token in range(200):
-        batcher.add(Request([token] * 9, Sampling(max_tokens=2), ctx_len=64))
+        batcher.add(Request(Prompt([token] * 9), Sampling(max_tokens=2), ctx_len=64))
         while batcher.busy:
             batcher.step()
     assert 10 <= batcher.memory.pages.slots.touched <= 14

@@ -9,6 +9,7 @@ from qiln.engine.speculation.draft import ModelDrafter
 from qiln.engine.speculation.speculator import Speculator, choose_lengths
 from qiln.engine.speculation.step_cost import StepCost
 from qiln.errors import OptionError
+from qiln.prompt import Prompt
 from tests.support.checkpoints import EOS, VOCAB
 from tests.support.fake_runner import FakeRunner, noise, reciting
 
@@ -44,7 +45,7 @@ def run_with_draft(draft_model, sampling, prompt=(1, 2, 3)):
     runner, draft = FakeRunner(**LONG), FakeRunner(draft_model, **LONG)
     speculator = Speculator(ModelDrafter(draft, 0.3, VOCAB), runner.limits, 8)
     batcher = Batcher(runner, speculator=speculator)
-    batcher.add(Request(list(prompt), sampling, ctx_len=256))
+    batcher.add(Request(Prompt(prompt), sampling, ctx_len=256))
     while batcher.busy:
         batcher.step()
     return len(runner.steps), len(draft.steps)

@@ -87,7 +87,8 @@ def test_a_client_of_many_choices_gives_way_to_another(make_llm):
 
 def test_chunks_shrink_with_depth(tokenizer_folder):
     with fake_llm(tokenizer_folder) as small:
-        info = replace(small.info, parameters=362_000_000, kv=(KvShape(5, 64),) * 32)
+        graph = replace(small.info.main, kv=(KvShape(5, 64),) * 32)
+        info = replace(small.info, parameters=362_000_000, graphs=(graph,))
         package = replace(small.package, info=info)
     runner = FakeRunner(reciting([0]), **{**LONG, "max_tokens": 256})
     with LLM.from_runner(package, runner) as llm:

@@ -1,7 +1,8 @@
 """A model without weights, for testing what stands on a Runner.
 
-Its KV is the tokens themselves, with a running digest that is also its recurrent state. So a wrong,
-stale or wrongly shared page or state fails an assertion or changes the logits.
+Its KV is the tokens themselves, marked by their further inputs, with a running digest that is also
+its recurrent state. So a wrong, stale or wrongly shared page or state fails an assertion or changes
+the logits.
 """
 
 import threading
@@ -36,8 +37,38 @@ def reciting(tokens, vocab=VOCAB):
     return model
 
 
+_MARK = 2**24  # above every token
 FIXED = {"shares_pages": False, "ragged": False, "live_adapters": False}
 HYBRID = {"window": 6, "window_page_count": 64, "state_slots": 16}
+
+
+def _marked(chunk):
+    """A token with an unusual input counts as another. So does one that sees later tokens."""
+    if not chunk.inputs:
+        return list(chunk.tokens)
+    own = np.arange(len(chunk.tokens))
+    given = {name: np.asarray(values) for name, values in chunk.inputs.items()}
+    rows = given["rows"][:, 0] * given["row_mask"] if "rows" in given else 0 * own
+    turns = given.get("rotary_positions", own + chunk.start) - own - chunk.start
+    facts = np.stack([rows, turns, given.get("token_type_ids", 0 * own)], 1).astype(int).tolist()
+    marked = []
+    for at, last in enumerate(given.get("visible_until", own + chunk.start) - chunk.start):
+        assert at <= last < len(own), "the chunk ends inside a two-way span"
+        seen = facts[at : last + 1], chunk.tokens[at : last + 1]
+        mark = zlib.crc32(repr(seen).encode()) if last > at or any(facts[at]) else 0
+        marked.append(chunk.tokens[at] + _MARK * mark)
+    return marked
+
+
+class FakeTower:
+    """A second graph. Each of its rows depends on its place, and on all of the input."""
+
+    def __init__(self, name):
+        assert name == "tower"
+
+    def step(self, chunks):
+        (rows,) = (chunk.inputs["rows"] for chunk in chunks)
+        return StepResult({"hidden": rows.cumsum(0) + rows.sum()}, [None])
 
 
 class FakeRunner:
@@ -76,8 +107,9 @@ class FakeRunner:
         rows, non_finite = [], []
         for chunk in chunks:
             end, adapter = chunk.start + len(chunk.tokens), self.adapters[chunk.adapter]
-            history = list(chunk.tokens) if limits.whole_inputs else self._read(chunk)
-            first = history.index(self.overflows) if self.overflows in history else end
+            history = _marked(chunk) if limits.whole_inputs else self._read(chunk)
+            tokens = [each % _MARK for each in history]
+            first = tokens.index(self.overflows) if self.overflows in tokens else end
             non_finite.append(max(first, chunk.start) if first < end else None)
             rows += [
                 self.model(history[: at + 1], adapter) + (0 if at < first else np.nan)
@@ -110,10 +142,11 @@ class FakeRunner:
     def _write(self, chunk):
         limits, size = self.limits, self.limits.page_size
         before = self._entry("page", chunk.pages, chunk.start - 1)[1] if chunk.start else 0
-        digests = self._digests(chunk, chunk.tokens, before)
+        marked = _marked(chunk)
+        digests = self._digests(chunk, marked, before)
         kinds = [("page", chunk.pages), ("window_page", chunk.window_pages)]
         for kind, pages in kinds[: 1 + bool(limits.window)]:
-            for at, entry in enumerate(zip(chunk.tokens, digests, strict=True), chunk.start):
+            for at, entry in enumerate(zip(marked, digests, strict=True), chunk.start):
                 values = self._values(kind, pages[at // size])
                 values[at % size], values[size + at % size] = entry
         if limits.state_slots:

@@ -14,8 +14,8 @@ from qiln.engine.generation import Generation
 from qiln.engine.results import Result
 from qiln.engine.sampling.settings import Sampling
 from qiln.errors import RequestError
+from qiln.llm.embed import EmbedJob
 from qiln.llm.model import LLM
-from qiln.llm.pooled import PooledJob
 from qiln.llm.requests import BATCHES_AHEAD
 from qiln.runner import Floats
 from qiln.store.digests import digest_of
@@ -49,17 +49,16 @@ def embed_in_order(
     llm: LLM, settings: Mapping[str, Any], items: Iterable[Item]
 ) -> Iterator[tuple[Item, Outcome]]:
     """`settings` are the keywords of `LLM.embed`. A wrong one fails the run, not each line."""
-    PooledJob(llm.pooler, "embed", [], **settings)
+    empty = EmbedJob(llm.pooler, [], **settings)
 
     def start(entry: Entry) -> Generation:
         if entry.sampling != NO_SAMPLING or entry.chat:
             raise RequestError('a line to embed has only "prompt", "adapter" and "id"')
-        job = PooledJob(llm.pooler, "embed", [entry.prompt], entry.adapter, **settings)
+        job = EmbedJob(llm.pooler, [entry.prompt], entry.adapter, **settings)
         return job.submit(llm)[0]
 
     # Texts finish in the order in which they start, so none is held for an earlier one.
     for item, outcome in in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, None):
         if isinstance(outcome, Result):
-            row = llm.pooler.row(outcome, settings.get("dimensions"))
-            outcome = Embedding(row, outcome.prompt_tokens)
+            outcome = Embedding(empty.row(outcome), outcome.prompt_tokens)
         yield item, outcome

@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.requests.request import Request
 from qiln.engine.results import Piece
 from qiln.engine.scheduling.prefill_cost import PrefillCost
 from qiln.engine.scheduling.scheduler import Scheduler
-from qiln.engine.speculation.speculator import Speculator
+from qiln.engine.span_inputs import GraphRunners, SpanInputs
 from qiln.errors import CapacityError, QilnError, RequestError
 from qiln.runner import Chunk, Runner
+
+if TYPE_CHECKING:
+    from qiln.engine.speculation.speculator import Speculator
 
 Event = Piece | QilnError  # a piece with a result, or an error, is a request's last
 Events = list[tuple[Request, Event]]
@@ -35,12 +39,13 @@ class Batcher:
         prefill_cost: PrefillCost | None = None,
         prefix_tokens: int = 0,
         memory: MemoryManager | None = None,
-        speculator: Speculator | None = None,
+        speculator: "Speculator | None" = None,
+        graphs: GraphRunners | None = None,
         repeatable: bool = True,
     ) -> None:
         """The prefix cache keeps about `prefix_tokens` tokens that no request uses; 0 is off.
 
-        That is not read if `memory` is given.
+        That is not read if `memory` is given. `graphs` make the rows of spans.
         Steps are not `repeatable` if the runner changes a recurrent state that it keeps to itself.
         """
         limits = runner.limits
@@ -52,6 +57,7 @@ class Batcher:
             cost=prefill_cost or PrefillCost(),
         )
         self.counts = Counts()
+        self.spans = SpanInputs(graphs)
         self._runner = runner
         self._repeatable = repeatable
         self._speculator = speculator
@@ -69,25 +75,43 @@ class Batcher:
         return self._report(request)
 
     def step(self) -> Events:
-        step = self.scheduler.plan()
-        if not step:  # a prefix is still being read from disk
-            return []
-        self._note_arrivals(step)
-        self.counts.steps += 1
-        speculator = self._speculator
-        if not speculator or not (rows := speculator.add_drafts(step, self.memory)):
-            return self._run(step)
-        began = perf_counter()
-        events = self._run(step)
-        speculator.cost.note(rows, perf_counter() - began)
-        return events
-
-    def _note_arrivals(self, step: dict[Request, Chunk]) -> None:
+        step = self.scheduler.plan()  # empty while a prefix is being read from disk
+        has_spans = False
         for request in step:
             if request.started is None:
-                request.started, request.reused = perf_counter(), request.cached
-                self.counts.prompt_tokens += request.prompt_length
-                self.counts.cached_tokens += request.cached
+                self._note_arrival(request)
+            if request.prompt.spans:
+                has_spans = True
+        speculator = self._speculator
+        rows = speculator.add_drafts(step, self.memory) if speculator and step else 0
+        events = self._add_span_inputs(step) if has_spans else []
+        if step:
+            self.counts.steps += 1
+            if speculator and rows and not events:
+                began = perf_counter()
+                events = self._run(step)
+                speculator.cost.note(rows, perf_counter() - began)
+            else:
+                events += self._run(step)
+        if self.spans.rows:
+            self.spans.drop_unneeded(self.scheduler.running)
+        return events
+
+    def _note_arrival(self, request: Request) -> None:
+        request.started, request.reused = perf_counter(), request.cached
+        self.counts.prompt_tokens += request.prompt_length
+        self.counts.cached_tokens += request.cached
+
+    def _add_span_inputs(self, step: dict[Request, Chunk]) -> Events:
+        """A request whose rows cannot be made fails, and leaves the step."""
+        events = []
+        for request in [each for each in step if each.prompt.spans]:
+            try:
+                step[request] = self.spans.add_to(step[request], request)
+            except QilnError as error:
+                del step[request]
+                events += self._fail(request, error)
+        return events
 
     def _run(self, step: dict[Request, Chunk]) -> Events:
         try:
@@ -100,17 +124,17 @@ class Batcher:
             reason = f"the request could not be run: {error!r}"
             return [event for request in step for event in self._fail(request, kind(reason))]
         events, row = [], 0
-        logits, spoilt = next(iter(result.outputs.values())), result.first_non_finite
-        for (request, chunk), spoilt_from in zip(step.items(), spoilt, strict=True):
+        rows, *_ = result.outputs.values()  # the graph's result comes first
+        for (request, chunk), non_finite in zip(step.items(), result.first_non_finite, strict=True):
             end = chunk.start + len(chunk.tokens)
             known = len(request.tokens)
             try:
-                cached = request.record(chunk, logits[row : row + chunk.wanted])
+                cached = request.record(chunk, rows[row : row + chunk.wanted])
             except QilnError as error:
                 events += self._fail(request, error)
             else:
-                if spoilt_from is not None and spoilt_from < cached:
-                    self.memory.note_non_finite(request, spoilt_from)
+                if non_finite is not None and non_finite < cached:
+                    self.memory.note_non_finite(request, non_finite)
                 self.memory.advance(request, cached, end)
                 self.counts.generated_tokens += len(request.tokens) - known
                 if (drafted := end - known) > 0:
@@ -141,5 +165,7 @@ class Batcher:
     def _retire(self, request: Request) -> None:
         self.scheduler.remove(request)
         request.lease = None
+        if self.spans.rows:
+            self.spans.drop_unneeded(self.scheduler.running)
         if self._speculator:
             self._speculator.forget(request)

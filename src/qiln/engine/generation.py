@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from queue import Empty, SimpleQueue
@@ -27,7 +27,9 @@ _SIGNAL_POLL_SECONDS = 0.2
 class Generation:
     """A submitted request. One consumer reads it: with `for`, `async for`, or for its result."""
 
-    def __init__(self, prompt_ids: list[int], cancel: Callable[[], None], owner: object) -> None:
+    def __init__(
+        self, prompt_ids: Sequence[int], cancel: Callable[[], None], owner: object
+    ) -> None:
         self._prompt_ids = prompt_ids  # shared with the request, and with its sibling choices
         self._cancel = cancel
         self._owner = owner  # an LLM that is collected closes, so this keeps it alive

@@ -2,25 +2,27 @@
 
 from typing import TypeVar
 
+from qiln.prompt import Prompt
 from qiln.runner import BASE_MODEL
 
 
 class SequenceState:
     def __init__(
         self,
-        prompt: list[int],
+        prompt: Prompt,
         max_length: int,
         *,
         adapter: int = BASE_MODEL,
         adapter_digest: str = "",
         all_logits: bool = False,
     ) -> None:
-        self.tokens = prompt
-        self.prompt_length = len(prompt)
+        self.prompt = prompt
+        self.tokens = list(prompt.tokens)  # and then those that are generated
+        self.prompt_length = len(self.tokens)
         self.max_length = max_length
         self.adapter = adapter
         self.adapter_digest = adapter_digest  # the start of its prefix key
-        self.wants_logits_from = 0 if all_logits else len(prompt) - 1
+        self.wants_logits_from = 0 if all_logits else self.prompt_length - 1
         self.cached = 0  # the tokens that its memory holds
         self.repeatable = False  # no step may overwrite what it reads, so each can be run again
 
@@ -36,7 +38,9 @@ class SequenceState:
 
     def page_key(self, index: int, size: int) -> tuple[int | str, ...]:
         """What a page adds to the prefix before it. Memory and disk both cache by this."""
-        return tuple(self.tokens[index * size : (index + 1) * size])
+        start, end = index * size, (index + 1) * size
+        tokens = tuple(self.tokens[start:end])
+        return (*tokens, *self.prompt.key(start, end)) if self.prompt.spans else tokens
 
 
 T = TypeVar("T", bound=SequenceState)

@@ -54,7 +54,7 @@ class Worker:
         self.check_alive()
         generations = {
             request: Generation(
-                request.prompt, partial(self.post, partial(self._cancel, request)), owner
+                request.prompt.tokens, partial(self.post, partial(self._cancel, request)), owner
             )
             for request in requests
         }

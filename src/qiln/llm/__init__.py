@@ -1,4 +1,4 @@
-"""The `LLM` class, and how its arguments become a running engine."""
+"""The `LLM` class, how its arguments become a running engine, and a module for each task."""
 
 from qiln.llm.model import LLM
 

@@ -9,7 +9,7 @@ from qiln.checkpoint.hub import Hub
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.requests.intake import Intake
 from qiln.info import ModelInfo
-from qiln.llm.classifiers import label_names, refuse_classifier_on_embedder
+from qiln.llm.classifier_adapters import label_names, refuse_classifier_on_embedder
 from qiln.lora import Adapter
 from qiln.tokenizer.stop_tokens import stop_ids
 

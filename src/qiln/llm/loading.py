@@ -4,20 +4,19 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
+from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 from qiln import _native
 from qiln.checkpoint.hub import Hub
 from qiln.engine.batcher import Batcher
 from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.scheduling.prefill_cost import PrefillCost
-from qiln.engine.speculation.draft import ModelDrafter
-from qiln.engine.speculation.lookup import LookupDrafter
-from qiln.engine.speculation.speculator import Drafter, Speculator
+from qiln.engine.span_inputs import GraphRunners
 from qiln.errors import CheckpointError, OptionError
 from qiln.inputs import whole_number
-from qiln.llm.classifiers import AS_CLASSIFIER, needs_classifier
+from qiln.llm.classifier_adapters import AS_CLASSIFIER, needs_classifier
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
@@ -26,6 +25,9 @@ from qiln.store.digests import bytes_digest
 from qiln.targets import get_target
 from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer, wrap_tokenizer
 from qiln.wording import suggestion
+
+if TYPE_CHECKING:
+    from qiln.engine.speculation.speculator import Drafter
 
 _DEFAULT_DRAFT_TOKENS = 15
 _MAX_DRAFT_TOKENS = 64
@@ -140,10 +142,15 @@ def build_batcher(
                 f"the {options.target} target has fixed shapes, so it cannot honour {name}; "
                 "leave it out, or use the cpu target"
             )
+    graphs = _graph_runners(package, options, opened.enter_context(ExitStack()))
     if not limits.ragged:
-        return Batcher(runner, repeatable=not package.info.main.states or limits.state_slots > 0)
+        repeatable = not package.info.main.states or limits.state_slots > 0
+        return Batcher(runner, graphs=graphs, repeatable=repeatable)
     speculator = None
     if engine.speculate is not None:
+        from qiln.engine.speculation.lookup import LookupDrafter
+        from qiln.engine.speculation.speculator import Speculator
+
         drafter: Drafter = LookupDrafter()
         if engine.speculate != "lookup":
             drafter = _open_draft(engine.speculate, package, options, tokenizer, hub, opened)
@@ -160,7 +167,20 @@ def build_batcher(
         prefix_tokens=kept if caches else 0,
         memory=_open_disk_cache(runner, package, options, engine, kept, opened),
         speculator=speculator,
+        graphs=graphs,
     )
+
+
+def _graph_runners(package: Package, options: Options, opened: ExitStack) -> GraphRunners:
+    """Each of the package's other graphs is opened when it is first asked for."""
+
+    @cache
+    def runner_of(name: str) -> Runner:
+        runner = get_target(options.target).open(package, options, graph=name)
+        opened.callback(runner.close)
+        return runner
+
+    return runner_of
 
 
 def _open_disk_cache(
@@ -173,7 +193,7 @@ def _open_disk_cache(
 ) -> MemoryManager | None:
     if engine.prefix_cache_dir is None:
         return None
-    from qiln.engine.memory.disk import DiskBackedManager, SharedMemory
+    from qiln.engine.memory.disk import DiskBackedManager
     from qiln.engine.memory.prefix_folder import PrefixFolder
 
     folder = PrefixFolder(engine.prefix_cache_dir, engine.prefix_cache_size or _DEFAULT_DISK_BYTES)
@@ -181,7 +201,7 @@ def _open_disk_cache(
     kernels = bytes_digest([Path(_native.__file__).read_bytes()])
     limits = runner.limits
     identity = cache_key([package.key, options.kv, limits.ctx_len, limits.page_size, kernels])
-    memory = DiskBackedManager(limits, prefix_tokens, folder, identity, cast(SharedMemory, runner))
+    memory = DiskBackedManager(limits, prefix_tokens, folder, identity, runner)
     opened.callback(memory.close)
     return memory
 
@@ -193,7 +213,8 @@ def _open_draft(
     tokenizer: Tokenizer | None,
     hub: Hub,
     opened: ExitStack,
-) -> ModelDrafter:
+) -> "Drafter":
+    from qiln.engine.speculation.draft import ModelDrafter
     from qiln.pipeline import prepare
 
     shared = Options.parse(

@@ -11,18 +11,16 @@ from typing import TYPE_CHECKING, Any
 from qiln.checkpoint.hub import Hub
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
-from qiln.engine.requests.intake import Intake, Messages, Prompt
+from qiln.engine.requests.intake import Intake, Messages, PromptLike
 from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling.settings import Sampling
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError, OptionError, UnsupportedError
 from qiln.llm.adapter_loading import AdapterLoader
+from qiln.llm.generate import PromptChecker, Samplings, allocate_logits, repeat
 from qiln.llm.loading import EngineOptions, build_batcher, model_tokenizer, prepare_model
-from qiln.llm.logits import allocate_logits
-from qiln.llm.pooled import Classification, PooledJob, Pooler, paired, tasks_of
 from qiln.llm.recommended import recommended_settings
-from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests, Samplings
-from qiln.llm.texts import Text
+from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests
 from qiln.options import Options
 from qiln.runner import Floats, Runner
 from qiln.series import as_inputs, as_list
@@ -33,6 +31,9 @@ from qiln.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from qiln.adapters.reader import AdapterSource
+    from qiln.llm.classify import Classification
+    from qiln.llm.pooled import Pooler
+    from qiln.llm.texts import Text
 
 __all__ = ["BATCHES_AHEAD", "LLM"]
 
@@ -165,39 +166,38 @@ class LLM:
         release.callback(self._adapters.close)
         intake = Intake(self.tokenizer, self.ctx_len, self.limits.vocab_size, self.info.stop_ids)
         self._loader = AdapterLoader(self._adapters, self.info, intake, template, hub)
-        methods = tasks_of(self.info, None)
-        self._requests = Requests(intake, self._adapters, self._worker, self.limits, methods)
-        self.pooler = Pooler(self.info, self._requests)
+        self._requests = Requests(intake, self._adapters, self._worker, self.limits.max_chunks)
+        self._prompts = PromptChecker(self.info, self._requests, self._batcher.memory.longest_chunk)
         self._close = weakref.finalize(self, self._worker.close)
 
     def generate(
         self,
-        prompts: Iterable[Prompt] | Prompt,
+        prompts: Iterable[PromptLike] | PromptLike,
         sampling: Samplings = None,
         adapters: AdapterNames = None,
     ) -> list[Result]:
         """One result per prompt, in order. Nothing runs unless every prompt passes its checks."""
-        requests = self._requests.check_all(prompts, sampling, adapters)
+        requests = self._prompts.check_all(prompts, sampling, adapters)
         with closing(self._requests.feed(requests, self)) as generations:
             return [generation.result() for generation in generations]
 
     async def agenerate(
         self,
-        prompts: Iterable[Prompt] | Prompt,
+        prompts: Iterable[PromptLike] | PromptLike,
         sampling: Samplings = None,
         adapters: AdapterNames = None,
     ) -> list[Result]:
         import asyncio
 
-        requests = await asyncio.to_thread(self._requests.check_all, prompts, sampling, adapters)
+        requests = await asyncio.to_thread(self._prompts.check_all, prompts, sampling, adapters)
         with closing(self._requests.feed(requests, self)) as generations:
             return [await generation.aresult() for generation in generations]
 
     def stream(
-        self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
+        self, prompt: PromptLike, sampling: Sampling | None = None, adapter: str | None = None
     ) -> Generator[Piece, None, None]:
         """Checks the prompt now, and runs it once it is read. Dropping the stream cancels it."""
-        request = self._requests.check(prompt, sampling, adapter)
+        request = self._prompts.check(prompt, sampling, adapter)
 
         def pieces() -> Generator[Piece, None, None]:
             with cancelling() as started:
@@ -207,9 +207,9 @@ class LLM:
         return pieces()
 
     def astream(
-        self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
+        self, prompt: PromptLike, sampling: Sampling | None = None, adapter: str | None = None
     ) -> AsyncGenerator[Piece, None]:
-        request = self._requests.check(prompt, sampling, adapter)
+        request = self._prompts.check(prompt, sampling, adapter)
 
         async def pieces() -> AsyncGenerator[Piece, None]:
             with cancelling() as started:
@@ -237,36 +237,48 @@ class LLM:
         return self.generate([chat], sampling, adapter)[0]
 
     def embed(
-        self, texts: Iterable[Text] | Text, adapters: AdapterNames = None, **settings: Any
+        self, texts: "Iterable[Text] | Text", adapters: AdapterNames = None, **settings: Any
     ) -> Floats:
         """Float32 [texts, width], pooled and normalised as the model says.
 
         The settings are `prompt` or `prompt_name`, `truncate` and `dimensions`.
         """
-        job = PooledJob(self.pooler, "embed", texts, adapters, **settings)
+        from qiln.llm.embed import EmbedJob
+
+        job = EmbedJob(self.pooler, texts, adapters, **settings)
         return job.matrix(job.run(self))
 
     def rerank(
         self, query: str, documents: Iterable[str], adapter: str | None = None, **settings: Any
     ) -> Floats:
         """Float32 [documents]: the model's raw scores, in the given order."""
-        job = PooledJob(self.pooler, "rerank", paired(query, documents), adapter, **settings)
-        return job.matrix(job.run(self))[:, 0]
+        from qiln.llm.classify import RerankJob, paired
+
+        job = RerankJob(self.pooler, paired(query, documents), adapter, **settings)
+        return job.scores(job.run(self))
 
     def classify(
-        self, texts: Iterable[Text] | Text, adapters: AdapterNames = None, **settings: Any
-    ) -> list[Classification]:
+        self, texts: "Iterable[Text] | Text", adapters: AdapterNames = None, **settings: Any
+    ) -> "list[Classification]":
         """A label and its rivals' scores for each text, or for each pair of texts."""
-        job = PooledJob(self.pooler, "classify", texts, adapters, **settings)
+        from qiln.llm.classify import ClassifyJob
+
+        job = ClassifyJob(self.pooler, texts, adapters, **settings)
         return job.classified(job.run(self))
 
-    def logits(self, prompt: Prompt, adapter: str | None = None) -> Floats:
+    def logits(self, prompt: PromptLike, adapter: str | None = None) -> Floats:
         """Float32 [tokens, vocab]: row i scores the token that follows token i."""
-        request = self._requests.check(prompt, Sampling(max_tokens=0), adapter)
-        logits = allocate_logits(len(request.prompt), request.intake.vocab_size)
+        request = self._prompts.check(prompt, Sampling(max_tokens=0), adapter)
+        logits = allocate_logits(len(request.prompt.tokens), request.intake.vocab_size)
         with cancelling() as started:
             self._requests.submit([replace(request, logits_out=logits)], self, started)[0].result()
         return logits
+
+    @cached_property
+    def pooler(self) -> "Pooler":
+        from qiln.llm.pooled import Pooler
+
+        return Pooler(self.info, self._requests)
 
     @cached_property
     def recommended_settings(self) -> Mapping[str, Any]:
@@ -282,26 +294,26 @@ class LLM:
         return self._requests.intake_for(adapter).tokenizer
 
     def check(
-        self, prompt: Prompt, sampling: Sampling | None = None, adapter: str | None = None
+        self, prompt: PromptLike, sampling: Sampling | None = None, adapter: str | None = None
     ) -> list[int]:
         """Raises whatever `submit` would, runs nothing, and returns the prompt's token ids."""
-        return self._requests.check(prompt, sampling, adapter).prompt
+        return list(self._prompts.check(prompt, sampling, adapter).prompt.tokens)
 
     def submit(
         self,
-        prompt: Prompt,
+        prompt: PromptLike,
         sampling: Sampling | None = None,
         adapter: str | None = None,
         *,
         stream: bool = False,
     ) -> Generation:
         """Starts a request without waiting for it. With `stream`, it gives a piece a step."""
-        request = self._requests.check(prompt, sampling, adapter)
+        request = self._prompts.check(prompt, sampling, adapter)
         return self._requests.submit([request], self, [], stream)[0]
 
     def submit_all(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[PromptLike],
         sampling: Samplings = None,
         adapters: AdapterNames = None,
         *,
@@ -309,8 +321,8 @@ class LLM:
         n: int = 1,
     ) -> list[Generation]:
         """Starts all of these requests together, or none of them; `n` in a row for each prompt."""
-        requests = self._requests.check_all(prompts, sampling, adapters)
-        return self._requests.submit(self._requests.repeat(requests, n), self, [], stream)
+        requests = self._prompts.check_all(prompts, sampling, adapters)
+        return self._requests.submit(repeat(requests, n), self, [], stream)
 
     @property
     def adapters(self) -> tuple[str, ...]:

@@ -1,42 +1,29 @@
-"""From a caller's texts to vectors and scores: `LLM.embed`, `LLM.rerank` and `LLM.classify`."""
+"""What the tasks share that make one row of each text: embedding, classifying and reranking."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from copy import copy
-from dataclasses import dataclass
 from itertools import chain, groupby
 from reprlib import repr as brief
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 from weakref import WeakKeyDictionary
-
-import numpy as np
 
 from qiln.engine.generation import Generation
 from qiln.engine.requests.intake import Intake, one_each
+from qiln.engine.requests.pooled import PooledInput, PooledResult
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.results import Result
 from qiln.errors import EngineError, RequestError, UnsupportedError
 from qiln.info import ModelInfo
-from qiln.inputs import whole_number
 from qiln.llm.requests import Requests
-from qiln.llm.texts import Text, TextReader, list_texts
+from qiln.llm.texts import TextReader, list_texts
 from qiln.runner import Floats
 from qiln.series import as_list
-
-if TYPE_CHECKING:
-    from qiln.engine.requests.pooled import PooledInput, PooledResult
 
 Task = Literal["embed", "rerank", "classify"]
 
 _BLOCK = 256  # texts that are tokenised in one call
 _KEPT_BLOCKS = 16  # later ones are tokenised again when their turn comes, to keep memory flat
-
-
-@dataclass(frozen=True, eq=False)
-class Classification:
-    label: str  # the one with the highest score
-    logits: Floats  # a raw score for each of `labels`
-    labels: tuple[str, ...]
 
 
 def tasks_of(info: ModelInfo, adapter: LoadedAdapter | None) -> tuple[str, ...]:
@@ -48,38 +35,38 @@ def tasks_of(info: ModelInfo, adapter: LoadedAdapter | None) -> tuple[str, ...]:
 
 
 class PooledJob:
-    """Texts that have passed every check, and have not run yet."""
+    """Texts that have passed every check, and have not run yet. Each task is a subclass."""
+
+    task: ClassVar[Task]
+    takes_pairs = True
+    argument = "texts"  # what errors call them
 
     def __init__(
         self,
         pooler: "Pooler",
-        task: Task,
         texts: Any,
         adapters: Any = None,
         *,
         prompt: str | None = None,
         prompt_name: str | None = None,
         truncate: bool = False,
-        dimensions: int | None = None,
+        dimensions: None = None,
     ) -> None:
         if not isinstance(truncate, bool):
             raise RequestError(f"truncate must be True or False, not {brief(truncate)}")
-        self._pooler, self._task, self._truncate = pooler, task, truncate
+        self._pooler, self._truncate, task = pooler, truncate, self.task
         self.texts, adapters = list_texts(texts), as_list(adapters)
         names = one_each("adapters", adapters, len(self.texts))
         found = {name: pooler.adapter_for(task, name) for name in _distinct(adapters, names)}
         self._adapters = [found[name] for name in names]
         self._prompt = pooler.prompt(prompt, prompt_name)
-        self._dimensions = dimensions
         if dimensions is not None:
-            if task != "embed":
-                raise RequestError(f"dimensions is for embed, not for {task}; leave it out")
-            self._dimensions = whole_number("dimensions", dimensions, RequestError, 1, pooler.width)
+            raise RequestError(f"dimensions is for embed, not for {task}; leave it out")
         self._kept: list[list[PooledInput]] = []
         self.tokens = 0
         for first in range(0, len(self.texts), _BLOCK):
             block = self._block(first)
-            self.tokens += sum(len(each.tokens) for each in block)
+            self.tokens += sum(len(each.prompt.tokens) for each in block)
             if len(self._kept) < _KEPT_BLOCKS:
                 self._kept.append(block)
 
@@ -89,34 +76,27 @@ class PooledJob:
     def run(self, owner: object) -> Iterator[Floats]:
         """A row for each text, in order."""
         with closing(self._pooler.requests.feed(self._inputs(), owner)) as generations:
-            yield from (self._row(each.result()) for each in generations)
+            yield from (self.row(each.result()) for each in generations)
 
     async def arun(self, owner: object) -> list[Floats]:
         with closing(self._pooler.requests.feed(self._inputs(), owner)) as generations:
-            return [self._row(await each.aresult()) for each in generations]
+            return [self.row(await each.aresult()) for each in generations]
 
     def submit(self, owner: object) -> list[Generation]:
         """Starts every text at once, for a caller that keeps its own count."""
         return self._pooler.requests.submit(self._inputs(), owner, [])
 
-    def matrix(self, rows: Iterable[Floats]) -> Floats:
-        width = 1 if self._task == "rerank" else self._dimensions or self._pooler.width
-        return np.fromiter(rows, np.dtype((np.float32, (width,))), len(self))
+    def row(self, result: Result) -> Floats:
+        vector = cast(PooledResult, result).vector
+        if vector is None:
+            raise EngineError("the request was cancelled")
+        return vector
 
-    def classified(self, rows: Iterable[Floats]) -> list[Classification]:
-        labels = map(self._pooler.labels, self._adapters)
-        return [
-            Classification(names[int(row.argmax())], row, names)
-            for row, names in zip(rows, labels, strict=True)
-        ]
-
-    def _inputs(self) -> Iterator["PooledInput"]:
+    def _inputs(self) -> Iterator[PooledInput]:
         later = map(self._block, range(len(self._kept) * _BLOCK, len(self), _BLOCK))
         return chain.from_iterable(chain(self._kept, later))
 
-    def _block(self, first: int) -> list["PooledInput"]:
-        from qiln.engine.requests.pooled import PooledInput
-
+    def _block(self, first: int) -> list[PooledInput]:
         inputs: list[PooledInput] = []
         indices = range(first, min(first + _BLOCK, len(self)))
         for adapter, run in groupby(indices, self._adapters.__getitem__):
@@ -124,19 +104,13 @@ class PooledJob:
             reader = self._pooler.reader(adapter)
             width = (adapter and adapter.labels) or self._pooler.info.main.width
             try:
-                for ids, second, skipped in reader.read(
-                    texts, self._prompt, self._truncate, pairs=self._task != "embed"
-                ):
-                    inputs.append(PooledInput(ids, width, adapter, second, skipped))
+                for prompt in reader.read(texts, self._prompt, self._truncate, self.takes_pairs):
+                    inputs.append(PooledInput(prompt, width, adapter))
             except RequestError as error:
                 if len(self) == 1:
                     raise
-                where = "documents" if self._task == "rerank" else "texts"
-                raise type(error)(f"{where}[{first + len(inputs)}]: {error}") from None
+                raise type(error)(f"{self.argument}[{first + len(inputs)}]: {error}") from None
         return inputs
-
-    def _row(self, result: Result) -> Floats:
-        return self._pooler.row(result, self._dimensions)
 
 
 class Pooler:
@@ -144,7 +118,6 @@ class Pooler:
 
     def __init__(self, info: ModelInfo, requests: Requests) -> None:
         self.info, self.requests = info, requests
-        self.width = min(info.main.width, info.pooling.dimensions or info.main.width)
         self._readers: WeakKeyDictionary[Intake, TextReader] = WeakKeyDictionary()
 
     def adapter_for(self, task: Task, name: str | None) -> LoadedAdapter | None:
@@ -166,18 +139,6 @@ class Pooler:
             )
         return adapter
 
-    def row(self, result: Result, dimensions: int | None) -> Floats:
-        row, pooling = cast("PooledResult", result).vector, self.info.pooling
-        if row is None:
-            raise EngineError("the request was cancelled")
-        if dimensions in (None, len(row)):
-            return row[: pooling.dimensions]
-        row = row[:dimensions]
-        return row / max(np.linalg.norm(row), np.float32(1e-12)) if pooling.normalized else row
-
-    def labels(self, adapter: LoadedAdapter | None) -> tuple[str, ...]:
-        return (adapter and adapter.label_names) or self.info.pooling.labels
-
     def reader(self, adapter: LoadedAdapter | None) -> TextReader:
         intake = (adapter and adapter.intake) or self.requests.intake_for(None)
         if intake not in self._readers:
@@ -196,13 +157,6 @@ class Pooler:
             known = f"it has {', '.join(prompts)}" if prompts else "give the text itself as prompt"
             raise RequestError(f"{self.info.name} has no prompt named {brief(name)}; {known}")
         return "" if name is None else prompts[name]
-
-
-def paired(query: str, documents: Any) -> list[Text]:
-    listed = list_texts(documents, "documents")
-    if not all(isinstance(text, str) for text in (query, *listed)):
-        raise RequestError("rerank takes a text as its query, and a list of texts as its documents")
-    return [(query, cast(str, document)) for document in listed]
 
 
 def _distinct(given: Any, names: Sequence[Any]) -> Iterable[Any]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from reprlib import repr as brief
-from typing import Any, NamedTuple
+from typing import Any
 
 import tokenizers
 from tokenizers import normalizers
@@ -12,18 +13,13 @@ from tokenizers import normalizers
 from qiln.engine.requests.intake import Intake, PromptTooLong
 from qiln.errors import RequestError, UnsupportedError
 from qiln.info import ModelInfo
+from qiln.prompt import Prompt, Span
 from qiln.series import as_inputs
 from qiln.tokenizer.tokenizer import reported_as
 
 Text = str | tuple[str, str] | Sequence[int]
 
 _MOST_CHARACTERS = 256  # for each token of the context: no more of a text than that is read
-
-
-class Tokens(NamedTuple):
-    ids: list[int]
-    second_segment: int | None = None
-    pool_from: int = 0
 
 
 def list_texts(texts: Any, name: str = "texts") -> list[Text]:
@@ -39,7 +35,7 @@ class TextReader:
     def __init__(self, intake: Intake, info: ModelInfo) -> None:
         self._intake, self._info, self._pooling = intake, info, info.pooling
 
-    def read(self, texts: list[Any], prompt: str, truncate: bool, pairs: bool) -> Iterator[Tokens]:
+    def read(self, texts: list[Any], prompt: str, truncate: bool, pairs: bool) -> Iterator[Prompt]:
         """Raises at the first text that is at fault, after yielding those before it."""
         given = [self._prompted(text, prompt) for text in texts]
         encodings: Iterable[Any] = [None] * len(given)
@@ -49,7 +45,7 @@ class TextReader:
         skipped = self._skipped(prompt)
         for text, parts, encoding in zip(texts, given, encodings, strict=True):
             if parts is None:
-                yield Tokens(self._given_ids(text, prompt, truncate))
+                yield Prompt(self._given_ids(text, prompt, truncate))
                 continue
             if not pairs and not isinstance(parts, str):
                 raise RequestError("embed takes single texts; for pairs, use rerank or classify")
@@ -62,8 +58,8 @@ class TextReader:
             ids, types = self._checked(encoding.ids), encoding.type_ids
             if skipped >= len(ids):
                 raise RequestError("nothing is left to pool after the prompt; give a longer text")
-            second = types.index(1) if self._pooling.token_types and 1 in types else None
-            yield Tokens(ids, second, skipped)
+            second = types.index(1) if self._pooling.token_types and 1 in types else len(ids)
+            yield Prompt(ids, _spans(skipped, min(second, len(ids)), len(ids)))
 
     def _prompted(self, text: Any, prompt: str) -> str | tuple[str, str] | None:
         most = self._intake.ctx_len * _MOST_CHARACTERS
@@ -85,7 +81,7 @@ class TextReader:
         return self._checked(ids[: self._intake.ctx_len])
 
     def _checked(self, ids: Sequence[int]) -> list[int]:
-        checked = self._intake.read_prompt(ids)
+        checked = self._intake.read_ids(ids)
         while len(checked) > 1 and checked[-1] == self._pooling.pad_id:
             checked.pop()
         return checked
@@ -135,6 +131,15 @@ class TextReader:
         with reported_as(RequestError, "ctx_len leaves no room for a text; raise it"):
             backend.enable_truncation(self._intake.ctx_len)
         return backend
+
+
+def _spans(skipped: int, second: int, length: int) -> list[Span]:
+    """Pooling leaves out the first `skipped` tokens, and a pair's second text is at `second`."""
+    return [
+        Span(start, end, token_type=int(start >= second), pooled=start >= skipped)
+        for start, end in pairwise(sorted({0, skipped, second, length}))
+        if not skipped <= start < second
+    ]
 
 
 def _copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from qiln.engine.requests.intake import Prompt
+from qiln.engine.requests.intake import PromptLike
 from qiln.engine.results import Piece
 from qiln.engine.sampling.settings import Sampling
 from qiln.serve.errors import ApiError
@@ -16,7 +16,7 @@ class Job:
     """Each prompt gets `n` choices in a row."""
 
     target: ServedModel
-    prompts: Sequence[Prompt]
+    prompts: Sequence[PromptLike]
     sampling: Sampling
     stream: bool
     n: int = 1

@@ -12,26 +12,19 @@ _LONGEST_UNFINISHED = 3  # bytes of one character
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-class ChatTokens(list[int]):
-    """A prompt that ends where a reply begins. Any other prompt is a text to be continued.
-
-    SentencePiece puts a space before the first word of a text, which is no part of a reply.
-    """
-
-
 class Detokenizer:
     """Gives out whole characters. One that is unfinished when the tokens end is left out."""
 
     def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int]) -> None:
+        """`prompt` is the text that is being continued; a reply has none."""
         self._tokenizer = tokenizer
         self._previous: list[int] = []  # a decoder spaces a token by whether one came before
         self._unfinished = b""
         self._begun_by_prompt = False
-        if not isinstance(prompt, ChatTokens):
-            for token in prompt[-_LONGEST_UNFINISHED:]:
-                self.push(token)
-                if tokenizer.bytes_of(token) == b"":
-                    self._previous, self._unfinished = [], b""
+        for token in prompt[-_LONGEST_UNFINISHED:]:
+            self.push(token)
+            if tokenizer.bytes_of(token) == b"":
+                self._previous, self._unfinished = [], b""
         self._begun_by_prompt = bool(self._unfinished)
 
     def push(self, token: int) -> str:

@@ -15,7 +15,6 @@ from qiln.checkpoint.files import read_bytes, read_text
 from qiln.checkpoint.layout import TOKEN_INDEX
 from qiln.errors import CheckpointError, OptionError, QilnError, RequestError
 from qiln.tokenizer.byte_tokens import byte_level_bytes, fallback_byte
-from qiln.tokenizer.detokenizer import ChatTokens
 from qiln.tokenizer.index import TokenIndex, build_index, read_index
 from qiln.tokenizer.settings import (
     add_declared_tokens,
@@ -140,8 +139,7 @@ class Tokenizer:
     ) -> list[int]:
         """The template alone writes the special tokens, as in transformers."""
         text = self.render_chat(messages, tools, add_generation_prompt, **variables)
-        ids = self.encode(text, add_special=False)
-        return ChatTokens(ids) if add_generation_prompt else ids
+        return self.encode(text, add_special=False)
 
     def with_template(self, template: str | os.PathLike[str]) -> "Tokenizer":
         """A copy whose only chat template is this Jinja text, or the one in this file."""

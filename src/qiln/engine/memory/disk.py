@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from queue import SimpleQueue
-from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from qiln.engine.memory.base import Memory
@@ -20,17 +19,10 @@ from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.memory.prefix_folder import PrefixFolder
 from qiln.engine.sequence import SequenceState
 from qiln.progress import notice
-from qiln.runner import Limits, MemoryKind
+from qiln.runner import Limits, Runner
 
 _SECONDS_A_STEP = 0.05  # of reading
 _MOST_UNWRITTEN = 2**16  # a disk that falls this far behind misses some pages
-
-
-class SharedMemory(Protocol):
-    """What a runner that shares pages offers besides."""
-
-    def memory(self, kind: MemoryKind, index: int) -> Any:
-        """A writable view of a page's or state slot's bytes. Any thread may ask for it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +52,7 @@ class DiskBackedManager(MemoryManager):
         prefix_tokens: int,
         folder: PrefixFolder,
         identity: str,
-        runner: SharedMemory,
+        runner: Runner,
     ) -> None:
         """`identity` covers everything besides the adapter and the prompt that KV depends on."""
         super().__init__(limits, prefix_tokens)

@@ -47,6 +47,7 @@ class MemoryManager:
         self.keeps_prefixes = prefix_tokens > 0 and not isinstance(self.pages, NoPages)
         self.cuts_back = all(kind.cuts_back for kind in self.kinds)
         self.resumes_anywhere = all(kind.resumes_anywhere for kind in self.kinds)
+        self.longest_chunk = min(limits.max_tokens, *(kind.longest_chunk for kind in self.kinds))
         self.loading: set[SequenceState] = set()  # admitted, but waiting for `load_some`
         self._plans: dict[SequenceState, _Plan] = {}
         if self.others:

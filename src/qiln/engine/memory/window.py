@@ -27,6 +27,8 @@ class Window(Memory):
         self._size = size = limits.page_size
         self.slots = Slots(limits.window_page_count, prefix_tokens // size)
         self._width = self._pages_for(limits.window - 1)  # the earlier pages that a token can see
+        if self.slots.count < self._pages_for(limits.ctx_len):
+            self.longest_chunk = max(self.slots.count - self._width - 1, 0) * size + 1
         self._held: dict[SequenceState, _Held] = {}
 
     def fits(self, seq: SequenceState, pages: Sequence[int]) -> bool:
@@ -83,7 +85,8 @@ class Window(Memory):
         held.start = start
 
     def _promise(self, seq: SequenceState) -> int:
-        return min(self._pages_for(seq.max_length), self._width + 1)
+        chunk = 1 + self._pages_for(seq.prompt.longest_two_way - 1)  # wherever in a page it starts
+        return min(self._pages_for(seq.max_length), self._width + chunk)
 
     def _unreserved(self) -> int:
         return self.slots.count - sum(map(_reserved, self._held.values()))

@@ -1,6 +1,7 @@
 """Checks a prompt and its settings in the caller's thread, so the engine sees only sound ones."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from operator import index
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any, Union
@@ -9,7 +10,7 @@ from qiln.engine.sampling.grammar import Constraint, Grammars
 from qiln.engine.sampling.settings import Sampling
 from qiln.engine.sampling.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
-from qiln.tokenizer.detokenizer import ChatTokens
+from qiln.prompt import Prompt
 
 if TYPE_CHECKING:
     from qiln.chat.conversation import Chat, Turn
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from qiln.tokenizer.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
-Prompt = Union[str, Sequence[int], Messages, "Chat"]
+PromptLike = Union[Prompt, str, Sequence[int], Messages, "Chat"]
 
 # No real text packs this many characters into each token.
 _MAX_CHARACTERS_PER_TOKEN = 256
@@ -27,14 +28,12 @@ class PromptTooLong(RequestError):
     """The prompt does not fit the context."""
 
 
-class _TurnTokens(list[int]):
-    """A conversation's tokens, which remember what the reply to them may be."""
+class _ChatPrompt(Prompt):
+    """A conversation's prompt, whose `turn` says what the reply may be."""
 
-    turn: "Turn"
-
-
-class _NewTurnTokens(_TurnTokens, ChatTokens):
-    pass
+    def __init__(self, tokens: list[int], turn: "Turn") -> None:
+        super().__init__(tokens, starts_reply=not turn.continued)
+        self.turn = turn
 
 
 class Intake:
@@ -49,21 +48,38 @@ class Intake:
         self.stop_ids = stop_ids
         self._grammars = Grammars(tokenizer, vocab_size, stop_ids)
 
-    def read_prompt(self, prompt: Prompt) -> list[int]:
-        ids = self._token_ids(prompt)
-        if not ids:
-            raise RequestError("the prompt is empty; give at least one token")
-        self._check_ids("the prompt", min(ids), max(ids))
-        return ids
+    def read_prompt(self, given: Any) -> Prompt:
+        if isinstance(given, Prompt):
+            return Prompt(self.read_ids(given.tokens), given.spans, given.starts_reply)
+        if isinstance(given, str):
+            return Prompt(self._checked(self.encode(given, add_special=True)))
+        if hasattr(given, "tolist"):  # numpy or torch
+            given = given.tolist()
+        is_messages = isinstance(given, Sequence) and given and isinstance(given[0], Mapping)
+        if is_messages or hasattr(given, "messages"):
+            return self._conversation(given)
+        return Prompt(self.read_ids(given))
 
-    def check(self, prompt: list[int], sampling: Sampling) -> None:
+    def read_ids(self, given: Any) -> list[int]:
+        if hasattr(given, "tolist"):
+            given = given.tolist()
+        if isinstance(given, Sequence) and not isinstance(given, bytes | bytearray):
+            self._check_length(given)
+            with suppress(TypeError):
+                if bool not in map(type, given):
+                    return self._checked(list(map(index, given)))
+        raise RequestError(
+            f"a prompt is a text, a list of token ids or a list of messages, not {brief(given)}"
+        )
+
+    def check(self, prompt: Prompt, sampling: Sampling) -> None:
         """`prompt` comes from `read_prompt`."""
         if not isinstance(sampling, Sampling):
             raise RequestError(f"settings must be a Sampling(...), not {brief(sampling)}")
         if sampling.logit_bias:
             self._check_ids("logit_bias", LogitBias.parse(sampling.logit_bias).largest)
         self._check_ids("stop_token_ids", StopTokens.parse(sampling.stop_token_ids).largest)
-        if isinstance(prompt, _TurnTokens):
+        if isinstance(prompt, _ChatPrompt):
             self._grammars.for_turn(prompt.turn, sampling)
         self.constraint(sampling, prompt)
         if sampling.stop:
@@ -78,8 +94,8 @@ class Intake:
         self._check_length(ids)
         return ids
 
-    def constraint(self, sampling: Sampling, prompt: list[int]) -> Constraint | None:
-        if isinstance(prompt, _TurnTokens):
+    def constraint(self, sampling: Sampling, prompt: Prompt) -> Constraint | None:
+        if isinstance(prompt, _ChatPrompt):
             return None  # its reader has one, which waits for the end of the reasoning
         if sampling.reasoning_budget is not None:
             raise RequestError("reasoning_budget needs a conversation, and this prompt is not one")
@@ -87,12 +103,12 @@ class Intake:
             return None
         return self._grammars.start(sampling.json_schema, sampling.regex, sampling.choices)
 
-    def reader(self, sampling: Sampling, prompt: list[int]) -> "ReplyReader | None":
-        if not isinstance(prompt, _TurnTokens) or self.tokenizer is None:
+    def reader(self, sampling: Sampling, prompt: Prompt) -> "ReplyReader | None":
+        if not isinstance(prompt, _ChatPrompt) or self.tokenizer is None:
             return None
         from qiln.engine.requests.reply_reader import ReplyReader
 
-        return ReplyReader(prompt.turn, prompt, sampling, self.tokenizer, self._grammars)
+        return ReplyReader(prompt.turn, prompt.continued, sampling, self.tokenizer, self._grammars)
 
     def special_stops(self, sampling: Sampling) -> list[int]:
         """Text leaves special tokens out, so a stop string that is one must stop at its id."""
@@ -107,36 +123,18 @@ class Intake:
             )
         return self.tokenizer
 
-    def _token_ids(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            return self.encode(prompt, add_special=True)
-        if hasattr(prompt, "messages"):
-            return self._conversation(prompt)
-        if hasattr(prompt, "tolist"):  # numpy or torch
-            prompt = prompt.tolist()
-        if isinstance(prompt, Sequence) and not isinstance(prompt, bytes | bytearray):
-            if prompt and isinstance(prompt[0], Mapping):
-                return self._conversation(prompt)
-            self._check_length(prompt)
-            try:
-                if bool not in map(type, prompt):
-                    kind = ChatTokens if isinstance(prompt, ChatTokens) else list
-                    return kind(map(index, prompt))
-            except TypeError:
-                pass
-        raise RequestError(
-            f"a prompt is a text, a list of token ids or a list of messages, not {brief(prompt)}"
-        )
+    def _checked(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise RequestError("the prompt is empty; give at least one token")
+        self._check_ids("the prompt", min(ids), max(ids))
+        return ids
 
-    def _conversation(self, given: Any) -> list[int]:
+    def _conversation(self, given: Any) -> Prompt:
         from qiln.chat.conversation import Chat, prepare_turn
 
         chat = given if isinstance(given, Chat) else Chat(given)
         turn = prepare_turn(chat, self.tokenizer_for("a conversation"))
-        kind = _TurnTokens if turn.continued else _NewTurnTokens
-        ids = kind(self.encode(turn.prompt, add_special=False))
-        ids.turn = turn
-        return ids
+        return _ChatPrompt(self._checked(self.encode(turn.prompt, add_special=False)), turn)
 
     def _check_length(self, ids: Sequence[Any]) -> None:
         if len(ids) > self.ctx_len:
@@ -166,14 +164,14 @@ def one_each(what: str, given: Any, count: int) -> Sequence[Any]:
     return given
 
 
-def list_prompts(prompts: Any) -> list[Prompt]:
+def list_prompts(prompts: Any) -> list[PromptLike]:
     """A lone text, list of token ids or conversation counts as one prompt."""
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]  # type: ignore[list-item]
     listed = list(prompts)
-    if not listed or hasattr(listed[0], "messages"):
+    if not listed or isinstance(listed[0], Prompt) or hasattr(listed[0], "messages"):
         return listed
     if isinstance(listed[0], Mapping) or not isinstance(listed[0], Iterable):
         return [listed]

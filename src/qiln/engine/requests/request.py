@@ -15,6 +15,7 @@ from qiln.engine.sampling.settings import Sampling
 from qiln.engine.sampling.token_sets import StopTokens
 from qiln.engine.sequence import SequenceState
 from qiln.errors import RequestError
+from qiln.prompt import Prompt
 from qiln.runner import BASE_MODEL, Chunk, Floats
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class LoadedAdapter:
 class Request(SequenceState):
     def __init__(
         self,
-        prompt: list[int],
+        prompt: Prompt,
         sampling: Sampling,
         *,
         ctx_len: int,
@@ -59,18 +60,17 @@ class Request(SequenceState):
         """`logits_out`, if given, receives the logits of every position of the prompt."""
         wanted = ctx_len if sampling.max_tokens is None else sampling.max_tokens
         super().__init__(
-            list(prompt),
-            min(len(prompt) + wanted, ctx_len),
+            prompt,
+            min(len(prompt.tokens) + wanted, ctx_len),
             adapter=adapter.id if adapter else BASE_MODEL,
             adapter_digest=adapter.digest if adapter else "",
             all_logits=sampling.prompt_logprobs is not None or logits_out is not None,
         )
-        self.prompt = prompt
         self.streamed = streamed
         self.unread: Callable[[], int] = int  # the pieces that the caller has yet to read
         self.vocab_size = vocab_size  # a step's rows are as wide as its widest adapter's
         self.finish_reason: FinishReason | None = None
-        if self.max_length == len(prompt) and sampling.prompt_logprobs is None:
+        if self.max_length == self.prompt_length and sampling.prompt_logprobs is None:
             self.finish_reason = "length" if logits_out is None else None
         self.lease = adapter  # keeps those weights loaded, whatever happens to their name
         self._logits_out = logits_out
@@ -81,12 +81,12 @@ class Request(SequenceState):
         self._own_stops = {*own_stops, *special_stops}
         self._given_stops = StopTokens.parse(sampling.stop_token_ids).members
         self.sampler = Sampler(
-            sampling, prompt, reader.constraint if reader else constraint, self._own_stops
+            sampling, prompt.tokens, reader.constraint if reader else constraint, self._own_stops
         )
         self._stop_token: int | None = None
         self._reader = reader
         self._text = reader or (
-            tokenizer and ReplyText(tokenizer, prompt, sampling.stop, sampling.min_tokens)
+            tokenizer and ReplyText(tokenizer, prompt.continued, sampling.stop, sampling.min_tokens)
         )
         self._texts: list[str] = []
 

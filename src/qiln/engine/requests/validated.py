@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from qiln.engine.requests.intake import Intake
 from qiln.engine.requests.request import LoadedAdapter, Request
 from qiln.engine.sampling.settings import Sampling
+from qiln.prompt import Prompt
 from qiln.runner import Floats
 
 
@@ -12,7 +13,7 @@ from qiln.runner import Floats
 class ValidatedRequest:
     """A request that has passed every check, and holds nothing costly yet."""
 
-    prompt: list[int]
+    prompt: Prompt
     sampling: Sampling
     adapter: LoadedAdapter | None
     intake: Intake

@@ -100,6 +100,15 @@ class Scheduler(Generic[T]):
                     break
                 count = affordable - affordable % _ROW_TILE or affordable or 1
             end = self.memory.reach(seq, seq.cached + count)
+            if span := seq.prompt.two_way_span_cut_by(end):
+                if span.start > seq.cached:
+                    end = span.start
+                elif len(step) > decoding:
+                    break  # it will come first in a later step
+                else:
+                    end = span.end
+                    if end - seq.cached > self._limits.max_tokens - decoding:
+                        step.clear()  # those that decode skip a step, or it might never fit
             count = end - seq.cached
             step[seq] = self.memory.chunk(seq, end)
             rows, work = rows - count, work - count * cost

@@ -9,6 +9,7 @@ from qiln.engine.sequence import SequenceState
 from qiln.engine.speculation.speculator import HitRate
 from qiln.engine.speculation.step_cost import TYPICAL_ROW_COST
 from qiln.errors import RequestError
+from qiln.prompt import Prompt
 from qiln.runner import Chunk, Runner
 
 _PRIOR = 0.7
@@ -19,7 +20,8 @@ class _DraftSequence(SequenceState):
     """The draft model's copy of a request. Its guesses follow the tokens that are cached."""
 
     def __init__(self, request: Request, ctx_len: int) -> None:
-        super().__init__(request.tokens, min(request.max_length, ctx_len))
+        super().__init__(Prompt(request.tokens), min(request.max_length, ctx_len))
+        self.tokens = request.tokens  # the same list, which the request adds to
         self.admitted = False
         self.guesses: list[int] = []
         self.rate = HitRate(_PRIOR)
@@ -49,6 +51,8 @@ class ModelDrafter:
 
     def chances(self, request: Request, most: int) -> list[float]:
         if request not in self._sequences:
+            if any(span.source for span in request.prompt.spans):
+                return []  # the draft model cannot read the rows, so its guesses would be blind
             self._sequences[request] = _DraftSequence(request, self._limits.ctx_len)
         seq, known = self._sequences[request], len(request.tokens)
         if seq.cached == known:  # the step that was to check its guesses failed
@@ -73,7 +77,7 @@ class ModelDrafter:
                 seq, end = self._sequences[request], chunk.start + len(chunk.tokens)
                 if not seq.guesses:
                     self._memory.advance(seq, end, end)
-                if not chunk.logits:
+                if not chunk.wanted:
                     continue
                 size = min(self._vocab_size, request.vocab_size or self._vocab_size)
                 try:
@@ -83,7 +87,7 @@ class ModelDrafter:
                 if len(seq.guesses) < lengths[request] and (
                     more := self._memory.tentative_chunk(seq, seq.guesses[-1:], end)
                 ):
-                    following[request] = replace(more, logits=1)
+                    following[request] = replace(more, wanted=1)
             step = following
         return {request: self._sequences[request].guesses for request in lengths}
 

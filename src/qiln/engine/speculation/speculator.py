@@ -56,12 +56,10 @@ class Speculator:
         lengths = choose_lengths(list(chances.values()), self.cost, self._drafter.cost, max_rows)
         wanted = {request: n for request, n in zip(chances, lengths, strict=True) if n}
         for request, draft in self._drafter.guess(wanted).items():
-            known = step[request]
-            if draft and (
-                longer := memory.tentative_chunk(request, [*known.tokens, *draft], known.start)
-            ):
+            tokens = [*step[request].tokens, *draft]
+            if draft and (longer := memory.tentative_chunk(request, tokens, request.cached)):
                 step[request] = longer
-        return sum(chunk.logits for chunk in step.values())
+        return sum(chunk.wanted for chunk in step.values())
 
 
 def choose_lengths(

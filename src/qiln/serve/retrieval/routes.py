@@ -1,12 +1,14 @@
 """/v1/embeddings, /v1/rerank and /classify."""
 
 from base64 import b64encode
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from fastapi import APIRouter, Response
 
-from qiln.llm.pooled import PooledJob, Task, paired, tasks_of
+from qiln.llm.classify import ClassifyJob, RerankJob, paired
+from qiln.llm.embed import EmbedJob
+from qiln.llm.pooled import PooledJob, tasks_of
 from qiln.llm.texts import list_texts
 from qiln.runner import Floats
 from qiln.serve.bodies import JsonObject
@@ -22,13 +24,16 @@ from qiln.serve.retrieval.reply import PooledReply
 from qiln.serve.route import json_router
 from qiln.serve.service import ServedModel, Service
 
+Job = TypeVar("Job", bound=PooledJob)
+
 
 def retrieval_routes(service: Service) -> APIRouter:
     router = json_router(service)
 
     def check(
-        task: Task, body: PooledBody, given: Any, dimensions: int | None = None
-    ) -> tuple[ServedModel, PooledJob]:
+        kind: type[Job], body: PooledBody, given: Any, **settings: Any
+    ) -> tuple[ServedModel, Job]:
+        task = kind.task
         texts, field = list_texts(given), "documents" if task == "rerank" else "input"
         if not 1 <= len(texts) <= MAX_INPUTS:
             message = f"{field} has {len(texts)} texts; give from 1 to {MAX_INPUTS}."
@@ -37,15 +42,14 @@ def retrieval_routes(service: Service) -> APIRouter:
         able = [model for model in service.models if task in tasks_of(model.llm.info, None)]
         best = [model for model in able if task == tasks_of(model.llm.info, None)[0]] or able
         target = service.find(body.model, best.__contains__)
-        return target, PooledJob(
+        return target, kind(
             target.model.llm.pooler,
-            task,
             texts,
             target.adapter,
             prompt=body.prompt,
             prompt_name=body.prompt_name,
             truncate=body.truncate or body.truncate_prompt_tokens is not None,
-            dimensions=dimensions,
+            **settings,
         )
 
     @router.post("/v1/embeddings")
@@ -62,7 +66,8 @@ def retrieval_routes(service: Service) -> APIRouter:
             ]
             return {"object": "list", "data": data}
 
-        return PooledReply(service, *check("embed", body, body.input, body.dimensions), write)
+        target, job = check(EmbedJob, body, body.input, dimensions=body.dimensions)
+        return PooledReply(service, target, job, write)
 
     @router.post("/rerank")
     @router.post("/v1/rerank")
@@ -79,11 +84,11 @@ def retrieval_routes(service: Service) -> APIRouter:
                 results.append({"index": index, "relevance_score": score.item(), **document})
             return {"results": results}
 
-        return PooledReply(service, *check("rerank", body, paired(body.query, texts)), write)
+        return PooledReply(service, *check(RerankJob, body, paired(body.query, texts)), write)
 
     @router.post("/classify")
     def classify(body: ClassifyBody) -> Response:
-        target, job = check("classify", body, body.input)
+        target, job = check(ClassifyJob, body, body.input)
 
         def write(rows: list[Floats]) -> JsonObject:
             data = [

@@ -1,0 +1,44 @@
+"""Whether a model can take a prompt's spans."""
+
+from qiln.errors import RequestError
+from qiln.info import ModelInfo
+from qiln.prompt import Prompt, Source
+
+
+def check_spans(prompt: Prompt, info: ModelInfo, longest_chunk: int) -> None:
+    for span in prompt.spans:
+        where, count = f"the span from token {span.start}", span.end - span.start
+        if lacking := [name for name in span.inputs if name not in info.main.inputs]:
+            raise RequestError(
+                f"{where} needs the input {lacking[0]!r}, which the graph {info.main.name!r} of "
+                f"{info.name} lacks; it has {', '.join(info.main.inputs)}"
+            )
+        if span.two_way and count > longest_chunk:
+            raise RequestError(
+                f"{where} attends both ways, so its {count} tokens must run in one step, which "
+                f"holds {longest_chunk}; shorten it, or raise prefill_chunk"
+            )
+        if span.source is not None:
+            _check_source(span.source, info, where)
+
+
+def _check_source(source: Source, info: ModelInfo, where: str) -> None:
+    able = {
+        graph.name: graph
+        for graph in info.graphs
+        if graph.inputs == ("rows",) and graph.outputs.get("hidden") == info.main.row_width
+    }
+    if source.graph not in able:
+        raise RequestError(
+            f"{where} names the graph {source.graph!r}, but the graphs of {info.name} that make "
+            f"rows are: {', '.join(able) or 'none'}"
+        )
+    graph, (count, width) = able[source.graph], source.rows.shape
+    if width != graph.row_width:
+        raise RequestError(
+            f"{where} has rows {width} wide, but the graph {graph.name!r} takes {graph.row_width}"
+        )
+    if graph.length is not None and count > graph.length:
+        raise RequestError(
+            f"{where} has {count} rows, but the graph {graph.name!r} takes at most {graph.length}"
+        )

@@ -1,0 +1,181 @@
+"""A prompt: tokens, and the spans of them that are more than plain text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qiln.errors import RequestError
+from qiln.info import Input
+from qiln.inputs import whole_number
+
+_MAX_POSITION = 2**29
+
+
+@dataclass(eq=False)
+class Source:
+    """Where a span's rows come from: another graph of the model, run on these input rows."""
+
+    graph: str
+    rows: NDArray[np.float32]  # [the span's tokens, the graph's row_width]
+    digest: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        # A copy that cannot be changed, so that the digest stays true.
+        self.rows = np.array(self.rows, np.float32, order="C")
+        self.rows.flags.writeable = False
+        digest = sha256(repr((self.graph, self.rows.shape)).encode())
+        digest.update(self.rows.data)
+        self.digest = digest.hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """The tokens from `start` up to `end`."""
+
+    start: int
+    end: int
+    source: Source | None = None  # its rows take the place of the tokens' embeddings
+    # What RoPE turns each token by. The text after the span goes on from the highest, plus one.
+    positions: Sequence[int] | None = None
+    two_way: bool = False  # each token sees the whole span, so no chunk may end inside it
+    token_type: int = 0
+    pooled: bool = True  # if not, it is left out of a mean or a maximum
+
+    def __post_init__(self) -> None:
+        start = whole_number("a span's start", self.start, RequestError, 0)
+        count = whole_number("a span's end", self.end, RequestError, start + 1) - start
+        whole_number("a span's token_type", self.token_type, RequestError, 0, 1)
+        if self.source is not None and self.source.rows.shape[:-1] != (count,):
+            raise RequestError(
+                f"a span of {count} tokens has rows of shape {list(self.source.rows.shape)}; "
+                "give one row for each token"
+            )
+        if self.positions is not None:
+            positions = tuple(
+                whole_number("a span's position", each, RequestError, 0, _MAX_POSITION)
+                for each in self.positions
+            )
+            if len(positions) != count:
+                raise RequestError(
+                    f"a span of {count} tokens has {len(positions)} positions; give one for each"
+                )
+            object.__setattr__(self, "positions", positions)
+
+    @property
+    def inputs(self) -> list[Input]:
+        """Those that a graph must declare, to take this span."""
+        needs: dict[Input, bool] = {
+            "rows": self.source is not None,
+            "row_mask": self.source is not None,
+            "rotary_positions": self.positions is not None,
+            "visible_until": self.two_way,
+            "token_type_ids": self.token_type != 0,
+            "pool_from": not self.pooled,
+        }
+        return [name for name, needed in needs.items() if needed]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    tokens: Sequence[int]
+    spans: Sequence[Span] = ()  # in order, and none overlapping another
+    # It ends where a reply begins, and is not a text to be continued. SentencePiece puts a space
+    # before the first word of a text, which is no part of a reply.
+    starts_reply: bool = False
+
+    def __post_init__(self) -> None:
+        spans = tuple(self.spans)
+        object.__setattr__(self, "spans", spans)
+        if not spans:
+            return
+        for before, after in pairwise(spans):
+            if after.start < before.end:
+                raise RequestError(
+                    f"the span from token {after.start} begins before the previous one ends; "
+                    "give spans in order, and without overlaps"
+                )
+        if spans[-1].end > len(self.tokens):
+            raise RequestError(
+                f"a span ends at token {spans[-1].end}, but the prompt has {len(self.tokens)}"
+            )
+        if sum(span.end - span.start for span in spans if not span.pooled) != self._pool_from:
+            raise RequestError("only a prompt's first tokens can be left out of the pooling")
+
+    @property
+    def continued(self) -> Sequence[int]:
+        """The tokens whose text the output goes on from."""
+        return () if self.starts_reply else self.tokens
+
+    def key(self, start: int, end: int) -> list[str]:
+        """What these tokens' prefix key has besides them: a digest of each span that starts here.
+
+        A key goes on from the one before it, so the span counts for all later tokens too.
+        """
+        return [digest for first, digest in self._digests if start <= first < end]
+
+    def two_way_span_cut_by(self, end: int) -> Span | None:
+        """The span, if any, that forbids a chunk to end there."""
+        for span in self.spans:
+            if span.two_way and span.start < end < span.end:
+                return span
+        return None
+
+    @cached_property
+    def longest_two_way(self) -> int:
+        """The most tokens that must run in one chunk."""
+        return max((span.end - span.start for span in self.spans if span.two_way), default=1)
+
+    def inputs(
+        self, start: int, end: int, rows_of: Callable[[Span], NDArray[np.float32]]
+    ) -> dict[Input, NDArray[Any]]:
+        """`Chunk.inputs` for these positions, which may lie past the prompt's end."""
+        inputs: dict[Input, NDArray[Any]] = {}
+        if self._pool_from:
+            inputs["pool_from"] = np.array([self._pool_from])
+        own = np.arange(start, end)
+        for span in self.spans:
+            if span.start >= end:
+                break
+            if span.positions is not None:
+                turns = inputs.setdefault("rotary_positions", own.copy())
+                after = slice(max(span.end - start, 0), None)
+                turns[after] = own[after] - span.end + max(span.positions) + 1
+            if span.end <= start:
+                continue
+            first, last = max(span.start, start), min(span.end, end)
+            here = slice(first - start, last - start)
+            of_span = slice(first - span.start, last - span.start)
+            if span.source is not None:
+                rows = rows_of(span)
+                if "rows" not in inputs:
+                    inputs["rows"] = np.zeros((len(own), rows.shape[1]), np.float32)
+                    inputs["row_mask"] = np.zeros_like(own)
+                inputs["rows"][here], inputs["row_mask"][here] = rows[of_span], 1
+            if span.positions is not None:
+                inputs["rotary_positions"][here] = span.positions[of_span]
+            if span.two_way:
+                inputs.setdefault("visible_until", own.copy())[here] = span.end - 1
+            if span.token_type:
+                inputs.setdefault("token_type_ids", np.zeros_like(own))[here] = span.token_type
+        return inputs
+
+    @cached_property
+    def _pool_from(self) -> int:
+        return max((span.end for span in self.spans if not span.pooled), default=0)
+
+    @cached_property
+    def _digests(self) -> list[tuple[int, str]]:
+        digests = []
+        for span in self.spans:
+            # A two-way span's first page depends on the tokens of its later pages.
+            seen = list(self.tokens[span.start : span.end]) if span.two_way else None
+            source = span.source and span.source.digest
+            facts = span.start, span.end, source, span.positions, seen, span.token_type, span.pooled
+            digests.append((span.start, sha256(repr(facts).encode()).hexdigest()))
+        return digests
