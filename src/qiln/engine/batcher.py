@@ -20,7 +20,7 @@ Event = Piece | QilnError  # a piece with a result, or an error, is a request's 
 Events = list[tuple[Request, Event]]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Counts:
     prompt_tokens: int = 0
     cached_tokens: int = 0

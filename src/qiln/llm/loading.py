@@ -37,7 +37,7 @@ _DRAFT_OVERHEAD = 1.15  # a small model's step costs more than its share of the 
 _OTHER_KEYWORDS = ("adapters", "tokenizer", "config_overrides", "chat_template")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class EngineOptions:
     """The options that never change a result, and so have no part in the package."""
 

@@ -28,7 +28,7 @@ def _kinds_of(limits: Limits, prefix_tokens: int) -> tuple[Pages, list[Memory]]:
     return Pages(limits.page_count, limits.page_size, prefix_tokens), others
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _Plan:
     """The resume points that a sequence is to leave behind, in pages."""
 

@@ -9,7 +9,7 @@ from qiln.engine.memory.slots import Slots
 from qiln.engine.sequence import SequenceState, T
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Held:
     pages: list[int]
     published: int  # how many of them are in the prefix cache

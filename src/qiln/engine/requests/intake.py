@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from operator import index
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any, Union
 
-from qiln.engine.sampling.grammar import Constraint, Grammars
 from qiln.engine.sampling.settings import Sampling
 from qiln.engine.sampling.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
@@ -15,6 +15,7 @@ from qiln.prompt import Prompt
 if TYPE_CHECKING:
     from qiln.chat.conversation import Chat, Turn
     from qiln.engine.requests.reply_reader import ReplyReader
+    from qiln.engine.sampling.grammar import Constraint, Grammars
     from qiln.tokenizer.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
@@ -46,7 +47,12 @@ class Intake:
         self.ctx_len = ctx_len
         self.vocab_size = vocab_size
         self.stop_ids = stop_ids
-        self._grammars = Grammars(tokenizer, vocab_size, stop_ids)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from qiln.engine.sampling.grammar import Grammars
+
+        return Grammars(self.tokenizer, self.vocab_size, self.stop_ids)
 
     def read_prompt(self, given: Any) -> Prompt:
         if isinstance(given, Prompt):
@@ -94,7 +100,7 @@ class Intake:
         self._check_length(ids)
         return ids
 
-    def constraint(self, sampling: Sampling, prompt: Prompt) -> Constraint | None:
+    def constraint(self, sampling: Sampling, prompt: Prompt) -> "Constraint | None":
         if isinstance(prompt, _ChatPrompt):
             return None  # its reader has one, which waits for the end of the reasoning
         if sampling.reasoning_budget is not None:

@@ -9,7 +9,7 @@ from qiln.prompt import Prompt
 from qiln.runner import Floats
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class ValidatedRequest:
     """A request that has passed every check, and holds nothing costly yet."""
 

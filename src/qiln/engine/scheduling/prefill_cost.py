@@ -17,7 +17,7 @@ _LONG_SURCHARGE = 4 / 3
 _LARGE_PARAMETERS = 1_000_000_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class PrefillCost:
     """In tokens at the start of a prompt. The default does not grow."""
 
