@@ -64,7 +64,7 @@ class RecurrentState(Memory):
     def prepare(self, seq: SequenceState, start: int, end: int, tentative: bool) -> tuple[int, int]:
         held = self._held[seq]
         if held.next_state is None:
-            if not (tentative or seq.repeatable or self.slots.is_cached(held.state)):
+            if not (tentative or seq.repeatable or held.state in self.slots.stamps):
                 return held.state, held.state
             held.next_state = self.slots.take()
         # A chunk that starts past what stands follows a tentative one, and goes on from its state.

@@ -16,7 +16,7 @@ class Slots:
         self.keep = keep
         self.touched = 0  # slots 0 to touched - 1 have been handed out before
         self.on_evict: Callable[[int], object] = int
-        # A cached slot is never written. Its stamp is replaced before it is, so another thread
+        # Each cached slot has a stamp, which goes before the slot is written again. So a thread
         # that sees the same stamp after reading the slot knows that it read what was cached.
         self.stamps: dict[int, object] = {}
         self._users: dict[int, int] = {}
