@@ -42,7 +42,10 @@ struct TakeRows : RowOp {
   }
 
   void apply(const Step& s, size_t row) const override {
-    if (const float* given = s.rows[row].given) std::copy_n(given, width, s.row(out, row));
+    const Chunk& chunk = *s.rows[row].chunk;
+    const size_t index = s.rows[row].index;
+    if (chunk.rows && (chunk.row_mask.empty() || chunk.row_mask[index]))
+      std::copy_n(chunk.rows + index * width, width, s.row(out, row));
     else if (x != out) std::copy_n(s.row(x, row), width, s.row(out, row));
   }
 };
@@ -85,6 +88,32 @@ struct AddPositions : SameWidth {
     float* to = s.row(out, row);
     s.program.matrices[matrix].read_row(s.kernels, s.rows[row].position + offset, to);
     s.kernels.add_scaled(s.row(x, row), to, 1, width, to);
+  }
+};
+
+struct AddTableRows : SameWidth {
+  int matrix, taps;
+
+  AddTableRows(Program& p, const Field& f)
+      : SameWidth(p, f), matrix(f.get<int>("matrix")), taps(f.get<int>("taps")) {
+    const Matrix& table = p.matrix_at(matrix);
+    require(width == table.inputs && within(taps, 1, 4096) && !p.table_taps,
+            "a position table does not fit");
+    p.table_taps = taps, p.table_size = table.outputs;
+    finish(p, f);
+  }
+
+  void apply(const Step& s, size_t row) const override {
+    const Chunk& chunk = *s.rows[row].chunk;
+    const size_t first = size_t(s.rows[row].index) * taps;
+    std::vector<float> looked_up(round_up(width, kGroup));
+    float* to = s.row(out, row);
+    if (x != out) std::copy_n(s.row(x, row), width, to);
+    for (size_t tap = first; tap < first + taps; ++tap) {
+      if (chunk.table_weights[tap] == 0) continue;
+      s.program.matrices[matrix].read_row(s.kernels, chunk.table_rows[tap], looked_up.data());
+      s.kernels.add_scaled(to, looked_up.data(), chunk.table_weights[tap], width, to);
+    }
   }
 };
 
@@ -249,8 +278,9 @@ struct AddTokenTypes : SameWidth {
   }
 
   void apply(const Step& s, size_t row) const override {
-    s.kernels.add_scaled(s.row(x, row), &table[s.rows[row].token_type * width], 1, width,
-                         s.row(out, row));
+    const std::vector<int32_t>& types = s.rows[row].chunk->token_types;
+    const int type = types.empty() ? 0 : types[s.rows[row].index];
+    s.kernels.add_scaled(s.row(x, row), &table[type * width], 1, width, s.row(out, row));
   }
 };
 
@@ -282,6 +312,7 @@ const OpKinds kRowOps = {
     {"TakeRows", add_op<TakeRows>},
     {"SideOutput", add_op<SideOutput>},
     {"AddPositions", add_op<AddPositions>},
+    {"AddTableRows", add_op<AddTableRows>},
     {"Norm", add_op<Norm>},
     {"Rope", add_op<Rope>},
     {"Activate", add_op<Activate>},

@@ -87,8 +87,59 @@ struct PoolRows : WideOp {
   }
 };
 
+// One row for each run of neighbouring tokens. Further ones merge other values in the same way.
+struct MergeRows : WideOp {
+  struct Workspace {
+    Step& step;
+    std::vector<size_t> sources{};  // by merged row: the first of its rows
+  };
+  bool first;
+  int x, count, width, out;
+  std::string kind;
+
+  MergeRows(Program& p, const Field& f)
+      : first(!p.selected),
+        x(f.get<int>("x")),
+        count(f.get<int>("count")),
+        width(p.read_unmerged(x, count)),
+        kind(f.get<std::string>("kind")) {
+    require(kind == "mean" || kind == "join" || kind == "interleave",
+            "this release does not know that way to merge");
+    require(int64_t{width} * count <= kMaxWidth, "merged rows are too wide");
+    out = p.write(f, kind == "mean" ? width : width * count);
+    require(out != x, "merging overwrites its input");
+  }
+
+  const char* label() const override { return "row ops"; }
+
+  void run(Step& s) const override {
+    std::vector<size_t>& sources = s.workspace<Workspace>().sources;
+    if (first) {
+      sources.clear();
+      for (const Chunk& chunk : s.chunks)
+        for (int left = chunk.wanted; left > 0; --left)
+          sources.push_back(chunk.first_row + chunk.tokens.size() - size_t(left) * count);
+      keep_wanted(s, true);
+    }
+    s.pool.run(sources.size(), [&](size_t row, int) {
+      float* to = s.row(out, row);
+      for (int part = 0; part < count; ++part) {
+        const float* from = s.row(x, sources[row] + part);
+        if (kind == "join") std::copy_n(from, width, to + size_t(part) * width);
+        else if (kind == "interleave")
+          for (int i = 0; i < width; ++i) to[i * count + part] = from[i];
+        else if (part) s.kernels.add_scaled(to, from, 1, width, to);
+        else std::copy_n(from, width, to);
+      }
+      if (kind == "mean") s.kernels.adjust(to, 1.0f / count, -INFINITY, INFINITY, 0, width, to);
+    });
+  }
+};
+
 }  // namespace
 
-const OpKinds kSelectionOps = {{"SelectRows", add_op<SelectRows>}, {"Pool", add_op<PoolRows>}};
+const OpKinds kSelectionOps = {{"SelectRows", add_op<SelectRows>},
+                               {"Pool", add_op<PoolRows>},
+                               {"MergeRows", add_op<MergeRows>}};
 
 }  // namespace qiln

@@ -27,7 +27,7 @@ T converted(nb::handle value) {
 }
 
 // From a qiln.runner.Chunk. `held` keeps its rows alive.
-Chunk chunk_of(nb::handle given, const Adapter* adapter, int row_width,
+Chunk chunk_of(nb::handle given, const Adapter* adapter, const Program& program,
                std::vector<Array<const float, 2>>& held) {
   Chunk chunk{
       converted<Numbers>(given.attr("tokens")), converted<int>(given.attr("start")),
@@ -39,19 +39,21 @@ Chunk chunk_of(nb::handle given, const Adapter* adapter, int row_width,
   for (nb::handle key : inputs) {
     const std::string name = converted<std::string>(key);
     const nb::object values = inputs[key];
-    if (name == "rows") {
+    if (name == "rows" || name == "table_weights") {
       const auto& rows = held.emplace_back(converted<Array<const float, 2>>(values));
-      require(
-          row_width && rows.shape(0) == chunk.tokens.size() && rows.shape(1) == size_t(row_width),
-          "the rows have the wrong shape");
-      chunk.rows = rows.data();
+      const size_t width = name == "rows" ? program.row_width : program.table_taps;
+      require(width && rows.shape(0) == chunk.tokens.size() && rows.shape(1) == width,
+              "an input has the wrong shape");
+      (name == "rows" ? chunk.rows : chunk.table_weights) = rows.data();
       continue;
     }
-    Numbers numbers = converted<Numbers>(values.attr("astype")("int64").attr("tolist")());
+    Numbers numbers =
+        converted<Numbers>(values.attr("astype")("int64").attr("ravel")().attr("tolist")());
     if (name == "token_type_ids") chunk.token_types = std::move(numbers);
     else if (name == "row_mask") chunk.row_mask = std::move(numbers);
     else if (name == "rotary_positions") chunk.rotary_positions = std::move(numbers);
     else if (name == "visible_until") chunk.visible_until = std::move(numbers);
+    else if (name == "table_rows") chunk.table_rows = std::move(numbers);
     else if (name == "pool_from" && numbers.size() == 1) chunk.pool_from = numbers[0];
     else require(false, "a chunk has an input that is unknown");
   }
@@ -67,7 +69,7 @@ std::vector<int> step(LoadedModel& self, std::vector<nb::handle> given,
   std::vector<Array<const float, 2>> held;
   int width = program.output_width();
   for (size_t i = 0; i < given.size(); ++i) {
-    chunks.push_back(chunk_of(given[i], adapters[i].value_or(nullptr), program.row_width, held));
+    chunks.push_back(chunk_of(given[i], adapters[i].value_or(nullptr), program, held));
     if (chunks[i].adapter) width = std::max(width, chunks[i].adapter->outputs());
   }
   const size_t rows = self.model.check(chunks);

@@ -143,10 +143,20 @@ size_t Model::check(const std::vector<Chunk>& chunks) const {
 }
 
 void Model::check_inputs(const Chunk& chunk) const {
-  for (const auto* each :
-       {&chunk.token_types, &chunk.row_mask, &chunk.rotary_positions, &chunk.visible_until})
-    require(each->empty() || each->size() == chunk.tokens.size(),
-            "an input lacks an entry for each token");
+  const size_t count = chunk.tokens.size();
+  const auto fits = [count](const std::vector<int32_t>& input, size_t each) {
+    return input.empty() || input.size() == count * each;
+  };
+  require(fits(chunk.token_types, 1) && fits(chunk.row_mask, 1) && fits(chunk.visible_until, 1) &&
+              fits(chunk.rotary_positions, program_->rotary_axes),
+          "an input lacks an entry for each token");
+  require(chunk.table_rows.size() == count * program_->table_taps &&
+              !chunk.table_weights == !program_->table_taps,
+          "table rows and their weights do not fit the model");
+  for (int32_t row : chunk.table_rows)
+    require(within(row, 0, program_->table_size - 1), "a table row is out of range");
+  require(count % program_->merge == 0 && size_t(chunk.wanted) <= count / program_->merge,
+          "the tokens do not merge into that many rows");
   require(program_->vocabulary ? !chunk.rows == chunk.row_mask.empty()
                                : chunk.rows && chunk.row_mask.empty(),
           "rows come with a mask beside tokens, and without one in their place");
@@ -169,16 +179,8 @@ void Model::lay_out_rows() {
   step_.rows.clear();
   for (Chunk* chunk : order) {
     chunk->first_row = step_.rows.size();
-    for (size_t i = 0; i < chunk->tokens.size(); ++i) {
-      const auto entry = [i](const std::vector<int32_t>& input, int usual) {
-        return input.empty() ? usual : input[i];
-      };
-      const int position = chunk->start + i;
-      const bool given = chunk->rows && entry(chunk->row_mask, 1);
-      step_.rows.push_back({chunk->tokens[i], position, chunk->adapter,
-                            entry(chunk->rotary_positions, position), entry(chunk->token_types, 0),
-                            given ? chunk->rows + i * program_->row_width : nullptr});
-    }
+    for (int i = 0; i < int(chunk->tokens.size()); ++i)
+      step_.rows.push_back({chunk->tokens[i], chunk->start + i, chunk->adapter, chunk, i});
   }
   for (size_t i = 0; i < step_.buffers.size(); ++i)
     if (int(i) != program_->result)
@@ -190,12 +192,17 @@ void Model::lay_out_rows() {
 
 // The angle is rounded to float, as it was in training.
 void Model::compute_angles(size_t row) {
+  const Row& token = step_.rows[row];
+  const std::vector<int32_t>& given = token.chunk->rotary_positions;
   for (size_t i = 0; i < step_.angles.size(); ++i) {
     const Rotation& rotation = program_->rotations[i];
     const size_t pairs = rotation.frequencies.size();
     float* out = step_.angles[i].row(row);
     for (size_t pair = 0; pair < pairs; ++pair) {
-      const double angle = float(step_.rows[row].rotary_position) * rotation.frequencies[pair];
+      const int position = given.empty()
+                               ? token.position
+                               : given[token.index * program_->rotary_axes + rotation.axes[pair]];
+      const double angle = float(position) * rotation.frequencies[pair];
       out[pair] = std::cos(angle) * rotation.scale,
       out[pairs + pair] = std::sin(angle) * rotation.scale;
     }

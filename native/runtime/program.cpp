@@ -42,6 +42,14 @@ void Program::add_rotation(const Field& f) {
   Rotation rotation{floats(f, "frequencies"), f.get<float>("scale")};
   require(within<size_t>(rotation.frequencies.size(), 1, kMaxWidth),
           "a rotation has no frequencies");
+  if (const Field* axes = f.find("axes"))
+    for (const Field& axis : axes->items()) rotation.axes.push_back(axis.as<int>());
+  if (rotation.axes.empty()) rotation.axes.resize(rotation.frequencies.size());
+  require(rotation.axes.size() == rotation.frequencies.size(), "a frequency lacks its axis");
+  for (int axis : rotation.axes) {
+    require(within(axis, 0, 7), "a rotation has an impossible axis");
+    rotary_axes = std::max(rotary_axes, axis + 1);
+  }
   rotations.push_back(std::move(rotation));
 }
 
@@ -61,6 +69,7 @@ int Program::write(const Field& owner, int width) {
   require(size_t(buffer) < widths.size() && widths[buffer] == width,
           "an op does not fit its output buffer");
   written_[buffer] = true;
+  if (size_t(buffer) < unmerged_.size()) unmerged_[buffer] = false;
   if (!selected) used_for_all_rows_[buffer] = true;
   return buffer;
 }
@@ -137,6 +146,17 @@ void Program::select(const std::vector<int>& buffers) {
     kept[buffer] = true;
   }
   written_ = kept, selected = true;
+}
+
+int Program::read_unmerged(int buffer, int count) {
+  require(within(count, 1, 1024), "an impossible number of rows is merged");
+  if (unmerged_.empty()) {
+    unmerged_ = written_, merge = count, whole_inputs = true;
+    select({});
+  }
+  require(size_t(buffer) < unmerged_.size() && unmerged_[buffer] && count == merge,
+          "rows are merged twice, or in different numbers");
+  return widths[buffer];
 }
 
 void Program::finish(int result_buffer) {

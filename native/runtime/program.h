@@ -38,6 +38,7 @@ struct Stage {
 struct Rotation {
   std::vector<float> frequencies;
   float scale;
+  std::vector<int> axes{};  // by frequency: which of a token's rotary positions it turns by
 };
 struct Site {
   int inputs, outputs;
@@ -71,6 +72,7 @@ class Program {
   int read(int buffer) const;                // gives its width
   int write(const Field& owner, int width);  // gives its "out"
   void select(const std::vector<int>& buffers);
+  int read_unmerged(int buffer, int count);             // selects the rows, the first time
   size_t add_state(const Field& owner, size_t floats);  // gives its place in a slot
   void claim_site(int site, Site shape);
   Branch branch(SharedInput& input, const Field& first, const Field* kind, const Field* second);
@@ -89,6 +91,8 @@ class Program {
   int result = -1;                // the buffer that is the caller's array
   std::vector<int> side_outputs;  // the width of each further output
   int row_width = 0;              // of the rows that a caller may give; 0 if it takes none
+  int rotary_axes = 1, table_taps = 0, table_size = 0;
+  int merge = 1;  // tokens for each row of output
   int vocabulary = 0, max_positions = 1 << 24;
   size_t bytes_per_token = 0;  // of the weights that decoding multiplies
   size_t state_floats = 0;
@@ -103,7 +107,7 @@ class Program {
   Projection projection(SharedInput& input, const Field& fields);
 
   Weights weights_;
-  std::vector<bool> written_, used_for_all_rows_;
+  std::vector<bool> written_, used_for_all_rows_, unmerged_;
 };
 
 }  // namespace qiln

@@ -16,9 +16,11 @@ struct Chunk {
   int wanted;
   std::vector<int32_t> window_pages{};  // empty: the same as `pages`
   int state_in = -1, state_out = -1;
-  // Each of these has an entry for each token, or none.
+  // Each of these has its entries for each token, or none.
   std::vector<int32_t> token_types{}, row_mask{}, rotary_positions{}, visible_until{};
   const float* rows = nullptr;  // [tokens][Program::row_width]
+  std::vector<int32_t> table_rows{};
+  const float* table_weights = nullptr;  // both [tokens][Program::table_taps]
   int pool_from = 0;
   int first_row = 0;
   int first_non_finite = kMaxPosition;  // the first position whose stored KV or state is not finite
@@ -36,8 +38,8 @@ struct Chunk {
 struct Row {
   int token, position;
   const Adapter* adapter;
-  int rotary_position = 0, token_type = 0;
-  const float* given = nullptr;  // the caller's row, in place of the token's embedding
+  const Chunk* chunk = nullptr;  // which holds its further inputs,
+  int index = 0;                 // at this place
 };
 
 struct Buffer {

@@ -1,7 +1,7 @@
 """What every later stage needs to know of a model, without opening its graph."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from qiln.errors import OptionError, UnsupportedError
 from qiln.lora import NormSite, Site
@@ -17,7 +17,9 @@ Input = Literal[
     "pool_from",  # just one entry: earlier positions are left out of a mean or a maximum
     "rows",  # float32 [tokens, row_width], in place of the tokens' embeddings
     "row_mask",  # beside "input_ids": 1 for the tokens that take their row
-    "rotary_positions",  # what RoPE turns by, if not the token's position
+    "rotary_positions",  # what RoPE turns by, if not the token's position; one for each axis
+    "table_rows",  # [tokens, table_taps]: the rows of a position table that are added,
+    "table_weights",  # each times its float32 weight
     "visible_until",  # the last position that the token sees, if not its own
 ]
 # "logits" and "hidden" have a row for each token that is wanted, and "pooled" one for a whole text.
@@ -79,6 +81,20 @@ class PoolingInfo:
     dimensions: int | None = None  # only this many of a vector's first values are kept
 
 
+VISION = "vision"  # the graph that makes rows of a picture
+
+
+@dataclass(frozen=True)
+class PictureInfo:
+    """How a picture becomes part of a prompt."""
+
+    family: str  # the module of `qiln.media.families` that arranges it
+    settings: dict[str, Any]  # that module's `Settings`
+    placeholder: int  # the token whose place a row of the picture takes
+    patch_pixels: int = 0  # for each token of the vision graph; 0 if its inputs have one size
+    two_way: bool = False  # the decoder attends both ways within a picture
+
+
 @dataclass(frozen=True)
 class GraphInfo:
     """What one graph of a model takes, gives and remembers."""
@@ -92,6 +108,17 @@ class GraphInfo:
     whole_inputs: bool = False  # an input is never split into chunks, as when attention looks ahead
     form: GraphForm = "plain"
     length: int | None = None  # the most tokens of one input; None leaves that to `ctx_len`
+    rotary_axes: int = 1
+    table_taps: int = 0
+    merge: int = 1  # so many neighbouring tokens give one row of output
+
+    def entry_shape(self, name: Input) -> tuple[int, ...]:
+        """Of what one token has of that input."""
+        if name == "rotary_positions" and self.rotary_axes > 1:
+            return (self.rotary_axes,)
+        if name in ("table_rows", "table_weights"):
+            return (self.table_taps,)
+        return (self.row_width,) if name == "rows" else ()
 
     @property
     def result(self) -> Output:
@@ -122,6 +149,8 @@ class ModelInfo:
     norms: tuple[NormSite, ...] = ()
     module_names: ModuleNames = ModuleNames()
     pooling: PoolingInfo = PoolingInfo()  # of a model that does not generate
+    pictures: PictureInfo | None = None
+    no_pictures: str = ""  # why a multimodal checkpoint's tower cannot be used
 
     @property
     def main(self) -> GraphInfo:

@@ -51,6 +51,7 @@ class NormSite:
     module: str
     size: int
     offset: float = 0.0  # its gain is its weight plus this
+    graph: str | None = None  # None: the main one
 
 
 @dataclass(frozen=True)

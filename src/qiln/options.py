@@ -23,7 +23,9 @@ LARGEST = {
     "kv_memory": 2**60,
     "cores": 2**10,
     "mos": 2**10,
+    "max_image_pixels": 2**26,
 }
+DEFAULT_IMAGE_PIXELS = 1024 * 1024
 SWITCHES = ("continuous_batching", "depth_first", "emit_only")
 
 
@@ -44,6 +46,7 @@ class Options:
     threads: int | None = None
     devices: tuple[int, ...] | None = None  # NUMA nodes on cpu, cards on qaic
     kv_memory: int | None = None  # cpu: the most bytes that KV pages may take
+    max_image_pixels: int | None = None  # a picture is read at about this size, at most
     continuous_batching: bool | None = None  # fixed shapes: False runs max_batch rows in step
     providers: tuple[str, ...] | None = None  # onnxruntime
     torch_device: str | None = None  # torch: "cpu", "cuda" or "cuda:1"

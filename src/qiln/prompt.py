@@ -1,9 +1,8 @@
 """A prompt: tokens, and the spans of them that are more than plain text."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from hashlib import sha256
 from itertools import pairwise
 from typing import Any
 
@@ -17,21 +16,14 @@ from qiln.inputs import whole_number
 _MAX_POSITION = 2**29
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Source:
-    """Where a span's rows come from: another graph of the model, run on these input rows."""
+    """Where a span's rows come from: one run of another graph of the model."""
 
     graph: str
-    rows: NDArray[np.float32]  # [the span's tokens, the graph's row_width]
-    digest: str = field(init=False)
-
-    def __post_init__(self) -> None:
-        # A copy that cannot be changed, so that the digest stays true.
-        self.rows = np.array(self.rows, np.float32, order="C")
-        self.rows.flags.writeable = False
-        digest = sha256(repr((self.graph, self.rows.shape)).encode())
-        digest.update(self.rows.data)
-        self.digest = digest.hexdigest()
+    length: int  # in that graph's tokens
+    digest: str  # of all that decides its inputs
+    inputs: Callable[[], Mapping[Input, NDArray[Any]]]  # called only when the graph is to run
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,29 +34,25 @@ class Span:
     end: int
     source: Source | None = None  # its rows take the place of the tokens' embeddings
     # What RoPE turns each token by. The text after the span goes on from the highest, plus one.
-    positions: Sequence[int] | None = None
+    # It is [tokens], or [tokens, axes] where RoPE has several.
+    positions: Any = None
     two_way: bool = False  # each token sees the whole span, so no chunk may end inside it
     token_type: int = 0
     pooled: bool = True  # if not, it is left out of a mean or a maximum
+    first_row: int = 0  # of the source's, which several spans may share out
 
     def __post_init__(self) -> None:
         start = whole_number("a span's start", self.start, RequestError, 0)
         count = whole_number("a span's end", self.end, RequestError, start + 1) - start
         whole_number("a span's token_type", self.token_type, RequestError, 0, 1)
-        if self.source is not None and self.source.rows.shape[:-1] != (count,):
-            raise RequestError(
-                f"a span of {count} tokens has rows of shape {list(self.source.rows.shape)}; "
-                "give one row for each token"
-            )
         if self.positions is not None:
-            positions = tuple(
-                whole_number("a span's position", each, RequestError, 0, _MAX_POSITION)
-                for each in self.positions
-            )
-            if len(positions) != count:
+            positions = np.array(self.positions)  # a copy, so that the digest stays true
+            if positions.ndim not in (1, 2) or len(positions) != count:
                 raise RequestError(
-                    f"a span of {count} tokens has {len(positions)} positions; give one for each"
+                    f"a span of {count} tokens has {positions.size} positions; give one for each"
                 )
+            for extreme in (positions.min(), positions.max()):
+                whole_number("a span's position", extreme.item(), RequestError, 0, _MAX_POSITION)
             object.__setattr__(self, "positions", positions)
 
     @property
@@ -143,16 +131,17 @@ class Prompt:
             if span.start >= end:
                 break
             if span.positions is not None:
-                turns = inputs.setdefault("rotary_positions", own.copy())
+                usual = np.multiply.outer(own, np.ones_like(span.positions[0]))
+                turns = inputs.setdefault("rotary_positions", usual)
                 after = slice(max(span.end - start, 0), None)
-                turns[after] = own[after] - span.end + max(span.positions) + 1
+                turns[after].T[:] = own[after] - span.end + span.positions.max() + 1
             if span.end <= start:
                 continue
             first, last = max(span.start, start), min(span.end, end)
             here = slice(first - start, last - start)
             of_span = slice(first - span.start, last - span.start)
             if span.source is not None:
-                rows = rows_of(span)
+                rows = rows_of(span)[span.first_row :]
                 if "rows" not in inputs:
                     inputs["rows"] = np.zeros((len(own), rows.shape[1]), np.float32)
                     inputs["row_mask"] = np.zeros_like(own)
@@ -171,11 +160,16 @@ class Prompt:
 
     @cached_property
     def _digests(self) -> list[tuple[int, str]]:
+        if not self.spans:
+            return []
+        from hashlib import sha256  # which takes milliseconds to load
+
         digests = []
         for span in self.spans:
             # A two-way span's first page depends on the tokens of its later pages.
             seen = list(self.tokens[span.start : span.end]) if span.two_way else None
-            source = span.source and span.source.digest
-            facts = span.start, span.end, source, span.positions, seen, span.token_type, span.pooled
+            source = span.source and (span.source.graph, span.source.digest, span.first_row)
+            positions = None if span.positions is None else span.positions.tolist()
+            facts = span.start, span.end, source, positions, seen, span.token_type, span.pooled
             digests.append((span.start, sha256(repr(facts).encode()).hexdigest()))
         return digests

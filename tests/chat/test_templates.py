@@ -131,8 +131,8 @@ def test_an_effort_reaches_the_template_under_its_own_name(backend):
     assert not turn_for(backend, "qwen3_5_think", OPENING, reasoning_effort="none").opened
 
 
-def test_parts_are_text_and_an_image_is_refused_by_name(backend):
+def test_parts_are_text_and_a_sound_is_refused_by_name(backend):
     parts = [{"type": "text", "text": "One", "cache_control": {}}, {"type": "text", "text": "two"}]
     assert "One\ntwo<" in turn_for(backend, "qwen3", [{"role": "user", "content": parts}]).prompt
-    with pytest.raises(RequestError, match="'image'; only text"):
-        turn_for(backend, "gemma3", [{"role": "user", "content": [{"type": "image"}]}])
+    with pytest.raises(RequestError, match="'input_audio'; text and pictures"):
+        turn_for(backend, "gemma3", [{"role": "user", "content": [{"type": "input_audio"}]}])

@@ -10,8 +10,9 @@ from qiln import Sampling
 from qiln.engine.batcher import Batcher
 from qiln.engine.requests.request import Request
 from qiln.errors import RequestError
-from qiln.prompt import Prompt, Source, Span
+from qiln.prompt import Prompt, Span
 from tests.support.fake_runner import FakeTower
+from tests.support.two_graphs import source_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def with_spans(rng, jobs, longest_two_way):
     places, start = [], rng.randint(0, 6)
     for _ in range(3):
         count = rng.randint(1, 9)
-        one, other = (Source("tower", np.full((count, 1), value)) for value in (1, 2))
+        one, other = (source_of(np.full((count, 1), value)) for value in (1, 2))
         usual = Span(start, start + count, one, two_way=count <= longest_two_way and count % 3 > 0)
         changes = [
             {"source": other},

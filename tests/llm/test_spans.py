@@ -7,7 +7,7 @@ import pytest
 
 from qiln import Sampling
 from qiln.errors import RequestError
-from qiln.prompt import Prompt, Source, Span
+from qiln.prompt import Prompt, Span
 from qiln.targets.cpu.run.runner import CpuRunner
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import assert_logits_differ, assert_logits_match
@@ -15,6 +15,7 @@ from tests.support.two_graphs import (
     export_with_tower,
     reference_decoder,
     reference_tower,
+    source_of,
     source_rows,
 )
 from tests.targets.platforms import CPU, ORT
@@ -52,7 +53,7 @@ def tower_runs(monkeypatch):
 
 
 def picture(start, end, seed=0, **settings):
-    return Span(start, end, Source("tower", source_rows(end - start, seed)), **settings)
+    return Span(start, end, source_of(source_rows(end - start, seed)), **settings)
 
 
 def grid(start, end, seed=0):
@@ -70,11 +71,11 @@ def reference(checkpoint, prompt, generated=()):
 
     for span in prompt.spans:
         text_until(span.start)
-        positions.extend(span.positions or ())
+        positions.extend(() if span.positions is None else span.positions.tolist())
         if span.two_way:
             visible += [*range(len(visible), span.start), *[span.end - 1] * (span.end - span.start)]
         if span.source:
-            rows[span.start] = reference_tower(span.source.rows.copy(), WIDTH)
+            rows[span.start] = reference_tower(span.source.inputs()["rows"], WIDTH)
     text_until(len(tokens))
     visible += range(len(visible), len(tokens))
     return reference_decoder(checkpoint, tokens, rows, positions, visible)[0]
@@ -171,13 +172,18 @@ def test_a_failure_of_the_tower_fails_only_its_request(checkpoint, load, monkeyp
 
     if fault == "runner":
         monkeypatch.setattr(CpuRunner, "step", failing)
-    bad = Prompt(TOKENS[:9], [Span(2, 7, Source("tower", source_rows(5) * np.nan))])
+    bad = Prompt(TOKENS[:9], [Span(2, 7, source_of(source_rows(5) * np.nan))])
     good = Prompt(TOKENS[:9], [picture(2, 8)])
     with load() as llm:
         failed, spared = llm.submit_all([bad, good], SCORED)
         with pytest.raises(RequestError, match="graph 'tower'"):
             failed.result()
         assert_right(checkpoint, good, spared.result())
+
+
+def test_a_source_of_the_wrong_width_fails_when_it_is_run(load):
+    with load() as llm, pytest.raises(RequestError, match="wrong shape"):
+        llm.generate(Prompt(TOKENS, [Span(0, 4, source_of(np.zeros((4, 3))))]))
 
 
 def test_a_draft_model_does_not_guess_for_rows_that_it_cannot_see(load, checkpoint):
@@ -196,10 +202,9 @@ def test_a_draft_model_does_not_guess_for_rows_that_it_cannot_see(load, checkpoi
         (lambda: [Span(0, 49, two_way=True)], "one step, which holds 48.*prefill_chunk"),
         (lambda: [Span(0, 4, token_type=1)], "input 'token_type_ids'"),
         (lambda: [Span(0, 4, pooled=False)], "input 'pool_from'"),
-        (lambda: [Span(0, 4, Source("vision", source_rows(4)))], "'vision'.*are: tower"),
-        (lambda: [Span(0, 4, Source("tower", np.zeros((4, 3))))], "3 wide"),
+        (lambda: [Span(0, 4, source_of(source_rows(4), "vision"))], "'vision'.*are: tower"),
         (lambda: [picture(0, 49)], "at most 48"),
-        (lambda: [Span(0, 5, Source("tower", source_rows(4)))], "one row for each"),
+        (lambda: [Span(0, 5, source_of(source_rows(4)))], "one row for each"),
         (lambda: [Span(0, 4, positions=[1])], "one for each"),
         (lambda: [Span(0, 1, positions=[-1])], "position must be"),
         (lambda: [Span(4, 4)], "end must be"),

@@ -61,7 +61,7 @@ def test_a_draft_head_is_passed_over_and_any_other_stranger_is_refused(tmp_path,
 
     add("mtp.fc.weight")
     assert_matches_everywhere(folder, want, targets=["cpu"])
-    assert "text does not use: mtp, visual." in capsys.readouterr().err
+    assert "Qiln does not use: mtp, visual." in capsys.readouterr().err
     add("model.language_model.layers.0.visual.weight")
     with pytest.raises(
         CheckpointError, match=r"no place for: model\.language_model\.layers\.0\.vis"

@@ -5,6 +5,7 @@ The decoder also gives its last hidden rows. The oracle for both is plain torch 
 
 from contextlib import contextmanager
 from dataclasses import replace
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import qiln
 from qiln.graph import assemble, ops
 from qiln.info import GraphInfo
 from qiln.lora import Site
+from qiln.prompt import Source
 from qiln.tensor import Tensor
 
 SOURCE_WIDTH = 12  # of the rows that the tower takes
@@ -124,3 +126,8 @@ def with_tower():
 def export_with_tower(checkpoint, out, **form):
     with with_tower():
         return qiln.export(checkpoint, out, **form)
+
+
+def source_of(rows, graph="tower"):
+    rows = np.array(rows, np.float32)
+    return Source(graph, len(rows), sha256(rows.tobytes()).hexdigest(), lambda: {"rows": rows})

@@ -56,7 +56,8 @@ class Chat:
 class Turn:
     """What the reply to a `Chat` may be."""
 
-    prompt: str
+    prompt: str  # with stand-ins for its pictures, as in `chat.pictures`
+    pictures: list[Any]  # as the caller gave them
     syntax: "Syntax"
     tools: "Mapping[str, Tool]"  # those that it may call
     required: bool  # it must call one
@@ -74,15 +75,18 @@ class Turn:
         return self.required or any(tool.strict for tool in self.tools.values())
 
 
-def prepare_turn(chat: Chat, tokenizer: HasTemplates) -> Turn:
+def prepare_turn(chat: Chat, tokenizer: HasTemplates, picture_words: Sequence[str] = ()) -> Turn:
+    """`picture_words` are the model's for pictures, with the template's marker first."""
     from qiln.chat.messages import plain_messages
     from qiln.chat.parser import opened_by
+    from qiln.chat.pictures import take_pictures, with_typed_words_hidden
     from qiln.chat.prompts import template_of
     from qiln.chat.syntaxes import syntax_named, syntax_shown_by
     from qiln.chat.template import plain_json
     from qiln.chat.tools import choose_tools, read_tools
 
-    turns, described = plain_messages(plain_json(chat.messages)), plain_json(chat.tools or [])
+    messages, pictures = take_pictures(chat.messages)
+    turns, described = plain_messages(plain_json(messages)), plain_json(chat.tools or [])
     if not isinstance(described, list):
         raise RequestError(f"tools must be a list, not {brief(chat.tools)}")
     tools, mode = choose_tools(read_tools(described), chat.tool_choice)
@@ -94,7 +98,10 @@ def prepare_turn(chat: Chat, tokenizer: HasTemplates) -> Turn:
         )
     sources = "\n".join(tokenizer.templates.values())
     syntax = syntax_shown_by(sources) if chat.format is None else syntax_named(chat.format)
-    template = template_of(source, tuple(tokenizer.special_tokens.items()), bool(shown))
+    tokens = tuple(tokenizer.special_tokens.items())
+    template = template_of(source, tokens, bool(shown), *picture_words[:1])
+    if picture_words:
+        turns, shown = (with_typed_words_hidden(each, picture_words) for each in (turns, shown))
     variables = _variables(chat, template)
     off = variables.get("enable_thinking") is False
     prompt = template.prompt(turns, shown, variables, syntax, chat.continue_final_message)
@@ -107,6 +114,7 @@ def prepare_turn(chat: Chat, tokenizer: HasTemplates) -> Turn:
     decided = off or opened or chat.continue_final_message or prompt.rstrip().endswith(closed)
     return Turn(
         prompt,
+        pictures,
         syntax,
         tools,
         required=mode in ("required", "named"),

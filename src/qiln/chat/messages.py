@@ -30,7 +30,9 @@ def text_of(content: Any) -> str:
 def _part_text(part: Any) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if isinstance(kind, str) and kind not in _TEXT_FIELDS:
-        raise RequestError(f"a message has a part of type {brief(kind)}; only text is supported")
+        raise RequestError(
+            f"a message has a part of type {brief(kind)}; text and pictures are supported"
+        )
     text = part.get(_TEXT_FIELDS[kind]) if isinstance(kind, str) else part
     if not isinstance(text, str):
         raise RequestError(f"a text part is {{'type': 'text', 'text': ...}}, not {brief(part)}")

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 
 from qiln.chat import fitting
 from qiln.chat.fitting import Turns
+from qiln.chat.pictures import render_with_pictures
 from qiln.chat.reply import JsonObject
 from qiln.chat.syntax import Syntax
 from qiln.chat.template import render
@@ -19,7 +20,11 @@ _PROBE_TOOLS = fitting.described([{"type": "function", "function": {"name": "pro
 class Template:
     """A chat template. What it can show is found by rendering small conversations, once."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str], with_tools: bool) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], with_tools: bool, marker: str
+    ) -> None:
+        """`marker` is what it should write for a picture, if the model takes any."""
+        self._marker = marker
         self._source, self._special_tokens, self._with_tools = source, special_tokens, with_tools
         self.words = frozenset(re.findall(r"\w+", source))
 
@@ -59,9 +64,12 @@ class Template:
         return turns
 
     def _render(self, turns: Turns, tools: Turns, variables: JsonObject) -> str:
-        if self._wants_parts:
-            turns = list(map(_in_parts, turns))
-        return render(self._source, turns, tools or None, {**self._special_tokens, **variables})
+        def rendered(turns: Turns) -> str:
+            if self._wants_parts:
+                turns = list(map(_in_parts, turns))
+            return render(self._source, turns, tools or None, {**self._special_tokens, **variables})
+
+        return render_with_pictures(turns, self._marker, rendered)
 
     def _probe(self, turns: Turns) -> str:
         tools = _PROBE_TOOLS if self._with_tools else []
@@ -107,8 +115,10 @@ class Template:
 
 
 @lru_cache(maxsize=32)
-def template_of(source: str, tokens: tuple[tuple[str, str], ...], with_tools: bool) -> Template:
-    return Template(source, dict(tokens), with_tools)
+def template_of(
+    source: str, tokens: tuple[tuple[str, str], ...], with_tools: bool, marker: str = ""
+) -> Template:
+    return Template(source, dict(tokens), with_tools, marker)
 
 
 def _attempts(turns: Turns, tools: Turns) -> Iterator[tuple[Turns, Turns]]:
@@ -134,6 +144,8 @@ def _exchange(count: int) -> Turns:
 
 
 def _in_parts(turn: JsonObject) -> JsonObject:
+    if isinstance(turn["content"], list):
+        return turn
     return {**turn, "content": [{"type": "text", "text": turn["content"]}]}
 
 

@@ -5,6 +5,9 @@ from collections.abc import Collection
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+# A multimodal checkpoint's settings for pictures. The config gets them under IMAGE_PROCESSOR.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+IMAGE_PROCESSOR = "image_processor"
 NAMED_TEMPLATES = "additional_chat_templates"
 TOKEN_INDEX = "tokenizer.index"
 # What an export or package keeps of its tokenizer.

@@ -11,6 +11,8 @@ from qiln.checkpoint.hub import Repository
 from qiln.checkpoint.layout import (
     CONFIG,
     GENERATION_CONFIG,
+    IMAGE_PROCESSOR,
+    PROCESSOR_FILES,
     SAMPLING_SETTINGS,
     pooling_files,
     tokenizer_files,
@@ -86,7 +88,7 @@ def fetch_checkpoint(repository: Repository, vet: Vet) -> list[str]:
     """Downloads the config, lets `vet` refuse it, then downloads the rest. Returns the names."""
     if not is_gguf(repository):
         _refuse_other_repositories(repository)
-        repository.fetch([CONFIG])
+        repository.fetch([CONFIG, *_processor_files(repository)])
         _vetted(repository.folder, vet)
         repository.fetch(_index(repository))
     names = _needed(repository, vet)
@@ -127,7 +129,7 @@ def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -
     from qiln.checkpoint.quantised.settings import float_config
     from qiln.checkpoint.sentence import read_modules
 
-    config, unused = read_json(folder / CONFIG), _vetted(folder, vet)
+    config, unused = _read_config(folder), _vetted(folder, vet)
     shards = [file for file in weight_files(folder, files, name) if file in files]
     arrays = {
         key: replace(array, name=key)
@@ -144,10 +146,23 @@ def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -
     return Checkpoint(name, float_config(config), tensors, generation)
 
 
+def _processor_files(repository: Repository) -> list[str]:
+    return [name for name in PROCESSOR_FILES if name in repository.files]
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """As in transformers, processor_config.json's part for pictures wins over the other file."""
+    config = read_json(folder / CONFIG)
+    alone, whole = (read_json(folder / name, optional=True) for name in PROCESSOR_FILES)
+    if isinstance(pictures := whole.pop(IMAGE_PROCESSOR, None) or alone or None, dict):
+        config[IMAGE_PROCESSOR] = whole | pictures
+    return config
+
+
 def _vetted(folder: Path, vet: Vet) -> Callable[[str], bool]:
     from qiln.checkpoint.quantised.settings import float_config
 
-    return vet(float_config(read_json(folder / CONFIG)))
+    return vet(float_config(_read_config(folder)))
 
 
 def _index(repository: Repository) -> list[str]:
@@ -169,13 +184,14 @@ def _needed(repository: Repository, vet: Vet) -> list[str]:
         weights = _shards_in_use(repository.folder, vet)
     generation = [GENERATION_CONFIG] if GENERATION_CONFIG in offered else []
     small = [*generation, *tokenizer_files(offered), *pooling_files(offered)]
+    small += _processor_files(repository)
     return [CONFIG, *small, *_index(repository), *weights]
 
 
 def _shards_in_use(folder: Path, vet: Vet) -> list[str]:
-    """Leaves out those that hold only towers or draft heads. It is cached, for warm starts."""
+    """Leaves out those whose modules are all passed over. It is cached, for warm starts."""
     index = read_index(folder)
-    saved = Cache().digests / f"hub-{digest_of([VERSION, read_json(folder / CONFIG), index])}"
+    saved = Cache().digests / f"hub-{digest_of([VERSION, _read_config(folder), index])}"
     if shards := read_or_empty(saved).splitlines():
         return shards
     unused = _vetted(folder, vet)

@@ -17,7 +17,7 @@ class SpanInputs:
 
     def __init__(self, runners: GraphRunners | None) -> None:
         self._runners = runners
-        self.rows: dict[tuple[Request, Span], Floats] = {}  # that later chunks will need
+        self.rows: dict[tuple[Request, Source], Floats] = {}  # that later chunks will need
 
     def add_to(self, chunk: Chunk, request: Request) -> Chunk:
         end, rows_of = chunk.start + len(chunk.tokens), partial(self._rows_of, request)
@@ -26,23 +26,25 @@ class SpanInputs:
     def drop_unneeded(self, running: Container[Request]) -> None:
         """A request that was preempted may wait long, so its rows are made again."""
         self.rows = {
-            (request, span): rows
-            for (request, span), rows in self.rows.items()
-            if request.cached < span.end and request in running
+            (request, source): rows
+            for (request, source), rows in self.rows.items()
+            if request in running
+            and any(x.source is source and request.cached < x.end for x in request.prompt.spans)
         }
 
     def _rows_of(self, request: Request, span: Span) -> Floats:
         assert span.source is not None
-        if (request, span) not in self.rows:
-            self.rows[request, span] = self._run(span.source)
-        return self.rows[request, span]
+        if (request, span.source) not in self.rows:
+            self.rows[request, span.source] = self._run(span.source)
+        return self.rows[request, span.source]
 
     def _run(self, source: Source) -> Floats:
         assert self._runners is not None
-        count = len(source.rows)
-        chunk = Chunk([0] * count, 0, [], wanted=count, inputs={"rows": source.rows})
         try:
-            rows = self._runners(source.graph).step([chunk]).outputs["hidden"]
+            runner = self._runners(source.graph)
+            wanted = source.length // runner.limits.merge
+            chunk = Chunk([0] * source.length, 0, [], wanted=wanted, inputs=source.inputs())
+            rows = runner.step([chunk]).outputs["hidden"]
         except QilnError:
             raise
         except Exception as error:  # it shares no memory with the other requests, which can go on

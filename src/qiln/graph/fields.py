@@ -15,7 +15,7 @@ import numpy as np
 from qiln.tensor import Tensor
 
 T = TypeVar("T")
-Leaf = Tensor | str | int | float | tuple[float, ...]
+Leaf = Tensor | str | int | float | tuple[float, ...] | tuple[int, ...]
 
 
 def leaves(item: Any, path: str = "") -> Iterator[tuple[str, Leaf]]:

@@ -34,10 +34,9 @@ def input_tensors(info: ModelInfo, graph: GraphInfo) -> dict[str, TensorType]:
     for index, shape in enumerate(graph.states if cached else ()):
         tensors[state_name(index)] = TensorType("float32", (slots, *shape))
     for name in graph.inputs:
-        if name == "rows":
-            tensors[name] = TensorType("float32", (*_EACH_TOKEN, graph.row_width))
-        else:
-            tensors[name] = TensorType("int64", _EACH_ROW if name == "pool_from" else _EACH_TOKEN)
+        dtype = "float32" if name in ("rows", "table_weights") else "int64"
+        each = _EACH_ROW if name == "pool_from" else _EACH_TOKEN
+        tensors[name] = TensorType(dtype, (*each, *graph.entry_shape(name)))
     if graph.form == "slots":
         tensors["batch_index"] = TensorType("int64", _EACH_ROW)
     if info.adapters:
@@ -45,8 +44,13 @@ def input_tensors(info: ModelInfo, graph: GraphInfo) -> dict[str, TensorType]:
     return tensors
 
 
-def output_shape(graph: GraphInfo, width: int) -> Shape:
-    """All of a graph's outputs have the rows that its result has. Logits are the last token's."""
+def output_shape(graph: GraphInfo, width: int, length: int | None = None) -> Shape:
+    """All of a graph's outputs have the rows that its result has. Logits are the last token's.
+
+    With a fixed `length` of input, the number of merged rows is known.
+    """
     if graph.result == "pooled":
         return "batch_size", width
+    if graph.merge > 1:
+        return "batch_size", length // graph.merge if length else "merged_len", width
     return *(_EACH_ROW if graph.generates else _EACH_TOKEN), width

@@ -196,7 +196,7 @@ def _declare(
 
 def _attribute(leaf: Leaf) -> Any:
     if isinstance(leaf, tuple):
-        return [float(each) for each in leaf]
+        return [each if type(each) is int else float(each) for each in leaf]
     return int(leaf) if isinstance(leaf, bool) else leaf
 
 

@@ -12,25 +12,30 @@ def verify(graph: ops.BlockGraph) -> dict[str, int]:
     claims = Claims(info, declared)
     widths: dict[str, int] = {}
     selected: set[str] = set()  # the values that have only the rows that are wanted
+    merges = False
     for op in graph.ops:
-        selects = isinstance(op, ops.SelectRows | ops.Pool)
+        selects = isinstance(op, ops.SelectRows | ops.Pool | ops.MergeRows)
         tensors = [leaf for _, leaf in leaves(op) if isinstance(leaf, Tensor)]
         try:
             need(op.out not in widths, "is defined twice")
             need(all(name in widths for name in op.inputs), "reads a value that is not defined")
             need(all(0 not in tensor.shape for tensor in tensors), "has an empty weight")
             need(selected or not isinstance(op, ops.SideOutput), "comes before SelectRows")
-            if selected:
+            if merges and isinstance(op, ops.MergeRows):
+                need(op.x not in selected, "merges rows twice")
+            elif selected:
                 need(not (op.needs_every_row or selects), "comes after SelectRows")
                 need(selected.issuperset(op.inputs), "reads a value from before SelectRows")
             widths[op.out] = op.width(claims, [widths[name] for name in op.inputs])
         except ValueError as fault:
             raise ValueError(f"{type(op).__name__} {op.out!r} {fault}") from None
+        merges |= isinstance(op, ops.MergeRows)
         if selected or selects:
             selected.add(op.out)
     need(selected, "there is no SelectRows")
     last, pools = graph.ops[-1], [op.kind for op in graph.ops if isinstance(op, ops.Pool)]
-    result = "logits" if not pools else "hidden" if pools == ["none"] else "pooled"
+    result = "hidden" if merges or pools == ["none"] else "pooled" if pools else "logits"
+    need(merges or declared.merge == 1, "it merges no rows")
     outputs = [(result, widths[last.out]), *claims.side_outputs]
     need(not isinstance(last, ops.SideOutput), "it does not end in its result")
     need(outputs == list(declared.outputs.items()), "its outputs are not those that it declares")

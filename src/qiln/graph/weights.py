@@ -84,7 +84,7 @@ class Weights:
         if self._passed_over:
             owners = ", ".join(sorted(set(map(self._owner_of, self._passed_over))))
             notice(
-                f"Passing over {len(self._passed_over)} tensors that text does not use: {owners}."
+                f"Passing over {len(self._passed_over)} tensors that Qiln does not use: {owners}."
             )
 
     def parameters_by_type(self) -> Counter[str]:

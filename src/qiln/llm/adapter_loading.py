@@ -44,4 +44,4 @@ class AdapterLoader(Struct, frozen=True):
         if adapter.tokenizer and self.template is not None:
             tokenizer = adapter.tokenizer.with_template(self.template)
             stops = stop_ids(stops, tokenizer, size)
-        return Intake(tokenizer, self.base.ctx_len, size, stops)
+        return Intake(tokenizer, self.base.ctx_len, size, stops, self.base.sight)

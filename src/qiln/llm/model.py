@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from qiln.checkpoint.hub import Hub
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
-from qiln.engine.requests.intake import Intake, Messages, PromptLike
+from qiln.engine.requests.intake import Intake, Messages, PromptLike, Sight
 from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling.settings import Sampling
 from qiln.engine.worker import Worker
@@ -21,7 +21,7 @@ from qiln.llm.generate import PromptChecker, Samplings, allocate_logits, repeat
 from qiln.llm.loading import EngineOptions, build_batcher, model_tokenizer, prepare_model
 from qiln.llm.recommended import recommended_settings
 from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests
-from qiln.options import Options
+from qiln.options import DEFAULT_IMAGE_PIXELS, Options
 from qiln.runner import Floats, Runner
 from qiln.series import as_inputs, as_list
 from qiln.store.artifacts import Package
@@ -164,7 +164,9 @@ class LLM:
         self._worker = Worker(self._batcher, release.close)
         self._adapters = AdapterTable(runner, self.info.adapters, self._worker)
         release.callback(self._adapters.close)
-        intake = Intake(self.tokenizer, self.ctx_len, self.limits.vocab_size, self.info.stop_ids)
+        info, pixels = self.info, self.options.max_image_pixels or DEFAULT_IMAGE_PIXELS
+        sight = Sight(info.pictures, pixels, info.no_pictures)
+        intake = Intake(self.tokenizer, self.ctx_len, self.limits.vocab_size, info.stop_ids, sight)
         self._loader = AdapterLoader(self._adapters, self.info, intake, template, hub)
         self._requests = Requests(intake, self._adapters, self._worker, self.limits.max_chunks)
         self._prompts = PromptChecker(self.info, self._requests, self._batcher.memory.longest_chunk)

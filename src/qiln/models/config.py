@@ -16,7 +16,10 @@ _SMALLEST, _LARGEST = 1e-30, 1e30  # so that a number and its inverse are finite
 class Config:
     """A missing key has the family's default. A null is None, and turns a flag off."""
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], path: str = "", file: str = "config.json"
+    ) -> None:
+        self._file = file
         self._values = values
         self._path = path
         self._defaults: dict[str, Any] = {}
@@ -44,7 +47,7 @@ class Config:
         return self._values.get(self._spelling(key), self._defaults.get(key))
 
     def section(self, key: str) -> "Config":
-        return Config(self.mapping(key), f"{self._path}{key}.")
+        return Config(self.mapping(key), f"{self._path}{key}.", self._file)
 
     def mapping(self, key: str) -> Mapping[str, Any]:
         value = self.get(key)
@@ -110,12 +113,12 @@ class Config:
 
     def reject(self, key: str, expected: str) -> NoReturn:
         """For a value that no model can have."""
-        raise CheckpointError(f"config.json has {self._quote(key)}, but that must be {expected}")
+        raise CheckpointError(f"{self._file} has {self._quote(key)}, but that must be {expected}")
 
     def refuse(self, key: str, advice: str) -> NoReturn:
         """For a sound value that needs something Qiln lacks."""
         raise UnsupportedError(
-            f"config.json has {self._quote(key)}, which is not supported; {advice}"
+            f"{self._file} has {self._quote(key)}, which is not supported; {advice}"
         )
 
     def _spelling(self, key: str) -> str:

@@ -6,6 +6,8 @@ from typing import Literal
 from qiln.info import PoolingInfo, PoolKind
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
+# Neighbouring rows go end to end, or column by column, or are averaged.
+MergeKind = Literal["join", "interleave", "mean"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class RopeSpec:
     long_frequencies: tuple[float, ...] | None = None  # for a context of more than `long_beyond`
     long_beyond: int = 0
     max_context: int | None = None  # beyond this, frequencies would follow the current length
+    axes: tuple[int, ...] | None = None  # by frequency: which of a token's positions it turns by
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class AttentionSpec:
     query_growth: tuple[float, int] | None = None  # `beta` and `period` of ops.ScaleByPosition
     causal: bool = True  # if not, a window reaches as far ahead as back
     distance_buckets: int = 0  # learned biases by distance, which all layers share
+    two_way_spans: bool = False  # though causal, it attends both ways within a picture
 
 
 @dataclass(frozen=True)

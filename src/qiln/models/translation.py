@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from qiln.checkpoint.layout import IMAGE_PROCESSOR
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.models.config import Config
 from qiln.models.families import ENCODERS, FAMILIES
@@ -13,7 +14,8 @@ from qiln.models.names import WeightNames
 from qiln.models.parts import Described
 from qiln.models.pooling import classifies, embeds, with_task
 from qiln.models.spec import ModelSpec
-from qiln.models.wrappers import WRAPPERS
+from qiln.models.towers.spec import TowerSpec
+from qiln.models.wrappers import WRAPPERS, Wrapper
 
 # These families began as code in their checkpoints, which still point to it.
 _FORMERLY_REMOTE = {
@@ -49,9 +51,12 @@ class Translation:
     spec: ModelSpec
     names: WeightNames
     settings: frozenset[str]  # the keys of config.json that count, whether or not it has them
+    tower: TowerSpec | None = None
+    no_pictures: str = ""  # why a multimodal checkpoint has no `tower`
 
 
-def translate(config: Mapping[str, Any]) -> Translation:
+def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translation:
+    """Give `no_pictures`, a reason, for the text model alone."""
     if not isinstance(config, Mapping):
         raise CheckpointError("config.json must hold a JSON object")
     settings = Config(config)
@@ -71,7 +76,27 @@ def translate(config: Mapping[str, Any]) -> Translation:
     described = _describe(text, _family_name(text, list(FAMILIES)))
     described = wrapper.around(described, settings.flag("tie_word_embeddings"))
     spec, names = with_task(settings, described)
-    return Translation(spec, names, frozenset(settings.keys_read | text.keys_read))
+    tower = None
+    try:
+        no_pictures = no_pictures or _hindrance(settings, wrapper, spec)
+        if wrapper.vision and not no_pictures:
+            seeing = wrapper.vision(settings, spec)
+            tower, spec, names = seeing.tower, seeing.text, wrapper.with_tower(names, seeing.tower)
+    except (CheckpointError, UnsupportedError) as error:  # text is still answered rightly
+        no_pictures = str(error)
+    return Translation(
+        spec, names, frozenset(settings.keys_read | text.keys_read), tower, no_pictures
+    )
+
+
+def _hindrance(config: Config, wrapper: Wrapper, text: ModelSpec) -> str:
+    if wrapper.vision is None:
+        return "Qiln does not run this family's tower"
+    if text.pooling is not None:
+        return "it was loaded to embed or classify text"
+    if config.get(IMAGE_PROCESSOR) is None:
+        return "its checkpoint has no preprocessor_config.json"
+    return ""
 
 
 def _describe(config: Config, family: str) -> Described:

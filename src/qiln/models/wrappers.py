@@ -1,9 +1,15 @@
 """Multimodal checkpoints. Each wraps a text model, whose settings are in `text_config`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from qiln.info import ModuleNames
+from qiln.models.config import Config
+from qiln.models.names import WeightNames
 from qiln.models.parts import Described
+from qiln.models.spec import ModelSpec
+from qiln.models.towers import idefics3
+from qiln.models.towers.spec import Seeing, TowerSpec
 
 # The places where one release of transformers or another keeps the text model and its head.
 WRAPPED = (
@@ -20,6 +26,8 @@ class Wrapper:
     text_family: str  # unless `text_config` names another
     towers: tuple[str, ...]
     tied: bool  # the default of the wrapper's own tie_word_embeddings
+    vision: Callable[[Config, ModelSpec], Seeing] | None = None  # translates the vision tower
+    audio: tuple[str, ...] = ()  # those of `towers` that pictures do not use either
 
     def around(self, described: Described, tied: bool) -> Described:
         """Either level may say that the head is tied. A stored head that differs is still used."""
@@ -28,17 +36,25 @@ class Wrapper:
         head = replace(spec.head, tied=tied or spec.head.tied)
         return replace(spec, head=head), replace(names, modules=modules)
 
+    def with_tower(self, names: WeightNames, tower: TowerSpec) -> WeightNames:
+        modules, used = names.modules, set(self.towers) - set(self.audio)
+        passed_over = tuple(name for name in modules.passed_over if name not in used)
+        renames = (*modules.renames, *tower.renames)
+        return replace(names, modules=replace(modules, passed_over=passed_over, renames=renames))
 
+
+_IDEFICS = "vision_model", "connector"
 _LLAVA = "vision_tower", "multi_modal_projector"
 _GEMMA4 = "vision_tower", "embed_vision", "audio_tower", "embed_audio"
 
 WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", _LLAVA, tied=True),
-    "gemma4": Wrapper("gemma4_text", _GEMMA4, tied=True),
-    "idefics3": Wrapper("llama", ("vision_model", "connector"), tied=False),
+    "gemma4": Wrapper("gemma4_text", _GEMMA4, tied=True, audio=_GEMMA4[2:]),
+    "idefics3": Wrapper("llama", _IDEFICS, tied=False, vision=idefics3.idefics3),
     "mistral3": Wrapper("mistral", _LLAVA, tied=True),
     "qwen3_5": Wrapper("qwen3_5_text", ("visual",), tied=False),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", ("visual",), tied=False),
+    "smolvlm": Wrapper("llama", _IDEFICS, tied=False, vision=idefics3.idefics3),
 }
 
 

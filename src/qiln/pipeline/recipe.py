@@ -110,7 +110,7 @@ class Recipe:
     def model(self) -> "BlockModel":
         from qiln.graph.assemble import assemble
         from qiln.models.wrappers import under_any_wrapper
-        from qiln.pipeline.vetting import report_idle_overrides, vetted_translation
+        from qiln.pipeline.vetting import for_weights, report_idle_overrides, vetted_translation
         from qiln.tokenizer.stop_tokens import stop_ids
 
         config = self._stored.config
@@ -119,6 +119,7 @@ class Recipe:
         try:
             translation = vetted_translation(config, self._overrides)
             report_idle_overrides(translation, config, self._overrides)
+            translation = for_weights(translation, self.checkpoint)
             model = assemble(
                 translation, tensors, name=self.name, form=self.form, drop_extra_layers=shortened
             )

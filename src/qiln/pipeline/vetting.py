@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qiln.checkpoint.overrides import overridden, own_names
+from qiln.checkpoint.source import Checkpoint
 from qiln.errors import OptionError, QilnError
 from qiln.models import Translation, translate
 from qiln.progress import notice
@@ -18,6 +19,18 @@ def vetted_translation(config: Mapping[str, Any], overrides: Mapping[str, Any]) 
         hint = suggestion(setting, translation.settings, _NEARLY_THE_SAME)
         if hint and setting not in config:
             raise OptionError(f"the config has no setting {setting!r} to override{hint}")
+    return translation
+
+
+def for_weights(translation: Translation, checkpoint: Checkpoint) -> Translation:
+    """A multimodal checkpoint that was saved without its tower still answers text."""
+    if translation.tower is not None:
+        text = translate(checkpoint.config, no_pictures="its checkpoint has no weights for a tower")
+        kept = translation.names.modules.passes_over
+        if all(kept(key) for key in filter(text.names.modules.passes_over, checkpoint.tensors)):
+            translation = text
+    if translation.no_pictures:
+        notice(f"This model will take no pictures: {translation.no_pictures}.")
     return translation
 
 

@@ -197,7 +197,8 @@ def read_info(described: Any) -> ModelInfo:
     sizes = [info.vocab_size, info.trained_context, info.max_context]
     for graph in info.graphs:
         sizes += [len(graph.outputs), *graph.outputs.values(), graph.length]
-        sizes += [graph.row_width] if "rows" in graph.inputs else []
+        sizes += [graph.rotary_axes, graph.merge]
+        sizes += [size for name in graph.inputs for size in graph.entry_shape(name)]
         sizes += [size for shape in graph.kv for size in (shape.heads, shape.head_dim)]
         sizes += [size for shape in graph.states for size in shape]
     if not all(size is None or 0 < size < 2**31 for size in sizes):

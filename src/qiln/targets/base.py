@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from qiln.info import GraphForm, GraphInfo, ModelInfo
-from qiln.options import Options
+from qiln.info import VISION, GraphForm, GraphInfo, ModelInfo
+from qiln.options import DEFAULT_IMAGE_PIXELS, Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
 
@@ -67,9 +67,12 @@ class Target(Protocol):
         """Runs one graph, by default the main one, and reads nothing of the others."""
 
 
-def options_for(graph: GraphInfo, options: Options) -> Options:
+def options_for(info: ModelInfo, graph: GraphInfo, options: Options) -> Options:
     """The caller's lengths are those of prompts, which a graph with a `length` does not take."""
-    if graph.length is None:
+    if (length := graph.length) is None:
         return options
-    own = {"ctx_len": graph.length, "prefill_chunk": graph.length, "max_batch": 1}
+    if graph.name == VISION and info.pictures and info.pictures.patch_pixels:
+        patches = (options.max_image_pixels or DEFAULT_IMAGE_PIXELS) // info.pictures.patch_pixels
+        length = min(length, max(patches // graph.merge, 1) * graph.merge)
+    own = {"ctx_len": length, "prefill_chunk": length, "max_batch": 1}
     return Options.parse(**options.chosen() | own | {"kv_memory": None, "draft_lengths": None})

@@ -103,6 +103,11 @@ class Tokenizer:
     def is_byte_level(self) -> bool:
         return b'"ByteLevel"' in self._decoder_state
 
+    def piece_of(self, token: int) -> str | None:
+        """As the vocabulary spells it."""
+        piece: str | None = self._vocabulary.id_to_token(token)
+        return piece
+
     def bytes_of(self, token: int) -> bytes | None:
         """Empty for a token that `decode` leaves out, and None for one that is text, not bytes."""
         piece = self._vocabulary.id_to_token(token)

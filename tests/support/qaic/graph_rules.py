@@ -102,16 +102,17 @@ def _check_interface(graph):
         require((kind, dims[::2]) == (TensorProto.FLOAT, [rows, "ctx_len"]), f"{name}'s form")
         require(outputs.pop(name + RETAINED, None) == (kind, dims), f"{name} is not retained")
     per_token = (TensorProto.INT64, ["batch_size", "seq_len"])
-    given_rows = inputs.pop("rows", None)
-    if given_rows:
-        kind, dims = given_rows
-        require((kind, dims[:2]) == (TensorProto.FLOAT, per_token[1]), "rows' form")
+    given_rows = inputs.get("rows")
+    for name in inputs.keys() & {"rows", "table_weights", "table_rows", "rotary_positions"}:
+        kind, dims = inputs.pop(name)
+        wanted = TensorProto.FLOAT if name in ("rows", "table_weights") else TensorProto.INT64
+        require((kind, dims[:2]) == (wanted, per_token[1]), f"{name}'s form")
     require(inputs.pop("input_ids", given_rows and per_token) == per_token, "input_ids' form")
     name = "position_ids" if states else "attention_mask"
     require(inputs.pop(name, None) == per_token, f"{name}'s form")
     keep = inputs.pop(KEEP, None)
     require(keep in (None, (TensorProto.INT64, [KEEP, 1])), f"{KEEP}'s form")
-    for name in ("token_type_ids", "row_mask", "rotary_positions", "visible_until"):
+    for name in ("token_type_ids", "row_mask", "visible_until"):
         require(inputs.pop(name, per_token) == per_token, f"{name}'s form")
     for name, found in inputs.items():
         require(name in ("batch_index", "lora_ids", "pool_from"), f"unknown input {name}")

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from operator import index
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any, Union
@@ -10,7 +11,9 @@ from typing import TYPE_CHECKING, Any, Union
 from qiln.engine.sampling.settings import Sampling
 from qiln.engine.sampling.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
-from qiln.prompt import Prompt
+from qiln.info import PictureInfo
+from qiln.options import DEFAULT_IMAGE_PIXELS
+from qiln.prompt import Prompt, Span
 
 if TYPE_CHECKING:
     from qiln.chat.conversation import Chat, Turn
@@ -32,17 +35,35 @@ class PromptTooLong(RequestError):
 class _ChatPrompt(Prompt):
     """A conversation's prompt, whose `turn` says what the reply may be."""
 
-    def __init__(self, tokens: list[int], turn: "Turn") -> None:
-        super().__init__(tokens, starts_reply=not turn.continued)
+    def __init__(self, tokens: list[int], spans: Sequence[Span], turn: "Turn") -> None:
+        super().__init__(tokens, spans, starts_reply=not turn.continued)
         self.turn = turn
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Whether a model takes pictures, and how."""
+
+    pictures: PictureInfo | None = None
+    most_pixels: int = DEFAULT_IMAGE_PIXELS
+    why_not: str = ""
+
+
+_BLIND = Sight()
 
 
 class Intake:
     """For one vocabulary: the base model's, or an adapter's own."""
 
     def __init__(
-        self, tokenizer: "Tokenizer | None", ctx_len: int, vocab_size: int, stop_ids: Sequence[int]
+        self,
+        tokenizer: "Tokenizer | None",
+        ctx_len: int,
+        vocab_size: int,
+        stop_ids: Sequence[int],
+        sight: Sight = _BLIND,
     ) -> None:
+        self.sight = sight
         self.tokenizer = tokenizer
         self.ctx_len = ctx_len
         self.vocab_size = vocab_size
@@ -139,8 +160,21 @@ class Intake:
         from qiln.chat.conversation import Chat, prepare_turn
 
         chat = given if isinstance(given, Chat) else Chat(given)
-        turn = prepare_turn(chat, self.tokenizer_for("a conversation"))
-        return _ChatPrompt(self._checked(self.encode(turn.prompt, add_special=False)), turn)
+        tokenizer, sight = self.tokenizer_for("a conversation"), self.sight
+        encode = partial(self.encode, add_special=False)
+        if sight.pictures is None:
+            turn = prepare_turn(chat, tokenizer)
+            if turn.pictures:
+                reason = sight.why_not or "it has no vision tower"
+                raise RequestError(f"this model takes no pictures, as {reason}; send text alone")
+            return _ChatPrompt(self._checked(encode(turn.prompt)), (), turn)
+        from qiln.engine.requests.pictures import PictureReader
+
+        reader = PictureReader(sight.pictures, tokenizer, sight.most_pixels, self.ctx_len)
+        turn = prepare_turn(chat, tokenizer, reader.words)
+        ids, spans = reader.read(turn.prompt, turn.pictures, encode)
+        self._check_length(ids)
+        return _ChatPrompt(self._checked(ids), spans, turn)
 
     def _check_length(self, ids: Sequence[Any]) -> None:
         if len(ids) > self.ctx_len:

@@ -19,24 +19,25 @@ def check_spans(prompt: Prompt, info: ModelInfo, longest_chunk: int) -> None:
                 f"holds {longest_chunk}; shorten it, or raise prefill_chunk"
             )
         if span.source is not None:
-            _check_source(span.source, info, where)
+            _check_source(span.source, span.first_row + count, info, where)
 
 
-def _check_source(source: Source, info: ModelInfo, where: str) -> None:
+def _check_source(source: Source, rows: int, info: ModelInfo, where: str) -> None:
     able = {
         graph.name: graph
         for graph in info.graphs
-        if graph.inputs == ("rows",) and graph.outputs.get("hidden") == info.main.row_width
+        if "input_ids" not in graph.inputs and graph.outputs.get("hidden") == info.main.row_width
     }
     if source.graph not in able:
         raise RequestError(
             f"{where} names the graph {source.graph!r}, but the graphs of {info.name} that make "
             f"rows are: {', '.join(able) or 'none'}"
         )
-    graph, (count, width) = able[source.graph], source.rows.shape
-    if width != graph.row_width:
+    graph, count = able[source.graph], source.length
+    if rows > count // graph.merge:
         raise RequestError(
-            f"{where} has rows {width} wide, but the graph {graph.name!r} takes {graph.row_width}"
+            f"{where} needs {rows} rows, but its source gives {count // graph.merge}; "
+            "give one row for each token"
         )
     if graph.length is not None and count > graph.length:
         raise RequestError(

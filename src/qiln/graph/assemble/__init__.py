@@ -8,6 +8,7 @@ from qiln.graph import ops
 from qiln.graph.assemble import pooled
 from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
+from qiln.graph.assemble.tower import Tower
 from qiln.graph.fields import with_float32_settings
 from qiln.graph.weights import Weights
 from qiln.info import GraphForm, GraphInfo, ModelInfo
@@ -32,41 +33,53 @@ def assemble(
         tensors = pooled.without_other_heads(tensors, translation)
     weights = Weights(tensors, translation.names)
     model = _Model(translation, weights)
-    model.build()
-    weights.check_all_taken(len(spec.layers), drop_extra_layers)
-    parameters = weights.parameters_by_type()
+    model.build(takes_rows=translation.tower is not None)
     graph = GraphInfo(
         "decoder",
-        ("input_ids",),
+        model.inputs(),
         {"logits": spec.vocab_size},
+        row_width=spec.width if translation.tower else 0,
         kv=tuple(model.kv.values()),
         states=tuple(model.states),
         form=form,
+        rotary_axes=model.rotary_axes(),
     )
+    graphs: list[tuple[GraphInfo, Parts]] = [(graph, model)]
+    if translation.tower is not None:
+        tower = Tower(translation, translation.tower, weights)
+        graphs.append((tower.build(), tower))
+    weights.check_all_taken(len(spec.layers), drop_extra_layers)
+    parameters = weights.parameters_by_type()
     info = ModelInfo(
         name=name,
         vocab_size=spec.vocab_size,
         trained_context=spec.trained_context,
         max_context=spec.max_context,
-        graphs=(graph,),
+        graphs=tuple(declared for declared, _ in graphs),
         module_names=replace(translation.names.modules, transposed=translation.names.transposed),
-        norms=tuple(model.norms),
-        sites=tuple(model.sites),
+        norms=tuple(norm for _, parts in graphs for norm in parts.norms),
+        sites=tuple(site for _, parts in graphs for site in parts.sites),
         parameters=parameters.total(),
         weight_type=parameters.most_common(1)[0][0],
         packed_bits=weights.packed_bits(),
         stop_ids=tuple(stop_ids),
+        pictures=translation.tower.pictures if translation.tower else None,
+        no_pictures=translation.no_pictures,
     )
     if spec.pooling is not None:
         info = pooled.described(info, model)
-    return ops.BlockModel(info, {info.main.name: tuple(map(with_float32_settings, model.ops))})
+    rounded = (tuple(map(with_float32_settings, parts.ops)) for _, parts in graphs)
+    return ops.BlockModel(
+        info, dict(zip((each.name for each in info.graphs), rounded, strict=True))
+    )
 
 
 class _Model(Parts):
-    def build(self) -> None:
+    def build(self, takes_rows: bool) -> None:
         table, head = self._table_and_head()
         table_print = fingerprint(table)
-        x = embedded = self._embed(table, table_print)
+        x = self._embed(table, table_print)
+        x = embedded = self.add(ops.TakeRows("spans", x, self.width)) if takes_rows else x
         x = pooled.finish_embedding(self, x)
         for index, layer in enumerate(self.spec.layers):
             x = add_layer(Layer(self, index), x, layer, embedded)

@@ -41,6 +41,7 @@ def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
         alibi=ops.Alibi(**asdict(spec.alibi)) if spec.alibi else None,
         sinks=layer.tensor("sinks", names.sinks, spec.heads) if spec.sinks else None,
         causal=spec.causal,
+        two_way_spans=spec.two_way_spans,
         relative_bias=distance_biases(layer.parts, spec) if spec.distance_buckets else None,
     )
     y = add(attention)
@@ -77,4 +78,4 @@ def _positioned(layer: Layer, part: str, x: str, spec: AttentionSpec, heads: int
 def _rope(out: str, x: str, head_dim: int, spec: RopeSpec) -> ops.Rope:
     rotation = ops.Rotation(spec.frequencies, spec.scale)
     long = ops.Rotation(spec.long_frequencies, spec.scale) if spec.long_frequencies else None
-    return ops.Rope(out, x, head_dim, rotation, spec.interleaved, long, spec.long_beyond)
+    return ops.Rope(out, x, head_dim, rotation, spec.interleaved, long, spec.long_beyond, spec.axes)

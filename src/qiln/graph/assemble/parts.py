@@ -7,7 +7,7 @@ from dataclasses import replace
 from qiln.graph import ops
 from qiln.graph.ops.recurrent import Recurrent
 from qiln.graph.weights import Rows, Weights, pick_rows, transposed
-from qiln.info import KvShape
+from qiln.info import Input, KvShape
 from qiln.lora import NormSite, Site
 from qiln.models import Translation
 from qiln.models.names import Fused
@@ -18,9 +18,13 @@ from qiln.tensor import Tensor
 class Parts:
     """The ops and adapter sites so far. A site has the name of its op."""
 
-    def __init__(self, translation: Translation, weights: Weights) -> None:
+    def __init__(
+        self, translation: Translation, weights: Weights, graph: str | None = None
+    ) -> None:
+        """The names of a `graph` that is not the main one begin with its own."""
         self.spec = translation.spec
-        self.names = translation.names
+        self.names, self.width = translation.names, translation.spec.width
+        self.graph, self.prefix = graph, f"{graph}." if graph else ""
         self.weights = weights
         self.ops: list[ops.Op] = []
         self.sites: list[Site] = []
@@ -35,6 +39,24 @@ class Parts:
             self.states.append(op.state_shape)
         return op.out
 
+    def inputs(self) -> tuple[Input, ...]:
+        """Those that the ops so far cannot do without."""
+        kinds = {type(op) for op in self.ops}
+        needed: dict[Input, bool] = {
+            "input_ids": ops.Embed in kinds,
+            "rows": ops.TakeRows in kinds,
+            "row_mask": {ops.Embed, ops.TakeRows} <= kinds,
+            "rotary_positions": self.rotary_axes() > 1,
+            "table_rows": ops.AddTableRows in kinds,
+            "table_weights": ops.AddTableRows in kinds,
+            "visible_until": any(type(op) is ops.Attention and op.two_way_spans for op in self.ops),
+        }
+        return tuple(name for name, is_needed in needed.items() if is_needed)
+
+    def rotary_axes(self) -> int:
+        ropes = (op for op in self.ops if isinstance(op, ops.Rope))
+        return 1 + max((axis for op in ropes for axis in op.axes or ()), default=0)
+
     def under_root(self, module: str) -> str:
         return f"{self.names.root}.{module}"
 
@@ -48,7 +70,7 @@ class Parts:
             for kind, wanted in (("weight", spec.gain), ("bias", spec.bias))
         )
         if spec.gain:
-            self.norms.append(NormSite(out, module, size, spec.gain_offset))
+            self.norms.append(NormSite(out, module, size, spec.gain_offset, self.graph))
         return self.add(ops.Norm(out, x, spec.kind, size, spec.eps, gain, bias, spec.gain_offset))
 
     def projection(
@@ -57,7 +79,7 @@ class Parts:
         """Makes a site of some `rows` of a module, whose whole `weight` is given."""
         outputs, inputs = weight.shape
         rows = rows or ((0, outputs),)
-        self.sites.append(Site(site, module, inputs, outputs, rows))
+        self.sites.append(Site(site, module, inputs, outputs, rows, graph=self.graph))
         offsets = None
         if bias:
             offsets = self.weights.take(f"{module}.bias", (outputs,))
@@ -72,9 +94,9 @@ class Layer:
 
     def __init__(self, parts: Parts, index: int) -> None:
         self.parts, self.index = parts, index
-        self.names, self.width = parts.names, parts.spec.width
+        self.names, self.width = parts.names, parts.width
         self.module = parts.under_root(f"{self.names.layers}.{index}")
-        self._prefix, self._fused = f"layers.{index}", self.names.fused
+        self._prefix, self._fused = f"{parts.prefix}layers.{index}", self.names.fused
 
     def within(self, part: str, projections: tuple[Fused, ...], module: str = "") -> "Layer":
         """A block of the layer that has its own projections, and may have its own module."""

@@ -7,6 +7,7 @@ from qiln.graph.ops.edges import SideOutput, TakeRows
 from qiln.graph.ops.encoder import AddTokenTypes, Pool, Tanh, UnitLength
 from qiln.graph.ops.experts import Clamp, Expert, Experts
 from qiln.graph.ops.linear import Embed, Linear, Projection
+from qiln.graph.ops.patches import AddTableRows, MergeRows
 from qiln.graph.ops.recurrent import Convolve, DeltaRule, Mamba2
 from qiln.graph.ops.rope import Rope
 from qiln.graph.ops.rowwise import (

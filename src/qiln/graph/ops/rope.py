@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
@@ -22,26 +23,38 @@ class Rope(Op):
     interleaved: bool = False  # pairs are (0, 1), (2, 3), ...; else (i, i + len(frequencies))
     long_rotation: Rotation | None = None  # used instead when ctx_len > long_beyond
     long_beyond: int = 0
+    axes: tuple[int, ...] | None = None  # by frequency: which of a token's positions it turns by
 
     @property
     def rotations(self) -> Rotations:
         return Rotations(self.rotation, self.long_rotation, self.long_beyond)
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
-        claims.reads("rotary_positions")
+        count = claims.graph.rotary_axes if claims.reads("rotary_positions") else 1
+        need(max(self.axes or [0]) + 1 == count, "does not turn by the graph's axes")
         pairs, long = len(self.rotation.frequencies), self.long_rotation or self.rotation
         need(0 < 2 * pairs <= self.head_dim and inputs[0] % self.head_dim == 0, "does not fit")
         need(len(long.frequencies) == pairs, "has rotations of different sizes")
+        need(not self.axes or (len(self.axes) == pairs and min(self.axes) >= 0), "lacks an axis")
         return inputs[0]
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
-        cos, sin = context.shared(
-            "CosSin",
-            self.rotations,
-            ["rotary_positions", "context"],
-            lambda body: body.dialect.cos_sin(body.b, self.rotations, *body.given.values()),
-        )
+        variant, inputs = (self.rotations, self.axes), ["rotary_positions", "context"]
+        cos, sin = context.shared("CosSin", variant, inputs, self._cos_sin)
         return {"cos": cos, "sin": sin}
+
+    def _cos_sin(self, body: Body) -> Sequence[ir.Value]:
+        b, positions, context = body.b, body["rotary_positions"], body["context"]
+        if not self.axes or not max(self.axes):
+            return body.dialect.cos_sin(b, self.rotations, positions, context)
+        tables: Sequence[ir.Value] = ()
+        for axis in sorted(set(self.axes)):
+            along = b.op("Gather", positions, b.ints(axis), axis=2)
+            own = b.constant(np.equal(self.axes, axis))
+            turned = body.dialect.cos_sin(b, self.rotations, along, context)
+            pairs = zip(turned, tables, strict=False)
+            tables = [b.op("Where", own, new, old) for new, old in pairs] or turned
+        return tables
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
         b, pairs = body.b, len(self.rotation.frequencies)

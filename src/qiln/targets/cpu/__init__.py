@@ -33,6 +33,7 @@ LIMITS = {
 class CpuTarget:
     run_options = frozenset(
         {"kv", "ctx_len", "max_batch", "prefill_chunk", "threads", "devices", "kv_memory"}
+        | {"max_image_pixels"}
     )
 
     def graph_form(self, options: Options) -> GraphForm:
@@ -95,7 +96,7 @@ class CpuTarget:
                 f"ctx_len={options.ctx_len} is beyond the {package.info.trained_context} tokens "
                 f"that {package.info.name} was trained for; long texts may be poor"
             )
-        return CpuRunner(package, declared, options_for(declared, options))
+        return CpuRunner(package, declared, options_for(package.info, declared, options))
 
 
 def _calibration_digest(options: Options, weights: str) -> str | None:

@@ -25,6 +25,7 @@ class Span(Record, frozen=True):
 class Rotation(Record, frozen=True):
     frequencies: tuple[float, ...]
     scale: float
+    axes: tuple[int, ...] | None = None
 
 
 class Rotations(Record, frozen=True):

@@ -58,11 +58,14 @@ class WholeInputRunner(CachelessRunner):
 
     def __init__(self, session: Session, info: ModelInfo, graph: GraphInfo) -> None:
         super().__init__(session, info, graph)
-        self.limits = replace(self.limits, whole_inputs=True)
+        self.limits = replace(self.limits, whole_inputs=True, merge=graph.merge)
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         if any(chunk.start for chunk in chunks):
             raise RequestError("this model takes each text whole")
+        merge = self._graph.merge
+        if any(len(x.tokens) % merge or x.wanted * merge > len(x.tokens) for x in chunks):
+            raise RequestError(f"this graph gives one row for each {merge} tokens")
         super()._check([replace(chunk, pages=[row]) for row, chunk in enumerate(chunks)])
 
     def _fill(self, chunks: Sequence[Chunk], outputs: Outputs) -> None:
@@ -74,7 +77,8 @@ class WholeInputRunner(CachelessRunner):
             if result.ndim == 2:
                 outputs[name][:] = result[: len(chunks)]
                 continue
-            texts = (result[row, : len(chunk.tokens)] for row, chunk in enumerate(chunks))
+            merge = self._graph.merge
+            texts = (result[row, : len(x.tokens) // merge] for row, x in enumerate(chunks))
             pairs = zip(texts, chunks, strict=True)
             outputs[name][:] = np.concatenate([x[len(x) - chunk.wanted :] for x, chunk in pairs])
 

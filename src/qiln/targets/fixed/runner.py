@@ -89,7 +89,8 @@ class SessionRunner(ABC):
         for name, values in (*given.items(), *chunk.inputs.items()):
             if name in inputs:
                 first = 0 if name in ("lora_ids", "pool_from") else column
-                inputs[name][row, first : first + len(values)] = values
+                # Transposed, so that one position of a token serves all its axes.
+                inputs[name][row, first : first + len(values)].T[:] = np.transpose(values)
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:

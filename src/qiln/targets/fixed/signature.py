@@ -157,7 +157,9 @@ def signature_for(info: ModelInfo, graph: GraphInfo, options: Options) -> Signat
     inputs = input_tensors(info, graph)
     tensors = dict(inputs)
     for output, name in info.output_tensors(graph).items():
-        tensors[name] = TensorType("float32", output_shape(graph, graph.outputs[output]))
+        tensors[name] = TensorType(
+            "float32", output_shape(graph, graph.outputs[output], options.ctx_len)
+        )
     tensors |= {name + RETAINED: each for name, each in inputs.items() if is_state(name)}
     allowed = tuple(
         tuple(

@@ -11,6 +11,7 @@ from qiln.options import Options
 
 _SHARED_OPTIONS = frozenset(
     {"target", "weights", "kv", "ctx_len", "max_batch", "prefill_chunk", "continuous_batching"}
+    | {"max_image_pixels"}
 )
 
 

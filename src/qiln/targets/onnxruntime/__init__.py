@@ -18,7 +18,7 @@ from qiln.targets.watch import WatchedFile
 class OnnxRuntimeTarget(FixedTarget):
     name = "onnxruntime"
     own_options = frozenset({"providers", "threads"})
-    run_options = frozenset({"providers", "threads"})
+    run_options = own_options | {"max_image_pixels"}
     kv_formats = ("float32",)
 
     def compile(
@@ -31,7 +31,9 @@ class OnnxRuntimeTarget(FixedTarget):
         from qiln.targets.onnxruntime.session import OrtSession
 
         declared = package.info.graph(graph)
-        signature = signature_for(package.info, declared, options_for(declared, options))
+        signature = signature_for(
+            package.info, declared, options_for(package.info, declared, options)
+        )
         weights = WatchedFile(package, f"{package.details['graph']}.data")  # which it maps
         file = graph_file(package, declared)
         session = OrtSession(file, weights, signature, options.providers, options.threads)

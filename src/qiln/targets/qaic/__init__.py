@@ -47,7 +47,8 @@ class QaicTarget(FixedTarget):
         for graph in graphs:
             require_lowerable(graph)
         details = [
-            _compile(graph, folder, options_for(graph.declared, options)) for graph in graphs
+            _compile(graph, folder, options_for(graph.info, graph.declared, options))
+            for graph in graphs
         ]
         return details[0]
 

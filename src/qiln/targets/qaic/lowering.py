@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from qiln.graph import ops
 from qiln.graph.builder import Builder
 from qiln.graph.dialect import Body, Dialect
+from qiln.graph.interface import output_shape
 from qiln.graph.to_onnx import build_model
 from qiln.graph.writer import write_external
 from qiln.progress import track
@@ -174,6 +175,9 @@ def _lowered(graph: ops.BlockGraph, dialect: CardDialect, drafts: bool) -> ir.Mo
     model = build_model(graph, dialect)
     require_static(graph, model.graph)
     _spare_padding_rows(model.graph, dialect)
+    # The compiler knows only the symbols of the inputs.
+    for output, width in zip(model.graph.outputs, graph.declared.outputs.values(), strict=False):
+        output.shape = ir.Shape(output_shape(graph.declared, width, dialect.ctx_len))
     if drafts:
         model.graph.inputs.append(dialect.keep)
         model.graph.outputs[0].shape = ir.Shape(["batch_size", KEEP, graph.info.vocab_size])

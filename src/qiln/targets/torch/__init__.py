@@ -16,7 +16,7 @@ from qiln.targets.fixed.target import FixedTarget, import_library
 class TorchTarget(FixedTarget):
     name = "torch"
     own_options = frozenset({"torch_device", "threads"})
-    run_options = frozenset({"torch_device", "threads"})
+    run_options = own_options | {"max_image_pixels"}
     kv_formats = (None, "float32", "float16")
     # Idle rows and unused context are nearly free here, so the defaults can be generous.
     default_batch = 8
@@ -35,7 +35,7 @@ class TorchTarget(FixedTarget):
 
         declared = package.info.graph(graph)
         blocks = read_graph(graph_file(package, declared))
-        session = TorchSession(blocks, options_for(declared, options))
+        session = TorchSession(blocks, options_for(package.info, declared, options))
         return runner_for(session, package.info, declared)
 
 

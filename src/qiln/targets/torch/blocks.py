@@ -121,7 +121,10 @@ class Rope(nn.Module):
         self.partners = weights.keep(partners, torch.int64)
         self.frequencies = weights.keep(frequencies, torch.float32)
         self.gains = weights.keep(gains, torch.float32)
-        self._kind = repr((op.head_dim, op.interleaved, op.rotation, op.long_rotation))
+        axes = torch.zeros(op.head_dim, dtype=torch.int64)
+        axes[first] = axes[second] = torch.tensor(op.axes or [0] * pairs)
+        self.axes = weights.keep(axes, torch.int64)
+        self._kind = repr((op.head_dim, op.interleaved, op.rotations, op.axes))
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         row = int(self.op.rotations.rotation_for(step.ctx_len) is not self.op.rotation)
@@ -130,10 +133,9 @@ class Rope(nn.Module):
         return torch.addcmul(heads * cos, heads.index_select(-1, self.partners), sin).flatten(-2)
 
     def _tables(self, step: Step, row: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        angles = (
-            step.inputs.get("rotary_positions", step.positions)[:, :, None, None]
-            * self.frequencies[row]
-        )
+        positions = step.inputs.get("rotary_positions", step.positions)
+        by_column = positions[..., None] if positions.ndim == 2 else positions[..., self.axes]
+        angles = by_column[:, :, None] * self.frequencies[row]
         gains = self.gains[row]
         return (angles.cos() * gains).to(dtype), (angles.sin() * gains).to(dtype)
 

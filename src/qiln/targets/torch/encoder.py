@@ -1,4 +1,4 @@
-"""The block ops that turn a text into one vector."""
+"""The block ops that only encoders and towers have."""
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,31 @@ class Pool(nn.Module):
             return x.masked_fill(~counts, -torch.inf).amax(1, keepdim=True)
         total = x.float().masked_fill(~counts, 0).sum(1, keepdim=True)
         return (total / counts.sum(1, keepdim=True).clamp(min=1)).to(x.dtype)
+
+
+class AddTableRows(nn.Module):
+    def __init__(self, op: ops.AddTableRows, weights: Weights) -> None:
+        super().__init__()
+        self.table = weights.load(op.table)
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        rows, shares = (step.inputs[name].flatten(0, 1) for name in ("table_rows", "table_weights"))
+        added = functional.embedding_bag(
+            rows, self.table, per_sample_weights=shares.to(self.table.dtype), mode="sum"
+        )
+        return x + added.view_as(x)
+
+
+class MergeRows(nn.Module):
+    def __init__(self, op: ops.MergeRows, weights: Weights) -> None:
+        super().__init__()
+        self.count, self.kind = op.count, op.kind
+
+    def forward(self, step: Step, x: Tensor) -> Tensor:
+        runs = torch.unflatten(x, 1, (-1, self.count))
+        if self.kind == "mean":
+            return runs.mean(2)
+        return (runs.mT if self.kind == "interleave" else runs).flatten(2)
 
 
 class Tanh(nn.Module):

@@ -165,7 +165,7 @@ class TorchSession(Session):
         outputs = {result: self.module.run(step), **step.side_outputs}
         if result == "pooled":
             return {name: rows[:, 0].cpu().numpy() for name, rows in outputs.items()}
-        padding = (0, 0), (0, self._ctx_len - length), (0, 0)
+        padding = (0, 0), (0, (self._ctx_len - length) // self.module.declared.merge), (0, 0)
         return {name: np.pad(rows.cpu().numpy(), padding) for name, rows in outputs.items()}
 
     def clear_slot(self, slot: int) -> None:

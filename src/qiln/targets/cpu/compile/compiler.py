@@ -97,14 +97,17 @@ class _Lowering:
             case ops.Embed():
                 rest["matrix"] = self._matrix(op.table, "embedding")
                 rest["site"], replaced = self._site(op.site, op.lora), ("table", "lora")
-            case ops.AddPositions():
+            case ops.AddPositions() | ops.AddTableRows():
                 rest["matrix"], replaced = self._matrix(op.table, "positions"), ("table",)
             case ops.Norm():
                 rest = {"gain": self._file.add_array(norm_gain(op)), **rest}
                 rest["centered"], rest["site"] = op.kind == "layer", self._site(op.out, None)
                 replaced = "kind", "size", "weight", "weight_offset"
             case ops.Rope():
-                rest["rotation"], replaced = self._rotation(op), ("long_rotation", "long_beyond")
+                rest["rotation"], replaced = (
+                    self._rotation(op),
+                    ("long_rotation", "long_beyond", "axes"),
+                )
             case ops.Attention():
                 rest |= {f"alibi_{k}": v for k, v in (vars(op.alibi) if op.alibi else {}).items()}
                 replaced = ("alibi",) if op.k is None else ("alibi", "layer")
@@ -141,8 +144,8 @@ class _Lowering:
     def _rotation(self, op: ops.Rope) -> int:
         long = op.long_rotation
         key = program.Rotations(
-            program.Rotation(op.rotation.frequencies, op.rotation.scale),
-            None if long is None else program.Rotation(long.frequencies, long.scale),
+            program.Rotation(op.rotation.frequencies, op.rotation.scale, op.axes),
+            None if long is None else program.Rotation(long.frequencies, long.scale, op.axes),
             op.long_beyond,
         )
         return self._rotations.setdefault(key, len(self._rotations))

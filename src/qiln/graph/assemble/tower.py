@@ -1,0 +1,71 @@
+"""Assembles the vision graph, from patches to rows for the decoder."""
+
+from dataclasses import replace
+
+from qiln.graph import ops
+from qiln.graph.assemble.layer import add_layer
+from qiln.graph.assemble.parts import Layer, Parts
+from qiln.graph.weights import Weights, derived
+from qiln.info import VISION, GraphInfo
+from qiln.models import Translation
+from qiln.models.towers.spec import AddPositions, Merge, Normalize, Project, Step, TowerSpec
+
+
+class Tower(Parts):
+    """`width` is that of the latest value."""
+
+    def __init__(self, translation: Translation, tower: TowerSpec, weights: Weights) -> None:
+        super().__init__(translation, weights, VISION)
+        self.tower, self.names, self.width = tower, tower.names, tower.patch_width
+
+    def build(self) -> GraphInfo:
+        tower = self.tower
+        x = self.add(ops.TakeRows(f"{self.prefix}patches", None, self.width))
+        x = self._steps("before", x, tower.before)
+        for index, layer in enumerate(tower.layers):
+            x = add_layer(Layer(self, index), x, layer)
+        self._steps("after", x, tower.after)
+        return GraphInfo(
+            VISION,
+            self.inputs(),
+            {"hidden": self.width},
+            row_width=tower.patch_width,
+            whole_inputs=True,
+            form="cacheless",
+            length=tower.most_patches,
+            rotary_axes=self.rotary_axes(),
+            table_taps=sum(op.taps for op in self.ops if isinstance(op, ops.AddTableRows)),
+            merge=next(op.count for op in self.ops if isinstance(op, ops.MergeRows)),
+        )
+
+    def _steps(self, part: str, x: str, steps: tuple[Step, ...]) -> str:
+        for index, step in enumerate(steps):
+            x = self._step(f"{self.prefix}{part}.{index}", x, step)
+        return x
+
+    def _step(self, out: str, x: str, step: Step) -> str:
+        match step:
+            case Project():
+                return self._project(out, x, step)
+            case Normalize():
+                return self.norm(out, x, step.norm, step.module, self.width)
+            case AddPositions():
+                table = self.weights.take(f"{step.module}.weight", (step.rows, self.width))
+                table = replace(table, name=f"{out}.weight")
+                return self.add(ops.AddTableRows(out, x, table, step.taps))
+            case Merge():
+                self.width *= 1 if step.kind == "mean" else step.count
+                return self.add(ops.MergeRows(out, x, step.count, step.kind))
+
+    def _project(self, out: str, x: str, step: Project) -> str:
+        shape = step.width, self.width
+        stored = (step.width, *step.kernel) if step.kernel else shape
+        weight = self.weights.take(f"{step.module}.weight", stored)
+        if step.kernel:
+            weight = derived(weight, shape, lambda values: values.reshape(shape))
+        projection = self.projection(out, step.module, weight, step.bias)
+        x = self.add(ops.Linear(out, x, projection, "router" if step.exact else "body"))
+        self.width = step.width
+        if step.activation is None:
+            return x
+        return self.add(ops.Activate(f"{out}.activated", x, step.activation))

@@ -1,0 +1,76 @@
+"""Opens a picture as people have it, and gives it upright, in 8-bit RGB, on white."""
+
+import base64
+import io
+import os
+from pathlib import Path
+from reprlib import repr as brief
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from qiln.errors import RequestError
+from qiln.wording import first_line, size_text
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+MOST_BYTES = 64 * 10**6
+MOST_PIXELS = 80 * 10**6  # of the file; under the number at which Pillow warns
+
+
+def open_picture(given: Any) -> Image.Image:
+    """From a path, a file's bytes, a data: URL or a Pillow image. Only a first frame counts."""
+    name = "the picture"
+    try:
+        if not isinstance(given, Image.Image):
+            name, data = _read(given)
+            given = Image.open(io.BytesIO(data), formats=FORMATS)
+        if not 0 < given.width * given.height <= MOST_PIXELS:
+            raise RequestError(
+                f"{name} has {given.width} by {given.height} pixels; give 1 to {MOST_PIXELS:,}"
+            )
+        return _in_rgb(ImageOps.exif_transpose(given))
+    except RequestError:
+        raise
+    except UnidentifiedImageError:
+        raise RequestError(f"{name} is not a file of {', '.join(FORMATS)}; convert it") from None
+    except Image.DecompressionBombError:
+        raise RequestError(f"{name} has over {MOST_PIXELS:,} pixels; give a smaller one") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:  # as Pillow's readers raise
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise RequestError(f"{name} cannot be read ({reason}); check the file") from None
+
+
+def _read(given: Any) -> tuple[str, bytes]:
+    name = "the picture"
+    if isinstance(given, str) and given[:5].lower() == "data:":
+        kind, _, encoded = given.partition(",")
+        if not kind.lower().endswith(";base64"):
+            raise RequestError("a picture's data: URL must be base64, as in data:image/png;base64,")
+        given = base64.b64decode(encoded)
+    elif isinstance(given, str) and given.lower().startswith(("http://", "https://")):
+        raise RequestError(f"Qiln fetches no URL, such as {brief(given)}; give the picture itself")
+    elif isinstance(given, str | os.PathLike):
+        name = f"the picture {os.fspath(given)[:200]}"
+        try:
+            with Path(given).expanduser().open("rb") as file:
+                given = file.read(MOST_BYTES + 1)
+        except OSError as error:
+            raise RequestError(
+                f"{name} cannot be read ({error.strerror}); check its path"
+            ) from None
+    if not isinstance(given, bytes | bytearray | memoryview):
+        raise RequestError(f"a picture is a path, bytes or a PIL image, not {brief(given)}")
+    if len(given) > MOST_BYTES:
+        raise RequestError(f"{name} is over {size_text(MOST_BYTES)}; give a smaller file")
+    return name, bytes(given)
+
+
+def _in_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
+        levels = np.clip(np.asarray(picture), 0, 65535) / 257
+        picture = Image.fromarray(levels.round().astype(np.uint8))
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    white = Image.new("RGBA", picture.size, "white")
+    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")

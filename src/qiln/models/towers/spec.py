@@ -1,0 +1,63 @@
+"""A vision tower, described by mechanism: steps, layers, and more steps."""
+
+from dataclasses import dataclass
+
+from qiln.info import PictureInfo
+from qiln.models.names import WeightNames
+from qiln.models.spec import Activation, LayerSpec, MergeKind, ModelSpec, NormSpec
+
+
+@dataclass(frozen=True)
+class Project:
+    module: str  # its whole path, here and in the other steps
+    width: int
+    bias: bool = True
+    activation: Activation | None = None
+    kernel: tuple[int, ...] | None = None  # it is a convolution: the shape of one output's weights
+    exact: bool = False  # it is small and sensitive, so it is never rounded
+
+
+@dataclass(frozen=True)
+class Normalize:
+    module: str
+    norm: NormSpec
+
+
+@dataclass(frozen=True)
+class AddPositions:
+    """From a learned table. The picture's arrangement says which rows, and with which weights."""
+
+    module: str
+    rows: int
+    taps: int = 1
+
+
+@dataclass(frozen=True)
+class Merge:
+    """The arrangement orders the patches so that those of one merged row are neighbours."""
+
+    count: int
+    kind: MergeKind = "join"
+
+
+Step = Project | Normalize | AddPositions | Merge
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    pictures: PictureInfo
+    patch_width: int  # the values of one patch
+    most_patches: int  # of one input
+    before: tuple[Step, ...]
+    layers: tuple[LayerSpec, ...]
+    names: WeightNames  # of the layers
+    after: tuple[Step, ...]  # to the decoder's width; one of them is a Merge
+    renames: tuple[tuple[str, str], ...] = ()  # further spellings, as in `ModuleNames`
+
+
+@dataclass(frozen=True)
+class Seeing:
+    """What a family makes of a multimodal config."""
+
+    tower: TowerSpec
+    text: ModelSpec  # the text model, with what it does differently for pictures
