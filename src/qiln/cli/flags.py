@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, N
 from typing import TYPE_CHECKING, Any
 
 from qiln.errors import OptionError
-from qiln.options import CHOICES, OPTION_NAMES
+from qiln.options import CHOICES, DEFAULT_IMAGE_PIXELS, OPTION_NAMES
 
 if TYPE_CHECKING:
     from qiln.llm import LLM
@@ -93,6 +93,12 @@ def add_option_flags(parser: ArgumentParser, *, emit_only: bool = False) -> None
     add("--ctx-len", type=int, metavar="N", help="the most tokens in a prompt and its answer")
     add("--max-batch", type=int, metavar="N", help="the most sequences that run together")
     add("--prefill-chunk", type=int, metavar="N", help="the most prompt tokens in one step")
+    add(
+        "--max-image-pixels",
+        type=int,
+        metavar="N",
+        help=f"a larger picture is scaled down to this (default: {DEFAULT_IMAGE_PIXELS})",
+    )
     add("--threads", type=int, metavar="N", help="default: the physical cores that are allowed")
     add("--devices", type=_numbers, metavar="0,1", help="slice the model over NUMA nodes or cards")
 
