@@ -1,6 +1,7 @@
 """`QEFFAutoModel` and `QEFFAutoModelForSequenceClassification`, against transformers."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -47,6 +48,15 @@ def test_a_classifier_in_memory_and_its_export(classifier):
     assert model.model.config.id2label[2] == "high"
     feeds = {name: np.asarray(inputs[name]) for name in ("input_ids", "attention_mask")}
     assert_close(onnxruntime.InferenceSession(model.onnx_path).run(["logits"], feeds)[0], want)
+
+
+def test_no_constant_is_the_index_that_a_card_skips(bare):
+    """QEfficient's helpers turn that number into 0 before they hand a file to ONNX Runtime."""
+    model = onnx.load(QEFFAutoModel.from_pretrained(bare).export())
+    nodes = [node for graph in (model.graph, *model.functions) for node in graph.node]
+    constants = [each.t for node in nodes for each in node.attribute if each.HasField("t")]
+    assert constants
+    assert not any((onnx.numpy_helper.to_array(each) == 2**31 - 1).any() for each in constants)
 
 
 def test_refusals(bare):

@@ -106,9 +106,12 @@ class Attention(Op):
 
     def _visible(self, body: Body) -> Sequence[ir.Value]:
         """Which keys each query sees: [batch, 1, tokens, context]."""
-        b, distance = body.b, _distance(body)
+        b = body.b
         is_real = b.op("Greater", b.unsqueeze(body["key_positions"], 1, 2), b.ints(-1))
-        ahead = 1 if self.causal else self.window or 2**31 - 1
+        ahead = 1 if self.causal else self.window
+        if ahead is None:  # one row serves every query
+            return [is_real]
+        distance = _distance(body)
         beyond = _distance(body, "visible_until") if self.two_way_spans else distance
         visible = b.op("And", b.op("Less", beyond, b.ints(ahead)), is_real)
         if self.window is None:
