@@ -43,6 +43,13 @@ def patch_rows(values: NDArray[np.float32], side: int, block: int = 1) -> NDArra
     return in_blocks(grid.transpose(0, 2, 4, 1, 3), block).reshape(-1, colours * side * side)
 
 
+def pixel_rows(values: NDArray[np.float32], side: int, block: int = 1) -> NDArray[np.float32]:
+    """Each patch's values by row, column and colour."""
+    height, width, colours = values.shape
+    grid = values.reshape(height // side, side, width // side, side * colours)
+    return in_blocks(grid.swapaxes(1, 2), block).reshape(-1, side * side * colours)
+
+
 def own_table_rows(rows: int, columns: int, block: int = 1) -> dict[Input, NDArray[Any]]:
     """For a position table that has a row for each patch of this very grid."""
     numbers = in_blocks(np.arange(rows * columns).reshape(rows, columns, 1), block)
