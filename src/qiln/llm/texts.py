@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from reprlib import repr as brief
 from typing import Any
@@ -20,6 +20,7 @@ from qiln.tokenizer.tokenizer import reported_as
 Text = str | tuple[str, str] | Sequence[int]
 
 _MOST_CHARACTERS = 256  # for each token of the context: no more of a text than that is read
+_MOST_REPEATED = 2**18  # characters of prompts and queries that are tokenised in one call
 
 
 def list_texts(texts: Any, name: str = "texts") -> list[Text]:
@@ -38,18 +39,23 @@ class TextReader:
     def read(self, texts: list[Any], prompt: str, truncate: bool, pairs: bool) -> Iterator[Prompt]:
         """Raises at the first text that is at fault, after yielding those before it."""
         given = [self._prompted(text, prompt) for text in texts]
+        self._require_room(prompt)
         encodings: Iterable[Any] = [None] * len(given)
-        if None not in given and len(given) > 1:
+        # A long prompt or query would be read again with each text, and all held at once.
+        if None not in given and len(given) > 1 and _repeated(given, prompt) <= _MOST_REPEATED:
             with suppress(RequestError):  # one by one, the text at fault is found
                 encodings = self._encode(self._whole, given)
-        skipped = self._skipped(prompt)
+        skipped, first_of = self._skipped(prompt), lru_cache(1)(self._first)
         for text, parts, encoding in zip(texts, given, encodings, strict=True):
             if parts is None:
                 yield Prompt(self._given_ids(text, prompt, truncate))
                 continue
             if not pairs and not isinstance(parts, str):
                 raise RequestError("embed takes single texts; for pairs, use rerank or classify")
-            if encoding is None:
+            if truncate and not isinstance(parts, str):
+                if encoding is None or len(encoding) > self._intake.ctx_len:
+                    encoding = self._cut_pair(*first_of(parts[0]), parts[1])
+            elif encoding is None:
                 (encoding,) = self._encode(self._whole, [parts])
             if not truncate:
                 self._require_fit(len(encoding), text)
@@ -60,6 +66,35 @@ class TextReader:
                 raise RequestError("nothing is left to pool after the prompt; give a longer text")
             second = types.index(1) if self._pooling.token_types and 1 in types else len(ids)
             yield Prompt(ids, _spans(skipped, min(second, len(ids)), len(ids)))
+
+    def _require_room(self, prompt: str) -> None:
+        """Truncation would otherwise drop every text whole, and give them all one result."""
+        limit = self._intake.ctx_len
+        if prompt and (
+            len(prompt) > limit * _MOST_CHARACTERS
+            or len(self._encode(self._whole, [prompt])[0]) > limit
+        ):
+            raise PromptTooLong(
+                f"the prompt alone is longer than the {limit} tokens that {self._info.name} "
+                "takes, and leaves no room for a text; shorten it"
+            )
+
+    def _first(self, text: str) -> tuple[Any, int]:
+        """The start of a pair's first text, and its whole length."""
+        (encoding,) = self._encode(self._whole, [text], add_special=False)
+        length = len(encoding)
+        _keep(encoding, self._intake.ctx_len + 1)
+        return encoding, length
+
+    def _cut_pair(self, first: Any, first_length: int, text: str) -> Any:
+        """The library joins each piece that it cuts from one text to each from the other.
+
+        That is quadratic, so it gets only their starts, of which the longer is still the longer.
+        """
+        (second,) = self._encode(self._whole, [("", text)], add_special=False)
+        _keep(second, self._intake.ctx_len + (len(second) >= first_length))
+        with reported_as(RequestError, "ctx_len leaves no room for a text; raise it"):
+            return self._cutting.post_process(first, second)
 
     def _prompted(self, text: Any, prompt: str) -> str | tuple[str, str] | None:
         most = self._intake.ctx_len * _MOST_CHARACTERS
@@ -111,9 +146,11 @@ class TextReader:
         return len(ids) - (bool(ids) and ids[-1] in special)
 
     @staticmethod
-    def _encode(backend: tokenizers.Tokenizer, given: list[Any]) -> list[Any]:
+    def _encode(
+        backend: tokenizers.Tokenizer, given: list[Any], add_special: bool = True
+    ) -> list[Any]:
         with reported_as(RequestError, "the text cannot be tokenised; is it valid Unicode?"):
-            return list(backend.encode_batch_fast(given))
+            return list(backend.encode_batch_fast(given, add_special_tokens=add_special))
 
     @cached_property
     def _whole(self) -> tokenizers.Tokenizer:
@@ -140,6 +177,16 @@ def _spans(skipped: int, second: int, length: int) -> list[Span]:
         for start, end in pairwise(sorted({0, skipped, second, length}))
         if not skipped <= start < second
     ]
+
+
+def _repeated(given: list[Any], prompt: str) -> int:
+    return sum(len(prompt) if isinstance(parts, str) else len(parts[0]) for parts in given)
+
+
+def _keep(encoding: Any, count: int) -> None:
+    """An encoding holds on to what its last cut took off, so that is a single token."""
+    encoding.truncate(count + 1)
+    encoding.truncate(count)
 
 
 def _copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
