@@ -1,4 +1,4 @@
-"""What Qiln says while it works. Set the "qiln" logger to WARNING to silence it."""
+"""What Qiln says while it works. Set the "qiln" logger to WARNING to hear only warnings."""
 
 import logging
 import sys
@@ -30,6 +30,11 @@ if logger.level == logging.NOTSET:
 
 def notice(text: str) -> None:
     logger.info("%s", text)
+
+
+def warn(text: str) -> None:
+    """For what bears on who has access, or on whether results are right. `--quiet` shows it too."""
+    logger.warning("%s", text)
 
 
 def shows_bars() -> bool:

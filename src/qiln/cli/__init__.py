@@ -47,7 +47,7 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser(command: str) -> argparse.ArgumentParser:
     parser = _Parser(f"qiln {command}", description=COMMANDS[command], allow_abbrev=False)
-    parser.add_argument("-q", "--quiet", action="store_true", help="hide notices and progress bars")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show only warnings and errors")
     import_module(f"qiln.cli.commands.{command}").add_arguments(parser)
     if parser.usage is None:  # argparse's own would list every flag a second time
         names = [_usage_of(action) for action in parser._actions if not action.option_strings]

@@ -4,7 +4,7 @@ from typing import Any
 
 from qiln.engine.sampling.settings import Sampling
 from qiln.errors import RequestError
-from qiln.progress import notice
+from qiln.progress import warn
 from qiln.store.artifacts import Package
 
 _DRAWING = ("temperature", "top_k", "top_p", "min_p")
@@ -12,7 +12,7 @@ _DRAWING = ("temperature", "top_k", "top_p", "min_p")
 
 def recommended_settings(package: Package) -> dict[str, Any]:
     if package.generation_config is None:
-        notice(f"{package.folder} does not record the recommended sampling; export the model again")
+        warn(f"{package.folder} does not record the recommended sampling; export the model again")
     given = dict(package.generation_config or {})
     draws = given.pop("do_sample", None)
     if draws is False:
@@ -25,5 +25,5 @@ def recommended_settings(package: Package) -> dict[str, Any]:
         try:
             settings[name] = getattr(Sampling.parse({name: value}), name)
         except RequestError as error:
-            notice(f"passing over a setting of generation_config.json: {error}")
+            warn(f"passing over a setting of generation_config.json: {error}")
     return settings

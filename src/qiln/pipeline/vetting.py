@@ -7,7 +7,7 @@ from qiln.checkpoint.overrides import overridden, own_names
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import OptionError, QilnError
 from qiln.models import Translation, translate
-from qiln.progress import notice
+from qiln.progress import notice, warn
 from qiln.wording import suggestion
 
 _NEARLY_THE_SAME = 0.8
@@ -40,7 +40,7 @@ def report_idle_overrides(
     unread = _idle(translation, config, overrides)
     for setting in overrides:
         if setting in unread or _is_outranked(setting, translation, config, overrides):
-            notice(f"the config override {setting!r} has no effect on this model")
+            warn(f"the config override {setting!r} has no effect on this model")
 
 
 def _is_outranked(

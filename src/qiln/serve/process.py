@@ -12,7 +12,7 @@ import uvicorn
 
 from qiln.errors import OptionError
 from qiln.llm import LLM
-from qiln.progress import notice
+from qiln.progress import notice, warn
 from qiln.serve.app import create_app
 from qiln.serve.connection import impatient_protocol
 from qiln.serve.service import Models, name_models
@@ -65,7 +65,7 @@ def _cannot_listen(host: str, port: int, error: Exception) -> OptionError:
 
 def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
     if settings.api_key is None and not host.startswith(("127.", "::1", "localhost")):
-        notice("anyone who can reach this address can use the model; consider --api-key")
+        warn("anyone who can reach this address can use the model; consider --api-key")
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     if settings.page:
         notice(f"to try it in a browser, open {address}/")

@@ -25,7 +25,7 @@ from qiln.cli.replies import (
 from qiln.cli.streams import print_error
 from qiln.engine.sampling.settings import Sampling
 from qiln.errors import AdapterError, RequestError, UnsupportedError
-from qiln.progress import notice
+from qiln.progress import notice, warn
 
 if TYPE_CHECKING:
     from qiln.llm import LLM
@@ -133,7 +133,7 @@ class _Conversation:
         prompt = self._chat(turns)
         generation = self._llm.submit(prompt, self._sampling, self._adapter, stream=True)
         if dropped := len(self._turns) + 1 - len(turns):
-            notice(f"the context is full, so the oldest {dropped} messages are forgotten")
+            warn(f"the context is full, so the oldest {dropped} messages are forgotten")
         said: list[str] = []
         result = None
         try:

@@ -24,7 +24,7 @@ from qiln.cli.replies import (
 from qiln.cli.streams import has_unread_input
 from qiln.cli.terminal import print_text
 from qiln.errors import OptionError, QilnError
-from qiln.progress import notice
+from qiln.progress import notice, warn
 
 _NEED_A_FILE = ("output", "prompts_format", "prompt_template", "adapter_column", "ray")
 _NEED_JSON = ("logprobs", "top_logprobs", "prompt_logprobs")
@@ -59,7 +59,7 @@ def run(args: Namespace) -> int:
     # Only now, so that a slow program before the pipe has had time to write.
     if has_unread_input():
         fix = "--stdin joins it to PROMPT" if args.prompt else "--prompts-file - reads it"
-        notice(f"the text on standard input was not used; {fix}")
+        warn(f"the text on standard input was not used; {fix}")
     return status
 
 

@@ -9,7 +9,7 @@ from qiln import _native
 from qiln.errors import OptionError
 from qiln.info import GraphForm, ModelInfo
 from qiln.options import ROTATED, Options
-from qiln.progress import notice
+from qiln.progress import warn
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
 from qiln.targets.base import LinkPart, Source, options_for
@@ -92,7 +92,7 @@ class CpuTarget:
 
         declared = package.info.graph(graph)
         if graph is None and options.ctx_len and options.ctx_len > package.info.trained_context:
-            notice(
+            warn(
                 f"ctx_len={options.ctx_len} is beyond the {package.info.trained_context} tokens "
                 f"that {package.info.name} was trained for; long texts may be poor"
             )

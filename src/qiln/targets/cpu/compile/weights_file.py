@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from qiln import _native
 from qiln.errors import CheckpointError
-from qiln.progress import notice
+from qiln.progress import warn
 from qiln.targets.cpu.compile import block_formats
 from qiln.targets.cpu.machine import instruction_set
 from qiln.targets.cpu.program import Fields, Span
@@ -82,7 +82,7 @@ class WeightsFile:
         format = block_formats.choose_format(packing, inputs, terms)
         if format is None:
             if not self._rounded_again:
-                notice(
+                warn(
                     f"the cpu target has no format for weights such as {tensor.name}, so they are "
                     "rounded again, to 8 bits; weights=exact keeps their values"
                 )

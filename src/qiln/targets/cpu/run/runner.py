@@ -12,7 +12,7 @@ from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, 
 from qiln.info import GraphInfo
 from qiln.lora import Adapter
 from qiln.options import Options
-from qiln.progress import notice
+from qiln.progress import warn
 from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind, StepResult, require_declared
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import machine
@@ -146,7 +146,7 @@ class CpuRunner:
             pages = chunk.window_pages if window < _native.MAX_POSITION else ()
             sizes = np.abs(self.read_kv(layer, pages or chunk.pages, min(len(chunk.tokens), 8))[0])
             if (sizes.max((1, 2)) > MXINT8_RANGE * np.median(sizes, (1, 2))).any():
-                notice(
+                warn(
                     f"{self._info.name} has keys with a few huge values, which mxint8 KV holds "
                     "poorly; use kv=q8, which is about as small, or float16"
                 )
