@@ -120,7 +120,7 @@ class Prompt:
         return max((span.end - span.start for span in self.spans if span.two_way), default=1)
 
     def inputs(
-        self, start: int, end: int, rows_of: Callable[[Span], NDArray[np.float32]]
+        self, start: int, end: int, made: Mapping[Source, NDArray[np.float32]]
     ) -> dict[Input, NDArray[Any]]:
         """`Chunk.inputs` for these positions, which may lie past the prompt's end."""
         inputs: dict[Input, NDArray[Any]] = {}
@@ -141,7 +141,7 @@ class Prompt:
             here = slice(first - start, last - start)
             of_span = slice(first - span.start, last - span.start)
             if span.source is not None:
-                rows = rows_of(span)[span.first_row :]
+                rows = made[span.source][span.first_row :]
                 if "rows" not in inputs:
                     inputs["rows"] = np.zeros((len(own), rows.shape[1]), np.float32)
                     inputs["row_mask"] = np.zeros_like(own)

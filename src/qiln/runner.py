@@ -73,7 +73,6 @@ class Limits:
     window_page_count: int = 0  # a pool of its own, numbered from 0
     state_slots: int = 0  # 0 without recurrent layers; memory is touched on first use
     whole_inputs: bool = False  # each chunk is a whole input, and needs no pages
-    merge: int = 1  # so many tokens give one row of output
 
 
 MemoryKind = Literal["page", "window_page", "state"]

@@ -90,14 +90,23 @@ def run_schedule(batcher, jobs, ctx_len, rng, cancel_chance=0.0):
         traces[request] = _traced(request)
         arrivals[rng.randrange(2 * len(jobs))].append(request)
     clock, scheduler = 0, batcher.scheduler
-    while arrivals or batcher.busy:
+    spans, beside = batcher.spans, []  # the work that another thread would be doing
+    if spans:
+        spans.start = beside.append
+    while arrivals or batcher.busy or beside:
+        if beside and rng.random() < 0.3:
+            beside.pop()()
         events = [event for request in arrivals.pop(clock, []) for event in batcher.add(request)]
         if batcher.busy and rng.random() < cancel_chance:
-            events += batcher.cancel(rng.choice([*scheduler.running, *scheduler.waiting]))
+            events += batcher.cancel(
+                rng.choice(
+                    [*scheduler.running, *scheduler.waiting, *(spans.waiting if spans else ())]
+                )
+            )
         if batcher.busy:
             events += batcher.step()
         scheduler.audit()
-        assert all(each in scheduler.running for each, _ in batcher.spans.rows)
+        assert not spans or spans.held.keys() <= {*scheduler.running, *scheduler.waiting}
         for request, piece in events:
             if isinstance(piece, RequestError):
                 traces[request].outcome = ("failed", str(piece))
@@ -109,14 +118,16 @@ def run_schedule(batcher, jobs, ctx_len, rng, cancel_chance=0.0):
         clock += 1
         assert clock < 100_000
     assert not any(kind.slots.count - kind.slots.available for kind in batcher.memory.kinds)
-    assert not batcher.spans.rows
+    assert not spans or not (spans.held or spans.waiting)
     return list(traces.values())
 
 
 def run_solo(runner, jobs):
     ctx_len = runner.limits.ctx_len
     return [
-        run_schedule(Batcher(runner, graphs=FakeTower), [job], ctx_len, random.Random(0))[0]
+        run_schedule(
+            Batcher(runner, spans=FakeTower.span_rows()), [job], ctx_len, random.Random(0)
+        )[0]
         for job in jobs
     ]
 

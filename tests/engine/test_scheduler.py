@@ -89,7 +89,7 @@ def test_any_schedule_gives_each_request_its_solo_logits(kind, spans):
             prefill_cost=PrefillCost(1, rng.choice([0, 0.3])),
             prefix_tokens=rng.choice([0, 8, 1000, 1000]),
             speculator=drafter and Speculator(drafter, runner.limits, rng.randint(1, 8)),
-            graphs=FakeTower,
+            spans=FakeTower.span_rows(),
         )
         jobs = random_jobs(rng, 8, CONTEXT, adapters, overflows=OVERFLOWS)
         if spans:
@@ -125,7 +125,9 @@ def test_any_schedule_over_a_damaged_folder_gives_the_solo_logits(
         folder = PrefixFolder(tmp_path, 2**20)
         with closing(DiskBackedManager(runner.limits, 1000, folder, "fake", runner)) as memory:
             speculator = Speculator(LookupDrafter(), runner.limits, 4)
-            batcher = Batcher(runner, memory=memory, speculator=speculator, graphs=FakeTower)
+            batcher = Batcher(
+                runner, memory=memory, speculator=speculator, spans=FakeTower.span_rows()
+            )
             some = rng.sample(range(8), 3)
             traces = run_schedule(batcher, [jobs[n] for n in some], CONTEXT, rng, 0.02)
             assert_same(traces, [solo[n] for n in some])

@@ -133,10 +133,10 @@ def test_spans_share_a_prefix_only_with_their_equals(
     cases = [
         (Prompt(TOKENS, [first]), 0, 1),
         (Prompt(TOKENS, [grid(40, 80)]), 4, 0),
-        (Prompt(TOKENS[:85], [first]), 2, 1),  # it resumes inside the span
+        (Prompt(TOKENS[:85], [first]), 2, 0),  # it resumes inside the span, whose rows were kept
         (Prompt(TOKENS, [grid(40, 80, seed=1)]), 1, 1),
-        (Prompt(TOKENS, [replace(first, positions=None)]), 1, 1),
-        (Prompt(TOKENS, [replace(first, two_way=False)]), 1, 1),
+        (Prompt(TOKENS, [replace(first, positions=None)]), 1, 0),
+        (Prompt(TOKENS, [replace(first, two_way=False)]), 1, 0),
         (Prompt(TOKENS, [text]), 1, 0),
         (Prompt(late_change, [text]), 1, 0),  # the span's first page sees that token too
         (Prompt(TOKENS), 1, 0),
@@ -157,7 +157,7 @@ def test_the_tower_is_opened_once_and_closed_with_the_engine(load, tower_runs):
     with load(prefill_chunk=8) as llm:
         llm.generate([PROMPTS["rows"], PROMPTS["rows at both ends"]], SCORED)
         assert len(tower_runs) == 3 and len(set(tower_runs)) == 1 and tower_runs[0].model
-        assert not llm._batcher.spans.rows
+        assert not llm._batcher.spans.held
     assert tower_runs[0]._model is None
 
 

@@ -13,6 +13,8 @@ from itertools import count
 import numpy as np
 
 from qiln import LLM
+from qiln.engine.source_runner import SourceRunner
+from qiln.engine.span_rows import SpanRows
 from qiln.info import GraphInfo, ModelInfo
 from qiln.options import Options
 from qiln.runner import Limits, StepResult
@@ -65,6 +67,11 @@ class FakeTower:
 
     def __init__(self, name):
         assert name == "tower"
+
+    @classmethod
+    def span_rows(cls, kept_bytes=0):
+        declared = GraphInfo("tower", ("rows",), {"hidden": 1}, row_width=1)
+        return SpanRows(SourceRunner(lambda name: declared, cls, kept_bytes))
 
     def step(self, chunks):
         (rows,) = (chunk.inputs["rows"] for chunk in chunks)

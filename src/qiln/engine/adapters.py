@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from reprlib import repr as brief
 
@@ -10,7 +10,7 @@ from qiln.engine.requests.intake import Intake
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError
-from qiln.info import BakedAdapter
+from qiln.info import ModelInfo
 from qiln.lora import Adapter
 from qiln.runner import Runner
 
@@ -18,13 +18,14 @@ _NAMES_LISTED = 10
 
 
 class AdapterTable:
-    def __init__(self, runner: Runner, baked: Iterable[BakedAdapter], worker: Worker) -> None:
+    def __init__(self, runner: Runner, info: ModelInfo, worker: Worker) -> None:
+        self._info = info
         self._runner = runner
         self._worker = worker
         # An export holds an adapter in another type, so its KV may differ from a live copy's.
         self._baked = {
             adapter.name: LoadedAdapter(id_, f"baked {adapter.digest}")
-            for id_, adapter in enumerate(baked, 1)
+            for id_, adapter in enumerate(info.adapters, 1)
         }
         self._live: dict[str, LoadedAdapter] = {}
         self._ids: set[int] = set()  # of the live adapters that the runner holds
@@ -51,8 +52,9 @@ class AdapterTable:
     ) -> None:
         with self._loading:
             self._worker.check_alive()
-            id_ = self._runner.load_adapter(adapter)
-            loaded = LoadedAdapter(id_, adapter.digest, intake, adapter.labels, label_names)
+            main, parts = _by_graph(adapter, self._info)
+            id_ = self._runner.load_adapter(main)
+            loaded = LoadedAdapter(id_, adapter.digest, intake, adapter.labels, label_names, parts)
             self._ids.add(loaded.id)
         weakref.finalize(loaded, self._worker.post, partial(self._free, loaded.id)).atexit = False
         self._live[name] = loaded
@@ -80,3 +82,17 @@ class AdapterTable:
         listed = ", ".join(names[:_NAMES_LISTED]) + (", ..." if names[_NAMES_LISTED:] else "")
         known = f"the loaded ones are {listed}" if names else "none is loaded"
         return AdapterError(f"unknown adapter {brief(name)}; {known}")
+
+
+def _by_graph(adapter: Adapter, info: ModelInfo) -> tuple[Adapter, dict[str, Adapter]]:
+    """Its part for the main graph, and those for the other graphs that it changes."""
+    graph_of = {site.name: site.graph for site in info.sites}
+    graph_of |= {norm.name: norm.graph for norm in info.norms}
+
+    def part(graph: str | None, rest: Adapter) -> Adapter:
+        pairs = {name: x for name, x in adapter.pairs.items() if graph_of.get(name) == graph}
+        own = {name: x for name, x in adapter.own.items() if graph_of.get(name) == graph}
+        return replace(rest, pairs=pairs, own=own)
+
+    others = {graph for name in (*adapter.pairs, *adapter.own) if (graph := graph_of.get(name))}
+    return part(None, adapter), {name: part(name, Adapter(adapter.digest, {})) for name in others}

@@ -1,6 +1,6 @@
 """One step in three moves: choose, run, record. No threads here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -9,11 +9,11 @@ from qiln.engine.requests.request import Request
 from qiln.engine.results import Piece
 from qiln.engine.scheduling.prefill_cost import PrefillCost
 from qiln.engine.scheduling.scheduler import Scheduler
-from qiln.engine.span_inputs import GraphRunners, SpanInputs
 from qiln.errors import CapacityError, QilnError, RequestError
 from qiln.runner import Chunk, Runner
 
 if TYPE_CHECKING:
+    from qiln.engine.span_rows import SpanRows
     from qiln.engine.speculation.speculator import Speculator
 
 Event = Piece | QilnError  # a piece with a result, or an error, is a request's last
@@ -40,12 +40,12 @@ class Batcher:
         prefix_tokens: int = 0,
         memory: MemoryManager | None = None,
         speculator: "Speculator | None" = None,
-        graphs: GraphRunners | None = None,
+        spans: "SpanRows | None" = None,
         repeatable: bool = True,
     ) -> None:
         """The prefix cache keeps about `prefix_tokens` tokens that no request uses; 0 is off.
 
-        That is not read if `memory` is given. `graphs` make the rows of spans.
+        That is not read if `memory` is given. Without `spans`, no prompt may have a source.
         Steps are not `repeatable` if the runner changes a recurrent state that it keeps to itself.
         """
         limits = runner.limits
@@ -57,24 +57,40 @@ class Batcher:
             cost=prefill_cost or PrefillCost(),
         )
         self.counts = Counts()
-        self.spans = SpanInputs(graphs)
+        self.spans = spans
         self._runner = runner
         self._repeatable = repeatable
         self._speculator = speculator
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        """Whether a step has anything to do. It has not while all wait for a tower."""
+        spans = self.spans
+        return bool(
+            self.scheduler.running
+            or self.scheduler.waiting
+            or (spans and spans.waiting and not spans.is_working)
+        )
 
     def add(self, request: Request) -> Events:
-        self.scheduler.add(request)
+        spans = self.spans if request.prompt.spans else None
+        if not (
+            spans and spans.hold_back(request, self.memory.find(request)[1] * self.memory.size)
+        ):
+            self.scheduler.add(request)
         return self._report(request)  # it may have no room for even one token
 
     def cancel(self, request: Request) -> Events:
         request.finish_reason = "cancelled"
         return self._report(request)
 
+    def forget_idle(self) -> None:
+        self.memory.forget_idle()
+        if self.spans:
+            self.spans.runner.forget()
+
     def step(self) -> Events:
+        failed = self._take_ready(self.spans) if self.spans else []
         step = self.scheduler.plan()  # empty while a prefix is being read from disk
         has_spans = False
         for request in step:
@@ -84,34 +100,47 @@ class Batcher:
                 has_spans = True
         speculator = self._speculator
         rows = speculator.add_drafts(step, self.memory) if speculator and step else 0
-        events = self._add_span_inputs(step) if has_spans else []
+        whole = not has_spans or self._add_span_inputs(step)
+        events: Events = []
         if step:
             self.counts.steps += 1
-            if speculator and rows and not events:
+            if speculator and rows and whole:
                 began = perf_counter()
                 events = self._run(step)
                 speculator.cost.note(rows, perf_counter() - began)
             else:
-                events += self._run(step)
-        if self.spans.rows:
-            self.spans.drop_unneeded(self.scheduler.running)
-        return events
+                events = self._run(step)
+        return failed + events if failed else events
 
     def _note_arrival(self, request: Request) -> None:
         request.started, request.reused = perf_counter(), request.cached
         self.counts.prompt_tokens += request.prompt_length
         self.counts.cached_tokens += request.cached
 
-    def _add_span_inputs(self, step: dict[Request, Chunk]) -> Events:
-        """A request whose rows cannot be made fails, and leaves the step."""
+    def _take_ready(self, spans: "SpanRows") -> Events:
         events = []
-        for request in [each for each in step if each.prompt.spans]:
-            try:
-                step[request] = self.spans.add_to(step[request], request)
-            except QilnError as error:
-                del step[request]
+        for request, error in spans.advance():
+            if error:
                 events += self._fail(request, error)
+            else:
+                self.scheduler.add(request)
         return events
+
+    def _add_span_inputs(self, step: dict[Request, Chunk]) -> bool:
+        """Returns whether all stay in the step. One that lacks rows goes back to wait for them."""
+        count = len(step)
+        for request, chunk in [each for each in step.items() if each[0].prompt.spans]:
+            if self.spans is None:
+                inputs = request.prompt.inputs(chunk.start, chunk.start + len(chunk.tokens), {})
+                step[request] = replace(chunk, inputs=inputs)
+            elif complete := self.spans.add_to(chunk, request):
+                step[request] = complete
+            else:
+                del step[request]
+                self.scheduler.remove(request)
+                request.work = None
+                self.spans.hold_back(request, 0)
+        return len(step) == count
 
     def _run(self, step: dict[Request, Chunk]) -> Events:
         try:
@@ -165,7 +194,7 @@ class Batcher:
     def _retire(self, request: Request) -> None:
         self.scheduler.remove(request)
         request.lease = None
-        if self.spans.rows:
-            self.spans.drop_unneeded(self.scheduler.running)
+        if self.spans:
+            self.spans.forget(request)
         if self._speculator:
             self._speculator.forget(request)

@@ -34,6 +34,8 @@ class Worker:
         self._step_began: float | None = None
         self._step_seconds = 0.0
         self._pid = os.getpid()
+        if batcher.spans:
+            batcher.spans.start = self._start_beside
         self._thread = threading.Thread(target=self._serve, name="qiln-engine", daemon=True)
         self._thread.start()
 
@@ -89,6 +91,13 @@ class Worker:
         self.post(lambda: None)
         if threading.current_thread() is not self._thread:  # the collector runs on any thread
             self._thread.join()
+
+    def _start_beside(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            work()
+            self.post(lambda: None)  # wakes the engine, which may have nothing else to do
+
+        threading.Thread(target=run, name="qiln-spans", daemon=True).start()
 
     def _serve(self) -> None:
         try:

@@ -4,21 +4,19 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qiln import _native
 from qiln.checkpoint.hub import Hub
 from qiln.engine.batcher import Batcher
-from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.scheduling.prefill_cost import PrefillCost
-from qiln.engine.span_inputs import GraphRunners
 from qiln.errors import CheckpointError, OptionError
 from qiln.inputs import whole_number
 from qiln.llm.classifier_adapters import AS_CLASSIFIER, needs_classifier
 from qiln.options import Options
-from qiln.runner import Runner
+from qiln.runner import Limits, Runner
 from qiln.store.artifacts import Package
 from qiln.store.cache import cache_key
 from qiln.store.digests import bytes_digest
@@ -27,6 +25,8 @@ from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer, wrap_tokenizer
 from qiln.wording import suggestion
 
 if TYPE_CHECKING:
+    from qiln.engine.memory.prefix_folder import PrefixFolder
+    from qiln.engine.span_rows import SpanRows
     from qiln.engine.speculation.speculator import Drafter
 
 _DEFAULT_DRAFT_TOKENS = 15
@@ -142,10 +142,12 @@ def build_batcher(
                 f"the {options.target} target has fixed shapes, so it cannot honour {name}; "
                 "leave it out, or use the cpu target"
             )
-    graphs = _graph_runners(package, options, opened.enter_context(ExitStack()))
+    caches = limits.shares_pages and engine.prefix_cache is not False
+    disk = _prefix_folder(package, options, engine, limits)
+    spans = _span_rows(package, options, caches, disk, opened)
     if not limits.ragged:
         repeatable = not package.info.main.states or limits.state_slots > 0
-        return Batcher(runner, graphs=graphs, repeatable=repeatable)
+        return Batcher(runner, spans=spans, repeatable=repeatable)
     speculator = None
     if engine.speculate is not None:
         from qiln.engine.speculation.lookup import LookupDrafter
@@ -159,51 +161,54 @@ def build_batcher(
     kept = max(_MIN_PREFIX_TOKENS, 2 * limits.ctx_len)
     if options.kv_memory:
         kept = limits.page_count * limits.page_size
-    caches = limits.shares_pages and engine.prefix_cache is not False
+    memory = None
+    if disk:
+        from qiln.engine.memory.disk import DiskBackedManager
+
+        memory = DiskBackedManager(limits, kept, *disk, runner)
+        opened.callback(memory.close)
     return Batcher(
         runner,
         prefill_chunk=options.prefill_chunk,
         prefill_cost=PrefillCost.of(package.info),
         prefix_tokens=kept if caches else 0,
-        memory=_open_disk_cache(runner, package, options, engine, kept, opened),
+        memory=memory,
         speculator=speculator,
-        graphs=graphs,
+        spans=spans,
     )
 
 
-def _graph_runners(package: Package, options: Options, opened: ExitStack) -> GraphRunners:
-    """Each of the package's other graphs is opened when it is first asked for."""
-
-    @cache
-    def runner_of(name: str) -> Runner:
-        runner = get_target(options.target).open(package, options, graph=name)
-        opened.callback(runner.close)
-        return runner
-
-    return runner_of
-
-
-def _open_disk_cache(
-    runner: Runner,
+def _span_rows(
     package: Package,
     options: Options,
-    engine: EngineOptions,
-    prefix_tokens: int,
+    caches: bool,
+    disk: "tuple[PrefixFolder, str] | None",
     opened: ExitStack,
-) -> MemoryManager | None:
+) -> "SpanRows | None":
+    if len(package.info.graphs) == 1:
+        return None
+    from qiln.engine.source_runner import KEPT_BYTES, SourceRunner
+    from qiln.engine.span_rows import SpanRows
+
+    open_graph = partial(get_target(options.target).open, package, options)
+    folder, identity = disk or (None, "")
+    runner = SourceRunner(package.info.graph, open_graph, KEPT_BYTES * caches, folder, identity)
+    opened.callback(runner.close)
+    return SpanRows(runner)
+
+
+def _prefix_folder(
+    package: Package, options: Options, engine: EngineOptions, limits: Limits
+) -> "tuple[PrefixFolder, str] | None":
+    """With it comes a digest of all, besides a prompt and its adapter, that its files depend on."""
     if engine.prefix_cache_dir is None:
         return None
-    from qiln.engine.memory.disk import DiskBackedManager
     from qiln.engine.memory.prefix_folder import PrefixFolder
 
     folder = PrefixFolder(engine.prefix_cache_dir, engine.prefix_cache_size or _DEFAULT_DISK_BYTES)
     # RoPE's frequencies can depend on ctx_len, and another build's kernels may round otherwise.
     kernels = bytes_digest([Path(_native.__file__).read_bytes()])
-    limits = runner.limits
-    identity = cache_key([package.key, options.kv, limits.ctx_len, limits.page_size, kernels])
-    memory = DiskBackedManager(limits, prefix_tokens, folder, identity, runner)
-    opened.callback(memory.close)
-    return memory
+    return folder, cache_key([package.key, options.kv, limits.ctx_len, limits.page_size, kernels])
 
 
 def _open_draft(

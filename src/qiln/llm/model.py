@@ -162,7 +162,7 @@ class LLM:
             )
             release = opened.pop_all()
         self._worker = Worker(self._batcher, release.close)
-        self._adapters = AdapterTable(runner, self.info.adapters, self._worker)
+        self._adapters = AdapterTable(runner, self.info, self._worker)
         release.callback(self._adapters.close)
         info, pixels = self.info, self.options.max_image_pixels or DEFAULT_IMAGE_PIXELS
         sight = Sight(info.pictures, pixels, info.no_pictures)
@@ -351,7 +351,7 @@ class LLM:
 
     def clear_prefix_cache(self) -> None:
         """Forgets every cached prefix that no running request is using."""
-        self._worker.post(self._batcher.memory.forget_idle)
+        self._worker.post(self._batcher.forget_idle)
 
     def take_turns(self, turn: AbstractContextManager[object]) -> None:
         """Runs each step inside `turn`. Models that share a lock so share the cores."""

@@ -76,3 +76,11 @@ def options_for(info: ModelInfo, graph: GraphInfo, options: Options) -> Options:
         length = min(length, max(patches // graph.merge, 1) * graph.merge)
     own = {"ctx_len": length, "prefill_chunk": length, "max_batch": 1}
     return Options.parse(**options.chosen() | own | {"kv_memory": None, "draft_lengths": None})
+
+
+def longest_picture(info: ModelInfo, options: Options) -> int:
+    """The most tokens that must run in one chunk, because they attend both ways."""
+    if not (info.pictures and info.pictures.two_way):
+        return 1
+    tower = info.graph(VISION)
+    return (options_for(info, tower, options).ctx_len or tower.merge) // tower.merge

@@ -19,7 +19,7 @@ from qiln.errors import StorageError
 from qiln.runner import MemoryKind
 from qiln.store.disk import writing_to
 
-_OURS = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(get_args(MemoryKind))})(\.\w+\.draft)?")
+_OURS = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(get_args(MemoryKind))}|rows)(\.\w+\.draft)?")
 _CHECKSUM_BYTES = 16
 _BLOCK = 4096  # a file takes whole blocks of the disk
 _ROOM_SHARE = 16  # the folder is measured again after each such part of its limit is written

@@ -1,6 +1,6 @@
 """One request as it runs: it takes logits, and gives pieces and a result."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,6 +15,7 @@ from qiln.engine.sampling.settings import Sampling
 from qiln.engine.sampling.token_sets import StopTokens
 from qiln.engine.sequence import SequenceState
 from qiln.errors import RequestError
+from qiln.lora import Adapter
 from qiln.prompt import Prompt
 from qiln.runner import BASE_MODEL, Chunk, Floats
 
@@ -38,6 +39,8 @@ class LoadedAdapter:
     intake: Intake | None = None  # if it has its own tokenizer, stop tokens or vocabulary
     labels: int | None = None  # if it is a classifier
     label_names: tuple[str, ...] = ()
+    # What it has for the model's other graphs, by name. None: it is in the package, under `id`.
+    parts: Mapping[str, Adapter] | None = None
 
 
 class Request(SequenceState):

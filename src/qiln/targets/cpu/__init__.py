@@ -12,7 +12,7 @@ from qiln.options import ROTATED, Options
 from qiln.progress import warn
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
-from qiln.targets.base import LinkPart, Source, options_for
+from qiln.targets.base import LinkPart, Source, longest_picture, options_for
 from qiln.targets.cpu import machine
 from qiln.targets.cpu.run import resources
 
@@ -96,6 +96,9 @@ class CpuTarget:
                 f"ctx_len={options.ctx_len} is beyond the {package.info.trained_context} tokens "
                 f"that {package.info.name} was trained for; long texts may be poor"
             )
+        if graph is None:  # the scheduler still keeps to the caller's chunk, where it can
+            chunk = max(options.prefill_chunk or 1, longest_picture(package.info, options))
+            options = replace(options, prefill_chunk=chunk)
         return CpuRunner(package, declared, options_for(package.info, declared, options))
 
 

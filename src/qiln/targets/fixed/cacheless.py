@@ -58,7 +58,7 @@ class WholeInputRunner(CachelessRunner):
 
     def __init__(self, session: Session, info: ModelInfo, graph: GraphInfo) -> None:
         super().__init__(session, info, graph)
-        self.limits = replace(self.limits, whole_inputs=True, merge=graph.merge)
+        self.limits = replace(self.limits, whole_inputs=True)
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         if any(chunk.start for chunk in chunks):

@@ -8,6 +8,7 @@ from typing import ClassVar
 from qiln.errors import OptionError, TargetError
 from qiln.info import GraphForm, ModelInfo
 from qiln.options import Options
+from qiln.targets.base import longest_picture
 
 _SHARED_OPTIONS = frozenset(
     {"target", "weights", "kv", "ctx_len", "max_batch", "prefill_chunk", "continuous_batching"}
@@ -84,7 +85,8 @@ class FixedTarget:
         ctx_len = ctx_len or usual
         info.check_context(ctx_len)
         # A chunk is an upper limit, and no prompt is longer than the context.
-        return ctx_len, min(chunk or self.default_chunk, ctx_len)
+        chunk = chunk or max(self.default_chunk, longest_picture(info, options))
+        return ctx_len, min(chunk, ctx_len)
 
 
 def import_library(module: str, target: str) -> ModuleType:

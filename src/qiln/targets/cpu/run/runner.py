@@ -92,7 +92,6 @@ class CpuRunner:
             window_page_count=plan.window_pages,
             state_slots=plan.state_slots,
             whole_inputs=whole_inputs,
-            merge=graph.merge,
         )
         self._keys_unchecked = options.kv == "mxint8"
 
