@@ -118,7 +118,7 @@ struct MergeRows : WideOp {
       sources.clear();
       for (const Chunk& chunk : s.chunks)
         for (int left = chunk.wanted; left > 0; --left)
-          sources.push_back(chunk.first_row + chunk.tokens.size() - size_t(left) * count);
+          sources.push_back(chunk.first_row + (chunk.tokens.size() / count - left) * count);
       keep_wanted(s, true);
     }
     s.pool.run(sources.size(), [&](size_t row, int) {

@@ -155,7 +155,7 @@ void Model::check_inputs(const Chunk& chunk) const {
           "table rows and their weights do not fit the model");
   for (int32_t row : chunk.table_rows)
     require(within(row, 0, program_->table_size - 1), "a table row is out of range");
-  require(count % program_->merge == 0 && size_t(chunk.wanted) <= count / program_->merge,
+  require(size_t(chunk.wanted) <= count / program_->merge,
           "the tokens do not merge into that many rows");
   require(program_->vocabulary ? !chunk.rows == chunk.row_mask.empty()
                                : chunk.rows && chunk.row_mask.empty(),

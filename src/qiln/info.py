@@ -49,7 +49,8 @@ class ModuleNames:
     # then "....experts.3.gate_proj", "up_proj" and "down_proj". Stacked, all of a layer's are
     # "....experts.gate_up_proj" ("up_proj" if they have no gates) and "down_proj".
     renames: tuple[tuple[str, str], ...] = ()
-    passed_over: tuple[str, ...] = ()  # modules that text does not go through, such as "visual"
+    # Modules that are never run: outermost ones, such as "visual", or whole canonical paths.
+    passed_over: tuple[str, ...] = ()
     router: str = "gate"  # beside "experts"
     interleaved: bool = False  # the rows of gate_up_proj alternate; else the gate's come first
     transposed: bool = False  # the layers' modules hold their matrices as [inputs, outputs]
@@ -61,7 +62,14 @@ class ModuleNames:
         return path[1:-1]
 
     def passes_over(self, path: str) -> bool:
-        return path.removeprefix("model.").partition(".")[0] in self.passed_over
+        return self.passed_over_around(path) is not None
+
+    def passed_over_around(self, path: str) -> str | None:
+        outermost = path.removeprefix("model.").partition(".")[0]
+        if outermost in self.passed_over:
+            return outermost
+        inner = (name for name in self.passed_over if "." in name)
+        return next((x for x in inner if f"{self.canonical(path)}.".startswith(f"{x}.")), None)
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,7 @@ class PictureInfo:
     placeholder: int  # the token whose place a row of the picture takes
     patch_pixels: int = 0  # for each token of the vision graph; 0 if its inputs have one size
     two_way: bool = False  # the decoder attends both ways within a picture
+    adds_bos: bool = False  # the chat template may leave it to the tokenizer
 
 
 @dataclass(frozen=True)
@@ -110,7 +119,7 @@ class GraphInfo:
     length: int | None = None  # the most tokens of one input; None leaves that to `ctx_len`
     rotary_axes: int = 1
     table_taps: int = 0
-    merge: int = 1  # so many neighbouring tokens give one row of output
+    merge: int = 1  # so many neighbouring tokens give one row; any left at the end give none
 
     def entry_shape(self, name: Input) -> tuple[int, ...]:
         """Of what one token has of that input."""

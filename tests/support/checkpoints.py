@@ -224,6 +224,7 @@ _TOWER = {
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
 _TOWERS = {
     "gemma4": {**_TOWER, "head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 4},
+    "lighton_ocr": {**_TOWER, "model_type": "pixtral", "head_dim": 8},
     "mistral3": {**_TOWER, "model_type": "pixtral", "head_dim": 8},
     "qwen3_5": {**_QWEN_TOWER, "out_hidden_size": 64},
     "qwen3_5_moe": {**_QWEN_TOWER, "out_hidden_size": 64},

@@ -115,9 +115,8 @@ class Weights:
         return not self._tensors[key].read().any()
 
     def _owner_of(self, key: str) -> str:
-        if self._names.modules.passes_over(key):
-            return key.removeprefix("model.").partition(".")[0]
-        return "keys and values of the layers that share another's"
+        owner = self._names.modules.passed_over_around(key)
+        return owner or "keys and values of the layers that share another's"
 
     def _layer_of(self, key: str) -> int:
         local = self._names.modules.canonical(key).removeprefix(f"{self._names.root}.")

@@ -112,6 +112,9 @@ def _family_name(config: Config, known: list[str]) -> str:
     name = config.get("model_type")
     if not isinstance(name, str):
         config.reject("model_type", "the name of a model family, such as 'llama'")
+    classes = [str(each).lower() for each in config.sequence("architectures") or ()]
+    if name == "mistral3" and "lightonocrforconditionalgeneration" in classes:
+        return "lighton_ocr"  # it was published under its relative's name
     if name in known:
         return name
     nearest = _RELATIVES.get(name) or next(

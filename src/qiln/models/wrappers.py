@@ -8,7 +8,7 @@ from qiln.models.config import Config
 from qiln.models.names import WeightNames
 from qiln.models.parts import Described
 from qiln.models.spec import ModelSpec
-from qiln.models.towers import idefics3
+from qiln.models.towers import idefics3, llava, pixtral
 from qiln.models.towers.spec import Seeing, TowerSpec
 
 # The places where one release of transformers or another keeps the text model and its head.
@@ -39,11 +39,12 @@ class Wrapper:
     def with_tower(self, names: WeightNames, tower: TowerSpec) -> WeightNames:
         modules, used = names.modules, set(self.towers) - set(self.audio)
         passed_over = tuple(name for name in modules.passed_over if name not in used)
-        renames = (*modules.renames, *tower.renames)
+        passed_over, renames = (*passed_over, *tower.unused), (*modules.renames, *tower.renames)
         return replace(names, modules=replace(modules, passed_over=passed_over, renames=renames))
 
 
 _IDEFICS = "vision_model", "connector"
+_LIGHTON = "vision_encoder", "vision_projection"
 _LLAVA = "vision_tower", "multi_modal_projector"
 _GEMMA4 = "vision_tower", "embed_vision", "audio_tower", "embed_audio"
 
@@ -51,7 +52,9 @@ WRAPPERS = {
     "gemma3": Wrapper("gemma3_text", _LLAVA, tied=True),
     "gemma4": Wrapper("gemma4_text", _GEMMA4, tied=True, audio=_GEMMA4[2:]),
     "idefics3": Wrapper("llama", _IDEFICS, tied=False, vision=idefics3.idefics3),
-    "mistral3": Wrapper("mistral", _LLAVA, tied=True),
+    "lighton_ocr": Wrapper("qwen3", _LIGHTON, tied=True, vision=pixtral.lighton_ocr),
+    "llava": Wrapper("llama", _LLAVA, tied=False, vision=llava.llava),
+    "mistral3": Wrapper("mistral", _LLAVA, tied=True, vision=pixtral.mistral3),
     "qwen3_5": Wrapper("qwen3_5_text", ("visual",), tied=False),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", ("visual",), tied=False),
     "smolvlm": Wrapper("llama", _IDEFICS, tied=False, vision=idefics3.idefics3),

@@ -172,6 +172,9 @@ class Intake:
 
         reader = PictureReader(sight.pictures, tokenizer, sight.most_pixels, self.ctx_len)
         turn = prepare_turn(chat, tokenizer, reader.words)
+        bos = tokenizer.special_tokens.get("bos_token")
+        if sight.pictures.adds_bos and bos and not turn.prompt.startswith(bos):
+            encode = partial(self.encode, add_special=True)
         ids, spans = reader.read(turn.prompt, turn.pictures, encode)
         self._check_length(ids)
         return _ChatPrompt(self._checked(ids), spans, turn)

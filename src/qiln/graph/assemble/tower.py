@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from qiln.graph import ops
 from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
@@ -9,6 +11,7 @@ from qiln.graph.weights import Weights, derived
 from qiln.info import VISION, GraphInfo
 from qiln.models import Translation
 from qiln.models.towers.spec import AddPositions, Merge, Normalize, Project, Step, TowerSpec
+from qiln.tensor import Tensor
 
 
 class Tower(Parts):
@@ -51,6 +54,8 @@ class Tower(Parts):
                 return self.norm(out, x, step.norm, step.module, self.width)
             case AddPositions():
                 table = self.weights.take(f"{step.module}.weight", (step.rows, self.width))
+                if step.class_token:
+                    table = _with_first(table, self.weights.take(step.class_token, (self.width,)))
                 table = replace(table, name=f"{out}.weight")
                 return self.add(ops.AddTableRows(out, x, table, step.taps))
             case Merge():
@@ -69,3 +74,12 @@ class Tower(Parts):
         if step.activation is None:
             return x
         return self.add(ops.Activate(f"{out}.activated", x, step.activation))
+
+
+def _with_first(table: Tensor, added: Tensor) -> Tensor:
+    def read() -> np.ndarray:
+        rows = table.as_float32().copy()
+        rows[0] += added.as_float32()
+        return rows
+
+    return Tensor(table.name, table.shape, "float32", read)

@@ -30,6 +30,7 @@ class AddPositions:
     module: str
     rows: int
     taps: int = 1
+    class_token: str = ""  # a tensor that is added to the first row, for a first patch of zeros
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class TowerSpec:
     names: WeightNames  # of the layers
     after: tuple[Step, ...]  # to the decoder's width; one of them is a Merge
     renames: tuple[tuple[str, str], ...] = ()  # further spellings, as in `ModuleNames`
+    unused: tuple[str, ...] = ()  # modules that the checkpoint has, and that are never run
 
 
 @dataclass(frozen=True)

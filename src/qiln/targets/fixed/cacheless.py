@@ -64,7 +64,7 @@ class WholeInputRunner(CachelessRunner):
         if any(chunk.start for chunk in chunks):
             raise RequestError("this model takes each text whole")
         merge = self._graph.merge
-        if any(len(x.tokens) % merge or x.wanted * merge > len(x.tokens) for x in chunks):
+        if any(x.wanted * merge > len(x.tokens) for x in chunks):
             raise RequestError(f"this graph gives one row for each {merge} tokens")
         super()._check([replace(chunk, pages=[row]) for row, chunk in enumerate(chunks)])
 

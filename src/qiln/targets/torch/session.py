@@ -148,6 +148,7 @@ class TorchSession(Session):
     def _whole_inputs(self, inputs: Mapping[str, Array]) -> dict[Output, Array]:
         """Computes only the columns that hold tokens."""
         length = int(np.nonzero(inputs["attention_mask"])[1].max(initial=0)) + 1
+        length += -length % self.module.declared.merge
         given = {name: torch.tensor(x[:, :length]).to(self.device) for name, x in inputs.items()}
         mask = given["attention_mask"]
         step = Step(
