@@ -11,7 +11,7 @@ namespace {
 struct Attention : WideOp {
   int out, q, k, v, heads, kv_heads, head_dim, layer = -1;  // without k and v, it only reads
   float scale;
-  bool two_way_spans;
+  bool two_way_spans, within_segments;
   ScoreRules rules;
   std::vector<float> slopes, sinks, biases;
 
@@ -20,6 +20,7 @@ struct Attention : WideOp {
     q = f.get<int>("q"), k = f.get("k", -1), v = f.get("v", -1), scale = f.get<float>("scale");
     heads = f.get<int>("heads"), kv_heads = f.get<int>("kv_heads");
     head_dim = f.get<int>("head_dim"), two_way_spans = f.get("two_way_spans", false);
+    within_segments = f.get("within_segments", false);
     rules = {int(std::clamp<int64_t>(f.get("window", INT64_MAX), 0, kMaxPosition)),
              f.get("soft_cap", 0.0f),
              f.get("alibi_gain", 1.0f),
@@ -34,6 +35,9 @@ struct Attention : WideOp {
             "attention has an impossible window, slopes or sinks");
     if (f.find("relative_bias")) pad_biases(p.floats(f, "relative_bias"));
     require(!two_way_spans || rules.causal, "two-way spans are for causal attention");
+    require(!within_segments ||
+                (!rules.causal && !f.find("window") && slopes.empty() && biases.empty()),
+            "segments are for attention that knows no distances");
     if (writes()) claim_cache(p);
     else share_cache(p, f.get<int>("layer"));
     out = p.write(f, p.read(q));
@@ -103,6 +107,10 @@ class Attender {
     int pages;
   };
 
+  std::vector<Chunk>& segments_of(const std::vector<Chunk>& chunks);
+  float* row_of(int buffer, int row) const {
+    return buffers_[buffer].row(op_->within_segments ? segment_rows_[row] : row);
+  }
   void plan(std::vector<Chunk>& chunks);
   void borrow_pages(const std::vector<Chunk>& chunks);
   Queries reach_of(const Chunk& chunk, int first_token, int tokens) const;
@@ -135,10 +143,33 @@ class Attender {
   Memory borrowed_;
   std::vector<int32_t> page_numbers_, first_page_;  // 0, 1, 2, ...; by a chunk's first row
   std::vector<float> sinks_;                        // by head: a partial with no value
+  std::vector<Chunk> segments_;
+  std::vector<int32_t> segment_rows_;  // for each row of `segments_`, the step's own
 };
 
 constexpr int kTileRows = 48;  // whole register tiles on every instruction set that matters
 static_assert(kTileRows <= kMaxQueryRows);
+
+// Each segment becomes a chunk of its own, so no key of another is ever read.
+std::vector<Chunk>& Attender::segments_of(const std::vector<Chunk>& chunks) {
+  segments_.clear(), segment_rows_.clear();
+  for (const Chunk& chunk : chunks) {
+    const auto id_of = [&](int row) {
+      return chunk.segment_ids.empty() ? 0 : chunk.segment_ids[row - chunk.first_row];
+    };
+    const size_t first = segment_rows_.size();
+    segment_rows_.resize(first + chunk.tokens.size());
+    std::iota(segment_rows_.begin() + first, segment_rows_.end(), chunk.first_row);
+    std::stable_sort(segment_rows_.begin() + first, segment_rows_.end(),
+                     [&](int a, int b) { return id_of(a) < id_of(b); });
+    for (size_t i = first; i < segment_rows_.size(); ++i) {
+      if (i == first || id_of(segment_rows_[i]) != id_of(segment_rows_[i - 1]))
+        segments_.emplace_back().first_row = i;
+      segments_.back().tokens.push_back(0);  // only their number counts
+    }
+  }
+  return segments_;
+}
 
 void Attender::plan(std::vector<Chunk>& chunks) {
   const int shared = op_->heads / op_->kv_heads, heads = std::min(shared, kTileRows),
@@ -204,9 +235,9 @@ void Attender::store(const Stretch& stretch) const {
     const int row = stretch.chunk->first_row + position - stretch.chunk->start;
     if (position + kRowsAhead < stretch.end)
       for (int buffer : {op_->k, op_->v})
-        fetch({buffers_[buffer].row(row + kRowsAhead) + column, sizeof(float) * op_->head_dim});
-    if (!kernels_.store_kv(format_, head, position, buffers_[op_->k].row(row) + column,
-                           buffers_[op_->v].row(row) + column))
+        fetch({row_of(buffer, row + kRowsAhead) + column, sizeof(float) * op_->head_dim});
+    if (!kernels_.store_kv(format_, head, position, row_of(op_->k, row) + column,
+                           row_of(op_->v, row) + column))
       stretch.chunk->note_non_finite(position);
   }
 }
@@ -215,7 +246,7 @@ Queries Attender::gather(const Tile& tile, float* values) const {
   const int width = tile.heads * op_->head_dim;
   const float scale = op_->scale;
   for (int token = 0; token < tile.tokens; ++token) {
-    const float* q = buffers_[op_->q].row(tile.chunk->first_row + tile.first_token + token) +
+    const float* q = row_of(op_->q, tile.chunk->first_row + tile.first_token + token) +
                      tile.first_head * op_->head_dim;
     std::transform(q, q + width, values + size_t(token) * width,
                    [scale](float value) { return value * scale; });
@@ -290,7 +321,7 @@ void Attender::scatter(const Tile& tile, float* partials) const {
   for (int token = 0; token < tile.tokens; ++token) {
     if (!op_->sinks.empty())
       kernels_.merge_partials(&sinks_[tile.first_head * floats], tile.heads, dim, partials);
-    float* out = buffers_[op_->out].row(tile.chunk->first_row + tile.first_token + token);
+    float* out = row_of(op_->out, tile.chunk->first_row + tile.first_token + token);
     for (int head = 0; head < tile.heads; ++head, partials += floats)
       kernels_.finish_partial(partials, dim, out + (tile.first_head + head) * dim);
   }
@@ -351,13 +382,14 @@ void Attender::run(const Attention& op, Step& step) {
   borrows_ = step.program.whole_inputs;
   require(!borrows_ || op.writes(), "whole inputs keep no KV for layers to share");
   format_ = borrows_ ? KvFormat::float32 : cache_.format();
-  if (borrows_) borrow_pages(step.chunks);
+  std::vector<Chunk>& chunks = op.within_segments ? segments_of(step.chunks) : step.chunks;
+  if (borrows_) borrow_pages(chunks);
   sinks_.clear();
   for (float sink : op.sinks) {
     sinks_.resize(sinks_.size() + partial_floats(op.head_dim));
     sinks_.end()[-kPartialTail] = sink, sinks_.end()[1 - kPartialTail] = 1;
   }
-  plan(step.chunks);
+  plan(chunks);
   if (!stretches_.empty())
     pool_.run(stretches_.size(), [&](size_t index, int) { store(stretches_[index]); });
   if (pool_.threads() > 1 && tiles_.size() < size_t{8} * pool_.threads()) run_split_tiles();

@@ -1,5 +1,6 @@
 // The ops that look at one token at a time.
 #include <algorithm>
+#include <functional>
 
 #include "runtime/step.h"
 
@@ -31,22 +32,42 @@ struct Embed : RowOp {
 };
 
 struct TakeRows : RowOp {
-  int x, width, out;
+  int x, width, part, out;
 
-  TakeRows(Program& p, const Field& f) : x(f.get("x", -1)), width(f.get<int>("size")) {
+  TakeRows(Program& p, const Field& f)
+      : x(f.get("x", -1)), width(f.get<int>("size")), part(f.get("part", 0)) {
     require(f.find("x") ? p.vocabulary && p.read(x) == width : !p.vocabulary,
             "rows do not fit the tokens beside them");
-    require(!std::exchange(p.row_width, width), "rows are taken twice");
     out = p.write(f, width);
+    require(p.row_width == int64_t{part} * width && p.row_width <= kMaxWidth && (x >= 0 || !part),
+            "the parts of rows are not taken once each, in order");
+    p.row_width += width;
     p.whole_inputs |= x < 0;
   }
 
   void apply(const Step& s, size_t row) const override {
     const Chunk& chunk = *s.rows[row].chunk;
     const size_t index = s.rows[row].index;
-    if (chunk.rows && (chunk.row_mask.empty() || chunk.row_mask[index]))
-      std::copy_n(chunk.rows + index * width, width, s.row(out, row));
-    else if (x != out) std::copy_n(s.row(x, row), width, s.row(out, row));
+    float* to = s.row(out, row);
+    if (chunk.rows && (chunk.row_mask.empty() || chunk.row_mask[index])) {
+      const float* given = chunk.rows + index * s.program.row_width + part * width;
+      if (part) std::transform(given, given + width, s.row(x, row), to, std::plus<float>());
+      else std::copy_n(given, width, to);
+    } else if (x != out) {
+      std::copy_n(s.row(x, row), width, to);
+    }
+  }
+};
+
+struct JoinColumns : RowOp {
+  int x, y, out;
+
+  JoinColumns(Program& p, const Field& f)
+      : x(f.get<int>("x")), y(f.get<int>("y")), out(p.write(f, p.read(x) + p.read(y))) {}
+
+  void apply(const Step& s, size_t row) const override {
+    float* rest = std::copy_n(s.row(x, row), s.program.widths[x], s.row(out, row));
+    std::copy_n(s.row(y, row), s.program.widths[y], rest);
   }
 };
 
@@ -310,6 +331,7 @@ struct UnitLength : SameWidth {
 const OpKinds kRowOps = {
     {"Embed", add_op<Embed>},
     {"TakeRows", add_op<TakeRows>},
+    {"JoinColumns", add_op<JoinColumns>},
     {"SideOutput", add_op<SideOutput>},
     {"AddPositions", add_op<AddPositions>},
     {"AddTableRows", add_op<AddTableRows>},

@@ -148,7 +148,7 @@ void Model::check_inputs(const Chunk& chunk) const {
     return input.empty() || input.size() == count * each;
   };
   require(fits(chunk.token_types, 1) && fits(chunk.row_mask, 1) && fits(chunk.visible_until, 1) &&
-              fits(chunk.rotary_positions, program_->rotary_axes),
+              fits(chunk.segment_ids, 1) && fits(chunk.rotary_positions, program_->rotary_axes),
           "an input lacks an entry for each token");
   require(chunk.table_rows.size() == count * program_->table_taps &&
               !chunk.table_weights == !program_->table_taps,

@@ -21,6 +21,7 @@ Input = Literal[
     "table_rows",  # [tokens, table_taps]: the rows of a position table that are added,
     "table_weights",  # each times its float32 weight
     "visible_until",  # the last position that the token sees, if not its own
+    "segment_ids",  # in some layers, a token sees only those that have its number
 ]
 # "logits" and "hidden" have a row for each token that is wanted, and "pooled" one for a whole text.
 Output = Literal["logits", "hidden", "pooled"]

@@ -22,6 +22,7 @@ _SIZES = {
 }
 _PLAIN = {**_SIZES, "intermediate_size": 96}
 _GROUPED = {**_PLAIN, "num_key_value_heads": 2}
+_UNTIED = {**_GROUPED, "tie_word_embeddings": False}  # for configs that have no default
 _GPT = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}
 _GEMMA2 = {**_GROUPED, "head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 8}
 _SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
@@ -126,10 +127,13 @@ TINY_CONFIGS = {
     "olmo3": {**_GROUPED, "layer_types": [_SLIDING, _FULL], "sliding_window": 8},
     "opt": {**_SIZES, "ffn_dim": 96},
     "phi3": {**_GROUPED, "original_max_position_embeddings": CONTEXT},
+    "qwen2_5_vl_text": {**_UNTIED, "rope_parameters": {"mrope_section": [2, 3, 3]}},
     "qwen3": {**_GROUPED, "head_dim": 32},
     "qwen3_5_moe_text": {**_QWEN3_5, **_FEW_EXPERTS, "shared_expert_intermediate_size": 32},
     "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": {**_GROUPED, **_FEW_EXPERTS},
+    "qwen3_vl_moe_text": {**_GROUPED, **_FEW_EXPERTS},
+    "qwen3_vl_text": {**_UNTIED, "head_dim": 32},
     "smollm3": {**_GROUPED, "no_rope_layer_interval": 2},
 }
 
@@ -226,8 +230,10 @@ _TOWERS = {
     "gemma4": {**_TOWER, "head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 4},
     "lighton_ocr": {**_TOWER, "model_type": "pixtral", "head_dim": 8},
     "mistral3": {**_TOWER, "model_type": "pixtral", "head_dim": 8},
-    "qwen3_5": {**_QWEN_TOWER, "out_hidden_size": 64},
-    "qwen3_5_moe": {**_QWEN_TOWER, "out_hidden_size": 64},
+    **dict.fromkeys(
+        ("qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
+        _QWEN_TOWER | {"out_hidden_size": 64},
+    ),
 }
 
 

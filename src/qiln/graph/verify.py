@@ -41,6 +41,7 @@ def verify(graph: ops.BlockGraph) -> dict[str, int]:
     need(outputs == list(declared.outputs.items()), "its outputs are not those that it declares")
     need(result != "logits" or declared.width == info.vocab_size, "it does not end in logits")
     need(not claims.unread, f"nothing reads its input {min(claims.unread, default='')}")
+    need(claims.row_columns == declared.row_width, "nothing takes some columns of its rows")
     claimed = len(claims.windows), claims.states
     need(claimed == (len(declared.kv), len(declared.states)), "some layers are missing")
     need(any(claimed) or declared.whole_inputs, "some layers are missing")

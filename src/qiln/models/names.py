@@ -29,7 +29,7 @@ class ExpertNames:
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
-    transposed: bool = False  # the stacks are [experts, inputs, outputs]
+    transposed: bool | None = False  # the stacks are [experts, inputs, outputs]; None: they may be
     router: str = "mlp.gate"
     selection_bias: str = ""  # a tensor
     shared: tuple[Fused, ...] = ()  # the shared expert's gate, up and down, and its own "scale"

@@ -21,6 +21,9 @@ _KNOWN_KEYS = frozenset(
     | {"short_factor", "long_factor"}
 )
 
+# These share frequencies out among a picture's axes. In text all axes have the same position.
+MROPE_KEYS = "mrope_section", "mrope_interleaved"
+
 
 @dataclass(frozen=True)
 class _Unscaled:
@@ -97,6 +100,21 @@ def read_layer_rope(config: Config, head_dim: int, layer_type: str, theta_key: s
             config.refuse("rope_scaling", 'write "rope_type" in place of "type"')
         settings, key = {**settings, **scaling}, "rope_scaling"
     return _rope(config, settings, key, head_dim, partial=False, type_names={})
+
+
+def mrope_axes(
+    config: Config, pairs: int, default: tuple[int, int, int], *, in_turn: bool
+) -> tuple[int, ...]:
+    """M-RoPE shares the frequencies out among time, row and column: in turn, or in three runs."""
+    rope = config.section(rope_key(config))
+    rope.set_defaults(mrope_section=default)
+    rope.require("mrope_interleaved", in_turn)
+    shares = rope.numbers("mrope_section", 3)
+    if pairs < 3 or any(share % 1 for share in shares) or not (in_turn or sum(shares) == pairs):
+        rope.reject("mrope_section", f"three whole shares of the {pairs} frequencies")
+    if in_turn:
+        return tuple(pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(pairs))
+    return tuple(axis for axis, share in enumerate(shares) for _ in range(int(share)))
 
 
 def plain_frequencies(theta: float, columns: int) -> Doubles:

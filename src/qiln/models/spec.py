@@ -61,6 +61,7 @@ class AttentionSpec:
     causal: bool = True  # if not, a window reaches as far ahead as back
     distance_buckets: int = 0  # learned biases by distance, which all layers share
     two_way_spans: bool = False  # though causal, it attends both ways within a picture
+    within_segments: bool = False  # a patch sees only those of its own part of the picture
 
 
 @dataclass(frozen=True)
@@ -226,6 +227,7 @@ class ModelSpec:
     final_norm: NormSpec | None
     head: HeadSpec
     pooling: PoolingSpec | None = None  # None: the model generates text
+    deepstack: int = 0  # after each of so many first layers, a further part of a row is added
 
     @property
     def max_context(self) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any
 from qiln.checkpoint.layout import IMAGE_PROCESSOR
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.models.config import Config
-from qiln.models.families import ENCODERS, FAMILIES
+from qiln.models.families import ENCODERS, FAMILIES, INNER_FAMILIES
 from qiln.models.names import WeightNames
 from qiln.models.parts import Described
 from qiln.models.pooling import classifies, embeds, with_task
@@ -69,11 +69,13 @@ def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translatio
         return Translation(spec, names, frozenset(settings.keys_read))
     wrapper, text = WRAPPERS[family], settings.section("text_config")
     if not settings.mapping("text_config"):
-        settings.reject("text_config", "the settings of the text model")
+        if not wrapper.flat:
+            settings.reject("text_config", "the settings of the text model")
+        text = Config({**config, "model_type": wrapper.text_family})
     text.set_defaults(model_type=wrapper.text_family)
     settings.set_defaults(tie_word_embeddings=wrapper.tied)
     _refuse_quantised(text)
-    described = _describe(text, _family_name(text, list(FAMILIES)))
+    described = _describe(text, _family_name(text, [*FAMILIES, *INNER_FAMILIES]))
     described = wrapper.around(described, settings.flag("tie_word_embeddings"))
     spec, names = with_task(settings, described)
     tower = None
@@ -101,7 +103,7 @@ def _hindrance(config: Config, wrapper: Wrapper, text: ModelSpec) -> str:
 
 def _describe(config: Config, family: str) -> Described:
     """Any config may have these settings. Unless the family reads one, it must change nothing."""
-    described = (FAMILIES | ENCODERS)[family](config)
+    described = (FAMILIES | INNER_FAMILIES | ENCODERS)[family](config)
     for key, harmless in _COMMON_SETTINGS.items():
         if key not in config.keys_read:
             config.require(key, harmless)

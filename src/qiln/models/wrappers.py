@@ -8,7 +8,7 @@ from qiln.models.config import Config
 from qiln.models.names import WeightNames
 from qiln.models.parts import Described
 from qiln.models.spec import ModelSpec
-from qiln.models.towers import idefics3, llava, pixtral
+from qiln.models.towers import idefics3, llava, pixtral, qwen_vl
 from qiln.models.towers.spec import Seeing, TowerSpec
 
 # The places where one release of transformers or another keeps the text model and its head.
@@ -28,6 +28,7 @@ class Wrapper:
     tied: bool  # the default of the wrapper's own tie_word_embeddings
     vision: Callable[[Config, ModelSpec], Seeing] | None = None  # translates the vision tower
     audio: tuple[str, ...] = ()  # those of `towers` that pictures do not use either
+    flat: bool = False  # without a `text_config`, the text model's settings are at the top
 
     def around(self, described: Described, tied: bool) -> Described:
         """Either level may say that the head is tied. A stored head that differs is still used."""
@@ -46,6 +47,7 @@ class Wrapper:
 _IDEFICS = "vision_model", "connector"
 _LIGHTON = "vision_encoder", "vision_projection"
 _LLAVA = "vision_tower", "multi_modal_projector"
+_QWEN = ("visual",)
 _GEMMA4 = "vision_tower", "embed_vision", "audio_tower", "embed_audio"
 
 WRAPPERS = {
@@ -55,8 +57,13 @@ WRAPPERS = {
     "lighton_ocr": Wrapper("qwen3", _LIGHTON, tied=True, vision=pixtral.lighton_ocr),
     "llava": Wrapper("llama", _LLAVA, tied=False, vision=llava.llava),
     "mistral3": Wrapper("mistral", _LLAVA, tied=True, vision=pixtral.mistral3),
-    "qwen3_5": Wrapper("qwen3_5_text", ("visual",), tied=False),
-    "qwen3_5_moe": Wrapper("qwen3_5_moe_text", ("visual",), tied=False),
+    "qwen2_5_vl": Wrapper(
+        "qwen2_5_vl_text", _QWEN, tied=False, vision=qwen_vl.qwen2_5_vl, flat=True
+    ),
+    "qwen3_5": Wrapper("qwen3_5_text", _QWEN, tied=False, vision=qwen_vl.qwen3_5),
+    "qwen3_5_moe": Wrapper("qwen3_5_moe_text", _QWEN, tied=False, vision=qwen_vl.qwen3_5),
+    "qwen3_vl": Wrapper("qwen3_vl_text", _QWEN, tied=False, vision=qwen_vl.qwen3_vl),
+    "qwen3_vl_moe": Wrapper("qwen3_vl_moe_text", _QWEN, tied=False, vision=qwen_vl.qwen3_vl),
     "smolvlm": Wrapper("llama", _IDEFICS, tied=False, vision=idefics3.idefics3),
 }
 

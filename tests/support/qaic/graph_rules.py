@@ -112,7 +112,7 @@ def _check_interface(graph):
     require(inputs.pop(name, None) == per_token, f"{name}'s form")
     keep = inputs.pop(KEEP, None)
     require(keep in (None, (TensorProto.INT64, [KEEP, 1])), f"{KEEP}'s form")
-    for name in ("token_type_ids", "row_mask", "visible_until"):
+    for name in ("token_type_ids", "row_mask", "visible_until", "segment_ids"):
         require(inputs.pop(name, per_token) == per_token, f"{name}'s form")
     for name, found in inputs.items():
         require(name in ("batch_index", "lora_ids", "pool_from"), f"unknown input {name}")

@@ -38,7 +38,7 @@ def assemble(
         "decoder",
         model.inputs(),
         {"logits": spec.vocab_size},
-        row_width=spec.width if translation.tower else 0,
+        row_width=spec.width * (1 + spec.deepstack) if translation.tower else 0,
         kv=tuple(model.kv.values()),
         states=tuple(model.states),
         form=form,
@@ -83,6 +83,8 @@ class _Model(Parts):
         x = pooled.finish_embedding(self, x)
         for index, layer in enumerate(self.spec.layers):
             x = add_layer(Layer(self, index), x, layer, embedded)
+            if index < self.spec.deepstack:
+                x = self.add(ops.TakeRows(f"layers.{index}.deepstack", x, self.width, index + 1))
         if pooling := self.spec.pooling:
             pooled.add_output(self, self._last_state(x), pooling)
         else:

@@ -42,6 +42,7 @@ def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
         sinks=layer.tensor("sinks", names.sinks, spec.heads) if spec.sinks else None,
         causal=spec.causal,
         two_way_spans=spec.two_way_spans,
+        within_segments=spec.within_segments,
         relative_bias=distance_biases(layer.parts, spec) if spec.distance_buckets else None,
     )
     y = add(attention)

@@ -101,6 +101,19 @@ def _routed(
     return layer.parts.add(op)
 
 
+def _stacks_are_transposed(layer: Layer, spec: ExpertsSpec) -> bool:
+    names = layer.names.experts
+    if names.transposed is not None:
+        return names.transposed
+    # One stack may be square, but not both.
+    shapes = {"gate_up": (layer.width, 2 * spec.width), "down": (spec.width, layer.width)}
+    for name, shape in shapes.items():
+        stack = layer.parts.weights.find(f"{layer.module}.{names.experts}.{name}_proj")
+        if stack is None or stack.shape[1:] != shape:
+            return False
+    return True
+
+
 def _from_stack(
     layer: Layer, spec: ExpertsSpec, index: int, part: str, shape: tuple[int, int]
 ) -> tuple[Tensor, Tensor | None]:
@@ -113,7 +126,7 @@ def _from_stack(
         if layer.names.modules.interleaved:
             rows = range(second, total, 2)
     key = f"{layer.module}.{names.experts}.{name}"
-    if names.transposed:
+    if _stacks_are_transposed(layer, spec):
         stack = transposed(weights.take(key, (spec.count, inputs, total)))
     else:
         stack = weights.take(key, (spec.count, total, inputs))

@@ -42,6 +42,7 @@ class Parts:
     def inputs(self) -> tuple[Input, ...]:
         """Those that the ops so far cannot do without."""
         kinds = {type(op) for op in self.ops}
+        attention = [op for op in self.ops if isinstance(op, ops.Attention)]
         needed: dict[Input, bool] = {
             "input_ids": ops.Embed in kinds,
             "rows": ops.TakeRows in kinds,
@@ -49,7 +50,8 @@ class Parts:
             "rotary_positions": self.rotary_axes() > 1,
             "table_rows": ops.AddTableRows in kinds,
             "table_weights": ops.AddTableRows in kinds,
-            "visible_until": any(type(op) is ops.Attention and op.two_way_spans for op in self.ops),
+            "visible_until": any(op.two_way_spans for op in attention),
+            "segment_ids": any(op.within_segments for op in attention),
         }
         return tuple(name for name, is_needed in needed.items() if is_needed)
 

@@ -25,9 +25,16 @@ class Tower(Parts):
         tower = self.tower
         x = self.add(ops.TakeRows(f"{self.prefix}patches", None, self.width))
         x = self._steps("before", x, tower.before)
+        states, width = [], self.width
         for index, layer in enumerate(tower.layers):
             x = add_layer(Layer(self, index), x, layer)
-        self._steps("after", x, tower.after)
+            states.append(x)
+        x = self._steps("after", x, tower.after)
+        for index, part in enumerate(tower.deepstack):
+            name, joined, self.width = f"deepstack.{index}", self.width, width
+            y = self._steps(name, states[part.layer], part.steps)
+            x = self.add(ops.JoinColumns(f"{self.prefix}{name}.joined", x, y))
+            self.width += joined
         return GraphInfo(
             VISION,
             self.inputs(),

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 from qiln.graph.ops.attention import Attention
 from qiln.graph.ops.base import BlockGraph, BlockModel, Op
-from qiln.graph.ops.edges import SideOutput, TakeRows
+from qiln.graph.ops.edges import JoinColumns, SideOutput, TakeRows
 from qiln.graph.ops.encoder import AddTokenTypes, Pool, Tanh, UnitLength
 from qiln.graph.ops.experts import Clamp, Expert, Experts
 from qiln.graph.ops.linear import Embed, Linear, Projection

@@ -40,6 +40,7 @@ class Attention(Op):
     causal: bool = True
     relative_bias: Tensor | None = None  # [heads, 2R + 1], at R + clamp(key - query, -R, R)
     two_way_spans: bool = False  # a causal query sees the keys up to its `visible_until`
+    within_segments: bool = False  # a query sees only the keys that share its `segment_ids`
 
     @property
     def retained(self) -> tuple[str, ...]:
@@ -56,6 +57,10 @@ class Attention(Op):
             need(self.k is not None and claims.graph.whole_inputs, "needs the whole input")
         if self.two_way_spans:
             need(self.causal and claims.reads("visible_until"), "cannot tell where spans end")
+        if self.within_segments:
+            by_distance = self.causal or self.window or self.alibi or self.relative_bias
+            need(not by_distance, "has segments, which know no order or distance")
+            need(claims.reads("segment_ids"), "cannot tell the segments apart")
         need(self.kv_heads > 0 and self.heads % self.kv_heads == 0, "has uneven groups of heads")
         need(inputs == [count * self.head_dim for count in heads], "does not fit its inputs")
         need(self.soft_cap is None or self.soft_cap > 0, "has a cap that is not positive")
@@ -79,8 +84,10 @@ class Attention(Op):
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
         inputs, positions = {}, ["position_ids", "key_positions"]
-        reach = self.window, self.causal, self.two_way_spans
+        reach = self.window, self.causal, self.two_way_spans, self.within_segments
         bounds = [*positions, "visible_until"] if self.two_way_spans else positions
+        if self.within_segments:
+            bounds = [*positions, "segment_ids"]
         (inputs["visible"],) = context.shared("VisibleKeys", reach, bounds, self._visible)
         if alibi := self.alibi:
             (inputs["alibi_bias"],) = context.shared(
@@ -108,6 +115,10 @@ class Attention(Op):
         """Which keys each query sees: [batch, 1, tokens, context]."""
         b = body.b
         is_real = b.op("Greater", b.unsqueeze(body["key_positions"], 1, 2), b.ints(-1))
+        if self.within_segments:
+            ids = body["segment_ids"]
+            same = b.op("Equal", b.unsqueeze(ids, 1, 2), b.unsqueeze(ids, 1, 3))
+            return [b.op("And", same, is_real)]
         ahead = 1 if self.causal else self.window
         if ahead is None:  # one row serves every query
             return [is_real]

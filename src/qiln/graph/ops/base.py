@@ -46,6 +46,7 @@ class Claims:
         self.side_outputs: list[tuple[Output, int]] = []
         self.windows: list[int | None] = []  # of each KV layer so far
         self.states = 0
+        self.row_columns = 0  # of the input "rows", that ops have taken so far
 
     def reads(self, name: Input) -> bool:
         """Notes that an op takes this input if the graph has it, and returns whether it does."""

@@ -59,6 +59,13 @@ FAMILIES: dict[str, Family] = {
     "starcoder2": starcoder2.starcoder2,
 }
 
+# These are found only inside a multimodal checkpoint, and are tested through its wrapper.
+INNER_FAMILIES: dict[str, Family] = {
+    "qwen2_5_vl_text": qwen.qwen2_5_vl_text,
+    "qwen3_vl_moe_text": qwen.qwen3_vl_moe_text,
+    "qwen3_vl_text": qwen.qwen3_vl_text,
+}
+
 # These embed or classify, and cannot generate.
 ENCODERS: dict[str, Family] = {
     "bert": bert.bert,

@@ -1,12 +1,13 @@
-"""Qwen 2 and 3."""
+"""Qwen 2 and 3, and the text models of Qwen2.5-VL and Qwen3-VL."""
 
 from dataclasses import replace
 
 from qiln.models import parts
 from qiln.models.config import Config
-from qiln.models.names import WeightNames
+from qiln.models.names import ExpertNames, WeightNames
 from qiln.models.parts import Described
-from qiln.models.spec import AttentionSpec
+from qiln.models.rope import MROPE_KEYS, read_rope
+from qiln.models.spec import AttentionSpec, ModelSpec
 
 
 def qwen2(config: Config) -> Described:
@@ -25,12 +26,54 @@ def qwen3_moe(config: Config) -> Described:
     config.set_defaults(hidden_size=2048, num_hidden_layers=24, num_key_value_heads=4)
     config.set_defaults(intermediate_size=6144, moe_intermediate_size=768, decoder_sparse_step=1)
     config.set_defaults(num_experts=128, num_experts_per_tok=8)
+    attention = replace(_normed_attention(config), window=_window(config))
+    return _sparse(config, attention, renormalize=config.flag("norm_topk_prob")), WeightNames()
+
+
+def qwen2_5_vl_text(config: Config) -> Described:
+    _set_defaults(config)
+    parts.set_sizes(config, vocab=152064, width=8192, layers=80, heads=64, context=32768)
+    config.set_defaults(intermediate_size=29568, num_key_value_heads=8, max_window_layers=80)
+    config.set_defaults(rms_norm_eps=1e-5, rope_theta=1e6)
+    return _dense(config, replace(_mrope_attention(config, bias=False), qkv_bias=True))
+
+
+def qwen3_vl_text(config: Config) -> Described:
+    _set_defaults(config)
+    config.set_defaults(head_dim=128, max_position_embeddings=128000, rope_theta=5e5)
+    norm = parts.rms_norm(config)
+    layer = parts.serial_layer(_qwen3_vl_attention(config), parts.mlp(config), norm)
+    return parts.decoder(config, layer, norm), WeightNames()
+
+
+def qwen3_vl_moe_text(config: Config) -> Described:
+    _set_defaults(config)
+    parts.set_sizes(config, vocab=151936, width=2048, layers=24, heads=16, context=128000)
+    config.set_defaults(intermediate_size=5632, moe_intermediate_size=1408, decoder_sparse_step=1)
+    config.set_defaults(num_experts=60, num_experts_per_tok=4, num_key_value_heads=16)
+    config.set_defaults(rope_theta=5e5)
+    config.require("norm_topk_prob", True)
+    spec = _sparse(config, _qwen3_vl_attention(config), renormalize=True)
+    return spec, WeightNames(experts=ExpertNames(transposed=None))
+
+
+def _mrope_attention(config: Config, *, bias: bool) -> AttentionSpec:
+    attention, old = parts.grouped_heads(config, bias=bias), {"mrope": "default"}
+    rope = read_rope(config, attention.head_dim, type_names=old, own_keys=MROPE_KEYS)
+    return replace(attention, rope=rope)
+
+
+def _qwen3_vl_attention(config: Config) -> AttentionSpec:
+    config.require("use_sliding_window", False)
+    attention = _mrope_attention(config, bias=config.flag("attention_bias"))
+    return replace(attention, qk_norm=parts.rms_norm(config))
+
+
+def _sparse(config: Config, attention: AttentionSpec, *, renormalize: bool) -> ModelSpec:
     config.set_spellings(num_experts=("num_local_experts", "num_experts"))
     norm = parts.rms_norm(config)
-    attention = replace(_normed_attention(config), window=_window(config))
     dense = sparse = parts.serial_layer(attention, parts.mlp(config), norm)
     if config.size("num_experts", least=0):
-        renormalize = config.flag("norm_topk_prob")
         experts = parts.experts(config, "moe_intermediate_size", renormalize=renormalize)
         sparse = replace(dense, mlp=experts)
     step, dense_only = config.size("decoder_sparse_step"), config.sequence("mlp_only_layers") or ()
@@ -38,7 +81,7 @@ def qwen3_moe(config: Config) -> Described:
         dense if (index + 1) % step or index in dense_only else sparse
         for index in range(parts.layer_count(config))
     ]
-    return parts.decoder(config, layers, norm), WeightNames()
+    return parts.decoder(config, layers, norm)
 
 
 def _set_defaults(config: Config) -> None:

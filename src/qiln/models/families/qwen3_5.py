@@ -7,7 +7,7 @@ from qiln.models import parts
 from qiln.models.config import Config
 from qiln.models.names import ExpertNames, Fused, RecurrentNames, WeightNames, separate
 from qiln.models.parts import Described
-from qiln.models.rope import read_rope
+from qiln.models.rope import MROPE_KEYS, read_rope
 from qiln.models.spec import AttentionSpec, DeltaRuleSpec, ExpertsSpec, MlpSpec, RecurrentSpec
 from qiln.models.wrappers import WRAPPED
 
@@ -57,9 +57,7 @@ def _hybrid(config: Config, mlp: MlpSpec | ExpertsSpec) -> Described:
     config.require("output_gate_type", "swish", "silu")
     norm = replace(parts.rms_norm(config), gain_offset=1.0)
     attention = parts.grouped_heads(config, bias=config.flag("attention_bias"))
-    # These share frequencies out among an image's axes. In text all axes have the same position.
-    own_keys = "mrope_section", "mrope_interleaved"
-    rope = read_rope(config, attention.head_dim, partial=True, own_keys=own_keys)
+    rope = read_rope(config, attention.head_dim, partial=True, own_keys=MROPE_KEYS)
     kinds: dict[str, AttentionSpec | RecurrentSpec] = {
         parts.FULL: replace(attention, qk_norm=norm, rope=rope, output_gate="column"),
         "linear_attention": _delta_rule(config),

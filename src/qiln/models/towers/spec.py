@@ -45,6 +45,14 @@ Step = Project | Normalize | AddPositions | Merge
 
 
 @dataclass(frozen=True)
+class Deepstack:
+    """A further part of the tower's rows, made from the output of an earlier layer."""
+
+    layer: int
+    steps: tuple[Step, ...]  # the first is a Merge
+
+
+@dataclass(frozen=True)
 class TowerSpec:
     pictures: PictureInfo
     patch_width: int  # the values of one patch
@@ -55,6 +63,7 @@ class TowerSpec:
     after: tuple[Step, ...]  # to the decoder's width; one of them is a Merge
     renames: tuple[tuple[str, str], ...] = ()  # further spellings, as in `ModuleNames`
     unused: tuple[str, ...] = ()  # modules that the checkpoint has, and that are never run
+    deepstack: tuple[Deepstack, ...] = ()
 
 
 @dataclass(frozen=True)

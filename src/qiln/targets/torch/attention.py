@@ -28,7 +28,8 @@ class Attention(nn.Module):
         queries = queries.reshape(rows, op.kv_heads, self.group * length, op.head_dim)
         fused = not (op.soft_cap or op.alibi or op.sinks or op.relative_bias)
         dtype = q.dtype if fused else torch.float32
-        kind = ("bias", op.window, op.causal, op.two_way_spans, op.alibi, op.relative_bias)
+        reach = op.window, op.causal, op.two_way_spans, op.within_segments
+        kind = ("bias", *reach, op.alibi, op.relative_bias)
         bias = step.shared((*kind, self.group, dtype), lambda: self._bias(step, dtype))
         if fused:
             mixed = functional.scaled_dot_product_attention(
@@ -78,6 +79,9 @@ class Attention(nn.Module):
         visible = (keys >= 0) & (keys <= last)
         if self.op.window is not None:
             visible &= queries - keys < self.op.window
+        if self.op.within_segments:
+            ids = step.inputs["segment_ids"]
+            visible &= ids[:, None, None, :, None] == ids[:, None, None, None, :]
         # Finite, so that a row of padding gives numbers and not NaN. Halved, so that sums fit.
         bias = torch.where(
             visible,

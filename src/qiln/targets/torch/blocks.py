@@ -42,13 +42,25 @@ class Embed(nn.Module):
 class TakeRows(nn.Module):
     def __init__(self, op: ops.TakeRows, weights: Weights) -> None:
         super().__init__()
-        self.dtype = weights.dtype
+        self.op, self.dtype = op, weights.dtype
 
     def forward(self, step: Step, x: Tensor | None = None) -> Tensor:
         if x is not None and "rows" not in step.inputs:
             return x
-        rows = step.inputs["rows"].to(self.dtype)
-        return rows if x is None else torch.where(step.inputs["row_mask"][..., None] > 0, rows, x)
+        size = self.op.size
+        rows = step.inputs["rows"].narrow(-1, self.op.part * size, size).to(self.dtype)
+        if x is None:
+            return rows
+        taken = step.inputs["row_mask"][..., None] > 0
+        return torch.where(taken, x + rows if self.op.part else rows, x)
+
+
+class JoinColumns(nn.Module):
+    def __init__(self, op: ops.JoinColumns, weights: Weights) -> None:
+        super().__init__()
+
+    def forward(self, step: Step, x: Tensor, y: Tensor) -> Tensor:
+        return torch.cat((x, y), -1)
 
 
 class SideOutput(nn.Module):
