@@ -29,7 +29,7 @@ LIKELY = {
 
 
 @pytest.fixture(scope="module")
-def target(tiny_llama, tmp_path_factory):
+def fuzzed(tiny_llama, tmp_path_factory):
     """A server of its own, since fuzzing loads and unloads adapters."""
     folder = tmp_path_factory.mktemp("fuzzed")
     flags = ["--adapter-dir", folder, "--max-queue", 8]
@@ -66,8 +66,8 @@ def target(tiny_llama, tmp_path_factory):
         ("GET", "/v1/models/{name}"),
     ],
 )
-def test_no_generated_request_gets_a_server_error(target, method, path, examples):
-    server, schema = target
+def test_no_generated_request_gets_a_server_error(fuzzed, method, path, examples):
+    server, schema = fuzzed
     cases = [schema[path][method].as_strategy(generation_mode=mode) for mode in GenerationMode]
     statuses = Counter()
 

@@ -45,24 +45,24 @@ def create_app(llm: Models, settings: ServerSettings | None = None) -> FastAPI:
     for kind in (QilnError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
-    def card(target: ServedModel, request: Request) -> JsonObject:
-        context = target.model.llm.ctx_len
+    def card(served: ServedModel, request: Request) -> JsonObject:
+        context = served.model.llm.ctx_len
         if is_anthropic(request.scope):
             created = datetime.fromtimestamp(service.started, timezone.utc).isoformat()
-            named = {"type": "model", "id": target.name, "display_name": target.name}
+            named = {"type": "model", "id": served.name, "display_name": served.name}
             return {**named, "created_at": created, "max_input_tokens": context}
         return {
-            "id": target.name,
+            "id": served.name,
             "object": "model",
             "created": service.started,
             "owned_by": "qiln",
-            "parent": None if target.adapter is None else target.model.name,
+            "parent": None if served.adapter is None else served.model.name,
             "max_model_len": context,
         }
 
     @app.get("/v1/models")
     async def models(request: Request) -> JsonObject:
-        cards = [card(target, request) for target in service.targets()]
+        cards = [card(served, request) for served in service.served_models()]
         if is_anthropic(request.scope):
             first, last = cards[0]["id"], cards[-1]["id"]
             return {"data": cards, "has_more": False, "first_id": first, "last_id": last}

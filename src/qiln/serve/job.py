@@ -15,7 +15,7 @@ from qiln.serve.service import ServedModel
 class Job:
     """Each prompt gets `n` choices in a row."""
 
-    target: ServedModel
+    served: ServedModel
     prompts: Sequence[PromptLike]
     sampling: Sampling
     stream: bool

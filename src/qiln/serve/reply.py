@@ -44,12 +44,12 @@ class Reply(Response):
         super().__init__()
         self._service, self._job, self._writer = service, job, writer
         self._started = time.monotonic()
-        model = job.target.model
+        model = job.served.model
         with ExitStack() as held:
             held.enter_context(model.admit(len(job.prompts) * job.n))
             _check_scores(job)
             self._generations = model.llm.submit_all(
-                job.prompts, job.sampling, job.target.adapter, stream=job.stream, n=job.n
+                job.prompts, job.sampling, job.served.adapter, stream=job.stream, n=job.n
             )
             for generation in self._generations:
                 held.callback(generation.cancel)
@@ -131,12 +131,12 @@ class Reply(Response):
             written = sum(len(result.token_ids) for result in results if result)
             outcome = f"{sum(map(len, self._prompts[:: self._job.n]))} + {written} tokens"
         seconds = time.monotonic() - self._started
-        name = self._job.target.name
+        name = self._job.served.name
         notice(f"{self._writer.id} {name!r} {outcome} in {seconds:.2f} s{self._asked}")
 
 
 def _check_scores(job: Job) -> None:
-    sampling, context = job.sampling, job.target.model.llm.ctx_len
+    sampling, context = job.sampling, job.served.model.llm.ctx_len
     if sampling.logprobs is None:
         return
     tokens = context if sampling.max_tokens is None else sampling.max_tokens

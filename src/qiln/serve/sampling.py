@@ -10,11 +10,11 @@ from qiln.serve.service import ServedModel
 _SHARED = [name for name in GenerationBody.model_fields if name in SAMPLING_NAMES]
 
 
-def read_sampling(body: GenerationBody, target: ServedModel, **own: Any) -> Sampling:
+def read_sampling(body: GenerationBody, served: ServedModel, **own: Any) -> Sampling:
     """`own` holds the settings that each protocol spells in its own way."""
     settings = {name: getattr(body, name) for name in _SHARED}
     if body.temperature and body.top_p:  # a greedy request's answer owes nothing to the checkpoint
-        recommended = target.model.recommended
+        recommended = served.model.recommended
         settings.update({k: v for k, v in recommended.items() if k not in body.model_fields_set})
     if not settings["top_p"]:
         settings.update(temperature=0, top_p=1)

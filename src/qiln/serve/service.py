@@ -119,7 +119,7 @@ class Service:
             for llm in on_cpu:
                 llm.take_turns(turns)
 
-    def targets(self) -> list[ServedModel]:
+    def served_models(self) -> list[ServedModel]:
         return [ServedModel(m, adapter) for m in self.models for adapter in (None, *m.llm.adapters)]
 
     def find(

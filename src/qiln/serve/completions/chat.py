@@ -20,7 +20,7 @@ _NAMES = Names("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
 def start_chat(service: Service, body: ChatBody) -> Reply:
-    target = service.find(body.model)
+    served = service.find(body.model)
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
@@ -28,17 +28,17 @@ def start_chat(service: Service, body: ChatBody) -> Reply:
         raise ApiError(400, message, param="max_tokens")
     sampling = read_sampling(
         body,
-        target,
+        served,
         **body.settings(),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         reasoning_budget=body.reasoning_budget,
     )
-    spelling = Spelling(target.tokenizer if body.logprobs else None)
+    spelling = Spelling(served.tokenizer if body.logprobs else None)
     writer = ChoicesWriter(
-        _NAMES, body, target.name, lambda index, _: _Choice(index, spelling, body.return_token_ids)
+        _NAMES, body, served.name, lambda index, _: _Choice(index, spelling, body.return_token_ids)
     )
-    job = Job(target, [read_chat(service, body)], sampling, body.stream, body.n)
+    job = Job(served, [read_chat(service, body)], sampling, body.stream, body.n)
     return Reply(service, job, writer)
 
 

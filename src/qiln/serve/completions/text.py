@@ -20,7 +20,7 @@ _NAMES = Names("cmpl", "text_completion", "text_completion")
 
 
 def start_completion(service: Service, body: CompletionBody) -> Reply:
-    target, prompt = service.find(body.model), body.prompt
+    served, prompt = service.find(body.model), body.prompt
     if body.suffix:
         raise ApiError(400, "suffix is not supported. Leave it out.", param="suffix")
     if body.best_of not in (None, body.n):
@@ -31,13 +31,13 @@ def start_completion(service: Service, body: CompletionBody) -> Reply:
         raise ApiError(400, "A prompt is empty. Give at least one token.", param="prompt")
     sampling = read_sampling(
         body,
-        target,
+        served,
         **body.settings(),
         max_tokens=body.max_tokens,
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if body.echo else None,
     )
-    tokenizer = target.tokenizer
+    tokenizer = served.tokenizer
     spelling = Spelling(None if body.logprobs is None else tokenizer)
     with_ids = body.return_token_ids or tokenizer is None
 
@@ -51,8 +51,8 @@ def start_completion(service: Service, body: CompletionBody) -> Reply:
     def choice(index: int, prompt_ids: list[int]) -> _Choice:
         return _Choice(index, prompt_ids, echo(index // body.n), spelling, with_ids)
 
-    job = Job(target, prompts, sampling, body.stream, body.n)
-    return Reply(service, job, ChoicesWriter(_NAMES, body, target.name, choice))
+    job = Job(served, prompts, sampling, body.stream, body.n)
+    return Reply(service, job, ChoicesWriter(_NAMES, body, served.name, choice))
 
 
 class _Choice:

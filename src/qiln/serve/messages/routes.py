@@ -22,17 +22,17 @@ def message_routes(service: Service) -> APIRouter:
 
     @router.post("/v1/messages")
     def create_message(body: MessageBody) -> Response:
-        target, wanted = service.find(body.model), body.output_config.format or body.output_format
+        served, wanted = service.find(body.model), body.output_config.format or body.output_format
         sampling = read_sampling(
             body,
-            target,
+            served,
             max_tokens=body.max_tokens,
             stop=body.stop_sequences,
             json_schema=wanted and wanted.schema_,
             reasoning_budget=body.thinking and body.thinking.budget_tokens,
         )
-        job = Job(target, [_chat(service, body)], sampling, body.stream)
-        return Reply(service, job, MessageWriter(body, target))
+        job = Job(served, [_chat(service, body)], sampling, body.stream)
+        return Reply(service, job, MessageWriter(body, served))
 
     @router.post("/v1/messages/count_tokens")
     def count_tokens(body: CountBody) -> JsonObject:

@@ -25,10 +25,10 @@ _PIECES_PER_PING = 16
 
 
 class MessageWriter:
-    def __init__(self, body: MessageBody, target: ServedModel) -> None:
+    def __init__(self, body: MessageBody, served: ServedModel) -> None:
         self.id = f"msg_{uuid.uuid4().hex}"
-        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": target.name}
-        self._stops, self._tokenizer = body.stop_sequences, target.need_tokenizer()
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": served.name}
+        self._stops, self._tokenizer = body.stop_sequences, served.need_tokenizer()
         self._eager = {tool.name for tool in body.tools if tool.eager_input_streaming}
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._blocks = Blocks()

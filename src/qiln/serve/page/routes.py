@@ -54,7 +54,7 @@ def page_routes(service: Service) -> APIRouter:
 
     @router.get("/page/models")
     def models() -> JsonObject:
-        return {"models": [_card(target) for target in service.targets()]}
+        return {"models": [_card(served) for served in service.served_models()]}
 
     @router.get("/page/{name}")
     async def asset(name: str) -> Response:
@@ -63,12 +63,12 @@ def page_routes(service: Service) -> APIRouter:
     return router
 
 
-def _card(target: ServedModel) -> JsonObject:
-    if not target.model.generates:
+def _card(served: ServedModel) -> JsonObject:
+    if not served.model.generates:
         kind = "pooled"
-    elif (tokenizer := target.tokenizer) is None:
+    elif (tokenizer := served.tokenizer) is None:
         kind = "tokens"
     else:
         kind = "chat" if can_chat(tokenizer) else "text"
-    parent = None if target.adapter is None else target.model.name
-    return {"name": target.name, "parent": parent, "kind": kind}
+    parent = None if served.adapter is None else served.model.name
+    return {"name": served.name, "parent": parent, "kind": kind}

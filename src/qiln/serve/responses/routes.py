@@ -22,7 +22,7 @@ def response_routes(service: Service) -> APIRouter:
 
     @router.post("/v1/responses")
     def create_response(body: ResponseBody) -> Response:
-        target, wanted = service.find(body.model), body.text.format
+        served, wanted = service.find(body.model), body.text.format
         history = []
         if body.previous_response_id is not None:
             previous = store.get(body.previous_response_id, param="previous_response_id")
@@ -42,7 +42,7 @@ def response_routes(service: Service) -> APIRouter:
         )
         sampling = read_sampling(
             body,
-            target,
+            served,
             max_tokens=body.max_output_tokens,
             json_schema={"type": "object"} if wanted.type == "json_object" else wanted.schema_,
             reasoning_budget=body.reasoning_budget,
@@ -53,7 +53,7 @@ def response_routes(service: Service) -> APIRouter:
                 whole = messages + _messages(map(Item.model_validate, response["output"]))
                 store.put(response["id"], Stored(encode(response).encode(), encode(whole).encode()))
 
-        job = Job(target, [chat], sampling, body.stream)
+        job = Job(served, [chat], sampling, body.stream)
         return Reply(service, job, ResponseWriter(body, job, keep))
 
     @router.get("/v1/responses/{response_id}")

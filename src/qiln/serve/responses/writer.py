@@ -33,7 +33,7 @@ class ResponseWriter:
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": job.target.name,
+            "model": job.served.name,
             **body.model_dump(include=_ECHOED),
             "text": {"format": body.text.format.model_dump(by_alias=True, exclude_unset=True)},
             "parallel_tool_calls": body.parallel_tool_calls is not False,
@@ -45,7 +45,7 @@ class ResponseWriter:
             "error": None,
             "incomplete_details": None,
         }
-        self._tokenizer, self._keep = job.target.need_tokenizer(), keep
+        self._tokenizer, self._keep = job.served.need_tokenizer(), keep
         self._blocks = Blocks()
         self._sequence = count()
         self._index = -1

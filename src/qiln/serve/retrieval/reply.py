@@ -23,9 +23,9 @@ _BYTES_PER_NUMBER = 20
 class PooledReply(Response):
     """Nothing runs until it is sent, and a client that leaves cancels what is left."""
 
-    def __init__(self, service: Service, target: ServedModel, job: PooledJob, write: Write) -> None:
+    def __init__(self, service: Service, served: ServedModel, job: PooledJob, write: Write) -> None:
         super().__init__()
-        self._service, self._target, self._job, self._write = service, target, job, write
+        self._service, self._target, self._job, self._write = service, served, job, write
         self._id = f"pool-{uuid.uuid4().hex}"
         self._outcome = "aborted"
 

@@ -41,11 +41,11 @@ def retrieval_routes(service: Service) -> APIRouter:
         # Without a name: the first model that is made for just this, or else one that can do it.
         able = [model for model in service.models if task in tasks_of(model.llm.info, None)]
         best = [model for model in able if task == tasks_of(model.llm.info, None)[0]] or able
-        target = service.find(body.model, best.__contains__)
-        return target, kind(
-            target.model.llm.pooler,
+        served = service.find(body.model, best.__contains__)
+        return served, kind(
+            served.model.llm.pooler,
             texts,
-            target.adapter,
+            served.adapter,
             prompt=body.prompt,
             prompt_name=body.prompt_name,
             truncate=body.truncate or body.truncate_prompt_tokens is not None,
@@ -66,8 +66,8 @@ def retrieval_routes(service: Service) -> APIRouter:
             ]
             return {"object": "list", "data": data}
 
-        target, job = check(EmbedJob, body, body.input, dimensions=body.dimensions)
-        return PooledReply(service, target, job, write)
+        served, job = check(EmbedJob, body, body.input, dimensions=body.dimensions)
+        return PooledReply(service, served, job, write)
 
     @router.post("/rerank")
     @router.post("/v1/rerank")
@@ -88,7 +88,7 @@ def retrieval_routes(service: Service) -> APIRouter:
 
     @router.post("/classify")
     def classify(body: ClassifyBody) -> Response:
-        target, job = check(ClassifyJob, body, body.input)
+        served, job = check(ClassifyJob, body, body.input)
 
         def write(rows: list[Floats]) -> JsonObject:
             data = [
@@ -104,7 +104,7 @@ def retrieval_routes(service: Service) -> APIRouter:
             ]
             return {"object": "list", "data": data}
 
-        return PooledReply(service, target, job, write)
+        return PooledReply(service, served, job, write)
 
     return router
 

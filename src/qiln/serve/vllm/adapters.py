@@ -36,7 +36,7 @@ def adapter_routes(service: Service) -> APIRouter:
         return Path(service.settings.adapter_dir).resolve()
 
     def named(name: str) -> ServedModel | None:
-        return next((target for target in service.targets() if target.name == name), None)
+        return next((served for served in service.served_models() if served.name == name), None)
 
     def load(body: LoadAdapterBody) -> Response:
         folder, name = _folder_within(allowed_folder(), body.lora_path), body.lora_name
@@ -57,9 +57,9 @@ def adapter_routes(service: Service) -> APIRouter:
     def unload(name: str) -> Response:
         allowed_folder()
         with one_at_a_time:
-            if (target := named(name)) is None or target.adapter is None:
+            if (served := named(name)) is None or served.adapter is None:
                 raise ApiError(404, f"No adapter is named {name!r}.", param="lora_name")
-            target.model.llm.unload_adapter(name)
+            served.model.llm.unload_adapter(name)
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
     @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)

@@ -29,10 +29,10 @@ def token_routes(service: Service) -> APIRouter:
 
     @router.post("/tokenize")
     def tokenize(body: TokenizeBody) -> JsonObject:
-        target = service.find(body.model)
-        tokenizer = target.need_tokenizer()
+        served = service.find(body.model)
+        tokenizer = served.need_tokenizer()
         if body.prompt is None and body.messages:
-            ids = target.chat_tokens(read_chat(service, body), bool(body.add_special_tokens))
+            ids = served.chat_tokens(read_chat(service, body), bool(body.add_special_tokens))
         elif body.prompt is None or body.model_fields_set & Conversation.model_fields.keys():
             raise ApiError(
                 400, "Give either prompt, or messages and their options.", param="prompt"
@@ -40,13 +40,13 @@ def token_routes(service: Service) -> APIRouter:
         else:
             ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         spelt = list(map(tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None
-        context = target.model.llm.ctx_len
+        context = served.model.llm.ctx_len
         return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": spelt}
 
     @router.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> JsonObject:
-        target = service.find(body.model)
-        tokenizer = target.need_tokenizer()
+        served = service.find(body.model)
+        tokenizer = served.need_tokenizer()
         for token in set(body.tokens):
             if not 0 <= token < 2**32 or tokenizer.backend.id_to_token(token) is None:
                 raise ApiError(400, f"The tokenizer has no token id {token}.", param="tokens")
