@@ -7,7 +7,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from qiln import Sampling
-from qiln.chat import Chat
+from qiln.chat import Chat, parse_reply
 from qiln.chat.conversation import prepare_turn
 from qiln.errors import RequestError
 from qiln.tokenizer.tokenizer import Tokenizer
@@ -136,3 +136,88 @@ def test_parts_are_text_and_a_sound_is_refused_by_name(backend):
     assert "One\ntwo<" in turn_for(backend, "qwen3", [{"role": "user", "content": parts}]).prompt
     with pytest.raises(RequestError, match="'input_audio'; text and pictures"):
         turn_for(backend, "gemma3", [{"role": "user", "content": [{"type": "input_audio"}]}])
+
+
+LISTING = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+TURNS = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}CALLS<|end|>{% endfor %}"
+WRITTEN = (
+    "{% for c in m.tool_calls %}"
+    "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}{% endfor %}"
+)
+ASKED = """{% if tools %}Reply with {"name": <tool>, "parameters": <values>}.{% endif %}"""
+
+
+@pytest.mark.parametrize(
+    ("template", "want"),
+    [
+        (LISTING + TURNS.replace("CALLS", WRITTEN), "llama"),
+        ("{# unlike <tool_call> #}" + LISTING + TURNS.replace("CALLS", WRITTEN), "llama"),
+        (ASKED + LISTING + TURNS, "llama"),
+        (LISTING + TURNS, "qwen3-hermes"),
+        (source("qwen3_coder").replace("<parameter=", "<para' + 'meter="), "qwen3-xml"),
+        (source("olmo3_think"), "olmo3"),
+        (source("lfm2"), "lfm2"),
+    ],
+    ids=range(7),
+)
+def test_the_syntax_is_what_the_template_renders(backend, template, want):
+    assert turn_for(backend, {"default": template}, OPENING, tools=TOOLS).syntax.name == want
+
+
+def test_calls_that_no_parser_reads_get_a_warning(backend, capsys):
+    turn_for(backend, "glm4moe", OPENING, tools=TOOLS)
+    assert "cannot read" in capsys.readouterr().err
+
+
+def test_a_plain_chat_renders_once(backend, monkeypatch):
+    from qiln.chat import prompts
+
+    rendered, render = [], prompts.render
+    monkeypatch.setattr(prompts, "render", lambda *given: rendered.append(1) or render(*given))
+    turn_for(backend, {"default": source("llama3_1") + "{# new #}"}, OPENING)
+    assert rendered == [1]
+
+
+NO_SYSTEM = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize("name", [*WITH_TOOLS, *WITHOUT, "deepseek_r1_distill", None])
+def test_no_text_of_a_conversation_is_lost(backend, name):
+    templates = name or {"default": NO_SYSTEM}
+    for roles in (
+        "system user",
+        "system developer system user",
+        "system user assistant developer user assistant system user",
+    ):
+        messages = [{"role": role, "content": f"W{n}"} for n, role in enumerate(roles.split())]
+        prompt = turn_for(backend, templates, messages).prompt
+        assert all(message["content"] in prompt for message in messages)
+        places = [prompt.index(m["content"]) for m in messages if m["role"][0] in "sd"]
+        assert places == sorted(places)
+    asking, result = exchange("Paris")
+    messages = [*OPENING, {**asking, "content": "I will look."}, result]
+    assert "I will look." in turn_for(backend, templates, messages, tools=TOOLS).prompt
+
+
+@pytest.mark.parametrize(
+    ("kind", "want"),
+    [("number", {}), (["integer", "null"], {"x": None}), ("array", {}), ("string", {"x": ""})],
+)
+@pytest.mark.parametrize("nothing", ["", "\n", "\n\n"])
+def test_an_empty_xml_tag_is_no_value_unless_a_text_fits(kind, want, nothing):
+    tools = [{"name": "f", "parameters": {"properties": {"x": {"type": kind}, "y": {}}}}]
+    tags = f"<parameter=x>{nothing}</parameter>\n<parameter=y>\n1\n</parameter>\n"
+    reply = parse_reply(f"<tool_call>\n<function=f>\n{tags}</function>", "qwen3-xml", tools)
+    assert reply.tool_calls[0].arguments == {**want, "y": 1}
+
+
+def test_rendering_is_bounded_in_size_and_time(backend, monkeypatch):
+    deep = [0] * 1000
+    for _ in range(100):
+        deep = [deep]
+    tools = [{"name": "f", "parameters": {"examples": deep}}]
+    with pytest.raises(RequestError, match="depth of nesting"):
+        turn_for(backend, "llama3_1", OPENING, tools=tools)
+    monkeypatch.setattr("qiln.chat.template._MOST_SECONDS", 0)
+    with pytest.raises(RequestError, match="for these 200 messages; send fewer"):
+        turn_for(backend, "gemma4", OPENING[1:] * 200)

@@ -81,7 +81,7 @@ def prepare_turn(chat: Chat, tokenizer: HasTemplates, picture_words: Sequence[st
     from qiln.chat.parser import opened_by
     from qiln.chat.pictures import take_pictures, with_typed_words_hidden
     from qiln.chat.prompts import template_of
-    from qiln.chat.syntaxes import syntax_named, syntax_shown_by
+    from qiln.chat.syntaxes import plain_syntax, syntax_named
     from qiln.chat.template import plain_json
     from qiln.chat.tools import choose_tools, read_tools
 
@@ -97,8 +97,13 @@ def prepare_turn(chat: Chat, tokenizer: HasTemplates, picture_words: Sequence[st
             "this model has no chat template; give it a plain prompt, or give it a template"
         )
     sources = "\n".join(tokenizer.templates.values())
-    syntax = syntax_shown_by(sources) if chat.format is None else syntax_named(chat.format)
     tokens = tuple(tokenizer.special_tokens.items())
+    syntax = plain_syntax(sources) if chat.format is None else syntax_named(chat.format)
+    if chat.format is None and (shown or any("tool_calls" in turn for turn in turns)):
+        from qiln.chat.detection import call_syntax
+
+        for_tools = tokenizer.templates.get("tool_use") or source
+        syntax = call_syntax(template_of(for_tools, tokens, True, *picture_words[:1]), syntax)
     template = template_of(source, tokens, bool(shown), *picture_words[:1])
     if picture_words:
         turns, shown = (with_typed_words_hidden(each, picture_words) for each in (turns, shown))

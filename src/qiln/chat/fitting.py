@@ -29,6 +29,16 @@ def calls_as_text(turns: Turns, syntax: Syntax) -> Turns:
     return [written(turn) if "tool_calls" in turn else turn for turn in turns]
 
 
+def text_before_calls(turns: Turns) -> Turns:
+    written = []
+    for turn in turns:
+        if _calls(turn) and turn["content"]:
+            written.append({"role": turn["role"], "content": turn["content"]})
+            turn = {**turn, "content": ""}
+        written.append(turn)
+    return written
+
+
 def results_as_text(turns: Turns) -> Turns:
     """Consecutive tool results become one user message."""
     written = []
@@ -105,8 +115,18 @@ def plain_ids(turns: Turns) -> Turns:
     return list(map(changed, turns))
 
 
+def opening_length(turns: Turns) -> int:
+    """How many system messages the conversation begins with."""
+    return next((n for n, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+
+
+def one_opening(turns: Turns) -> Turns:
+    opening = opening_length(turns)
+    return [*_joined(turns[:opening]), *turns[opening:]]
+
+
 def later_system_as_user(turns: Turns) -> Turns:
-    opening = next((n for n, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    opening = opening_length(turns)
     return _joined([*turns[:opening], *_as_user(turns[opening:])])
 
 

@@ -9,7 +9,7 @@ from qiln.chat.fitting import Turns
 from qiln.chat.pictures import render_with_pictures
 from qiln.chat.reply import JsonObject
 from qiln.chat.syntax import Syntax
-from qiln.chat.template import render
+from qiln.chat.template import TooSlow, render
 from qiln.errors import RequestError
 
 _END_OF_TEXT = "QILNxENDxOFxTEXT"
@@ -41,8 +41,13 @@ class Template:
         for attempt in _attempts(turns, tools):
             try:
                 text = self._render(*attempt, variables)
+            except TooSlow:
+                raise
             except RequestError as error:
                 refusals.append(error)
+                continue
+            if self._has_lost_system(attempt[0], text):
+                refusals.append(RequestError("the chat template leaves the system message out"))
                 continue
             if continued and _END_OF_TEXT not in text:
                 raise RequestError("this chat template cannot continue the final message")
@@ -55,9 +60,15 @@ class Template:
             turns = fitting.calls_as_text(turns, syntax)
         elif most_calls > 1 and not self._shows_parallel_calls:
             turns = fitting.one_call_a_turn(turns)
+        if any("tool_calls" in t and t["content"] for t in turns) and self._needs_calls_apart:
+            turns = fitting.text_before_calls(turns)
         if any(turn["role"] == "tool" for turn in turns) and not self._shows_results:
             turns = fitting.results_as_text(turns)
-        if any(turn["role"] == "system" for turn in turns[1:]) and not self._shows_later_system:
+        opening = fitting.opening_length(turns)
+        if opening > 1 and not self._shows_several_systems:
+            turns, opening = fitting.one_opening(turns), 1
+        has_later_system = any(turn["role"] == "system" for turn in turns[opening:])
+        if has_later_system and not self._shows_later_system:
             turns = fitting.later_system_as_user(turns)
         if "reasoning_content" not in self.words and syntax.name == "gpt-oss":
             turns = list(map(_with_thinking, turns))
@@ -71,12 +82,28 @@ class Template:
 
         return render_with_pictures(turns, self._marker, rendered)
 
-    def _probe(self, turns: Turns) -> str:
-        tools = _PROBE_TOOLS if self._with_tools else []
+    def probe(
+        self,
+        turns: Turns,
+        tools: Turns | None = None,
+        *,
+        systems: int = 0,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """Renders numbered system messages, a question and then `turns`. Empty if it is refused."""
+        tools = tools or (_PROBE_TOOLS if self._with_tools else [])
+        opening = [{"role": "system", "content": f"probe_system{n}"} for n in range(systems)]
+        variables = {"add_generation_prompt": add_generation_prompt}
         try:
-            return self._render([_QUESTION, *turns], tools, {"add_generation_prompt": True})
+            return self._render([*opening, _QUESTION, *turns], tools, variables)
         except RequestError:
             return ""
+
+    def _has_lost_system(self, turns: Turns, text: str) -> bool:
+        """Where the message is plainly there, nothing more is rendered."""
+        first = turns[0]
+        missing = first["role"] == "system" and first["content"].strip() not in text
+        return missing and not self._shows_system
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -92,26 +119,46 @@ class Template:
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return "probe_tool" in self._probe([])
+        return "probe_tool" in self.probe([])
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        return "probe_system0" in self.probe([], systems=1)
+
+    @cached_property
+    def _shows_several_systems(self) -> bool:
+        return _systems_in(self.probe([], systems=3)) == ["0", "1", "2"]
 
     @cached_property
     def _shows_later_system(self) -> bool:
-        later = [{"role": role, "content": f"probe_{role}"} for role in ("assistant", "system")]
-        return "probe_system" in self._probe([*later, _QUESTION])
+        """Some keep only the first, and some only the last."""
+        later: Turns = []
+        for number in (1, 2):
+            reminder = {"role": "system", "content": f"probe_system{number}"}
+            later += [{"role": "assistant", "content": "probe_answer"}, reminder, _QUESTION]
+        return _systems_in(self.probe(later, systems=1)) == ["0", "1", "2"]
+
+    @cached_property
+    def _needs_calls_apart(self) -> bool:
+        """It drops the text beside a call, and shows it as a turn of its own."""
+        asking, result = _exchange(1)
+        turns = [{**asking, "content": "probe_answer"}, result]
+        together, apart = self.probe(turns), self.probe(fitting.text_before_calls(turns))
+        return "probe_answer" not in together and "probe_answer" in apart
 
     @cached_property
     def _shows_calls(self) -> bool:
-        return "probe_call0" in self._probe(_exchange(1))
+        return "probe_call0" in self.probe(_exchange(1))
 
     @cached_property
     def _shows_parallel_calls(self) -> bool:
-        return "probe_call1" in self._probe(_exchange(2))
+        return "probe_call1" in self.probe(_exchange(2))
 
     @cached_property
     def _shows_results(self) -> bool:
         """A template that knows no tools may print any role, which its model has never seen."""
         knows_tools = self._shows_calls or "tools" in self.words
-        return knows_tools and "probe_result" in self._probe(_exchange(1))
+        return knows_tools and "probe_result" in self.probe(_exchange(1))
 
 
 @lru_cache(maxsize=32)
@@ -134,6 +181,10 @@ def _attempts(turns: Turns, tools: Turns) -> Iterator[tuple[Turns, Turns]]:
         before, turns, tools = (turns, tools), change(turns), fitting.described(tools)
         if (turns, tools) != before:
             yield turns, tools
+
+
+def _systems_in(text: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"probe_system(\d)", text)))
 
 
 def _exchange(count: int) -> Turns:

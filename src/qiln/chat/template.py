@@ -1,6 +1,7 @@
 """Renders a checkpoint's chat template in a sandbox, with the names that transformers offers it."""
 
 import json
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from functools import lru_cache
@@ -14,6 +15,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from qiln.errors import CheckpointError, RequestError
 from qiln.wording import first_line
+
+_MOST_GROWTH = 12  # of JSON by indenting; a schema of six levels grows about fivefold
+_MOST_SECONDS = 20  # of processor time; Gemma 4's template is quadratic in the messages
+
+
+class TooSlow(RequestError):
+    """Rendering was given up, so there is no use in trying it another way."""
 
 
 class _Refusal(TemplateError):
@@ -39,10 +47,15 @@ def render(
 ) -> str:
     template = _compiled(source)
     conversation = _plain_messages(messages)
+    names = {"documents": None, **variables, "messages": conversation, "tools": plain_json(tools)}
+    pieces, deadline = [], time.thread_time() + _MOST_SECONDS
     try:
-        return template.render(
-            {"documents": None, **variables, "messages": conversation, "tools": plain_json(tools)}
-        )
+        for piece in template.generate(names):
+            pieces.append(piece)
+            if time.thread_time() > deadline:
+                break
+        else:
+            return "".join(pieces)
     except _Refusal as error:
         raise RequestError(f"the chat template refuses this conversation: {error}") from error
     except SecurityError as error:
@@ -51,6 +64,10 @@ def render(
         raise RequestError(
             f"the chat template cannot render these messages: {first_line(error)}"
         ) from error
+    raise TooSlow(
+        f"the chat template takes over {_MOST_SECONDS} seconds for these {len(conversation)} "
+        "messages; send fewer"
+    )
 
 
 @lru_cache(maxsize=16)
@@ -80,7 +97,15 @@ def _now(layout: str) -> str:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    if layout.get("indent") is None:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    # Indenting multiplies a deep value's size by its depth.
+    room, pieces = len(json.dumps(value)) * _MOST_GROWTH + 4096, []
+    for piece in json.JSONEncoder(ensure_ascii=ensure_ascii, **layout).iterencode(value):
+        if (room := room - len(piece)) < 0:
+            raise _Refusal("a tool or value is too large for its depth of nesting")
+        pieces.append(piece)
+    return "".join(pieces)
 
 
 def plain_json(value: Any) -> Any:

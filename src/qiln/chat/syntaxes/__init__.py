@@ -11,22 +11,19 @@ if TYPE_CHECKING:
     from qiln.chat.syntax import Syntax
 
 DEFAULT = "qwen3-hermes"
-# A chat template that has one of a syntax's signs uses that syntax. The first match counts, since
-# some templates have the signs of several. They are here so that only that one is imported.
-_SIGNS = {
+# Where several parsers read a call, the first counts.
+NAMES = (
+    *("gpt-oss", "gemma4", "functiongemma", "qwen3-xml", "mistral", "nemotron", "lfm2", "olmo3"),
+    *(DEFAULT, "granite", "llama"),
+)
+# Without tools, a syntax matters only for what surrounds reasoning and the answer. These differ
+# from the default in that, and a template names their tokens.
+_PLAIN_MARKERS = {
     "gpt-oss": ("<|channel|>",),
-    "gemma4": ("<|tool_call>",),
-    "functiongemma": ("<start_function_call>",),
-    "qwen3-xml": ("<parameter=",),
-    "mistral": ("[TOOL_CALLS]", "[THINK]"),
-    "nemotron": ("<TOOLCALL>",),
-    "lfm2": ("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: ["),
-    "olmo3": ("<function_calls>",),
-    DEFAULT: ("<tool_call>",),
-    "granite": ("<|tool_call|>",),
-    "llama": ("<|python_tag|>", "<|python_start|>", '"parameters": dictionary', '"name": function'),
+    "gemma4": ("<|channel>", "<|tool_call>"),
+    "mistral": ("[THINK]", "[TOOL_CALLS]"),
+    "granite": ("<response>",),
 }
-NAMES = tuple(_SIGNS)
 
 
 def syntax_named(name: str) -> "Syntax":
@@ -43,7 +40,7 @@ def _load(name: str) -> "Syntax":
 
 
 @lru_cache(maxsize=32)
-def syntax_shown_by(template: str) -> "Syntax":
-    text = template.replace("\\", "")
-    shown = (name for name, signs in _SIGNS.items() if any(sign in text for sign in signs))
+def plain_syntax(template: str) -> "Syntax":
+    """For a conversation that has no tools. It renders nothing, and imports one syntax."""
+    shown = (name for name, own in _PLAIN_MARKERS.items() if any(m in template for m in own))
     return _load(next(shown, DEFAULT))

@@ -36,16 +36,22 @@ class QwenXml(OneCallEach):
         separator = ""
         while (yield from scan.expect("<parameter=", "</function>")) == "<parameter=":
             key = yield from _name(scan)
-            out.arguments(f"{separator}{to_json(key)}: ")
-            separator, types = ", ", tool.types_of(key)
+            label, types = f"{separator}{to_json(key)}: ", tool.types_of(key)
             if types == {"string"}:
-                out.arguments('"')
+                out.arguments(f'{label}"')
                 yield from _value(scan, escaping(out.arguments))
                 out.arguments('"')
             else:
                 pieces: list[str] = []
                 yield from _value(scan, pieces.append)
-                out.arguments(to_json(_typed("".join(pieces), types)))
+                text = "".join(pieces)
+                if text.strip() or not types or "string" in types:
+                    out.arguments(label + to_json(_typed(text, types)))
+                elif "null" in types:
+                    out.arguments(f"{label}null")
+                else:
+                    continue  # an empty tag is how a model leaves a parameter out
+            separator = ", "
         out.arguments("}")
         out.end_call()
         yield from scan.close(self.closer)
