@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -102,6 +103,15 @@ def test_a_full_disk_costs_one_notice(restart, monkeypatch, capsys):
     monkeypatch.setattr("tempfile.mkstemp", full)
     assert restart() == restart()
     assert capsys.readouterr().err.count("No space left") == 2
+
+
+def test_a_folder_that_is_deleted_in_use_is_made_again(restart, tmp_path):
+    llm = fake_llm(tmp_path, FakeRunner(), prefix_cache_dir=tmp_path / "kept")
+    shutil.rmtree(tmp_path / "kept")
+    _, want = answer(llm, PROMPT)
+    cached, got = restart()
+    assert cached > 0 and got == want
+    assert files_in(tmp_path / "kept")[0].parent.stat().st_mode & 0o777 == 0o700
 
 
 def test_what_cannot_be_honoured_is_refused(restart, tmp_path):

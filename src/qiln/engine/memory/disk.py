@@ -18,6 +18,7 @@ from qiln.engine.memory.base import Memory
 from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.memory.prefix_folder import PrefixFolder
 from qiln.engine.sequence import SequenceState
+from qiln.errors import StorageError
 from qiln.progress import notice
 from qiln.runner import Limits, Runner
 
@@ -145,7 +146,7 @@ class DiskBackedManager(MemoryManager):
         while job := self._unwritten.get():
             try:
                 self._write_one(*job)
-            except OSError as error:
+            except (OSError, StorageError) as error:
                 if not warned:
                     notice(f"some prefixes are not being kept in {self._folder.path}: {error}")
                 warned = True

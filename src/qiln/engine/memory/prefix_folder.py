@@ -31,6 +31,9 @@ class PrefixFolder:
         self.path = Path(parent).expanduser().absolute() / f"qiln-prefixes-{os.geteuid()}"
         self._limit = limit
         self._room = 0
+        self._make()
+
+    def _make(self) -> None:
         with writing_to(self.path.parent):
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.path.mkdir(0o700, exist_ok=True)
@@ -63,6 +66,7 @@ class PrefixFolder:
         size = _on_disk(len(data) + _CHECKSUM_BYTES)
         if size > self._limit or not unchanged():
             return
+        self._make()  # again, as it may have been deleted, or another put in its place
         if size > self._room:
             self._room = max(size, self._limit // _ROOM_SHARE)
             self.trim(self._room)
