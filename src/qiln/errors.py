@@ -9,6 +9,14 @@ class OptionError(QilnError, ValueError):
     """An option is unknown, out of range, or one that the target cannot honour."""
 
 
+class UnsuitedOption(OptionError):
+    """An option that is sound, but not for this model, which can take `instead` in its place."""
+
+    def __init__(self, message: str, option: str = "", instead: object = None) -> None:
+        super().__init__(message)
+        self.option, self.instead = option, instead
+
+
 class RequestError(QilnError, ValueError):
     """A prompt, conversation or sampling setting cannot be served."""
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from qiln.errors import OptionError, UnsupportedError
+from qiln.errors import UnsuitedOption, UnsupportedError
 from qiln.lora import NormSite, Site
 
 # "plain": one cache row per batch row. "slots": `batch_index` picks the cache row.
@@ -192,7 +192,9 @@ class ModelInfo:
 
     def check_context(self, ctx_len: int) -> None:
         if self.max_context is not None and ctx_len > self.max_context:
-            raise OptionError(
+            raise UnsuitedOption(
                 f"ctx_len={ctx_len} is beyond the {self.max_context} positions that {self.name} "
-                f"has; use {self.max_context} or less"
+                f"has; use {self.max_context} or less",
+                "ctx_len",
+                self.trained_context,
             )

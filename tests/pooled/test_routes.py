@@ -4,6 +4,7 @@ import numpy as np
 import openai
 import pytest
 
+from qiln.cli import main
 from tests.support.encoders import PAIRS, TEXTS, assert_close, reference_scores
 from tests.support.serving import server_process
 
@@ -12,7 +13,10 @@ from tests.support.serving import server_process
 def server(tiny_llama, embedder, classifier, reranker, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     models = tiny_llama, embedder[0], reranker, classifier
-    with server_process(log, *models, "--weights", "exact", "--threads", "1") as endpoint:
+    flags = ["--weights", "exact", "--kv", "float16", "--prefill-chunk", 16, "--kv-memory", "64MB"]
+    # The encoders can use none of these.
+    flags += ["--ctx-len", 2048, "--prefix-cache-dir", log.parent, "--prefix-cache-size", "1MB"]
+    with server_process(log, *models, *flags) as endpoint:
         yield endpoint
 
 
@@ -49,6 +53,9 @@ def test_classify_names_labels(server, classifier):
     ("route", "body", "named"),
     [
         ("/v1/embeddings", {"input": "a " * 99}, "context_length_exceeded"),
+        ("/v1/embeddings", {"input": [[9, 10]]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": [9, 10]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": ["a"] * 2048, "prompt": " " * 4000}, "send fewer texts"),
         ("/v1/embeddings", {"input": []}, "from 1 to 2048"),
         ("/v1/embeddings", {"input": ["a", 1]}, "must be a text"),
         ("/v1/embeddings", {"input": "a", "model": "tiny-llama"}, "use generate"),
@@ -62,3 +69,18 @@ def test_refusals(server, route, body, named):
         body = {**body, "model": next(name for name in listed if name.endswith(body["model"]))}
     response = server.http.post(route, json=body)
     assert (response.status_code, named in response.text) == (400, True), response.text
+
+
+def test_token_ids_are_embedded_on_request(server, embedder):
+    body = {"input": embedder[1].tokenizer(TEXTS).input_ids, "allow_token_ids": True, "prompt": ""}
+    data = server.http.post("/v1/embeddings", json=body).json()["data"]
+    want = embedder[1].encode(TEXTS, prompt="")
+    assert_close(np.array([each["embedding"] for each in data]), want)
+
+
+def test_a_flag_applies_to_the_models_that_can_use_it(server, reranker, classifier, capsys):
+    assert [model.max_model_len for model in server.client.models.list()] == [2048, 66, 66, 66]
+    assert f"--prefix-cache-dir does not apply to {reranker}" in server.log.read_text()
+    flags = ["--port", "0", "--weights", "exact", "--ctx-len", "2048"]
+    assert main(["serve", str(reranker), str(classifier), *flags]) == 2
+    assert "beyond the 66 positions" in capsys.readouterr().err

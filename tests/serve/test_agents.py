@@ -211,6 +211,15 @@ def test_the_store_forgets_its_oldest_responses(agent):
         assert refusal.value.code == "previous_response_not_found"
 
 
+@streaming
+def test_a_response_that_is_too_large_to_keep_says_so(agent, stream):
+    assert respond(agent, stream).store is True
+    large = respond(agent, stream, metadata={"note": "x" * 20_000})
+    assert large.store is False
+    with pytest.raises(openai.NotFoundError, match="too large"):
+        respond(agent, False, previous_response_id=large.id)
+
+
 def test_what_agents_send_to_chat_completions_is_taken(agent):
     part = {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}
     messages = [{"role": "user", "content": [part]}, {"role": "assistant", "refusal": "No."}, *ASK]

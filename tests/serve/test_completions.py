@@ -1,8 +1,9 @@
 import numpy as np
+import openai
 import pytest
 
 from qiln import Sampling
-from tests.support.checkpoints import BOS
+from tests.support.checkpoints import BOS, CONTEXT, EOS
 from tests.support.fake_runner import fake_llm
 from tests.support.oracle import reference_greedy, reference_logits
 from tests.support.serving import server_thread
@@ -110,6 +111,20 @@ def test_echo_scores_the_prompt_as_transformers_does(server, twin, tiny_llama):
     assert {"bytes:\\xc3", "bytes:\\xa9"} < set(scores.tokens)
     for token, offset in zip(scores.tokens[1:], scores.text_offset[1:], strict=True):
         assert prompt.startswith("é" if token.startswith("bytes:") else token, offset)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_scored_prompt_is_always_followed_by_one_entry(server, tiny_llama, stream):
+    fields = {"echo": True, "logprobs": 1, "max_tokens": 1, "stream": stream}
+    reply = complete(server, IDS, logit_bias={EOS: 100}, **fields)
+    (choice,) = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    logits = np.asarray(reference_logits(tiny_llama, IDS), np.float64)
+    want = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    scores = choice.logprobs
+    assert np.allclose(scores.token_logprobs[1:], want[range(5), [*IDS[1:], EOS]], atol=1e-3)
+    assert choice.finish_reason == "stop" and len(scores.tokens) == len(scores.text_offset) == 6
+    with pytest.raises(openai.BadRequestError, match="fills the context"):
+        complete(server, [BOS] * CONTEXT, **fields)
 
 
 def test_usage_counts_cached_tokens(server):

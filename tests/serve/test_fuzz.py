@@ -41,6 +41,8 @@ def fuzzed(tiny_llama, tmp_path_factory):
         bodies = document["components"]["schemas"]
         bodies["ResponseBody"]["required"] = ["input"]
         plain = {"properties": {"prompt": {"type": "string"}}, "additionalProperties": False}
+        plain["required"] = ["prompt"]
+        bodies["TokenizeBody"]["properties"]["model"] = LIKELY["model"]
         bodies["TokenizeBody"] = {"anyOf": [{"type": "object", **plain}, bodies["TokenizeBody"]]}
         yield server, schemathesis.openapi.from_dict(document)
         wait_until(server.is_idle)

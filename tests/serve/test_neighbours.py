@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import socket
 import sys
 import threading
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import VOCAB
+from tests.support.encoders import tiny_pooled
 from tests.support.fake_runner import FakeRunner, fake_llm
 from tests.support.serving import request_bytes, server_process, server_thread, wait_until
 
@@ -74,17 +76,30 @@ def test_memory_follows_the_body(tiny_llama, tmp_path):
         ("/v1/chat/completions", {"messages": [1] * 1_000_000}),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "ab " * 600_000}]}),
     ]
-    with server_process(tmp_path / "log", tiny_llama, "--ctx-len", 8192) as server:
+    words, cut = "cat " * 16_000, {"truncate": True}
+    bodies += [
+        ("/classify", {"input": ["a"] * 256, "prompt": words, **cut}),
+        ("/classify", {"input": ["a"] * 2048, "prompt": " " * 60_000, **cut}),
+    ]
+    answered = [
+        ("/v1/rerank", {"query": words, "documents": [words] * 2, **cut}),
+        ("/v1/rerank", {"query": words, "documents": ["a"] * 32, **cut}),
+    ]
+    sizes = {"num_labels": 1, "max_position_embeddings": 256}
+    reranker = tiny_pooled(tmp_path / "reranker", task="ForSequenceClassification", **sizes)
+    flags = ["--ctx-len", 8192, "--weights", "exact"]
+    with server_process(tmp_path / "log", tiny_llama, reranker, *flags) as server:
         server.http.post("/v1/chat/completions", json={"messages": [ASK], "max_tokens": 1})
+        server.http.post("/v1/rerank", json={"query": "a", "documents": ["a", "b"]})
+        cap = psutil.Process(server.process.pid).memory_info().data + 512 * MIB
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
         Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # forgets the compiler's
         before, headers = peak(), {"Content-Type": "application/json"}
-        for path, body in bodies:
+        for path, body in bodies + answered:
             content = json.dumps(body, separators=(",", ":"))
             assert len(content) <= 2 * MIB
-            assert server.http.post(path, content=content, headers=headers).status_code in (
-                400,
-                413,
-            )
+            status = server.http.post(path, content=content, headers=headers).status_code
+            assert status in ((200,) if (path, body) in answered else (400, 413))
             assert peak() - before < 100 * MIB, str(body)[:60]
 
 
@@ -147,3 +162,10 @@ def test_a_reply_holds_a_bounded_number_of_scores(tiny_llama):
     with server_thread(fake_llm(tiny_llama, FakeRunner(ctx_len=4096, page_count=1024))) as server:
         reply = server.http.post("/v1/completions", json={**UNREAD, "max_tokens": 4000})
         assert reply.status_code == 400 and "log-probabilities" in reply.text
+
+
+def test_detokenising_is_bounded(agent):
+    long = {"prompt": '\n{"name": "get_weather", "arguments": {"city": "P'}
+    _, token = agent.http.post("/tokenize", json=long).json()["tokens"]
+    reply = agent.http.post("/detokenize", json={"tokens": [token] * 300_000})
+    assert reply.status_code == 400 and "fewer tokens" in reply.text

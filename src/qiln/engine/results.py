@@ -54,6 +54,8 @@ class Piece:
     prompt_top_logprobs: list[Alternatives | None] | None = None
     result: Result | None = None  # on the last piece
     parts: "Sequence[Part]" = ()  # in a conversation: reasoning, content and calls
+    # On the last piece, if it has log-probabilities: the stop token's, and its alternatives.
+    stop_logprobs: tuple[float, Alternatives] | None = None
 
     @property
     def finish_reason(self) -> FinishReason | None:

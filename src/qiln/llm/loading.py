@@ -12,7 +12,7 @@ from qiln import _native
 from qiln.checkpoint.hub import Hub
 from qiln.engine.batcher import Batcher
 from qiln.engine.scheduling.prefill_cost import PrefillCost
-from qiln.errors import CheckpointError, OptionError
+from qiln.errors import CheckpointError, OptionError, UnsuitedOption
 from qiln.inputs import whole_number
 from qiln.llm.classifier_adapters import AS_CLASSIFIER, needs_classifier
 from qiln.options import Options
@@ -136,7 +136,7 @@ def build_batcher(
         ("speculate", engine.speculate is not None, limits.ragged),
     ):
         if asked and (limits.whole_inputs or (name == "speculate" and not package.info.generates)):
-            raise OptionError(f"{name} is for models that generate text; leave it out")
+            raise UnsuitedOption(f"{name} is for models that generate text; leave it out", name)
         if asked and not able:
             raise OptionError(
                 f"the {options.target} target has fixed shapes, so it cannot honour {name}; "

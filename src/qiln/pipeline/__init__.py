@@ -12,7 +12,7 @@ from typing import Any
 
 from qiln.checkpoint.hub import Hub
 from qiln.checkpoint.weights import INDEX_FILE, SINGLE_FILE
-from qiln.errors import OptionError
+from qiln.errors import OptionError, UnsuitedOption
 from qiln.info import GraphForm
 from qiln.options import Options
 from qiln.pipeline.exporting import Exporter, FinishedExport, LatestStage, Origin
@@ -181,9 +181,10 @@ def _options_for(package: Package, requested: Options) -> Options:
         compiled = getattr(package.options, name)
         if name not in target.run_options and value != compiled:
             had = f"without {name}" if compiled is None else f"with {name}={compiled!r}"
-            raise OptionError(
+            raise UnsuitedOption(
                 f"the package in {package.folder} was compiled {had}; "
-                f"leave {name} out, or compile it again with {name}={value!r}"
+                f"leave {name} out, or compile it again with {name}={value!r}",
+                name,
             )
     return target.resolve(replace(package.options, **chosen), package.info)
 

@@ -1,4 +1,4 @@
-"""What every request passes first: the API key, and limits on its body's type, size and time."""
+"""What every request passes first: its Host, the API key, and limits on its body."""
 
 import asyncio
 import hmac
@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qiln.serve.errors import ApiError, is_anthropic, refusal, route_of
+from qiln.serve.hosts import answers_to, is_loopback
 from qiln.serve.outlet import SLICE_BYTES
 from qiln.serve.page.routes import PUBLIC_PATHS
 from qiln.serve.service import Service
@@ -57,6 +58,7 @@ class Middleware:
     ) -> list[Message]:
         """The whole body as one message, or none if the client has left."""
         headers = Headers(scope=scope)
+        self._check_host(scope, headers.get("host", ""))
         if route_of(scope) not in self._open_paths:
             self._check_key(scope, headers)
         if (declared := headers.get("content-length", "")).isdecimal():
@@ -91,6 +93,15 @@ class Middleware:
         if self._held + size > limit:
             raise ApiError.full(f"it holds {limit} bytes of large requests")
         self._held += size
+
+    def _check_host(self, scope: Scope, host: str) -> None:
+        stated, (address, _) = self._settings.allowed_hosts, scope.get("server") or ("", None)
+        if (stated or is_loopback(address)) and not answers_to(host, stated):
+            message = (
+                f"This server does not answer to the host {host[:100]!r}. "
+                "Call it as localhost, or start it with --allow-host and that name."
+            )
+            raise ApiError(403, message, code="host_not_allowed")
 
     def _check_key(self, scope: Scope, headers: Headers) -> None:
         key = self._settings.api_key

@@ -15,6 +15,7 @@ from qiln.llm import LLM
 from qiln.progress import notice, warn
 from qiln.serve.app import create_app
 from qiln.serve.connection import impatient_protocol
+from qiln.serve.hosts import is_loopback
 from qiln.serve.service import Models, name_models
 from qiln.serve.settings import ServerSettings
 
@@ -64,7 +65,7 @@ def _cannot_listen(host: str, port: int, error: Exception) -> OptionError:
 
 
 def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
-    if settings.api_key is None and not host.startswith(("127.", "::1", "localhost")):
+    if settings.api_key is None and not is_loopback(host):
         warn("anyone who can reach this address can use the model; consider --api-key")
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     if settings.page:

@@ -4,13 +4,14 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from qiln.engine.requests.intake import PromptTooLong
 from qiln.engine.results import Piece
 from qiln.errors import QilnError
 from qiln.progress import notice
@@ -19,6 +20,7 @@ from qiln.serve.errors import ApiError, as_api_error
 from qiln.serve.job import Job, Writer
 from qiln.serve.outlet import SLICE_BYTES, Outlet
 from qiln.serve.service import Service
+from qiln.serve.threads import Lanes
 
 MAX_SCORES = 2**22  # log-probabilities in one reply; each takes about 100 bytes until it ends
 _TOKENS_ON_THE_LOOP = 32  # a larger piece is written in a thread
@@ -35,6 +37,19 @@ encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 def named_event(kind: str, fields: JsonObject) -> str:
     return f"event: {kind}\ndata: {encode({'type': kind, **fields})}\n\n"
+
+
+async def send_json(
+    outlet: Outlet, lanes: Lanes, size: int, portions: Callable[[], Iterable[str]]
+) -> None:
+    """Writes it in a thread, a slice at a time. `size` is roughly its bytes."""
+    next_slice = _in_slices(lambda: iter(portions()))
+    data, last = await lanes.run(size, next_slice)
+    await outlet.begin([_JSON, (b"content-length", b"%d" % len(data))] if last else [_JSON])
+    await outlet.write(data, last)
+    while not last:
+        data, last = await lanes.run(size, next_slice)
+        await outlet.write(data, last)
 
 
 class Reply(Response):
@@ -54,6 +69,7 @@ class Reply(Response):
             for generation in self._generations:
                 held.callback(generation.cancel)
             self._prompts = [generation.prompt_ids for generation in self._generations]
+            _check_room(job, self._prompts)
             self._ends: dict[int, Piece] = {}
             self._opening = writer.opening(self._prompts).encode() if job.stream else b""
             self._asked = ""
@@ -74,14 +90,8 @@ class Reply(Response):
             async for self._ends[index] in generation:
                 pass
         ends = list(self._ends.values())
-        portions = _in_slices(lambda: iter(self._writer.whole(self._prompts, ends)))
-        size = sum(map(self._size, ends))
-        data, last = await self._service.lanes.run(size, portions)
-        await outlet.begin([_JSON, (b"content-length", b"%d" % len(data))] if last else [_JSON])
-        await outlet.write(data, last)
-        while not last:
-            data, last = await self._service.lanes.run(size, portions)
-            await outlet.write(data, last)
+        portions = partial(self._writer.whole, self._prompts, ends)
+        await send_json(outlet, self._service.lanes, sum(map(self._size, ends)), portions)
 
     async def _stream(self, outlet: Outlet) -> None:
         await outlet.begin(_STREAM_HEADERS)
@@ -148,6 +158,17 @@ def _check_scores(job: Job) -> None:
             "Lower max_tokens, n or the number of alternatives."
         )
         raise ApiError(400, message, param="logprobs")
+
+
+def _check_room(job: Job, prompts: list[list[int]]) -> None:
+    """A client that scores a prompt would take its last token for the one that it asked for."""
+    sampling, context = job.sampling, job.served.model.llm.ctx_len
+    scored = sampling.prompt_logprobs is not None and sampling.max_tokens != 0
+    if scored and max(map(len, prompts)) == context:
+        raise PromptTooLong(
+            f"the prompt fills the context of {context} tokens, so none can follow it; "
+            "shorten it, or set max_tokens to 0"
+        )
 
 
 def _in_slices(start: Callable[[], Iterator[str]]) -> Callable[[], tuple[bytes, bool]]:

@@ -53,7 +53,7 @@ class Slow(Response):
         self._lanes, self._work = service.lanes, work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self._lanes.run(LARGE_BYTES + 1, self._work)
+        response = await self._lanes.run(LARGE_BYTES + 1, self._work, _abandon)
         await response(scope, receive, send)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from qiln.chat.syntaxes import NAMES
 from qiln.errors import OptionError
 
+_HOST = re.compile(r"\*|[\w.-]+")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
@@ -27,6 +28,7 @@ class ServerSettings:
     recommended_sampling: bool = True  # the checkpoint's, for the fields that a request leaves out
     chat_format: str | None = None  # None: as each chat template shows
     page: bool = True  # the one at /, for trying the models in a browser
+    allowed_hosts: Sequence[str] = ()  # names that it answers to, beside its own; * is any
 
     def __post_init__(self) -> None:
         if self.api_key is not None and self.api_key.split() != [self.api_key]:
@@ -37,8 +39,14 @@ class ServerSettings:
             raise OptionError(f"adapter_dir must be a folder, and {self.adapter_dir} is not one")
         if self.chat_format not in (None, *NAMES):
             raise OptionError(f"chat_format is one of {', '.join(NAMES)}, not {self.chat_format!r}")
-        origins = self.allowed_origins
-        object.__setattr__(self, "allowed_origins", (origins,) if type(origins) is str else origins)
+        for name in ("allowed_origins", "allowed_hosts"):
+            if isinstance(one := getattr(self, name), str):
+                object.__setattr__(self, name, (one,))
+        for host in self.allowed_hosts:
+            if not _HOST.fullmatch(host):
+                raise OptionError(
+                    f"an allowed host is * or like llm.example.com, with no port, not {host!r}"
+                )
         for origin in self.allowed_origins:
             if not _ORIGIN.fullmatch(origin):
                 raise OptionError(

@@ -11,6 +11,7 @@ from typing import Any
 from qiln.cli.flags import add_model_flags, given, llm_arguments
 from qiln.cli.replies import add_format_flag
 from qiln.errors import OptionError, UnsupportedError
+from qiln.serve.hosts import names_for
 from qiln.serve.settings import ServerSettings
 
 # These describe one checkpoint, so among several they are the first one's.
@@ -44,6 +45,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         metavar="ORIGIN",
         help="let web pages of this origin call the server (CORS); * is any; repeatable",
+    )
+    add(
+        "--allow-host",
+        dest="allowed_hosts",
+        action="append",
+        metavar="NAME",
+        help="also answer to this name in the Host header, as behind a proxy; * is any; repeatable",
     )
     add(
         "--no-recommended-sampling",
@@ -86,6 +94,7 @@ def run(args: Namespace) -> int:
     if not 0 <= args.port <= 65535:
         raise OptionError(f"--port must be from 0 to 65535, not {args.port}")
     chosen = given(args, *(field.name for field in fields(ServerSettings)))
+    chosen["allowed_hosts"] = names_for(args.host, args.allowed_hosts or ())
     settings = ServerSettings(
         **{"served_model_name": args.model[0], "api_key": os.environ.get("QILN_API_KEY"), **chosen}
     )
@@ -103,12 +112,11 @@ def run(args: Namespace) -> int:
         return 0
     if args.replicas is not None:
         raise OptionError("--replicas needs --ray ADDRESS; on one machine, one engine is fastest")
-    from qiln.llm import LLM
+    from qiln.serve.loading import open_models
     from qiln.serve.process import bind, run_server
 
     with bind(args.host, args.port) as listener, ExitStack() as opened:
-        models = {each["model"]: opened.enter_context(LLM(**each)) for each in arguments}
-        run_server(models, settings, listener)
+        run_server(open_models(arguments, opened), settings, listener)
     return 0
 
 

@@ -87,6 +87,7 @@ class Request(SequenceState):
             sampling, prompt.tokens, reader.constraint if reader else constraint, self._own_stops
         )
         self._stop_token: int | None = None
+        self._stop_logprobs: tuple[float, Alternatives] | None = None
         self._reader = reader
         self._text = reader or (
             tokenizer and ReplyText(tokenizer, prompt.continued, sampling.stop, sampling.min_tokens)
@@ -155,6 +156,7 @@ class Request(SequenceState):
             _kept(self._prompt_top, with_prompt and self._prompt_alternatives),
             result,
             self._reader.take_parts() if self._reader else (),
+            self._stop_logprobs,
         )
         self._sent_tokens, self._sent_texts = self.generated, len(self._texts)
         return piece
@@ -175,6 +177,8 @@ class Request(SequenceState):
             self._first_token = perf_counter()
         if token in self._own_stops or token in self._given_stops:
             self.finish_reason, self._stop_token = "stop", token
+            if self._scores_output:
+                self._stop_logprobs = score(row, token, self._alternatives)
             return
         if self._scores_output:
             logprob, top = score(row, token, self._alternatives)

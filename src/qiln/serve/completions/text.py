@@ -92,6 +92,13 @@ class _Choice:
         values: list[float | None] = list(part.logprobs or ())
         tops: list[Mapping[int, float] | None] = list(part.top_logprobs or [{}] * len(ids))
         offsets = self._reply_offsets(ids)
+        # Clients that score a prompt ask for one more token, and drop the last entry unseen.
+        end = part.result
+        if end and end.prompt_logprobs and part.stop_logprobs and end.stop_token is not None:
+            ids.append(end.stop_token)
+            values.append(part.stop_logprobs[0])
+            tops.append(part.stop_logprobs[1])
+            offsets.append(self._offset)
         if part.prompt_logprobs is not None:
             ids[:0] = self._prompt_ids
             values[:0] = part.prompt_logprobs

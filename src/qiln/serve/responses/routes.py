@@ -1,7 +1,7 @@
 """The routes, and the way from a response's items to a conversation."""
 
-import json
 from collections.abc import Iterable
+from functools import partial
 
 from fastapi import APIRouter, Response
 
@@ -10,11 +10,12 @@ from qiln.serve.errors import ApiError
 from qiln.serve.job import Job
 from qiln.serve.reply import Reply, encode
 from qiln.serve.responses.bodies import Item, NamedFunction, ResponseBody
-from qiln.serve.responses.store import Store, Stored
+from qiln.serve.responses.store import History, Store, Stored
 from qiln.serve.responses.writer import ResponseWriter
-from qiln.serve.route import json_router
+from qiln.serve.route import Slow, json_router
 from qiln.serve.sampling import read_sampling
 from qiln.serve.service import Service
+from qiln.serve.threads import LARGE_BYTES
 
 
 def response_routes(service: Service) -> APIRouter:
@@ -23,15 +24,16 @@ def response_routes(service: Service) -> APIRouter:
     @router.post("/v1/responses")
     def create_response(body: ResponseBody) -> Response:
         served, wanted = service.find(body.model), body.text.format
-        history = []
+        history = History()
         if body.previous_response_id is not None:
-            previous = store.get(body.previous_response_id, param="previous_response_id")
-            history = json.loads(previous.messages)
-        if not (messages := history + _messages(body.input)):
+            history = store.get(body.previous_response_id, param="previous_response_id").history
+        earlier, history = history.size, history.extended(_messages(body.input))
+        body.store = body.store and history.size < service.settings.max_stored_bytes
+        if not history.messages:
             raise ApiError(400, "input is empty. Give a text, or a list of items.", param="input")
         opening = [{"role": "system", "content": body.instructions}] if body.instructions else []
         chat = service.chat(
-            opening + messages,
+            [*opening, *history.messages],
             tools=[
                 function_tool(t.name, t.description, t.parameters, t.strict) for t in body.tools
             ],
@@ -50,11 +52,13 @@ def response_routes(service: Service) -> APIRouter:
 
         def keep(response: JsonObject) -> None:
             if body.store:
-                whole = messages + _messages(map(Item.model_validate, response["output"]))
-                store.put(response["id"], Stored(encode(response).encode(), encode(whole).encode()))
+                whole = history.extended(_messages(map(Item.model_validate, response["output"])))
+                entry = Stored(encode(response).encode(), whole)
+                response["store"] = store.put(response["id"], entry)
 
         job = Job(served, [chat], sampling, body.stream)
-        return Reply(service, job, ResponseWriter(body, job, keep))
+        start = partial(Reply, service, job, ResponseWriter(body, job, keep))
+        return Slow(service, start) if earlier > LARGE_BYTES else start()
 
     @router.get("/v1/responses/{response_id}")
     async def get_response(response_id: str) -> Response:

@@ -4,21 +4,33 @@ import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from qiln.serve.bodies import JsonObject
 from qiln.serve.errors import ApiError
+from qiln.serve.reply import encode
 
-_OVERHEAD = 400  # bytes of bookkeeping for each
+_OVERHEAD = 400  # bytes of bookkeeping for each response and message
+
+
+@dataclass(frozen=True)
+class History:
+    """A whole conversation, without its instructions. Its turns share their earlier messages."""
+
+    messages: tuple[JsonObject, ...] = ()
+    size: int = _OVERHEAD  # in bytes
+
+    def extended(self, messages: list[JsonObject]) -> "History":
+        size = self.size + len(encode(messages)) + _OVERHEAD * len(messages)
+        return History((*self.messages, *messages), size)
 
 
 @dataclass(frozen=True)
 class Stored:
-    """Both are JSON, whose size is plain to see."""
-
-    response: bytes
-    messages: bytes  # the whole conversation, without its instructions
+    response: bytes  # JSON
+    history: History  # with the reply
 
     @property
     def size(self) -> int:
-        return len(self.response) + len(self.messages) + _OVERHEAD
+        return len(self.response) + self.history.size
 
 
 class Store:
@@ -27,21 +39,23 @@ class Store:
         self._entries: OrderedDict[str, Stored] = OrderedDict()
         self._lock = threading.Lock()
 
-    def put(self, response_id: str, entry: Stored) -> None:
+    def put(self, response_id: str, entry: Stored) -> bool:
+        """False if it is too large to keep."""
         if entry.size > self._most_bytes:
-            return
+            return False
         with self._lock:
             self._entries[response_id] = entry
             self._bytes += entry.size
             while self._bytes > self._most_bytes:
                 self._bytes -= self._entries.popitem(last=False)[1].size
+        return True
 
     def get(self, response_id: str, *, param: str | None = None, remove: bool = False) -> Stored:
         with self._lock:
             if (entry := self._entries.pop(response_id, None)) is None:
                 message = (
-                    f"No response {response_id!r} is stored; it may have made way for newer ones. "
-                    "Send the whole conversation as input."
+                    f"No response {response_id!r} is stored; it may have been too large, or made "
+                    "way for newer ones (--max-stored-bytes). Send the whole conversation as input."
                 )
                 code = "previous_response_not_found" if param else None
                 raise ApiError(404, message, param=param, code=code)

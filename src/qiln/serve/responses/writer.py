@@ -27,7 +27,7 @@ _STREAMS = {
 
 class ResponseWriter:
     def __init__(self, body: ResponseBody, job: Job, keep: Callable[[JsonObject], None]) -> None:
-        """`keep` gets the finished response, before the client does."""
+        """`keep` gets the finished response, before the client does, and may correct `store`."""
         self.id = f"resp_{uuid.uuid4().hex}"
         self._head = {
             "id": self.id,

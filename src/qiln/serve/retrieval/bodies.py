@@ -7,6 +7,7 @@ from pydantic import Field
 from qiln.serve.bodies import Body, Listed, expected
 
 MAX_INPUTS = 2048
+MAX_REPEATED = 2**22  # characters of the prompt and the query, counted once for each text
 
 Inputs = Annotated[
     str | Listed[str] | Listed[int] | Listed[Listed[int]],
@@ -28,6 +29,7 @@ class EmbeddingsBody(PooledBody):
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    allow_token_ids: bool = False  # the client vouches that they are this model's own
 
 
 class Document(Body):

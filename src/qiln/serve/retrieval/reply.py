@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -12,9 +12,10 @@ from qiln.progress import notice
 from qiln.runner import Floats
 from qiln.serve.bodies import JsonObject
 from qiln.serve.outlet import Outlet
-from qiln.serve.reply import encode
+from qiln.serve.reply import encode, send_json
 from qiln.serve.service import ServedModel, Service
 
+# The last field has an item for each text. Those are written one by one, to keep memory flat.
 Write = Callable[[list[Floats]], JsonObject]
 
 _BYTES_PER_NUMBER = 20
@@ -45,13 +46,14 @@ class PooledReply(Response):
     async def _answer(self, outlet: Outlet) -> None:
         rows = await self._job.arun(self._target.model.llm)
         size = sum(map(len, rows)) * _BYTES_PER_NUMBER
-        data = await self._service.lanes.run(size, lambda: self._body(rows))
-        length = b"%d" % len(data)
-        await outlet.begin([(b"content-type", b"application/json"), (b"content-length", length)])
-        await outlet.write(data, last=True)
+        await send_json(outlet, self._service.lanes, size, lambda: self._portions(rows))
         self._outcome = f"{len(rows)} texts, {self._job.tokens} tokens"
 
-    def _body(self, rows: list[Floats]) -> bytes:
+    def _portions(self, rows: list[Floats]) -> Iterator[str]:
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self._job.tokens)
         shared = {"id": self._id, "created": int(time.time()), "model": self._target.name}
-        return encode({**shared, **self._write(rows), "usage": usage}).encode()
+        *fields, (name, items) = self._write(rows).items()
+        yield f'{encode({**shared, **dict(fields)})[:-1]},"{name}":['
+        for index, item in enumerate(items):
+            yield ("," if index else "") + encode(item)
+        yield f'],"usage":{encode(usage)}}}'

@@ -15,6 +15,7 @@ from qiln.serve.bodies import JsonObject
 from qiln.serve.errors import ApiError
 from qiln.serve.retrieval.bodies import (
     MAX_INPUTS,
+    MAX_REPEATED,
     ClassifyBody,
     EmbeddingsBody,
     PooledBody,
@@ -42,6 +43,14 @@ def retrieval_routes(service: Service) -> APIRouter:
         able = [model for model in service.models if task in tasks_of(model.llm.info, None)]
         best = [model for model in able if task == tasks_of(model.llm.info, None)[0]] or able
         served = service.find(body.model, best.__contains__)
+        # Of a query, each document gets at most the context.
+        query = min(len(getattr(body, "query", "")), served.model.llm.ctx_len)
+        if (len(body.prompt or "") + query) * len(texts) > MAX_REPEATED:
+            message = (
+                f"With each of {len(texts)} texts, the prompt and query come to over "
+                f"{MAX_REPEATED} characters. Shorten them, or send fewer texts at a time."
+            )
+            raise ApiError(400, message, param=field)
         return served, kind(
             served.model.llm.pooler,
             texts,
@@ -60,12 +69,20 @@ def retrieval_routes(service: Service) -> APIRouter:
             return row.tolist()
 
         def write(rows: list[Floats]) -> JsonObject:
-            data = [
+            data = (
                 {"object": "embedding", "index": index, "embedding": spelt(row)}
                 for index, row in enumerate(rows)
-            ]
+            )
             return {"object": "list", "data": data}
 
+        has_ids = not isinstance(body.input, str) and not all(type(x) is str for x in body.input)
+        if has_ids and not body.allow_token_ids:
+            message = (
+                "input has token ids, which are usually those of OpenAI's tokenizer and mean "
+                "nothing to this model. Send texts; in LangChain, set "
+                "check_embedding_ctx_length=False. For this model's own ids, set allow_token_ids."
+            )
+            raise ApiError(400, message, param="input")
         served, job = check(EmbedJob, body, body.input, dimensions=body.dimensions)
         return PooledReply(service, served, job, write)
 
@@ -91,7 +108,7 @@ def retrieval_routes(service: Service) -> APIRouter:
         served, job = check(ClassifyJob, body, body.input)
 
         def write(rows: list[Floats]) -> JsonObject:
-            data = [
+            data = (
                 {
                     "index": index,
                     "label": each.label,
@@ -101,7 +118,7 @@ def retrieval_routes(service: Service) -> APIRouter:
                     "num_classes": len(each.labels),
                 }
                 for index, each in enumerate(job.classified(rows))
-            ]
+            )
             return {"object": "list", "data": data}
 
         return PooledReply(service, served, job, write)

@@ -1,5 +1,7 @@
 """/tokenize and /detokenize."""
 
+from collections import Counter
+
 from fastapi import APIRouter
 from pydantic import Field
 
@@ -9,6 +11,8 @@ from qiln.serve.completions.chat import read_chat
 from qiln.serve.errors import ApiError
 from qiln.serve.route import json_router
 from qiln.serve.service import Service
+
+_TEXT_PER_BODY = 4  # an id of three digits can stand for a hundred characters
 
 
 class TokenizeBody(Conversation):
@@ -47,9 +51,14 @@ def token_routes(service: Service) -> APIRouter:
     def detokenize(body: DetokenizeBody) -> JsonObject:
         served = service.find(body.model)
         tokenizer = served.need_tokenizer()
-        for token in set(body.tokens):
-            if not 0 <= token < 2**32 or tokenizer.backend.id_to_token(token) is None:
+        characters, most = 0, _TEXT_PER_BODY * service.settings.max_body_bytes
+        for token, count in Counter(body.tokens).items():
+            if not 0 <= token < 2**32 or (piece := tokenizer.piece_of(token)) is None:
                 raise ApiError(400, f"The tokenizer has no token id {token}.", param="tokens")
+            characters += count * len(piece)
+        if characters > most:
+            message = f"The text would have over {most} characters. Send fewer tokens at a time."
+            raise ApiError(400, message, param="tokens")
         # Unlike `decode`, this lets other threads run.
         text = tokenizer.backend.decode_batch([body.tokens], skip_special_tokens=False)[0]
         return {"prompt": text}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qiln import _native
-from qiln.errors import OptionError
+from qiln.errors import OptionError, UnsuitedOption
 from qiln.info import GraphForm, ModelInfo
 from qiln.options import ROTATED, Options
 from qiln.progress import warn
@@ -106,8 +106,9 @@ def _calibration_digest(options: Options, weights: str) -> str | None:
     if options.calibration is None:
         return None
     if weights not in ROTATED:
-        raise OptionError(
-            f"calibration is for {', '.join(ROTATED)} weights, not {weights}; leave it out"
+        raise UnsuitedOption(
+            f"calibration is for {', '.join(ROTATED)} weights, not {weights}; leave it out",
+            "calibration",
         )
     from qiln.targets.cpu.compile.passages import read_calibration
 
