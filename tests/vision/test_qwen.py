@@ -2,16 +2,21 @@
 
 import json
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 
-from qiln import LLM, Sampling
+from qiln import LLM, Sampling, pipeline
 from qiln.checkpoint.layout import IMAGE_PROCESSOR
+from qiln.info import VISION
 from qiln.media.families import family_of
 from qiln.models import translate
+from qiln.options import Options
+from qiln.runner import Chunk
+from qiln.targets.cpu.run.runner import CpuRunner
 from tests.models.editing import edit_config, edit_tensors, read_config
 from tests.models.stepping import IDS, open_model
 from tests.support.oracle import assert_logits_differ, assert_logits_match
@@ -132,6 +137,20 @@ def test_a_window_may_hold_more_keys_than_one_range(saved, tmp_path):
         got = llm.logits(MESSAGES)
     assert_logits_match(got, reference_chat_logits(copy, MESSAGES))
     assert_logits_differ(got, reference_chat_logits(saved("qwen2_5_vl"), MESSAGES))
+
+
+def test_windows_give_a_picture_the_same_bits_beside_others(saved):
+    package, options = pipeline.prepare(saved("qwen2_5_vl"), Options.parse(threads=2))
+    family, settings = family_of(package.info.pictures)
+    chunks = []
+    for size in (150, 70), (60, 101), (90, 90):
+        (rows,) = family.arrange(picture(*size), settings, 2**20)
+        inputs = rows.tile.inputs(rows.tile.pixels)
+        chunks.append(Chunk([0] * rows.tile.patches, 0, [], wanted=rows.count, inputs=inputs))
+    roomy = Options.parse(**options.chosen() | {"max_batch": 3, "prefill_chunk": 1024})
+    with closing(CpuRunner(package, package.info.graph(VISION), roomy)) as tower:
+        alone = [tower.step([chunk]).outputs["hidden"].copy() for chunk in chunks]
+        np.testing.assert_array_equal(tower.step(chunks).outputs["hidden"], np.concatenate(alone))
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", "qwen3_vl"])
