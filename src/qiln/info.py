@@ -86,6 +86,8 @@ class PoolingInfo:
     default_prompt: str | None = None  # one of those names
     skips_prompt: bool = False  # its tokens are left out of the pooling
     lower_case: bool = False
+    ends_at: int | Literal["largest"] | None = None  # a text is cut after the first such token id
+    padded_to: int | None = None  # every text gets this length, and its padding is read too
     normalized: bool = False
     dimensions: int | None = None  # only this many of a vector's first values are kept
 

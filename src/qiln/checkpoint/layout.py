@@ -31,7 +31,7 @@ _TOKENIZER_SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")
+_OLDER_VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
 _POOLING = re.compile(
     r"(modules|sentence_bert_config|config_sentence_transformers)\.json"
     r"|\d+_\w+/(config\.json|model\.safetensors)"

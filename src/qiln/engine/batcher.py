@@ -122,6 +122,10 @@ class Batcher:
         for request, error in spans.advance():
             if error:
                 events += self._fail(request, error)
+                continue
+            request.take_rows(spans.held[request])
+            if request.finish_reason:
+                events += self._report(request)
             else:
                 self.scheduler.add(request)
         return events

@@ -15,7 +15,7 @@ from qiln.engine.requests.intake import Intake, Messages, PromptLike, Sight
 from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling.settings import Sampling
 from qiln.engine.worker import Worker
-from qiln.errors import AdapterError, OptionError, UnsupportedError
+from qiln.errors import AdapterError, OptionError, RequestError, UnsupportedError
 from qiln.llm.adapter_loading import AdapterLoader
 from qiln.llm.generate import PromptChecker, Samplings, allocate_logits, repeat
 from qiln.llm.loading import EngineOptions, build_batcher, model_tokenizer, prepare_model
@@ -239,12 +239,23 @@ class LLM:
         return self.generate([chat], sampling, adapter)[0]
 
     def embed(
-        self, texts: "Iterable[Text] | Text", adapters: AdapterNames = None, **settings: Any
+        self,
+        texts: "Iterable[Text] | Text | None" = None,
+        adapters: AdapterNames = None,
+        *,
+        images: Any = None,
+        **settings: Any,
     ) -> Floats:
-        """Float32 [texts, width], pooled and normalised as the model says.
+        """Float32 [texts or images, width], pooled and normalised as the model says.
 
-        The settings are `prompt` or `prompt_name`, `truncate` and `dimensions`.
+        The settings are `dimensions`, and for texts `prompt` or `prompt_name`, and `truncate`.
         """
+        if images is not None:
+            from qiln.llm.embed_pictures import PictureEmbedder
+
+            if texts is not None:
+                raise RequestError("embed takes texts or images; call it once for each")
+            return PictureEmbedder(self.pooler, **settings).matrix(images, adapters, self)
         from qiln.llm.embed import EmbedJob
 
         job = EmbedJob(self.pooler, texts, adapters, **settings)

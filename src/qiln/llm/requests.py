@@ -11,7 +11,9 @@ from qiln.engine.requests.validated import ValidatedRequest
 from qiln.engine.worker import Worker
 
 if TYPE_CHECKING:
-    from qiln.engine.requests.pooled import PooledInput
+    from qiln.engine.requests.pooled import PooledInput, PooledPicture
+
+    _Checked = ValidatedRequest | PooledInput | PooledPicture
 
 AdapterNames = str | Sequence[str | None] | None
 
@@ -36,7 +38,7 @@ class Requests:
 
     def submit(
         self,
-        requests: Iterable["ValidatedRequest | PooledInput"],
+        requests: Iterable["_Checked"],
         owner: object,
         into: _Started,
         stream: bool = False,
@@ -51,10 +53,10 @@ class Requests:
         return into
 
     def feed(
-        self, requests: Iterable["ValidatedRequest | PooledInput"], owner: object
+        self, requests: Iterable["_Checked"], owner: object, batch: int | None = None
     ) -> Generator[Generation, None, None]:
         """Yields each request's generation in turn; closing this cancels the unfinished ones."""
-        batch, remaining, client = self._batch, iter(requests), object()
+        batch, remaining, client = batch or self._batch, iter(requests), object()
         with cancelling() as pending:
             self.submit(islice(remaining, batch * BATCHES_AHEAD), owner, pending, client=client)
             while pending:

@@ -119,7 +119,32 @@ class TextReader:
         checked = self._intake.read_ids(ids)
         while len(checked) > 1 and checked[-1] == self._pooling.pad_id:
             checked.pop()
-        return checked
+        return self._padded(self._ended(checked))
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        """CLIP is causal, so what follows the token that it pools can be left out."""
+        if self._pooling.ends_at is None:
+            return ids
+        end = max(ids) if self._pooling.ends_at == "largest" else self._pooling.ends_at
+        if end not in ids:
+            raise RequestError(f"{self._info.name} pools a text at the token {end}; end it in that")
+        return ids[: ids.index(end) + 1]
+
+    def _padded(self, ids: list[int]) -> list[int]:
+        length = self._pooling.padded_to or len(ids)
+        if len(ids) >= length:
+            return ids
+        if length > self._intake.ctx_len:
+            raise RequestError(
+                f"{self._info.name} pads every text to {length} tokens; use ctx_len={length}"
+            )
+        padding = self._intake.tokenizer_for("padding a text").pad_id
+        if padding is None:
+            raise RequestError(
+                f"the tokenizer has no pad_token, with which {self._info.name} fills a text to "
+                f"{length} tokens; name it in tokenizer_config.json"
+            )
+        return ids + [padding] * (length - len(ids))
 
     def _require_fit(self, count: int, text: str | Sequence[str]) -> None:
         limit = self._intake.ctx_len

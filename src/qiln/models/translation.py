@@ -9,13 +9,14 @@ from typing import Any
 from qiln.checkpoint.layout import IMAGE_PROCESSOR
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.models.config import Config
+from qiln.models.dual_encoders import DUAL_ENCODERS, TOWERS, picture_half, text_half
 from qiln.models.families import ENCODERS, FAMILIES, INNER_FAMILIES
 from qiln.models.names import WeightNames
 from qiln.models.parts import Described
 from qiln.models.pooling import classifies, embeds, with_task
 from qiln.models.spec import ModelSpec
 from qiln.models.towers.spec import TowerSpec
-from qiln.models.wrappers import WRAPPERS, Wrapper
+from qiln.models.wrappers import WRAPPERS, Wrapper, with_tower
 
 # These families began as code in their checkpoints, which still point to it.
 _FORMERLY_REMOTE = {
@@ -35,6 +36,8 @@ _RELATIVES = {
     "phi-msft": "phi",
     "qwen2_moe": "qwen3_moe",
 }
+
+_NO_PROCESSOR = "its checkpoint has no preprocessor_config.json"
 
 _COMMON_SETTINGS: dict[str, Any] = {
     "is_causal": True,
@@ -60,10 +63,12 @@ def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translatio
     if not isinstance(config, Mapping):
         raise CheckpointError("config.json must hold a JSON object")
     settings = Config(config)
-    family = _family_name(settings, sorted([*FAMILIES, *WRAPPERS, *ENCODERS]))
+    family = _family_name(settings, sorted([*FAMILIES, *WRAPPERS, *ENCODERS, *DUAL_ENCODERS]))
     _refuse_remote_code(settings, family)
     _refuse_quantised(settings)
     _refuse_other_tasks(settings, family)
+    if family in DUAL_ENCODERS:
+        return _dual_encoder(settings, family, no_pictures)
     if family not in WRAPPERS:
         spec, names = with_task(settings, _describe(settings, family))
         return Translation(spec, names, frozenset(settings.keys_read))
@@ -91,13 +96,27 @@ def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translatio
     )
 
 
+def _dual_encoder(config: Config, family: str, no_pictures: str) -> Translation:
+    spec, names = text_half(config, family)
+    tower = None
+    if config.get(IMAGE_PROCESSOR) is None:
+        no_pictures = _NO_PROCESSOR
+    try:
+        if not no_pictures:
+            tower = picture_half(config, family)
+            names = with_tower(names, tower, TOWERS)
+    except (CheckpointError, UnsupportedError) as error:
+        no_pictures = str(error)
+    return Translation(spec, names, frozenset(config.keys_read), tower, no_pictures)
+
+
 def _hindrance(config: Config, wrapper: Wrapper, text: ModelSpec) -> str:
     if wrapper.vision is None:
         return "Qiln does not run this family's tower"
     if text.pooling is not None:
         return "it was loaded to embed or classify text"
     if config.get(IMAGE_PROCESSOR) is None:
-        return "its checkpoint has no preprocessor_config.json"
+        return _NO_PROCESSOR
     return ""
 
 
@@ -131,7 +150,7 @@ def _family_name(config: Config, known: list[str]) -> str:
 
 
 def _refuse_remote_code(config: Config, family: str) -> None:
-    pooled = family in ENCODERS or embeds(config) or classifies(config)
+    pooled = family in (*ENCODERS, *DUAL_ENCODERS) or embeds(config) or classifies(config)
     targets = config.mapping("auto_map")
     target = targets.get("AutoModelForCausalLM") or (targets.get("AutoModel") if pooled else None)
     if target is not None and str(target).rpartition(".")[2] != _FORMERLY_REMOTE.get(family):

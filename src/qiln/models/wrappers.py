@@ -1,6 +1,6 @@
 """Multimodal checkpoints. Each wraps a text model, whose settings are in `text_config`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from qiln.info import ModuleNames
@@ -38,10 +38,15 @@ class Wrapper:
         return replace(spec, head=head), replace(names, modules=modules)
 
     def with_tower(self, names: WeightNames, tower: TowerSpec) -> WeightNames:
-        modules, used = names.modules, set(self.towers) - set(self.audio)
-        passed_over = tuple(name for name in modules.passed_over if name not in used)
-        passed_over, renames = (*passed_over, *tower.unused), (*modules.renames, *tower.renames)
-        return replace(names, modules=replace(modules, passed_over=passed_over, renames=renames))
+        return with_tower(names, tower, set(self.towers) - set(self.audio))
+
+
+def with_tower(names: WeightNames, tower: TowerSpec, used: Collection[str]) -> WeightNames:
+    """The `used` modules are no longer passed over."""
+    modules = names.modules
+    passed_over = tuple(name for name in modules.passed_over if name not in used)
+    passed_over, renames = (*passed_over, *tower.unused), (*modules.renames, *tower.renames)
+    return replace(names, modules=replace(modules, passed_over=passed_over, renames=renames))
 
 
 _IDEFICS = "vision_model", "connector"

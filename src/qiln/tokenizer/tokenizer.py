@@ -24,6 +24,7 @@ from qiln.tokenizer.settings import (
     read_templates,
     special_tokens_in,
 )
+from qiln.tokenizer.siglip import drop_punctuation, is_siglip
 from qiln.wording import first_line
 
 Messages = Sequence[Mapping[str, Any]]
@@ -253,6 +254,8 @@ def _load(folder: Path) -> Tokenizer | None:
         backend, config = converted
         add_declared_tokens(backend, folder, config)
         vocabularies.add_bos_and_eos(backend, config, special_tokens_in(config))
+    if is_siglip(config):
+        drop_punctuation(backend)
     tokenizer = Tokenizer(backend, special_tokens_in(config), read_templates(folder, config))
     backend.decode(backend.encode("").ids)  # some damage shows only in use
     return tokenizer

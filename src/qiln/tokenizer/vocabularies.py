@@ -23,6 +23,7 @@ from qiln.checkpoint.files import read_bytes, read_json, read_text
 from qiln.checkpoint.layout import CONFIG
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.tokenizer.encoders import encoder_tokenizer
+from qiln.tokenizer.siglip import is_siglip
 
 Config = dict[str, Any]
 
@@ -41,6 +42,9 @@ def convert(folder: Path, config: Config) -> tuple[Tokenizer, Config] | None:
     """Returns the tokenizer, and the config with the defaults of its kind filled in."""
     if (folder / "tokenizer.model").exists():
         return _from_sentencepiece(folder / "tokenizer.model", config)
+    if is_siglip(config) and (folder / "spiece.model").exists():
+        usual = {"add_bos_token": False, "add_eos_token": True, "pad_token": "</s>"}
+        return _from_sentencepiece(folder / "spiece.model", usual | config)
     if encoder := encoder_tokenizer(folder, config):
         return encoder
     if (folder / "vocab.json").exists() or (folder / "merges.txt").exists():

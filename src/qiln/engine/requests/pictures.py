@@ -107,7 +107,7 @@ class PictureReader:
                     positions = meaning.positions + start - lag
                     lag = end - int(positions.max()) - 1
                 if tile not in sources:
-                    sources[tile] = _source(tile)
+                    sources[tile] = source_of(tile)
                 two_way = self._info.two_way
                 spans.append(
                     Span(start, end, sources[tile], positions, two_way, first_row=meaning.first)
@@ -116,6 +116,6 @@ class PictureReader:
         return tokens, spans
 
 
-def _source(tile: Tile) -> Source:
+def source_of(tile: Tile) -> Source:
     digest = sha256(repr(tile.pixels.shape).encode() + tile.pixels.tobytes()).hexdigest()
     return Source(VISION, tile.patches, digest, partial(tile.inputs, tile.pixels))

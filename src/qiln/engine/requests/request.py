@@ -16,7 +16,7 @@ from qiln.engine.sampling.token_sets import StopTokens
 from qiln.engine.sequence import SequenceState
 from qiln.errors import RequestError
 from qiln.lora import Adapter
-from qiln.prompt import Prompt
+from qiln.prompt import Prompt, Source
 from qiln.runner import BASE_MODEL, Chunk, Floats
 
 if TYPE_CHECKING:
@@ -139,6 +139,9 @@ class Request(SequenceState):
             if chunk.tokens[following - chunk.start] != self.tokens[following]:
                 return following
         return end
+
+    def take_rows(self, rows: Mapping[Source, Floats]) -> None:
+        """The rows of its spans are ready. If they are all that it wants, it finishes."""
 
     def take_piece(self) -> Piece | None:
         """What the caller has not yet been given, if it is time to give it."""

@@ -33,12 +33,13 @@ def assemble(
         tensors = pooled.without_other_heads(tensors, translation)
     weights = Weights(tensors, translation.names)
     model = _Model(translation, weights)
-    model.build(takes_rows=translation.tower is not None)
+    takes_rows = translation.tower is not None and spec.pooling is None
+    model.build(takes_rows)
     graph = GraphInfo(
         "decoder",
         model.inputs(),
         {"logits": spec.vocab_size},
-        row_width=spec.width * (1 + spec.deepstack) if translation.tower else 0,
+        row_width=spec.width * (1 + spec.deepstack) if takes_rows else 0,
         kv=tuple(model.kv.values()),
         states=tuple(model.states),
         form=form,

@@ -103,7 +103,7 @@ def described(info: ModelInfo, parts: Parts) -> ModelInfo:
     )
     return replace(
         info,
-        graphs=(graph,),
+        graphs=(graph, *info.graphs[1:]),
         pooling=replace(spec.info, untrained=tuple(s.name for s, found in weights if not found)),
     )
 

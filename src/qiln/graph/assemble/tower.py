@@ -1,4 +1,4 @@
-"""Assembles the vision graph, from patches to rows for the decoder."""
+"""Assembles the vision graph, from patches to rows for the decoder, or to one vector."""
 
 from dataclasses import replace
 
@@ -7,10 +7,21 @@ import numpy as np
 from qiln.graph import ops
 from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
+from qiln.graph.assemble.query_pool import add_query_pool
 from qiln.graph.weights import Weights, derived
 from qiln.info import VISION, GraphInfo
 from qiln.models import Translation
-from qiln.models.towers.spec import AddPositions, Merge, Normalize, Project, Step, TowerSpec
+from qiln.models.towers.spec import (
+    AddPositions,
+    FirstRow,
+    Merge,
+    Normalize,
+    PoolByQuery,
+    Project,
+    Step,
+    TowerSpec,
+    UnitLength,
+)
 from qiln.tensor import Tensor
 
 
@@ -35,17 +46,18 @@ class Tower(Parts):
             y = self._steps(name, states[part.layer], part.steps)
             x = self.add(ops.JoinColumns(f"{self.prefix}{name}.joined", x, y))
             self.width += joined
+        merge = next((op.count for op in self.ops if isinstance(op, ops.MergeRows)), None)
         return GraphInfo(
             VISION,
             self.inputs(),
-            {"hidden": self.width},
+            {"hidden" if merge else "pooled": self.width},
             row_width=tower.patch_width,
             whole_inputs=True,
             form="cacheless",
             length=tower.most_patches,
             rotary_axes=self.rotary_axes(),
             table_taps=sum(op.taps for op in self.ops if isinstance(op, ops.AddTableRows)),
-            merge=next(op.count for op in self.ops if isinstance(op, ops.MergeRows)),
+            merge=merge or 1,
         )
 
     def _steps(self, part: str, x: str, steps: tuple[Step, ...]) -> str:
@@ -57,6 +69,12 @@ class Tower(Parts):
         match step:
             case Project():
                 return self._project(out, x, step)
+            case FirstRow():
+                return self.add(ops.Pool(out, x, "first"))
+            case PoolByQuery():
+                return add_query_pool(self, out, x, step)
+            case UnitLength():
+                return self.add(ops.UnitLength(out, x))
             case Normalize():
                 return self.norm(out, x, step.norm, step.module, self.width)
             case AddPositions():

@@ -1,11 +1,15 @@
-"""The towers of CLIP and SigLIP, which take one square of a fixed size."""
+"""The towers of CLIP and SigLIP, which take one square, and that of SigLIP 2's NaFlex."""
+
+import math
 
 from qiln.info import PictureInfo
+from qiln.media.antialias import taps_needed
+from qiln.media.families import siglip2
 from qiln.media.families.clip import Settings
 from qiln.models import parts
 from qiln.models.config import Config
 from qiln.models.towers import parts as towers
-from qiln.models.towers.spec import AddPositions, Normalize, Step, TowerSpec
+from qiln.models.towers.spec import AddPositions, Normalize, Project, Step, TowerSpec
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _LONGEST_SIDE = 2**13
@@ -47,6 +51,36 @@ def square_tower(
         most_patches=patches,
         before=(*before, Normalize(f"{root}.pre_layrnorm", norm)) if is_clip else before,
         layers=towers.vit_layers(vision, norm),
+        names=towers.vit_names(root),
+        after=(),
+    )
+
+
+def flexible_tower(vision: Config, processor: Config, root: str) -> TowerSpec:
+    """Up to its last layer."""
+    set_defaults(vision, "siglip2")
+    vision.set_defaults(patch_size=16, num_patches=256)
+    vision.require("num_channels", 3)
+    patch, table = vision.size("patch_size", most=256), vision.size("num_patches", most=2**12)
+    if math.isqrt(table) ** 2 != table:
+        vision.reject("num_patches", "a square")
+    processor.set_defaults(patch_size=16, max_num_patches=256)
+    processor.require("patch_size", patch)
+    processor.require("do_resize", True)
+    most = processor.size("max_num_patches", least=4, most=2**14)
+    # A grid fills half of what is allowed, unless the picture is too small to be scaled so far.
+    least = min((most - 1) // 2, math.floor(siglip2.LARGEST_SCALE / patch) ** 2)
+    side, scaling = math.isqrt(table), towers.scaling(processor, resample=2)
+    settings = siglip2.Settings(scaling, patch, most, side, taps_needed(side, max(least, 1)))
+    return TowerSpec(
+        pictures=PictureInfo("siglip2", towers.stored(settings), placeholder=0),
+        patch_width=3 * patch**2,
+        most_patches=most,
+        before=(
+            Project(f"{root}.embeddings.patch_embedding", vision.size("hidden_size"), exact=True),
+            AddPositions(f"{root}.embeddings.position_embedding", table, settings.taps),
+        ),
+        layers=towers.vit_layers(vision, parts.layer_norm(vision, "layer_norm_eps")),
         names=towers.vit_names(root),
         after=(),
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from qiln.info import PictureInfo
 from qiln.models.names import WeightNames
-from qiln.models.spec import Activation, LayerSpec, MergeKind, ModelSpec, NormSpec
+from qiln.models.spec import Activation, LayerSpec, MergeKind, MlpSpec, ModelSpec, NormSpec
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,27 @@ class Merge:
     kind: MergeKind = "join"
 
 
-Step = Project | Normalize | AddPositions | Merge
+@dataclass(frozen=True)
+class FirstRow:
+    """The class token's row stands for the whole picture."""
+
+
+@dataclass(frozen=True)
+class PoolByQuery:
+    """A learned query attends to all the rows. An MLP's result is added to what it finds."""
+
+    module: str
+    heads: int
+    norm: NormSpec
+    mlp: MlpSpec
+
+
+@dataclass(frozen=True)
+class UnitLength:
+    pass
+
+
+Step = FirstRow | PoolByQuery | UnitLength | Project | Normalize | AddPositions | Merge
 
 
 @dataclass(frozen=True)
@@ -60,7 +80,7 @@ class TowerSpec:
     before: tuple[Step, ...]
     layers: tuple[LayerSpec, ...]
     names: WeightNames  # of the layers
-    after: tuple[Step, ...]  # to the decoder's width; one of them is a Merge
+    after: tuple[Step, ...]  # one of them merges rows for a decoder, or pools them
     renames: tuple[tuple[str, str], ...] = ()  # further spellings, as in `ModuleNames`
     unused: tuple[str, ...] = ()  # modules that the checkpoint has, and that are never run
     deepstack: tuple[Deepstack, ...] = ()
