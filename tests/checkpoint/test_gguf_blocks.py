@@ -11,7 +11,7 @@ from qiln.errors import UnsupportedError
 from tests.support.gguf_files import random_blocks, write_gguf
 
 KEPT = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
-ROUNDED = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4"
+LOOKED_UP = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4"
 
 
 def stored(tmp_path, shape, *names):
@@ -31,13 +31,12 @@ def test_values_are_kept_as_they_are(tmp_path, name):
     assert tensor.packing.bits == int(next(filter(str.isdigit, name)))
 
 
-@pytest.mark.parametrize("name", ROUNDED.split())
-def test_rarer_types_are_rounded_to_eight_bits(tmp_path, name):
+@pytest.mark.parametrize("name", LOOKED_UP.split())
+def test_rarer_types_keep_their_values_too(tmp_path, name):
     (tensor,), (want,) = stored(tmp_path, (5, 512), name)
-    error, blocks = (
-        np.abs(values).reshape(-1, 32).max(1) for values in (tensor.read() - want, want)
-    )
-    assert tensor.packing.bits == 8 and (error <= blocks / 200).all()
+    assert np.array_equal(tensor.read(), want)
+    assert np.array_equal(tensor.packing.expand(slice(2, 4)), want[2:4])
+    assert tensor.packing.bits <= 4
 
 
 @pytest.mark.parametrize("second", ["Q4_K", "Q6_K"])

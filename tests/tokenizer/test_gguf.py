@@ -104,8 +104,8 @@ def test_templates_stop_tokens_and_sampling_come_from_the_file(tokenizer_folder,
     metadata, tensors = read_parts(converted("llama", tmp_path))
     ends = {"bos_token_id": BOS, "eos_token_id": EOS, "eot_token_id": 7, "add_bos_token": True}
     templates = {
-        "default": "{% for m in messages %}{{ m.content }}<pad>{% endfor %}",
-        "tool_use": "t",
+        "default": "<s>{% for m in messages %}{{ m.content }}<pad>{% endfor %}",
+        "tool_use": "<s>t",
     }
     metadata.update(described(tokenizer_folder, "gpt-2", **ends))
     metadata["tokenizer.chat_template"], metadata["tokenizer.chat_template.tool_use"] = (
@@ -117,3 +117,14 @@ def test_templates_stop_tokens_and_sampling_come_from_the_file(tokenizer_folder,
         assert llm.tokenizer.templates == templates
         assert llm.tokenizer.encode("a test") == load_tokenizer(tokenizer_folder).encode("a test")
         assert llm.recommended_sampling.temperature == 0.6
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "{{ '<' + 's>' }}"])
+@pytest.mark.parametrize("adds", [True, False])
+def test_a_chat_has_one_bos_if_prompts_have_one(tiny_llama, start, adds):
+    """As llama.cpp's server gives, whether or not the template writes it."""
+    metadata = described(tiny_llama, "gpt-2", bos_token_id=BOS, add_bos_token=adds)
+    template = (start or "  ") + "{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer = gguf_tokenizer({**metadata, "tokenizer.chat_template": template}, "a.gguf")
+    ids = tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
+    assert ids == [BOS] * bool(adds or start) + tokenizer.encode("Hello", add_special=False)

@@ -117,6 +117,7 @@ class LoraSettings:
     saved: tuple[str, ...]  # endings of the paths of modules that were trained in full
     tokens: Mapping[str, tuple[int, ...]]  # by the ending of a path; "" is the embedding
     classifies: bool
+    peft_version: tuple[int, ...]  # empty before 0.18, which began to record it
 
     def saves(self, path: str) -> bool:
         return any(f".{ending}." in f".{path}." for ending in self.saved)
@@ -174,7 +175,12 @@ def parse_settings(config: Mapping[str, Any]) -> LoraSettings:
         saved=_names(config, "modules_to_save"),
         tokens=_tokens(config.get("trainable_token_indices") or {}),
         classifies=config.get("task_type") == "SEQ_CLS",
+        peft_version=_peft_version(config),
     )
+
+
+def _peft_version(config: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version")))[:3]))
 
 
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:
@@ -182,15 +188,14 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
     method = getattr(method, "value", method)  # an enum, in a config held in memory
     if method not in (None, "LORA"):
         raise AdapterError(f"its peft_type is {method!r}, and only LORA is read; {MERGE_ADVICE}")
-    version = [int(n) for n in re.findall(r"\d{1,9}", str(config.get("peft_version")))[:2]]
-    passed_over = []
+    version, passed_over = _peft_version(config)[:2], []
     for key, value in config.items():
         is_off = value is None or value is False or value == []
         if is_off or key in HONOURED or key in HARMLESS:
             continue
         if key in REFUSED:
             raise AdapterError(f"it uses {REFUSED[key]} ({key}), which Qiln lacks; {MERGE_ADVICE}")
-        may_matter = tuple(version) > _LATEST_PEFT or _LIKE_A_METHOD.fullmatch(str(key))
+        may_matter = version > _LATEST_PEFT or _LIKE_A_METHOD.fullmatch(str(key))
         if value != {} and may_matter and not _BOOKKEEPING.fullmatch(str(key)):
             raise AdapterError(
                 f"it sets {key!r}, which Qiln does not know; remove that setting if it has no "

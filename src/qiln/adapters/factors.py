@@ -102,8 +102,16 @@ def _fit_stacked_experts(
     parts = _STACKS[stack]
     rank, scale = settings.rank_of(f"{owner}.{stack}"), settings.scale_of(f"{owner}.{stack}")
     example = places.sites[f"{stem}.0.{parts[0]}"][0]
-    width = example.module_outputs
-    _require_shapes(path, a, b, rank * count, example.inputs, width * len(parts))
+    inputs, outputs = example.inputs, example.module_outputs * len(parts)
+    fits_swapped = (a.shape[1], len(b)) == (outputs, inputs)
+    if fits_swapped and (inputs != outputs or _saves_swapped(settings, places)):
+        _require_shapes(path, a, b, rank * count, outputs, inputs)
+        # A's rows come expert by expert, while B's columns take the experts in turn.
+        a, b = (
+            np.ascontiguousarray(b.reshape(inputs, rank, count).T).reshape(-1, inputs),
+            np.ascontiguousarray(a.reshape(count, rank, outputs).T).reshape(outputs, -1),
+        )
+    _require_shapes(path, a, b, rank * count, inputs, outputs)
     shares = np.split(b, len(parts))
     if places.names.interleaved:
         shares = [b[index :: len(parts)] for index in range(len(parts))]
@@ -116,6 +124,13 @@ def _fit_stacked_experts(
         for expert in range(count)
         for part, share in zip(parts, shares, strict=True)
     }
+
+
+def _saves_swapped(settings: LoraSettings, places: Places) -> bool:
+    """Whether that release of PEFT took a stack's outputs for its inputs."""
+    if places.names.interleaved:  # gpt-oss, whose stacks alone are [experts, inputs, outputs]
+        return settings.peft_version == (0, 19, 0)
+    return settings.peft_version <= (0, 19, 0)
 
 
 def _stack_of(places: Places, stem: str, part: str) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.files import read_json, refuse_lfs_pointer
+from qiln.checkpoint.unfinished import Extent, refuse_unfinished
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.wording import first_line
 
@@ -102,7 +103,7 @@ def _narrowed(array: Stored) -> "NDArray[Any]":
 def _read_file(path: Path) -> dict[str, Stored]:
     mapping = _map_checked(path)
     start = 8 + int.from_bytes(mapping[:8], "little")
-    arrays = {}
+    arrays, extents = {}, []
     for name, entry in json.loads(mapping[8:start]).items():
         if name == "__metadata__":
             continue
@@ -115,6 +116,10 @@ def _read_file(path: Path) -> dict[str, Stored]:
         arrays[name] = Stored(
             name, shape, dtype, partial(mapped_view, mapping, offset, shape, dtype)
         )
+        if not _CONSTANT.search(name):
+            end, rows = start + entry["data_offsets"][1], math.prod(shape[:-1])
+            extents.append(Extent(name, offset, end, (end - offset) // rows if rows > 1 else 0))
+    refuse_unfinished(path, mapping, extents)
     return arrays
 
 

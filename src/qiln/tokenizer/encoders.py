@@ -5,9 +5,10 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from qiln.checkpoint.files import read_json, read_text
+from qiln.checkpoint.files import read_json
 from qiln.checkpoint.layout import CONFIG
 from qiln.errors import UnsupportedError
+from qiln.tokenizer.older_files import read_merged, read_word_pieces
 
 Config = dict[str, Any]
 
@@ -35,8 +36,8 @@ def encoder_tokenizer(folder: Path, config: Config) -> tuple[Tokenizer, Config] 
 
 
 def _word_pieces(folder: Path, config: Config) -> Tokenizer:
-    pieces = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
-    ids = {piece: index for index, piece in enumerate(pieces)}
+    older = read_json(folder / "added_tokens.json", optional=True)
+    ids = read_word_pieces(folder, len(config.get("added_tokens_decoder") or older))
     backend = Tokenizer(models.WordPiece(ids, unk_token=_text(config["unk_token"])))
     backend.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=config.get("tokenize_chinese_chars", True),
@@ -50,9 +51,7 @@ def _word_pieces(folder: Path, config: Config) -> Tokenizer:
 
 
 def _byte_level(folder: Path, config: Config) -> Tokenizer:
-    backend = Tokenizer(
-        models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
-    )
+    backend = Tokenizer(read_merged(folder))
     prefix = bool(config.get("add_prefix_space"))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
     backend.decoder = decoders.ByteLevel()

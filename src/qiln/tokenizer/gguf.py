@@ -9,7 +9,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from qiln.errors import CheckpointError, UnsupportedError
+from qiln.errors import CheckpointError, QilnError, UnsupportedError
 from qiln.tokenizer import vocabularies
 from qiln.tokenizer.tokenizer import Tokenizer, reported_as
 from qiln.tokenizer.vocabularies import QWEN_WORDS, SPACE
@@ -89,7 +89,10 @@ def gguf_tokenizer(metadata: Mapping[str, Any], name: str) -> Tokenizer | None:
         )
         vocabularies.add_bos_and_eos(backend, {"add_bos_token": bos, **stated}, special)
         backend.decode(backend.encode("").ids)  # some damage shows only in use
-        return Tokenizer(backend, special, _templates(metadata))
+        templates = _templates(metadata)
+        if stated.get("add_bos_token", bos) and "bos_token" in special:
+            templates = {name: _with_bos(text, special) for name, text in templates.items()}
+        return Tokenizer(backend, special, templates)
 
 
 def _backend(
@@ -159,3 +162,16 @@ def _templates(metadata: Mapping[str, Any]) -> dict[str, str]:
         for name, text in metadata.items()
         if f"{name}.".startswith(f"{key}.") and isinstance(text, str) and text
     }
+
+
+def _with_bos(template: str, special: Mapping[str, str]) -> str:
+    """llama.cpp begins a chat with BOS as it does any prompt, so a template may leave that out."""
+    from qiln.chat.template import render
+
+    bos, variables = special["bos_token"], {**special, "add_generation_prompt": True}
+    try:
+        writes = bos in render(template, [{"role": "user", "content": "Hi"}], None, variables)
+    except QilnError:
+        writes = "bos_token" in template or bos in template
+    # The empty comment takes the line end with it, and the template still starts a line.
+    return template if writes else "{{ bos_token }}{# #}\n" + template

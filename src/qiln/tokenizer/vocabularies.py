@@ -19,10 +19,11 @@ from tokenizers import (
     processors,
 )
 
-from qiln.checkpoint.files import read_bytes, read_json, read_text
+from qiln.checkpoint.files import read_bytes, read_json
 from qiln.checkpoint.layout import CONFIG
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.tokenizer.encoders import encoder_tokenizer
+from qiln.tokenizer.older_files import read_merged
 from qiln.tokenizer.siglip import is_siglip
 
 Config = dict[str, Any]
@@ -87,10 +88,7 @@ def _from_merges(folder: Path, config: Config) -> tuple[Tokenizer, Config]:
     family = str(read_json(folder / CONFIG, optional=True).get("model_type"))
     usual = "Qwen2Tokenizer" if family.startswith("qwen") else "GPT2Tokenizer"
     kind = (config.get("tokenizer_class") or usual).removesuffix("Fast")
-    lines = read_text(folder / "merges.txt").split("\n")
-    pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
-    merges = [(left, right) for left, right in pairs]
-    backend = Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))
+    backend = Tokenizer(read_merged(folder))
     backend.decoder = decoders.ByteLevel()
     prefix = bool(config.get("add_prefix_space"))
     if kind == "Qwen2Tokenizer":
@@ -146,7 +144,8 @@ def _read_proto(path: Path) -> Any:
         proto = message.FromString(read_bytes(path))
     except DecodeError:
         proto = message()
-    if not 0 <= proto.trainer_spec.unk_id < len(proto.pieces):
+    # The settings follow the pieces, so a file that ends after a piece is sound but for them.
+    if not proto.HasField("trainer_spec") or not 0 <= proto.trainer_spec.unk_id < len(proto.pieces):
         raise CheckpointError(f"{path} is damaged, or not a SentencePiece model; {_CONVERT_ADVICE}")
     return proto
 

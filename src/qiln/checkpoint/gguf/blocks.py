@@ -20,10 +20,6 @@ Blocks = NDArray[np.uint8]  # [blocks, the bytes of one]
 Field = tuple[PartType, int, Callable[[Blocks], NDArray[Any]]]  # its type, span and values
 
 _FLOATS: dict[str, FloatType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-# These have no place in a Packing, so they are expanded and rounded again to Q8_0.
-_ROUNDED_AGAIN = frozenset(
-    {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"}
-)
 
 
 @dataclass(frozen=True)
@@ -39,22 +35,18 @@ def block_tensor(
 ) -> Tensor:
     if dtype := _FLOATS.get(kind.name):
         return Tensor(name, shape, dtype, partial(mapped_view, mapping, offset, shape, dtype))
-    if kind.name not in _LAYOUTS and kind.name not in _ROUNDED_AGAIN:
+    if kind.name not in _LAYOUTS:
         raise UnsupportedError(
             f"{name[:100]} has the type {kind.name}, which Qiln does not read; "
             "use a file of another type, such as Q4_K_M or Q8_0"
         )
     span, size = GGML_QUANT_SIZES[kind]
-    per_row, layout = shape[-1] // span, _LAYOUTS.get(kind.name, _LAYOUTS["Q8_0"])
+    per_row, layout = shape[-1] // span, _LAYOUTS[kind.name]
 
     def read(values: Callable[[Blocks], NDArray[Any]], rows: slice) -> NDArray[Any]:
         start, stop, _ = rows.indices(prod(shape[:-1]))
         at, count = offset + start * per_row * size, (stop - start) * per_row
         blocks = mapped_view(mapping, at, (count, size), "uint8")
-        if kind.name in _ROUNDED_AGAIN:
-            with np.errstate(all="ignore"):  # compiling reports damaged scales by name
-                floats = quants.dequantize(blocks, kind).reshape(-1, 32)
-                blocks = quants.quantize(floats, GGMLQuantizationType.Q8_0)
         return values(blocks).reshape(stop - start, -1)
 
     def parts(*fields: Field) -> tuple[Part, ...]:
@@ -85,6 +77,71 @@ def _centred(span: int, values: Callable[[Blocks], NDArray[Any]]) -> Field:
     return "int8", span, lambda b: values(b).astype(np.int8) - np.int8(32)
 
 
+def _looked_up(
+    name: str,
+    levels: tuple[int, ...],
+    scale: Field,
+    factor: Field | None,
+    unit: Callable[[Blocks], Blocks],
+) -> _Layout:
+    """A type whose codes name several weights at once. The library expands its blocks with the
+    scale set to one by `unit`, which leaves each weight's level times its `factor`."""
+    count = 1 << (len(levels) - 1).bit_length()
+    by_level = np.zeros(256, np.uint8)
+    by_level[list(levels)] = range(len(levels))
+
+    def codes(blocks: Blocks) -> Blocks:
+        values = quants.dequantize(unit(blocks.copy()), GGMLQuantizationType[name])
+        if factor:
+            values = values.reshape(len(blocks), -1, factor[1]) / factor[2](blocks)[..., None]
+        return by_level[values.astype(np.int8)]
+
+    padded = (*map(float, levels), *[0.0] * (count - len(levels)))
+    return _Layout(padded, codes, (scale, factor) if factor else (scale,))
+
+
+def _gridded(name: str, levels: tuple[int, ...], factor: Field | None, at: int = 0) -> _Layout:
+    """With its scale as a float16 that begins `at` that byte."""
+
+    def unit(blocks: Blocks) -> Blocks:
+        blocks[:, at : at + 2] = np.ones(1, np.float16).view(np.uint8)
+        return blocks
+
+    return _looked_up(name, levels, _half(at, 256), factor, unit)
+
+
+def _odd(span: int, divisor: int, values: Callable[[Blocks], NDArray[Any]]) -> Field:
+    """The factor (2 * value + 1) / divisor."""
+    dtype: PartType = "int8" if divisor == 1 else "float16"
+    return dtype, span, lambda b: ((2 * values(b) + 1) / divisor).astype(dtype)
+
+
+def _signed(*sizes: int) -> tuple[int, ...]:
+    return (*sizes, *(-size for size in sizes))
+
+
+def _iq1_m() -> _Layout:
+    """Its last four 16-bit words each hold four factors, and then four bits of the scale."""
+
+    def words(blocks: Blocks) -> NDArray[np.uint16]:
+        return blocks[:, 48:].copy().view(np.uint16)
+
+    def scale(blocks: Blocks) -> NDArray[np.float16]:
+        pieces = words(blocks) >> 12 << np.arange(0, 16, 4, dtype=np.uint16)
+        return np.asarray(pieces.sum(axis=1, dtype=np.uint16, keepdims=True)).view(np.float16)
+
+    def factors(blocks: Blocks) -> NDArray[Any]:
+        return (words(blocks)[..., None] >> np.arange(0, 12, 3) & 7).reshape(len(blocks), -1)
+
+    def unit(blocks: Blocks) -> Blocks:
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | np.array([0, 0, 0xC0, 0x30], np.uint8)
+        return blocks
+
+    return _looked_up("IQ1_M", _IQ1_LEVELS, ("float16", 256, scale), _odd(16, 8, factors), unit)
+
+
+_IQ1_LEVELS = _signed(1, 7, 9)  # in eighths
+_IQ2_LEVELS = _signed(*quants.IQ2_XXS.grid_map)
 _IQ4_LEVELS = tuple(map(float, quants.IQ4_NL.kvalues))
 _LAYOUTS = {
     "Q4_0": _Layout(integer_levels(4, 8), lambda b: _bits(b, 2, 18, 4, 16), (_half(0, 32),)),
@@ -139,6 +196,25 @@ _LAYOUTS = {
         _IQ4_LEVELS,
         lambda b: _bits(b, 8, 136, 4, 16),
         (_half(0, 256), _centred(32, lambda b: _bits(b, 4, 8, 4, 1) | _bits(b, 2, 4, 2, 1) << 4)),
+    ),
+    "IQ1_S": _gridded("IQ1_S", _IQ1_LEVELS, _odd(32, 8, lambda b: b[:, 35::2] >> 4 & 7)),
+    "IQ1_M": _iq1_m(),
+    "IQ2_XXS": _gridded("IQ2_XXS", _IQ2_LEVELS, _odd(32, 8, lambda b: b[:, 9::8] >> 4)),
+    "IQ2_XS": _gridded("IQ2_XS", _IQ2_LEVELS, _odd(16, 8, lambda b: _bits(b, 66, 74, 4, 1))),
+    "IQ2_S": _gridded("IQ2_S", _IQ2_LEVELS, _odd(16, 8, lambda b: _bits(b, 74, 82, 4, 1))),
+    "IQ3_XXS": _gridded(
+        "IQ3_XXS", _signed(*quants.IQ3_XXS.grid_map), _odd(32, 4, lambda b: b[:, 69::4] >> 4)
+    ),
+    "IQ3_S": _gridded(
+        "IQ3_S", _signed(*quants.IQ3_S.grid_map), _odd(32, 1, lambda b: _bits(b, 106, 110, 4, 1))
+    ),
+    "TQ1_0": _gridded("TQ1_0", (-1, 0, 1, 2), None, at=52),
+    "TQ2_0": _Layout(integer_levels(2, 1), lambda b: _bits(b, 0, 64, 2, 32), (_half(64, 256),)),
+    "NVFP4": _Layout(
+        E2M1,
+        lambda b: _bits(b, 4, 36, 4, 8),
+        # The library halves the scales, as its levels are doubled.
+        (("float16", 16, lambda b: (2 * quants.NVFP4.ue4m3_to_fp32(b[:, :4])).astype(np.float16)),),
     ),
     "MXFP4": _Layout(
         E2M1,

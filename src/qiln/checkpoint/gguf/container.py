@@ -4,6 +4,7 @@ import mmap
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
@@ -14,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from qiln.checkpoint.files import LARGEST_TEXT_FILE, refuse_lfs_pointer
 from qiln.checkpoint.gguf.blocks import block_tensor
+from qiln.checkpoint.unfinished import Extent, refuse_unfinished
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.tensor import Tensor
 from qiln.wording import first_line, size_text
@@ -57,7 +59,7 @@ def _read_part(path: Path) -> Container:
         with np.errstate(over="raise"):
             reader = _Reader(path, mapping)
         metadata = {name: reader.value_of(field) for name, field in reader.fields.items()}
-        return Container(path, metadata, _tensors(reader, mapping))
+        return Container(path, metadata, _tensors(path, reader, mapping))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
     except (ValueError, LookupError, ArithmeticError, struct.error) as error:
@@ -80,8 +82,8 @@ def _check_start(path: Path, start: bytes) -> None:
         raise ValueError(f"it claims over {MOST_TENSORS} tensors or {MOST_SETTINGS} settings")
 
 
-def _tensors(reader: GGUFReader, mapping: mmap.mmap) -> dict[str, Tensor]:
-    tensors, end = {}, int(reader.data_offset)
+def _tensors(path: Path, reader: GGUFReader, mapping: mmap.mmap) -> dict[str, Tensor]:
+    tensors, extents, end = {}, [], int(reader.data_offset)
     for stored in sorted(reader.tensors, key=lambda stored: stored.data_offset):
         shape = tuple(reversed(stored.shape.tolist()))
         if not 0 <= stored.data_offset - end < reader.alignment:
@@ -90,6 +92,9 @@ def _tensors(reader: GGUFReader, mapping: mmap.mmap) -> dict[str, Tensor]:
         tensors[stored.name] = block_tensor(
             stored.name, shape, stored.tensor_type, mapping, stored.data_offset
         )
+        row_bytes = stored.n_bytes // prod(shape[:-1]) if len(shape) > 1 else 0
+        extents.append(Extent(stored.name, stored.data_offset, end, row_bytes))
+    refuse_unfinished(path, mapping, extents)
     return tensors
 
 

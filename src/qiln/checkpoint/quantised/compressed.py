@@ -49,7 +49,7 @@ def _integers(source: Unpacker, name: str) -> Tensor:
 
 def _zeros(source: Unpacker, name: str, bits: int, grid: tuple[int, int]) -> Rows | None:
     if name not in source.arrays:
-        return None
+        return source.reject(name, "is missing") if source.scheme.needs_zeros else None
     outputs, groups = grid
     if source.arrays[name].dtype == "int32":  # packed along the outputs
         words = source.take(name, ("int32",), -(-outputs * bits // 32), groups)

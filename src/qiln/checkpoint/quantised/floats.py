@@ -45,7 +45,7 @@ def _scaled_bytes(source: Unpacker, weight: Stored) -> Tensor:
         return weight.read().view(np.uint8).reshape(-1, columns)[rows]
 
     zero_rows = None
-    if f"{name}_zero_point" in source.arrays:
+    if f"{name}_zero_point" in source.arrays or source.scheme.needs_zeros:
         zeros = source.take(f"{name}_zero_point", (weight.dtype,), *scales.shape)
         _, zero_rows = _by_row(source, weight, zeros)
         if prod(zeros.shape) != prod(scales.shape) or (

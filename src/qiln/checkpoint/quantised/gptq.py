@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from qiln.checkpoint.quantised.settings import Scheme
 from qiln.checkpoint.quantised.unpacking import (
     FLOATS,
     Unpacker,
@@ -15,6 +16,13 @@ from qiln.tensor import Part, Tensor, packed, transposed
 
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of a word's eight outputs is
 _WORDS = ("int32",)
+# What GPTQModel subtracts from whole words of zeros, by their bits, and its last release that does.
+_SUBTRACTED = {
+    2: ((0x55555555,), (7, 7, 0)),
+    3: ((0x24924924, 0x92492492, 0x49249249), (6, 0, 3)),
+    4: ((0x11111111,), (7, 7, 0)),
+    8: ((0x01010101,), (7, 7, 0)),
+}
 
 
 def read_gptq(source: Unpacker) -> list[Tensor]:
@@ -38,16 +46,26 @@ def _gptq(source: Unpacker, module: str) -> Tensor:
     inputs = 32 * qweight.shape[0] // width
 
     def zeros(rows: slice) -> NDArray[np.uint8]:
-        stored = bit_fields(qzeros.read(), width).T[rows]
-        return (stored + np.uint8(source.scheme.zeros_less_one)) & np.uint8(2**width - 1)
+        return _zeros(qzeros, width, source.scheme).T[rows]
 
     def codes(rows: slice) -> NDArray[np.uint8]:
         return bit_fields(qweight.read()[:, rows].T, width)
 
     part = _scales(source, scales, inputs)
     order = source.column_order(f"{module}.g_idx", inputs, part.span)
-    packing = integer_packing(width, codes, part, zeros, order)
+    # Files store the symmetric zero in several ways, whatever format they state. Zeros that
+    # vary belong to a module with settings of its own.
+    symmetric = source.scheme.symmetric and not np.ptp(zeros(slice(None)))
+    packing = integer_packing(width, codes, part, None if symmetric else zeros, order)
     return packed(f"{module}.weight", (outputs, inputs), packing)
+
+
+def _zeros(qzeros: Stored, bits: int, scheme: Scheme) -> NDArray[np.uint8]:
+    """[groups, outputs]. Where one was taken from whole words, a zero of 0 has borrowed."""
+    words, (subtracted, last_release) = qzeros.read().view(np.uint32), _SUBTRACTED[bits]
+    if scheme.zeros_less_one and () < scheme.gptqmodel <= last_release:
+        return bit_fields(words + np.resize(np.array(subtracted, np.uint32), words.shape[1]), bits)
+    return (bit_fields(words, bits) + np.uint8(scheme.zeros_less_one)) & np.uint8(2**bits - 1)
 
 
 def _awq(source: Unpacker, module: str) -> Tensor:

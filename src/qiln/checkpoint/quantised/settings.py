@@ -1,5 +1,6 @@
 """Reads `quantization_config`, and refuses what would need other maths, before any download."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from reprlib import repr as brief
@@ -10,6 +11,12 @@ import msgspec
 from qiln.errors import CheckpointError, UnsupportedError
 
 _KEYS = ("quantization_config", "compression_config")
+_SYNONYMS = {
+    "method": "quant_method",
+    "w_bit": "bits",
+    "wbits": "bits",
+    "q_group_size": "group_size",
+}
 METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4")
 _COMPRESSED_FORMATS = (
     "pack-quantized",
@@ -33,6 +40,10 @@ class Scheme:
     blocks: frozenset[tuple[int, int]]  # the rows and columns that share a scale
     zeros_less_one: bool  # as GPTQ's first format stores them
     conv1d: bool  # the float checkpoint has the layers' matrices transposed
+    symmetric: bool  # GPTQ's `sym`, which is true unless it is stated
+    gptqmodel: tuple[int, ...]  # the release of GPTQModel that saved it, if one did
+    needs_order: bool  # each module with several groups has a `g_idx`
+    needs_zeros: bool
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,8 @@ class _Weights:
     group_size: int | None = None
     block_structure: tuple[int, int] | None = None
     sub_block_structure: Any = None
+    symmetric: bool | None = True
+    actorder: str | bool | None = None
 
 
 @dataclass(frozen=True)
@@ -62,11 +75,30 @@ class _Stated:
     backend: str | None = None
     config_groups: dict[str, _Group | list[str]] | None = None
     sparsity_config: dict[str, Any] | None = None
+    sym: bool | None = None
+    desc_act: bool | None = None
+    static_groups: bool | None = None
+    dynamic: Any = None  # GPTQModel's settings for single modules
+    meta: Any = None
+
+
+def with_own_settings(config: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds what only the quantiser's own file says. As in transformers, config.json wins."""
+    given = _given(config) or {}
+    if not isinstance(given, Mapping) or given.get("quant_method") not in (None, "gptq", "awq"):
+        return config
+    own = {_SYNONYMS.get(key, key): value for key, value in own.items()}
+    if not given and "bits" not in own:  # some other tool's file
+        return config
+    usual = {"quant_method": "awq" if "zero_point" in own else "gptq"}
+    if given.get("format"):  # the same setting, under its newer name
+        own.pop("checkpoint_format", None)
+    return {**config, _KEYS[0]: {**usual, **own, **given}}
 
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     """None for a float checkpoint."""
-    given = next((part[key] for part in _parts(config) for key in _KEYS if part.get(key)), None)
+    given = _given(config)
     if given is None:
         return None
     method = given.get("quant_method") if isinstance(given, Mapping) else None
@@ -101,7 +133,28 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
         frozenset(block for block in blocks if block and min(block) > 0),
         zeros_less_one=method == "gptq" and layout != "gptq_v2",
         conv1d=config.get("model_type") == "gpt2",
+        symmetric=stated.sym is not False,
+        gptqmodel=_gptqmodel_release(stated.meta),
+        needs_order=_needs_order(stated, weights),
+        needs_zeros=bool(weights) and all(each.symmetric is False for each in weights),
     )
+
+
+def _given(config: Mapping[str, Any]) -> Any:
+    return next((part[key] for part in _parts(config) for key in _KEYS if part.get(key)), None)
+
+
+def _gptqmodel_release(meta: Any) -> tuple[int, ...]:
+    quantisers = meta.get("quantizer") if isinstance(meta, Mapping) else ""
+    found = re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(quantisers))
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _needs_order(stated: _Stated, weights: list[_Weights]) -> bool:
+    if weights:
+        return all(each.actorder in (True, "group", "dynamic") for each in weights)
+    by_module = "desc_act" in str(stated.dynamic)
+    return bool(stated.desc_act) and not stated.static_groups and not by_module
 
 
 def float_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Unpacker:
 
     def column_order(self, name: str, columns: int, span: int) -> NDArray[np.int32] | None:
         """From `g_idx`, which gives each column's group. Sorting by it makes the groups runs."""
-        if name not in self.arrays:
+        if name not in self.arrays and not (self.scheme.needs_order and span < columns):
             return None
         groups = self.take(name, ("int32", "int64"), columns).read()
         in_runs = np.arange(columns) // span
