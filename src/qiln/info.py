@@ -90,6 +90,28 @@ class PoolingInfo:
     padded_to: int | None = None  # every text gets this length, and its padding is read too
     normalized: bool = False
     dimensions: int | None = None  # only this many of a vector's first values are kept
+    cuts_start: bool = False  # truncation drops a text's start, not its end
+    problem_type: str = ""  # of a classifier, as in config.json
+    dense: tuple[str, ...] = ()  # an embedder's steps before any last normalising, in words
+    longest: int | None = None  # the most tokens of a text, where an adapter has its own limit
+
+
+@dataclass(frozen=True)
+class TokenRules:
+    """What generation_config.json asks of every reply, under transformers' names."""
+
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0  # for a decoder, the "encoder" input is the prompt
+    encoder_repetition_penalty: float = 1.0
+    min_length: int = 0
+    min_new_tokens: int = 0
+    forced_bos_token_id: int | None = None
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    stop_strings: tuple[str, ...] = ()
 
 
 VISION = "vision"  # the graph that makes rows of a picture
@@ -157,6 +179,7 @@ class ModelInfo:
     weight_type: str  # the type that holds most of the checkpoint's weights
     adapters: tuple[BakedAdapter, ...] = ()  # `lora_ids` 1, 2, ...
     stop_ids: tuple[int, ...] = ()
+    token_rules: TokenRules | None = None
     packed_bits: int = 0  # of a code, in most of a quantised checkpoint's packed weights
     norms: tuple[NormSite, ...] = ()
     module_names: ModuleNames = ModuleNames()

@@ -1,5 +1,6 @@
 """Quantised safetensors, against their expanded weights run in transformers."""
 
+import json
 import shutil
 from functools import partial
 
@@ -9,13 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qiln
+from qiln.checkpoint.quantised.unpacking import bit_fields
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.pipeline import recipe_for
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.files import edit_json
 from tests.support.gguf_files import PROMPT
 from tests.support.oracle import TOLERANCE, logit_error, reference_logits
-from tests.support.quantised import awq, gptq, requantised
+from tests.support.quantised import awq, gptq, requantised, words
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32}
@@ -60,6 +62,78 @@ def edit_tensors(folder, change):
 def test_gptq(checkpoint, expanded, settings):
     requantised(checkpoint, expanded, {**GPTQ, **settings}, partial(gptq, **settings))
     assert_matches(checkpoint, expanded)
+
+
+@pytest.mark.parametrize(("stated", "stored"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
+def test_a_symmetric_zero_is_the_middle_however_it_is_stored(checkpoint, expanded, stated, stored):
+    settings = {**GPTQ, "sym": True, "checkpoint_format": stated}
+    requantised(checkpoint, expanded, settings, partial(gptq, sym=True, checkpoint_format=stored))
+    assert_matches(checkpoint, expanded)
+
+
+@pytest.mark.parametrize(
+    ("bits", "release", "subtracted"),
+    [
+        (2, "7.7.0", [0x55555555]),
+        (3, "5.8.0", [0x24924924, 0x92492492, 0x49249249]),
+        (3, "7.0.0", None),
+        (4, "2.2.0-dev", [0x11111111]),
+        (8, "7.7.0", [0x01010101]),
+    ],
+)
+def test_gptqmodel_subtracts_from_whole_words(checkpoint, expanded, bits, release, subtracted):
+    def quantise(weight):
+        parts, values = gptq(weight, bits, checkpoint_format="gptq_v2")
+        zeros = parts["qzeros"].numpy().view(np.uint32)
+        by_field = words((bit_fields(zeros, bits).astype(int) - 1) % 2**bits, bits)
+        if subtracted is None:
+            return {**parts, "qzeros": by_field}, values
+        zeros -= np.resize(np.array(subtracted, np.uint32), zeros.shape[1])
+        differences.append(not torch.equal(parts["qzeros"], by_field))
+        return parts, values
+
+    differences, meta = [], {"quantizer": ["optimum:1.24.0", f"gptqmodel:{release}"]}
+    requantised(checkpoint, expanded, {**GPTQ, "bits": bits, "sym": False, "meta": meta}, quantise)
+    assert any(differences) == bool(subtracted)
+    assert_matches(checkpoint, expanded)
+
+
+def test_gptq_with_activation_order_needs_its_order(checkpoint, expanded):
+    requantised(checkpoint, expanded, {**GPTQ, "desc_act": True}, partial(gptq, desc_act=True))
+    edit_tensors(checkpoint, lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.g_idx"))
+    with pytest.raises(CheckpointError, match=r"up_proj\.g_idx .* is missing"):
+        qiln.export(checkpoint)
+
+
+@pytest.mark.parametrize("in_config", [None, GPTQ])
+def test_gptq_settings_in_the_quantisers_own_file(checkpoint, expanded, in_config):
+    requantised(checkpoint, expanded, in_config, partial(gptq, checkpoint_format="gptq_v2"))
+    own = {"bits": 4, "group_size": 32, "sym": False, "checkpoint_format": "gptq_v2"}
+    (checkpoint / "quantize_config.json").write_text(json.dumps(own))
+    assert_matches(checkpoint, expanded)
+
+
+def test_awq_settings_in_the_quantisers_own_file(checkpoint, expanded):
+    requantised(checkpoint, expanded, None, awq)
+    own = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
+    (checkpoint / "quant_config.json").write_text(json.dumps(own))
+    assert_matches(checkpoint, expanded)
+
+
+@pytest.mark.parametrize(
+    ("stated", "lacking"), [({"symmetric": False}, "zero_point"), ({"actorder": "group"}, "g_idx")]
+)
+def test_compressed_tensors_need_what_their_settings_state(checkpoint, expanded, stated, lacking):
+    def quantise(weight):
+        parts, values = gptq(weight, sym=True)
+        stored = {"weight_packed": parts["qweight"].T, "weight_scale": parts["scales"].T}
+        return {**stored, "weight_shape": torch.tensor(weight.shape)}, values
+
+    groups = {"all": {"weights": {**GROUPS, **stated}}}
+    settings = {"quant_method": "compressed-tensors", "config_groups": groups}
+    requantised(checkpoint, expanded, settings, quantise)
+    with pytest.raises(CheckpointError, match=f"weight_{lacking} .* is missing"):
+        qiln.export(checkpoint)
 
 
 def test_gptq_with_the_zero_biases_of_old_files(checkpoint, expanded):

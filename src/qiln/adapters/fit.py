@@ -24,6 +24,9 @@ def fit_adapter(
     settings: LoraSettings, arrays: Mapping[str, Array], places: Places, drop_missing_layers: bool
 ) -> Adapter:
     modules = collect_modules(arrays, places.names, places)
+    if not (places.info.generates or places.info.pooling.labels):
+        # "all-linear" takes in BERT's pooler, whose output an embedder never uses.
+        modules = {path: each for path, each in modules.items() if not path.startswith("pooler.")}
     if drop_missing_layers:
         modules = _without_missing_layers(modules, places)
     if not modules:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from qiln.adapters.fit import fit_adapter
 from qiln.adapters.places import Places
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, locate, open_repository
-from qiln.checkpoint.layout import CONFIG, GENERATION_CONFIG, tokenizer_files
+from qiln.checkpoint.layout import CONFIG, GENERATION_CONFIG, pooling_files, tokenizer_files
 from qiln.checkpoint.weights import read_safetensors
-from qiln.errors import AdapterError, CheckpointError, UnsupportedError
+from qiln.errors import AdapterError, CheckpointError, QilnError, UnsupportedError
 from qiln.info import ModelInfo
 from qiln.lora import Adapter
 from qiln.store.cache import Cache
@@ -93,6 +94,15 @@ def fetch_adapter(source: AdapterSource, *, hub: Hub = _DEFAULT_HUB) -> AdapterT
         raise _about(source, error) from None
 
 
+def adapter_folder(source: AdapterSource, hub: Hub) -> Path | None:
+    """None also if it cannot be found, which loading it will report."""
+    if isinstance(source, AdapterTensors):
+        return source.folder
+    with suppress(QilnError, OSError, TypeError):
+        return _find_folder(source, hub)
+    return None
+
+
 def adapter_content_key(source: str, hub: Hub, with_text: bool = True) -> str:
     """The hash of an adapter's files, for callers that have no model to fit it to."""
     try:
@@ -135,9 +145,9 @@ def adapter_files(offered: Collection[str]) -> list[str]:
 
 
 def _text_files(offered: Collection[str]) -> list[str]:
-    """Its own tokenizer, stop tokens, and names of labels."""
+    """Its own tokenizer, stop tokens, names of labels, and pooling."""
     settings = [name for name in (GENERATION_CONFIG, CONFIG) if name in offered]
-    return tokenizer_files(offered) + settings
+    return tokenizer_files(offered) + settings + pooling_files(offered)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -156,7 +166,12 @@ def _read_tensors(folder: Path) -> dict[str, NDArray[Any]]:
             f"it has no {WEIGHTS_FILE}; if it has adapter_model.bin, a pickle that Qiln never "
             "opens, load it with PEFT and call save_pretrained() again"
         )
-    return {name: tensor.read() for name, tensor in read_safetensors(folder / WEIGHTS_FILE).items()}
+    tensors = read_safetensors(folder / WEIGHTS_FILE)
+    if (folder / "modules.json").exists():  # sentence-transformers trains its dense layers in full
+        from qiln.checkpoint.sentence import read_modules
+
+        tensors |= read_modules(folder, ["modules.json"])[1]
+    return {name: tensor.read() for name, tensor in tensors.items()}
 
 
 def _as_array(name: object, value: Any) -> NDArray[Any]:

@@ -8,6 +8,8 @@ GENERATION_CONFIG = "generation_config.json"
 # A multimodal checkpoint's settings for pictures. The config gets them under IMAGE_PROCESSOR.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 IMAGE_PROCESSOR = "image_processor"
+# Where GPTQ's and AWQ's own tools keep their settings, which config.json may lack.
+QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
 NAMED_TEMPLATES = "additional_chat_templates"
 TOKEN_INDEX = "tokenizer.index"
 # What an export or package keeps of its tokenizer.
@@ -33,9 +35,9 @@ _TOKENIZER_SETTINGS = (
 )
 _OLDER_VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
 _POOLING = re.compile(
-    r"(modules|sentence_bert_config|config_sentence_transformers)\.json"
-    r"|\d+_\w+/(config\.json|model\.safetensors)"
+    r"(modules|sentence_[\w-]+_config|config_sentence_transformers|\d+_Pooling/config)\.json"
 )
+_OF_A_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
 
 
 def tokenizer_files(offered: Collection[str]) -> list[str]:
@@ -47,4 +49,5 @@ def tokenizer_files(offered: Collection[str]) -> list[str]:
 
 def pooling_files(offered: Collection[str]) -> list[str]:
     """What sentence-transformers keeps beside a model: its settings, and its further modules."""
-    return sorted(filter(_POOLING.fullmatch, offered)) if "modules.json" in offered else []
+    modules = filter(_OF_A_MODULE.fullmatch, offered) if "modules.json" in offered else ()
+    return sorted({*filter(_POOLING.fullmatch, offered), *modules})

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from qiln.checkpoint.layout import SAMPLING_SETTINGS
+from qiln.checkpoint.generation import generation_settings
 from qiln.checkpoint.source import Checkpoint
 from qiln.checkpoint.tidying import tidied
 from qiln.checkpoint.weights import float_type, numpy_type
@@ -44,7 +44,7 @@ def from_transformers(model: Any) -> Checkpoint:
             tensors[key] = Tensor(key, tuple(value.shape), dtype, partial(_values, value, dtype))
     generation = getattr(model, "generation_config", None)
     given = generation.to_diff_dict() if generation else {}
-    settings = {key: given[key] for key in SAMPLING_SETTINGS if key in given}
+    settings = generation_settings(given)
     return Checkpoint(
         name, config, tensors, {**settings, "eos_token_id": given.get("eos_token_id")}
     )

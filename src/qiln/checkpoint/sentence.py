@@ -5,6 +5,7 @@ The settings come back as plain JSON, which `models.pooling` checks along with t
 
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -26,11 +27,29 @@ _OLD_MODES = {
 _MODES = ("cls", "max", "mean", "lasttoken")
 # Settings that would change how a text is prepared for the model, or what the model is.
 _MUST_BE_EMPTY = ("processing_kwargs", "query_length", "document_length", "query_expansion")
+# The file has had other names.
+_OWN_FILES = [
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+# What it may pass to transformers for loading, where that changes no result.
+_HARMLESS = {
+    "model": ("dtype", "torch_dtype", "attn_implementation", "device_map", "add_pooling_layer"),
+    "tokenizer": ("padding_side", "use_fast", "model_max_length", "truncation_side"),
+}
 _NO_LIMIT = 10**9  # tokenizers state a far larger number when they have none
 
 
-def read_modules(folder: Path) -> tuple[dict[str, Any], "dict[str, Tensor]"]:
-    """The settings, and the dense layers' tensors under names such as "2_Dense.linear.bias"."""
+def read_modules(
+    folder: Path, files: Collection[str]
+) -> tuple[dict[str, Any], "dict[str, Tensor]"]:
+    """The settings, and the dense layers' tensors under names such as "2_Dense.linear.bias".
+
+    `files` are the folder's `pooling_files`.
+    """
+    if "modules.json" not in files:  # nothing else tells whether the vectors are normalised
+        pools = any("_Pooling/" in name for name in files)
+        return {"unlisted": min(files), **({"pooling": None} if pools else {})}, {}
     modules = _listed(folder)
     kinds = [kind for kind, _ in modules]
     pooled = kinds[:2] == ["Transformer", "Pooling"] and {*kinds[2:]} <= {"Dense", "Normalize"}
@@ -40,7 +59,7 @@ def read_modules(folder: Path) -> tuple[dict[str, Any], "dict[str, Tensor]"]:
             f"the modules {', '.join(kinds)}",
             "Qiln runs a Transformer in the top folder, then Pooling, then Dense and Normalize",
         )
-    settings = _text_settings(folder)
+    settings = _text_settings(folder, pooled)
     tensors: dict[str, Tensor] = {}
     if not pooled:  # a cross-encoder, whose head is in the model
         return settings, tensors
@@ -73,21 +92,58 @@ def _listed(folder: Path) -> list[tuple[str, str]]:
         ) from error
 
 
-def _text_settings(folder: Path) -> dict[str, Any]:
-    file = folder / "sentence_bert_config.json"
+def _text_settings(folder: Path, pooled: bool) -> dict[str, Any]:
+    paths = [folder / name for name in _OWN_FILES]
+    file = next(filter(Path.exists, paths), paths[0])
     own = read_json(file, optional=True)
     for key in _MUST_BE_EMPTY:
         if own.get(key):
             _refuse(file, key, "Qiln gives the tokenizer each text as it is")
     if isinstance(own.get("modality_config"), dict) and "message" in own["modality_config"]:
         _refuse(file, "the message modality", "Qiln does not put texts to embed in a chat template")
+    if pooled:
+        _require_last_hidden_state(file, own)
     shared = read_json(folder / "config_sentence_transformers.json", optional=True)
-    limit = read_json(folder / "tokenizer_config.json", optional=True).get("model_max_length")
+    _arguments(file, own, "model")
+    given = _arguments(file, own, "tokenizer")
+    tokenizer = read_json(folder / "tokenizer_config.json", optional=True) | given
+    limit = tokenizer.get("model_max_length")
+    if "model_max_length" in given:
+        own["max_seq_length"] = limit
+    changes = _arguments(file, own, "config")
     return {
+        **({"config_args": changes} if changes else {}),
+        "truncation_side": tokenizer.get("truncation_side"),
         **{key: own.get(key) for key in ("max_seq_length", "do_lower_case")},
         **{key: shared.get(key) for key in ("prompts", "default_prompt_name", "truncate_dim")},
         "model_max_length": limit if isinstance(limit, int) and limit < _NO_LIMIT else None,
     }
+
+
+def _require_last_hidden_state(file: Path, own: dict[str, Any]) -> None:
+    modalities = own.get("modality_config")
+    text = modalities.get("text") if isinstance(modalities, dict) else None
+    stated = {**own, **text} if isinstance(text, dict) else own
+    for key, usual in (
+        ("transformer_task", "feature-extraction"),
+        ("module_output_name", "token_embeddings"),
+        ("method", "forward"),
+        ("method_output_name", "last_hidden_state"),
+    ):
+        if stated.get(key, usual) != usual:
+            _refuse(file, f"{key} = {stated[key]!r}", "Qiln pools the last layer's output")
+
+
+def _arguments(file: Path, own: dict[str, Any], kind: str) -> dict[str, Any]:
+    """The keywords with which the library loads the model, its tokenizer or its config."""
+    keys = f"{kind}_args", f"{'processor' if kind == 'tokenizer' else kind}_kwargs"
+    key = next((key for key in keys if key in own), keys[0])
+    if not isinstance(given := own.get(key) or {}, dict):
+        raise CheckpointError(f"{key} in {file} must be an object; mend it or fetch it again")
+    given = {name: value for name, value in given.items() if name != "trust_remote_code"}
+    if others := given.keys() - _HARMLESS.get(kind, given):
+        _refuse(file, f"{key}.{min(others)}", f"put that setting into the {kind}'s own files")
+    return given
 
 
 def _pooling(file: Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from qiln.checkpoint.layout import (
     GENERATION_CONFIG,
     IMAGE_PROCESSOR,
     PROCESSOR_FILES,
+    QUANTISATION_FILES,
     SAMPLING_SETTINGS,
     pooling_files,
     tokenizer_files,
@@ -88,7 +89,7 @@ def fetch_checkpoint(repository: Repository, vet: Vet) -> list[str]:
     """Downloads the config, lets `vet` refuse it, then downloads the rest. Returns the names."""
     if not is_gguf(repository):
         _refuse_other_repositories(repository)
-        repository.fetch([CONFIG, *_processor_files(repository)])
+        repository.fetch([CONFIG, *_beside_config(repository)])
         _vetted(repository.folder, vet)
         repository.fetch(_index(repository))
     names = _needed(repository, vet)
@@ -125,6 +126,7 @@ def is_gguf(repository: Repository) -> bool:
 
 def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -> Checkpoint:
     """Reads a folder of safetensors, but not its tokenizer."""
+    from qiln.checkpoint.generation import generation_settings
     from qiln.checkpoint.quantised import unpack
     from qiln.checkpoint.quantised.settings import float_config
     from qiln.checkpoint.sentence import read_modules
@@ -139,15 +141,18 @@ def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -
     spare = {key: replace(arrays.pop(key), dtype="float32") for key in list(arrays) if unused(key)}
     weights, rest = unpack(config, arrays, str(folder))
     tensors = {**weights, **float_tensors({**rest, **spare}, str(folder))}
-    if "modules.json" in files:
-        config["sentence_transformers"], dense = read_modules(folder)
+    if modules := pooling_files(files):
+        config["sentence_transformers"], dense = read_modules(folder, modules)
+        config |= config["sentence_transformers"].pop("config_args", {})
         tensors |= dense
     generation = read_json(folder / GENERATION_CONFIG, optional=True)
+    if GENERATION_CONFIG not in files:
+        generation = generation_settings(config)
     return Checkpoint(name, float_config(config), tensors, generation)
 
 
-def _processor_files(repository: Repository) -> list[str]:
-    return [name for name in PROCESSOR_FILES if name in repository.files]
+def _beside_config(repository: Repository) -> list[str]:
+    return [name for name in (*PROCESSOR_FILES, *QUANTISATION_FILES) if name in repository.files]
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -156,6 +161,10 @@ def _read_config(folder: Path) -> dict[str, Any]:
     alone, whole = (read_json(folder / name, optional=True) for name in PROCESSOR_FILES)
     if isinstance(pictures := whole.pop(IMAGE_PROCESSOR, None) or alone or None, dict):
         config[IMAGE_PROCESSOR] = whole | pictures
+    if files := [folder / name for name in QUANTISATION_FILES if (folder / name).exists()]:
+        from qiln.checkpoint.quantised.settings import with_own_settings
+
+        return with_own_settings(config, read_json(files[0]))
     return config
 
 
@@ -184,7 +193,7 @@ def _needed(repository: Repository, vet: Vet) -> list[str]:
         weights = _shards_in_use(repository.folder, vet)
     generation = [GENERATION_CONFIG] if GENERATION_CONFIG in offered else []
     small = [*generation, *tokenizer_files(offered), *pooling_files(offered)]
-    small += _processor_files(repository)
+    small += _beside_config(repository)
     return [CONFIG, *small, *_index(repository), *weights]
 
 

@@ -10,7 +10,7 @@ from qiln.engine.requests.intake import Intake
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError
-from qiln.info import ModelInfo
+from qiln.info import ModelInfo, PoolingInfo
 from qiln.lora import Adapter
 from qiln.runner import Runner
 
@@ -48,13 +48,13 @@ class AdapterTable:
         name: str,
         adapter: Adapter,
         intake: Intake | None = None,
-        label_names: tuple[str, ...] = (),
+        pooling: PoolingInfo | None = None,
     ) -> None:
         with self._loading:
             self._worker.check_alive()
             main, parts = _by_graph(adapter, self._info)
             id_ = self._runner.load_adapter(main)
-            loaded = LoadedAdapter(id_, adapter.digest, intake, adapter.labels, label_names, parts)
+            loaded = LoadedAdapter(id_, adapter.digest, intake, adapter.labels, pooling, parts)
             self._ids.add(loaded.id)
         weakref.finalize(loaded, self._worker.post, partial(self._free, loaded.id)).atexit = False
         self._live[name] = loaded

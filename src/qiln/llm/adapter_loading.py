@@ -9,7 +9,8 @@ from qiln.checkpoint.hub import Hub
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.requests.intake import Intake
 from qiln.info import ModelInfo
-from qiln.llm.classifier_adapters import label_names, refuse_classifier_on_embedder
+from qiln.llm.classifier_adapters import refuse_classifier_on_embedder, with_labels
+from qiln.llm.embedder_adapters import own_pooling
 from qiln.lora import Adapter
 from qiln.tokenizer.stop_tokens import stop_ids
 
@@ -33,7 +34,8 @@ class AdapterLoader(Struct, frozen=True):
             source, self.info, hub=self.hub, drop_missing_layers=drop_missing_layers, live=True
         )
         adapter = with_own_text(adapter, self.base.tokenizer, self.info)
-        self.table.load(name, adapter, self._own_intake(adapter), label_names(adapter, self.info))
+        pooling = with_labels(own_pooling(adapter, self.info), adapter, self.info)
+        self.table.load(name, adapter, self._own_intake(adapter), pooling)
 
     def _own_intake(self, adapter: Adapter) -> Intake | None:
         if (adapter.tokenizer, adapter.vocab_size, adapter.stop_ids) == (None, None, None):
@@ -44,4 +46,4 @@ class AdapterLoader(Struct, frozen=True):
         if adapter.tokenizer and self.template is not None:
             tokenizer = adapter.tokenizer.with_template(self.template)
             stops = stop_ids(stops, tokenizer, size)
-        return Intake(tokenizer, self.base.ctx_len, size, stops, self.base.sight)
+        return Intake(tokenizer, self.base.ctx_len, size, stops, self.base.sight, self.base.rules)

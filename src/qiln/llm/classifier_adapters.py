@@ -7,7 +7,7 @@ from typing import Any
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub
 from qiln.errors import AdapterError
-from qiln.info import ModelInfo
+from qiln.info import ModelInfo, PoolingInfo
 from qiln.lora import Adapter
 
 # The override that gives a bare encoder its family's classifier, for adapters to fill.
@@ -33,8 +33,8 @@ def refuse_classifier_on_embedder(source: Any, info: ModelInfo, hub: Hub) -> Non
         )
 
 
-def label_names(adapter: Adapter, info: ModelInfo) -> tuple[str, ...]:
-    """PEFT saves no names, but a config.json beside the adapter may have `id2label`."""
+def with_labels(own: PoolingInfo | None, adapter: Adapter, info: ModelInfo) -> PoolingInfo | None:
+    """PEFT saves neither `id2label` nor `problem_type`, but a config.json beside it may."""
     if lacking := [name for name in info.pooling.untrained if name not in adapter.own]:
         module = next(site.module for site in info.sites if site.name == lacking[0])
         raise AdapterError(
@@ -42,16 +42,26 @@ def label_names(adapter: Adapter, info: ModelInfo) -> tuple[str, ...]:
             "train with that module in modules_to_save"
         )
     if adapter.labels is None:
-        return ()
+        return own
     config = read_json(adapter.folder / "config.json", optional=True) if adapter.folder else {}
-    numbers = [str(number) for number in range(adapter.labels)]
+    # The model's own kind of problem goes with its own labels.
+    same = len(info.pooling.labels) == adapter.labels
+    problem = config.get("problem_type") or (info.pooling.problem_type if same else "")
+    labels = _label_names(config, adapter, adapter.labels, info)
+    return replace(own or info.pooling, labels=labels, problem_type=str(problem))
+
+
+def _label_names(
+    config: Mapping[str, Any], adapter: Adapter, count: int, info: ModelInfo
+) -> tuple[str, ...]:
+    numbers = [str(number) for number in range(count)]
     if (named := config.get("id2label")) is not None:
         if not isinstance(named, dict) or named.keys() != set(numbers):
             raise AdapterError(
                 f"id2label in {adapter.folder}/config.json must name the adapter's "
-                f"{adapter.labels} labels, from 0; mend it or remove it"
+                f"{count} labels, from 0; mend it or remove it"
             )
         return tuple(str(named[number]) for number in numbers)
-    if len(info.pooling.labels) == adapter.labels:  # as when PEFT loads it onto this base
+    if len(info.pooling.labels) == count:  # as when PEFT loads it onto this base
         return info.pooling.labels
     return tuple(f"LABEL_{number}" for number in numbers)

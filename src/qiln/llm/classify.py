@@ -17,17 +17,19 @@ class Classification:
     label: str  # the one with the highest score
     logits: Floats  # a raw score for each of `labels`
     labels: tuple[str, ...]
+    probs: Floats  # what transformers' pipeline makes of the logits
 
 
 class ClassifyJob(PooledJob):
     task = "classify"
 
     def classified(self, rows: Iterable[Floats]) -> list[Classification]:
-        own = self._pooler.info.pooling.labels
-        labels = ((adapter and adapter.label_names) or own for adapter in self._adapters)
+        poolings = map(self._pooler.pooling_of, self._adapters)
         return [
-            Classification(names[int(row.argmax())], row, names)
-            for row, names in zip(rows, labels, strict=True)
+            Classification(
+                own.labels[int(row.argmax())], row, own.labels, probabilities(row, own.problem_type)
+            )
+            for row, own in zip(rows, poolings, strict=True)
         ]
 
 
@@ -37,6 +39,16 @@ class RerankJob(PooledJob):
 
     def scores(self, rows: Iterable[Floats]) -> Floats:
         return np.fromiter((row[0] for row in rows), np.float32, len(self))
+
+
+def probabilities(logits: Floats, problem_type: str = "") -> Floats:
+    """The softmax; the sigmoid of a lone label or of independent ones; a regression's values."""
+    if problem_type == "regression":
+        return logits
+    scores = logits.astype(np.float64)
+    alone = problem_type == "multi_label_classification" or len(scores) == 1
+    total = np.logaddexp(scores, 0) if alone else np.logaddexp.reduce(scores)
+    return np.asarray(np.exp(scores - total), np.float32)
 
 
 def paired(query: str, documents: Any) -> list[Text]:

@@ -15,6 +15,7 @@ from qiln.engine.scheduling.prefill_cost import PrefillCost
 from qiln.errors import CheckpointError, OptionError, UnsuitedOption
 from qiln.inputs import whole_number
 from qiln.llm.classifier_adapters import AS_CLASSIFIER, needs_classifier
+from qiln.llm.embedder_adapters import pooling_overrides
 from qiln.options import Options
 from qiln.runner import Limits, Runner
 from qiln.store.artifacts import Package
@@ -107,6 +108,10 @@ def prepare_model(
     if not stage_of(model) and needs_classifier(package.info, adapters, hub):
         overrides = {**(config_overrides or {}), **AS_CLASSIFIER}
         return prepare_model(model, options, hub, adapters, overrides, tokenizer)
+    if live and not stage_of(model) and (more := pooling_overrides(package.info, adapters, hub)):
+        overrides = {**(config_overrides or {}), **more}
+        if overrides != config_overrides:
+            return prepare_model(model, options, hub, adapters, overrides, tokenizer)
     return package, resolved, adapters if live else {}
 
 

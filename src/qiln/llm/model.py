@@ -166,7 +166,14 @@ class LLM:
         release.callback(self._adapters.close)
         info, pixels = self.info, self.options.max_image_pixels or DEFAULT_IMAGE_PIXELS
         sight = Sight(info.pictures, pixels, info.no_pictures)
-        intake = Intake(self.tokenizer, self.ctx_len, self.limits.vocab_size, info.stop_ids, sight)
+        intake = Intake(
+            self.tokenizer,
+            self.ctx_len,
+            self.limits.vocab_size,
+            info.stop_ids,
+            sight,
+            info.token_rules,
+        )
         self._loader = AdapterLoader(self._adapters, self.info, intake, template, hub)
         self._requests = Requests(intake, self._adapters, self._worker, self.limits.max_chunks)
         self._prompts = PromptChecker(self.info, self._requests, self._batcher.memory.longest_chunk)

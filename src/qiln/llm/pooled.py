@@ -3,20 +3,24 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from copy import copy
+from functools import partial
 from itertools import chain, groupby
 from reprlib import repr as brief
 from typing import Any, ClassVar, Literal, cast
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from qiln.engine.generation import Generation
-from qiln.engine.requests.intake import Intake, one_each
+from qiln.engine.requests.intake import one_each
 from qiln.engine.requests.pooled import PooledInput, PooledResult
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.results import Result
 from qiln.errors import EngineError, RequestError, UnsupportedError
-from qiln.info import ModelInfo
+from qiln.info import ModelInfo, PoolingInfo
 from qiln.llm.requests import Requests
 from qiln.llm.texts import TextReader, list_texts
+from qiln.prompt import Prompt
 from qiln.runner import Floats
 from qiln.series import as_list
 
@@ -59,7 +63,10 @@ class PooledJob:
         names = one_each("adapters", adapters, len(self.texts))
         found = {name: pooler.adapter_for(task, name) for name in _distinct(adapters, names)}
         self._adapters = [found[name] for name in names]
-        self._prompt = pooler.prompt(prompt, prompt_name)
+        askers = list(found.values())
+        if not self.texts and adapters is None:  # a trial of the settings, for whoever has them
+            askers = pooler.adapters_with(prompt_name) or askers
+        self._prompts = {adapter: pooler.prompt(prompt, prompt_name, adapter) for adapter in askers}
         if dimensions is not None:
             raise RequestError(f"dimensions is for embed, not for {task}; leave it out")
         self._kept: list[list[PooledInput]] = []
@@ -92,6 +99,9 @@ class PooledJob:
             raise EngineError("the request was cancelled")
         return vector
 
+    def _input(self, prompt: Prompt, adapter: LoadedAdapter | None) -> PooledInput:
+        return self._pooler.input_of(prompt, adapter)
+
     def _inputs(self) -> Iterator[PooledInput]:
         later = map(self._block, range(len(self._kept) * _BLOCK, len(self), _BLOCK))
         return chain.from_iterable(chain(self._kept, later))
@@ -101,11 +111,10 @@ class PooledJob:
         indices = range(first, min(first + _BLOCK, len(self)))
         for adapter, run in groupby(indices, self._adapters.__getitem__):
             texts = [self.texts[index] for index in run]
-            reader = self._pooler.reader(adapter)
-            width = (adapter and adapter.labels) or self._pooler.info.main.width
+            reader, before = self._pooler.reader(adapter), self._prompts[adapter]
             try:
-                for prompt in reader.read(texts, self._prompt, self._truncate, self.takes_pairs):
-                    inputs.append(PooledInput(prompt, width, adapter))
+                for prompt in reader.read(texts, before, self._truncate, self.takes_pairs):
+                    inputs.append(self._input(prompt, adapter))
             except RequestError as error:
                 if len(self) == 1:
                     raise
@@ -118,7 +127,7 @@ class Pooler:
 
     def __init__(self, info: ModelInfo, requests: Requests) -> None:
         self.info, self.requests = info, requests
-        self._readers: WeakKeyDictionary[Intake, TextReader] = WeakKeyDictionary()
+        self._readers: WeakKeyDictionary[object, TextReader] = WeakKeyDictionary()
 
     def adapter_for(self, task: Task, name: str | None) -> LoadedAdapter | None:
         info, adapter = self.info, self.requests.adapters.get(name)
@@ -141,22 +150,59 @@ class Pooler:
 
     def reader(self, adapter: LoadedAdapter | None) -> TextReader:
         intake = (adapter and adapter.intake) or self.requests.intake_for(None)
-        if intake not in self._readers:
-            # A copy, or the entry would keep its own key alive.
-            self._readers[intake] = TextReader(copy(intake), self.info)
-        return self._readers[intake]
+        key, pooling = adapter if adapter and adapter.pooling else intake, self.pooling_of(adapter)
+        if key not in self._readers:
+            intake = copy(intake)  # or the entry would keep its own key alive
+            intake.ctx_len = min(intake.ctx_len, pooling.longest or intake.ctx_len)
+            self._readers[key] = TextReader(intake, self.info, pooling)
+        return self._readers[key]
 
-    def prompt(self, text: str | None, name: str | None) -> str:
-        prompts = dict(self.info.pooling.prompts)
+    def pooling_of(self, adapter: LoadedAdapter | None) -> PoolingInfo:
+        return (adapter and adapter.pooling) or self.info.pooling
+
+    def adapters_with(self, prompt_name: str | None) -> list[LoadedAdapter | None]:
+        table = self.requests.adapters
+        loaded = map(table.get, table.names) if isinstance(prompt_name, str) else ()
+        return [each for each in loaded if prompt_name in dict(self.pooling_of(each).prompts)]
+
+    def input_of(self, prompt: Prompt, adapter: LoadedAdapter | None) -> PooledInput:
+        """What the graph leaves undone of the pooling is done with its rows."""
+        own, width = self.pooling_of(adapter), (adapter and adapter.labels) or self.info.main.width
+        if self.info.main.result == "hidden":
+            skipped = sum(span.end - span.start for span in prompt.spans if not span.pooled)
+            finish = partial(_pooled, own, skipped)
+            return PooledInput(Prompt(prompt.tokens), width, adapter, finish, own.kind != "last")
+        if own.normalized and not self.info.pooling.normalized:
+            return PooledInput(prompt, width, adapter, partial(_pooled, own, 0))
+        return PooledInput(prompt, width, adapter)
+
+    def prompt(self, text: str | None, name: str | None, adapter: LoadedAdapter | None) -> str:
+        pooling = self.pooling_of(adapter)
+        prompts = dict(pooling.prompts)
         if text is not None:
             if name is not None or not isinstance(text, str):
                 raise RequestError("give prompt as a text, or give prompt_name, but not both")
             return text
-        name = self.info.pooling.default_prompt if name is None else name
+        name = pooling.default_prompt if name is None else name
         if name is not None and name not in list(prompts):
             known = f"it has {', '.join(prompts)}" if prompts else "give the text itself as prompt"
             raise RequestError(f"{self.info.name} has no prompt named {brief(name)}; {known}")
         return "" if name is None else prompts[name]
+
+
+def unit_length(row: Floats) -> Floats:
+    return np.asarray(row / max(np.linalg.norm(row), np.float32(1e-12)))
+
+
+def _pooled(pooling: PoolingInfo, skipped: int, rows: Floats) -> Floats:
+    match pooling.kind:
+        case "mean":
+            row = rows[skipped:].mean(axis=0, dtype=np.float64).astype(np.float32)
+        case "max":
+            row = rows[skipped:].max(axis=0)
+        case kind:
+            row = rows[0 if kind == "first" else -1].copy()
+    return unit_length(row) if pooling.normalized else np.asarray(row)
 
 
 def _distinct(given: Any, names: Sequence[Any]) -> Iterable[Any]:

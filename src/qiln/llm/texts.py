@@ -12,7 +12,7 @@ from tokenizers import normalizers
 
 from qiln.engine.requests.intake import Intake, PromptTooLong
 from qiln.errors import RequestError, UnsupportedError
-from qiln.info import ModelInfo
+from qiln.info import ModelInfo, PoolingInfo
 from qiln.prompt import Prompt, Span
 from qiln.series import as_inputs
 from qiln.tokenizer.tokenizer import reported_as
@@ -33,8 +33,9 @@ def list_texts(texts: Any, name: str = "texts") -> list[Text]:
 
 
 class TextReader:
-    def __init__(self, intake: Intake, info: ModelInfo) -> None:
-        self._intake, self._info, self._pooling = intake, info, info.pooling
+    def __init__(self, intake: Intake, info: ModelInfo, pooling: PoolingInfo) -> None:
+        self._intake, self._info, self._pooling = intake, info, pooling
+        self._side = "left" if pooling.cuts_start else "right"
 
     def read(self, texts: list[Any], prompt: str, truncate: bool, pairs: bool) -> Iterator[Prompt]:
         """Raises at the first text that is at fault, after yielding those before it."""
@@ -83,7 +84,7 @@ class TextReader:
         """The start of a pair's first text, and its whole length."""
         (encoding,) = self._encode(self._whole, [text], add_special=False)
         length = len(encoding)
-        _keep(encoding, self._intake.ctx_len + 1)
+        _keep(encoding, self._intake.ctx_len + 1, self._side)
         return encoding, length
 
     def _cut_pair(self, first: Any, first_length: int, text: str) -> Any:
@@ -92,17 +93,17 @@ class TextReader:
         That is quadratic, so it gets only their starts, of which the longer is still the longer.
         """
         (second,) = self._encode(self._whole, [("", text)], add_special=False)
-        _keep(second, self._intake.ctx_len + (len(second) >= first_length))
+        _keep(second, self._intake.ctx_len + (len(second) >= first_length), self._side)
         with reported_as(RequestError, "ctx_len leaves no room for a text; raise it"):
             return self._cutting.post_process(first, second)
 
     def _prompted(self, text: Any, prompt: str) -> str | tuple[str, str] | None:
-        most = self._intake.ctx_len * _MOST_CHARACTERS
+        most = self._kept(self._intake.ctx_len * _MOST_CHARACTERS)
         match text:
             case str():
-                return prompt + text[:most]
+                return prompt + text[most]
             case [str(first), str(second)]:
-                return prompt + first[:most], second[:most]
+                return prompt + first[most], second[most]
         return None
 
     def _given_ids(self, ids: Any, prompt: str, truncate: bool) -> list[int]:
@@ -113,7 +114,10 @@ class TextReader:
             raise RequestError("token ids cannot take a prompt; give texts, or pass prompt=''")
         if not truncate:
             self._require_fit(len(ids), "")
-        return self._checked(ids[: self._intake.ctx_len])
+        return self._checked(ids[self._kept(self._intake.ctx_len)])
+
+    def _kept(self, count: int) -> slice:
+        return slice(-count, None) if self._pooling.cuts_start else slice(count)
 
     def _checked(self, ids: Sequence[int]) -> list[int]:
         checked = self._intake.read_ids(ids)
@@ -191,7 +195,7 @@ class TextReader:
         """Drops the end of a text, or of the longer of two, and keeps the special tokens."""
         backend = _copy(self._whole)
         with reported_as(RequestError, "ctx_len leaves no room for a text; raise it"):
-            backend.enable_truncation(self._intake.ctx_len)
+            backend.enable_truncation(self._intake.ctx_len, direction=self._side)
         return backend
 
 
@@ -208,10 +212,10 @@ def _repeated(given: list[Any], prompt: str) -> int:
     return sum(len(prompt) if isinstance(parts, str) else len(parts[0]) for parts in given)
 
 
-def _keep(encoding: Any, count: int) -> None:
+def _keep(encoding: Any, count: int, side: str) -> None:
     """An encoding holds on to what its last cut took off, so that is a single token."""
-    encoding.truncate(count + 1)
-    encoding.truncate(count)
+    encoding.truncate(count + 1, direction=side)
+    encoding.truncate(count, direction=side)
 
 
 def _copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:

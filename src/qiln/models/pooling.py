@@ -1,14 +1,15 @@
 """Decides whether a model generates, embeds or classifies, and gives it the head for that.
 
 `checkpoint.sentence` puts a sentence-transformers folder's settings into the config, under
-"sentence_transformers". The settings "pooling" and "labels" are Qiln's own, for config_overrides.
+"sentence_transformers". The settings "pooling", "labels" and "pooling_by_adapter" are Qiln's own,
+for config_overrides. With the last, the graph gives every token's row, and each request pools them.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
-from qiln.errors import UnsupportedError
+from qiln.errors import CheckpointError, UnsupportedError
 from qiln.info import PoolingInfo, PoolKind
 from qiln.models.config import Config
 from qiln.models.parts import Described
@@ -22,6 +23,7 @@ _KINDS: dict[str, PoolKind] = {
     "lasttoken": "last",
     "none": "none",
 }
+_PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 _ACTIVATIONS: dict[str, Activation | Literal["tanh"] | None] = {
     "torch.nn.modules.linear.Identity": None,
     "torch.nn.modules.activation.Tanh": "tanh",
@@ -72,7 +74,8 @@ def _classifier(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
     padding = config.get("pad_token_id") if pooling.kind == "last" else None
     folder.set_defaults(token_type_ids=True)
     info = replace(
-        _text_settings(folder, pooling.kind),
+        text_settings(folder, pooling.kind),
+        problem_type=_problem_type(config),
         labels=_labels(config),
         pad_id=padding if type(padding) is int else None,
         token_types=spec.embedding.token_types > 1 and folder.flag("token_type_ids"),
@@ -83,6 +86,11 @@ def _classifier(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
         head=HeadSpec(tied=False, bias=spec.pooling is not None),
         trained_context=_longest(folder, spec),
     )
+
+
+def _problem_type(config: Config) -> str:
+    config.require("problem_type", *_PROBLEM_TYPES)
+    return str(config.get("problem_type") or "")
 
 
 def _labels(config: Config) -> tuple[str, ...]:
@@ -102,26 +110,49 @@ def _labels(config: Config) -> tuple[str, ...]:
 
 
 def _embedder(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
-    # As in sentence-transformers, a model that does not say is pooled by the mean.
-    folder.set_defaults(pooling="mean")
-    kind = (folder if config.get("pooling") is None else config).choice("pooling", _KINDS)
+    pooling = folder_pooling(folder, config)
     carries_state = any(
         layer.recurrent or (layer.attention and layer.attention.kv_from is not None)
         for layer in spec.layers
     )
-    if carries_state and kind != "last":
+    if carries_state and pooling.kind != "last":
         raise UnsupportedError(
             "a model with recurrent layers or shared KV can be pooled only by its last token; "
             "use config_overrides={'pooling': 'lasttoken'} if it was trained that way"
         )
-    steps = tuple(map(_step, folder.sequence("steps") or ()))
-    info = replace(
-        _text_settings(folder, kind),
-        normalized=steps[-1:] == ("normalize",),
-        dimensions=folder.optional_size("truncate_dim"),
-    )
-    pooling = PoolingSpec(kind, steps, info)
+    if config.flag("pooling_by_adapter"):
+        if pooling.info.dense:
+            config.refuse("pooling_by_adapter", "this model has dense layers after its pooling")
+        pooling = PoolingSpec("none", (), pooling.info)
     return replace(spec, pooling=pooling, trained_context=_longest(folder, spec))
+
+
+def folder_pooling(folder: Config, overriding: Config) -> PoolingSpec:
+    chosen = overriding.get("pooling") is not None
+    if folder.get("unlisted") and not chosen:
+        raise CheckpointError(
+            f"the folder has {folder.get('unlisted')}, but lacks modules.json, which says how to "
+            "pool and normalise; copy or download it again"
+        )
+    # As in sentence-transformers, a model that does not say is pooled by the mean.
+    folder.set_defaults(pooling="mean")
+    kind = (overriding if chosen else folder).choice("pooling", _KINDS)
+    steps = tuple(map(_step, folder.sequence("steps") or ()))
+    normalized = steps[-1:] == ("normalize",)
+    info = replace(
+        text_settings(folder, kind),
+        normalized=normalized,
+        dimensions=folder.optional_size("truncate_dim"),
+        dense=tuple(map(_in_words, steps[: len(steps) - normalized])),
+    )
+    return PoolingSpec(kind, steps, info)
+
+
+def _in_words(step: DenseSpec | Literal["normalize"]) -> str:
+    if step == "normalize":
+        return step
+    parts = step.module, step.width, step.bias and "bias", step.activation, step.residual
+    return " ".join(str(part) for part in parts if part)
 
 
 def _step(given: object) -> DenseSpec | Literal["normalize"]:
@@ -138,7 +169,7 @@ def _step(given: object) -> DenseSpec | Literal["normalize"]:
     )
 
 
-def _text_settings(folder: Config, kind: PoolKind) -> PoolingInfo:
+def text_settings(folder: Config, kind: PoolKind) -> PoolingInfo:
     prompts: Mapping[str, object] = folder.mapping("prompts")
     if not all(isinstance(text, str | None) for text in prompts.values()):
         folder.reject("prompts", "an object of texts")
@@ -152,6 +183,7 @@ def _text_settings(folder: Config, kind: PoolKind) -> PoolingInfo:
         default_prompt=default,
         skips_prompt=not folder.flag("include_prompt"),
         lower_case=folder.flag("do_lower_case"),
+        cuts_start=folder.get("truncation_side") == "left",
     )
 
 

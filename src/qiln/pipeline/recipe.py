@@ -97,17 +97,20 @@ class Recipe:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         """With the caller's overrides and tokenizer."""
+        from qiln.checkpoint.generation import OVERRIDABLE
+
         checkpoint = self._stored
-        stops = {k: v for k, v in self._overrides.items() if k == "eos_token_id"}
+        changed = {k: v for k, v in self._overrides.items() if k in OVERRIDABLE}
         return replace(
             checkpoint,
             config=overridden(checkpoint.config, self._overrides),
             tokenizer=self._own_tokenizer or checkpoint.tokenizer,
-            generation_config={**checkpoint.generation_config, **stops},
+            generation_config={**checkpoint.generation_config, **changed},
         )
 
     @cached_property
     def model(self) -> "BlockModel":
+        from qiln.checkpoint.generation import token_rules
         from qiln.graph.assemble import assemble
         from qiln.models.wrappers import under_any_wrapper
         from qiln.pipeline.vetting import for_weights, report_idle_overrides, vetted_translation
@@ -128,6 +131,9 @@ class Recipe:
                 error.args = (str(error).replace(CONFIG, "GGUF header"),)
             raise
         stops = self.checkpoint.stop_ids(model.info.vocab_size)
+        if model.info.generates:
+            rules = token_rules(self.checkpoint.generation_config, stops)
+            model = replace(model, info=replace(model.info, token_rules=rules))
         if "eos_token_id" not in self._overrides:  # the caller's list is the whole list
             stops = stop_ids(stops, self.checkpoint.tokenizer, model.info.vocab_size)
         names = model.info.module_names
@@ -137,6 +143,7 @@ class Recipe:
             return model
         from qiln.adapters.reader import read_adapter
         from qiln.graph.bake import bake_adapters
+        from qiln.models.adapter_pooling import require_base_pooling
         from qiln.tokenizer.adapted import require_base_text
 
         hub = replace(self.hub, revision=None)  # the revision is the base model's
@@ -146,6 +153,7 @@ class Recipe:
         }
         for adapter in adapters.values():
             require_base_text(adapter, self.checkpoint.tokenizer, model.info)
+            require_base_pooling(adapter.folder, model.info)
         return bake_adapters(model, adapters)
 
     @property

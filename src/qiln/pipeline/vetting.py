@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from qiln.checkpoint.generation import OVERRIDABLE
 from qiln.checkpoint.overrides import overridden, own_names
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import OptionError, QilnError
@@ -48,7 +49,7 @@ def _is_outranked(
 ) -> bool:
     """It changes the config but not the model, as `rope_theta` does beside RoPE by layer type."""
     without = overridden(config, {k: v for k, v in overrides.items() if k != setting})
-    if setting in ("eos_token_id", "sentence_transformers") or without == overridden(
+    if setting in (*OVERRIDABLE, "sentence_transformers") or without == overridden(
         config, overrides
     ):
         return False
@@ -61,5 +62,5 @@ def _is_outranked(
 def _idle(
     translation: Translation, config: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> list[str]:
-    counted = {*translation.settings, "eos_token_id"}
+    counted = {*translation.settings, *OVERRIDABLE}
     return [name for name in overrides if not counted & {name, *own_names(name, config)}]

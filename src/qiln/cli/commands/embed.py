@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from qiln.cli.batches import EMBEDDING_NAMES, Printer, add_file_flags, open_batch, run_openai_batch
-from qiln.cli.flags import add_model_flags, given
+from qiln.cli.flags import add_model_flags, given, put_base_in_place
 from qiln.cli.replies import utf8, write_utf8
 from qiln.errors import OptionError
 from qiln.progress import notice
@@ -29,6 +29,7 @@ def run(args: Namespace) -> int:
     if args.prompts_file is None:
         raise OptionError("give the texts with --prompts-file FILE, or - for standard input")
     write_utf8()
+    put_base_in_place(args)
     with open_batch(args) as batch:
         if batch.file.format == "openai":
             return run_openai_batch(args, batch)

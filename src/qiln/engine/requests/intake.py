@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import index
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any, Union
 
-from qiln.engine.sampling.settings import Sampling
+from qiln.engine.sampling.settings import MAX_STOP_STRINGS, Sampling
 from qiln.engine.sampling.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
-from qiln.info import PictureInfo
+from qiln.info import PictureInfo, TokenRules
 from qiln.options import DEFAULT_IMAGE_PIXELS
 from qiln.prompt import Prompt, Span
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from qiln.chat.conversation import Chat, Turn
     from qiln.engine.requests.reply_reader import ReplyReader
     from qiln.engine.sampling.grammar import Constraint, Grammars
+    from qiln.engine.sampling.rules import Rulebook
     from qiln.tokenizer.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
@@ -62,7 +63,9 @@ class Intake:
         vocab_size: int,
         stop_ids: Sequence[int],
         sight: Sight = _BLIND,
+        rules: TokenRules | None = None,
     ) -> None:
+        self.rules = rules
         self.sight = sight
         self.tokenizer = tokenizer
         self.ctx_len = ctx_len
@@ -74,6 +77,24 @@ class Intake:
         from qiln.engine.sampling.grammar import Grammars
 
         return Grammars(self.tokenizer, self.vocab_size, self.stop_ids)
+
+    @cached_property
+    def rulebook(self) -> "Rulebook | None":
+        if self.rules is None:
+            return None
+        from qiln.engine.sampling.rules import Rulebook
+
+        return Rulebook(self.rules, self.vocab_size)
+
+    def with_own_stop_strings(self, sampling: Sampling, prompt: Prompt) -> Sampling:
+        """Adds the model's, unless they could cut a structured reply short."""
+        if not (self.rules and self.rules.stop_strings and self.tokenizer) or sampling.ignore_eos:
+            return sampling
+        calls = isinstance(prompt, _ChatPrompt) and prompt.turn.enforces_calls
+        if calls or sampling.is_structured:
+            return sampling
+        stops = dict.fromkeys((*sampling.stop, *self.rules.stop_strings))
+        return replace(sampling, stop=[*stops][:MAX_STOP_STRINGS])
 
     def read_prompt(self, given: Any) -> Prompt:
         if isinstance(given, Prompt):
@@ -126,7 +147,7 @@ class Intake:
             return None  # its reader has one, which waits for the end of the reasoning
         if sampling.reasoning_budget is not None:
             raise RequestError("reasoning_budget needs a conversation, and this prompt is not one")
-        if sampling.json_schema is None and sampling.regex is None and not sampling.choices:
+        if not sampling.is_structured:
             return None
         return self._grammars.start(sampling.json_schema, sampling.regex, sampling.choices)
 

@@ -1,7 +1,9 @@
 """A request for one vector: an embedding, or a classifier's scores."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+
+import numpy as np
 
 from qiln.engine.requests.request import LoadedAdapter, Request, check_finite
 from qiln.engine.results import FinishReason, Result
@@ -12,11 +14,17 @@ from qiln.runner import Chunk, Floats
 _ONE_ROW = Sampling(max_tokens=1)
 
 
+def _last_row(rows: Floats) -> Floats:
+    return np.array(rows[-1])
+
+
 @dataclass(frozen=True, slots=True)
 class PooledInput:
     prompt: Prompt
     width: int  # of the vector; a step's rows are as wide as its widest adapter's
     adapter: LoadedAdapter | None = None
+    finish: Callable[[Floats], Floats] = _last_row  # makes the vector of the graph's rows
+    every_row: bool = False  # the graph gives one for each token, and they are all wanted
 
     def start(self, streamed: bool) -> Request:
         return _PooledRequest(self)
@@ -47,11 +55,20 @@ class _PooledRequest(Request):
         self.finish_reason = None
         self._input = given
         self._vector: Floats | None = None
+        self._rows: Floats | None = None
+        if given.every_row:
+            self.wants_logits_from = 0
 
     def record(self, chunk: Chunk, rows: Floats) -> int:
         end = chunk.start + len(chunk.tokens)
+        given = self._input
+        if given.every_row:
+            if self._rows is None:
+                self._rows = np.empty((len(self.tokens), given.width), np.float32)
+            self._rows[end - len(rows) : end] = rows[:, : given.width]
         if end == len(self.tokens):
-            vector = rows[-1, : self._input.width].copy()
+            rows, self._rows = rows[-1:, : given.width] if self._rows is None else self._rows, None
+            vector = given.finish(rows)
             check_finite(vector, "outputs")
             self._vector, self.finish_reason = vector, "stop"
         return end

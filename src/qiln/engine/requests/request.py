@@ -15,6 +15,7 @@ from qiln.engine.sampling.settings import Sampling
 from qiln.engine.sampling.token_sets import StopTokens
 from qiln.engine.sequence import SequenceState
 from qiln.errors import RequestError
+from qiln.info import PoolingInfo
 from qiln.lora import Adapter
 from qiln.prompt import Prompt, Source
 from qiln.runner import BASE_MODEL, Chunk, Floats
@@ -22,6 +23,7 @@ from qiln.runner import BASE_MODEL, Chunk, Floats
 if TYPE_CHECKING:
     from qiln.engine.requests.reply_reader import ReplyReader
     from qiln.engine.sampling.grammar import Constraint
+    from qiln.engine.sampling.rules import Rulebook
     from qiln.tokenizer.tokenizer import Tokenizer
 
 _List = TypeVar("_List", bound=list[Any])
@@ -38,7 +40,7 @@ class LoadedAdapter:
     digest: str
     intake: Intake | None = None  # if it has its own tokenizer, stop tokens or vocabulary
     labels: int | None = None  # if it is a classifier
-    label_names: tuple[str, ...] = ()
+    pooling: PoolingInfo | None = None  # in place of the model's, for its labels or its prompts
     # What it has for the model's other graphs, by name. None: it is in the package, under `id`.
     parts: Mapping[str, Adapter] | None = None
 
@@ -53,6 +55,7 @@ class Request(SequenceState):
         vocab_size: int | None = None,
         stop_ids: Collection[int] = (),
         special_stops: Collection[int] = (),
+        rulebook: "Rulebook | None" = None,
         adapter: LoadedAdapter | None = None,
         tokenizer: "Tokenizer | None" = None,
         constraint: "Constraint | None" = None,
@@ -84,7 +87,11 @@ class Request(SequenceState):
         self._own_stops = {*own_stops, *special_stops}
         self._given_stops = StopTokens.parse(sampling.stop_token_ids).members
         self.sampler = Sampler(
-            sampling, prompt.tokens, reader.constraint if reader else constraint, self._own_stops
+            sampling,
+            prompt.tokens,
+            reader.constraint if reader else constraint,
+            self._own_stops,
+            rulebook,
         )
         self._stop_token: int | None = None
         self._stop_logprobs: tuple[float, Alternatives] | None = None

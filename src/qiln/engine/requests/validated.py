@@ -21,17 +21,19 @@ class ValidatedRequest:
 
     def start(self, streamed: bool) -> Request:
         intake = self.intake
+        sampling = intake.with_own_stop_strings(self.sampling, self.prompt)
         return Request(
             self.prompt,
-            self.sampling,
+            sampling,
             ctx_len=intake.ctx_len,
             vocab_size=intake.vocab_size,
             stop_ids=intake.stop_ids,
-            special_stops=intake.special_stops(self.sampling),
+            special_stops=intake.special_stops(sampling),
+            rulebook=intake.rulebook,
             adapter=self.adapter,
             tokenizer=intake.tokenizer,
-            constraint=intake.constraint(self.sampling, self.prompt),
-            reader=intake.reader(self.sampling, self.prompt),
+            constraint=intake.constraint(sampling, self.prompt),
+            reader=intake.reader(sampling, self.prompt),
             streamed=streamed,
             logits_out=self.logits_out,
         )

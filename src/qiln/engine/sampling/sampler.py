@@ -20,6 +20,7 @@ from qiln.runner import Floats
 
 if TYPE_CHECKING:
     from qiln.engine.sampling.grammar import Guide
+    from qiln.engine.sampling.rules import Rulebook, RuledReply
 
 _GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow float32
 _NOT_FINITE = (
@@ -57,7 +58,9 @@ class Sampler:
         prompt: Sequence[int],
         constraint: "Guide | None" = None,
         stop_ids: Collection[int] = (),
+        rulebook: "Rulebook | None" = None,
     ) -> None:
+        self._rulebook = rulebook
         self._prompt = prompt
         self._stop_ids = stop_ids
         self._sampling = sampling
@@ -69,12 +72,18 @@ class Sampler:
         self._penalties = _TokenValues(()) if counting else None
         self._bias = LogitBias.parse(sampling.logit_bias).arrays if sampling.logit_bias else None
         repeats = sampling.repetition_penalty != 1
-        self.adjusts = bool(self._bias or counting or constraint or repeats or sampling.min_tokens)
+        self.adjusts = bool(
+            self._bias or counting or constraint or repeats or sampling.min_tokens or rulebook
+        )
 
-    # These two are made at the first token, so that a waiting request holds little.
+    # These three are made at the first token, so that a waiting request holds little.
     @cached_property
     def _seen(self) -> _TokenValues | None:
         return _TokenValues(self._prompt) if self._sampling.repetition_penalty != 1 else None
+
+    @cached_property
+    def _rules(self) -> "RuledReply | None":
+        return self._rulebook.reply_to(self._prompt, self._stop_ids) if self._rulebook else None
 
     @cached_property
     def _stops(self) -> NDArray[np.intp]:
@@ -91,8 +100,12 @@ class Sampler:
             return self.draw(logits, position)
         self._adjust(logits)
         if position + 1 - len(self._prompt) < self._sampling.min_tokens:
-            self._put_off_stopping(logits)
+            _ban(logits, self._stops[self._stops < len(logits)])
+        if self._rules:
+            _ban(logits, self._rules.banned(logits))
         token = self.draw(logits, position)
+        if self._rules:
+            self._rules.accept(token)
         if self._seen:
             self._seen.add(token)
         if self._penalties:
@@ -120,13 +133,9 @@ class Sampler:
         except ValueError:
             raise RequestError(_NOT_FINITE) from None
 
-    def _put_off_stopping(self, logits: Floats) -> None:
-        stops = self._stops[self._stops < len(logits)]
-        before, logits[stops] = logits[stops], -np.inf
-        if logits.max() == -np.inf:  # as when a grammar allows only the end
-            logits[stops] = before
-
     def _adjust(self, logits: Floats) -> None:
+        if self._rules:
+            self._rules.add_biases(logits)
         if self._seen:
             ids, _ = self._seen.arrays()
             seen, penalty = logits[ids], self._sampling.repetition_penalty
@@ -137,8 +146,17 @@ class Sampler:
         if self._bias:
             ids, amounts = self._bias
             logits[ids] += amounts
+        if self._rules:
+            self._rules.favour_ending(logits)
         if self._constraint:
             self._constraint.mask(logits)
+
+
+def _ban(logits: Floats, tokens: NDArray[np.intp]) -> None:
+    """Unless no other token is left, as when a grammar allows only these."""
+    before, logits[tokens] = logits[tokens], -np.inf
+    if logits.max() == -np.inf:
+        logits[tokens] = before
 
 
 def score(logits: Floats, token: int, alternatives: int) -> tuple[float, Alternatives]:

@@ -90,6 +90,10 @@ class Sampling:
             raise RequestError("choices cannot be combined with json_schema or regex")
         self.__dict__.update(checked)
 
+    @property
+    def is_structured(self) -> bool:
+        return self.json_schema is not None or self.regex is not None or bool(self.choices)
+
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Sampling":
         """Like `Sampling(**settings)`, but refuses a misspelt name with the nearest right one."""

@@ -3,10 +3,9 @@
 from base64 import b64encode
 from typing import Any, TypeVar
 
-import numpy as np
 from fastapi import APIRouter, Response
 
-from qiln.llm.classify import ClassifyJob, RerankJob, paired
+from qiln.llm.classify import ClassifyJob, RerankJob, paired, probabilities
 from qiln.llm.embed import EmbedJob
 from qiln.llm.pooled import PooledJob, tasks_of
 from qiln.llm.texts import list_texts
@@ -96,7 +95,7 @@ def retrieval_routes(service: Service) -> APIRouter:
             results = []
             # By the raw score, since high scores can round to the same probability.
             for index in sorted(range(len(rows)), key=lambda n: -rows[n][0])[: body.top_n]:
-                score = rows[index] if body.raw_scores else _probabilities(rows[index])
+                score = rows[index] if body.raw_scores else probabilities(rows[index])
                 document = {"document": {"text": texts[index]}} if body.return_documents else {}
                 results.append({"index": index, "relevance_score": score.item(), **document})
             return {"results": results}
@@ -112,7 +111,7 @@ def retrieval_routes(service: Service) -> APIRouter:
                 {
                     "index": index,
                     "label": each.label,
-                    "probs": _probabilities(each.logits).tolist(),
+                    "probs": each.probs.tolist(),
                     "logits": each.logits.tolist(),
                     "labels": each.labels,
                     "num_classes": len(each.labels),
@@ -124,10 +123,3 @@ def retrieval_routes(service: Service) -> APIRouter:
         return PooledReply(service, served, job, write)
 
     return router
-
-
-def _probabilities(logits: Floats) -> Any:
-    """The softmax; for a lone score, the sigmoid."""
-    scores = logits.astype(np.float64)
-    rivals = np.append(scores, 0) if len(scores) == 1 else scores
-    return np.exp(scores - np.logaddexp.reduce(rivals))
