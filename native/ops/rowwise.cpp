@@ -8,7 +8,7 @@ namespace qiln {
 namespace {
 
 struct Embed : RowOp {
-  int out, matrix, site;
+  int out, matrix, site, masked_token;
   float scale;
 
   Embed(Program& p, const Field& f)
@@ -17,16 +17,21 @@ struct Embed : RowOp {
     require(p.vocabulary || !p.row_width, "rows have taken the tokens' place");
     if (!p.vocabulary) p.vocabulary = table.outputs;
     require(table.outputs == p.vocabulary, "a table does not cover the vocabulary");
+    masked_token = f.get("masked_token", -1);
+    require(within(masked_token, -1, table.outputs - 1), "a token is not in the table");
     p.claim_site(site, {table.outputs, table.inputs, true, matrix});
     out = p.write(f, table.inputs);
   }
 
   void apply(const Step& s, size_t row) const override {
     float* to = s.row(out, row);
-    const Row& token = s.rows[row];
-    if (token.token < s.program.vocabulary)  // else it is one that the adapter adds
-      s.program.matrices[matrix].read_row(s.kernels, token.token, to);
-    if (token.adapter) token.adapter->add_to_embedding(s.kernels, site, token.token, to);
+    const Row& own = s.rows[row];
+    const std::vector<int32_t>& mask = own.chunk->row_mask;
+    const bool masked = masked_token >= 0 && !mask.empty() && mask[own.index];
+    const int token = masked ? masked_token : own.token;
+    if (token < s.program.vocabulary)  // else it is one that the adapter adds
+      s.program.matrices[matrix].read_row(s.kernels, token, to);
+    if (own.adapter) own.adapter->add_to_embedding(s.kernels, site, token, to);
     if (scale != 1) s.kernels.adjust(to, scale, -INFINITY, INFINITY, 0, s.program.widths[out], to);
   }
 };
@@ -163,24 +168,34 @@ struct Norm : SameWidth {
 };
 
 struct Rope : SameWidth {
-  int rotation, head_dim, pairs;
+  int rotation, head_dim, runs, pairs;
   bool interleaved;
 
   Rope(Program& p, const Field& f)
       : SameWidth(p, f),
         rotation(f.get<int>("rotation")),
         head_dim(f.get<int>("head_dim")),
+        runs(f.get("runs", 1)),
         interleaved(f.get("interleaved", false)) {
     require(size_t(rotation) < p.rotations.size(), "an op names an unknown rotation");
     pairs = p.rotations[rotation].frequencies.size();
     require(2 * pairs <= head_dim && width % head_dim == 0, "a rotation does not fit its heads");
+    require(runs == 1 || (runs > 1 && pairs % runs == 0 && 2 * pairs == head_dim),
+            "a rotation does not fit its runs");
     finish(p, f);
   }
 
   void apply(const Step& s, size_t row) const override {
     const float* angles = s.angles[rotation].row(row);
-    s.kernels.rotate(s.row(x, row), angles, angles + pairs, pairs, interleaved, width / head_dim,
-                     head_dim, s.row(out, row));
+    if (runs == 1)
+      return s.kernels.rotate(s.row(x, row), angles, angles + pairs, pairs, interleaved,
+                              width / head_dim, head_dim, s.row(out, row));
+    const int size = head_dim / runs;
+    for (int column = 0; column < width; column += size) {
+      const float* own = angles + column % head_dim / 2;
+      s.kernels.rotate(s.row(x, row) + column, own, own + pairs, size / 2, interleaved, 1, size,
+                       s.row(out, row) + column);
+    }
   }
 };
 
@@ -261,16 +276,20 @@ struct Multiply : SameWidth {
 };
 
 struct Scale : SameWidth {
-  std::vector<float> weight;
+  std::vector<float> weight, bias;
 
   Scale(Program& p, const Field& f) : SameWidth(p, f), weight(p.floats(f, "weight")) {
     if (weight.size() == 1) weight = std::vector(width, weight[0]);
     require(weight.size() == size_t(width), "a scale does not fit its input");
+    bias = p.floats(f, "bias");
+    require(bias.empty() || bias.size() == weight.size(), "a scale's bias does not fit");
     finish(p, f);
   }
 
   void apply(const Step& s, size_t row) const override {
-    s.kernels.multiply(s.row(x, row), weight.data(), width, s.row(out, row));
+    float* to = s.row(out, row);
+    s.kernels.multiply(s.row(x, row), weight.data(), width, to);
+    if (!bias.empty()) s.kernels.add_scaled(to, bias.data(), 1, width, to);
   }
 };
 

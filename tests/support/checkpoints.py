@@ -63,6 +63,15 @@ TINY_CONFIGS = {
         "vocab_size_per_layer_input": VOCAB,
         "hidden_size_per_layer_input": 32,
     },
+    "gemma4_unified_text": {
+        **_GROUPED,
+        "layer_types": [_SLIDING, _FULL],
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": 8,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
     "gpt2": _GPT,
     "gpt_bigcode": _GPT,
     "gpt_neox": _PLAIN,
@@ -184,7 +193,7 @@ def randomised(model, seed=0):
                 noise = torch.randn(weight.shape, generator=generator)
                 weight.copy_(_enlarged(module, name, weight, noise))
         for module in model.modules():
-            if type(module).__name__ == "Gemma4TextAttention":
+            if type(module).__name__ in ("Gemma4TextAttention", "Gemma4UnifiedTextAttention"):
                 # Nothing else scales its scores, and so sharp a softmax hides all keys but one.
                 module.q_norm.weight *= 1.4 * module.head_dim**-0.5
     return model.eval()
@@ -228,6 +237,7 @@ _TOWER = {
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
 _TOWERS = {
     "gemma4": {**_TOWER, "head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 4},
+    "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
     "lighton_ocr": {**_TOWER, "model_type": "pixtral", "head_dim": 8},
     "mistral3": {**_TOWER, "model_type": "pixtral", "head_dim": 8},
     **dict.fromkeys(

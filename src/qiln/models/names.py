@@ -110,6 +110,7 @@ class WeightNames:
     output_scale: str = ""  # a tensor
     fused: tuple[Fused, ...] = ()  # takes the place of the names of its parts
     transposed: bool = False  # the layers' matrices are stored [inputs, outputs]
+    clamped: bool = False  # the module around each of them holds bounds for its input and output
 
     # The ends of the names of tensors that old checkpoints hold, and that the config implies.
     buffers: tuple[str, ...] = ("rotary_emb.inv_freq",)

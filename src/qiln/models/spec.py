@@ -28,6 +28,7 @@ class RopeSpec:
     long_beyond: int = 0
     max_context: int | None = None  # beyond this, frequencies would follow the current length
     axes: tuple[int, ...] | None = None  # by frequency: which of a token's positions it turns by
+    runs: int = 1  # a head is so many equal runs, each with its own pairs and frequencies
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,7 @@ class LayerInputSpec:
     width: int
     activation: Activation
     norm: NormSpec
+    masked_token: int | None = None  # what the table reads where a picture's row stands
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from qiln.models.config import Config
 from qiln.models.names import WeightNames
 from qiln.models.parts import Described
 from qiln.models.spec import ModelSpec
-from qiln.models.towers import idefics3, llava, pixtral, qwen_vl
+from qiln.models.towers import gemma3, gemma4, idefics3, lfm2_vl, llava, pixtral, qwen_vl
 from qiln.models.towers.spec import Seeing, TowerSpec
 
 # The places where one release of transformers or another keeps the text model and its head.
@@ -54,11 +54,16 @@ _LIGHTON = "vision_encoder", "vision_projection"
 _LLAVA = "vision_tower", "multi_modal_projector"
 _QWEN = ("visual",)
 _GEMMA4 = "vision_tower", "embed_vision", "audio_tower", "embed_audio"
+_UNIFIED = "vision_embedder", "embed_vision", "embed_audio"
 
 WRAPPERS = {
-    "gemma3": Wrapper("gemma3_text", _LLAVA, tied=True),
-    "gemma4": Wrapper("gemma4_text", _GEMMA4, tied=True, audio=_GEMMA4[2:]),
+    "gemma3": Wrapper("gemma3_text", _LLAVA, tied=True, vision=gemma3.gemma3),
+    "gemma4": Wrapper("gemma4_text", _GEMMA4, tied=True, vision=gemma4.gemma4, audio=_GEMMA4[2:]),
+    "gemma4_unified": Wrapper(
+        "gemma4_unified_text", _UNIFIED, tied=True, vision=gemma4.gemma4_unified, audio=_UNIFIED[2:]
+    ),
     "idefics3": Wrapper("llama", _IDEFICS, tied=False, vision=idefics3.idefics3),
+    "lfm2_vl": Wrapper("lfm2", _LLAVA, tied=True, vision=lfm2_vl.lfm2_vl),
     "lighton_ocr": Wrapper("qwen3", _LIGHTON, tied=True, vision=pixtral.lighton_ocr),
     "llava": Wrapper("llama", _LLAVA, tied=False, vision=llava.llava),
     "mistral3": Wrapper("mistral", _LLAVA, tied=True, vision=pixtral.mistral3),

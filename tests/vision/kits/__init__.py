@@ -7,6 +7,7 @@ import copy
 import json
 import pkgutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +28,7 @@ class Kit:
     inputs: Callable  # (folder, tokenizer, text, pictures), to the oracle's keyword arguments
     text: dict = field(default_factory=dict)  # changes to the text model's settings
     adjust: Callable = lambda model: None  # for weights whose usual draw would hide a fault
+    oracle: Callable = nullcontext  # gives the context in which transformers runs the model
 
 
 def every_kit():
@@ -83,22 +85,25 @@ def asking(*parts):
     return [{"role": "user", "content": content}]
 
 
+def _kit_of(folder):
+    return every_kit()[json.loads((folder / "config.json").read_text())["model_type"]]
+
+
 def reference_inputs(folder, messages, kit=None):
     from transformers import PreTrainedTokenizerFast
 
-    family = json.loads((folder / "config.json").read_text())["model_type"]
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     lists = (each["content"] for each in messages if type(each["content"]) is list)
     pictures = [part["image"] for parts in lists for part in parts if part["type"] == "image"]
-    return dict((kit or every_kit()[family]).inputs(folder, tokenizer, text, pictures))
+    return dict((kit or _kit_of(folder)).inputs(folder, tokenizer, text, pictures))
 
 
 def reference_chat_logits(folder, messages, adapter=None, kit=None):
     import torch
 
     inputs = reference_inputs(folder, messages, kit)
-    with torch.no_grad():
+    with torch.no_grad(), (kit or _kit_of(folder)).oracle():
         return reference_model(folder, adapter)(**inputs, use_cache=False).logits[0].numpy()
 
 
@@ -106,4 +111,5 @@ def reference_reply(folder, messages, count):
     """Greedy tokens, by transformers' own loop, which knows the positions after a picture."""
     inputs = reference_inputs(folder, messages)
     settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
-    return reference_model(folder).generate(**inputs, **settings)[0, -count:].tolist()
+    with _kit_of(folder).oracle():
+        return reference_model(folder).generate(**inputs, **settings)[0, -count:].tolist()

@@ -79,4 +79,6 @@ def _positioned(layer: Layer, part: str, x: str, spec: AttentionSpec, heads: int
 def _rope(out: str, x: str, head_dim: int, spec: RopeSpec) -> ops.Rope:
     rotation = ops.Rotation(spec.frequencies, spec.scale)
     long = ops.Rotation(spec.long_frequencies, spec.scale) if spec.long_frequencies else None
-    return ops.Rope(out, x, head_dim, rotation, spec.interleaved, long, spec.long_beyond, spec.axes)
+    return ops.Rope(
+        out, x, head_dim, rotation, spec.interleaved, long, spec.long_beyond, spec.axes, spec.runs
+    )

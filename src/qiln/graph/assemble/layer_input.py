@@ -43,7 +43,8 @@ def _own_input(block: Layer, embedded: str, spec: LayerInputSpec) -> str:
     module, site = parts.under_root(names.table), block.name("embed")
     table = _columns(parts.weights.take(f"{module}.weight", (vocab, total)), *share)
     parts.sites.append(Site(site, module, vocab, total, (share,), embedding=True))
-    row = parts.add(ops.Embed(site, site, replace(table, name=f"{site}.weight"), spec.width**0.5))
+    table = replace(table, name=f"{site}.weight")
+    row = parts.add(ops.Embed(site, site, table, spec.width**0.5, masked_token=spec.masked_token))
     x = parts.add(ops.AddResidual(block.name("both"), x, row))
     return parts.add(ops.Adjust(block.name("own"), x, scale=0.5**0.5))
 

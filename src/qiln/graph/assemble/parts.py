@@ -3,7 +3,9 @@
 from collections.abc import Container
 from copy import copy
 from dataclasses import replace
+from math import inf
 
+from qiln.errors import CheckpointError
 from qiln.graph import ops
 from qiln.graph.ops.recurrent import Recurrent
 from qiln.graph.weights import Rows, Weights, pick_rows, transposed
@@ -32,6 +34,7 @@ class Parts:
         self.kv: dict[int, KvShape] = {}  # by the index of the layer that writes it
         self.states: list[tuple[int, ...]] = []
         self.distance_biases: Tensor | None = None  # shared by all layers
+        self._clamped: dict[tuple[str, float, float], str] = {}
 
     def add(self, op: ops.Op) -> str:
         self.ops.append(op)
@@ -74,6 +77,20 @@ class Parts:
         if spec.gain:
             self.norms.append(NormSite(out, module, size, spec.gain_offset, self.graph))
         return self.add(ops.Norm(out, x, spec.kind, size, spec.eps, gain, bias, spec.gain_offset))
+
+    def clamp(self, out: str, x: str, key: str) -> str:
+        """Between the tensors `key`_min and _max. Projections that share an input run as one."""
+        low, high = (
+            self.weights.take(f"{key}_{end}", ()).as_float32().item() for end in ("min", "max")
+        )
+        if not low <= high:
+            raise CheckpointError(f"{key}_min and _max are {low} and {high}; the file is damaged")
+        if (low, high) == (-inf, inf):
+            return x
+        if (x, low, high) not in self._clamped:
+            bounds = max(low, -1e38), min(high, 1e38)  # a graph's settings are finite
+            self._clamped[x, low, high] = self.add(ops.Adjust(out, x, bounds=bounds))
+        return self._clamped[x, low, high]
 
     def projection(
         self, site: str, module: str, weight: Tensor, bias: bool = False, rows: Rows | None = None
@@ -138,8 +155,16 @@ class Layer:
             starts = range(before // fused.groups, total, total // fused.groups)
             rows = tuple((start, start + count // fused.groups) for start in starts)
             projection = self.parts.projection(self.name(part), module, weight, bias, rows)
+            given = self._clamp(part, x, module, "input")
             linear = ops.Linear(
-                projection.site, x, projection, "router" if part in sensitive else "body"
+                projection.site, given, projection, "router" if part in sensitive else "body"
             )
-            values.append(self.parts.add(linear))
+            values.append(self._clamp(part, self.parts.add(linear), module, "output"))
         return values
+
+    def _clamp(self, part: str, x: str, module: str, side: str) -> str:
+        if not self.names.clamped:
+            return x
+        return self.parts.clamp(
+            self.name(f"{part}_{side}"), x, f"{module.rpartition('.')[0]}.{side}"
+        )

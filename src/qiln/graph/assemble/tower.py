@@ -1,6 +1,7 @@
 """Assembles the vision graph, from patches to rows for the decoder, or to one vector."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from qiln.graph import ops
 from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
 from qiln.graph.assemble.query_pool import add_query_pool
-from qiln.graph.weights import Weights, derived
+from qiln.graph.weights import Weights, derived, transposed
 from qiln.info import VISION, GraphInfo
 from qiln.models import Translation
 from qiln.models.towers.spec import (
@@ -18,6 +19,7 @@ from qiln.models.towers.spec import (
     Normalize,
     PoolByQuery,
     Project,
+    Standardize,
     Step,
     TowerSpec,
     UnitLength,
@@ -77,8 +79,10 @@ class Tower(Parts):
                 return self.add(ops.UnitLength(out, x))
             case Normalize():
                 return self.norm(out, x, step.norm, step.module, self.width)
+            case Standardize():
+                return self._standardize(out, x, step)
             case AddPositions():
-                table = self.weights.take(f"{step.module}.weight", (step.rows, self.width))
+                table = self._table(step)
                 if step.class_token:
                     table = _with_first(table, self.weights.take(step.class_token, (self.width,)))
                 table = replace(table, name=f"{out}.weight")
@@ -87,10 +91,28 @@ class Tower(Parts):
                 self.width *= 1 if step.kind == "mean" else step.count
                 return self.add(ops.MergeRows(out, x, step.count, step.kind))
 
+    def _table(self, step: AddPositions) -> Tensor:
+        if isinstance(step.rows, int):
+            return self.weights.take(f"{step.module}.weight", (step.rows, self.width))
+        stored = self.weights.take(f"{step.module}.weight", (*step.rows, self.width))
+        shape = prod(step.rows), self.width
+        return derived(stored, shape, lambda values: values.reshape(shape))
+
+    def _standardize(self, out: str, x: str, step: Standardize) -> str:
+        shape, factor = (self.width,), step.factor
+        mean, scale = self.weights.take(step.mean, shape), self.weights.take(step.scale, shape)
+        weight = Tensor(f"{out}.weight", shape, "float32", lambda: scale.as_float32() * factor)
+        bias = Tensor(
+            f"{out}.bias", shape, "float32", lambda: -mean.as_float32() * scale.as_float32()
+        )
+        return self.add(ops.Scale(out, x, weight, bias))
+
     def _project(self, out: str, x: str, step: Project) -> str:
         shape = step.width, self.width
         stored = (step.width, *step.kernel) if step.kernel else shape
-        weight = self.weights.take(f"{step.module}.weight", stored)
+        weight = self.weights.take(f"{step.module}.weight", stored[:: -1 if step.transposed else 1])
+        if step.transposed:
+            weight = transposed(weight)
         if step.kernel:
             weight = derived(weight, shape, lambda values: values.reshape(shape))
         projection = self.projection(out, step.module, weight, step.bias)

@@ -63,19 +63,26 @@ class Embed(Op):
     table: Tensor  # [vocab, width]
     scale: float = 1.0
     lora: LoraBank | None = None
+    masked_token: int | None = None  # the tokens of `row_mask` are read as this one
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         vocab, width = matrix_shape(self.table)
         need(claims.reads("input_ids"), "is in a graph that takes no tokens")
         need(vocab == claims.info.vocab_size, "does not cover the vocabulary")
+        if self.masked_token is not None:
+            need(claims.reads("row_mask"), "is in a graph that takes no rows")
+            need(0 <= self.masked_token < vocab, "has a token that is not in the table")
         _claim_site(claims, self, vocab, width)
         return width
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
-        return context.pick("input_ids")
+        return context.pick("input_ids", *(() if self.masked_token is None else ("row_mask",)))
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
         b, tokens = body.b, body["input_ids"]
+        if self.masked_token is not None:
+            masked = b.op("Greater", body["row_mask"], b.ints(0))
+            tokens = b.op("Where", masked, b.ints(self.masked_token), tokens)
         x = body.dialect.lookup(b, self.table, tokens)
         if self.lora is not None:
             down, up, scale = body.dialect.adapter(b, self.lora, body["lora_ids"])

@@ -24,6 +24,7 @@ class Rope(Op):
     long_rotation: Rotation | None = None  # used instead when ctx_len > long_beyond
     long_beyond: int = 0
     axes: tuple[int, ...] | None = None  # by frequency: which of a token's positions it turns by
+    runs: int = 1  # a head is so many equal runs, each with its own pairs and frequencies
 
     @property
     def rotations(self) -> Rotations:
@@ -36,6 +37,8 @@ class Rope(Op):
         need(0 < 2 * pairs <= self.head_dim and inputs[0] % self.head_dim == 0, "does not fit")
         need(len(long.frequencies) == pairs, "has rotations of different sizes")
         need(not self.axes or (len(self.axes) == pairs and min(self.axes) >= 0), "lacks an axis")
+        even = self.runs > 0 and pairs % self.runs == 0 and 2 * pairs == self.head_dim
+        need(self.runs == 1 or (even and not self.interleaved), "does not fit its runs")
         return inputs[0]
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
@@ -63,12 +66,18 @@ class Rope(Op):
         if self.interleaved:
             paired = b.reshape(b.columns(heads, 0, 2 * pairs), 0, 0, 0, pairs, 2)
             first, second = (b.op("Gather", paired, b.ints(side), axis=4) for side in (0, 1))
+        elif self.runs > 1:
+            runs, half = b.reshape(heads, 0, 0, 0, self.runs, -1), pairs // self.runs
+            first, second = b.columns(runs, 0, half), b.columns(runs, half, 2 * half)
+            cos, sin = (b.reshape(table, 0, 0, 0, self.runs, -1) for table in (cos, sin))
         else:
             first, second = b.columns(heads, 0, pairs), b.columns(heads, pairs, 2 * pairs)
         pieces = [
             b.op("Sub", b.op("Mul", first, cos), b.op("Mul", second, sin)),
             b.op("Add", b.op("Mul", second, cos), b.op("Mul", first, sin)),
         ]
+        if self.runs > 1:
+            return [b.reshape(b.op("Concat", *pieces, axis=4), 0, 0, body.width)]
         if self.interleaved:
             paired = b.op("Concat", *(b.unsqueeze(piece, 4) for piece in pieces), axis=4)
             pieces = [b.reshape(paired, 0, 0, 0, 2 * pairs)]

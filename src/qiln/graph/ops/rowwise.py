@@ -160,19 +160,23 @@ class Gate(Op):
 
 @dataclass(frozen=True)
 class Scale(Op):
-    """x * weight."""
+    """x * weight + bias."""
 
     works_in_place = True
 
     x: Value
     weight: Tensor  # [width] or [1]
+    bias: Tensor | None = None  # [width]
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         need(self.weight.shape in ((1,), (inputs[0],)), "has a weight that does not fit")
+        need_shape(self.bias, inputs[0])
         return inputs[0]
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
-        return [body.b.op("Mul", body["x"], body.dialect.weight(body.b, self.weight))]
+        b, dialect = body.b, body.dialect
+        x = b.op("Mul", body["x"], dialect.weight(b, self.weight))
+        return [x if self.bias is None else b.op("Add", x, dialect.weight(b, self.bias))]
 
 
 @dataclass(frozen=True)

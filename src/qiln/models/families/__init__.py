@@ -28,6 +28,7 @@ FAMILIES: dict[str, Family] = {
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3_text,
     "gemma4_text": gemma4.gemma4_text,
+    "gemma4_unified_text": gemma4.gemma4_unified_text,
     "gpt2": gpt.gpt2,
     "gpt_bigcode": gpt.gpt_bigcode,
     "gpt_neox": gpt_neox.gpt_neox,

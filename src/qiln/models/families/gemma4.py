@@ -49,6 +49,20 @@ _NAMES = WeightNames(
 
 def gemma4_text(config: Config) -> Described:
     _set_defaults(config)
+    return _decoder(config)
+
+
+def gemma4_unified_text(config: Config) -> Described:
+    """It has neither experts nor per-layer embeddings."""
+    _set_defaults(config)
+    config.set_defaults(max_position_embeddings=262144, sliding_window=1024)
+    config.set_defaults(hidden_size_per_layer_input=0)
+    config.require("hidden_size_per_layer_input", 0)
+    config.require("enable_moe_block", False)
+    return _decoder(config)
+
+
+def _decoder(config: Config) -> Described:
     config.require("use_bidirectional_attention", "vision")  # which is only among an image's tokens
     norm, layer_input = parts.rms_norm(config), _layer_input(config)
     norms = BranchNorms(norm, on_output=norm)

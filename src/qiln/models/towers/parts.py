@@ -41,9 +41,11 @@ def patch_convolution(module: str, width: int, side: int, *, bias: bool = True) 
     return Project(module, width, bias, kernel=(3, side, side), exact=True)
 
 
-def scaling(processor: Config, *, mean: Any = 0.5, std: Any = 0.5, resample: int = 3) -> Scaling:
+def scaling(
+    processor: Config, *, mean: Any = 0.5, std: Any = 0.5, resample: int = 3, normalize: bool = True
+) -> Scaling:
     """The defaults are those of the family's processor."""
-    processor.set_defaults(do_rescale=True, do_normalize=True, rescale_factor=1 / 255)
+    processor.set_defaults(do_rescale=True, do_normalize=normalize, rescale_factor=1 / 255)
     processor.set_defaults(image_mean=mean, image_std=std, resample=resample)
     factor = processor.number("rescale_factor") if processor.flag("do_rescale") else 1.0
     means, stds = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)

@@ -8,7 +8,7 @@ from qiln.models.spec import ModelSpec
 from qiln.models.towers.spec import Project, Seeing, Step, TowerSpec
 
 TOWER, PROJECTOR = "vision_tower", "multi_modal_projector"
-_RENAMES = (
+RENAMES = (
     (".vision_encoder.", f".{TOWER}."),
     (".vision_projection.", f".{PROJECTOR}."),
     (f".model.{TOWER}.", f".{TOWER}."),
@@ -38,7 +38,7 @@ def projected(config: Config, text: ModelSpec, tower: TowerSpec, steps: tuple[St
             Project(f"{PROJECTOR}.linear_1", text.width, bias, activation),
             Project(f"{PROJECTOR}.linear_2", text.width, bias),
         ),
-        renames=_RENAMES,
+        renames=RENAMES,
         unused=(*later, *tower.unused),
     )
     return Seeing(tower, text)

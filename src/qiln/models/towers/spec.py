@@ -15,6 +15,7 @@ class Project:
     activation: Activation | None = None
     kernel: tuple[int, ...] | None = None  # it is a convolution: the shape of one output's weights
     exact: bool = False  # it is small and sensitive, so it is never rounded
+    transposed: bool = False  # the matrix is stored [inputs, outputs]
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,20 @@ class Normalize:
 
 
 @dataclass(frozen=True)
+class Standardize:
+    """(x * factor - mean) * scale, by two tensors."""
+
+    mean: str
+    scale: str
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
 class AddPositions:
     """From a learned table. The picture's arrangement says which rows, and with which weights."""
 
     module: str
-    rows: int
+    rows: int | tuple[int, ...]  # several axes count as one
     taps: int = 1
     class_token: str = ""  # a tensor that is added to the first row, for a first patch of zeros
 
@@ -61,7 +71,9 @@ class UnitLength:
     pass
 
 
-Step = FirstRow | PoolByQuery | UnitLength | Project | Normalize | AddPositions | Merge
+Step = (
+    FirstRow | PoolByQuery | UnitLength | Project | Normalize | Standardize | AddPositions | Merge
+)
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,16 @@ class Embed(nn.Module):
     def __init__(self, op: ops.Embed, weights: Weights) -> None:
         super().__init__()
         self.table, self.scale = weights.load(op.table), op.scale
+        self.masked_token = op.masked_token
         self.lora = Lora(op.lora, weights) if op.lora else None
 
     def forward(self, step: Step) -> Tensor:
-        x = functional.embedding(step.tokens, self.table)
+        tokens = step.tokens
+        if self.masked_token is not None and "row_mask" in step.inputs:
+            tokens = tokens.masked_fill(step.inputs["row_mask"] > 0, self.masked_token)
+        x = functional.embedding(tokens, self.table)
         if self.lora is not None and step.adapters is not None:
-            x += self.lora.look_up(step.tokens, step.adapters)
+            x += self.lora.look_up(tokens, step.adapters)
         return x if self.scale == 1 else x * self.scale
 
 
@@ -120,8 +124,9 @@ class Rope(nn.Module):
         super().__init__()
         self.op = op
         pairs = len(op.rotation.frequencies)
-        first = torch.arange(pairs) * (2 if op.interleaved else 1)
-        second = first + (1 if op.interleaved else pairs)
+        apart = 1 if op.interleaved else pairs // op.runs
+        first = torch.arange(pairs) + torch.arange(pairs) // apart * apart
+        second = first + apart
         partners = torch.arange(op.head_dim)
         partners[first], partners[second] = second, first
         # A column's frequency is signed, which gives the first of a pair its -sin.
@@ -136,7 +141,7 @@ class Rope(nn.Module):
         axes = torch.zeros(op.head_dim, dtype=torch.int64)
         axes[first] = axes[second] = torch.tensor(op.axes or [0] * pairs)
         self.axes = weights.keep(axes, torch.int64)
-        self._kind = repr((op.head_dim, op.interleaved, op.rotations, op.axes))
+        self._kind = repr((op.head_dim, op.interleaved, op.runs, op.rotations, op.axes))
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         row = int(self.op.rotations.rotation_for(step.ctx_len) is not self.op.rotation)
@@ -203,9 +208,10 @@ class Scale(nn.Module):
     def __init__(self, op: ops.Scale, weights: Weights) -> None:
         super().__init__()
         self.weight = weights.load(op.weight)
+        self.bias = None if op.bias is None else weights.load(op.bias)
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
-        return x * self.weight
+        return x * self.weight if self.bias is None else x * self.weight + self.bias
 
 
 class ScaleByPosition(nn.Module):
