@@ -19,7 +19,7 @@ from qiln.runner import Chunk
 from qiln.targets.cpu.run.runner import CpuRunner
 from tests.models.editing import edit_config, edit_tensors, read_config
 from tests.models.stepping import IDS, open_model
-from tests.support.oracle import assert_logits_differ, assert_logits_match
+from tests.support.oracle import assert_logits_differ, assert_logits_match, logit_error
 from tests.vision.kits import asking, every_kit, picture, reference_chat_logits, seeing_checkpoint
 
 MESSAGES = asking("See ", picture(150, 70), " and say what is in it, and what is in it.")
@@ -119,7 +119,9 @@ def test_the_published_layout_loads(saved, tmp_path, family, change):
     copy = shutil.copytree(saved(family), tmp_path / "copy")
     change(copy)
     with open_model(copy, ctx_len=256) as llm:
-        assert_logits_match(llm.logits(MESSAGES), reference_chat_logits(saved(family), MESSAGES))
+        got = llm.logits(MESSAGES)
+    # Tighter than usual: the other form of GELU in a merger would be only 3e-4 off.
+    assert logit_error(got, reference_chat_logits(saved(family), MESSAGES)) < 3e-5
 
 
 def test_a_deepstack_part_with_no_layer_to_go_to_is_left_out(tmp_path):
