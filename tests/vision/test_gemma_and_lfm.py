@@ -1,5 +1,6 @@
 """What sets Gemma's and LFM2-VL's towers apart, beyond the parity of every family."""
 
+import copy
 import functools
 import json
 import shutil
@@ -27,7 +28,7 @@ from tests.vision.kits.gemma import PLAIN_GEMMA4
 GEMMAS = "gemma3", "gemma4", "gemma4_unified"
 FAMILIES = *GEMMAS, "lfm2_vl"
 MESSAGES = asking("Look at ", picture(90, 50), " and tell me what you see in it.")
-SIZES = {"ctx_len": 256, "prefill_chunk": 96}
+SIZES = {"ctx_len": 256, "prefill_chunk": 8}  # a two-way span is longer
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +132,22 @@ def test_the_kit_would_notice_a_lost_tensor_of_gemma4(made, tmp_path, ending, va
 
     folders = made("gemma4"), _copy(made("gemma4"), tmp_path, blanked)
     assert_logits_differ(*(reference_chat_logits(each, MESSAGES) for each in folders))
+
+
+def test_adapters_fit_inside_the_clamps_and_read_the_pad_token_for_a_picture(made, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import set_seed
+
+    folder = made("gemma4")
+    set_seed(0)
+    targets = ["embed_tokens_per_layer", "linear", "embedding_projection"]
+    settings = LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+    tuned = get_peft_model(copy.deepcopy(reference_model(folder)), settings)
+    tuned.save_pretrained(tmp_path, save_embedding_layers=False)
+    want = reference_chat_logits(folder, MESSAGES, tmp_path)
+    assert_logits_differ(want, reference_chat_logits(folder, MESSAGES))
+    with open_model(folder, **SIZES, adapters={"tuned": tmp_path}) as llm:
+        assert_logits_match(llm.logits(MESSAGES, adapter="tuned"), want)
 
 
 def test_crossed_clamps_are_named(made, tmp_path):
