@@ -156,3 +156,18 @@ def test_probabilities_are_those_of_the_pipeline(classifier, tmp_path, problem):
         for got, want in zip(llm.classify(TEXTS), judged, strict=True):
             scores = {each["label"]: each["score"] for each in want}
             assert_close(got.probs, np.array([scores[label] for label in got.labels]))
+
+
+def test_a_cross_encoder_cuts_the_end_that_its_tokenizer_says(reranker, tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    model = CrossEncoder(
+        str(reranker), device="cpu", max_length=8, activation_fn=torch.nn.Identity()
+    )
+    pairs = [(TEXTS[0], text) for text in TEXTS]
+    model.save(str(tmp_path), create_model_card=False)
+    edit_json(tmp_path / "tokenizer_config.json", truncation_side="left")
+    want = CrossEncoder(str(tmp_path), device="cpu").predict(pairs)
+    assert np.abs(want - model.predict(pairs)).max() > 0.01
+    with LLM(tmp_path, **EXACT) as llm:
+        assert_close(llm.rerank(TEXTS[0], TEXTS, truncate=True), want)

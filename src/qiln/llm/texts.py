@@ -192,7 +192,7 @@ class TextReader:
 
     @cached_property
     def _cutting(self) -> tokenizers.Tokenizer:
-        """Drops the end of a text, or of the longer of two, and keeps the special tokens."""
+        """Drops one end of a text, or of the longer of two, and keeps the special tokens."""
         backend = _copy(self._whole)
         with reported_as(RequestError, "ctx_len leaves no room for a text; raise it"):
             backend.enable_truncation(self._intake.ctx_len, direction=self._side)
