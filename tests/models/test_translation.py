@@ -20,7 +20,7 @@ def spec_of(family, **settings):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("mamba", {}, "'mamba' is not supported; the families are bert, codegen"),
+        ("mamba", {}, "'mamba' is not supported; the families are bert, .*codegen"),
         ("lama", {}, "nearest supported family is 'llama'"),
         ("gemma3n", {}, "nearest supported family is 'gemma3'"),
         ("RefinedWebModel", {"auto_map": CUSTOM}, "remote code; .*family is 'falcon'"),
