@@ -54,6 +54,7 @@ class Options:
     mos: int | None = None  # qaic
     depth_first: bool | None = None  # qaic
     compiler_options: tuple[tuple[str, str | int | float | bool], ...] | None = None  # qaic
+    compiler_files_digest: str | None = None  # qaic: of the files they name, for the cache key
     emit_only: bool | None = None  # qaic: write the compiler's inputs and command, and stop
     draft_lengths: tuple[int, ...] | None = None  # qaic: a decode shape of k + 1 tokens for each k
     sdk_version: str | None = None  # qaic: that of the installed SDK, filled in for the cache key

@@ -56,7 +56,7 @@ def test_help_explains_every_flag_and_gives_an_example(command, cli):
 
 def test_flags_carry_the_python_names():
     flags = {flag for action in build_parser("compile")._actions for flag in action.option_strings}
-    given = set(OPTION_NAMES) - {"calibration_digest"}  # Qiln fills that in
+    given = set(OPTION_NAMES) - {"calibration_digest", "compiler_files_digest"}  # filled in
     assert {f"--{name.replace('_', '-')}" for name in given} <= flags
     line = (
         "run m --devices [0,1] hi --kv-memory 1.5GiB --no-continuous-batching --providers A,B "

@@ -29,6 +29,7 @@ OWNERS = {
     "compiler_options": ({"ols": 2}, {"qaic"}),
     "draft_lengths": ([0, 3], {"qaic"}),
     "sdk_version": ("1.22", {"qaic"}),
+    "compiler_files_digest": ("0", {"qaic"}),
     "calibration": ("text.txt", set()),
     "calibration_digest": ("0", set()),
     "emit_only": (True, {"qaic"}),
@@ -42,7 +43,7 @@ def resolve(target, info=INFO, **options):
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_option_is_kept_or_refused_by_name(target):
     shared = {"target", "weights", "kv", "ctx_len", "max_batch", "prefill_chunk"}
-    assert set(OPTION_NAMES) == {*shared, "continuous_batching", *OWNERS}
+    assert set(OPTION_NAMES) == {*shared, "continuous_batching", "max_image_pixels", *OWNERS}
     for name, (value, owners) in OWNERS.items():
         if target in owners:
             resolved = resolve(target, **{name: value})

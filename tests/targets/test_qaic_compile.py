@@ -141,6 +141,22 @@ def test_another_sdk_version_compiles_again(tiny_gpt2, tmp_path):
             assert len(stand_in.compiles) == compiles
 
 
+def test_editing_a_file_that_an_option_names_compiles_again(tiny_gpt2, tmp_path):
+    slicing = tmp_path / "slicing.json"
+    layout = {
+        "connections": [{"devices": [0, 1], "type": "p2p"}],
+        "partitions": [
+            {"name": "Partition0", "devices": [{"deviceId": n, "numCores": 14} for n in (0, 1)]}
+        ],
+    }
+    options = {"compiler_options": {"mdp_load_partition_config": str(slicing)}, **SIZES}
+    with stand_in_sdk(tmp_path / "sdk") as stand_in:
+        for indent, compiles in ((1, 1), (2, 2), (2, 2)):
+            slicing.write_text(json.dumps(layout, indent=indent))
+            qiln.compile(tiny_gpt2, target="qaic", **options)
+            assert len(stand_in.compiles) == compiles
+
+
 @pytest.mark.parametrize("version", ["1.20", "1.22"])
 def test_scores_far_below_zero_beat_the_mask(version, tmp_path):
     model = tiny_model("qwen2")

@@ -26,7 +26,7 @@ class QaicTarget(FixedTarget):
     name = "qaic"
     own_options = frozenset(
         {"devices", "cores", "mos", "depth_first", "compiler_options", "emit_only"}
-        | {"draft_lengths", "sdk_version"}
+        | {"draft_lengths", "sdk_version", "compiler_files_digest"}
     )
     run_options = frozenset({"devices"})  # their number is compiled in, but not which they are
     weight_formats = ("mxfp6", "exact")

@@ -1,10 +1,14 @@
 """Checks the options that only a card has, and fills in their defaults."""
 
+import os
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from qiln.errors import OptionError
 from qiln.options import Options
+from qiln.store.cache import Cache
+from qiln.store.digests import digest_of, file_digest
 from qiln.targets.qaic import sdk
 
 MOST_CORES = 16
@@ -39,7 +43,20 @@ def resolve_card_options(options: Options) -> Options:
         raise OptionError(f"devices lists too many: a model is sliced over {MOST_DEVICES} at most")
     # A program is tied to the SDK that made it. A script is not, and a package keeps its own.
     version = options.sdk_version or (None if options.emit_only else sdk.version())
-    return _resolve_slicing(replace(options, cores=cores, sdk_version=version))
+    digest = options.compiler_files_digest or _files_digest(options)
+    return _resolve_slicing(
+        replace(options, cores=cores, sdk_version=version, compiler_files_digest=digest)
+    )
+
+
+def _files_digest(options: Options) -> str | None:
+    """Of the files that `compiler_options` name, so that editing one compiles again."""
+    flags = extra_flags(options)
+    if sliced_over(options):
+        del flags[PARTITION_FLAG]
+    texts = (value for value in flags.values() if isinstance(value, str))
+    files = [Path(text) for text in texts if os.access(text, os.R_OK) and os.path.isfile(text)]
+    return digest_of([file_digest(file, Cache().digests) for file in files]) if files else None
 
 
 def extra_flags(options: Options) -> dict[str, str | int | float | bool]:
