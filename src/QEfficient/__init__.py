@@ -7,12 +7,14 @@ from qiln.version import VERSION
 
 if TYPE_CHECKING:
     from QEfficient._compile import compile
+    from QEfficient.base.common import QEFFCommonLoader
     from QEfficient.exporter.export_hf_to_cloud_ai_100 import export, qualcomm_efficient_converter
     from QEfficient.generation.text_generation_inference import cloud_ai_100_exec_kv
     from QEfficient.peft.auto import QEffAutoPeftModelForCausalLM
     from QEfficient.transformers.models.modeling_auto import (
         QEFFAutoModel,
         QEFFAutoModelForCausalLM,
+        QEFFAutoModelForImageTextToText,
         QEFFAutoModelForSequenceClassification,
     )
     from QEfficient.transformers.transform import transform
@@ -22,7 +24,9 @@ __version__ = VERSION
 __all__ = [
     "QEFFAutoModel",
     "QEFFAutoModelForCausalLM",
+    "QEFFAutoModelForImageTextToText",
     "QEFFAutoModelForSequenceClassification",
+    "QEFFCommonLoader",
     "QEffAutoPeftModelForCausalLM",
     "cloud_ai_100_exec_kv",
     "compile",
@@ -36,6 +40,8 @@ _MODULES = {
     "QEFFAutoModel": "transformers.models.modeling_auto",
     "QEFFAutoModelForSequenceClassification": "transformers.models.modeling_auto",
     "QEFFAutoModelForCausalLM": "transformers.models.modeling_auto",
+    "QEFFAutoModelForImageTextToText": "transformers.models.modeling_auto",
+    "QEFFCommonLoader": "base.common",
     "QEffAutoPeftModelForCausalLM": "peft.auto",
     "cloud_ai_100_exec_kv": "generation.text_generation_inference",
     "compile": "_compile",
@@ -43,7 +49,7 @@ _MODULES = {
     "qualcomm_efficient_converter": "exporter.export_hf_to_cloud_ai_100",
     "transform": "transformers.transform",
 }
-_PACKAGES = ("exporter", "generation", "peft", "transformers", "utils")
+_PACKAGES = ("base", "exporter", "generation", "peft", "transformers", "utils")
 
 
 def __getattr__(name: str) -> Any:

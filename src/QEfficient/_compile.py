@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from QEfficient._active_adapter import read_active_adapter, write_active_adapter
 from QEfficient._errors import MissingFileError, UsageError
 from QEfficient._package import EXPORT_AGAIN, QPC_FOLDER, write_records
 from QEfficient._target import CompileSettings, PathLike, choose_target, qeff_home
@@ -73,6 +74,7 @@ def compile_onnx(
     with qeff_home():
         package, options = prepare(onnx, settings.options(target), out=folder)
     write_records(package, options, settings)
+    write_active_adapter(folder, read_active_adapter(onnx if onnx.is_dir() else onnx.parent))
     return folder
 
 

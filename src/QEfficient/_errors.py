@@ -30,6 +30,20 @@ class NotOfferedError(UnsupportedError, NotImplementedError):
     """A feature that this class or target does not have."""
 
 
+class NoClassError(UnsupportedError, KeyError):
+    """No class that generates text takes this model."""
+
+    __str__ = Exception.__str__  # a KeyError would quote it
+
+
+class NoConstructorError(QilnError, OSError):
+    """The class only loads others."""
+
+
+class ProcessorOutputError(RequestError, RuntimeError):
+    """A processor's arrays are missing, or do not fit the model or each other."""
+
+
 class MissingLibraryError(QilnError, ImportError):
     """An optional library is not installed."""
 

@@ -3,23 +3,29 @@
 import logging
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from QEfficient._package import EXPORT_AGAIN, draft_lengths, find_package
+import numpy as np
+
+from QEfficient._package import EXPORT_AGAIN, draft_lengths, find_package, is_vision_folder
 from QEfficient._target import PathLike, choose_target, fit_to_machine, qeff_home
 from qiln import LLM, progress
-from qiln.errors import AdapterError, OptionError, PackageError
+from qiln.errors import AdapterError, OptionError, PackageError, RequestError
+from qiln.info import VISION
 from qiln.options import Options
 from qiln.pipeline import stage_of
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
 from qiln.store.manifest import read_manifest, read_package
 from qiln.targets import get_target
+from qiln.targets.base import options_for
 from qiln.targets.fixed.runner import SessionRunner
 from qiln.targets.fixed.session import Session
+from qiln.targets.fixed.signature import PADDING, Array
 from qiln.targets.ragged_session import RaggedSession
 from qiln.targets.speculative import ColumnByColumn, WithoutDrafts
 from qiln.tokenizer.tokenizer import Tokenizer
@@ -36,10 +42,12 @@ class Loaded:
         options: Options,
         runner: Runner | None = None,
         drafts: tuple[int, ...] = (),
+        graph: str | None = None,
     ) -> None:
         self.package, self.options, self.path = package, options, package.folder
         self.draft_lengths = options.draft_lengths or drafts
-        self._runner = runner or get_target(options.target).open(package, options)
+        self.graph = package.info.graph(graph)
+        self._runner = runner or get_target(options.target).open(package, options, graph)
         self._opened, self._engine = ExitStack(), ExitStack()
         self._opened.callback(self._runner.close)
         self.close = weakref.finalize(self, self._opened.close)
@@ -55,10 +63,14 @@ class Loaded:
         self._tokenizer: Any = None
         self._tokenizer_state: object = None
         self._engine_may_run = False
+        self._has_run = False  # the program, since the engine last generated
+        self._overwritten: set[int] = set()  # slots that the engine has taken from the program
 
     def _open_program(self) -> Session:
         if not isinstance(self._runner, SessionRunner):
-            return RaggedSession(self._runner, self.package.info, self.options, self.draft_lengths)
+            info = self.package.info
+            options = options_for(info, self.graph, self.options)
+            return RaggedSession(self._runner, info, options, self.draft_lengths, self.graph)
         session = self._runner.session
         if isinstance(session, WithoutDrafts):
             return session.inner
@@ -94,7 +106,46 @@ class Loaded:
         """The `llm`, for a caller who will generate, and so overwrite what the program holds."""
         if isinstance(self.program, RaggedSession):
             self.program.forget_states()
+        if self._has_run:
+            self._overwritten, self._has_run = set(range(self._runner.limits.max_chunks)), False
         return self.llm(tokenizer)
+
+    def run(self, inputs: Mapping[str, Array], *outputs_and_sizes: Any) -> dict[str, Array]:
+        """The program's `run`, unless a row would go on from KV that is no longer its own."""
+        program = self.idle_program()
+        starts = self._starts(inputs) if self._overwritten else {}
+        if starts and inputs.keys() >= set(program.signature.states):
+            self._overwritten.clear()
+        if lost := [slot for slot, start in starts.items() if start and slot in self._overwritten]:
+            raise RequestError(
+                f"a generation call has overwritten the KV of slot {lost[0]}; prefill it again "
+                "from position 0, or generate on another session"
+            )
+        outputs = program.run(self._with_usual_values(inputs), *outputs_and_sizes)
+        self._overwritten -= starts.keys()
+        self._has_run = True
+        return outputs
+
+    def _with_usual_values(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        """A decoder that takes pictures has further inputs, which a loop over text leaves out."""
+        positions = inputs.get("position_ids")
+        absent = [name for name in self.graph.inputs if name != "input_ids" and name not in inputs]
+        if positions is None or not absent:
+            return inputs
+        usual: dict[str, Array] = {}
+        for name in absent:
+            shape = *positions.shape, *self.graph.entry_shape(name)
+            usual[name] = np.zeros(shape, self.program.signature.binding(name).dtype)
+            if name in ("rotary_positions", "visible_until"):
+                usual[name].T[:] = positions.T
+        return {**usual, **inputs}
+
+    def _starts(self, inputs: Mapping[str, Array]) -> dict[int, int]:
+        """The first position of each slot that a run writes to."""
+        positions = np.atleast_2d(inputs.get("position_ids", [[]]))
+        slots = np.ravel(inputs.get("batch_index", range(len(positions)))).tolist()
+        rows = (row[row != PADDING] for row in positions)
+        return {slot: row.min() for slot, row in zip(slots, rows, strict=False) if row.size}
 
     def idle_program(self) -> Session:
         """Waits for the engine, which keeps stepping behind a stream that is paused or dropped."""
@@ -160,7 +211,9 @@ def load_package(
     qpc_path: PathLike, device_ids: Sequence[int] | None, target: str | None = None
 ) -> Loaded:
     """A package that Qiln compiled runs on its own target."""
-    folder = find_package(qpc_path)
+    path = Path(qpc_path).expanduser()
+    graph = VISION if is_vision_folder(path) else None
+    folder = find_package(path.absolute().parent if graph else path)
     if stage_of(folder) != "package":
         if choose_target(target) != "qaic":
             raise PackageError(f"{folder} holds a card's binary from another tool; {EXPORT_AGAIN}")
@@ -181,4 +234,4 @@ def load_package(
         options = get_target("qaic").resolve(
             replace(options, devices=Options.parse(devices=device_ids).devices), package.info
         )
-    return Loaded(package, options, drafts=draft_lengths(folder, package.key))
+    return Loaded(package, options, drafts=draft_lengths(folder, package.key), graph=graph)

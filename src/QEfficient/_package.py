@@ -11,6 +11,7 @@ from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
 from qiln.checkpoint.source import is_gguf
 from qiln.errors import CheckpointError, PackageError, UnsupportedError
+from qiln.info import VISION
 from qiln.options import Options
 from qiln.pipeline import stage_of
 from qiln.store.artifacts import Package
@@ -23,6 +24,7 @@ from qiln.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 QPC_FOLDER = "qpcs"
 SPECIALIZATIONS = "specializations.json"
+VISION_FOLDER = "vision"  # beside a package, it stands for the tower's program in that package
 RECORD = "qefficient.json"  # what the package's own manifest has no place for
 EXPORT_AGAIN = (
     "export the model again with `python -m QEfficient.cloud.export --model_name NAME`, "
@@ -60,6 +62,18 @@ def write_records(package: Package, options: Options, settings: CompileSettings)
             parent / SPECIALIZATIONS, json.dumps({"specializations": as_text}, indent=1)
         )
         write_atomically(package.folder / RECORD, json.dumps(record, indent=1, default=str))
+
+
+def write_vision_folder(package: Path) -> Path:
+    folder = package.with_name(VISION_FOLDER)
+    with writing_to(folder):
+        folder.mkdir(exist_ok=True)
+        write_atomically(folder / RECORD, json.dumps({"graph": VISION}))
+    return folder
+
+
+def is_vision_folder(path: Path) -> bool:
+    return path.is_dir() and read_json(path / RECORD, optional=True) == {"graph": VISION}
 
 
 def draft_lengths(folder: Path, key: str) -> tuple[int, ...]:

@@ -18,6 +18,8 @@ from qiln.store.cache import using_cache
 PathLike = str | os.PathLike[str]
 
 MAX_SPECULATIVE_TOKENS = 64
+# A tower gives the decoder further inputs, which scripts for text do not know.
+TEXT_ALONE = {"pictures": False}
 
 _NEVER_OFFERED = {
     "enable_qnn": "the QNN compiler is not supported",
@@ -76,6 +78,7 @@ class CompileSettings:
     kv: str
     num_speculative_tokens: int | Sequence[int] | None = None
     card_options: Mapping[str, Any] = field(default_factory=dict)  # mos and the like
+    max_image_pixels: int | None = None
 
     def __post_init__(self) -> None:
         refuse_never_offered(self.card_options)
@@ -125,6 +128,7 @@ class CompileSettings:
             "prefill_chunk": self.prompt_len,
             "max_batch": self.full_batch_size or self.batch_size,
             "continuous_batching": self.full_batch_size is not None,
+            "max_image_pixels": self.max_image_pixels,
         }
         if target in ("cpu", "qaic"):
             as_saved = "checkpoint" if target == "cpu" else "exact"

@@ -50,6 +50,30 @@ def test_a_classifier_in_memory_and_its_export(classifier):
     assert_close(onnxruntime.InferenceSession(model.onnx_path).run(["logits"], feeds)[0], want)
 
 
+@pytest.mark.parametrize("target", ["cpu", "onnxruntime"])
+def test_a_pairs_token_types_count(classifier, target):
+    folder, pairs = classifier, [("the sky", "is blue"), ("what is it", "a cat")]
+    inputs = tokenised(folder, pairs)
+    untyped = {name: inputs[name] for name in ("input_ids", "attention_mask")}
+    oracle = AutoModelForSequenceClassification.from_pretrained(folder).requires_grad_(False)
+    want, states = oracle(**inputs).logits.numpy(), oracle.base_model(**inputs)[0].numpy()
+    assert not np.allclose(want, oracle(**untyped).logits, atol=1e-3)
+    sizes = {"seq_len": 64, "num_cores": 1, "target": target}
+    model = QEFFAutoModelForSequenceClassification.from_pretrained(folder)
+    package = model.compile(**sizes)
+    assert_close(model.generate(inputs)["logits"].numpy(), want)
+    assert model.config.model_type == "bert" and (package.parent / "qconfig.json").is_file()
+    for pooling in (None, "cls"):
+        embedder = QEFFAutoModel.from_pretrained(folder, pooling)
+        embedder.compile(**sizes)
+        got = embedder.generate(inputs)["output"]
+        assert_close(got if pooling else got[:, 0], states[:, 0])
+    other = QEFFAutoModelForSequenceClassification.from_pretrained(folder)
+    other.compile(model.onnx_path, **sizes)
+    with pytest.raises(TypeError, match="takes no token_type_ids"):
+        other.generate(inputs)
+
+
 def test_no_constant_is_the_index_that_a_card_skips(bare):
     """QEfficient's helpers turn that number into 0 before they hand a file to ONNX Runtime."""
     model = onnx.load(QEFFAutoModel.from_pretrained(bare).export())

@@ -22,6 +22,7 @@ from tests.support.qefficient import CONTEXT, PROMPTS, assert_generated, refused
 
 SOURCE = {"local_model_dir": None, "cache_dir": None, "hf_token": None, "full_batch_size": None}
 PROMPTING = {"prompt": None, "prompts_txt_file_path": None, "generation_len": None}
+SEEING = {"image_path": None, "image_url": None, "img_size": None}
 COMPILING = {
     "device_group": None,
     "batch_size": 1,
@@ -34,7 +35,10 @@ COMPILING = {
     "aic_enable_depth_first": False,
 }
 COMMANDS = {
-    infer: ("model_name num_cores", {**SOURCE, **PROMPTING, **COMPILING, "verbose": False}),
+    infer: (
+        "model_name num_cores",
+        {**SOURCE, **PROMPTING, **COMPILING, **SEEING, "verbose": False},
+    ),
     export: ("model_name", SOURCE),
     compile: ("onnx_path qpc_path num_cores", {**COMPILING, "custom_io_file_path": None}),
     execute: ("model_name qpc_path", {**SOURCE, **PROMPTING, "device_group": None}),

@@ -10,7 +10,9 @@ import pytest
 import QEfficient
 from QEfficient import QEFFAutoModelForCausalLM, QEffAutoPeftModelForCausalLM
 from QEfficient.generation.cloud_infer import QAICInferenceSession
+from QEfficient.generation.text_generation_inference import TextGeneration
 from QEfficient.peft.lora import QEffAutoLoraModelForCausalLM
+from QEfficient.utils.run_utils import ApiRunner
 from qiln.store.manifest import read_package
 from qiln.targets import get_target
 from tests.support.adapters import random_peft_model, tiny_adapter
@@ -258,6 +260,67 @@ def test_one_active_adapter(tiny_llama, tokenizer, adapters, capsys, target):
     assert capsys.readouterr().err.count("compiling for") == (0 if target == "cpu" else 1)
     with refused(ValueError, "unknown adapter 'z'"):
         model.set_adapter("z")
+
+
+def test_the_files_of_a_peft_model_follow_its_active_adapter(
+    tiny_llama, tokenizer, adapters, tmp_path
+):
+    def answer(package):
+        info = QEfficient.cloud_ai_100_exec_kv(tokenizer, package, "Hi", generation_len=5)
+        return info.generated_ids[0][0, :5].tolist()
+
+    ids = tokenizer.encode("Hi")
+    a, b, base = (reference_greedy(tiny_llama, ids, 5, x) for x in (*adapters.values(), None))
+    assert a != b != base != a
+    model = QEffAutoPeftModelForCausalLM.from_pretrained(adapters["a"])
+    model.load_adapter(adapters["b"], "b")
+    package = model.compile(**SMALL)
+    assert answer(package) == a
+    model.set_adapter("b")
+    assert answer(package) == b
+    assert answer(QEfficient.compile(model.onnx_path, tmp_path, 1, mxfp6=False)) == b
+    runner = ApiRunner(1, tokenizer, model.config, "Hi", 8, 13, None)
+    assert runner.run_kv_model_on_ort(model.onnx_path).tolist() == [b]
+    assert runner.run_kv_model_on_cloud_ai_100(package).tolist() == [b]
+    generator = TextGeneration(tokenizer, package)
+    generator.run_prefill("Hi", 5)
+    generator.run_decode(generator.prepare_decode_inputs(), 5)
+    assert generator.generated_ids[0, :5].tolist() == b
+    streamed = "".join(piece for (piece,) in generator.generate_stream_tokens("Hi", 5))
+    assert streamed == generator.generate("Hi", 5).generated_texts[0][0]
+
+    with model.disable_adapter():
+        assert answer(package) == model.generate([ids], max_new_tokens=5)[0].tolist() == base
+    assert model.active_adapter == "b"
+    model.disable_adapter()
+    model.load_adapter(tiny_adapter(tiny_llama, tmp_path / "c", seed=3), "c")
+    assert answer(package) == base
+    model.set_adapter("c")
+    with refused(ValueError, "'c' was loaded after"):
+        answer(package)
+
+
+def test_the_config_and_its_record(tiny_llama):
+    model = QEfficient.QEFFCommonLoader.from_pretrained(
+        "unused", local_model_dir=tiny_llama, full_batch_size=2
+    )
+    assert type(model) is QEFFAutoModelForCausalLM and model.continuous_batching
+    assert model.config.model_type == "llama" and model.model.config is model.config
+    package = model.compile(full_batch_size=2, **SMALL)
+    record = json.loads((package.parent / "qconfig.json").read_text())
+    assert record["huggingface_config"] == json.loads((tiny_llama / "config.json").read_text())
+    assert record["qpc_config"].keys() == {"QEff_config", "compiler_config", "aic_sdk_config"}
+    next(model.model.parameters()).data.mul_(2)
+    with refused(NotImplementedError, "weights of .model were changed"):
+        model.export()
+
+
+def test_the_common_loaders_refusals(tmp_path):
+    with refused(OSError, "from_pretrained"):
+        QEfficient.QEFFCommonLoader()
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    with refused(KeyError, "use QEFFAutoModel"):
+        QEfficient.QEFFCommonLoader.from_pretrained(tmp_path)
 
 
 def test_the_streamer_the_module_and_a_full_context(tiny_llama, tokenizer, adapters, capsys):

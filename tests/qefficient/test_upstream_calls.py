@@ -6,6 +6,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from QEfficient import QEFFAutoModel, QEFFAutoModelForCausalLM, QEffAutoPeftModelForCausalLM
 from QEfficient.generation.cloud_infer import QAICInferenceSession
+from QEfficient.generation.text_generation_inference import TextGeneration
 from QEfficient.peft.lora import QEffAutoLoraModelForCausalLM
 from QEfficient.utils.generate_inputs import InputHandler
 from QEfficient.utils.run_utils import ApiRunner
@@ -125,3 +126,43 @@ def test_the_utilities(tiny_llama, tokenizer, expected):
     assert handler.update_ort_outputs({"logits": 1})["past_key_values"] == []
     tokens = ApiRunner(*arguments).run_kv_model_on_ort(load(tiny_llama).export(), is_tlm=True)
     assert tokens.tolist() == expected(["Hi"], 4)
+
+
+def test_the_type_of_the_torch_caches(tiny_llama, tokenizer):
+    import torch
+
+    model = QEFFAutoModelForCausalLM.from_pretrained(tiny_llama)
+    runner = ApiRunner(1, tokenizer, model.config, "Hi", 8, 11, None, torch.float16)
+    assert (
+        runner.input_handler.prepare_pytorch_inputs().past_key_values[0][0].dtype == torch.float16
+    )
+    assert runner.input_handler.prepare_ort_inputs()["past_key.0"].dtype == np.float32
+    wanted = reference_greedy(tiny_llama, tokenizer.encode("Hi"), 3)
+    assert runner.run_kv_model_on_pytorch(model.model).tolist() == [wanted]
+
+
+def test_clipping_a_tensor():
+    from onnx import numpy_helper
+
+    from QEfficient.base.onnx_transforms import FP16ClipTransform
+
+    tensor = numpy_helper.from_array(np.array([1e9, -1e9, -np.inf, 2], np.float32), "x")
+    assert [FP16ClipTransform.apply(tensor, "", 65504, -65504) for _ in range(2)] == [True, False]
+    assert numpy_helper.to_array(tensor).tolist() == [65504, -65504, -np.inf, 2]
+
+
+def test_a_row_cannot_go_on_from_kv_that_a_generation_overwrote(qpc, tokenizer):
+    generator = TextGeneration(tokenizer, qpc())
+    generator.run_prefill("Hi", 5)
+    step = generator.prepare_decode_inputs()
+    wanted = generator.session.run(step)["logits"]
+    generator.generate("My name is", 3)
+    with refused(ValueError, "overwritten the KV of slot 0"):
+        generator.session.run(step)
+    generator.run_prefill("Hi", 5)
+    np.testing.assert_array_equal(generator.session.run(step)["logits"], wanted)
+
+
+def test_the_printed_rates_count_no_idle_row(qpc, tokenizer):
+    info = TextGeneration(tokenizer, qpc(batch_size=2)).generate(PROMPTS[:3], 3)
+    assert f"Total token/sec is= {info.total_perf * 1.5:.2f}" in repr(info)

@@ -4,7 +4,7 @@ import logging
 import sys
 from typing import TYPE_CHECKING, Any
 
-from QEfficient._target import CompileSettings, PathLike, choose_target, qeff_home
+from QEfficient._target import TEXT_ALONE, CompileSettings, PathLike, choose_target, qeff_home
 from QEfficient.cloud._command import Command
 
 if TYPE_CHECKING:
@@ -30,6 +30,9 @@ def main(
     cache_dir: PathLike | None = None,
     hf_token: str | None = None,
     *,
+    image_path: PathLike | None = None,
+    image_url: str | None = None,
+    img_size: int | None = None,
     verbose: bool = False,
     target: str | None = None,
     **compiler_options: Any,
@@ -40,7 +43,7 @@ def main(
     from QEfficient.generation import text_generation_inference as generation
     from QEfficient.generation.cloud_infer import QAICInferenceSession
     from qiln.checkpoint.hub import Hub
-    from qiln.pipeline import prepare
+    from qiln.pipeline import prepare, stage_of
 
     if verbose:
         logger.setLevel(logging.INFO)
@@ -59,10 +62,21 @@ def main(
     # Checked now, so that a slip is not found only after a long compile.
     prompts = generation.get_input_prompts(prompt, prompts_txt_file_path)
     generation_len = generation.checked_length(generation_len)
-    options, hub = settings.options(choose_target(target)), Hub(hf_token, cache_dir=cache_dir)
+    model, hub = local_model_dir or model_name, Hub(hf_token, cache_dir=cache_dir)
+    if image_path is not None or image_url is not None:
+        from QEfficient.cloud._about_a_picture import ask, picture_from
+
+        picture, target = picture_from(image_path, image_url), choose_target(target)
+        return ask(model, hub, settings, target, img_size, picture, prompts, generation_len)
+    if img_size is not None:
+        logger.warning("img_size has no effect without image_path or image_url.")
+    options, overrides = (
+        settings.options(choose_target(target)),
+        None if stage_of(model) else TEXT_ALONE,
+    )
     with qeff_home():
         package, options = prepare(
-            local_model_dir or model_name, options, hub=hub, keep_export=True
+            model, options, hub=hub, config_overrides=overrides, keep_export=True
         )
     logger.info("running %s with %s", package.folder, options.chosen())
     session = QAICInferenceSession(Loaded(package, options))
@@ -79,7 +93,7 @@ COMMAND = Command(
     main,
     "model_name num_cores device_group prompt prompts_txt_file_path generation_len batch_size "
     "full_batch_size prompt_len ctx_len mxfp6 mxint8 mos aic_enable_depth_first local_model_dir "
-    "cache_dir hf_token verbose",
+    "cache_dir hf_token image_path image_url img_size verbose",
     passes_on_unknown=True,
 )
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from QEfficient._keywords import sift_all
-from QEfficient._target import PathLike, qeff_home, require_cloud
+from QEfficient._target import TEXT_ALONE, PathLike, qeff_home, require_cloud
 from QEfficient.transformers.models.modeling_auto import QEFFAutoModelForCausalLM
 from qiln import pipeline
 from qiln.errors import OptionError
@@ -41,6 +41,7 @@ def qualcomm_efficient_converter(
                 onnx_dir_path,
                 continuous_batching=slots,
                 kv_cache=kv,
+                config_overrides=TEXT_ALONE,
                 tokenizer=tokenizer,
                 token=hf_token,
                 cache_dir=cache_dir,

@@ -52,6 +52,9 @@ class CloudAI100ExecInfo:
     total_perf: float
     total_time: float
 
+    def __post_init__(self) -> None:
+        self._batch_fill = 1.0  # the share of the batches' rows that held a prompt
+
     @property
     def perf_metrics(self) -> PerfMetrics:
         return PerfMetrics(self.prefill_time, self.decode_perf, self.total_perf, self.total_time)
@@ -67,12 +70,23 @@ class CloudAI100ExecInfo:
         return self.batch_size, self.generated_texts, ids, self.perf_metrics
 
     def __repr__(self) -> str:
+        rows = self.batch_size * self._batch_fill
         return (
             f"Average Prefill time a.k.a TTFT is= {self.prefill_time:.2f}\n"
-            f"Decode token/sec is= {self.decode_perf * self.batch_size:.2f}\n"
-            f"Total token/sec is= {self.total_perf * self.batch_size:.2f}\n"
+            f"Decode token/sec is= {self.decode_perf * rows:.2f}\n"
+            f"Total token/sec is= {self.total_perf * rows:.2f}\n"
             f"Total (E2E) inference time is= {self.total_time:.2f}"
         )
+
+
+def measured_info(
+    batch_size: int, results: Sequence[Result], width: int, pad_id: int, seconds: float
+) -> CloudAI100ExecInfo:
+    """With flat texts, and one array of ids. Its printed rates count no row that was idle."""
+    texts, ids = [x.text for x in results], padded(list(map(ids_with_stop, results)), width, pad_id)
+    info = CloudAI100ExecInfo(batch_size, texts, ids, *measure(results, seconds))
+    info._batch_fill = rate(len(texts), -(-len(texts) // batch_size) * batch_size)
+    return info
 
 
 def print_latency_stats_kv(

@@ -20,16 +20,16 @@ class SlotQueue:
         self._collect()
         return np.array(self._rows, np.int64).reshape(-1, self._stepper.generated_ids.shape[1])
 
-    def fill(self, prompts: deque[str]) -> None:
+    def fill(self, prompts: deque[str], lora_id: int) -> None:
         """Prefills a prompt into each free slot. One that is refused stays in the queue."""
         for slot in range(len(self._stepper.generated_ids)):
             if prompts and slot not in self._owners:
-                self._stepper.prefill([self._encode(prompts[0])], slot, [0])
+                self._stepper.prefill([self._encode(prompts[0])], slot, [lora_id])
                 prompts.popleft()
                 self._owners[slot] = len(self._rows)
                 self._rows.append(self._stepper.generated_ids[slot].copy())
 
-    def drain(self, prompts: deque[str], generation_len: int) -> float:
+    def drain(self, prompts: deque[str], generation_len: int, lora_id: int) -> float:
         """Decodes until every prompt is done. Returns the seconds that refills took."""
         paused = 0.0
         while self._owners or prompts:
@@ -39,7 +39,7 @@ class SlotQueue:
             self._owners = {slot: row for slot, row in self._owners.items() if live[slot]}
             if prompts and len(self._owners) < len(live):
                 start = perf_counter()
-                self.fill(prompts)
+                self.fill(prompts, lora_id)
                 paused += perf_counter() - start
             else:
                 self._stepper.decode(inputs, generation_len, most_steps=1)

@@ -81,7 +81,9 @@ class Stepper:
         return {"logits": logits}
 
     def decode_inputs(self) -> Tensors:
-        return {name: self._next[name].copy() for name in self._signature.feeds}
+        return {
+            name: self._next[name].copy() for name in self._signature.feeds if name in self._next
+        }
 
     def next_column(self, name: str) -> Array:
         """A view, so that a caller's changes count."""
@@ -112,6 +114,6 @@ class Stepper:
         return steps
 
     def run(self, inputs: Tensors) -> Array:
-        outputs = self._loaded.idle_program().run(inputs)
+        outputs = self._loaded.run(inputs)
         self.last_run = (dict(inputs), outputs)
         return outputs["logits"]

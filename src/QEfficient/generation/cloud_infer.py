@@ -93,9 +93,7 @@ class QAICInferenceSession:
         inputs = self._known(inputs)
         given = {**self._inputs, **{name: np.asarray(value) for name, value in inputs.items()}}
         given = {name: array for name, array in given.items() if array.size or not is_state(name)}
-        outputs = self.loaded.idle_program().run(
-            self._completed(given), self._wanted, self._output_sizes
-        )
+        outputs = self.loaded.run(self._completed(given), self._wanted, self._output_sizes)
         # As on a card, an input stays set. A cache does not: it would undo the state's progress.
         kept = [name for name in inputs if not is_state(name) and name != KEEP]
         self._inputs.update({name: given[name].copy() for name in kept})

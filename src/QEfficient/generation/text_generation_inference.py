@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from QEfficient._active_adapter import active_lora_id
 from QEfficient._errors import AdapterMappingError, EmptyRequestError, optional_library
 from QEfficient._keywords import sift_all
 from QEfficient._package import get_compilation_dims
@@ -21,9 +22,7 @@ from QEfficient.generation._exec_info import (
     CloudAI100ExecInfo,
     Ids,
     PerfMetrics,
-    ids_with_stop,
-    measure,
-    padded,
+    measured_info,
     print_latency_stats_kv,
     rate,
 )
@@ -37,8 +36,9 @@ from QEfficient.generation._prompts import (
 )
 from QEfficient.generation._queue import SlotQueue
 from QEfficient.generation._stepping import Stepper, Tensors
+from QEfficient.generation._streaming import print_as_it_goes
 from QEfficient.generation.cloud_infer import QAICInferenceSession, session_for
-from qiln import LLM, Generation, Result, Sampling
+from qiln import LLM, Sampling
 from qiln.engine.generation import cancelling
 from qiln.errors import OptionError, RequestError
 from qiln.inputs import whole_number
@@ -128,6 +128,8 @@ class TextGeneration:
         self.session = session_for(qpc_path, device_id, enable_debug_logs, session)
         self._loaded = loaded = self.session.loaded
         signature = loaded.program.signature
+        if not loaded.graph.generates:
+            raise OptionError(f"{qpc_path} gives vectors, not text; give a decoder's package")
         if loaded.package.info.main.form == "cacheless":
             raise OptionError("this package has no KV cache; run it with latency_stats_bertstyle")
         self.batch_size, self.prefill_seq_len = signature.dims("input_ids")
@@ -241,12 +243,13 @@ class TextGeneration:
         if stream:
             with cancelling() as runs:
                 runs.extend(llm.submit_all(prompts, samplings, adapters, stream=True))
-                results = list(map(_print_as_it_goes, prompts, runs))
+                results = list(map(print_as_it_goes, prompts, runs))
         else:
             results = llm.generate(prompts, samplings, adapters)
-        self.generated_ids = padded(list(map(ids_with_stop, results)), self.ctx_len, self._pad_id)
-        texts, figures = [x.text for x in results], measure(results, perf_counter() - start)
-        return CloudAI100ExecInfo(self.batch_size, texts, self.generated_ids, *figures)
+        seconds = perf_counter() - start
+        info = measured_info(self.batch_size, results, self.ctx_len, self._pad_id, seconds)
+        self.generated_ids = info.generated_ids
+        return info
 
     def _fitted(self, sampling: Sampling, prompts: list[str]) -> Sampling | list[Sampling]:
         """The engine knows only the package's `ctx_len`, so a smaller one shortens each budget."""
@@ -265,7 +268,9 @@ class TextGeneration:
         prompts, sampling = self._prompts(prompt), self._sampling(generation_len)
         with cancelling() as runs:
             llm = self._loaded.engine(self.tokenizer)
-            runs.extend(llm.submit_all(prompts, self._fitted(sampling, prompts), stream=True))
+            adapter = self._loaded.adapter_name(active_lora_id(self._loaded.path))
+            samplings = self._fitted(sampling, prompts)
+            runs.extend(llm.submit_all(prompts, samplings, adapter, stream=True))
             for pieces in zip_longest(*runs):
                 yield [piece.text if piece else "" for piece in pieces]
 
@@ -282,7 +287,7 @@ class TextGeneration:
         limit = self._most_tokens(generation_len)
         prompts = [self._llm.check(text) for text in self._prompts(prompt)]
         slot = 0 if decode_batch_id is None else int(np.asarray(decode_batch_id).item())
-        outputs = self._stepper.prefill(prompts, slot, [0] * len(prompts))
+        outputs = self._stepper.prefill(prompts, slot, self._lora_ids(None, len(prompts)))
         self.generated_ids = self._stepper.generated_ids
         self.batch_index_prefill = self._stepper.prefilled
         positions = np.array([[len(ids)] for ids in prompts], np.int64)
@@ -304,7 +309,7 @@ class TextGeneration:
         checked_length(generation_len)
         self._start_stepping()
         with self._queued():
-            self._queue.fill(prompt_queue)
+            self._queue.fill(prompt_queue, active_lora_id(self._loaded.path))
 
     def run_continuous_batching_decode(
         self, prompt_queue: deque[str], generation_len: int | None
@@ -312,7 +317,7 @@ class TextGeneration:
         """Gives `generated_ids` a row for each prompt. Returns the seconds spent on refills."""
         limit = self._most_tokens(generation_len)
         with self._queued():
-            return self._queue.drain(prompt_queue, limit)
+            return self._queue.drain(prompt_queue, limit, active_lora_id(self._loaded.path))
 
     @contextmanager
     def _queued(self) -> Iterator[None]:
@@ -369,7 +374,7 @@ class TextGeneration:
             raise AdapterMappingError(
                 f"{count} prompts came with {len(mapping)} adapters; give one for each prompt"
             )
-        return [0] * count if mapping is None else list(mapping)
+        return [active_lora_id(self._loaded.path)] * count if mapping is None else list(mapping)
 
     def _dump_first_runs(self, folder: PathLike, prompts: list[str], lora_ids: list[int]) -> None:
         """The engine has no named tensors, so the first batch is run once more, by name."""
@@ -381,11 +386,3 @@ class TextGeneration:
         write_io_files(*stepper.last_run, folder, "prefill", "aic_batch_io", True, reset=True)
         stepper.run(stepper.decode_inputs())
         write_io_files(*stepper.last_run, folder, "decode", "aic_batch_io", True)
-
-
-def _print_as_it_goes(prompt: str, generation: Generation) -> Result:
-    print(f"\nPrompt : {prompt}\nCompletion :", end="", flush=True)
-    for piece in generation:
-        print(piece.text, end="", flush=True)
-    print()
-    return generation.result()

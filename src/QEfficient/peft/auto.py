@@ -1,25 +1,29 @@
 """`QEffAutoPeftModelForCausalLM`: one adapter is active at a time."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from QEfficient._active_adapter import write_active_adapter
 from QEfficient._errors import NotOfferedError, UsageError, optional_library
 from QEfficient._keywords import also_named, sift_all
 from QEfficient._target import PathLike
 from QEfficient.generation._exec_info import Ids, ids_with_stop, padded
+from QEfficient.generation._streaming import generate_with_streamer
 from QEfficient.peft._base import ModelWithAdapters
 from QEfficient.peft._in_memory import split_peft_model
 from QEfficient.peft.lora.auto import QEffAutoLoraModelForCausalLM
 from QEfficient.transformers.models._origin import take_hub
 from qiln import LLM, Sampling
 from qiln.adapters.reader import AdapterTensors, fetch_adapter
-from qiln.engine.generation import cancelling
 from qiln.errors import AdapterError, RequestError
+from qiln.info import BakedAdapter
 from qiln.progress import notice
+from qiln.store.cache import cache_key
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1}
 
@@ -39,6 +43,11 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
     @property
     def adapter_weights(self) -> dict[str, Mapping[str, Any]]:
         return {name: adapter.tensors for name, adapter in self._adapters.items()}
+
+    @property
+    def model_hash(self) -> str:
+        """Not that of the mixed-batch class, since this one's files name an active adapter."""
+        return cache_key([super().model_hash, "one active adapter"])
 
     @classmethod
     @also_named(pretrained_name_or_path="adapter_id", pretrained_model_name_or_path="adapter_id")
@@ -79,16 +88,32 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
 
     def load_adapter(self, model_id: PathLike | AdapterTensors, adapter_name: str) -> None:
         """Adds or replaces an adapter. Only the first one becomes active by itself."""
-        checked = self._checked(model_id, adapter_name)
+        checked, is_first = self._checked(model_id, adapter_name), not self._adapters
         self._set_adapters({**self._adapters, adapter_name: checked.source})
         self._digests[adapter_name] = checked.digest
-        self.active_adapter = self.active_adapter or adapter_name
+        self._activate(adapter_name if is_first else self.active_adapter)
 
     def set_adapter(self, adapter_name: str) -> None:
         if adapter_name not in self._adapters:
             loaded = ", ".join(self._adapters) or "none"
             raise AdapterError(f"unknown adapter {adapter_name!r}; the loaded ones are {loaded}")
-        self.active_adapter = adapter_name
+        self._activate(adapter_name)
+
+    def disable_adapter(self) -> AbstractContextManager[object]:
+        """Selects the base model: until `set_adapter`, or as in PEFT for a `with` block."""
+        restoring = ExitStack()
+        restoring.callback(self._activate, self.active_adapter)
+        self._activate(None)
+        return restoring
+
+    def _activate(self, name: str | None) -> None:
+        self.active_adapter = name
+        for folder in filter(None, (self.onnx_path and self.onnx_path.parent, self.qpc_path)):
+            write_active_adapter(folder, self._active())
+
+    def _active(self) -> BakedAdapter | None:
+        name = self.active_adapter
+        return None if name is None else BakedAdapter(name, self._digests[name])
 
     @also_named(inputs="input_ids", device_id="device_ids")
     def generate(  # type: ignore[override]
@@ -121,17 +146,7 @@ class QEffAutoPeftModelForCausalLM(ModelWithAdapters):
         sampling = Sampling(max_tokens=max_new_tokens)
         if stops is not None:  # as in transformers, they replace the model's own
             sampling = replace(sampling, stop_token_ids=np.ravel(stops).tolist(), ignore_eos=True)
-        with cancelling() as generations:
-            generations.extend(
-                llm.submit_all(prompts, sampling, adapter, stream=streamer is not None)
-            )
-            if streamer is not None:
-                streamer.put(np.array(prompts[0]))
-                for piece in generations[0]:
-                    for token in piece.token_ids:
-                        streamer.put(np.array([token]))
-                streamer.end()
-            results = [generation.result() for generation in generations]
+        results = generate_with_streamer(llm, prompts, sampling, adapter, streamer)
         pad_id = self._open_session(device_ids).loaded.pad_id if pad_id is None else pad_id
         return padded(list(map(ids_with_stop, results)), max_new_tokens, pad_id)
 

@@ -14,4 +14,5 @@ class Constants:
     PROMPT_LEN = 8
     CTX_LEN = 32
     SEQ_LEN = 32
+    NUM_SPECULATIVE_TOKENS = 2
     CACHE_DIR = str(Hub().downloads())

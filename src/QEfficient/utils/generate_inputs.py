@@ -37,7 +37,10 @@ class InputHandler:
         prompt_len: int,
         ctx_len: int,
         full_batch_size: int | None,
+        dtype: Any = None,
     ) -> None:
+        """`dtype` is that of the torch caches, which are float32 without it."""
+        self.dtype = dtype
         padding_check_and_fix(tokenizer)
         self.tokenizer, self.prompt = tokenizer, prompt
         self.prompt_len, self.ctx_len, self.full_batch_size = prompt_len, ctx_len, full_batch_size
@@ -77,7 +80,7 @@ class InputHandler:
         torch = optional_library("torch")
         width = max(map(len, self.prompt_ids)) if self.full_batch_size else self.prompt_len
         inputs = {name: torch.from_numpy(array) for name, array in self._prefill(width).items()}
-        caches = [torch.from_numpy(cache) for cache in self._empty_caches().values()]
+        caches = [torch.as_tensor(x, dtype=self.dtype) for x in self._empty_caches().values()]
         return _Inputs(inputs, past_key_values=tuple(zip(caches[::2], caches[1::2], strict=True)))
 
     def prepare_ort_inputs(self) -> dict[str, Array]:

@@ -1,10 +1,12 @@
 """`ApiRunner`: the same greedy tokens from each stage, for comparing the stages."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from QEfficient._active_adapter import active_lora_id
 from QEfficient._errors import optional_library
 from QEfficient._loaded import load_package
 from QEfficient._target import PathLike
@@ -29,11 +31,12 @@ class ApiRunner:
         prompt_len: int,
         ctx_len: int,
         full_batch_size: int | None = None,
+        dtype: Any = None,
     ) -> None:
         if ctx_len <= prompt_len:
             raise OptionError(f"ctx_len={ctx_len} must be above prompt_len={prompt_len}")
         self.input_handler = InputHandler(
-            batch_size, tokenizer, config, prompt, prompt_len, ctx_len, full_batch_size
+            batch_size, tokenizer, config, prompt, prompt_len, ctx_len, full_batch_size, dtype
         )
         self.gen_len = ctx_len - prompt_len
 
@@ -58,10 +61,11 @@ class ApiRunner:
         session = onnxruntime.InferenceSession(str(model_path), providers=["CPUExecutionProvider"])
         input_names = [tensor.name for tensor in session.get_inputs()]
         output_names = [tensor.name for tensor in session.get_outputs()]
+        lora_id = active_lora_id(Path(model_path).parent)
 
         def step(inputs: Inputs) -> Inputs:
-            base_model = np.zeros((len(inputs["input_ids"]), 1), np.int64)
-            offered = {"lora_ids": base_model, **inputs}
+            lora_ids = np.full((len(inputs["input_ids"]), 1), lora_id, np.int64)
+            offered = {"lora_ids": lora_ids, **inputs}
             feeds = {name: offered[name] for name in input_names if name in offered}
             outputs = dict(zip(output_names, session.run(output_names, feeds), strict=True))
             return handler.update_ort_inputs(inputs, outputs)
@@ -77,7 +81,8 @@ class ApiRunner:
             if needed > loaded.ctx_len:
                 raise OptionError(f"the package's ctx_len is {loaded.ctx_len}; this needs {needed}")
             sampling = Sampling(max_tokens=self.gen_len, ignore_eos=True)
-            results = loaded.llm(handler.tokenizer).generate(handler.prompt_ids, sampling)
+            adapter = loaded.adapter_name(active_lora_id(loaded.path))
+            results = loaded.llm(handler.tokenizer).generate(handler.prompt_ids, sampling, adapter)
         finally:
             loaded.close()
         return np.array([result.token_ids for result in results], np.int64)

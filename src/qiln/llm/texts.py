@@ -17,7 +17,7 @@ from qiln.prompt import Prompt, Span
 from qiln.series import as_inputs
 from qiln.tokenizer.tokenizer import reported_as
 
-Text = str | tuple[str, str] | Sequence[int]
+Text = str | tuple[str, str] | Sequence[int] | Prompt
 
 _MOST_CHARACTERS = 256  # for each token of the context: no more of a text than that is read
 _MOST_REPEATED = 2**18  # characters of prompts and queries that are tokenised in one call
@@ -48,6 +48,9 @@ class TextReader:
                 encodings = self._encode(self._whole, given)
         skipped, first_of = self._skipped(prompt), lru_cache(1)(self._first)
         for text, parts, encoding in zip(texts, given, encodings, strict=True):
+            if isinstance(text, Prompt):
+                yield Prompt(self._given_ids(text.tokens, prompt, truncate), text.spans)
+                continue
             if parts is None:
                 yield Prompt(self._given_ids(text, prompt, truncate))
                 continue

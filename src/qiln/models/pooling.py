@@ -124,6 +124,8 @@ def _embedder(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
         if pooling.info.dense:
             config.refuse("pooling_by_adapter", "this model has dense layers after its pooling")
         pooling = PoolingSpec("none", (), pooling.info)
+    if spec.embedding.token_types > 1 and folder.flag("token_type_ids"):
+        pooling = replace(pooling, info=replace(pooling.info, token_types=True))
     return replace(spec, pooling=pooling, trained_context=_longest(folder, spec))
 
 

@@ -67,6 +67,9 @@ def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translatio
     _refuse_remote_code(settings, family)
     _refuse_quantised(settings)
     _refuse_other_tasks(settings, family)
+    settings.set_defaults(pictures=True)  # Qiln's own, for config_overrides
+    if not settings.flag("pictures"):
+        no_pictures = "it was loaded for text alone"
     if family in DUAL_ENCODERS:
         return _dual_encoder(settings, family, no_pictures)
     if family not in WRAPPERS:

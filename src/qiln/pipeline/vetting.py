@@ -49,7 +49,7 @@ def _is_outranked(
 ) -> bool:
     """It changes the config but not the model, as `rope_theta` does beside RoPE by layer type."""
     without = overridden(config, {k: v for k, v in overrides.items() if k != setting})
-    if setting in (*OVERRIDABLE, "sentence_transformers") or without == overridden(
+    if setting in (*OVERRIDABLE, "pictures", "sentence_transformers") or without == overridden(
         config, overrides
     ):
         return False

@@ -10,7 +10,7 @@ import numpy as np
 
 from qiln.errors import CapacityError, RequestError
 from qiln.graph.interface import cache_names
-from qiln.info import ModelInfo
+from qiln.info import GraphInfo, ModelInfo
 from qiln.options import Options
 from qiln.runner import BASE_MODEL, Chunk, Floats, Runner
 from qiln.targets.fixed.session import Session
@@ -25,9 +25,14 @@ class RaggedSession(Session):
     """
 
     def __init__(
-        self, runner: Runner, info: ModelInfo, options: Options, draft_lengths: Sequence[int] = ()
+        self,
+        runner: Runner,
+        info: ModelInfo,
+        options: Options,
+        draft_lengths: Sequence[int] = (),
+        graph: GraphInfo | None = None,
     ) -> None:
-        graph = self._graph = info.main
+        graph = self._graph = graph or info.main
         self._tensors = info.output_tensors(graph)
         signature = signature_for(info, replace(graph, states=()), options)  # they stay inside
         super().__init__(target_signature(signature, draft_lengths) if draft_lengths else signature)
@@ -52,7 +57,7 @@ class RaggedSession(Session):
                 f"there is room for the recurrent state of {self._limits.state_slots} sequences, "
                 f"not {self._slot_count}; compile with a smaller batch"
             )
-        shape = self.signature.dims("logits", specialisation)
+        shape = self.signature.dims(self._tensors[self._graph.result], specialisation)
         chunks = self._chunks(inputs, every_token=shape[1] > 1)
         starts = {self._slot(chunk): chunk.start for _, _, chunk in chunks}
         for layer in {self._layers[name] for name in inputs if name in self._layers}:
@@ -123,8 +128,9 @@ class RaggedSession(Session):
     def _chunks(
         self, inputs: Mapping[str, Array], every_token: bool
     ) -> list[tuple[int, list[int], Chunk]]:
-        """For each row that is not all padding: its number, its real columns, and its chunk."""
-        tokens = inputs["input_ids"].tolist()
+        """For each row that is not all padding: its number, its output columns, and its chunk."""
+        ids = inputs["input_ids"] if "input_ids" in inputs else 0 * inputs["attention_mask"]
+        tokens, merge = ids.tolist(), self._graph.merge
         if "attention_mask" in inputs:
             mask = inputs["attention_mask"]
             positions = (mask.cumsum(1) * mask + PADDING).tolist()
@@ -147,12 +153,12 @@ class RaggedSession(Session):
                 start,
                 self._pages(slots[row]),
                 adapters[row],
-                len(columns) if every_token else 1,
+                len(columns) // merge if every_token else 1,
                 window_pages=self._window_pages(slots[row]),
                 states=self._states(slots[row], start),
                 inputs={x: inputs[x][row, columns] for x in self._graph.inputs if x != "input_ids"},
             )
-            chunks.append((row, columns, chunk))
+            chunks.append((row, [column // merge for column in columns[::merge]], chunk))
         if len({slots[row] for row, _, _ in chunks}) < len(chunks):
             raise RequestError("two rows share a batch_index; give an idle row position -1")
         return chunks

@@ -6,13 +6,16 @@ matters: it is 1 in prefill and k + 1 in decode, which tells the two apart at eq
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
+from qiln.info import Input
 from qiln.targets.fixed.session import Session
 from qiln.targets.fixed.signature import PADDING, Array, Binding, Signature
 
 KEEP = "num_logits_to_keep"
+_PER_TOKEN = "position_ids", "logits", *get_args(Input)
 
 
 def with_drafts(
@@ -31,8 +34,7 @@ def target_signature(plain: Signature, lengths: Sequence[int]) -> Signature:
     allowed = [(*plain.allowed_shapes[0], (8, [1, 1]))]
     for length in lengths:
         decode = [*plain.allowed_shapes[-1], (8, [length + 1, 1])]
-        for name in ("input_ids", "position_ids", "logits"):
-            index = plain.binding(name).index
+        for index in (binding.index for binding in plain.bindings if binding.name in _PER_TOKEN):
             itemsize, dims = decode[index]
             decode[index] = (itemsize, [dims[0], length + 1, *dims[2:]])
         if tuple(decode) not in allowed:
@@ -79,7 +81,7 @@ class ColumnByColumn(_View):
         real = np.flatnonzero((inputs["position_ids"] != PADDING).any(0))
         last = int(real.max(initial=0))
         for column in range(last + 1):
-            given |= {name: inputs[name][:, [column]] for name in ("input_ids", "position_ids")}
+            given |= {name: inputs[name][:, [column]] for name in inputs if name in _PER_TOKEN}
             results = self.inner.run(given, {"logits", *(outputs if column == last else ())})
             logits[:, column] = results["logits"][:, 0]
             given = {name: given[name] for name in self.inner.signature.feeds}
@@ -98,7 +100,7 @@ class WithoutDrafts(_View):
             for choice in (0, self._decode)
         )
         for place, binding in enumerate(kept):
-            if binding.name in ("input_ids", "position_ids", "logits"):
+            if binding.name in _PER_TOKEN:
                 itemsize, dims = decode[place]
                 decode[place] = (itemsize, [dims[0], 1, *dims[2:]])
         bindings = tuple(replace(binding, index=place) for place, binding in enumerate(kept))
@@ -109,7 +111,7 @@ class WithoutDrafts(_View):
     ) -> dict[str, Array]:
         keep = np.zeros(self.inner.signature.dims(KEEP, specialisation and self._decode), np.int64)
         # The token is repeated, since padding would overwrite the cache's last row.
-        wide = {name: inputs[name].repeat(len(keep), 1) for name in ("input_ids", "position_ids")}
+        wide = {name: x.repeat(len(keep), 1) for name, x in inputs.items() if name in _PER_TOKEN}
         results = self.inner.run({**inputs, **wide, KEEP: keep}, outputs)
         return {name: x[:, :1] if name == "logits" else x for name, x in results.items()}
 

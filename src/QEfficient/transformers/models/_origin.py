@@ -22,8 +22,8 @@ _CUT_LAYERS = "Leaving out"  # how the checkpoint's and the adapters' notices be
 
 # These tell transformers how to hold a model in memory, which is not how Qiln reads it.
 _LOADING_ONLY = (
-    "attn_implementation", "device_map", "dtype", "low_cpu_mem_usage", "torch_dtype", "use_cache",
-    "use_safetensors",
+    "attn_implementation", "device_map", "dtype", "ignore_mismatched_sizes", "low_cpu_mem_usage",
+    "torch_dtype", "use_cache", "use_safetensors",
 )  # fmt: skip
 _REFUSED = (
     "force_download", "load_in_4bit", "load_in_8bit", "proxies",
@@ -105,10 +105,18 @@ def _differences(config: Any, model: str, hub: Hub) -> dict[str, Any]:
         repository.folder, trust_remote_code=False
     )
     old, new = (json.loads(each.to_json_string(use_diff=False)) for each in (stored, config))
-    incidental = (*_LOADING_ONLY, "_name_or_path", "transformers_version")
-    changes = {k: v for k, v in new.items() if k not in incidental and old.get(k) != v}
+    changes = _changed(old, new)
+    if changes.pop("text_config", None):  # overrides reach a wrapped text model by themselves
+        changes |= _changed(old.get("text_config") or {}, new["text_config"])
+    if "vision_config" in changes and not _changed(old["vision_config"], new["vision_config"]):
+        del changes["vision_config"]
     # The number of layers comes last, since it cuts the lists that have an entry for each.
     return dict(sorted(changes.items(), key=lambda change: change[0] in LAYER_COUNT))
+
+
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    incidental = (*_LOADING_ONLY, "_name_or_path", "transformers_version")
+    return {k: v for k, v in new.items() if k not in incidental and old.get(k) != v}
 
 
 def config_overrides(kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,11 +22,12 @@ from QEfficient._target import (
     qeff_home,
 )
 from QEfficient.transformers.models._origin import Origin, onnx_path_for, take_origin
+from QEfficient.transformers.models._wrapper import Wrapper
 from qiln import pipeline
 from qiln.errors import OptionError, RequestError
 from qiln.inputs import whole_number
-from qiln.pipeline.recipe import Recipe
 from qiln.progress import notice
+from qiln.prompt import Prompt, Span
 from qiln.runner import Chunk, Floats
 from qiln.store.cache import cache_key
 
@@ -35,24 +37,23 @@ if TYPE_CHECKING:
 _POOLINGS = {"mean": "mean", "avg": "mean", "max": "max", "cls": "cls"}
 
 
-class _WholeTextModel:
+class _WholeTextModel(Wrapper):
     _auto_class: ClassVar[str]
 
     def __init__(self, model: Any, settings: dict[str, Any], unused: dict[str, Any]) -> None:
         """`settings` take the place of those in a sentence-transformers folder."""
         pass_over_remote_code(unused)
         sift_all(type(self).__name__, unused, "pretrained_model_name_or_path")
-        self._origin = model if isinstance(model, Origin) else Origin(model)
-        self._overrides = {**self._origin.overrides, "sentence_transformers": settings}
+        origin = model if isinstance(model, Origin) else Origin(model)
+        super().__init__(origin, {"sentence_transformers": settings | {"token_type_ids": True}})
+        # Scripts feed the ONNX file just ids and a mask. The package is given token types too.
+        self._in_onnx = {"sentence_transformers": settings | {"token_type_ids": False}}
         self.onnx_path: Path | None = None
         self.qpc_path: Path | None = None
+        self._exported: Path | None = None
         self._lengths: list[int] = []
         self._target = ""
         self._llm: tuple[object, LLM] | None = None
-        with self._origin.reading():
-            recipe = self._recipe()
-            self._info, self._config = recipe.model.info, dict(recipe.checkpoint.config)
-        del self._config["sentence_transformers"]
 
     @cached_property
     def model(self) -> Any:
@@ -68,22 +69,11 @@ class _WholeTextModel:
         auto_class = getattr(optional_library("transformers"), self._auto_class)
         return auto_class.from_pretrained(folder, use_safetensors=True, **origin.overrides)
 
-    @property
-    def model_name(self) -> str:
-        return self._origin.model_name(self._config)
-
-    @property
-    def get_model_config(self) -> dict[str, Any]:
-        return dict(self._config)
-
     def export(self, export_dir: PathLike | None = None, **unused: Any) -> Path:
         sift_all("export", unused)
-        origin = self._origin
-        with origin.reading():
-            out = onnx_path_for(export_dir, self.model_name, self._recipe().key)
-            self.onnx_path = pipeline.export(
-                origin.model, out, config_overrides=self._overrides, **asdict(origin.hub)
-            )
+        with self._origin.reading():
+            out = onnx_path_for(export_dir, self.model_name, self._recipe(**self._in_onnx).key)
+        self.onnx_path = self._exported = self._export_to(out, self._in_onnx)
         return self.onnx_path
 
     def compile(
@@ -119,16 +109,19 @@ class _WholeTextModel:
         onnx = Path(onnx_path or self.onnx_path or self.export()).expanduser()
         key = cache_key([pipeline.content_key(onnx, self._origin.hub), options.chosen()])
         out = Path(compile_dir or onnx.parent).expanduser() / f"qpc-{key}" / "qpc"
-        with qeff_home():
-            package, _ = pipeline.prepare(onnx, options, out=out)
+        origin = self._origin
+        with origin.reading():
+            if self._info.pooling.token_types and onnx == self._exported:
+                package, _ = pipeline.prepare(
+                    origin.model, options, hub=origin.hub, config_overrides=self._overrides, out=out
+                )
+            else:
+                package, _ = pipeline.prepare(onnx, options, out=out)
         if package.info.pooling.kind != self._info.pooling.kind or package.info.generates:
             raise UsageError(f"{onnx} was not exported with this class and pooling; export again")
+        self._write_qconfig(package.folder, onnx, settings, target)
         self.qpc_path, self._lengths, self._target = package.folder, lengths, target
         return package.folder
-
-    def _recipe(self) -> Recipe:
-        origin = self._origin
-        return pipeline.recipe_for(origin.model, config_overrides=self._overrides, hub=origin.hub)
 
     def _open(self, device_ids: Sequence[int] | None) -> "LLM":
         from qiln.llm import LLM
@@ -147,23 +140,33 @@ class _WholeTextModel:
                 self._llm = key, LLM(self.qpc_path, devices=devices)
         return self._llm[1]
 
-    def _rows(self, inputs: Any) -> tuple[list[list[int]], Any]:
+    def _rows(self, inputs: Any, llm: "LLM") -> tuple[list[Prompt], Any]:
         """Each row's real tokens, and the mask at the first compiled length that fits."""
         if not isinstance(inputs, Mapping) or np.ndim(inputs.get("input_ids", 0)) != 2:
             raise UsageError("inputs must be a tokenizer's result, with input_ids [batch, tokens]")
         ids = np.asarray(inputs["input_ids"])
         mask = np.asarray(inputs.get("attention_mask", np.ones_like(ids))) != 0
-        if mask.shape != ids.shape:
-            raise UsageError("attention_mask must have the shape of input_ids")
-        if np.asarray(inputs.get("token_type_ids", 0)).any():
-            notice("token_type_ids are dropped, as in QEfficient; qiln.LLM marks a pair's texts")
+        types = np.asarray(inputs.get("token_type_ids", np.zeros_like(ids)))
+        if not mask.shape == types.shape == ids.shape:
+            raise UsageError("attention_mask and token_type_ids must have the shape of input_ids")
+        if types.any() and not self._info.pooling.token_types:
+            notice(f"token_type_ids have no effect, as {self._info.name} has no token types")
+            types = np.zeros_like(ids)
+        if types.any() and not llm.info.pooling.token_types:
+            raise UsageError(
+                "the ONNX file that compile was given takes no token_type_ids; for pairs of "
+                "texts, call compile() without onnx_path"
+            )
         length = next((each for each in self._lengths if each >= ids.shape[1]), None)
         if length is None:
             raise RequestError(
                 f"the inputs have {ids.shape[1]} tokens, and the longest compiled seq_len is "
                 f"{max(self._lengths)}; shorten them, or compile with a longer one"
             )
-        rows = [row[real].tolist() for row, real in zip(ids, mask, strict=True)]
+        rows = [
+            _typed(*(each[real] for each in row))
+            for *row, real in zip(ids, types, mask, strict=True)
+        ]
         return rows, np.pad(mask, ((0, 0), (0, length - ids.shape[1])))
 
 
@@ -212,12 +215,12 @@ class QEFFAutoModel(_WholeTextModel):
         if not runtime_ai100:
             return self._in_torch(inputs)
         llm = self._open(device_ids)
-        rows, mask = self._rows(inputs)
+        rows, mask = self._rows(inputs, llm)
         if isinstance(self._pooling, str):
             return {"output": llm.embed(rows).astype(dtype)}
         states = np.zeros((*mask.shape, llm.info.main.width), np.float32)
-        for state, real, ids in zip(states, mask, rows, strict=True):
-            state[real] = _every_row(llm, ids)
+        for state, real, row in zip(states, mask, rows, strict=True):
+            state[real] = _every_row(llm, row)
         if self._pooling is not None:
             torch = optional_library("torch")
             states = self._pool(torch.from_numpy(states), torch.from_numpy(mask).long()).numpy()
@@ -242,7 +245,7 @@ class QEFFAutoModelForSequenceClassification(_WholeTextModel):
     _auto_class = "AutoModelForSequenceClassification"
 
     def __init__(self, model: Any, **unused: Any) -> None:
-        super().__init__(model, {"token_type_ids": False}, unused)
+        super().__init__(model, {}, unused)
         if not self._info.pooling.labels:
             raise UsageError(
                 f"{self._info.name} has no classifier; use a ...ForSequenceClassification model"
@@ -257,11 +260,22 @@ class QEFFAutoModelForSequenceClassification(_WholeTextModel):
     def generate(self, inputs: Any, device_ids: Sequence[int] | None = None) -> dict[str, Any]:
         """`{"logits": tensor}`, with a score for each row and label."""
         llm = self._open(device_ids)
-        logits = np.stack([each.logits for each in llm.classify(self._rows(inputs)[0])])
+        logits = np.stack([each.logits for each in llm.classify(self._rows(inputs, llm)[0])])
         return {"logits": optional_library("torch").from_numpy(logits)}
 
 
-def _every_row(llm: "LLM", ids: list[int]) -> Floats:
+def _typed(ids: Any, types: Any) -> Prompt:
+    spans, end = [], 0
+    for token_type, run in groupby(types.tolist()):
+        start, end = end, end + len(list(run))
+        if token_type:
+            spans.append(Span(start, end, token_type=token_type))
+    return Prompt(ids.tolist(), spans)
+
+
+def _every_row(llm: "LLM", row: Prompt) -> Floats:
     """The engine gives one row for a text. It has no work here, so the runner is free."""
-    pages = range(-(-len(ids) // llm.limits.page_size))
-    return llm.runner.step([Chunk(ids, 0, list(pages), wanted=len(ids))]).outputs["hidden"]
+    count = len(row.tokens)
+    pages = list(range(-(-count // llm.limits.page_size)))
+    chunk = Chunk(row.tokens, 0, pages, wanted=count, inputs=row.inputs(0, count, {}))
+    return llm.runner.step([chunk]).outputs["hidden"]

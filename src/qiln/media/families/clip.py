@@ -32,9 +32,13 @@ class Settings:
 def arrange(picture: "Image", settings: Settings, most_pixels: int) -> list[Piece]:
     if settings.padding is not None:
         picture = _padded(picture, settings.padding)
+    return [rows_of(np.asarray(_square(picture, settings)), settings)]
+
+
+def rows_of(square: Pixels, settings: Settings) -> Rows:
     patches = (settings.side // settings.patch) ** 2 + settings.class_token
-    tile = Tile(np.asarray(_square(picture, settings)), patches, partial(_inputs, settings))
-    return [Rows(tile, patches - settings.first_row, settings.first_row)]
+    tile = Tile(square, patches, partial(_inputs, settings))
+    return Rows(tile, patches - settings.first_row, settings.first_row)
 
 
 def _padded(picture: "Image", colour: tuple[int, int, int]) -> "Image":

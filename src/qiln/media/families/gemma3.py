@@ -27,8 +27,12 @@ class Settings:
 
 def arrange(picture: "Image", settings: Settings, most_pixels: int) -> list[Piece]:
     pixels = np.asarray(settings.scaling.resized(picture, settings.side, settings.side))
+    return [f"\n\n{MARKER}", rows_of(pixels, settings), "<end_of_image>\n\n"]
+
+
+def rows_of(pixels: Pixels, settings: Settings) -> Rows:
     tile = Tile(pixels, (settings.side // settings.patch) ** 2, partial(_inputs, settings))
-    return [f"\n\n{MARKER}", Rows(tile, tile.patches // settings.pool**2), "<end_of_image>\n\n"]
+    return Rows(tile, tile.patches // settings.pool**2)
 
 
 def _inputs(settings: Settings, pixels: Pixels) -> dict[Input, NDArray[Any]]:

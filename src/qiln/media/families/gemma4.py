@@ -37,8 +37,12 @@ def arrange(picture: "Image", settings: Settings, most_pixels: int) -> list[Piec
         long = min(max(picture.size) // min(picture.size), tokens)
         columns, rows = (long, 1) if picture.width > picture.height else (1, long)
     pixels = np.asarray(settings.scaling.resized(picture, columns * side, rows * side))
-    tile = Tile(pixels, columns * rows * settings.pool**2, partial(_inputs, settings))
-    return ["<|image>", Rows(tile, columns * rows), "<image|>"]
+    return ["<|image>", rows_of(pixels, settings), "<image|>"]
+
+
+def rows_of(pixels: Pixels, settings: Settings) -> Rows:
+    patches = pixels.shape[0] * pixels.shape[1] // settings.patch**2
+    return Rows(Tile(pixels, patches, partial(_inputs, settings)), patches // settings.pool**2)
 
 
 def _inputs(settings: Settings, pixels: Pixels) -> dict[Input, NDArray[Any]]:

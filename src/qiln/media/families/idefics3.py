@@ -48,10 +48,10 @@ def arrange(picture: "Image", settings: Settings, most_pixels: int) -> list[Piec
             for column in range(columns):
                 box = column * side, row * side, (column + 1) * side, (row + 1) * side
                 label = f"{_AROUND}<row_{row + 1}_col_{column + 1}>"
-                pieces += [label, _rows(picture.crop(box), settings)]
+                pieces += [label, rows_of(np.asarray(picture.crop(box)), settings)]
             pieces.append("\n")
         pieces.append("\n")
-    overview = _rows(resized(picture, side, side), settings)
+    overview = rows_of(np.asarray(resized(picture, side, side)), settings)
     return [*pieces, f"{_AROUND}<global-img>", overview, _AROUND]
 
 
@@ -71,10 +71,10 @@ def _grid(width: int, height: int, side: int) -> tuple[int, int]:
     return (count, other) if ratio >= 1 else (other, count)
 
 
-def _rows(tile: "Image", settings: Settings) -> Rows:
+def rows_of(tile: Pixels, settings: Settings) -> Rows:
     patches = (settings.tile // settings.patch) ** 2
     inputs = partial(_inputs, settings)
-    return Rows(Tile(np.asarray(tile), patches, inputs), patches // settings.join**2)
+    return Rows(Tile(tile, patches, inputs), patches // settings.join**2)
 
 
 def _inputs(settings: Settings, pixels: Pixels) -> dict[Input, NDArray[Any]]:

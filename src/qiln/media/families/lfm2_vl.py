@@ -60,12 +60,12 @@ def arrange(picture: "Image", settings: Settings, most_pixels: int) -> list[Piec
         for row, column in product(range(rows), range(columns)):
             box = column * side, row * side, (column + 1) * side, (row + 1) * side
             label = f"<|img_row_{row + 1}_col_{column + 1}|>"
-            pieces += [label, _rows(stretched.crop(box), settings)]
+            pieces += [label, rows_of(np.asarray(stretched.crop(box)), settings)]
         if not tiling.thumbnail:
             return [*pieces, "<|image_end|>"]
         pieces.append("<|img_thumbnail|>")
     whole = resized(picture, *_whole_size(*picture.size, settings, most_pixels))
-    return [*pieces, _rows(whole, settings), "<|image_end|>"]
+    return [*pieces, rows_of(np.asarray(whole), settings), "<|image_end|>"]
 
 
 def _grid(
@@ -102,9 +102,9 @@ def _whole_size(width: int, height: int, settings: Settings, most_pixels: int) -
     return columns * side, rows * side
 
 
-def _rows(picture: "Image", settings: Settings) -> Rows:
-    patches = picture.width * picture.height // settings.patch**2
-    tile = Tile(np.asarray(picture), patches, partial(_inputs, settings))
+def rows_of(pixels: Pixels, settings: Settings) -> Rows:
+    patches = pixels.shape[0] * pixels.shape[1] // settings.patch**2
+    tile = Tile(pixels, patches, partial(_inputs, settings))
     return Rows(tile, patches // settings.join**2)
 
 

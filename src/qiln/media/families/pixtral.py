@@ -48,7 +48,11 @@ def whole(picture: "Image", settings: Settings, most_pixels: int) -> tuple[Tile,
         if width * height <= budget:
             break
         bounds = (max(width, height) - unit,) * 2
-    pixels = np.asarray(settings.scaling.resized(picture, width, height))
+    return tile_of(np.asarray(settings.scaling.resized(picture, width, height)), settings)
+
+
+def tile_of(pixels: Pixels, settings: Settings) -> tuple[Tile, int, int]:
+    (height, width), block = pixels.shape[:2], settings.patch * settings.join
     tile = Tile(pixels, width * height // settings.patch**2, partial(_inputs, settings))
     return tile, height // block, width // block
 

@@ -49,10 +49,15 @@ class Settings:
 def arrange(picture: "Image", settings: Settings, most_pixels: int) -> list[Piece]:
     rows, columns = _grid(picture.height, picture.width, settings, most_pixels)
     resized = settings.scaling.resized(picture, columns * settings.side, rows * settings.side)
+    return [rows_of(np.asarray(resized), settings)]
+
+
+def rows_of(pixels: Pixels, settings: Settings) -> Rows:
+    rows, columns = (edge // settings.side for edge in pixels.shape[:2])
     count = rows * columns
-    tile = Tile(np.asarray(resized), count * settings.join**2, partial(_inputs, settings))
+    tile = Tile(pixels, count * settings.join**2, partial(_inputs, settings))
     positions = np.indices((1, rows, columns)).reshape(3, count).T  # time, row and column
-    return [Rows(tile, count, positions=positions if settings.mrope else None)]
+    return Rows(tile, count, positions=positions if settings.mrope else None)
 
 
 def _grid(height: int, width: int, settings: Settings, budget: int) -> tuple[int, int]:
