@@ -13,7 +13,8 @@ import pytest
 
 from qiln import LLM, Sampling
 from qiln.batch.entry import Entry
-from qiln.batch.output import OutputFile
+from qiln.batch.growing_output import GrowingOutput
+from qiln.batch.keys import Keys
 from qiln.batch.running import in_order
 from qiln.cli import main
 from qiln.errors import RequestError
@@ -23,14 +24,14 @@ ITEMS = [Entry(line, f"prompt {line}", Sampling()) for line in range(1, 6)]
 # Runs the command, and sends itself a signal once it has written 20 records.
 KILLED = """
 import os, sys
-from qiln.batch.output import OutputFile
+from qiln.batch.growing_output import GrowingOutput
 from qiln.cli import main
-write, written = OutputFile.write, []
+write, written = GrowingOutput.write, []
 def counted(*arguments):
     written.append(write(*arguments))
     if len(written) == 20:
         os.kill(os.getpid(), int(sys.argv[1]))
-OutputFile.write = counted
+GrowingOutput.write = counted
 main(sys.argv[2:])
 """
 
@@ -72,7 +73,9 @@ def test_retried_results_outlive_a_kill(refused, capsys, how):
 def test_resuming_needs_no_room_for_a_second_copy(refused, capsys, monkeypatch):
     command, output = refused
     with monkeypatch.context() as patch:
-        patch.setattr("qiln.batch.output.shutil.disk_usage", lambda _: SimpleNamespace(free=100))
+        patch.setattr(
+            "qiln.batch.record_file.shutil.disk_usage", lambda _: SimpleNamespace(free=100)
+        )
         assert main(command) == 0 and "at its end" in capsys.readouterr().err
     assert [each["replaces"] for each in records(output)[40:]] == list(range(1, 41))
     assert main(command) == 0 and "0 answered" in capsys.readouterr().err
@@ -83,9 +86,10 @@ def test_resuming_needs_no_room_for_a_second_copy(refused, capsys, monkeypatch):
 
 def test_a_retry_can_be_cut_off_anywhere(tmp_path):
     def run(answer):
-        output = OutputFile(str(path), "settings")
-        for item in list(output.remaining(ITEMS)):
+        output = GrowingOutput(str(path))
+        for item in list(output.remaining(ITEMS.__iter__, [Keys("")])):
             output.write(item, answer(item))
+        output.finish()
         before_closing = path.read_bytes()
         output.close()
         return before_closing
@@ -102,7 +106,7 @@ def test_a_retry_can_be_cut_off_anywhere(tmp_path):
 
 def test_results_that_wait_behind_a_slow_line_are_on_disk(tmp_path):
     (folder := tmp_path / "run").mkdir()
-    output, slow_is_done, held = OutputFile(str(folder / "out"), ""), threading.Event(), []
+    output, slow_is_done, held = GrowingOutput(str(folder / "out")), threading.Event(), []
 
     def start(entry):
         done = slow_is_done.is_set if entry.line in (1, 4) else lambda: True
@@ -115,15 +119,16 @@ def test_results_that_wait_behind_a_slow_line_are_on_disk(tmp_path):
             shutil.copytree(folder, tmp_path / "killed")
             slow_is_done.set()
 
-    for item, outcome in in_order(output.remaining(ITEMS), start, 10, hold):
+    for item, outcome in in_order(output.remaining(ITEMS.__iter__, [Keys("")]), start, 10, hold):
         output.write(item, outcome)
     output.close()
 
-    resumed = OutputFile(str(tmp_path / "killed" / "out"), "")
-    left = list(resumed.remaining(ITEMS))
+    resumed = GrowingOutput(str(tmp_path / "killed" / "out"))
+    left = list(resumed.remaining(ITEMS.__iter__, [Keys("")]))
     assert [item.line for item in left] == [1, 4]
     for item in left:
         resumed.write(item, Answer(item.prompt))
+    resumed.finish()
     resumed.close()
     for each in (folder, tmp_path / "killed"):
         assert [record["text"] for record in records(each / "out")] == [i.prompt for i in ITEMS]

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import random
 
 import pytest
@@ -47,12 +49,29 @@ def test_an_empty_file_has_no_prompts(read):
     assert read("") == read("\ufeff\r\n \n") == []
 
 
-def test_another_encoding_is_never_guessed(read):
+@pytest.mark.parametrize(
+    ("encoding", "plain_lines", "text"),
+    [
+        ("cp1252", 0, "caf\u00e9"),
+        ("cp1252", 5000, "caf\u00e9"),
+        ("cp1252", 5000, "It\u2019s \xa35 \u2013 \xbfQu\xe9 a\xf1o?"),
+        ("cp1251", 1, "\u041f\u043e\u0447\u0435\u043c\u0443 \u043d\u0435\u0431\u043e?"),
+        ("cp932", 1, "\u732b\u304c\u597d\u304d\u3067\u3059\u3002\u7a7a\u306f\u9752\u3044"),
+    ],
+    ids=lambda value: ascii(value)[:8],
+)
+def test_a_code_page_is_read_and_named(read, capsys, encoding, text, plain_lines):
+    prompts = ["My order is late"] * plain_lines + [text]
+    assert [entry.prompt for entry in read("\n".join(prompts).encode(encoding))] == prompts
+    assert capsys.readouterr().err.count(f"is read as {encoding}") == 1
+
+
+def test_a_given_encoding_is_obeyed(read, capsys):
     data = "tea\ncaf\u00e9\nmilk".encode("cp1252")
-    first, bad, last = read(data)
+    first, bad, last = read(data, encoding="utf-8")
     assert (first.prompt, last.prompt, bad.line) == ("tea", "milk", 2)
     assert "not UTF-8" in bad.problem and "--encoding" in bad.problem
-    assert read(data, encoding="cp1252")[1].prompt == "caf\u00e9"
+    assert read(data, encoding="cp1251")[1].prompt == "caf\u0439" and not capsys.readouterr().err
     with pytest.raises(OptionError, match="klingon"):
         read(data, encoding="klingon")
 
@@ -164,6 +183,7 @@ def test_a_bad_line_is_numbered_and_spoils_no_other(read, monkeypatch, line, pro
         (json.dumps([{"prompt": "a"}], indent=1), "p.txt", "one JSON document"),
         ('["a", "b"]', "p.txt", "one JSON document"),
         ("prompt,id\na,1", "p.xlsx", "save the sheet as CSV"),
+        ("Hello", "p.zip", "unpack it"),
         ("Hello", "p.rtf", "no .rtf files"),
         ("- Hello", "p.yaml", "no .yaml files"),
     ],
@@ -196,11 +216,13 @@ def test_a_tables_lines_are_not_prompts_unless_it_is_called_text(read, tmp_path,
     assert PromptsFile(open_lines(path, None), path).format == "csv"
 
 
-def test_a_compressed_file_is_refused(read):
-    with pytest.raises(RequestError, match="unpack it"):
-        read(gzip.compress(TEXT.encode()), "p.txt.gz")
-    with pytest.raises(RequestError, match="not text"):
-        read(gzip.compress(TEXT.encode(), mtime=0))
+@pytest.mark.parametrize("name", ["p.jsonl.gz", "p.jsonl", "p"])
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_a_compressed_file_reads_like_its_content(read, module, name):
+    data = module.compress(JSONL.encode("utf-16"))
+    assert [entry.prompt for entry in read(data, name)] == PROMPTS
+    with pytest.raises(RequestError, match="cannot read"):
+        read(data[:-12], name)
 
 
 @pytest.mark.parametrize(

@@ -84,12 +84,26 @@ def test_any_cells_that_a_writer_quotes_come_back(read):
         assert cells(read(written([HEADER, *rows], delimiter=rng.choice(",;\t")))) == rows
 
 
-def test_a_code_page_must_be_named(read):
-    bad, *rest = read(CLEAN.encode("cp1252"))
+def test_a_code_page_reads_like_the_clean_file(read, capsys):
+    assert cells(read(CLEAN.encode("cp1252"))) == ROWS
+    assert capsys.readouterr().err.count("read as cp1252, which gives") == 1
+    assert cells(read("id,caf\u00e9\n1,a\n".encode("cp1252"), "{caf\u00e9}")) == [["1", "a"]]
+    bad, *rest = read(CLEAN.encode("cp1252"), encoding="utf-8")
     assert "--encoding cp1252" in bad.problem and cells(rest) == ROWS[1:]
-    assert cells(read(CLEAN.encode("cp1252"), encoding="cp1252")) == ROWS
     with pytest.raises(RequestError, match=r"header .* --encoding"):
-        read("id,caf\u00e9\n1,a\n".encode("cp1252"), "{caf\u00e9}")
+        read("id,caf\u00e9\n1,a\n".encode("cp1252"), "{caf\u00e9}", encoding="utf-8")
+
+
+@pytest.mark.parametrize("bodies", [['"Hi', "b", 'a 5"', "d"], ["a", '"b', 'c"', '"d']])
+@pytest.mark.parametrize("layout", ["{0}\t{1}", "{1}\t{0}", "{0}\t{1}\tx"])
+def test_quotes_in_tsv_without_quoting_join_no_rows(read, bodies, layout):
+    lines = [layout.format("id", "body"), *(layout.format(*row) for row in enumerate(bodies))]
+    assert [item.prompt for item in read("\n".join(lines), name="t.tsv")] == bodies
+
+
+def test_tsv_of_one_column_says_that_quotes_join_its_lines(read, capsys):
+    assert [item.prompt for item in read('body\n"a\nb"\n', name="t.tsv")] == ["a\nb"]
+    assert "quotes that join" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from qiln import Sampling
-from qiln.batch.journal import JournaledOutput
+from qiln.batch.whole_output import WholeOutput
 
 FEW = Sampling(max_tokens=4)
 SAY = ("--max-tokens=4", "--prompt-template=Say: {body}")
@@ -196,7 +196,7 @@ def test_a_schemas_fields_become_columns_and_a_cut_reply_is_tried_again(run):
     assert got["score"].type == pa.float64()
 
 
-def test_a_run_carries_on_only_with_the_same_prompts(run, llm):
+def test_a_run_carries_on_with_the_same_prompts_wherever_they_stand(run, llm):
     source, flags = Path("in.csv"), ["in.csv", *SAY, "--output=out.csv"]
     source.write_text("id,body\n1,a\n2,\n")
     assert run(*flags)[0] == 2
@@ -206,12 +206,14 @@ def test_a_run_carries_on_only_with_the_same_prompts(run, llm):
     assert tokens("out.csv") == replies(llm, ["Say: a", "Say: b", "Say: c"])
     assert csv_rows("out.csv")[1][0] == "one"
     before = Path("out.csv").read_bytes()
-    refusals = [run(*flags, "--prompt-template={body}")]
-    for text in ("id,body\n1,b\n2,a\n3,c\n", "id,body\n1,a\n"):
-        source.write_text(text)
-        refusals.append(run(*flags))
-    assert all(status == 2 and "not of this input" in err for status, _, err in refusals)
-    assert Path("out.csv").read_bytes() == before
+    status, _, err = run(*flags, "--prompt-template={body}")
+    assert status == 2 and "not a result of these" in err and Path("out.csv").read_bytes() == before
+    for bodies, new in ("cab", 0), ("b", 0), ("d", 1), ("adbec", 1):
+        source.write_text("\n".join(["body", *bodies]))
+        status, _, err = run(*flags)
+        assert status == 0 and f" {new} answered" in err
+        assert tokens("out.csv") == replies(llm, [f"Say: {body}" for body in bodies])
+    source.write_text("body\na")
     Path("out.csv").unlink()
     assert run(*flags, "--prompt-template={body}")[0] == 0
     assert tokens("out.csv") == replies(llm, ["a"])
@@ -230,12 +232,12 @@ def test_no_file_but_its_own_is_replaced(run):
 
 
 def test_an_input_that_changes_during_the_run_is_not_joined(run, monkeypatch):
-    def publish(*arguments, real=JournaledOutput.publish):
+    def publish(*arguments, real=WholeOutput.finish):
         Path("in.csv").write_text("body\nb\na\n")
         real(*arguments)
 
     Path("in.csv").write_text("body\na\nb\n")
-    monkeypatch.setattr(JournaledOutput, "publish", publish)
+    monkeypatch.setattr(WholeOutput, "finish", publish)
     assert "input changed" in run("in.csv", *SAY, "--output=out.csv")[2]
     assert not Path("out.csv").exists()
 
@@ -265,9 +267,9 @@ main(sys.argv[4:])
 @pytest.mark.parametrize(
     ("where", "left"),
     [
-        ("qiln.batch.output:OutputFile write 2", range(4)),
+        ("qiln.batch.output:Output write 2", range(4)),
         ("pyarrow.parquet:ParquetWriter close 0", [0]),
-        ("qiln.batch.journal:os replace 0", [0]),
+        ("qiln.batch.whole_output:os replace 0", [0]),
     ],
 )
 def test_a_killed_run_on_a_pipe_resumes(run, llm, tiny_llama, where, left):

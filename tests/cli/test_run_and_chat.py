@@ -4,12 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from qiln import LLM, Sampling
-from qiln.batch.output import OutputFile
+from qiln.batch.growing_output import GrowingOutput
 from qiln.cli import main
 from tests.support.adapters import tiny_adapter
 
@@ -121,20 +120,6 @@ def test_a_lone_adapter_answers_plain_prompts(qiln, llm, adapter, tmp_path):
         assert qiln("run", *source, f"--adapter=sql={adapter}")[1] == tuned + "\n"
 
 
-def test_a_cluster_gets_the_sound_lines_and_their_results_keep_their_places(
-    qiln, llm, tmp_path, monkeypatch
-):
-    def generate_in_order(address, requests, **options):
-        assert (address, options["threads"]) == ("local", 1)
-        return [llm.submit(*request).result() for request in requests]
-
-    cluster = SimpleNamespace(generate_in_order=generate_in_order)
-    monkeypatch.setitem(sys.modules, "qiln.cluster.batch", cluster)
-    path = write_lines(tmp_path / "p.jsonl", ["?", {"prompt": "a"}, "?", {"prompt": "b"}, "?"])
-    status, out, _ = qiln("run", "--prompts-file", path, "--ray=local")
-    assert (status, out) == qiln("run", "--prompts-file", path)[:2] and out.strip()
-
-
 def test_output_carries_on_from_any_cut_and_retries_mended_lines(qiln, tmp_path):
     lines = [{"prompt": f"number {n}"} for n in range(5)]
     prompts, output = write_lines(tmp_path / "p.jsonl", lines), tmp_path / "out.jsonl"
@@ -175,7 +160,7 @@ def test_output_never_harms_another_file_or_another_run(qiln, tmp_path):
         before = path.read_bytes()
         assert qiln("run", "--prompts-file", prompts, "--output", path)[0] == 2
         assert path.read_bytes() == before
-    held = OutputFile(str(tmp_path / "out"), "")
+    held = GrowingOutput(str(tmp_path / "out"))
     assert "another run" in qiln("run", "--prompts-file", prompts, "--output", tmp_path / "out")[2]
     held.close()
 

@@ -1,19 +1,25 @@
 """In one module, so that Ray starts once and is gone before other tests run."""
 
 import json
+import os
 import socket
 import subprocess
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
 from qiln import Sampling
+from qiln.batch.entry import Entry
+from qiln.batch.running import answer_in_order
 from qiln.cli import main
-from qiln.errors import CapacityError, CheckpointError, OptionError
+from qiln.errors import CapacityError, CheckpointError, OptionError, RequestError
 from qiln.serve.settings import ServerSettings
 from tests.support.serving import events, qiln_command, server_process, wait_until
+from tests.vision.kits import picture, seeing_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 ASK = [{"role": "user", "content": "Hi"}]
@@ -116,10 +122,55 @@ def test_run_gives_the_same_lines_with_and_without_ray(
 
 
 def test_a_model_that_cannot_load_is_one_plain_refusal(cluster, tmp_path):
-    from qiln.cluster.batch import generate_in_order
+    from qiln.cluster.prompts import answer_on_ray
 
+    items = [Entry(1, "Hi", Sampling())]
     with pytest.raises(CheckpointError, match=r"config\.json"):
-        list(generate_in_order(cluster.address, [("Hi", Sampling(), None)], model=tmp_path))
+        list(answer_on_ray(cluster.address, answer_in_order, items, None, {"model": tmp_path}))
+
+
+def test_finished_blocks_are_saved_behind_one_that_is_stuck(cluster, tiny_llama, tmp_path):
+    from qiln.cluster.prompts import answer_on_ray
+
+    def answer(llm, items, _, folder=tmp_path):
+        """The first block waits for the two after it to be saved, and then its worker dies once."""
+        while items[0].line == 0 and not (folder / "killed").exists():
+            time.sleep(0.02)
+        if items[0].line == 0 and not (folder / "died").exists():
+            (folder / "died").touch()
+            os._exit(1)
+        return [(item, RequestError(item.prompt)) for item in items]
+
+    def save_early(item, outcome):
+        early.append(item.line)
+        if len(early) == 172:
+            (tmp_path / "killed").touch()
+
+    items, early = [Entry(line, str(line), Sampling()) for line in range(300)], []
+    arguments = {"model": tiny_llama, "threads": 1}
+    got = list(answer_on_ray(cluster.address, answer, items, save_early, arguments))
+    assert early == list(range(128, 300)) and (tmp_path / "died").exists()
+    assert [(item.line, str(outcome)) for item, outcome in got] == [(n, str(n)) for n in range(300)]
+
+
+def test_relative_paths_and_pictures_reach_the_workers(cluster, tmp_path, monkeypatch, capsys):
+    model = seeing_checkpoint(tmp_path / "model", "idefics3")
+    monkeypatch.chdir(tmp_path)  # which is not the workers' folder
+    template = (model / "chat_template.jinja").read_text()
+    Path("mine.jinja").write_text(template.replace("assistant:", "reply:"))
+    Path("sample.txt").write_text("the sea is near and the stars are far\n" * 40)
+    for seed in range(2):
+        picture(40, 24, seed).save(f"{seed}.png")
+    Path("cut.png").write_bytes(Path("0.png").read_bytes()[:99])
+    Path("in.csv").write_text("file\n0.png\ncut.png\nabsent.png\n1.png\n")
+    command = ["run", "model", "--prompts-file=in.csv", "--image-column=file", "--threads=1"]
+    command += ["--prompt-template=What?", "--max-tokens=4", "--chat-template=mine.jinja"]
+    command += ["--calibration=sample.txt", "--weights=q8", "--logprobs=0"]
+    assert main([*command, "--output=here.csv"]) == 2
+    on_ray = [*command, "--output=ray.csv", "--prefix-cache-dir=kv", "--ray", cluster.address]
+    assert main(on_ray) == 2 and "2 answered, 2 failed" in capsys.readouterr().err.splitlines()[-1]
+    assert Path("ray.csv").read_text() == Path("here.csv").read_text() and Path("kv").is_dir()
+    assert "the picture cut.png cannot be read" in Path("ray.csv").read_text()
 
 
 def test_replicas_serve_the_same_app(cluster, tiny_llama, adapter, alone, tmp_path):

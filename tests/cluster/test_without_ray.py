@@ -31,13 +31,13 @@ def test_an_address_with_no_cluster_is_refused_at_once(command, capsys):
 
 
 def test_what_ray_prints_stays_out_of_the_results(tiny_llama, tmp_path, monkeypatch, capsys):
-    def noisy(address, requests, **arguments):
+    def noisy(address, answer, items, save_early, arguments):
         with LLM(**arguments) as llm:
-            for request in requests:
+            for pair in answer(llm, items, save_early):
                 print("(raylet) A worker died")
-                yield llm.submit(*request).result()
+                yield pair
 
-    monkeypatch.setattr("qiln.cluster.batch.generate_in_order", noisy)
+    monkeypatch.setattr("qiln.cluster.prompts.answer_on_ray", noisy)
     (tmp_path / "prompts.txt").write_text("One\nTwo\n")
     flags = ["--prompts-file", str(tmp_path / "prompts.txt"), "--json", "--max-tokens", "2"]
     assert main(["run", str(tiny_llama), *flags, "--ray", "unused"]) == 0

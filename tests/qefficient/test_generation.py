@@ -254,8 +254,10 @@ def test_prompts_files_as_people_save_them(tmp_path, encoding):
         generation.read_prompts_txt_file(tmp_path / "absent")
 
 
-def test_a_prompts_file_in_an_unknown_encoding(tmp_path):
+def test_a_prompts_file_in_a_code_page_or_with_a_bad_byte(tmp_path):
     (tmp_path / "prompts.txt").write_bytes("ok\nça".encode("cp1252"))
+    assert generation.read_prompts_txt_file(tmp_path / "prompts.txt") == ["ok", "ça"]
+    (tmp_path / "prompts.txt").write_bytes("où ça\n".encode() + b"\xff")
     with refused(ValueError, "line 2: not UTF-8 text; save it as UTF-8$"):
         generation.read_prompts_txt_file(tmp_path / "prompts.txt")
 

@@ -6,22 +6,30 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, BinaryIO
 
 from qiln.adapters.choice import choose_adapter
+from qiln.batch import pictures
+from qiln.batch.compression import is_compressed
+from qiln.batch.entry import Item
 from qiln.batch.formats import output_format
-from qiln.batch.journal import Items, JournaledOutput, Write
-from qiln.batch.output import OutputFile
+from qiln.batch.growing_output import GrowingOutput
+from qiln.batch.keys import Keys, is_random, sampling_settings
+from qiln.batch.output import Output
 from qiln.batch.prompts import PromptsFile, open_lines
-from qiln.batch.records import Item, Outcome, json_line, record
+from qiln.batch.records import Outcome, json_line, record
+from qiln.batch.running import SaveEarly
+from qiln.batch.saved import Items, Joined
 from qiln.batch.settings import RunSettings
 from qiln.batch.tables.fields import require_whole, schema_fields
 from qiln.batch.tables.prompts import TablePrompts
 from qiln.batch.tables.results import GENERATED, ResultColumns, ResultFields
 from qiln.batch.tables.writing import joined_cells, write_table
+from qiln.batch.whole_output import WholeOutput, Write
 from qiln.errors import OptionError
 from qiln.llm.model import LLM
-from qiln.progress import notice, shows_bars
+from qiln.options import DEFAULT_IMAGE_PIXELS
+from qiln.progress import notice
 from qiln.store.migrations import results_1
 
 
@@ -34,6 +42,7 @@ class BatchOptions:
     encoding: str | None = None
     prompt_template: str | None = None
     adapter_column: str | None = None
+    image_column: str | None = None
     use_adapter: str | None = None
     output: str | None = None
 
@@ -55,13 +64,17 @@ class Batch:
         if self.file.format == "openai" and self.file.is_guessed and options.prompt_template:
             self.file.format = "jsonl"
         self.unit = "line"  # what an item's number counts
-        self.items_left: int | None = None  # counted only for a progress bar
-        self.output: OutputFile | None = None
+        self.items_left: int | None = None  # unknown for a pipe
+        self.has_pictures = options.image_column is not None
+        self.output: Output | None = None
         self.write: Write | None = None  # for an output that is written whole, at the end
         self.as_json: Callable[[Item, Outcome], bytes] = lambda *both: json_line(record(*both))
         self._llm: LLM | None = None
+        self._uses_other_settings = self._packs = False
+        self._flags: Any = None  # those that make items of the rows
         self._is_table = self.file.format in ("csv", "tsv", "parquet")
         self._is_table |= (options.prompt_template, options.adapter_column) != (None, None)
+        self._is_table |= self.has_pictures
 
     def llm(self) -> LLM:
         """Loads the model on the first call. Call it late, so that a bad file costs no wait."""
@@ -76,7 +89,7 @@ class Batch:
         settings = RunSettings(self.llm_arguments, system)
         entries = self.read(GENERATED, **defaults)
         items = self.remaining(entries, settings.key, partial(results_1.settings_keys, settings))
-        if self.output and self.output.uses_other_settings:
+        if self._uses_other_settings:
             for name, value in results_1.options_to_go_on_with(settings).items():
                 if self._llm:  # too late to change it
                     raise OptionError(f"{self.options.output} needs --{name} {value}")
@@ -85,8 +98,14 @@ class Batch:
 
     def read(self, kind: ResultFields, **defaults: Any) -> Items:
         """`defaults` are the arguments of `PromptsFile.entries`, without the adapter."""
-        options, format = self.options, self._output_format()
+        options, format, sampling = self.options, self._output_format(), defaults["sampling"]
+        self._flags = [
+            *(options.prompt_template, options.adapter_column, options.image_column),
+            *(options.use_adapter, defaults["raw"], defaults.get("chat") or {}),
+            sampling_settings(sampling, is_whole=sampling.json_schema is not None),
+        ]
         if not self._is_table and format == "jsonl":
+            self.write = _write_records if self._packs else None
             adapter = options.use_adapter if self.file.format == "jsonl" else self.chosen_adapter()
             return partial(self.file.entries, adapter=adapter, **defaults)
         prompts = TablePrompts(
@@ -94,11 +113,13 @@ class Batch:
             options.prompt_template,
             options.adapter_column,
             has_adapters="adapters" in self.llm_arguments,
-            needs_all_cells=format != "parquet",
+            # Equal prompts tell their samples apart by the other cells.
+            needs_all_cells=format != "parquet" or is_random(sampling),
+            image_column=options.image_column,
         )
         self.unit, table = prompts.unit, prompts.table
         self.write = partial(write_table, format, table, kind)
-        schema = defaults["sampling"].json_schema
+        schema = sampling.json_schema
         if schema is not None and not schema_fields(schema):
             notice("the schema names no properties, so the replies are not split into columns")
         columns = ResultColumns(table.columns, kind, schema_fields(schema))
@@ -110,28 +131,51 @@ class Batch:
         return partial(prompts.entries, adapter=adapter, **defaults)
 
     def remaining(
-        self, items: Items, key: Callable[[], str], other_keys: Callable[[], Sequence[str]] = tuple
+        self,
+        rows: Items,
+        key: Callable[[], str],
+        other_keys: Callable[[], Sequence[str]] = tuple,
+        all_random: bool = False,
     ) -> Iterator[Item]:
         """Opens the output. `key` gives whatever decides the results, besides the items."""
-        self._items, path = items, self.options.output
-        self.items_left = self._count()
+        source, path = self.options.prompts_file, self.options.output
+        is_stream = not os.path.isfile(source) or source.startswith("/dev/")
+        folder = "" if is_stream else os.path.dirname(source)
+
+        def items() -> Iterator[Item]:
+            return (pictures.relative_to(folder, item) for item in rows())
+
+        lines = self.file.lines
+        if self.file.format == "openai":
+            lines.rewind()
+        if lines.rewinds:
+            self._survey(items())
         if not path:
             return items()
-        output = (
-            JournaledOutput(path, key()) if self.write else OutputFile(path, key(), other_keys())
-        )
+        output = WholeOutput(path, self.write) if self.write else GrowingOutput(path)
         self.output = self.opened.enter_context(closing(output))
-        left = output.remaining(items())
-        self.items_left = self.items_left and self.items_left - output.already_saved
-        if output.already_saved:
+        if output.is_begun and not lines.rewinds:
+            lines.rewind()
+            self._survey(items())
+        pixels = self.llm_arguments.get("max_image_pixels") or DEFAULT_IMAGE_PIXELS
+        keys = [Keys(each, self._flags, pixels, all_random) for each in (key(), *other_keys())]
+        left, saved = output.remaining(items, keys), output.saved
+        self._uses_other_settings = saved.keys.settings != keys[0].settings
+        self.items_left = self.items_left and self.items_left - saved.answered
+        if saved.answered:
             where = "saved for" if self.write else "in"
-            notice(f"carrying on after the {output.already_saved} results {where} {path}")
+            notice(f"carrying on after the {saved.answered} results {where} {path}")
         elif self.write:
             notice(f"results are saved as they come, and {path} is written when all are there")
         return left
 
     @property
-    def save_early(self) -> Callable[[Item, Outcome], None] | None:
+    def is_answered(self) -> bool:
+        """Whether earlier runs have left nothing for a model to do."""
+        return bool(self.output and self.output.saved.answered and self.items_left == 0)
+
+    @property
+    def save_early(self) -> SaveEarly | None:
         """Saves an outcome that is ready before an earlier one."""
         if (output := self.output) is None:
             return None
@@ -144,22 +188,25 @@ class Batch:
             if self.output:
                 self.output.write(item, outcome)
             yield item, outcome
-        if isinstance(self.output, JournaledOutput) and self.write:
-            self.output.publish(self._items, self.write)
+        if self.output:
+            self.output.finish()
 
     def _output_format(self) -> str:
         path = self.options.output
         if not path or (not self._is_table and results_1.goes_on_as_json_lines(path)):
             return "jsonl"
+        self._packs = is_compressed(path)
         if (format := output_format(path)) == "parquet":
             import_module("qiln.batch.tables.parquet")  # fail now, and not when the work is done
         return format
 
-    def _count(self) -> int | None:
-        """None without a bar, or if counting would consume the prompts."""
-        path, encoding = self.options.prompts_file, self.options.encoding
-        if not shows_bars():
-            return None
-        if self.write:
-            return sum(1 for _ in self._items())
-        return sum(1 for _ in open_lines(path, encoding)) if os.path.isfile(path) else None
+    def _survey(self, items: Iterator[Item]) -> None:
+        """Reads all of the input, so that a file that is cut short costs no model and no work."""
+        self.items_left = 0
+        for item in items:
+            self.items_left += 1
+            self.has_pictures = self.has_pictures or pictures.has_pictures(item)
+
+
+def _write_records(file: BinaryIO, joined: Joined) -> None:
+    file.writelines(json_line(fields) for _, fields in joined())

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from qiln.batch.batch import Batch
-from qiln.batch.entry import Entry
-from qiln.batch.records import Item, Outcome
-from qiln.batch.running import in_order
+from qiln.batch.entry import Entry, Item
+from qiln.batch.running import Outcomes, SaveEarly, in_order
 from qiln.batch.settings import RunSettings
 from qiln.batch.tables.results import EMBEDDED
 from qiln.engine.generation import Generation
@@ -46,8 +45,8 @@ def deciding_settings(batch: Batch, settings: Mapping[str, Any]) -> dict[str, An
 
 
 def embed_in_order(
-    llm: LLM, settings: Mapping[str, Any], items: Iterable[Item]
-) -> Iterator[tuple[Item, Outcome]]:
+    llm: LLM, items: Iterable[Item], save_early: SaveEarly | None, *, settings: Mapping[str, Any]
+) -> Outcomes:
     """`settings` are the keywords of `LLM.embed`. A wrong one fails the run, not each line."""
     empty = EmbedJob(llm.pooler, [], **settings)
 

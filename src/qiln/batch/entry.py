@@ -41,6 +41,14 @@ class BadLine:
     cells: Cells | None = field(default=None, compare=False)
 
 
+Item = Entry | BadLine
+
+
+def must_be_whole(item: Entry) -> bool:
+    """Whether the reply's fields become columns, so that a part of it is no result."""
+    return item.cells is not None and item.sampling.json_schema is not None
+
+
 class FailedResult(RequestError):
     """A failure whose `result`, a dataclass, is saved with it."""
 

@@ -4,8 +4,8 @@ import csv
 import json
 import re
 from contextlib import suppress
-from pathlib import Path
 
+from qiln.batch.compression import inner_suffix
 from qiln.batch.lines import Lines
 from qiln.errors import OptionError, RequestError
 
@@ -14,9 +14,10 @@ _FORMATS = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl",
 }  # fmt: skip
 _OTHER_TABLES = ".xlsx .xlsm .xls .ods .numbers .arrow .feather .npy .npz"
+_ARCHIVES = ".zst .zip .7z .tar .tgz"
 _UNREAD = {
     _OTHER_TABLES: "save the sheet as CSV, or the table as Parquet",
-    ".gz .bz2 .xz .zst .zip": "unpack it, or pipe it into --prompts-file -",
+    _ARCHIVES: "unpack it, or pipe it into --prompts-file -",
     ".rtf .pdf .doc .docx .odt .pages .html .htm .xml .yaml .yml .toml .ipynb": (
         "save it as plain text with a prompt a line, as CSV or as JSON Lines"
     ),
@@ -35,15 +36,17 @@ _ROWS_SEEN = 20
 
 
 def output_format(path: str) -> str:
-    suffix = Path(path).suffix.lower()
-    if suffix in _OTHER_TABLES.split():
-        raise OptionError(f"--output cannot write {suffix}; use .csv, .tsv, .parquet or .jsonl")
+    suffix = inner_suffix(path)
+    if suffix in f"{_OTHER_TABLES} {_ARCHIVES}".split():
+        raise OptionError(
+            f"--output cannot write {suffix}; use .csv, .tsv, .parquet or .jsonl, perhaps with .gz"
+        )
     return _FORMATS.get(suffix, "jsonl")
 
 
 def input_format(path: str, lines: Lines) -> str:
     """Looks only at what the first read gave, so a pipe is never waited for."""
-    suffix = Path(path).suffix.lower()
+    suffix = inner_suffix(path)
     for suffixes, fix in _UNREAD.items():
         if suffix in suffixes.split():
             raise RequestError(f"{lines.name}: Qiln reads no {suffix} files; {fix}, {_OR_AS_TEXT}")

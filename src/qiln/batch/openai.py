@@ -12,11 +12,12 @@ from logging import WARNING, LogRecord
 from reprlib import repr as brief
 from typing import Any, BinaryIO
 
-from qiln.batch.entry import BadLine, Cells, Entry, FailedResult
-from qiln.batch.journal import Joined
+from qiln.batch.entry import BadLine, Cells, Entry, FailedResult, Item
+from qiln.batch.pictures import file_at_fault, has_pictures, with_data_urls
 from qiln.batch.prompts import PromptsFile
-from qiln.batch.records import Item, Outcome, json_line
+from qiln.batch.records import Outcome, json_line
 from qiln.batch.running import SaveEarly, in_order
+from qiln.batch.saved import Joined
 from qiln.engine.sampling.settings import Sampling
 from qiln.errors import EngineError
 from qiln.progress import logger
@@ -36,8 +37,7 @@ class Response:
 
 
 def read_requests(file: PromptsFile) -> Iterator[Item]:
-    """From the first line at each call. An entry's prompt is its URL and its body."""
-    file.lines.rewind()
+    """An entry's prompt is its URL and its body."""
     # On disk, so that memory does not grow with the file.
     with closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.execute("CREATE TABLE ids (id PRIMARY KEY)")
@@ -80,16 +80,15 @@ def answer_requests(
         def start(entry: Entry) -> _Pending:
             url, body = entry.prompt[0], entry.prompt[1]
             assert isinstance(body, dict)
-            return _Pending(
-                asyncio.run_coroutine_threadsafe(_post(app, url, prepare(url, body)), loop)
-            )
+            posting = _post(app, url, prepare(url, with_data_urls(body, url)))
+            return _Pending(entry, asyncio.run_coroutine_threadsafe(posting, loop))
 
         yield from in_order(items, start, ahead, save_early)
 
 
 class _Pending:
-    def __init__(self, response: Future[Response]) -> None:
-        self._response, self.unread = response, response.done
+    def __init__(self, entry: Entry, response: Future[Response]) -> None:
+        self._entry, self._response, self.unread = entry, response, response.done
 
     def result(self) -> Response:
         response = self._response.result()
@@ -98,6 +97,8 @@ class _Pending:
         message = response.body["error"]["message"]
         if response.status_code == _UNAVAILABLE:
             raise EngineError(message)  # this fails the run, and not just one request
+        if has_pictures(self._entry) and (named := file_at_fault(self._entry)):
+            message = response.body["error"]["message"] = str(named)
         raise FailedResult(message, response)
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from qiln.batch.batch import Batch
 from qiln.batch.embedding import deciding_settings
-from qiln.batch.entry import Cells
+from qiln.batch.entry import Cells, Item
 from qiln.batch.formats import output_format
 from qiln.batch.lines import MAX_LINE_CHARACTERS
 from qiln.batch.openai import answer_requests, output_line, read_requests, write_responses
-from qiln.batch.records import Item, Outcome, record
+from qiln.batch.records import Outcome, record
+from qiln.batch.running import require_sight
 from qiln.batch.settings import RunSettings
 from qiln.errors import OptionError, RequestError, UnsupportedError
 from qiln.llm import LLM
@@ -47,7 +48,10 @@ def answer_openai_batch(
     items = batch.remaining(
         partial(read_requests, batch.file),
         lambda: digest_of(["openai", RunSettings(batch.llm_arguments).key(), *deciding]),
+        all_random=True,  # the server samples by default, and each response has an id of its own
     )
+    if batch.has_pictures:
+        require_sight(batch.llm())
     llm, name = batch.llm(), str(batch.llm_arguments["model"])
     limits: dict[str, Any] = {"max_body_bytes": 12 * MAX_LINE_CHARACTERS, "max_queue": _ANY_NUMBER}
     settings = ServerSettings(

@@ -2,7 +2,9 @@
 
 import io
 import json
+from ast import literal_eval
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from reprlib import repr as brief
 from typing import Any
@@ -15,7 +17,7 @@ from qiln.errors import RequestError
 from qiln.wording import suggestion
 
 _OWN_FIELDS = ("prompt", "messages", "adapter", "raw", "id")
-_CHAT_FIELDS = (
+CHAT_FIELDS = (
     "tools", "tool_choice", "parallel_tool_calls", "template_kwargs", "reasoning_effort",
     "continue_final_message",
 )  # fmt: skip
@@ -42,7 +44,9 @@ class PromptsFile:
             lines.require_text()
 
     def rows(self) -> Iterator[Row]:
-        """A line of text has the one cell `prompt`."""
+        """From the first line, except in a pipe. A line of text has the one cell `prompt`."""
+        if self.lines.rewinds:
+            self.lines.rewind()
         for number, text in self.lines:
             if isinstance(text, RequestError):
                 yield Row(number, {}, str(text))
@@ -89,6 +93,25 @@ def read_request(row: Row, default: Entry, greedy: Sampling | None) -> Entry | B
         return BadLine(row.number, str(error), fields.get("id"))
 
 
+def messages_in(cell: Any) -> list[Any]:
+    value = nested_in(cell)
+    if not (isinstance(value, list) and value and all(isinstance(each, dict) for each in value)):
+        raise RequestError(
+            f'"messages" must be a list of objects with a role and content, not {brief(cell)}'
+        )
+    return value
+
+
+def nested_in(cell: Any) -> Any:
+    """A table may hold a list as text: as JSON, or as pandas writes one to CSV."""
+    if isinstance(cell, str | bytes):
+        for parse in (json.loads, lambda text: json.loads(json.dumps(literal_eval(text.strip())))):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(value := parse(cell), list) and not _is_too_deep(value):
+                    return value
+    return cell
+
+
 def _fields(line: str) -> Cells:
     if line.startswith(("#", "//")):
         raise RequestError("not valid JSON: JSON Lines has no comments; remove this line")
@@ -128,7 +151,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entry(fields: dict[str, Any], default: Entry) -> Entry:
-    known = (*_OWN_FIELDS, *_CHAT_FIELDS, *SAMPLING_NAMES)
+    known = (*_OWN_FIELDS, *CHAT_FIELDS, *SAMPLING_NAMES)
     for name in fields:
         if name not in known:
             hint = suggestion(name.lower(), known) or (
@@ -139,8 +162,7 @@ def _entry(fields: dict[str, Any], default: Entry) -> Entry:
         raise RequestError('give either "prompt" or "messages"')
     prompt = fields.get("prompt", fields.get("messages"))
     if "messages" in fields:
-        if not (isinstance(prompt, list) and prompt and all(isinstance(m, dict) for m in prompt)):
-            raise RequestError('"messages" must be a list of objects with a role and content')
+        prompt = messages_in(prompt)
     elif not isinstance(prompt, str | list):
         raise RequestError(f'"prompt" must be a text or a list of token ids, not {brief(prompt)}')
     adapter, raw = fields.get("adapter", default.adapter), fields.get("raw", default.raw)
@@ -149,5 +171,5 @@ def _entry(fields: dict[str, Any], default: Entry) -> Entry:
     sampling = default.sampling
     if settings := {name: fields[name] for name in SAMPLING_NAMES if name in fields}:
         sampling = Sampling(**{**vars(sampling), **settings})
-    chat = {**default.chat, **{name: fields[name] for name in _CHAT_FIELDS if name in fields}}
+    chat = {**default.chat, **{name: fields[name] for name in CHAT_FIELDS if name in fields}}
     return Entry(default.line, prompt, sampling, adapter, raw, fields.get("id"), chat)

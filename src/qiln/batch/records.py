@@ -1,18 +1,14 @@
-"""A result as one line of JSON, and the digest of the request that it answers."""
+"""A result as one line of JSON."""
 
 import json
+import math
 from base64 import b64encode
-from dataclasses import MISSING, asdict, fields, is_dataclass, replace
+from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
-from xxhash import xxh3_64_hexdigest
-
-from qiln.batch.entry import BadLine, Entry, FailedResult
-from qiln.engine.sampling.settings import Sampling
+from qiln.batch.entry import FailedResult, Item
 from qiln.errors import QilnError
-from qiln.store.migrations.results_1 import ALWAYS_DIGESTED
 
-Item = Entry | BadLine
 Outcome = Any  # a QilnError, or a result: any dataclass
 
 
@@ -20,8 +16,12 @@ def result_fields(result: Any) -> dict[str, Any]:
     return {field.name: getattr(result, field.name) for field in fields(result)}
 
 
+def labels(item: Item) -> dict[str, Any]:
+    return {"line": item.line} if item.id is None else {"line": item.line, "id": item.id}
+
+
 def record(item: Item, outcome: Outcome) -> dict[str, Any]:
-    label = {"line": item.line} if item.id is None else {"line": item.line, "id": item.id}
+    label = labels(item)
     if isinstance(outcome, FailedResult):
         return {**label, **result_fields(outcome.result), "error": str(outcome)}
     if isinstance(outcome, QilnError):
@@ -31,8 +31,20 @@ def record(item: Item, outcome: Outcome) -> dict[str, Any]:
 
 def json_line(value: dict[str, Any]) -> bytes:
     # A lone surrogate, in a caller's id, comes out as its JSON escape.
-    text = json.dumps(value, ensure_ascii=False, default=plain)
-    return text.encode("utf-8", "backslashreplace") + b"\n"
+    return json_text(value).encode("utf-8", "backslashreplace") + b"\n"
+
+
+def json_text(value: Any) -> str:
+    try:
+        return _ENCODER.encode(value)
+    except ValueError:  # it holds a number that JSON lacks
+        text = json.dumps(value, default=plain)
+        return _ENCODER.encode(json.loads(text, parse_constant=lambda word: finite(float(word))))
+
+
+def finite(number: float) -> float | str | None:
+    """NaN is a missing value, and an infinity is spelt as pandas spells it in CSV."""
+    return number if math.isfinite(number) else None if math.isnan(number) else str(number)
 
 
 def plain(value: Any) -> Any:
@@ -44,6 +56,9 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=plain)
+
+
 def parse_record(line: bytes) -> dict[str, Any]:
     """Empty for anything but a whole line with an object on it."""
     try:
@@ -51,28 +66,3 @@ def parse_record(line: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return found if isinstance(found, dict) and line.endswith(b"\n") else {}
-
-
-def must_be_whole(item: Entry) -> bool:
-    """Whether the reply's fields become columns, so that a part of it is no result."""
-    return item.cells is not None and item.sampling.json_schema is not None
-
-
-def request_digest(settings: str, item: Item) -> str:
-    if isinstance(item, Entry) and must_be_whole(item):
-        # A complete reply does not depend on max_tokens, so a later run may raise it.
-        item = replace(item, sampling=replace(item.sampling, max_tokens=None))
-    return xxh3_64_hexdigest(f"({settings!a}, {_digest_text(item)})".encode())
-
-
-def _digest_text(value: object) -> str:
-    """As `ascii`, but leaves out fields at their defaults, so a new field changes no digest."""
-    if not isinstance(value, Entry | BadLine | Sampling):
-        return ascii(value)
-    shown = []
-    for field in fields(value):
-        held, factory = getattr(value, field.name), field.default_factory
-        default = field.default if factory is MISSING else factory()
-        if field.name in ALWAYS_DIGESTED or (field.compare and held != default):
-            shown.append(f"{field.name}={_digest_text(held)}")
-    return f"{type(value).__name__}({', '.join(shown)})"

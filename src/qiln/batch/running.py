@@ -7,27 +7,48 @@ from queue import Queue
 from time import monotonic, sleep
 from typing import Protocol
 
-from qiln.batch.entry import BadLine, Entry
-from qiln.batch.records import Item, Outcome
+from qiln.batch import pictures
+from qiln.batch.entry import BadLine, Entry, Item
+from qiln.batch.records import Outcome
 from qiln.chat.conversation import can_chat
 from qiln.engine.generation import Generation
-from qiln.errors import EngineError, QilnError, RequestError
+from qiln.errors import EngineError, QilnError, RequestError, UnsupportedError
 from qiln.llm.model import LLM
 from qiln.llm.requests import BATCHES_AHEAD
 
 SaveEarly = Callable[[Item, Outcome], None]
+Outcomes = Iterator[tuple[Item, Outcome]]
+# What a command does with a model. It can be pickled, so that Ray's workers do the same.
+Answer = Callable[[LLM, Iterable[Item], SaveEarly | None], Outcomes]
 
 _LONGEST_SLEEP = 0.05  # how long a result that has finished early may stay off the disk
 
 
 def answer_in_order(
-    llm: LLM, system: str | None, items: Iterable[Item], save_early: SaveEarly | None = None
-) -> Iterator[tuple[Item, Outcome]]:
+    llm: LLM,
+    items: Iterable[Item],
+    save_early: SaveEarly | None = None,
+    *,
+    system: str | None = None,
+    needs_sight: bool = False,
+) -> Outcomes:
+    if needs_sight:
+        require_sight(llm)
+
     def start(entry: Entry) -> Generation:
         prompt = entry.as_prompt(system, can_chat(llm.tokenizer_for(entry.adapter)))
         return llm.submit(prompt, entry.sampling, entry.adapter)
 
     return in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, save_early)
+
+
+def require_sight(llm: LLM) -> None:
+    """Fails the run, where each row would otherwise fail in the same words."""
+    if llm.info.pictures is None:
+        raise UnsupportedError(
+            f"the input has pictures, but {llm.info.name} takes none, as "
+            f"{llm.info.no_pictures or 'it has no vision tower'}; choose a model that sees"
+        )
 
 
 class Running(Protocol):
@@ -65,12 +86,13 @@ def in_order(
     start: Callable[[Entry], Running],
     ahead: int,
     save_early: SaveEarly | None,
-) -> Iterator[tuple[Item, Outcome]]:
+) -> Outcomes:
     """A thread reads ahead, so a result is written even while a pipe has no next line yet.
 
     `save_early` is given each outcome that is ready while an earlier one is not.
     """
     started: Queue[_Started | Exception | None] = Queue(ahead)
+    room_for_pictures = threading.Semaphore(pictures.ROWS_AHEAD)
 
     def begin(item: Item) -> _Started:
         if isinstance(item, BadLine):
@@ -83,6 +105,8 @@ def in_order(
     def read_ahead() -> None:
         try:
             for item in items:
+                if pictures.has_pictures(item):
+                    room_for_pictures.acquire()
                 started.put(begin(item))
             started.put(None)
         except Exception as error:
@@ -101,3 +125,5 @@ def in_order(
                     save_early(each.item, each.finish())
             sleep(min(_LONGEST_SLEEP, 0.005 + (monotonic() - began) / 4))
         yield first.item, first.finish()
+        if pictures.has_pictures(first.item):
+            room_for_pictures.release()

@@ -1,10 +1,18 @@
-"""Forgets the oldest turns of a conversation that has outgrown the context."""
+"""The turns of a conversation, and forgetting the oldest once they outgrow the context."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-Turns = list[dict[str, str]]  # the user's and the assistant's in turn, ending with the user's
+Turns = list[dict[str, Any]]  # the user's and the assistant's in turn, ending with the user's
 
 _REPLY_SHARE = 4  # old turns make way until a quarter of the context is free for the reply
+
+
+def user_message(text: str, pictures: Sequence[Any] = ()) -> dict[str, Any]:
+    """Pictures come before the text, as the models that see were trained."""
+    parts = [{"type": "image", "image": picture} for picture in pictures]
+    parts += [{"type": "text", "text": text}] if text else []
+    return {"role": "user", "content": parts if pictures else text}
 
 
 def latest_that_fit(

@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import fields
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -17,7 +17,9 @@ from qiln.progress import notice, track
 
 if TYPE_CHECKING:
     from qiln.batch.batch import Batch
-    from qiln.batch.records import Item, Outcome
+    from qiln.batch.entry import Item
+    from qiln.batch.records import Outcome
+    from qiln.batch.running import Answer, Outcomes
 
 # In an OpenAI batch, these flags fill in what a body leaves out. The others have no such field.
 _GENERATING = (
@@ -28,7 +30,7 @@ EMBEDDING_NAMES = ("prompt", "prompt_name", "truncate", "dimensions")
 _NOT_FOR_OPENAI = (
     *(name for name in SAMPLING_NAMES if name not in _GENERATING),
     "system", "raw", "reasoning_effort", "template_kwargs", "prompt_template", "adapter_column",
-    "ray",
+    "image_column", "ray",
 )  # fmt: skip
 _FORMATS = ("text", "jsonl", "csv", "tsv", "parquet", "openai")
 
@@ -52,11 +54,11 @@ def add_file_flags(add: Callable[..., object]) -> None:
         metavar="NAME",
         help="the column that names each row's --adapter (default: adapter)",
     )
-    add("--encoding", metavar="NAME", help="of the input (default: UTF-8, or UTF-16 if it is)")
+    add("--encoding", metavar="NAME", help="of the input (default: detected)")
     add(
         "--output",
         metavar="FILE",
-        help="write .jsonl, .csv, .tsv or .parquet here, carrying on where a run stopped",
+        help="write .jsonl, .csv, .tsv or .parquet here, perhaps with .gz; saved results are kept",
     )
 
 
@@ -67,6 +69,20 @@ def open_batch(args: Namespace) -> "Iterator[Batch]":
     options = BatchOptions(**given(args, *(field.name for field in fields(BatchOptions))))
     with ExitStack() as opened:
         yield Batch(options, llm_arguments(args), opened)
+
+
+def answer_items(
+    batch: "Batch", items: "Iterator[Item]", answer: "Answer", ray: str | None
+) -> "Outcomes":
+    """With a model here, or on the Ray cluster at that address."""
+    if batch.is_answered:
+        return ((item, None) for item in items)  # this yields none, but the output counts them
+    if not ray:
+        return answer(batch.llm(), items, batch.save_early)
+    from qiln.cluster.prompts import answer_on_ray
+
+    outcomes = answer_on_ray(ray, answer, items, batch.save_early, batch.llm_arguments)
+    return batch.opened.enter_context(closing(outcomes))
 
 
 class Printer:

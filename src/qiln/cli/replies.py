@@ -15,7 +15,7 @@ from qiln.cli.flags import given
 from qiln.cli.terminal import print_text
 from qiln.engine.results import Piece, Result
 from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
-from qiln.errors import OptionError
+from qiln.errors import OptionError, RequestError
 
 if TYPE_CHECKING:
     from qiln.llm import LLM
@@ -71,6 +71,28 @@ def add_format_flag(add: Callable[..., object]) -> None:
         metavar="NAME",
         help="the syntax of calls and reasoning (default: as the chat template shows): %(choices)s",
     )
+
+
+def add_image_flag(add: Callable[..., object], purpose: str) -> None:
+    add("--image", action="append", metavar="FILE", help=f"a picture {purpose}; repeatable")
+
+
+def read_pictures(paths: Iterable[str] | None) -> list[bytes]:
+    """Call it before the model loads, so that a bad file costs no wait.
+
+    A conversation keeps the bytes, so it goes on if the file is moved or changed.
+    """
+    pictures = []
+    for path in paths or ():
+        from qiln.media.pictures import open_picture, read_picture
+
+        name, data = read_picture(path)
+        try:
+            open_picture(data)
+        except RequestError as error:
+            raise RequestError(str(error).replace("the picture", name, 1)) from None
+        pictures.append(data)
+    return pictures
 
 
 def read_schema_file(args: Namespace) -> None:

@@ -6,16 +6,21 @@ import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
 
 from qiln.errors import CapacityError, OptionError, TargetError
+from qiln.llm import LLM
 from qiln.progress import notice
 from qiln.wording import first_line
 
+ROWS_PER_BLOCK = 128  # enough to keep a batch full, and little to redo when a worker dies
 _CONNECT_SECONDS = 5
+_PATH_OR_NAME = ("model", "speculate", "tokenizer", "chat_template", "calibration")
+_FOLDERS = ("cache_dir", "prefix_cache_dir")  # which may not exist yet
 
 
 @contextmanager
@@ -54,6 +59,21 @@ class Layout:
     engines: int
     cpus: int  # for each engine
 
+    @property
+    def reserved_cpus(self) -> int:
+        """Were every CPU reserved, the tasks that read and write rows would wait for ever."""
+        return self.cpus - 1
+
+
+class Worker:
+    def __init__(self, llm_arguments: Mapping[str, Any]) -> None:
+        self._llm_arguments = llm_arguments
+
+    @cached_property
+    def llm(self) -> LLM:
+        # Not in the constructor, where Ray would report a refusal as the death of an actor.
+        return LLM(**self._llm_arguments)
+
 
 def lay_out(engines: int | None, threads: int | None) -> Layout:
     """By default a node gets one engine, which then batches the most requests per weight read."""
@@ -82,11 +102,12 @@ def lay_out(engines: int | None, threads: int | None) -> Layout:
 
 def for_other_nodes(model: Any, layout: Layout, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords for `LLM` in a worker, whose working folder is not ours."""
-    portable = {**arguments, "model": _absolute(model)}
-    if portable.get("speculate") not in (None, "lookup"):
-        portable["speculate"] = _absolute(portable["speculate"])
-    if portable.get("cache_dir") is not None:
-        portable["cache_dir"] = os.path.abspath(os.path.expanduser(portable["cache_dir"]))
+    portable = {**arguments, "model": model}
+    for name, value in portable.items():
+        if name in _PATH_OR_NAME and (name, value) != ("speculate", "lookup"):
+            portable[name] = _absolute(value)
+        elif name in _FOLDERS and value is not None:
+            portable[name] = os.path.abspath(os.path.expanduser(value))
     if isinstance(adapters := portable.get("adapters"), Mapping):
         portable["adapters"] = {name: _absolute(source) for name, source in adapters.items()}
     # An engine that has a node to itself picks its threads there, from the physical cores.
@@ -98,6 +119,6 @@ def for_other_nodes(model: Any, layout: Layout, arguments: Mapping[str, Any]) ->
 
 def _absolute(source: Any) -> Any:
     with suppress(TypeError):  # held in memory
-        if os.path.exists(os.fspath(source)):
-            return os.path.abspath(source)
+        if os.path.exists(path := os.path.expanduser(source)):
+            return os.path.abspath(path)
     return source

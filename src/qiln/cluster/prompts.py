@@ -1,69 +1,127 @@
-"""Answers a file's prompts on a Ray cluster, in order."""
+"""Answers a file's rows on a Ray cluster. Each engine is sent a block whenever it is free."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, partial
-from pathlib import Path
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from qiln.adapters.reader import fetch_adapter
-from qiln.batch.entry import BadLine
-from qiln.batch.records import Item, Outcome
-from qiln.batch.settings import adapters_hub, model_hub
-from qiln.chat.conversation import can_chat
-from qiln.checkpoint.hub import open_repository
-from qiln.checkpoint.layout import tokenizer_files
-from qiln.checkpoint.source import is_gguf
-from qiln.errors import QilnError, RequestError
-from qiln.pipeline import recipe_for, stage_of
-from qiln.tokenizer.adapted import has_own_template
-from qiln.tokenizer.tokenizer import load_tokenizer
+import ray
+from ray.exceptions import RayError
+
+from qiln.batch import pictures
+from qiln.batch.entry import BadLine, Entry, Item
+from qiln.batch.records import Outcome
+from qiln.batch.running import Answer, SaveEarly
+from qiln.cluster.connection import ROWS_PER_BLOCK, Worker, connected, for_other_nodes, lay_out
+from qiln.errors import QilnError, RequestError, TargetError
+
+_RETRIES = 3  # of a block whose worker dies
+_BLOCKS_AHEAD = 16  # for each engine, behind a slow block; this bounds the driver's memory
+
+
+@dataclass
+class _Block:
+    items: list[Item]
+    outcomes: list[Outcome] | None = None
+
+
+class _BlockWorker(Worker):
+    def ready(self) -> None:
+        """Its answer says that Ray has found room for this actor."""
+
+    def answer(self, answer: Answer, items: list[Item]) -> list[Outcome] | QilnError:
+        try:
+            return [outcome for _, outcome in answer(self.llm, items, None)]
+        except QilnError as error:  # it fails the whole run, so the driver raises it
+            return error
 
 
 def answer_on_ray(
-    address: str, system: str | None, items: Iterable[Item], **llm_arguments: Any
+    address: str,
+    answer: Answer,
+    items: Iterable[Item],
+    save_early: SaveEarly | None,
+    llm_arguments: Mapping[str, Any],
+) -> Generator[tuple[Item, Outcome], None, None]:
+    """In order. A block that is finished before an earlier one goes to `save_early` at once."""
+    with connected(address):
+        layout = lay_out(None, llm_arguments.get("threads"))
+        arguments = for_other_nodes(llm_arguments["model"], layout, llm_arguments)
+        actor = ray.remote(
+            num_cpus=layout.reserved_cpus,
+            scheduling_strategy="SPREAD",
+            max_restarts=-1,
+            max_task_retries=_RETRIES,
+        )(_BlockWorker)
+        workers = [actor.remote(arguments) for _ in range(layout.engines)]
+        try:
+            yield from _in_order(workers, answer, _blocks(items, len(workers)), save_early)
+        except RayError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise TargetError(f"a Ray worker failed: {reason}") from None
+        finally:
+            for worker in workers:
+                ray.kill(worker)
+
+
+def _in_order(
+    workers: list[Any], answer: Answer, blocks: Iterator[_Block], save_early: SaveEarly | None
 ) -> Iterator[tuple[Item, Outcome]]:
-    from qiln.cluster.batch import generate_in_order  # this imports Ray
-
-    read: deque[tuple[Item, QilnError | None]] = deque()
-    has_template = cache(partial(_has_chat_template, llm_arguments))
-    has_template(None)  # a model that cannot be found fails the run, and not each line
-
-    def requests() -> Iterator[tuple[Any, ...]]:
-        for item in items:
-            try:
-                if isinstance(item, BadLine):
-                    raise RequestError(item.problem)
-                prompt = item.as_prompt(system, not item.raw and has_template(item.adapter))
-            except QilnError as error:
-                read.append((item, error))
-            else:
-                read.append((item, None))
-                yield prompt, item.sampling, item.adapter
-
-    def bad_lines() -> Iterator[tuple[Item, Outcome]]:
-        while read and read[0][1] is not None:
-            yield read.popleft()
-
-    for outcome in generate_in_order(address, requests(), **llm_arguments):
-        yield from bad_lines()
-        yield read.popleft()[0], outcome
-    yield from bad_lines()
+    running: dict[Any, tuple[Any, _Block | None]] = {
+        worker.ready.remote(): (worker, None) for worker in workers
+    }
+    idle, sent, following = [], deque[_Block](), next(blocks, None)
+    while following or sent:
+        (done,), _ = ray.wait(list(running))
+        worker, block = running.pop(done)
+        idle.append(worker)
+        if isinstance(outcomes := ray.get(done), QilnError):
+            raise outcomes
+        if block:
+            block.outcomes = list(map(_named, block.items, outcomes))
+            if save_early and block is not sent[0]:
+                for item, outcome in zip(block.items, block.outcomes, strict=True):
+                    save_early(item, outcome)
+        while sent and (ready := sent[0].outcomes) is not None:
+            yield from zip(sent.popleft().items, ready, strict=True)
+        while idle and following and len(sent) < _BLOCKS_AHEAD * len(workers):
+            worker = idle.pop()
+            call = worker.answer.remote(answer, list(map(_portable, following.items)))
+            running[call] = worker, following
+            sent.append(following)
+            following = next(blocks, None)
 
 
-def _has_chat_template(llm_arguments: Mapping[str, Any], adapter: str | None) -> bool:
-    """Fetches only the tokenizer: this machine may have no room for the model."""
-    if llm_arguments.get("chat_template") is not None:
-        return True
-    if source := llm_arguments.get("adapters", {}).get(adapter):
-        folder = fetch_adapter(source, hub=adapters_hub(llm_arguments)).folder
-        if folder and has_own_template(folder):
-            return True
-    given = llm_arguments["model"]
-    path = Path(given).expanduser()
-    model = path.parent if path.suffix == ".onnx" else given
-    repository = open_repository(model, model_hub(llm_arguments))
-    if is_gguf(repository) and not stage_of(model):  # its tokenizer is inside the weights' file
-        return can_chat(recipe_for(given, hub=repository.hub).checkpoint.tokenizer)
-    repository.fetch(tokenizer_files(repository.files))
-    return can_chat(load_tokenizer(repository.folder))
+def _blocks(items: Iterable[Item], engines: int) -> Iterator[_Block]:
+    """A block for each engine at a time, so that a short file is shared out too."""
+    held: list[Item] = []
+    weight = 0
+
+    def shared() -> Iterator[_Block]:
+        size = max(-(-len(held) // engines), 1)
+        return (_Block(held[at : at + size]) for at in range(0, len(held), size))
+
+    for item in items:
+        held.append(item)
+        weight += ROWS_PER_BLOCK // pictures.ROWS_AHEAD if pictures.has_pictures(item) else 1
+        if weight >= ROWS_PER_BLOCK * engines:
+            yield from shared()
+            held, weight = [], 0
+    yield from shared()
+
+
+def _portable(item: Item) -> Item:
+    """With its pictures' bytes, since a worker may not have our disk."""
+    try:
+        if isinstance(item, Entry):
+            prompt = pictures.with_files(item.prompt, pictures.file_bytes)
+            return replace(item, prompt=prompt, cells=None)
+        return replace(item, cells=None)
+    except RequestError as error:
+        return BadLine(item.line, str(error))
+
+
+def _named(item: Item, outcome: Outcome) -> Outcome:
+    if isinstance(outcome, QilnError) and pictures.has_pictures(item):
+        return pictures.file_at_fault(item) or outcome
+    return outcome

@@ -3,7 +3,6 @@
 import base64
 import io
 import os
-from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
@@ -23,7 +22,7 @@ def open_picture(given: Any) -> Image.Image:
     name = "the picture"
     try:
         if not isinstance(given, Image.Image):
-            name, data = _read(given)
+            name, data = read_picture(given)
             given = Image.open(io.BytesIO(data), formats=FORMATS)
         if not 0 < given.width * given.height <= MOST_PIXELS:
             raise RequestError(
@@ -41,7 +40,7 @@ def open_picture(given: Any) -> Image.Image:
         raise RequestError(f"{name} cannot be read ({reason}); check the file") from None
 
 
-def _read(given: Any) -> tuple[str, bytes]:
+def read_picture(given: Any) -> tuple[str, bytes]:
     name = "the picture"
     if isinstance(given, str) and given[:5].lower() == "data:":
         kind, _, encoded = given.partition(",")
@@ -53,12 +52,11 @@ def _read(given: Any) -> tuple[str, bytes]:
     elif isinstance(given, str | os.PathLike):
         name = f"the picture {os.fspath(given)[:200]}"
         try:
-            with Path(given).expanduser().open("rb") as file:
+            with open(os.path.expanduser(given), "rb") as file:
                 given = file.read(MOST_BYTES + 1)
-        except OSError as error:
-            raise RequestError(
-                f"{name} cannot be read ({error.strerror}); check its path"
-            ) from None
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise RequestError(f"{name} cannot be read ({reason}); check its path") from None
     if not isinstance(given, bytes | bytearray | memoryview):
         raise RequestError(f"a picture is a path, bytes or a PIL image, not {brief(given)}")
     if len(given) > MOST_BYTES:

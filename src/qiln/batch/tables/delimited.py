@@ -12,7 +12,7 @@ from qiln.batch.entry import Row
 from qiln.batch.lines import DAMAGE, MAX_LINE_CHARACTERS, Lines
 from qiln.batch.tables.table import folded, missing_column, unique_names
 from qiln.errors import RequestError
-from qiln.progress import notice
+from qiln.progress import notice, warn
 
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not have
@@ -37,7 +37,8 @@ class DelimitedTable:
     def __init__(self, lines: Lines, wanted: Sequence[str], delimiter: str) -> None:
         """`delimiter` is the one to try first."""
         csv.field_size_limit(MAX_LINE_CHARACTERS)
-        self._lines, self._skips_spaces = lines, False
+        self._lines, self._skips_spaces, self._has_told = lines, False, False
+        self._is_tsv = delimiter == "\t"
         self._sep_line = _SEP_LINE.fullmatch(next(lines.as_written(), "").lstrip("\ufeff"))
         delimiters = self._sep_line[1] if self._sep_line else delimiter + _DELIMITERS
         layout = self._find_header(delimiters, wanted)
@@ -61,7 +62,8 @@ class DelimitedTable:
 
     def rows(self, needed: Collection[str] | None = None) -> Iterator[Row]:
         """Numbered as in a spreadsheet. A short row lacks its last cells."""
-        width, numbered = len(self.columns), enumerate(self._records(self._delimiter), 1)
+        width = len(self.columns)
+        numbered = enumerate(self._records(self._delimiter, width), 1)
         for number, (cells, problem) in islice(numbered, self._header_number, None):
             if not _filled(cells) and not problem:
                 continue
@@ -99,7 +101,7 @@ class DelimitedTable:
     def _first_rows(self, delimiter: str) -> list[list[str]]:
         return [cells for cells, _ in islice(self._records(delimiter), _ROWS_SEEN)]
 
-    def _records(self, delimiter: str) -> Iterator[tuple[list[str], str | None]]:
+    def _records(self, delimiter: str, width: int = 0) -> Iterator[tuple[list[str], str | None]]:
         """After a stray quote it goes on from the next line, so that the quote swallows no row."""
         lines = islice(self._lines.as_written(), bool(self._sep_line), None)
         again: deque[str] = deque()
@@ -121,6 +123,8 @@ class DelimitedTable:
             )
             try:
                 for cells in reader:
+                    if len(taken) > 1 and self._are_rows(taken, delimiter, width):
+                        raise csv.Error
                     taken.clear()
                     yield cells, None
                 return
@@ -128,14 +132,31 @@ class DelimitedTable:
                 line, *rest = taken
                 again.extendleft(reversed(rest))
                 taken.clear()
-                yield _unquoted(line, delimiter)
+                yield _unquoted(line, delimiter, width)
+
+    def _are_rows(self, lines: list[str], delimiter: str, width: int) -> bool:
+        """Whether quotes that seem to hold a cell of several lines are only text.
+
+        Many programs write TSV with no quoting at all. Then the lines on which the quotes open and
+        close are both whole rows, which in a quoted file takes tabs inside the cell.
+        """
+        if width == 1 and self._is_tsv and not self._has_told:
+            self._has_told = True
+            warn(
+                f"{self._lines.name} has one column, and quotes that join its lines from "
+                f"{brief(lines[0].strip())} on; --prompts-format text keeps them apart"
+            )
+        ends = lines[0].count("\t") + 1, lines[-1].count("\t") + 1
+        return delimiter == "\t" and ends == (width, width) and '""' not in "".join(lines)
 
 
-def _unquoted(line: str, delimiter: str) -> tuple[list[str], str | None]:
+def _unquoted(line: str, delimiter: str, width: int) -> tuple[list[str], str | None]:
     """For a line that is not sound CSV. Pairs of quotes are then text, as in `"No," he said`."""
     cells, problem = line.rstrip("\r\n").split(delimiter), None
     if len(line) > MAX_LINE_CHARACTERS:
         problem = f"it is over the limit of {MAX_LINE_CHARACTERS} characters"
+    elif delimiter == "\t" and len(cells) == width:
+        pass  # a whole row of a file without quoting
     elif any(cell.count('"') % 2 for cell in cells):
         problem = 'a quote is not closed; put quotes round the cell, and write "" for one inside it'
     return cells, problem

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from qiln.batch.entry import Entry, FailedResult
-from qiln.batch.records import Item, Outcome, must_be_whole
+from qiln.batch.entry import Entry, FailedResult, Item, must_be_whole
+from qiln.batch.records import Outcome
 from qiln.engine.results import Result
 
 _KINDS = ("string", "boolean", "integer", "number")

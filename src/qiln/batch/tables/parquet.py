@@ -1,9 +1,9 @@
-"""Reads and writes Parquet, a batch of rows at a time. Only this module imports pyarrow."""
+"""Reads and writes Parquet, a batch of rows at a time."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import count, islice
+from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any, BinaryIO
 
 from qiln.batch.entry import Cells, Row
@@ -15,10 +15,14 @@ from qiln.wording import first_line
 try:
     import pyarrow as pa  # type: ignore[import-untyped]
     import pyarrow.parquet as pq  # type: ignore[import-untyped]
+
+    from qiln.batch.tables.arrow import cells_of
 except ImportError as error:
     raise UnsupportedError("Parquet needs pyarrow: pip install 'qiln[tables]'") from error
 
 _BATCH_ROWS = 256
+_ROWS_WITH_DICTIONARIES = 8192  # the reader copies a column's whole dictionary into each batch
+_BATCH_BYTES = 8 << 20
 _READ_BYTES = 1 << 18  # for each column; without a buffer, a whole row group is read at once
 _GROUP_BYTES = 16 << 20
 _GROUP_ROWS = 1 << 16
@@ -41,27 +45,36 @@ class ParquetTable:
             self._file = pq.ParquetFile(lines.rewind(), buffer_size=_READ_BYTES, pre_buffer=False)
             self.schema = self._file.schema_arrow
         self._lines = lines  # held, because dropping it would close the file
-        self.header: list[str] = self.schema.names
+        self._index = _range_index(self.schema, self._file.metadata.num_rows)
+        self.header: list[str] = [*self.schema.names, *self._index]
         self.columns = unique_names(self.header)
 
     def batches(self) -> Iterator[Any]:
+        most = _ROWS_WITH_DICTIONARIES if "dictionary<" in str(self.schema.types) else _BATCH_ROWS
         with self._read_errors():
             # One reader for all the groups would hold on to those that it has passed.
             for group in range(self._file.num_row_groups):
-                batches = self._file.iter_batches(_BATCH_ROWS, [group], use_threads=False)
-                yield from filter(len, batches)
+                about = self._file.metadata.row_group(group)
+                fit = _BATCH_BYTES * about.num_rows // max(about.total_byte_size, 1)
+                size = max(min(most, fit), 1)
+                for batch in self._file.iter_batches(size, [group], use_threads=False):
+                    yield from (
+                        batch[at : at + _BATCH_ROWS] for at in range(0, len(batch), _BATCH_ROWS)
+                    )
 
     def rows(self, needed: Collection[str] | None = None) -> Iterator[Row]:
-        numbers = count(1)
+        done = 0
         for batch in self.batches():
             with self._read_errors():
-                values = {
-                    name: _values(column)
-                    for name, column in zip(self.columns, batch.columns, strict=True)
+                values: dict[str, Sequence[Any]] = {
+                    name: cells_of(column)
+                    for name, column in zip(self.columns, batch.columns, strict=False)
                     if needed is None or name in needed
                 }
+            values |= {name: index[done:] for name, index in self._index.items()}
             for at in range(len(batch)):
-                yield Row(next(numbers), {name: cells[at] for name, cells in values.items()})
+                yield Row(done + at + 1, {name: cells[at] for name, cells in values.items()})
+            done += len(batch)
 
     @contextmanager
     def _read_errors(self) -> Iterator[None]:
@@ -73,13 +86,16 @@ class ParquetTable:
             ) from error
 
 
-def _values(column: Any) -> list[Any]:
-    if pa.types.is_temporal(column.type) and not pa.types.is_duration(column.type):
-        column = column.cast(pa.string())  # Python's own types have no nanoseconds
-    elif pa.types.is_float32(column.type):
-        column = column.cast(pa.string()).cast(pa.float64())  # 0.1, and not 0.10000000149
-    values: list[Any] = column.to_pylist()
-    return [None if isinstance(value, float) and value != value else value for value in values]
+def _range_index(schema: Any, rows: int) -> dict[str, range]:
+    """pandas stores an index of evenly spaced numbers only in the file's metadata."""
+    with suppress(LookupError, TypeError, ValueError):
+        (index,) = schema.pandas_metadata["index_columns"]
+        numbers = range(index["start"], index["stop"], index["step"])
+        name = "__index_level_0__" if index["name"] is None else str(index["name"])
+        is_the_usual = index["name"] is None and numbers == range(rows)
+        if len(numbers) == rows and not is_the_usual and name not in schema.names:
+            return {name: numbers}
+    return {}
 
 
 def column_types(rows: Iterable[Cells], declared: Mapping[str, str]) -> dict[str, Any]:
@@ -130,20 +146,36 @@ def write_parquet(
     for name in names:
         schema = schema.append(pa.field(_encodable(name), types.get(name, pa.string())))
     with pq.ParquetWriter(file, schema) as writer:
-        group, size = [], 0
+        group: list[Any] = []
+        count = size = 0
         while True:
             copied = next(batches, None) if batches else None
             if not (block := list(islice(rows, _BATCH_ROWS if copied is None else len(copied)))):
                 break
             arrays = [_array([row.get(name) for row in block], types.get(name)) for name in names]
             arrays[:0] = () if copied is None else copied.columns
+            arrays = list(map(_sharing, arrays, group[-1].columns)) if group else arrays
             group.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
-            size += group[-1].nbytes
-            if size >= _GROUP_BYTES or len(group) * _BATCH_ROWS >= _GROUP_ROWS:
+            # Each group stores the dictionaries again, so it must be larger than they are.
+            shared = sum(map(_dictionary_bytes, arrays))
+            count, size = count + len(block), size + group[-1].nbytes - shared
+            if size >= shared and (size >= _GROUP_BYTES or count >= _GROUP_ROWS):
                 writer.write_table(pa.Table.from_batches(group))
-                group, size = [], 0
+                group, count, size = [], 0, 0
         if group:
             writer.write_table(pa.Table.from_batches(group))
+
+
+def _dictionary_bytes(array: Any) -> int:
+    return int(array.dictionary.nbytes) if pa.types.is_dictionary(array.type) else 0
+
+
+def _sharing(array: Any, before: Any) -> Any:
+    """Holds one copy of a dictionary, where the reader gave one for each batch."""
+    if pa.types.is_dictionary(array.type) and array.dictionary.equals(before.dictionary):
+        is_ordered = array.type.ordered
+        return pa.DictionaryArray.from_arrays(array.indices, before.dictionary, ordered=is_ordered)
+    return array
 
 
 def _array(values: list[Any], kind: Any) -> Any:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from reprlib import repr as brief
 from typing import Any
 
-from qiln.batch.entry import BadLine, Cells, Entry, Row
-from qiln.batch.prompts import PromptsFile, read_request
-from qiln.batch.records import Item
+from qiln.batch.entry import BadLine, Cells, Entry, Item, Row
+from qiln.batch.prompts import CHAT_FIELDS, PromptsFile, messages_in, nested_in, read_request
 from qiln.batch.tables.delimited import DelimitedTable
 from qiln.batch.tables.table import (
     LinesTable,
@@ -15,8 +15,10 @@ from qiln.batch.tables.table import (
     find_column,
     folded,
     missing_column,
+    without_nulls,
 )
 from qiln.batch.tables.template import Template
+from qiln.chat.history import user_message
 from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
 from qiln.errors import OptionError, RequestError
 from qiln.progress import notice
@@ -32,20 +34,25 @@ class TablePrompts:
         adapter_column: str | None,
         has_adapters: bool,
         needs_all_cells: bool,
+        image_column: str | None = None,
     ) -> None:
-        self._template = Template("{prompt}" if template is None else template)
+        self._template = Template("{prompt}" if template is None else template, bool(image_column))
         self._is_plain, self._file_name = template is None, file.lines.name
-        self.table = _open_table(file, self._template.names)
-        self._are_requests = self._is_plain and isinstance(self.table, LinesTable)
+        self._may_have_messages = self._is_plain and image_column is None
+        self.table = self._open(file, [*self._template.names, *filter(None, [image_column])])
+        self._are_requests = self._may_have_messages and isinstance(self.table, LinesTable)
         self.unit = "line" if isinstance(self.table, LinesTable) else "row"
         self._columns: list[str] = []
         self._adapter_column: str | None = None
+        self._image_column: str | None = None
+        self._messages_column: str | None = None
+        self._tools_column: str | None = None
         self.names_adapters = self._are_requests and file.format == "jsonl"
         if self._are_requests and adapter_column is not None:
             raise OptionError("with text or JSON Lines, --adapter-column needs --prompt-template")
         if not self._are_requests and self.table.columns:
-            self._choose_columns(adapter_column, has_adapters)
-        self._needed = None if needs_all_cells else {*self._columns, self._adapter_column or ""}
+            self._choose_columns(adapter_column, has_adapters, image_column)
+        self._needed = None if needs_all_cells else self._used()
 
     def entries(
         self,
@@ -65,19 +72,39 @@ class TablePrompts:
             )
             yield replace(item, cells=row.cells)
 
-    def _choose_columns(self, adapter_column: str | None, has_adapters: bool) -> None:
+    def _open(self, file: PromptsFile, names: list[str]) -> Table:
+        try:
+            return _open_table(file, names)
+        except RequestError as error:
+            if not self._may_have_messages or file.format not in ("csv", "tsv"):
+                raise
+            try:
+                return _open_table(file, ["messages"])
+            except RequestError:
+                raise error from None
+
+    def _used(self) -> set[str]:
+        others = self._adapter_column, self._image_column, self._messages_column, self._tools_column
+        return {*self._columns, *filter(None, others)}
+
+    def _choose_columns(
+        self, adapter_column: str | None, has_adapters: bool, image_column: str | None
+    ) -> None:
         table, names = self.table, self._template.names
-        if self._is_plain and not find_column(table, "prompt") and find_column(table, "messages"):
-            names = ["messages"]
+        if self._may_have_messages and (messages := find_column(table, "messages")):
+            self._messages_column, self._tools_column = messages, find_column(table, "tools")
+            names = names if find_column(table, "prompt") else []
         self._columns = [self._column(name) for name in names]
+        if image_column is not None:
+            self._image_column = self._column(image_column)
         if adapter_column is not None:
             self._adapter_column = self._column(adapter_column)
         elif has_adapters:
             self._adapter_column = find_column(table, "adapter")
         self.names_adapters = self._adapter_column is not None
         for column in table.columns:
-            is_used = column in (*self._columns, self._adapter_column)
-            if not is_used and folded(column) in (*SAMPLING_NAMES, "adapter"):
+            is_setting = folded(column) in (*SAMPLING_NAMES, *CHAT_FIELDS, "adapter")
+            if is_setting and column not in self._used():
                 notice(f"the column {column!r} is copied as data, and sets nothing")
 
     def _column(self, name: str) -> str:
@@ -88,23 +115,41 @@ class TablePrompts:
     def _item(self, row: Row, default: Entry) -> Item:
         if row.problem:
             return BadLine(row.number, row.problem)
+        cells, chat = row.cells, default.chat
         try:
-            prompt = self._prompt(row.cells)
+            if self._has_messages(cells):
+                prompt: Any = without_nulls(messages_in(cells[self._messages_column or ""]))
+                if tools := nested_in(cells.get(self._tools_column or "")):
+                    chat = {**chat, "tools": without_nulls(tools)}
+            else:
+                prompt = self._prompt(cells)
         except RequestError as error:
             return BadLine(row.number, str(error))
-        named = self._adapter_column and cell_text(row.cells.get(self._adapter_column)).strip()
-        return replace(default, line=row.number, prompt=prompt, adapter=named or default.adapter)
+        named = self._adapter_column and cell_text(cells.get(self._adapter_column)).strip()
+        adapter = named or default.adapter
+        return Entry(row.number, prompt, default.sampling, adapter, default.raw, chat=chat)
+
+    def _has_messages(self, cells: Cells) -> bool:
+        """A row's `prompt` comes first, if it has one."""
+        if self._messages_column not in cells:
+            return False
+        has_prompt = any(cell_text(cells.get(column)).strip() for column in self._columns)
+        return not self._columns or (not has_prompt and bool(cells[self._messages_column]))
 
     def _prompt(self, cells: Cells) -> str | list[Any]:
+        # JSON Lines leaves out a key where other tables have an empty cell.
         for column in self._columns:
-            if column not in cells:
+            if column not in cells and not isinstance(self.table, LinesTable):
                 raise RequestError(f"it has no cell for {column!r}; add one, even if it is empty")
-        values = [cells[column] for column in self._columns]
-        if self._is_plain and isinstance(values[0], list):  # token ids or messages
-            return list(map(_without_nulls, values[0]))
+        values = [without_nulls(cells.get(column)) for column in self._columns]
+        if self._may_have_messages and values and isinstance(values[0], list):
+            return values[0]  # token ids or messages
         texts = list(map(_prompt_text, values))
+        if self._image_column is not None:
+            pictures = _pictures(cells.get(self._image_column), self._image_column)
+            return [user_message(self._template.fill(texts), pictures)]
         if not any(map(str.strip, texts)):
-            empty = " and ".join(map(repr, dict.fromkeys(self._columns)))
+            empty = " and ".join(map(repr, dict.fromkeys(self._columns or ["messages"])))
             raise RequestError(f"there is nothing in {empty} to make a prompt of")
         return self._template.fill(texts)
 
@@ -133,8 +178,16 @@ def _prompt_text(value: Any) -> str:
         raise RequestError("a cell of the prompt holds bytes that are not UTF-8 text") from None
 
 
-def _without_nulls(message: Any) -> Any:
-    """Parquet gives every message each field that any message has."""
-    if not isinstance(message, dict):
-        return message
-    return {name: value for name, value in message.items() if value is not None}
+def _pictures(cell: Any, column: str) -> list[str | bytes]:
+    """A path, a file's bytes, the object in which Hugging Face's datasets has them, or a list."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        cell = nested_in(cell)
+    pictures = []
+    for each in cell if isinstance(cell, list) and cell else [cell]:
+        picture = (each.get("bytes") or each.get("path")) if isinstance(each, dict) else each
+        picture = picture.strip() if isinstance(picture, str) else picture
+        if not (picture and isinstance(picture, str | bytes)):
+            held = brief(each) if picture else "nothing"
+            raise RequestError(f"there is {held} in {column!r}; give the path of a picture")
+        pictures.append(picture)
+    return pictures

@@ -1,13 +1,12 @@
 """What tables of every format share: named columns, and cells that can be written as text."""
 
-import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from reprlib import repr as brief
 from typing import Any, Protocol
 
 from qiln.batch.entry import Row
 from qiln.batch.prompts import PromptsFile
-from qiln.batch.records import plain
+from qiln.batch.records import finite, json_text, plain
 from qiln.errors import RequestError
 from qiln.wording import suggestion
 
@@ -27,10 +26,10 @@ class LinesTable:
 
     def __init__(self, prompts: PromptsFile) -> None:
         self._prompts = prompts
+        prompts.lines.rewind()
         self.header = self.columns = list({name: 0 for row in self.rows() for name in row.cells})
 
     def rows(self, needed: Collection[str] | None = None) -> Iterator[Row]:
-        self._prompts.lines.rewind()
         return self._prompts.rows()
 
 
@@ -75,8 +74,17 @@ def missing_column(name: str, header: Iterable[str], file: str) -> RequestError:
 
 
 def cell_text(value: Any) -> str:
+    if isinstance(value, float):
+        value = finite(value)
     if value is None:
         return ""
     if not isinstance(value, str | int | float | list | dict):
         value = plain(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=plain)
+    return value if isinstance(value, str) else json_text(value)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object of a column each field that any of them has, as a null."""
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -12,7 +12,7 @@ _TOKEN = re.compile(r"""\{(?P<name> *[^{}"'\s][^{}"\n]*)\}|\{\{|.""", re.DOTALL)
 class Template:
     """Unlike in `str.format`, all that is in the braces is the name: `{a.b}` reads no attribute."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, may_be_fixed: bool = False) -> None:
         self.names: list[str] = []
         self._between = [""]  # the text before, between and after the names
         at = open_braces = 0
@@ -29,7 +29,7 @@ class Template:
                 open_braces -= 1
             elif token[0] == "}" and text.startswith("}", at):
                 at += 1
-        if not self.names:
+        if not self.names and not may_be_fixed:
             raise OptionError(
                 "--prompt-template names no column, so every prompt would be the same; "
                 "put a name in single braces, as in 'Classify: {body}'"

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
-from qiln.batch.entry import Cells, Entry
-from qiln.batch.journal import Joined
-from qiln.batch.records import Item, json_line
+from qiln.batch.entry import Cells, Entry, Item
+from qiln.batch.records import json_line
+from qiln.batch.saved import Joined
 from qiln.batch.tables.delimited import DelimitedTable
 from qiln.batch.tables.fields import schema_fields
 from qiln.batch.tables.results import ResultColumns, ResultFields, fields_in_use

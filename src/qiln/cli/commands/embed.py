@@ -1,8 +1,16 @@
 """`qiln embed`: a vector for each text of a file."""
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 
-from qiln.cli.batches import EMBEDDING_NAMES, Printer, add_file_flags, open_batch, run_openai_batch
+from qiln.cli.batches import (
+    EMBEDDING_NAMES,
+    Printer,
+    add_file_flags,
+    answer_items,
+    open_batch,
+    run_openai_batch,
+)
 from qiln.cli.flags import add_model_flags, given, put_base_in_place
 from qiln.cli.replies import utf8, write_utf8
 from qiln.errors import OptionError
@@ -36,12 +44,7 @@ def run(args: Namespace) -> int:
         settings = given(args, *EMBEDDING_NAMES)
         items = remaining_texts(batch, settings)
         printer = Printer(batch, on_ray=bool(args.ray))
-        if args.ray:
-            from qiln.cluster.embedding import embed_on_ray
-
-            outcomes = embed_on_ray(args.ray, settings, items, **batch.llm_arguments)
-        else:
-            outcomes = embed_in_order(batch.llm(), settings, items)
+        outcomes = answer_items(batch, items, partial(embed_in_order, settings=settings), args.ray)
         done = sum(1 for _ in printer.results(outcomes, "texts"))
         notice(
             f"{done} embedded, {printer.failed} failed, in {printer.seconds:.1f} s "

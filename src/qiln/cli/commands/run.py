@@ -3,18 +3,22 @@
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from typing import Any
 
 from qiln.chat import Chat
 from qiln.chat.conversation import as_prompt, can_chat
-from qiln.cli.batches import Printer, add_file_flags, open_batch, run_openai_batch
+from qiln.chat.history import user_message
+from qiln.cli.batches import Printer, add_file_flags, answer_items, open_batch, run_openai_batch
 from qiln.cli.flags import add_model_flags, open_llm, put_base_in_place
 from qiln.cli.replies import (
     add_conversation_flags,
+    add_image_flag,
     add_reply_flags,
     chat_options,
     chosen_adapter,
     figures,
+    read_pictures,
     read_schema_file,
     sampling_from,
     show_reply,
@@ -26,7 +30,9 @@ from qiln.cli.terminal import print_text
 from qiln.errors import OptionError, QilnError
 from qiln.progress import notice, warn
 
-_NEED_A_FILE = ("output", "prompts_format", "prompt_template", "adapter_column", "ray")
+_NEED_A_FILE = (
+    "output", "prompts_format", "prompt_template", "adapter_column", "image_column", "ray",
+)  # fmt: skip
 _NEED_JSON = ("logprobs", "top_logprobs", "prompt_logprobs")
 
 
@@ -40,7 +46,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add = files.add_argument
     add("--stdin", action="store_true", help="put standard input after PROMPT and a blank line")
+    add_image_flag(add, "to show with PROMPT")
     add_file_flags(add)
+    add(
+        "--image-column",
+        type=utf8,
+        metavar="NAME",
+        help="the column with each row's picture: its path from the table's folder",
+    )
     add("--raw", action="store_true", help="do not apply the model's chat template")
     add("--json", action="store_true", help="print each result as a JSON object on one line")
     add("--logprobs", type=int, metavar="N", help="score each token, and N alternatives to it")
@@ -66,9 +79,10 @@ def run(args: Namespace) -> int:
 def _run_one(args: Namespace) -> int:
     sampling_from(args)
     adapter, text = chosen_adapter(args), _only_prompt(args)
+    given = [user_message(text, read_pictures(args.image))] if args.image else text
     with open_llm(args) as llm:
         has_template = can_chat(llm.tokenizer_for(adapter))
-        prompt = as_prompt(text, args.raw, args.system, has_template, chat_options(args))
+        prompt = as_prompt(given, args.raw, args.system, has_template, chat_options(args))
         generation = llm.submit(prompt, sampling_from(args, llm), adapter, stream=not args.json)
         if args.json:
             from qiln.batch.records import json_line, result_fields
@@ -99,12 +113,8 @@ def _run_file(args: Namespace) -> int:
         printer = Printer(batch, on_ray=bool(args.ray))
         if not args.json:
             printer.line = _answer_line
-        if args.ray:
-            from qiln.cluster.prompts import answer_on_ray
-
-            outcomes = answer_on_ray(args.ray, args.system, items, **batch.llm_arguments)
-        else:
-            outcomes = answer_in_order(batch.llm(), args.system, items, batch.save_early)
+        answer = partial(answer_in_order, system=args.system, needs_sight=batch.has_pictures)
+        outcomes = answer_items(batch, items, answer, args.ray)
         tokens = sum(len(result.token_ids) for result in printer.results(outcomes, "prompts"))
         notice(
             f"{printer.done} answered, {printer.failed} failed; {tokens} tokens in "
@@ -140,8 +150,10 @@ def _check_flags(args: Namespace) -> None:
         refuse(_NEED_JSON, "--json or --output")
     if args.ray is not None and args.recommended_sampling:
         raise OptionError("--recommended-sampling does not work with --ray; give its values")
-    if args.raw and args.system is not None:
-        raise OptionError("--system needs the chat template, which --raw leaves out")
+    if args.raw:
+        refuse(("system", "image", "image_column"), "the chat template, which --raw leaves out")
+    if args.prompts_file is not None:
+        refuse(("image",), "one PROMPT; for a file of prompts, give --image-column")
 
 
 def _only_prompt(args: Namespace) -> str:
@@ -150,6 +162,6 @@ def _only_prompt(args: Namespace) -> str:
         from qiln.batch.prompts import open_lines
 
         text = "\n\n".join(filter(None, [text, open_lines("-", args.encoding).whole()]))
-    if not text:
+    if not text and not args.image:
         raise OptionError("the prompt is empty; give a PROMPT, pipe one in, or use --prompts-file")
-    return str(text)
+    return text or ""

@@ -1,6 +1,6 @@
 """Carries on with an `--output` file of format 1, which Qiln 0.1 wrote.
 
-The file is not rewritten. Its digests are checked, and its new results made, as 0.1 would have.
+The file is not rewritten, and its new results are made as 0.1 would have made them.
 """
 
 import os
@@ -11,15 +11,8 @@ from typing import Any, Protocol
 
 from qiln.progress import notice
 
-# A request's digest has these fields even at their defaults, as in format 1. Never add to them.
-ALWAYS_DIGESTED = frozenset({
-    "line", "prompt", "sampling", "adapter", "raw", "id", "problem", "max_tokens", "temperature",
-    "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "repetition_penalty",
-    "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "top_logprobs",
-    "prompt_logprobs", "json_schema", "regex",
-})  # fmt: skip
 _DEFAULT_WEIGHTS = "mxfp6"  # on the CPU; the digests left the default out
-_RECORD_START = b'{"line": '
+RECORD_START = b'{"line": '
 
 
 class Settings(Protocol):
@@ -40,7 +33,7 @@ def goes_on_as_json_lines(path: str) -> bool:
         if not os.path.isfile(path):
             return False
         with open(path, "rb") as file:
-            if file.read(len(_RECORD_START)) == _RECORD_START:
+            if file.read(len(RECORD_START)) == RECORD_START:
                 if Path(path).suffix.lower() not in (".jsonl", ".ndjson", ".json"):
                     notice(f"{path} was begun as JSON Lines, and goes on so")
                 return True
