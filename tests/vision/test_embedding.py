@@ -218,6 +218,27 @@ def test_what_is_wrong_is_named(folders, tmp_path):
         llm.embed(images=PICTURES)
 
 
+def test_a_table_of_pictures_is_embedded_and_resumed(folders, tmp_path, capsys):
+    from qiln.cli import main
+
+    PICTURES[0].save(tmp_path / "wide.png")
+    table, output = tmp_path / "photos.csv", tmp_path / "vectors.jsonl"
+    table.write_text("file,owner\nwide.png,Ann\ntall.png,Bo\n")
+    command = ["embed", str(folders["clip"]), "--weights", "exact", "--image-column", "file"]
+    command += ["--prompts-file", str(table), "--output", str(output)]
+    assert main(command)
+    assert "tall.png cannot be read" in output.read_text()
+    PICTURES[1].save(tmp_path / "tall.png")
+    capsys.readouterr()
+    assert not main(command)
+    assert "1 embedded, 0 failed" in capsys.readouterr().err
+    rows = [json.loads(line) for line in output.read_text().splitlines()]
+    want = reference(folders["clip"])[1][:2]
+    np.testing.assert_allclose([row["embedding"] for row in rows], want, atol=1e-5)
+    assert main([*command, "--truncate"])
+    assert "--truncate is for texts" in capsys.readouterr().err
+
+
 def test_siglips_tokenizer_drops_all_punctuation(tmp_path):
     save_tiny_tokenizer(tmp_path)
     want = load_tokenizer(tmp_path).encode("its inout")

@@ -1,11 +1,12 @@
-"""Embeds a file's texts in order, in constant memory."""
+"""Embeds a file's texts or pictures in order, in constant memory."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from qiln.batch.batch import Batch
 from qiln.batch.entry import Entry, Item
+from qiln.batch.pictures import ROWS_AHEAD, with_parts
 from qiln.batch.running import Outcomes, SaveEarly, in_order
 from qiln.batch.settings import RunSettings
 from qiln.batch.tables.results import EMBEDDED
@@ -57,7 +58,29 @@ def embed_in_order(
         return job.submit(llm)[0]
 
     # Texts finish in the order in which they start, so none is held for an earlier one.
-    for item, outcome in in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, None):
+    outcomes = in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, None)
+    return _with_vectors(outcomes, empty.row)
+
+
+def embed_pictures_in_order(
+    llm: LLM, items: Iterable[Item], save_early: SaveEarly | None, *, settings: Mapping[str, Any]
+) -> Outcomes:
+    from qiln.llm.embed_pictures import PictureEmbedder
+
+    embedder = PictureEmbedder(llm.pooler, **settings)
+
+    def start(entry: Entry) -> Generation:
+        parts: list[dict[str, Any]] = []
+        with_parts(entry.prompt, parts.append)
+        if len(parts) != 1:
+            raise RequestError(f"it has {len(parts)} pictures; give each a row of its own")
+        return embedder.submit(parts[0]["image"], entry.adapter, llm)
+
+    return _with_vectors(in_order(items, start, ROWS_AHEAD, None), embedder.row)
+
+
+def _with_vectors(outcomes: Outcomes, row: Callable[[Result], Floats]) -> Outcomes:
+    for item, outcome in outcomes:
         if isinstance(outcome, Result):
-            outcome = Embedding(empty.row(outcome), outcome.prompt_tokens)
+            outcome = Embedding(row(outcome), outcome.prompt_tokens)
         yield item, outcome

@@ -15,7 +15,7 @@ from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.results import Result
 from qiln.errors import EngineError, RequestError, UnsupportedError
 from qiln.inputs import whole_number
-from qiln.llm.pooled import Pooler
+from qiln.llm.pooled import Pooler, unit_length
 from qiln.media.families import family_of
 from qiln.media.pictures import open_picture
 from qiln.media.tiles import Rows
@@ -57,8 +57,7 @@ class PictureEmbedder:
             raise EngineError("the request was cancelled")
         if self._width == len(vector):
             return vector
-        row = vector[: self._width]
-        return row / max(np.linalg.norm(row), np.float32(1e-12))
+        return unit_length(vector[: self._width])
 
     def _inputs(self, images: Any, adapters: Any) -> Iterator[PooledPicture]:
         alone = str | bytes | bytearray | memoryview
