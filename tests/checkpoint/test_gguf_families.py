@@ -9,7 +9,16 @@ import qiln
 from qiln.checkpoint.gguf.reading import ARCHITECTURES, read_gguf
 from qiln.cli import main
 from tests.fixtures.make_gguf_fixtures import MODELS
-from tests.support.gguf_files import PROMPT, SCORED, archived, converted, read_parts, write_gguf
+from tests.fixtures.make_mmproj_fixtures import MODELS as SEEING_MODELS
+from tests.support.gguf_files import (
+    PROMPT,
+    SCORED,
+    archived,
+    converted,
+    converted_pair,
+    read_parts,
+    write_gguf,
+)
 from tests.support.oracle import TOLERANCE, logit_error
 
 
@@ -21,7 +30,9 @@ def test_a_converted_model_has_the_logits_of_its_original(tmp_path, name):
 
 
 def test_every_architecture_has_a_converted_model(tmp_path):
-    files = (read_gguf([converted(name, tmp_path)]) for name in MODELS)
+    paths = [converted(name, tmp_path) for name in MODELS]
+    paths += [converted_pair(name, tmp_path)[0] for name in SEEING_MODELS]
+    files = (read_gguf([path]) for path in paths)
     assert {file.metadata["general.architecture"] for file in files} == set(ARCHITECTURES)
 
 

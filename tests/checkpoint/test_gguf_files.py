@@ -111,7 +111,7 @@ def test_only_the_chosen_file_is_downloaded_and_it_starts_warm(server, tmp_path,
     folder = tmp_path / "repository"
     (folder / "Q8_0").mkdir(parents=True)
     write_gguf(folder / "Q8_0" / "m-Q8_0.gguf", *parts, split_max_tensors=25)
-    for name in ("m-Q4_K_M.gguf", "mmproj-Q8_0.gguf", "config.json"):
+    for name in ("m-Q4_K_M.gguf", "imatrix.gguf", "config.json"):
         (folder / name).write_text("unwanted")
     server.publish("owner/m", folder)
     with pytest.raises(CheckpointError, match="write owner/m:CHOICE, with one of Q8_0, Q4_K_M"):

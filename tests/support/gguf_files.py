@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 ARCHIVE = Path(__file__).parent.parent / "fixtures" / "gguf.tar.xz"
+SEEING_ARCHIVE = ARCHIVE.with_name("mmproj.tar.xz")
 PROMPT = [(7 * n * n + 3 * n) % 297 for n in range(40)]
 SCORED = [1, 39]  # the positions whose logits are recorded
 
 
 @functools.cache
-def archived():
-    with tarfile.open(ARCHIVE) as archive:
+def archived(path=ARCHIVE):
+    with tarfile.open(path) as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
 
 
@@ -21,6 +22,14 @@ def converted(name, folder):
     path = folder / f"{name}.gguf"
     path.write_bytes(archived()[path.name])
     return path
+
+
+def converted_pair(name, folder):
+    """A model that sees, and its mmproj file."""
+    paths = folder / f"{name}.gguf", folder / f"mmproj-{name}.gguf"
+    for path in paths:
+        path.write_bytes(archived(SEEING_ARCHIVE)[path.name])
+    return paths
 
 
 def read_parts(path):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.gguf.choosing import chosen_files
+from qiln.checkpoint.gguf.pairing import Pairing, mmproj_for
 from qiln.checkpoint.hub import Repository
 from qiln.checkpoint.layout import (
     CONFIG,
@@ -28,6 +29,7 @@ from qiln.checkpoint.weights import (
     weight_files,
 )
 from qiln.errors import CheckpointError, QilnError, UnsupportedError
+from qiln.progress import warn
 from qiln.store.cache import Cache
 from qiln.store.digests import bytes_digest, digest_of, file_digest
 from qiln.store.disk import read_or_empty, try_write
@@ -47,6 +49,7 @@ class Checkpoint:
     tensors: "Mapping[str, Tensor]" = field(repr=False)
     generation_config: dict[str, Any] = field(default_factory=dict, repr=False)
     tokenizer: Any = None  # a Tokenizer or None, which the pipeline adds: it is a layer above
+    no_pictures: str = ""  # why a tower that came with it was left out
 
     def digest(self) -> str:
         """Reads every tensor. For a checkpoint in files, `files_digest` is far cheaper."""
@@ -93,7 +96,15 @@ def fetch_checkpoint(repository: Repository, vet: Vet) -> list[str]:
         _vetted(repository.folder, vet)
         repository.fetch(_index(repository))
     names = _needed(repository, vet)
-    repository.fetch(names)
+    mmproj = mmproj_of(repository, names)
+    required = [name for name in names if not mmproj or name != mmproj.file]
+    repository.fetch(required)
+    try:
+        if mmproj:
+            repository.fetch([mmproj.file])
+    except CheckpointError as error:  # text can do without it
+        warn(str(error))
+        return required
     return names
 
 
@@ -107,12 +118,23 @@ def files_at_hand(repository: Repository, vet: Vet) -> list[str] | None:
 
 
 def files_digest(repository: Repository, names: list[str], digest_cache: Path) -> str:
-    try:
-        return digest_of(
-            {name: file_digest(repository.folder / name, digest_cache) for name in names}
-        )
-    except OSError as error:
-        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+    digests, mmproj = {}, mmproj_of(repository, names)
+    for name in names:
+        try:
+            digests[name] = file_digest(repository.folder / name, digest_cache)
+        except OSError as error:
+            if not mmproj or name != mmproj.file:
+                raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+    if mmproj:  # the same files make another model where it is in doubt or could not be had
+        digests[mmproj.file] = f"{digests.get(mmproj.file)} {mmproj.certain}"
+    return digest_of(digests)
+
+
+def mmproj_of(repository: Repository, names: list[str]) -> Pairing | None:
+    """`names` are the checkpoint's files."""
+    if not is_gguf(repository):
+        return None
+    return mmproj_for(names[0], repository.files, published=repository.hub is not None)
 
 
 def is_gguf(repository: Repository) -> bool:
@@ -183,7 +205,9 @@ def _needed(repository: Repository, vet: Vet) -> list[str]:
     offered = repository.files
     try:
         if is_gguf(repository):
-            return chosen_files(offered, repository.selection, repository.name)
+            parts = chosen_files(offered, repository.selection, repository.name)
+            mmproj = mmproj_of(repository, parts)
+            return [*parts, mmproj.file] if mmproj else parts
         weights = weight_files(repository.folder, offered, repository.name)
     except CheckpointError as error:
         if repository.unreachable:

@@ -137,7 +137,8 @@ class Recipe:
         if "eos_token_id" not in self._overrides:  # the caller's list is the whole list
             stops = stop_ids(stops, self.checkpoint.tokenizer, model.info.vocab_size)
         names = model.info.module_names
-        names = under_any_wrapper(names) if self.is_gguf else names  # for the sake of adapters
+        if self.is_gguf and not model.info.pictures:  # for the sake of adapters
+            names = under_any_wrapper(names)
         model = replace(model, info=replace(model.info, stop_ids=stops, module_names=names))
         if not self._adapters:
             return model
@@ -179,9 +180,11 @@ class Recipe:
     def _stored(self) -> Checkpoint:
         if self._in_memory:
             return self._in_memory
-        _, files = self._files
+        repository, files = self._files
         if self.is_gguf:
-            return self._read_gguf([self.folder / file for file in files])
+            from qiln.pipeline.gguf import gguf_checkpoint
+
+            return gguf_checkpoint(self.name, repository, files, self._own_tokenizer)
         from qiln.tokenizer.tokenizer import load_tokenizer
 
         tokenizer = load_tokenizer(self.folder) if self._own_tokenizer is None else None
@@ -191,16 +194,6 @@ class Recipe:
     @property
     def is_gguf(self) -> bool:
         return not self._in_memory and source.is_gguf(self._files[0])
-
-    def _read_gguf(self, paths: list[Path]) -> Checkpoint:
-        from qiln.checkpoint.gguf.reading import read_gguf
-        from qiln.tokenizer.gguf import gguf_tokenizer
-
-        model = read_gguf(paths)
-        tokenizer = self._own_tokenizer or gguf_tokenizer(model.metadata, str(paths[0]))
-        return Checkpoint(
-            self.name, model.config, model.tensors, model.generation_config, tokenizer
-        )
 
     def _vet(self, config: dict[str, Any]) -> Callable[[str], bool]:
         from qiln.pipeline.vetting import vetted_translation

@@ -1,6 +1,7 @@
 """Decides from config.json alone whether a model can be exported, before any weight is fetched."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from qiln.checkpoint.generation import OVERRIDABLE
@@ -30,6 +31,8 @@ def for_weights(translation: Translation, checkpoint: Checkpoint) -> Translation
         kept = translation.names.modules.passes_over
         if all(kept(key) for key in filter(text.names.modules.passes_over, checkpoint.tensors)):
             translation = text
+    if checkpoint.no_pictures:
+        translation = replace(translation, no_pictures=checkpoint.no_pictures)
     if translation.no_pictures:
         notice(f"This model will take no pictures: {translation.no_pictures}.")
     return translation

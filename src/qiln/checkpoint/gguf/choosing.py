@@ -20,6 +20,10 @@ def parts_of(file: str) -> list[str]:
     return [_PART.sub(f"-{number:05}-of-{part[2]}", file) for number in numbers]
 
 
+def is_model(file: str) -> bool:
+    return file.endswith(".gguf") and not _COMPANION.search(PurePosixPath(file).name)
+
+
 def chosen_files(offered: Collection[str], selection: str | None, name: str) -> list[str]:
     """`selection` is a file's name, or how it ends, such as Q4_K_M. One model needs neither."""
     if selection is not None and selection in offered:
@@ -27,7 +31,7 @@ def chosen_files(offered: Collection[str], selection: str | None, name: str) -> 
     models = {
         _PART.sub("", file).removesuffix(".gguf"): file
         for file in sorted(offered)
-        if file.endswith(".gguf") and not _COMPANION.search(PurePosixPath(file).name)
+        if is_model(file)
     }
     if not models:
         raise CheckpointError(f"{name} has no GGUF file of a model")

@@ -29,6 +29,8 @@ _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)")
 class Conversion:
     """Settings are named without their architecture. A tensor of a layer keeps its `blk.N.`."""
 
+    block_count, fewest_layers = "block_count", 1
+
     def __init__(self, container: Container, architecture: str) -> None:
         self.path, self._prefix = container.path, f"{architecture}."
         self._settings = {
@@ -38,10 +40,10 @@ class Conversion:
         }
         self._unread = set(self._settings)
         self.converted: dict[str, Tensor] = {}  # a tensor moves here when it is renamed
-        blocks = self.get("block_count", int)
+        blocks = self.get(self.block_count, int)
         self.layers = blocks - self.get("nextn_predict_layers", int, 0)
-        if not 0 < self.layers <= blocks <= MOST_LAYERS:
-            self.reject(f"its block_count is not from 1 to {MOST_LAYERS}")
+        if not self.fewest_layers <= self.layers <= blocks <= MOST_LAYERS:
+            self.reject(f"its block_count is not from {self.fewest_layers} to {MOST_LAYERS}")
         drafting = tuple(f"blk.{index}." for index in range(self.layers, blocks))
         self.tensors = {k: t for k, t in container.tensors.items() if not k.startswith(drafting)}
         if left_out := len(container.tensors) - len(self.tensors):

@@ -1,4 +1,4 @@
-"""Fuses two matrices that the converter parted, and keeps them packed."""
+"""Fuses matrices that the converter parted, and keeps them packed."""
 
 from typing import Any
 
@@ -8,30 +8,35 @@ from numpy.typing import NDArray
 from qiln.tensor import Packing, Part, Tensor, packed
 
 
-def joined(first: Tensor, second: Tensor) -> Tensor:
-    """The rows of one, then those of the other, which has the same shape."""
-    height, pair = first.shape[0], (first, second)
-    shape, one, other = (2 * height, *first.shape[1:]), first.packing, second.packing
-    if one is None or other is None or _form(one) != _form(other):
-        dtype = first.dtype if first.dtype == second.dtype else "float32"
+def joined(*tensors: Tensor) -> Tensor:
+    """The rows of one after those of another. All have the same shape."""
+    first, height = tensors[0], tensors[0].shape[0]
+    shape = (len(tensors) * height, *first.shape[1:])
+    packings = [t.packing for t in tensors if t.packing and len(shape) > 1]
+    if len(packings) < len(tensors) or any(_form(p) != _form(packings[0]) for p in packings):
+        dtype = first.dtype if all(t.dtype == first.dtype for t in tensors) else "float32"
 
         def floats() -> NDArray[Any]:
-            return np.concatenate([t.read() if t.dtype == dtype else t.as_float32() for t in pair])
+            return np.concatenate(
+                [t.read() if t.dtype == dtype else t.as_float32() for t in tensors]
+            )
 
         return Tensor(first.name, shape, dtype, floats)
-    partners = iter(_parts(other))
+    partners = zip(*map(_parts, packings), strict=True)
 
-    def join(upper: Part) -> Part:
-        lower = next(partners)
+    def join(top: Part) -> Part:
+        parts = next(partners)
 
         def read(rows: slice) -> NDArray[Any]:
-            start, stop, _ = rows.indices(2 * height)
-            runs = (upper, start, min(stop, height)), (lower, max(start - height, 0), stop - height)
-            return np.concatenate([part.read(slice(a, b)) for part, a, b in runs if a < b])
+            start, stop, _ = rows.indices(shape[0])
+            tops = range(0, shape[0], height)
+            runs = (slice(max(start - row, 0), min(stop - row, height)) for row in tops)
+            pairs = zip(parts, runs, strict=True)
+            return np.concatenate([part.read(run) for part, run in pairs if run.start < run.stop])
 
-        return Part(upper.dtype, upper.span, read)
+        return Part(top.dtype, top.span, read)
 
-    return packed(first.name, shape, one.with_parts(join))
+    return packed(first.name, shape, packings[0].with_parts(join))
 
 
 def _parts(packing: Packing) -> list[Part]:

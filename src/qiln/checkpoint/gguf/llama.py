@@ -46,6 +46,16 @@ def qwen3_moe(file: Conversion) -> Config:
     return {**_plain(file, "qwen3_moe"), **sparse}
 
 
+def qwen2_vl(file: Conversion) -> Config:
+    file.ignore("rope.dimension_sections")  # text has the same position in every section
+    return qwen2(file)
+
+
+def qwen3_vl(file: Conversion) -> Config:
+    file.ignore("rope.dimension_sections", "n_deepstack_layers")  # only pictures need them
+    return qwen3_moe(file) if file.has("ffn_gate_inp") else qwen3(file)
+
+
 def olmo2(file: Conversion) -> Config:
     """OLMo 3 is the one with windows."""
     config = common.llama_like(file, "olmo2")

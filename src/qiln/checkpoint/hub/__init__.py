@@ -144,7 +144,8 @@ def _local(name: str) -> Repository:
         return replace(_local(name), selection=selection)
     if path.suffix != ".gguf" and not _starts_as_gguf(path):  # Ollama's files have no suffix
         raise CheckpointError(f"{name} is a file; give the folder that holds it and its config")
-    return Repository(name, path.parent, frozenset([path.name]), selection=path.name)
+    beside = (file.name for file in path.parent.glob("*.gguf") if file.is_file())  # for its mmproj
+    return Repository(name, path.parent, frozenset([path.name, *beside]), selection=path.name)
 
 
 def _starts_as_gguf(path: Path) -> bool:
