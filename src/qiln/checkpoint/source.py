@@ -30,10 +30,9 @@ from qiln.checkpoint.weights import (
 )
 from qiln.errors import CheckpointError, QilnError, UnsupportedError
 from qiln.progress import warn
-from qiln.store.cache import Cache
+from qiln.store.cache import Cache, cache_key
 from qiln.store.digests import bytes_digest, digest_of, file_digest
 from qiln.store.disk import read_or_empty, try_write
-from qiln.version import VERSION
 
 if TYPE_CHECKING:
     from qiln.tensor import Tensor
@@ -224,7 +223,7 @@ def _needed(repository: Repository, vet: Vet) -> list[str]:
 def _shards_in_use(folder: Path, vet: Vet) -> list[str]:
     """Leaves out those whose modules are all passed over. It is cached, for warm starts."""
     index = read_index(folder)
-    saved = Cache().digests / f"hub-{digest_of([VERSION, _read_config(folder), index])}"
+    saved = Cache().digests / f"hub-{cache_key([_read_config(folder), index])}"
     if shards := read_or_empty(saved).splitlines():
         return shards
     unused = _vetted(folder, vet)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from qiln.progress import notice
+from qiln.store.code import code_digest
 from qiln.store.digests import digest_of
 from qiln.store.disk import writing_to
 from qiln.version import VERSION
@@ -34,7 +35,8 @@ def using_cache(root: StrPath | None) -> Iterator[None]:
 
 
 def cache_key(content: object) -> str:
-    return digest_of([FORMAT_VERSION, VERSION, content])[:KEY_DIGITS]
+    """It also covers the release, and the code that exports and packs."""
+    return digest_of([FORMAT_VERSION, VERSION, code_digest(Cache().digests), content])[:KEY_DIGITS]
 
 
 class Cache:
