@@ -15,8 +15,9 @@ from qiln.graph import ops
 from qiln.graph.dialect import Dialect
 from qiln.pipeline import recipe_for
 from qiln.targets.qaic import lowering
+from qiln.targets.qaic.custom_ops import NORM_DOMAIN
 from qiln.targets.qaic.refusals import require_lowerable
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint, tiny_model
 from tests.support.oracle import logit_error, reference_logits
 from tests.support.qaic.graph_rules import Refusal, check_graph, emulate_device
 from tests.targets.platforms import FLOAT16_TOLERANCE, random_ids
@@ -75,6 +76,55 @@ def test_float16_holds_far_positions_and_a_row_of_padding(family, config, tmp_pa
     assert logits.dtype == np.float16
     assert logit_error(logits[0], reference_logits(folder, ids)[-1:]) < FLOAT16_TOLERANCE
     assert all(np.isfinite(each).all() for each in (logits, *states))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gemma4_text"])
+def test_a_residual_beyond_float16_gives_the_right_logits(family, tmp_path, monkeypatch):
+    import torch
+    from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
+
+    class CustomRMSNorm(OpRun):
+        """Its squares are not float16, or no model's first token could be run."""
+
+        op_domain = NORM_DOMAIN
+
+        def _run(self, x, gain, epsilon):
+            wide = x.astype(np.float32)
+            return (
+                (wide / np.sqrt((wide**2).mean(-1, keepdims=True) + epsilon) * gain).astype(
+                    x.dtype
+                ),
+            )
+
+    def on_the_card():
+        model = onnx.load(lowered(recipe_for(folder).model.graph(), tmp_path))
+        emulate_device(model, mxfp6=False)
+        model.functions.remove(next(f for f in model.functions if f.name == "CustomRMSNorm"))
+        sizes = {x.name: x.type.tensor_type.shape.dim for x in model.graph.input[2:]}
+        feed = {
+            name: np.zeros((1, dims[1].dim_value, 32, dims[3].dim_value), np.float16)
+            for name, dims in sizes.items()
+        }
+        feed |= {"input_ids": np.array([ids]), "position_ids": np.array([range(len(ids))])}
+        with np.errstate(all="ignore"):
+            return ReferenceEvaluator(in_float16(model), new_ops=[CustomRMSNorm]).run(None, feed)[
+                0
+            ][0]
+
+    model, ids, folder = tiny_model(family), random_ids(12), tmp_path / "model"
+    with torch.no_grad():
+        for layer in model.model.layers[-2:]:
+            layer.post_attention_layernorm.weight *= 16000
+            layer.post_feedforward_layernorm.weight *= 16000
+            if family == "gemma4_text":  # the one matrix that reads the residual with no norm
+                layer.per_layer_input_gate.weight /= 1000
+        inputs = model(torch.tensor([ids]), output_hidden_states=True).hidden_states
+    assert max(each.abs().max() for each in inputs) > 65504
+    model.save_pretrained(folder)
+    assert logit_error(on_the_card(), reference_logits(folder, ids)[-1:]) < FLOAT16_TOLERANCE
+    monkeypatch.setattr(lowering, "with_headroom", lambda graph: graph)
+    assert not np.isfinite(on_the_card()).all()
 
 
 @pytest.fixture

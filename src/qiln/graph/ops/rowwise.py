@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from qiln.graph.builder import Builder
 from qiln.graph.dialect import Body, Context, Dialect
@@ -54,6 +55,11 @@ class Norm(Op):
     weight: Tensor | None  # [size]
     bias: Tensor | None = None
     weight_offset: float = 0.0
+
+    def gain(self) -> NDArray[np.float32]:
+        if self.weight is None:
+            return np.ones(self.size, np.float32)
+        return self.weight.as_float32() + np.float32(self.weight_offset)
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         need(self.size > 0 and inputs[0] % self.size == 0, "has a size that does not fit")

@@ -20,11 +20,11 @@ from qiln.graph.to_onnx import build_model
 from qiln.graph.writer import write_external
 from qiln.progress import track
 from qiln.targets.qaic.custom_ops import CACHE_DOMAIN, NORM_DOMAIN, custom_op, gathers_take_length
+from qiln.targets.qaic.headroom import FLOAT16_MAX, with_headroom
 from qiln.targets.qaic.refusals import require_static
 from qiln.targets.speculative import KEEP
 from qiln.tensor import Tensor
 
-FLOAT16_MAX = 65504.0
 SKIP = 2**31 - 1  # an index that the device neither reads nor writes
 INLINE_BYTES = 1024
 DATA_FILE_BYTES = 10 * 2**30
@@ -169,6 +169,7 @@ def _spare_padding_rows(graph: ir.Graph, dialect: CardDialect) -> None:
 
 
 def _lowered(graph: ops.BlockGraph, dialect: CardDialect, drafts: bool) -> ir.Model:
+    graph = with_headroom(graph)
     if drafts:
         kept = (_KeepRows(op.out, op.x) if type(op) is ops.SelectRows else op for op in graph.ops)
         graph = replace(graph, ops=tuple(kept))
