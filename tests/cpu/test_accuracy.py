@@ -16,8 +16,9 @@ def reference(model, tokens):
     return reference_logits(model, tokens)
 
 
-def divergence(model, **options):
-    with LLM(model, **options) as llm:
+def divergence(model, weights, default="q6", **options):
+    with LLM(model, weights=weights, **options) as llm:
+        assert llm.options.weights == (weights or default)
         tokens = tuple(llm.tokenizer.encode(builtin_text())[:768])
         assert len(tokens) == 768
         return mean_kl(reference(model, tokens), llm.logits(list(tokens)))
@@ -28,8 +29,8 @@ def divergence(model, **options):
     [
         (GPT2, "mxfp6", 0.03),
         (GPT2, "int8", 0.006),
-        (GPT2, "q6", 0.0078),
-        (SMOL, "q6", 0.007),
+        (GPT2, None, 0.0078),
+        (SMOL, None, 0.007),
         pytest.param(SMOL, "q8", 0.002, marks=pytest.mark.slow),
         pytest.param(SMOL, "q5", 0.023, marks=pytest.mark.slow),
         pytest.param(SMOL, "q4", 0.075, marks=pytest.mark.slow),
@@ -45,3 +46,18 @@ def test_weight_formats_stay_within_their_bounds(model, weights, bound):
 def test_mxint8_kv_adds_little():
     added = divergence(SMOL, weights="int8", kv="mxint8") - divergence(SMOL, weights="int8")
     assert 0 < added <= 0.002
+
+
+@pytest.mark.slow
+def test_a_real_model_with_sharper_attention_gets_more_bits(tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    small = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(small)
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.q_proj.weight *= 2
+    model.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(small).save_pretrained(tmp_path)
+    assert divergence(tmp_path, None, default="q8") <= 0.02

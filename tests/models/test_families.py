@@ -1,6 +1,5 @@
 """What every registered family must do. A new entry in FAMILIES is tested with no edit here."""
 
-import shutil
 from itertools import zip_longest
 
 import numpy as np
@@ -8,8 +7,7 @@ import pytest
 
 from qiln.errors import UnsupportedError
 from qiln.models import FAMILIES, translate
-from qiln.models.spec import ExpertsSpec
-from tests.models.editing import edit_config, read_config
+from tests.models.editing import read_config
 from tests.models.stepping import (
     IDS,
     TARGETS,
@@ -18,13 +16,16 @@ from tests.models.stepping import (
     chunk_of,
     open_model,
 )
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.checkpoints import BOS, tiny_checkpoint
 from tests.support.oracle import (
     assert_logits_differ,
     assert_logits_match,
     mean_kl,
     reference_logits,
+    reference_model,
 )
+
+TEXTS = np.random.default_rng(3).integers(0, BOS, (6, 60)).tolist()
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -35,21 +36,6 @@ def family(request):
 @pytest.fixture(scope="module")
 def folder(family, tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp(family), family, tokenizer=False)
-
-
-@pytest.fixture(scope="module")
-def smooth_folder(folder, tmp_path_factory):
-    """The model with every expert chosen, so that rounding cannot tip a near tie between two.
-
-    Random experts have nothing in common, so one such flip would drown what the format costs.
-    The tests with exact weights check the choice of experts.
-    """
-    mlps = (layer.mlp for layer in translate(read_config(folder)).spec.layers)
-    counts = [mlp.count for mlp in mlps if isinstance(mlp, ExpertsSpec)]
-    if not counts:
-        return folder
-    copy = shutil.copytree(folder, tmp_path_factory.mktemp("smooth") / "model")
-    return edit_config(copy, num_experts_per_tok=counts[0])
 
 
 @pytest.fixture(scope="module")
@@ -75,21 +61,40 @@ def test_chunked_prefill_and_cached_decode_match_transformers(folder, want, targ
         assert_steps_match(llm, want)
 
 
-@pytest.mark.parametrize(
-    ("formats", "limit"),
-    [({"weights": "mxfp6"}, 0.03), ({"kv": "mxint8"}, 0.002)],
-    ids=["mxfp6", "mxint8"],
-)
-def test_quantised_formats_stay_close(smooth_folder, formats, limit):
-    with open_model(smooth_folder, **formats) as llm:
-        divergence = mean_kl(reference_logits(smooth_folder, IDS[:36]), llm.logits(IDS[:36]))
-    assert 1e-7 < divergence <= limit  # next to none would mean that nothing was quantised
+@pytest.mark.parametrize(("weights", "limit"), [(None, 0.02), ("int8", 0.03)])
+def test_rounded_weights_stay_close(folder, weights, limit):
+    """It takes many rows, since the few whose experts change hold most of a sparse model's KL."""
+    with open_model(folder, weights=weights, kv=None, prefill_chunk=64) as llm:
+        got = np.concatenate([llm.logits(ids) for ids in TEXTS])
+    wanted = np.concatenate([reference_logits(folder, ids) for ids in TEXTS])
+    assert 1e-9 < mean_kl(wanted, got) <= limit  # none would mean that nothing was rounded
 
 
-def test_a_mixed_batch_gives_each_sequence_the_bits_of_its_solo_run(folder):
+def test_mxint8_kv_is_transformers_with_its_cache_so_rounded(folder, want, monkeypatch):
+    import torch
+    from transformers import Cache
+
+    def rounded(x):
+        blocks = x.split(32, -1)
+        steps = [torch.exp2(each.abs().amax(-1, True).log2().floor() - 6) for each in blocks]
+        pairs = zip(blocks, steps, strict=True)
+        return torch.cat([(b / step).round().clamp(-127, 127) * step for b, step in pairs], -1)
+
+    def update(self, keys, values, *args, plain=Cache.update, **more):
+        return plain(self, rounded(keys), rounded(values), *args, **more)
+
+    monkeypatch.setattr(Cache, "update", update)
+    with torch.no_grad():
+        wanted = reference_model(folder)(torch.tensor([IDS[:36]]), use_cache=True).logits[0].numpy()
+    with open_model(folder, kv="mxint8") as llm:
+        got = llm.logits(IDS[:36])
+    assert mean_kl(wanted, got) <= min(0.002, mean_kl(want, got) / 2)
+
+
+@pytest.mark.parametrize(("weights", "kv"), [(None, None), ("int8", "mxint8")])
+def test_a_mixed_batch_gives_each_sequence_the_bits_of_its_solo_run(folder, weights, kv):
     sequences, chunk_sizes = [IDS[:40], IDS[5:18], IDS[30:54]], [7, 1, 3]
-    options = {"weights": "mxfp6", "kv": "mxint8", "max_batch": 3, "prefill_chunk": 64}
-    with open_model(folder, **options) as llm:
+    with open_model(folder, weights=weights, kv=kv, max_batch=3, prefill_chunk=64) as llm:
         runner = llm.runner
 
         def chunks(index, size):

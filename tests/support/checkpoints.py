@@ -192,10 +192,6 @@ def randomised(model, seed=0):
             for name, weight in (*module.named_parameters(recurse=False), *buffers):
                 noise = torch.randn(weight.shape, generator=generator)
                 weight.copy_(_enlarged(module, name, weight, noise))
-        for module in model.modules():
-            if type(module).__name__ in ("Gemma4TextAttention", "Gemma4UnifiedTextAttention"):
-                # Nothing else scales its scores, and so sharp a softmax hides all keys but one.
-                module.q_norm.weight *= 1.4 * module.head_dim**-0.5
     return model.eval()
 
 

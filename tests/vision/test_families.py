@@ -1,5 +1,7 @@
 """Every family that sees, against transformers, with two oblong pictures and text after them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -45,7 +47,10 @@ def test_logits_and_a_reply_match_and_follow_the_picture(folder, want):
     with open_model(folder, **SIZES) as llm:
         assert_logits_match(llm.logits(MESSAGES), want)
         assert_logits_differ(llm.logits(other)[-20:], want[-20:])
-        assert llm.chat(MESSAGES, GREEDY).token_ids == reference_reply(folder, MESSAGES, 6)
+        # A random model may write a placeholder, which transformers would take for a picture's.
+        banned = llm.info.pictures.placeholder
+        reply = llm.chat(MESSAGES, replace(GREEDY, logit_bias={banned: -np.inf}))
+        assert reply.token_ids == reference_reply(folder, MESSAGES, 6, banned)
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "torch", "qaic"])
@@ -65,6 +70,7 @@ def test_the_other_targets_reply_alike(folder, target, tmp_path):
 def test_the_default_format_is_close_and_has_the_same_bits_in_any_company(folder, want):
     with LLM(folder, threads=1, prefix_cache=False, **SIZES) as llm:
         assert mean_kl(want[-20:], llm.logits(MESSAGES)[-20:]) < 0.03
+        assert llm.package.details["accuracy"]["pictures"]["mean"] <= 0.02
         alone = llm.chat(MESSAGES, GREEDY)
     others = ["A text with no picture", asking(TALL, "What is it?")]
     with LLM(folder, threads=2, **SIZES | {"prefill_chunk": 83}) as llm:

@@ -11,6 +11,7 @@ from qiln.measure.quality import Fidelity
 from qiln.options import CHOICES, ROTATED
 from qiln.progress import notice, track
 from qiln.targets.cpu.program import WEIGHTS_FILE
+from qiln.tokenizer.opening import opening_ids, with_opening
 
 
 def score_formats(
@@ -29,16 +30,18 @@ def score_formats(
         if exact.tokenizer is None:
             model = llm_arguments["model"]
             raise OptionError(f"{model} has no tokenizer, so it cannot be checked on a text")
-        tokens = exact.tokenizer.encode(text)[:most_tokens]
-        if len(tokens) < 2:
+        opening = opening_ids(exact.tokenizer)
+        tokens = with_opening(opening, exact.tokenizer.encode(text))[:most_tokens]
+        if len(tokens) < max(len(opening) + 1, 2):
             raise OptionError(f"the text holds {len(tokens)} tokens; at least 2 are needed")
         usual = (n for n in CHOICES["weights"] if n != "checkpoint" or exact.info.packed_bits)
         scores = {name: Fidelity() for name in formats or usual}
         models = {name: open_model(name) for name in scores}
         window = min(SCORED_WINDOW, exact.ctx_len)
         notice(f"scoring {len(tokens)} tokens, {window} at a time, with {llm_arguments['kv']} KV")
-        for first in track(range(0, len(tokens), window), "scoring"):
-            ids = tokens[first : first + window]
+        stride = max(window - len(opening), 1)
+        for first in track(range(len(opening), len(tokens), stride), "scoring"):
+            ids = opening + tokens[first : first + stride]
             reference = exact.logits(ids)
             for name, llm in models.items():
                 scores[name].add(ids, reference, llm.logits(ids))

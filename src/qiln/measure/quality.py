@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 from importlib.resources import files
 
-import numpy as np
-from numpy.typing import NDArray
-
+from qiln.divergence import kl, log_softmax
 from qiln.runner import Floats
 
 ROWS_AT_ONCE = 64  # a whole window in float64 would take gigabytes with a large vocabulary
@@ -31,11 +29,11 @@ class Fidelity:
         """Row i of either array scores the token that follows tokens[i]."""
         for first in range(0, len(logits), ROWS_AT_ONCE):
             rows = slice(first, first + ROWS_AT_ONCE)
-            wanted, found = _log_softmax(reference[rows]), _log_softmax(logits[rows])
+            wanted, found = log_softmax(reference[rows]), log_softmax(logits[rows])
             following = tokens[first + 1 : first + 1 + len(found)]
             self.positions += len(found)
             self.predictions += len(following)
-            self.divergence += float((np.exp(wanted) * (wanted - found)).sum())
+            self.divergence += float(kl(wanted, found).sum())
             self.agreements += int((wanted.argmax(axis=1) == found.argmax(axis=1)).sum())
             self.surprise -= float(found[range(len(following)), following].sum())
 
@@ -50,10 +48,3 @@ class Fidelity:
     @property
     def perplexity(self) -> float:
         return math.exp(min(self.surprise / self.predictions, 700))
-
-
-def _log_softmax(logits: Floats) -> NDArray[np.float64]:
-    shifted: NDArray[np.float64] = logits.astype(np.float64)
-    shifted -= shifted.max(axis=1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return shifted

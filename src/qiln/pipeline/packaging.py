@@ -1,6 +1,6 @@
 """The compile stage: finds the package for a model and some options, or has a target make it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from qiln.store.cache import Cache, cache_key
 from qiln.store.disk import link_or_copy, writing_to
 from qiln.store.manifest import as_package, read_manifest, write_manifest
 from qiln.targets import get_target
+from qiln.targets.base import BuildPart
 
 _OF_THIS_MACHINE = frozenset({"threads", "devices", "kv_memory"})
 
@@ -42,7 +43,8 @@ class Packager:
         source_key, options = self.origin.key(), self._resolve(self.origin.info())
         sweep_staging(self.cache)
         with self.cache.lock(source_key):
-            return self._find(source_key, locked=True) or (self._compile(options), options)
+            found = self._find(source_key, locked=True)
+            return found or _with_options(self._compile(options), options)
 
     def _resolve(self, info: ModelInfo) -> Options:
         target = str(self.options.target)
@@ -57,10 +59,10 @@ class Packager:
             try:
                 manifest = read_manifest(folder, "package")
                 package = as_package(manifest)
-                if package.key != _package_key(source_key, package.options.chosen()):
+                if package.key != _package_key(source_key, package.asked.chosen()):
                     continue
                 options = self._resolve(package.info)
-                if _without(options, free) != _without(package.options, free):
+                if _without(options, free) != _without(package.asked, free):
                     continue
                 manifest.verify(self.cache)
             except PackageError as error:
@@ -68,7 +70,7 @@ class Packager:
                     self._discard(folder, error)
                 continue
             notice(f"starting from the cached package of {manifest.model}")
-            return package, options
+            return _with_options(package, options)
         return None
 
     def _discard(self, folder: Path, error: PackageError) -> None:
@@ -100,14 +102,22 @@ class Packager:
         notice(f"compiling for {', '.join(filter(None, (options.target, options.weights)))}")
         source.write_tokenizer(folder)
 
-        def link_part(key: Mapping[str, str], build: Callable[[Path], None]) -> None:
-            _link_part(source, {"target": options.target, **key}, build, self.cache, folder)
+        def link_part(key: Mapping[str, str], build: BuildPart) -> Mapping[str, Any]:
+            return _link_part(source, {"target": options.target, **key}, build, self.cache, folder)
 
         details = get_target(options.target).compile(source, folder, options, link_part)
         source.refuse_if_changed()
-        fields = {"options": recorded, "details": dict(details), **source.manifest_fields()}
+        settled = {**recorded, **details.get("chosen", {})}
+        fields = {"options": settled, "details": dict(details), **source.manifest_fields()}
         key = _package_key(source.key, recorded)
         write_manifest(folder, "package", key, source.info.name, fields, self.cache)
+
+
+def _with_options(package: Package, options: Options) -> tuple[Package, Options]:
+    """Adds what compiling chose."""
+    asked = package.asked.chosen()
+    chosen = {name: value for name, value in package.options.chosen().items() if name not in asked}
+    return package, replace(options, **chosen)
 
 
 def _package_key(source_key: str, options: Mapping[str, Any]) -> str:
@@ -121,18 +131,18 @@ def _without(options: Options, names: frozenset[str]) -> dict[str, Any]:
 def _link_part(
     source: PackageSource,
     recipe: dict[str, str],
-    build: Callable[[Path], None],
+    build: BuildPart,
     cache: Cache,
     into: Path,
-) -> None:
+) -> Mapping[str, Any]:
     from qiln.store.publish import publish_in_cache
 
     key = f"{source.key}-{cache_key(['part', recipe])}"
 
     def fill(staging: Path) -> None:
-        build(staging)
+        fields = {"options": recipe, "details": dict(build(staging) or {})}
         source.refuse_if_changed()
-        write_manifest(staging, "part", key, source.info.name, {"options": recipe}, cache)
+        write_manifest(staging, "part", key, source.info.name, fields, cache)
 
     part = find_intact(cache.shelf("part") / key, "part", key, cache)
     if part is None:
@@ -141,3 +151,4 @@ def _link_part(
         notice("reusing the packed weights")
     for record in part.files:
         link_or_copy(part.folder / record.name, into / record.name)
+    return part.field("details", dict[str, Any])

@@ -27,3 +27,10 @@ class Package:
     options: Options  # as the target resolved them at compile time
     details: Mapping[str, Any]  # what the target's `compile` returned
     generation_config: Mapping[str, Any] | None = None  # its export's
+
+    @property
+    def asked(self) -> Options:
+        """Without those that compiling chose."""
+        chosen = self.details.get("chosen")
+        names = chosen if isinstance(chosen, dict) else {}
+        return Options(**{k: v for k, v in self.options.chosen().items() if k not in names})

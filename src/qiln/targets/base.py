@@ -30,14 +30,18 @@ class Source(Protocol):
         """Writes a file for each graph, and their weights."""
 
 
+BuildPart = Callable[[Path], Mapping[str, Any] | None]
+
+
 class LinkPart(Protocol):
     """Puts into the package files that are costly to make and that other packages can share.
 
     `build` fills an empty folder, unless this model already has a part with the same `key`.
-    The part's files are then hard-linked, or copied, into the package.
+    The part's files are then hard-linked, or copied, into the package. The JSON that `build`
+    returns is kept with the part, and returned.
     """
 
-    def __call__(self, key: Mapping[str, str], build: Callable[[Path], None]) -> None: ...
+    def __call__(self, key: Mapping[str, str], build: BuildPart) -> Mapping[str, Any]: ...
 
 
 class Target(Protocol):
@@ -52,7 +56,8 @@ class Target(Protocol):
     def resolve(self, options: Options, info: ModelInfo) -> Options:
         """Fills in defaults and refuses what cannot be honoured. A second call changes nothing.
 
-        Defaults that depend on the machine (threads, kv_memory) stay None until `open`.
+        Defaults that depend on the machine (threads, kv_memory) stay None until `open`, and those
+        that depend on a measurement, until `compile`.
         """
 
     def compile(
@@ -60,7 +65,7 @@ class Target(Protocol):
     ) -> Mapping[str, Any]:
         """Fills the package's staging folder, and returns JSON for `Package.details`.
 
-        The model's tokenizer is in the folder already.
+        The model's tokenizer is in the folder already. Options that it settles go under "chosen".
         """
 
     def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:

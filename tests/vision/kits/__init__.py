@@ -107,9 +107,10 @@ def reference_chat_logits(folder, messages, adapter=None, kit=None):
         return reference_model(folder, adapter)(**inputs, use_cache=False).logits[0].numpy()
 
 
-def reference_reply(folder, messages, count):
+def reference_reply(folder, messages, count, banned):
     """Greedy tokens, by transformers' own loop, which knows the positions after a picture."""
     inputs = reference_inputs(folder, messages)
     settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+    settings["suppress_tokens"] = [banned]
     with _kit_of(folder).oracle():
         return reference_model(folder).generate(**inputs, **settings)[0, -count:].tolist()

@@ -3,10 +3,11 @@
 import json
 from argparse import ArgumentParser, Namespace
 from math import prod
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qiln.cli.flags import ANY_MODEL, HUB_NAMES, add_checkpoint_flags, given
-from qiln.errors import OptionError
+from qiln.errors import OptionError, PackageError
 from qiln.wording import size_text
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def _checkpoint_facts(args: Namespace) -> Facts:
     checkpoint = recipe.checkpoint
     cached = [
         {"kind": entry.kind, "path": str(entry.folder), "bytes": disk_use([entry])}
+        | _cached_measures(entry.folder, entry.kind)
         for entry in list_entries(recipe.cache)
         if entry.key.startswith(recipe.key) and entry.kind != "part"
     ]
@@ -76,8 +78,24 @@ def _artifact_facts(path: str, kind: "Kind") -> Facts:
         "graph_form": artifact.info.main.form,
         "adapters": [adapter.name for adapter in artifact.info.adapters],
         **({"options": manifest.content["options"]} if kind == "package" else {}),
+        **_measured(manifest.content.get("details")),
         "files": {record.name: record.size for record in manifest.files},
     }
+
+
+def _cached_measures(folder: Path, kind: "Kind") -> Facts:
+    from qiln.store.manifest import read_manifest
+
+    try:
+        return _measured(read_manifest(folder, kind).content.get("details"))
+    except PackageError:
+        return {}
+
+
+def _measured(details: Any) -> Facts:
+    """What compiling for the CPU recorded, if this is such a package."""
+    known = details if isinstance(details, dict) else {}
+    return {name: known[name] for name in ("formats", "accuracy") if known.get(name)}
 
 
 def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) -> Facts:
@@ -114,9 +132,11 @@ def _as_text(facts: Facts) -> str:
             rows += [("file", f"{size_text(size):>9}  {file}") for file, size in value.items()]
             rows.append(("size", f"{size_text(sum(value.values())):>9}"))
         elif name == "cached":
-            rows += [
-                (f"cached {e['kind']}", f"{size_text(e['bytes']):>9}  {e['path']}") for e in value
-            ]
+            for e in value:
+                rows.append((f"cached {e['kind']}", f"{size_text(e['bytes']):>9}  {e['path']}"))
+                rows += [(f"  {key}", _measured_text(key, e[key])) for key in _measured(e)]
+        elif name in ("formats", "accuracy"):
+            rows.append((name, _measured_text(name, value)))
         elif name == "kv_bytes_per_token":
             sizes = (f"{size_text(size)} in {kind}" for kind, size in value.items())
             rows.append(("kv per token", ", ".join(sizes)))
@@ -125,6 +145,15 @@ def _as_text(facts: Facts) -> str:
         else:
             rows.append((name.replace("_", " "), _phrase(value)))
     return "\n".join(f"{label:<19}{text}" for label, text in rows)
+
+
+def _measured_text(name: str, value: Any) -> str:
+    from qiln.targets.cpu.accuracy import describe_errors, describe_formats
+
+    try:
+        return describe_formats(value) if name == "formats" else describe_errors(value)
+    except (LookupError, TypeError, ValueError, AttributeError):  # another release's record
+        return _phrase(value)
 
 
 def _spec_rows(spec: Any) -> list[tuple[str, str]]:

@@ -9,7 +9,7 @@ from qiln import _native
 from qiln.errors import OptionError, UnsuitedOption
 from qiln.info import GraphForm, ModelInfo
 from qiln.options import ROTATED, Options
-from qiln.progress import warn
+from qiln.progress import notice, warn
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
 from qiln.targets.base import LinkPart, Source, longest_picture, options_for
@@ -48,20 +48,19 @@ class CpuTarget:
         if not info.generates:
             options = replace(
                 options,
-                weights=options.weights or (None if info.packed_bits else POOLED_WEIGHTS),
                 ctx_len=options.ctx_len or min(POOLED_CONTEXT, info.trained_context),
                 max_batch=options.max_batch or POOLED_BATCH,
                 prefill_chunk=options.prefill_chunk or POOLED_CHUNK,
             )
         ctx_len = options.ctx_len or min(DEFAULT_CONTEXT, info.trained_context)
         info.check_context(ctx_len)
-        weights = options.weights or ("checkpoint" if info.packed_bits else DEFAULT_WEIGHTS)
+        weights = options.weights
         if weights == "checkpoint" and not info.packed_bits:
             weights = "exact"  # which keeps the values of a float checkpoint
         return replace(
             options,
             weights=weights,
-            calibration_digest=_calibration_digest(options, weights),
+            calibration_digest=_calibration_digest(options, weights or _first_default(info)),
             kv=options.kv or "float16",
             ctx_len=ctx_len,
             max_batch=options.max_batch or DEFAULT_BATCH,
@@ -71,21 +70,23 @@ class CpuTarget:
     def compile(
         self, source: Source, folder: Path, options: Options, link_part: LinkPart
     ) -> Mapping[str, Any]:
-        weights = options.weights
-        assert weights is not None
+        info = source.info
+        first = options.weights or _first_default(info)
         machine.instruction_set()
         # What could never run is refused before the packing, not after it.
-        least = resources.least_weight_bytes(source.info, weights)
-        resources.plan_pages(options, source.info, source.info.main, least)
+        least = resources.least_weight_bytes(info, first)
+        resources.plan_pages(replace(options, weights=first), info, info.main, least)
 
-        def pack(part: Path) -> None:
+        def pack(part: Path) -> Mapping[str, Any]:
             from qiln.targets.cpu.compile.packing import pack_model
 
-            pack_model(source.block_model(), options, part, tokenizer_folder=folder)
+            return pack_model(source.block_model(), first, options, part, tokenizer_folder=folder)
 
         text = {"calibration": options.calibration_digest} if options.calibration_digest else {}
-        link_part({"target": "cpu", "weights": weights, **text}, pack)
-        return {}
+        details = link_part({"weights": options.weights or "default", **text}, pack)
+        _report(details, info, is_named=options.weights is not None)
+        chosen = {} if options.weights else {"chosen": {"weights": details["formats"]["weights"]}}
+        return {**details, **chosen}
 
     def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:
         from qiln.targets.cpu.run.runner import CpuRunner
@@ -102,9 +103,33 @@ class CpuTarget:
         return CpuRunner(package, declared, options_for(package.info, declared, options))
 
 
+def _first_default(info: ModelInfo) -> str:
+    """Compiling takes more bits if it measures too large an error with this."""
+    return (
+        "checkpoint" if info.packed_bits else DEFAULT_WEIGHTS if info.generates else POOLED_WEIGHTS
+    )
+
+
+def _report(details: Mapping[str, Any], info: ModelInfo, is_named: bool) -> None:
+    from qiln.targets.cpu.accuracy import describe_errors, describe_formats
+
+    if not details.get("accuracy"):
+        return
+    formats, errors = describe_formats(details["formats"]), describe_errors(details["accuracy"])
+    notice(f"{'packed' if is_named else 'chose'} {formats}: {errors}, against the float model")
+    if not is_named and not details["within_limit"]:
+        warn(
+            f"{info.name} needs more bits than {formats} ({errors}), but this machine lacks the "
+            "memory; for faithful answers, compile it on a larger one"
+        )
+
+
 def _calibration_digest(options: Options, weights: str) -> str | None:
     if options.calibration is None:
         return None
+    # A package that is opened by its path has its digest, and needs no file.
+    if options.calibration_digest:
+        return options.calibration_digest
     if weights not in ROTATED:
         raise UnsuitedOption(
             f"calibration is for {', '.join(ROTATED)} weights, not {weights}; leave it out",
@@ -112,8 +137,7 @@ def _calibration_digest(options: Options, weights: str) -> str | None:
         )
     from qiln.targets.cpu.compile.passages import read_calibration
 
-    # A package that is opened by its path has its digest, and needs no file.
-    return options.calibration_digest or read_calibration(options.calibration)[1]
+    return read_calibration(options.calibration)[1]
 
 
 TARGET = CpuTarget()

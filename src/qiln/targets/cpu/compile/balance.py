@@ -49,14 +49,19 @@ class Multiplier:
         return out[:, : self._rows], squares
 
     def times_tensor(self, tensor: Tensor, workers: Executor) -> tuple[Floats, Floats]:
-        """Likewise, reading a slab at a time."""
+        """x @ tensor.T, and the tensor's squares. It is read a slab at a time."""
         read, (outputs, inputs) = tensor.row_reader(), tensor.shape
         slabs = (slice(at, min(at + _SLAB_ROWS, outputs)) for at in range(0, outputs, _SLAB_ROWS))
-        products, total = [], np.zeros(inputs, np.float32)
-        for product, squares in workers.map(lambda rows: self.times(read(rows)), slabs):
-            products.append(product)
+        out, total = np.empty((self._rows, outputs), np.float32), np.zeros(inputs, np.float32)
+
+        def multiply(rows: slice) -> Floats:
+            product, squares = self.times(read(rows))
+            out[:, rows] = product.T
+            return squares
+
+        for squares in workers.map(multiply, slabs):
             total += squares
-        return np.concatenate(products), total
+        return out, total
 
 
 def column_squares(x: Floats) -> Floats:

@@ -1,105 +1,52 @@
-"""Runs a few hundred tokens through the float model, to see what each matrix is given.
-
-The native step runs as usual, but over proxies that hand every product back to this module, which
-reads the lazy weights a slab at a time. So no second copy of the model is made.
-"""
+"""Runs a few hundred tokens and a picture through the float model, to see each matrix's input."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from qiln import _native
 from qiln.graph import ops
-from qiln.info import GraphInfo
-from qiln.options import Options
+from qiln.info import VISION
 from qiln.progress import track
-from qiln.runner import Chunk, Floats
-from qiln.store.artifacts import Package
-from qiln.targets.cpu import program
+from qiln.runner import Floats
 from qiln.targets.cpu.compile import balance
 from qiln.targets.cpu.compile.balance import Balance, Multiplier
-from qiln.targets.cpu.compile.compiler import compile_model
-from qiln.targets.cpu.machine import allowed_threads
-from qiln.targets.cpu.run.runner import CpuRunner
+from qiln.targets.cpu.compile.samples import Samples
+from qiln.targets.cpu.compile.trial import FloatModel, chunk_of
 from qiln.tensor import Tensor
 
 PRIOR_ROWS = 16  # an input that few tokens reach is told of this many more, of the expected size
 
 
 def calibrate(
-    model: ops.BlockModel, passages: list[list[int]], folder: Path, compensate: bool
+    model: ops.BlockModel, floats: FloatModel, samples: Samples, workers: Executor, compensate: bool
 ) -> dict[str, Balance]:
-    """By the name of each projection's weight. `folder` has room for some temporary files.
+    """By the name of each projection's weight.
 
-    The passages go to the main graph. The others are balanced by their weights alone.
+    The main graph sees only text, so that it is packed alike with a tower and without. A graph
+    that the samples do not reach is balanced by its weights alone.
     """
-    graph, *others = model.graphs()
-    with ThreadPoolExecutor(allowed_threads()) as workers, TemporaryDirectory(dir=folder) as name:
-        balances: dict[str, Balance] = {}
-        for other in others:
-            balances |= _Observer(other, workers, compensate).finish()
-        observer = _Observer(graph, workers, compensate)
-        proxies = _Proxies(passages, observer.multiply)
-        compile_model(model, "norms", Path(name), lambda *_: proxies)
-        longest = max(map(len, passages))
-        options = Options(
-            weights="exact",
-            kv="float32",
-            ctx_len=longest,
-            max_batch=len(passages),
-            prefill_chunk=len(passages) * longest,
-            threads=1,
-        )
-        package = Package(Path(name), "", graph.info, options, {})
-        with (
-            contextlib.closing(CpuRunner(package, graph.declared, options, proxies.add)) as runner,
-            contextlib.suppress(_SeenAllError),
-        ):
-            runner.step(list(_chunks(runner, graph.declared, passages)))
-        return balances | observer.finish()
-
-
-def _chunks(runner: CpuRunner, graph: GraphInfo, passages: list[list[int]]) -> Iterator[Chunk]:
-    limits = runner.limits
-    each = -(-limits.ctx_len // limits.page_size)
-    for index, tokens in enumerate(passages):
-        pages = [] if limits.whole_inputs else list(range(index * each, (index + 1) * each))
-        states = (index, index) if limits.state_slots else None
-        wanted = len(tokens) if graph.generates else 1
-        yield Chunk(tokens, 0, pages, wanted=wanted, states=states)
+    main, *others = model.graphs()
+    balances: dict[str, Balance] = {}
+    for graph in others:
+        observer = _Observer(graph, workers, compensate=True)
+        if graph.declared.name == VISION:
+            floats.trial(observer.multiply).see(samples.tiles)
+        balances |= observer.finish()
+    observer = _Observer(main, workers, compensate)
+    chunks = [
+        chunk_of(prompt, {}, len(prompt.tokens) if main.declared.generates else 1)
+        for prompt in samples.texts
+    ]
+    with contextlib.suppress(_SeenAllError):
+        floats.trial(observer.multiply).step(main.declared, chunks)
+    return balances | observer.finish()
 
 
 class _SeenAllError(Exception):
     """Ends the step before the head's product, the largest, which nothing would read."""
-
-
-class _Proxies:
-    """Takes the place of `Matrices` in the compiler."""
-
-    def __init__(
-        self, passages: list[list[int]], multiply: Callable[[Tensor, Floats], Floats]
-    ) -> None:
-        self._tokens = sorted({token for tokens in passages for token in tokens})
-        self._multiply = multiply
-        self._uses: list[tuple[Tensor, str]] = []
-
-    def pack(self, tensor: Tensor, role: str) -> program.Fields:
-        self._uses.append((tensor, role))
-        return {"proxy": len(self._uses) - 1}
-
-    def add(self, built: _native.Program, fields: program.Fields) -> None:
-        tensor, role = self._uses[fields["proxy"]]
-        wanted = {"embedding": self._tokens, "positions": range(tensor.shape[0])}.get(role, ())
-        read = tensor.row_reader() if wanted else None
-        rows = {i: read(slice(i, i + 1))[0].astype(np.float32) for i in wanted if read}
-        outputs, inputs = tensor.shape
-        _native.add_proxy(built, outputs, inputs, partial(self._multiply, tensor), rows)
 
 
 @dataclass
@@ -122,6 +69,7 @@ class _Observer:
         self._input_of = {t.name: each for each in reversed(self._inputs) for t in each.readers}
         last = [op for op in graph.ops if isinstance(op, ops.Linear | ops.Experts)][-1]
         is_head = isinstance(last, ops.Linear) and last.role == "head"
+        self._stops_at_head = graph.declared.name == graph.info.main.name
         self._head = last.projection.weight.name if isinstance(last, ops.Linear) and is_head else ""
         dense = [each for each in self._inputs if not each.routed]
         self._progress = iter(track(dense, "calibrating", len(dense)))
@@ -129,7 +77,8 @@ class _Observer:
 
     def multiply(self, tensor: Tensor, x: Floats) -> Floats:
         is_head = tensor.name == self._head
-        product, squares = Multiplier(x[:0] if is_head else x).times_tensor(tensor, self._workers)
+        stops = is_head and self._stops_at_head
+        product, squares = Multiplier(x[:0] if stops else x).times_tensor(tensor, self._workers)
         seen = self._input_of.get(tensor.name)
         if seen and seen.result is None:
             seen.weight_squares[tensor.name] = squares
@@ -147,9 +96,9 @@ class _Observer:
                     gains, balance.main_directions(x, gains) if directions else None
                 )
                 next(self._progress, None)
-        if is_head:
+        if stops:
             raise _SeenAllError
-        return np.ascontiguousarray(product.T)
+        return product
 
     def finish(self) -> dict[str, Balance]:
         for each in self._input_of.values():

@@ -15,7 +15,7 @@ from qiln.progress import track
 from qiln.targets.cpu import program
 from qiln.targets.cpu.compile import fusion
 from qiln.targets.cpu.compile.buffers import BufferPlan
-from qiln.targets.cpu.compile.matrices import Matrices, MatrixSink, norm_gain
+from qiln.targets.cpu.compile.matrices import Matrices, MatrixSink
 from qiln.targets.cpu.compile.weights_file import WeightsFile
 from qiln.targets.cpu.machine import allowed_threads
 from qiln.tensor import Tensor
@@ -100,7 +100,7 @@ class _Lowering:
             case ops.AddPositions() | ops.AddTableRows():
                 rest["matrix"], replaced = self._matrix(op.table, "positions"), ("table",)
             case ops.Norm():
-                rest = {"gain": self._file.add_array(norm_gain(op)), **rest}
+                rest = {"gain": self._file.add_array(op.gain()), **rest}
                 rest["centered"], rest["site"] = op.kind == "layer", self._site(op.out, None)
                 replaced = "kind", "size", "weight", "weight_offset"
             case ops.Rope():

@@ -18,12 +18,6 @@ from qiln.tensor import Tensor
 FINER = {"q4": "q5", "q5": "q6"}
 
 
-def norm_gain(norm: ops.Norm) -> Floats:
-    if norm.weight is None:
-        return np.ones(norm.size, np.float32)
-    return norm.weight.as_float32() + np.float32(norm.weight_offset)
-
-
 def _head_gains(graph: ops.BlockGraph, head: ops.Linear) -> Floats | None:
     """A column that the final norm amplifies needs finer weights, and a smaller activation."""
     makers = {op.out: op for op in graph.ops}
@@ -32,7 +26,7 @@ def _head_gains(graph: ops.BlockGraph, head: ops.Linear) -> Floats | None:
         source = makers[source.x]
     if not isinstance(source, ops.Norm) or source.size != head.projection.weight.shape[1]:
         return None
-    gain = np.abs(norm_gain(source))
+    gain = np.abs(source.gain())
     median = np.median(gain)
     return np.clip(gain / median, 1, 256).astype(np.float32) if median > 0 else None
 
@@ -67,10 +61,11 @@ class Matrices:
         weights: str,
         file: WeightsFile,
         balances: Mapping[str, Balance] | None = None,  # a rotated format needs them
+        exceptions: Mapping[str, str] | None = None,  # by a tensor's name, in place of `weights`
     ) -> None:
         self._rotated = RotatedWriter(file, balances or {})
         self._sensitive = {name for graph in model.graphs() for name in _sensitive(graph)}
-        self._weights, self._file = weights, file
+        self._weights, self._exceptions, self._file = weights, exceptions or {}, file
         self._heads = {
             op.projection.weight.name: (graph, op)
             for graph in reversed(list(model.graphs()))
@@ -87,18 +82,19 @@ class Matrices:
         return self._packed[tensor.name, role]
 
     def _pack(self, tensor: Tensor, role: str) -> program.Fields:
-        if self._weights == "exact" or role in ("router", "positions"):
+        weights = self._exceptions.get(tensor.name, self._weights)
+        if weights == "exact" or role in ("router", "positions"):
             return self._file.add_matrix(tensor, tensor.dtype)
-        if self._weights == "checkpoint":
+        if weights == "checkpoint":
             if fields := self._file.add_own_values(tensor, terms=2 if role == "head" else 1):
                 return fields
             if role == "body":  # the checkpoint's maker chose to spare it
                 return self._file.add_matrix(tensor, "int8")
-        if self._weights in ROTATED and role != "embedding":
+        if weights in ROTATED and role != "embedding":
             finer = FINER if tensor.name in self._sensitive else {}
-            format = "q8" if role == "head" else finer.get(self._weights, self._weights)
+            format = "q8" if role == "head" else finer.get(weights, weights)
             return self._rotated.add(tensor, format)
         if role == "head":
             gains = _head_gains(*self._heads[tensor.name])
             return self._file.add_matrix(tensor, "int8", gains, terms=2)
-        return self._file.add_matrix(tensor, "int8" if role == "embedding" else self._weights)
+        return self._file.add_matrix(tensor, "int8" if role == "embedding" else weights)

@@ -1,27 +1,99 @@
-"""From block ops to weights and a step program, calibrating first if the format needs it."""
+"""From block ops to weights and a step program: calibrates, packs, and measures the result."""
 
-from functools import partial
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from qiln.errors import OptionError
 from qiln.graph.ops import BlockModel
 from qiln.options import ROTATED, Options
+from qiln.progress import notice
+from qiln.targets.cpu import machine
+from qiln.targets.cpu.accuracy import describe_errors, describe_formats
+from qiln.targets.cpu.compile import samples
+from qiln.targets.cpu.compile.balance import Balance, Multiplier
 from qiln.targets.cpu.compile.calibration import calibrate
 from qiln.targets.cpu.compile.compiler import compile_model
+from qiln.targets.cpu.compile.formats import Formats
 from qiln.targets.cpu.compile.matrices import Matrices
-from qiln.targets.cpu.compile.passages import passages, read_calibration
+from qiln.targets.cpu.compile.passages import read_calibration
+from qiln.targets.cpu.compile.proof import Errors, Proof
+from qiln.targets.cpu.compile.trial import FloatModel, Trial
 from qiln.tokenizer.tokenizer import load_tokenizer
 
+MOST_OF_MEMORY = 0.75  # the default takes no finer format whose weights would need more
 
-def pack_model(model: BlockModel, options: Options, folder: Path, tokenizer_folder: Path) -> None:
-    assert options.weights is not None
-    weights, balances = options.weights, {}
-    if weights in ROTATED:
-        tokens = passages(model.info, load_tokenizer(tokenizer_folder), _own_text(options))
+
+def pack_model(
+    model: BlockModel, first: str, options: Options, folder: Path, tokenizer_folder: Path
+) -> dict[str, Any]:
+    """Begins with the format `first`, and goes on to finer ones unless the options name it.
+
+    Returns the package's details.
+    """
+    formats = Formats.named(first, model)
+    if first == "exact":
+        compile_model(model, first, folder)
+        return {"formats": formats.parts}
+    tokenizer = load_tokenizer(tokenizer_folder)
+    seen = samples.for_calibration(model.info, tokenizer, _own_text(options))
+    unseen = samples.held_out(model.info, tokenizer)
+    with (
+        ThreadPoolExecutor(machine.allowed_threads()) as workers,
+        TemporaryDirectory(dir=folder) as scratch,
+    ):
+        floats = FloatModel(model, seen.prompts + unseen.prompts, Path(scratch))
         # In a short text's vector, few tokens' errors average out, so it needs this even at 8 bits.
-        compensate = weights != "q8" or not model.info.generates
-        balances = calibrate(model, tokens, folder, compensate=compensate)
-    compile_model(model, weights, folder, partial(Matrices, balances=balances))
+        compensate = first != "q8" or not model.info.generates
+        packer = _Packer(model, floats, seen, unseen, workers, compensate, folder)
+        errors = packer.pack(formats)
+        while options.weights is None and (finer := _finer(model, formats, errors)):
+            notice(
+                f"{describe_formats(formats.parts)} is too coarse for {model.info.name} "
+                f"({describe_errors(errors.figures)}); taking more bits"
+            )
+            formats, errors = finer, packer.pack(finer)
+    too_coarse = errors.blame_main or errors.blame_tower
+    return {"formats": formats.parts, "accuracy": errors.figures, "within_limit": not too_coarse}
+
+
+def _finer(model: BlockModel, formats: Formats, errors: Errors) -> Formats | None:
+    if errors.blame_tower:
+        return formats.finer_tower()
+    finer = formats.finer_main(model) if errors.blame_main else None
+    fits = finer and finer.least_bytes(model) <= MOST_OF_MEMORY * machine.total_memory()
+    return finer if fits else None
+
+
+@dataclass(eq=False)
+class _Packer:
+    """The float model runs at most twice, however many formats are tried."""
+
+    model: BlockModel
+    floats: FloatModel
+    seen: samples.Samples
+    unseen: samples.Samples
+    workers: Executor
+    compensate: bool
+    folder: Path
+
+    def pack(self, formats: Formats) -> Errors:
+        balances = self._balances if set(formats.parts.values()) & set(ROTATED) else {}
+        matrices = partial(Matrices, balances=balances, exceptions=formats.exceptions(self.model))
+        compile_model(self.model, formats.weights, self.folder, matrices)
+        return self._proof.measure(Trial(self.folder, self.model.info, machine.allowed_threads()))
+
+    @cached_property
+    def _balances(self) -> dict[str, Balance]:
+        return calibrate(self.model, self.floats, self.seen, self.workers, self.compensate)
+
+    @cached_property
+    def _proof(self) -> Proof:
+        floats = self.floats.trial(lambda w, x: Multiplier(x).times_tensor(w, self.workers)[0])
+        return Proof(floats, self.unseen)
 
 
 def _own_text(options: Options) -> str | None:

@@ -1,4 +1,4 @@
-"""The tokens that calibration runs: from Qiln's own text, from the user's, or from no text."""
+"""The tokens that compiling runs: from Qiln's own text, from the user's, or from no text."""
 
 import hashlib
 from importlib.resources import files
@@ -6,10 +6,12 @@ from pathlib import Path
 
 from qiln.errors import OptionError
 from qiln.info import ModelInfo
+from qiln.tokenizer.opening import opening_ids, with_opening
 from qiln.tokenizer.tokenizer import Tokenizer
 
 COUNT = 8  # each begins a sequence, whose first position has by far the largest activations
 LENGTH = 64
+HELD_OUT_COUNT, HELD_OUT_LENGTH = 3, 96
 # An embedder or classifier also gets these spans of each passage (a start and a size) as whole
 # texts, since a query of a word or two is mostly special tokens.
 _SHORT = (5, 0), (10, 1), (20, 1), (30, 2), (40, 3), (50, 5)
@@ -37,8 +39,7 @@ def passages(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> 
     if tokenizer is None and text is not None:
         raise OptionError(f"{info.name} has no tokenizer to read calibration with; leave it out")
     if tokenizer is None:
-        scattered = [(n * n * 2654435761 + n * 40503) >> 8 for n in range(COUNT * LENGTH)]
-        found = [scattered[first::COUNT] for first in range(COUNT)]
+        found = _scattered(0, COUNT, LENGTH)
     elif text is None:
         found = [_with_turns(tokenizer, part, info.stop_ids) for part in builtin_passages()]
     else:
@@ -47,16 +48,41 @@ def passages(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> 
             raise OptionError(
                 f"the calibration text has {total} tokens; give at least {FEWEST_TOKENS}"
             )
-    length = min(LENGTH, info.max_context or LENGTH)
+    return _fitted(info, tokenizer, found, LENGTH)
+
+
+def held_out(info: ModelInfo, tokenizer: Tokenizer | None) -> list[list[int]]:
+    """Passages that share nothing with those of calibration."""
+    if tokenizer is None:
+        found = _scattered(COUNT * LENGTH, HELD_OUT_COUNT, HELD_OUT_LENGTH)
+    else:
+        found = [tokenizer.encode(part) for part in builtin_passages("held_out.txt")]
+    return _fitted(info, tokenizer, found, HELD_OUT_LENGTH)
+
+
+def _scattered(start: int, count: int, length: int) -> list[list[int]]:
+    ids = [(n * n * 2654435761 + n * 40503) >> 8 for n in range(start, start + count * length)]
+    return [ids[first::count] for first in range(count)]
+
+
+def _fitted(
+    info: ModelInfo, tokenizer: Tokenizer | None, found: list[list[int]], length: int
+) -> list[list[int]]:
+    if tokenizer is not None and info.generates:
+        opening = opening_ids(tokenizer)
+        found = [with_opening(opening, ids) for ids in found]
+    length = min(length, info.max_context or length)
     # The last token stays, because an encoder's is special.
     cut = [ids[:-1][: length - 1] + ids[-1:] for ids in found if ids]
     if not info.generates:
         cut += [[ids[0], *ids[at : at + n], ids[-1]][:length] for ids in cut for at, n in _SHORT]
+    if info.pooling.padded_to and tokenizer is not None and tokenizer.pad_id is not None:
+        cut = [ids + [tokenizer.pad_id] * (info.pooling.padded_to - len(ids)) for ids in cut]
     return [[token % info.vocab_size for token in ids] for ids in cut]
 
 
-def builtin_passages() -> list[str]:
-    text = files("qiln.targets.cpu.compile").joinpath("calibration.txt").read_text(encoding="utf-8")
+def builtin_passages(name: str = "calibration.txt") -> list[str]:
+    text = files("qiln.targets.cpu.compile").joinpath(name).read_text(encoding="utf-8")
     return text.split("=====\n")
 
 

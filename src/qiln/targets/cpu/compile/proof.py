@@ -1,0 +1,126 @@
+"""Measures how far packed weights are from the float model, on samples that calibration lacks."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from qiln.divergence import Doubles, kl, log_softmax
+from qiln.info import ModelInfo
+from qiln.prompt import Prompt
+from qiln.runner import Chunk, Floats
+from qiln.targets.cpu.compile.samples import Samples
+from qiln.targets.cpu.compile.trial import TileRows, Trial, chunk_of
+
+LIMITS = {"kl": 0.02, "cosine_distance": 0.002}
+MOST_LOGITS = 2**25  # with a large vocabulary, only the last rows of each passage are scored
+WORST = 100.0  # counts for a row that is not finite
+_ROWS_AT_ONCE = 4  # so that they stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Error:
+    measure: str  # a key of LIMITS
+    mean: float
+    standard_error: float
+
+    @property
+    def too_large(self) -> bool:
+        """A few rows can hold most of it, as when experts change places. So doubt counts too."""
+        return self.mean + 2 * self.standard_error > LIMITS[self.measure]
+
+
+@dataclass(frozen=True)
+class Errors:
+    """None where there is nothing to measure."""
+
+    text: Error | None
+    picture: Error | None
+    exact_picture: Error | None  # with the float tower's rows, so this is the decoder's part
+
+    @property
+    def figures(self) -> dict[str, dict[str, Any]]:
+        """As the package records them."""
+        found = {"text": self.text, "pictures": self.picture}
+        return {sample: asdict(error) for sample, error in found.items() if error}
+
+    @property
+    def blame_main(self) -> bool:
+        return any(each.too_large for each in (self.text, self.exact_picture) if each)
+
+    @property
+    def blame_tower(self) -> bool:
+        return bool(self.picture and self.picture.too_large) and not self.blame_main
+
+
+class Proof:
+    def __init__(self, floats: Trial, samples: Samples) -> None:
+        self._info, self._samples = floats.info, samples
+        self._rows = floats.see(samples.tiles)
+        self._chunks = [self._chunk(prompt, self._rows) for prompt in samples.prompts]
+        self._wanted = floats.step(self._info.main, self._chunks)
+
+    def measure(self, packed: Trial) -> Errors:
+        samples, count, wanted = self._samples, len(self._samples.texts), self._wanted
+        rows, measure = packed.see(samples.tiles), _measure_of(self._info)
+        again = [self._chunk(samples.chat, rows)] if samples.chat else []
+        found = packed.step(self._info.main, self._chunks + again)
+        text = _error(*measure, wanted[:count], found[:count])
+        if not again:
+            tower = [*self._rows.values()], [*rows.values()]
+            return Errors(text, _error("cosine_distance", _cosine_distance, *tower), None)
+        exact_picture, picture = (_error(*measure, wanted[-1:], [each]) for each in found[-2:])
+        return Errors(text, picture, exact_picture)
+
+    def _chunk(self, prompt: Prompt, rows: TileRows) -> Chunk:
+        main = self._info.main
+        scored = self._samples.answer_tokens if prompt.spans else len(prompt.tokens)
+        most = max(MOST_LOGITS // main.width // len(self._samples.prompts), 1)
+        return chunk_of(prompt, rows, 1 if main.result == "pooled" else min(scored, most))
+
+
+ByRow = Callable[[Floats, Floats], Doubles]
+
+
+def _measure_of(info: ModelInfo) -> tuple[str, ByRow]:
+    if info.generates:
+        return "kl", _token_kl
+    return ("kl", _label_kl) if info.pooling.labels else ("cosine_distance", _cosine_distance)
+
+
+def _token_kl(wanted: Floats, found: Floats) -> Doubles:
+    return kl(log_softmax(wanted), log_softmax(found))
+
+
+def _label_kl(wanted: Floats, found: Floats) -> Doubles:
+    """The worse of two readings: a softmax over the labels, or a sigmoid for each."""
+    each = _token_kl(*(np.stack([x, np.zeros_like(x)], axis=-1) for x in (wanted, found)))
+    worse: Doubles = np.maximum(_token_kl(wanted, found), each.mean(axis=1))
+    return worse
+
+
+def _cosine_distance(wanted: Floats, found: Floats) -> Doubles:
+    a, b = wanted.astype(np.float64), found.astype(np.float64)
+    a, b = (x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-30) for x in (a, b))
+    distances: Doubles = ((a - b) ** 2).sum(axis=1) / 2
+    return distances
+
+
+def _error(
+    measure: str, by_row: ByRow, wanted: Sequence[Floats], found: Sequence[Floats]
+) -> Error | None:
+    """Leaves out the rows on which the float model itself is not finite."""
+    values: list[float] = []
+    for a, b in zip(wanted, found, strict=True):
+        for first in range(0, len(a), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            with np.errstate(all="ignore"):
+                errors = np.fmin(by_row(a[rows], b[rows]), WORST)
+            values += errors[np.isfinite(a[rows]).all(axis=1)].tolist()
+    if not values:
+        return None
+    # Rounded, so that the last bits of a machine's logarithms do not reach the package.
+    mean, spread = float(np.mean(values)), float(np.std(values)) / math.sqrt(len(values))
+    return Error(measure, round(max(mean, 0.0), 6), round(spread, 6))
