@@ -63,7 +63,7 @@ def kind_of_value(rng, depth=0):
         fields = {name: kind_of_value(rng, depth + 1) for name in "ab"}
         # Arrow orders fields as it first meets them, so these keep one order.
         return lambda: {name: fields[name]() for name in rng.choice(["a", "ab"])}
-    makers = [lambda: text(rng), lambda: rng.randrange(9) + 0.25, lambda: rng.random() < 0.5]
+    makers = [lambda: text(rng), lambda: rng.choice([1, 2, 0.25, 7.5]), lambda: rng.random() < 0.5]
     return [*makers, makers[0]][choice]
 
 
@@ -79,13 +79,17 @@ def test_any_rows_give_the_same_prompts_and_cells(tmp_path, seed):
     def shown(cell):
         return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
 
+    def values(rows):
+        """In which 1.0 equals 1."""
+        return [[json.loads(c) if c[:1] in ("[", "{") else c for c in row] for row in rows]
+
     cells = [[shown(row.get(name, "")) for name in ("id", "x", "y")] for row in rows]
     for path in saved_every_way(rows, tmp_path):
         items = read(path, "{id}|{x}|{y}")
         assert [item.prompt for item in items] == list(map("|".join, cells)), path.name
         if path.name != "padded.jsonl":  # whose nulls are its own, and come through
             got = [[cell_text(item.cells.get(name)) for name in ("id", "x", "y")] for item in items]
-            assert got == cells, path.name
+            assert values(got) == values(cells), path.name
 
 
 @pytest.mark.parametrize("seed", range(8))

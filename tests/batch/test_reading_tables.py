@@ -129,6 +129,7 @@ def test_a_bad_row_has_its_number_and_loses_no_other(read, line, problem, last):
         ('body\nHello, you\n"a;\nb"\n', ["Hello, you", "a;\nb"]),
         ('id\tbody\n1\t"No," he said\n2\ta 5" nail\n', ['"No," he said', 'a 5" nail']),
         ('id, body\n1, "a, b"\n', ["a, b"]),
+        ('id, x, body\n1,"a, b", c\n2, d, e\n', ["c", "e"]),
         ("id,body\n1, a\n", [" a"]),
         ("Body,body\na,b\n", ["b"]),
         ("id,body\n", []),

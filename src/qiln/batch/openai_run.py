@@ -13,7 +13,7 @@ from qiln.batch.formats import output_format
 from qiln.batch.lines import MAX_LINE_CHARACTERS
 from qiln.batch.openai import answer_requests, output_line, read_requests, write_responses
 from qiln.batch.records import Outcome, record
-from qiln.batch.running import require_sight
+from qiln.batch.running import no_outcomes, require_sight
 from qiln.batch.settings import RunSettings
 from qiln.errors import OptionError, RequestError, UnsupportedError
 from qiln.llm import LLM
@@ -50,6 +50,8 @@ def answer_openai_batch(
         lambda: digest_of(["openai", RunSettings(batch.llm_arguments).key(), *deciding]),
         all_random=True,  # the server samples by default, and each response has an id of its own
     )
+    if batch.is_answered:
+        return no_outcomes(items)
     if batch.has_pictures:
         require_sight(batch.llm())
     llm, name = batch.llm(), str(batch.llm_arguments["model"])

@@ -42,6 +42,13 @@ def answer_in_order(
     return in_order(items, start, BATCHES_AHEAD * llm.limits.max_chunks, save_early)
 
 
+def no_outcomes(items: Iterable[Item]) -> Outcomes:
+    """For a batch that `is_answered`, with no model. Its output must still see the rows go by."""
+    for item in items:
+        raise AssertionError(f"line {item.line} has no result")
+    yield from ()
+
+
 def require_sight(llm: LLM) -> None:
     """Fails the run, where each row would otherwise fail in the same words."""
     if llm.info.pictures is None:

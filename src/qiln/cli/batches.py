@@ -75,8 +75,10 @@ def answer_items(
     batch: "Batch", items: "Iterator[Item]", answer: "Answer", ray: str | None
 ) -> "Outcomes":
     """With a model here, or on the Ray cluster at that address."""
+    from qiln.batch.running import no_outcomes
+
     if batch.is_answered:
-        return ((item, None) for item in items)  # this yields none, but the output counts them
+        return no_outcomes(items)
     if not ray:
         return answer(batch.llm(), items, batch.save_early)
     from qiln.cluster.prompts import answer_on_ray

@@ -8,7 +8,7 @@ import ray.data
 
 from qiln.batch.prompts import messages_in
 from qiln.batch.tables.arrow import cells_of
-from qiln.batch.tables.table import without_nulls
+from qiln.batch.tables.table import normalised
 from qiln.cluster.connection import ROWS_PER_BLOCK, Worker, for_other_nodes, lay_out
 from qiln.engine.generation import Generation, cancelling
 from qiln.engine.results import Result
@@ -99,7 +99,7 @@ class _RowWorker(Worker):
         return block.append_column("error", pa.array(errors, pa.string()))
 
     def _request(self, row: dict[str, Any]) -> Request | QilnError:
-        row = without_nulls(row)
+        row = normalised(row)
         is_conversation = "messages" in row
         prompts = [row.pop(name) for name in ("prompt", "messages") if name in row]
         if len(prompts) != 1:
@@ -108,7 +108,7 @@ class _RowWorker(Worker):
             return RequestError("give json_schema as a JSON text: Arrow changes a schema's keys")
         adapter = row.pop("adapter", None)
         try:
-            prompt = without_nulls(messages_in(prompts[0])) if is_conversation else prompts[0]
+            prompt = normalised(messages_in(prompts[0])) if is_conversation else prompts[0]
             return prompt, Sampling(**{**self._settings, **row}), adapter
         except RequestError as error:
             return error

@@ -47,7 +47,8 @@ class DelimitedTable:
             self._delimiter = _ONE_COLUMN  # a comma in its cells is then text, quoted or not
         # As typed by hand: `id, body`.
         begun = [row[1:] for row in layout.rows[layout.place :] if _filled(row)][:2]
-        self._skips_spaces = all(cell[:1] in " " for row in begun for cell in row) and all(
+        spaced = [cell[:1] in " " for row in begun for cell in row]
+        self._skips_spaces = 2 * sum(spaced) >= len(spaced) and all(
             cell[:1] == " " for cell in layout.header[1:] or [""]
         )
         self.header = self._first_rows(self._delimiter)[layout.place]

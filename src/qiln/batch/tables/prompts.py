@@ -15,7 +15,7 @@ from qiln.batch.tables.table import (
     find_column,
     folded,
     missing_column,
-    without_nulls,
+    normalised,
 )
 from qiln.batch.tables.template import Template
 from qiln.chat.history import user_message
@@ -118,9 +118,9 @@ class TablePrompts:
         cells, chat = row.cells, default.chat
         try:
             if self._has_messages(cells):
-                prompt: Any = without_nulls(messages_in(cells[self._messages_column or ""]))
+                prompt: Any = normalised(messages_in(cells[self._messages_column or ""]))
                 if tools := nested_in(cells.get(self._tools_column or "")):
-                    chat = {**chat, "tools": without_nulls(tools)}
+                    chat = {**chat, "tools": normalised(tools)}
             else:
                 prompt = self._prompt(cells)
         except RequestError as error:
@@ -141,7 +141,7 @@ class TablePrompts:
         for column in self._columns:
             if column not in cells and not isinstance(self.table, LinesTable):
                 raise RequestError(f"it has no cell for {column!r}; add one, even if it is empty")
-        values = [without_nulls(cells.get(column)) for column in self._columns]
+        values = [normalised(cells.get(column)) for column in self._columns]
         if self._may_have_messages and values and isinstance(values[0], list):
             return values[0]  # token ids or messages
         texts = list(map(_prompt_text, values))

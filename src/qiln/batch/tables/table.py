@@ -83,8 +83,17 @@ def cell_text(value: Any) -> str:
     return value if isinstance(value, str) else json_text(value)
 
 
-def without_nulls(value: Any) -> Any:
-    """Arrow gives every object of a column each field that any of them has, as a null."""
-    if isinstance(value, dict):
-        return {name: without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+def normalised(cell: Any) -> Any:
+    """A list or object in one form, whether or not it has been through Arrow.
+
+    Arrow gives every object of a column each field that any of them has, as a null. And if one
+    number in a field has a fraction, it makes floats of them all.
+    """
+
+    def part(value: Any) -> Any:
+        is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+        return int(value) if is_whole else normalised(value)
+
+    if isinstance(cell, dict):
+        return {name: part(item) for name, item in cell.items() if item is not None}
+    return list(map(part, cell)) if isinstance(cell, list) else cell
