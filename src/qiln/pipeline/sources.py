@@ -12,7 +12,7 @@ from qiln.info import ModelInfo
 from qiln.pipeline.recipe import Recipe
 from qiln.store.artifacts import Export
 from qiln.store.manifest import read_manifest
-from qiln.targets.base import Source
+from qiln.targets.base import Compilable
 
 if TYPE_CHECKING:
     from qiln.graph.ops import BlockModel
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 ONNX_NAME = "model.onnx"
 
 
-class PackageSource(Source, Protocol):
+class PackageSource(Compilable, Protocol):
     """Besides what a target asks for, what every package holds."""
 
     @property

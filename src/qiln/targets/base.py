@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from qiln.graph.ops import BlockModel
 
 
-class Source(Protocol):
+class Compilable(Protocol):
     """The model to compile. A checkpoint and its export give the same answers."""
 
     @property
@@ -61,7 +61,7 @@ class Target(Protocol):
         """
 
     def compile(
-        self, source: Source, folder: Path, options: Options, link_part: LinkPart
+        self, source: Compilable, folder: Path, options: Options, link_part: LinkPart
     ) -> Mapping[str, Any]:
         """Fills the package's staging folder, and returns JSON for `Package.details`.
 

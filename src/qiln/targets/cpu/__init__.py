@@ -12,7 +12,7 @@ from qiln.options import ROTATED, Options
 from qiln.progress import notice, warn
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
-from qiln.targets.base import LinkPart, Source, longest_picture, options_for
+from qiln.targets.base import Compilable, LinkPart, longest_picture, options_for
 from qiln.targets.cpu import machine
 from qiln.targets.cpu.run import resources
 
@@ -68,7 +68,7 @@ class CpuTarget:
         )
 
     def compile(
-        self, source: Source, folder: Path, options: Options, link_part: LinkPart
+        self, source: Compilable, folder: Path, options: Options, link_part: LinkPart
     ) -> Mapping[str, Any]:
         info = source.info
         first = options.weights or _first_default(info)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from qiln.info import GraphInfo
 from qiln.store.artifacts import Package
-from qiln.targets.base import LinkPart, Source
+from qiln.targets.base import Compilable, LinkPart
 
 
-def link_graph(source: Source, link_part: LinkPart) -> dict[str, str]:
+def link_graph(source: Compilable, link_part: LinkPart) -> dict[str, str]:
     """Returns the package's details."""
     # One key can stand for exports whose files have different names.
     link_part({"part": "onnx", "file": source.onnx_name}, source.write_onnx)

@@ -11,7 +11,7 @@ from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
 from qiln.store.disk import read_or_empty
-from qiln.targets.base import LinkPart, Source, options_for
+from qiln.targets.base import Compilable, LinkPart, options_for
 from qiln.targets.fixed.cacheless import runner_for
 from qiln.targets.fixed.target import FixedTarget
 from qiln.targets.qaic import sdk
@@ -39,7 +39,7 @@ class QaicTarget(FixedTarget):
         return resolve_card_options(super().resolve(options, info))
 
     def compile(
-        self, source: Source, folder: Path, options: Options, link_part: LinkPart
+        self, source: Compilable, folder: Path, options: Options, link_part: LinkPart
     ) -> Mapping[str, Any]:
         from qiln.targets.qaic.refusals import require_lowerable
 

@@ -7,7 +7,7 @@ from typing import Any
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
-from qiln.targets.base import LinkPart, Source, options_for
+from qiln.targets.base import Compilable, LinkPart, options_for
 from qiln.targets.fixed.cacheless import runner_for
 from qiln.targets.fixed.files import graph_file, link_graph
 from qiln.targets.fixed.target import FixedTarget, import_library
@@ -24,7 +24,7 @@ class TorchTarget(FixedTarget):
     default_chunk = 256
 
     def compile(
-        self, source: Source, folder: Path, options: Options, link_part: LinkPart
+        self, source: Compilable, folder: Path, options: Options, link_part: LinkPart
     ) -> Mapping[str, Any]:
         return link_graph(source, link_part)
 
