@@ -38,13 +38,39 @@ def test_every_projector_type_has_a_converted_model(tmp_path):
     assert kinds - {"gemma4ua"} == set(PROJECTORS)
 
 
-def test_an_old_file_with_its_mlps_swapped_reads_alike(tmp_path):
-    model, mmproj = converted_pair("qwen2_5_vl", tmp_path)
-    metadata, tensors = read_parts(mmproj)
+def _swapped_mlps(metadata, tensors):
     swap = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
-    old = {".".join(swap.get(w, w) for w in key.split(".")): t for key, t in tensors.items()}
-    write_gguf(mmproj, metadata, old)
-    assert_sees_as_the_original(model, "qwen2_5_vl")
+    return metadata, {".".join(swap.get(w, w) for w in k.split(".")): t for k, t in tensors.items()}
+
+
+def _uncounted_layer(metadata, tensors):
+    extra = {k.replace("blk.0", "blk.3"): t for k, t in tensors.items() if "blk.0" in k}
+    return metadata, tensors | extra
+
+
+def _from_mistrals_format(metadata, tensors):
+    return metadata | {"clip.rope.freq_base": 1e4}, tensors
+
+
+def _no_placeholder(metadata, tensors):
+    tokens = metadata["tokenizer.ggml.tokens"][0]
+    tokens[tokens.index("<image_soft_token>")] = "<unused>"
+    return metadata, tensors
+
+
+@pytest.mark.parametrize(
+    ("name", "which", "change"),
+    [
+        ("qwen2_5_vl", 1, _swapped_mlps),
+        ("lfm2_vl", 1, _uncounted_layer),
+        ("mistral3", 1, _from_mistrals_format),
+        ("gemma3", 0, _no_placeholder),
+    ],
+)
+def test_files_that_were_converted_in_other_ways_read_alike(tmp_path, name, which, change):
+    pair = converted_pair(name, tmp_path)
+    write_gguf(pair[which], *change(*read_parts(pair[which])))
+    assert_sees_as_the_original(pair[0], name)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "mistral3"])

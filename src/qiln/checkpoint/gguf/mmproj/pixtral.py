@@ -42,6 +42,7 @@ def _wrapper(file: Mmproj, family: str, placeholder: str, longest: int) -> Confi
     file.require(EPS, 1e-5)
     file.ignore("vision.image_size")  # it only bounds a table of RoPE's angles
     vision = {**file.layer_sizes(), "model_type": "pixtral", "hidden_act": file.activation("gelu")}
+    vision["rope_theta"] = file.get("rope.freq_base", float, 1e4)  # only from Mistral's own format
 
     def order(rows: int) -> NDArray[np.int64]:
         """The converter puts the two columns of each RoPE pair side by side."""

@@ -2,6 +2,7 @@
 
 from qiln.checkpoint.gguf.conversion import Config, mapped
 from qiln.checkpoint.gguf.mmproj.conversion import EPS, SCALE_FACTOR, Mmproj
+from qiln.progress import notice
 
 TOWER, PROJECTOR = "vision_tower", "multi_modal_projector"
 _LAYER_NAMES = {
@@ -58,6 +59,10 @@ def gemma3(file: Mmproj) -> Config:
 def lfm2(file: Mmproj) -> Config:
     file.goes_with("lfm2", "lfm2moe", "lfm3", last="mm.2")
     file.as_pixel_rows("patch_embd")
+    # Where the last layer's output is not used, the converter keeps it but does not count it.
+    if unused := [key for key in file.tensors if key.startswith(f"blk.{file.layers}.")]:
+        notice(f"passing over {len(unused)} tensors of the tower's last layer, which is not run")
+        file.tensors = {key: tensor for key, tensor in file.tensors.items() if key not in unused}
     places, join = file.matrix("position_embd")[0], file.size(SCALE_FACTOR, 2)
     vision = {**_tower(file, TOWER), "num_patches": places}
     settings = {
