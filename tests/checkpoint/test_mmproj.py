@@ -56,7 +56,7 @@ def test_among_several_models_a_nameless_file_needs_the_same_name_in_its_header(
     mmproj.unlink()
     nameless = tmp_path / "mmproj-F16.gguf"
     write_gguf(nameless, {**metadata, "general.name": "Another"}, tensors)
-    assert not reason(tmp_path)
+    assert not reason(tmp_path) and not reason(model)
     (tmp_path / "another.gguf").write_bytes(model.read_bytes())
     assert "mmproj-F16.gguf may belong to another model" in reason(model)
     write_gguf(nameless, metadata, tensors)
