@@ -220,6 +220,20 @@ def test_a_config_that_cuts_layers(folder, part):
     assert answers(model.generate(inputs, generation_len=COUNT)) == [wanted]
 
 
+def test_cutting_layers_that_have_embeddings_of_their_own(checkpoint):
+    folder = checkpoint("gemma4")
+    config, inputs = AutoConfig.from_pretrained(folder), reference_inputs(folder, MESSAGES)
+    text = config.text_config
+    text.num_hidden_layers, text.num_kv_shared_layers, text.layer_types = 2, 0, text.layer_types[:2]
+    config.vision_config.num_hidden_layers = 1
+    model = QEFFAutoModelForImageTextToText.from_pretrained(folder, config=config)
+    model.compile(**SIZES)
+    oracle, whole = AutoModelForImageTextToText.from_config(config), reference_model(folder)
+    for name, own in oracle.state_dict().items():
+        own.copy_(whole.state_dict()[name][tuple(map(slice, own.shape))])
+    assert answers(model.generate(inputs, generation_len=COUNT)) == [reply(oracle.eval(), inputs)]
+
+
 def test_refusals(folder, compiled, tiny_llama, monkeypatch):
     inputs = reference_inputs(folder, MESSAGES)
     ids, pixels = inputs["input_ids"], inputs["pixel_values"]

@@ -1,7 +1,6 @@
 """Where the image class's weights come from, and the settings of its processor."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from QEfficient._errors import UsageError, optional_library
@@ -38,15 +37,13 @@ def take_seeing_origin(name: PathLike, kwargs: dict[str, Any]) -> Origin:
         return origin
     with origin.reading():
         folder = pipeline.recipe_for(origin.model, hub=origin.hub).folder
-    model, report = optional_library("transformers").AutoModelForImageTextToText.from_pretrained(
-        folder,
-        config=config,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
+    transformers = optional_library("transformers")
+    stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    stored.vision_config = config.vision_config
+    model, report = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, config=stored, use_safetensors=True, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"config asks for {missing[0]}, which {name} lacks; ask for less")
-    keywords = {key: value for key, value in origin.overrides.items() if key in kwargs}
-    built = seeing_origin(model)
-    return replace(built, overrides={**built.overrides, **keywords})
+    others = {key: value for key, value in origin.overrides.items() if key != "vision_config"}
+    return Origin(model, overrides={**seeing_origin(model).overrides, **others})

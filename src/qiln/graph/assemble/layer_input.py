@@ -28,10 +28,11 @@ def add_layer_input(layer: Layer, x: str, embedded: str, spec: LayerInputSpec) -
 
 def _own_input(block: Layer, embedded: str, spec: LayerInputSpec) -> str:
     parts, names, vocab = block.parts, block.names.layer_input, block.parts.spec.vocab_size
-    total = len(parts.spec.layers) * spec.width
     share = block.index * spec.width, (block.index + 1) * spec.width
 
     module = parts.under_root(names.projection)
+    stored = parts.weights.find(f"{module}.weight")  # with more layers, if the model was cut short
+    total = max([len(parts.spec.layers) * spec.width, *(stored.shape[:1] if stored else ())])
     weight = parts.weights.take(f"{module}.weight", (total, block.width))
     projection = parts.projection(block.name("projected"), module, weight, rows=(share,))
     x = parts.add(ops.Linear(projection.site, embedded, projection))
