@@ -127,6 +127,7 @@ class PictureInfo:
     patch_pixels: int = 0  # for each token of the vision graph; 0 if its inputs have one size
     two_way: bool = False  # the decoder attends both ways within a picture
     adds_bos: bool = False  # the chat template may leave it to the tokenizer
+    guessed: bool = False  # no processor gave the settings, so only their geometry can be trusted
 
 
 @dataclass(frozen=True)

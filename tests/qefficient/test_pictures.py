@@ -1,6 +1,7 @@
 """The image class and `infer`'s pictures, against transformers' `generate`."""
 
 import functools
+import shutil
 import threading
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -19,7 +20,7 @@ from QEfficient.cloud import infer
 from QEfficient.generation.cloud_infer import QAICInferenceSession
 from QEfficient.generation.text_generation_inference import TextGeneration
 from QEfficient.utils.run_utils import ApiRunner
-from qiln import Sampling
+from qiln import LLM
 from qiln.errors import RequestError
 from tests.support.checkpoints import EOS, PAD
 from tests.support.oracle import assert_logits_match, reference_greedy, reference_model
@@ -47,7 +48,7 @@ def folder(checkpoint):
 
 @pytest.fixture(scope="module")
 def compiled(folder):
-    model = QEFFAutoModelForImageTextToText.from_pretrained(folder)
+    model = QEFFCommonLoader.from_pretrained(folder)
     model.compile(**SIZES)
     return model
 
@@ -79,31 +80,24 @@ def answers(info):
 
 
 @pytest.mark.parametrize("family", every_kit())
-def test_every_family_by_name_and_in_memory(checkpoint, family):
+def test_every_family(checkpoint, family):
     folder = checkpoint(family)
     inputs, oracle = reference_inputs(folder, MESSAGES), reference_model(folder)
     with torch.no_grad(), every_kit()[family].oracle():
-        wanted = reply(oracle, inputs)
-        scores = oracle(**inputs, use_cache=False).logits[0, -1].log_softmax(-1)
-    model = QEFFCommonLoader.from_pretrained(folder)
-    model.compile(**SIZES)
+        wanted, logits = reply(oracle, inputs), oracle(**inputs, use_cache=False).logits[0].numpy()
+    loaded = AutoModelForImageTextToText.from_pretrained(folder)
+    loaded.name_or_path = ""  # as if built in memory, with no processor to go by
+    model = QEFFAutoModelForImageTextToText(loaded)
+    package = model.compile(**SIZES)["lang_qpc_path"]
     info = model.generate(inputs, generation_len=COUNT)
     assert info.generated_ids.shape == (1, COUNT + 1) and answers(info) == [wanted]
-
-    # A few greedy tokens would miss a small fault, and this model has no processor to go by.
-    loaded = AutoModelForImageTextToText.from_pretrained(folder)
-    loaded.name_or_path = ""
-    model = QEFFAutoModelForImageTextToText(loaded)
-    package = model.compile(**SIZES, target="torch", img_size=256)["lang_qpc_path"]
-    session = QAICInferenceSession(package)
-    llm = session.loaded.llm(None)
-    (prompt,) = _pictures.read_prompts(inputs, llm.info, llm.info.pictures.placeholder)
-    first = llm.generate([prompt], Sampling(max_tokens=1, logprobs=0))[0]
-    np.testing.assert_allclose(first.logprobs[0], scores.max(), atol=2e-4)
+    with LLM(package, kv="float32") as llm:  # a few greedy tokens would miss a small fault
+        (prompt,) = _pictures.read_prompts(inputs, llm.info, llm.info.pictures.placeholder)
+        assert_logits_match(llm.logits(prompt), logits)
 
 
 @pytest.mark.parametrize(
-    ("family", "target"), [("qwen3_vl", "onnxruntime"), ("gemma4", "torch"), ("gemma4", "qaic")]
+    ("family", "target"), [("qwen3_vl", "onnxruntime"), ("gemma4", "torch"), ("gemma3", "qaic")]
 )
 def test_the_other_targets(checkpoint, family, target, tmp_path):
     folder = checkpoint(family)
@@ -232,6 +226,18 @@ def test_cutting_layers_that_have_embeddings_of_their_own(checkpoint):
     for name, own in oracle.state_dict().items():
         own.copy_(whole.state_dict()[name][tuple(map(slice, own.shape))])
     assert answers(model.generate(inputs, generation_len=COUNT)) == [reply(oracle.eval(), inputs)]
+
+
+def test_a_checkpoint_without_a_processor_takes_only_arrays(folder, tmp_path):
+    bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("preproc*"))
+    model = QEFFAutoModelForImageTextToText.from_pretrained(bare)
+    model.compile(**SIZES)
+    inputs = reference_inputs(folder, asking(TALL, "What?"))
+    assert answers(model.generate(inputs, generation_len=COUNT)) == [
+        reply_to(folder, TALL, "What?")
+    ]
+    with refused(ValueError, "without a preprocessor_config.json"):
+        model.generate(prompts="What?", images=TALL)
 
 
 def test_refusals(folder, compiled, tiny_llama, monkeypatch):

@@ -39,9 +39,10 @@ class Family(Protocol):
 
 
 def usual_processor(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The tower's own sizes. They are enough for arrays that a processor has made."""
     kind = config["model_type"]
     name = next((name for name, kinds in _FAMILIES.items() if kind in kinds), kind)
-    return _family(name).processor_settings(config)
+    return _family(name).processor_settings(config) | {"guessed": True}
 
 
 def _family(name: str) -> Family:

@@ -3,7 +3,7 @@
 import difflib
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qiln.checkpoint.layout import IMAGE_PROCESSOR
@@ -92,6 +92,8 @@ def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translatio
         if wrapper.vision and not no_pictures:
             seeing = wrapper.vision(settings, spec)
             tower, spec, names = seeing.tower, seeing.text, wrapper.with_tower(names, seeing.tower)
+            if settings.mapping(IMAGE_PROCESSOR).get("guessed"):
+                tower = replace(tower, pictures=replace(tower.pictures, guessed=True))
     except (CheckpointError, UnsupportedError) as error:  # text is still answered rightly
         no_pictures = str(error)
     return Translation(

@@ -13,6 +13,7 @@ import numpy as np
 from QEfficient._errors import NotOfferedError, ProcessorOutputError, UsageError
 from QEfficient._keywords import also_named, asks_for_target, sift, sift_all
 from QEfficient._package import write_vision_folder
+from QEfficient._pictures import read_prompts
 from QEfficient._target import (
     TEXT_ALONE,
     CompileSettings,
@@ -272,7 +273,6 @@ class QEFFAutoModelForImageTextToText(Generator):
         image_width: int | None = None,
         **unused: Any,
     ) -> "CloudAI100ExecInfo":
-        from QEfficient._pictures import read_prompts
         from QEfficient._pictures.questions import conversations, processed
         from QEfficient.generation._exec_info import measured_info
         from QEfficient.generation._streaming import generate_with_streamer

@@ -108,7 +108,9 @@ def _differences(config: Any, model: str, hub: Hub) -> dict[str, Any]:
     changes = _changed(old, new)
     if changes.pop("text_config", None):  # overrides reach a wrapped text model by themselves
         changes |= _changed(old.get("text_config") or {}, new["text_config"])
-    if "vision_config" in changes and not _changed(old["vision_config"], new["vision_config"]):
+    if (tower := changes.get("vision_config")) and not _changed(
+        old.get("vision_config") or {}, tower
+    ):
         del changes["vision_config"]
     # The number of layers comes last, since it cuts the lists that have an entry for each.
     return dict(sorted(changes.items(), key=lambda change: change[0] in LAYER_COUNT))

@@ -79,6 +79,11 @@ class PictureReader:
     def _arranged(self, pictures: Sequence[Any], number: int) -> Sequence[Piece]:
         from qiln.media.pictures import open_picture
 
+        if self._info.guessed:
+            raise RequestError(
+                "this model came without a preprocessor_config.json, so it cannot scale a picture "
+                "itself; give it its processor's output, or compile a checkpoint that has the file"
+            )
         try:
             picture = open_picture(pictures[number])
             return self._family.arrange(picture, self._settings, self._most_pixels)
