@@ -83,6 +83,9 @@ def answer_items(
         return answer(batch.llm(), items, batch.save_early)
     from qiln.cluster.prompts import answer_on_ray
 
+    # Waiting for a slow pipe would keep finished blocks from being saved.
+    if batch.output and not batch.file.lines.rewinds:
+        batch.file.lines.rewind()
     outcomes = answer_on_ray(ray, answer, items, batch.save_early, batch.llm_arguments)
     return batch.opened.enter_context(closing(outcomes))
 
