@@ -4,6 +4,7 @@ from qiln import LLM
 from tests.support.adapters import tiny_adapter
 from tests.support.scripted import agent_checkpoint
 from tests.support.serving import server_process
+from tests.vision.kits import seeing_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +44,18 @@ def agent(tmp_path_factory):
     with server_process(folder / "log", model, *flags, key="sesame") as endpoint:
         yield endpoint
     assert "Traceback" not in endpoint.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    return seeing_checkpoint(tmp_path_factory.mktemp("seeing"), "idefics3")
+
+
+@pytest.fixture(scope="session")
+def seeing(seeing_model, tiny_llama, tmp_path_factory):
+    """A real process with a model that sees, "eyes", and one that does not."""
+    log = tmp_path_factory.mktemp("seeing-server") / "log"
+    flags = ["--served-model-name", "eyes", "--log-prompts", "--weights=exact", "--kv=float32"]
+    with server_process(log, seeing_model, tiny_llama, *flags) as endpoint:
+        yield endpoint
+    assert "Traceback" not in log.read_text()

@@ -35,14 +35,15 @@ def fuzzed(tiny_llama, tmp_path_factory):
     flags = ["--adapter-dir", folder, "--max-queue", 8]
     with server_process(folder / "log", tiny_llama, *flags) as server:
         document = server.http.get("/openapi.json").json()
-        for name in ("CompletionBody", "ChatBody", "ResponseBody", "MessageBody", "CountBody"):
-            properties = document["components"]["schemas"][name]["properties"]
+        for name in ("Completion", "Chat", "Response", "Message", "Count", "Tokenize"):
+            properties = document["components"]["schemas"][f"{name}Body"]["properties"]
             properties.update({field: LIKELY[field] for field in LIKELY if field in properties})
         bodies = document["components"]["schemas"]
         bodies["ResponseBody"]["required"] = ["input"]
         plain = {"properties": {"prompt": {"type": "string"}}, "additionalProperties": False}
         plain["required"] = ["prompt"]
-        bodies["TokenizeBody"]["properties"]["model"] = LIKELY["model"]
+        bodies["TokenizeBody"]["properties"]["prompt"] = {"type": "null"}
+        bodies["TokenizeBody"]["required"] = ["messages"]
         bodies["TokenizeBody"] = {"anyOf": [{"type": "object", **plain}, bodies["TokenizeBody"]]}
         yield server, schemathesis.openapi.from_dict(document)
         wait_until(server.is_idle)

@@ -1,21 +1,25 @@
 """The page at /, in a real browser, against the real app on loopback."""
 
+import base64
 import re
 from contextlib import ExitStack
 
 import httpx
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from qiln.cli import parse
+from qiln.media.pictures import open_picture
 from qiln.serve.app import create_app
 from qiln.serve.settings import ServerSettings
 from tests.support.browser import PATIENCE_MS, chromium
 from tests.support.fake_runner import FakeRunner, fake_llm
 from tests.support.serving import app_thread
 from tests.support.talker import PAUSE, Talker
+from tests.vision.kits import picture
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script><b>bold</b>"
 
@@ -251,14 +255,14 @@ def test_the_view_follows_a_reply_until_the_reader_scrolls_away(page, talker, se
     model.text = PAUSE.join("-\n\n" * 40 + word for word in ("first", "second", "third"))
     visit(page, serve({"a": model}))
     send(page, "Go.")
-    expect(page.get_by_text("first")).to_be_in_viewport()
+    expect(page.get_by_text("first", exact=True)).to_be_in_viewport()
     page.get_by_role("region", name="Conversation").evaluate("node => node.scrollTop = 0")
     model.resume()
-    expect(page.get_by_text("second")).to_be_attached()
+    expect(page.get_by_text("second", exact=True)).to_be_attached()
     expect(page.get_by_text("Go.")).to_be_in_viewport()
     button(page, "Jump to latest").click()
     model.resume()
-    expect(page.get_by_text("third")).to_be_in_viewport()
+    expect(page.get_by_text("third", exact=True)).to_be_in_viewport()
 
 
 def test_a_seventh_column_waits_in_words_for_a_connection(page, talker, serve):
@@ -361,3 +365,62 @@ def test_adapters_give_their_own_replies_and_may_be_unloaded(page, server, adapt
         texts.append(wanted.choices[0].message.content)
         assert copied_by(page, f"Copy the reply of {name}") == texts[-1]
     assert len(set(texts)) == 3
+
+
+def hand_over(page, how, path):
+    """Pastes or drops a file."""
+    page.evaluate(
+        """([how, name, encoded]) => {
+          const data = new DataTransfer();
+          const bytes = Uint8Array.from(atob(encoded), (letter) => letter.charCodeAt(0));
+          data.items.add(new File([bytes], name, { type: "image/png" }));
+          const options = { bubbles: true, clipboardData: data, dataTransfer: data };
+          const event = new (how === "paste" ? ClipboardEvent : DragEvent)(how, options);
+          document.querySelector("#message").dispatchEvent(event);
+        }""",
+        [how, path.name, base64.b64encode(path.read_bytes()).decode()],
+    )
+
+
+def test_pictures_go_to_the_models_that_see(page, seeing, tiny_llama, tmp_path):
+    pasted, dropped, photo, broken = (tmp_path / n for n in ("a.png", "b.png", "c.jpg", "d.png"))
+    picture(90, 50).save(pasted)
+    picture(40, 70).save(dropped)
+    turned = Image.Exif()
+    turned[274] = 6
+    picture(4000, 3000).save(photo, quality=95, exif=turned)
+    broken.write_text("no picture")
+    sent = []
+    page.on("request", lambda each: each.method == "POST" and sent.append(each.post_data_json))
+    visit(page, seeing.url)
+    attached = page.get_by_role("list", name="Pictures to send").get_by_role("img")
+    hand_over(page, "paste", pasted)
+    expect(attached).to_have_count(1)
+    hand_over(page, "drop", dropped)
+    expect(attached).to_have_count(2)
+    with page.expect_file_chooser() as chooser:
+        button(page, "Add picture").click()
+    chooser.value.set_files([photo, broken])
+    expect(page.get_by_role("alert")).to_contain_text("d.png is not a picture")
+    button(page, "Remove b.png").click()
+    ask(page, "What?")
+    expect(reply(page, str(tiny_llama))).to_contain_text("cannot see pictures")
+    expect(reply(page, "eyes")).to_contain_text("prompt tokens")
+    contents = {body["model"]: body["messages"][0]["content"] for body in sent}
+    assert contents[str(tiny_llama)] == "What?"
+    small, large = (open_picture(part["image_url"]["url"]) for part in contents["eyes"][:2])
+    assert small.tobytes() == picture(90, 50).tobytes()
+    assert large.size == (1536, 2048)
+
+    page.reload()
+    expect(page.get_by_role("region").get_by_role("img")).to_have_count(2)
+    hand_over(page, "paste", dropped)
+    expect(attached).to_have_count(1)
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    button(page, "Edit your last message").click()
+    expect(attached).to_have_count(3)
+    page.get_by_role("checkbox").first.uncheck()
+    expect(button(page, "Add picture")).to_be_hidden()
+    button(page, "Send").click()
+    expect(page.get_by_role("alert")).to_contain_text("None of the ticked models can see")

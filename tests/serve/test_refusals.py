@@ -44,7 +44,7 @@ BAD_CHATS = [
     ({"messages": []}, "messages"),
     (
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-        "'image_url'; only text",
+        "must come in image_url, a data: URL",
     ),
     ({"reasoning_effort": "utmost"}, "reasoning_effort: must be one of"),
     ({"modalities": ["audio"]}, "modalities"),

@@ -37,11 +37,11 @@ def take_pictures(messages: Any) -> tuple[Any, list[Any]]:
 
     def without_pictures(message: Any) -> Any:
         content = message.get("content") if isinstance(message, Mapping) else None
-        if not isinstance(content, list | tuple) or not any(map(_is_picture, content)):
+        if not isinstance(content, list | tuple) or not any(map(is_picture, content)):
             return message
         runs = (
-            "".join(map(stand_in, run)) if is_picture else text_of(list(run))
-            for is_picture, run in groupby(content, _is_picture)
+            "".join(map(stand_in, run)) if are_pictures else text_of(list(run))
+            for are_pictures, run in groupby(content, is_picture)
         )
         return {**message, "content": "".join(runs)}
 
@@ -89,7 +89,7 @@ def _in_parts(turn: JsonObject) -> JsonObject:
     return {**turn, "content": parts[:-1]}
 
 
-def _is_picture(part: Any) -> bool:
+def is_picture(part: Any) -> bool:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if kind in _VIDEO_TYPES:
         raise RequestError("a message has a video, and Qiln reads no video; give single pictures")

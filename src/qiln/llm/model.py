@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,7 @@ from qiln.llm.generate import PromptChecker, Samplings, allocate_logits, repeat
 from qiln.llm.loading import EngineOptions, build_batcher, model_tokenizer, prepare_model
 from qiln.llm.recommended import recommended_settings
 from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests
-from qiln.options import DEFAULT_IMAGE_PIXELS, Options
+from qiln.options import DEFAULT_IMAGE_PIXELS, LARGEST, Options
 from qiln.runner import Floats, Runner
 from qiln.series import as_inputs, as_list
 from qiln.store.artifacts import Package
@@ -318,6 +319,12 @@ class LLM:
     ) -> list[int]:
         """Raises whatever `submit` would, runs nothing, and returns the prompt's token ids."""
         return list(self._prompts.check(prompt, sampling, adapter).prompt.tokens)
+
+    def tokenize(self, prompt: PromptLike, adapter: str | None = None) -> list[int]:
+        """The token ids that the model would get, even if they do not fit its context."""
+        intake = copy(self._requests.intake_for(adapter))
+        intake.ctx_len = LARGEST["ctx_len"]
+        return list(intake.read_prompt(prompt).tokens)
 
     def submit(
         self,

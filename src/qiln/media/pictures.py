@@ -15,6 +15,8 @@ from qiln.wording import first_line, size_text
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 MOST_BYTES = 64 * 10**6
 MOST_PIXELS = 80 * 10**6  # of the file; under the number at which Pillow warns
+_LONGEST_SIDE = 65_535  # as in JPEG; Pillow's memory grows with a side as well as with the area
+_BAND_PIXELS = 2**20
 
 
 def open_picture(given: Any) -> Image.Image:
@@ -28,14 +30,17 @@ def open_picture(given: Any) -> Image.Image:
             raise RequestError(
                 f"{name} has {given.width} by {given.height} pixels; give 1 to {MOST_PIXELS:,}"
             )
-        return _in_rgb(ImageOps.exif_transpose(given))
+        if max(given.size) > _LONGEST_SIDE:
+            raise RequestError(f"{name} has a side of over {_LONGEST_SIDE:,} pixels; crop it")
+        given = ImageOps.exif_transpose(given)  # which frees a picture that was opened here
+        return _in_rgb_by_bands(given)
     except RequestError:
         raise
     except UnidentifiedImageError:
         raise RequestError(f"{name} is not a file of {', '.join(FORMATS)}; convert it") from None
     except Image.DecompressionBombError:
         raise RequestError(f"{name} has over {MOST_PIXELS:,} pixels; give a smaller one") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # as Pillow's readers raise
+    except Exception as error:  # Pillow's readers raise many kinds, such as AVIF's RuntimeError
         reason = getattr(error, "strerror", None) or first_line(error)
         raise RequestError(f"{name} cannot be read ({reason}); check the file") from None
 
@@ -62,6 +67,17 @@ def read_picture(given: Any) -> tuple[str, bytes]:
     if len(given) > MOST_BYTES:
         raise RequestError(f"{name} is over {size_text(MOST_BYTES)}; give a smaller file")
     return name, bytes(given)
+
+
+def _in_rgb_by_bands(picture: Image.Image) -> Image.Image:
+    """Converting makes several copies, which of a whole picture could take gigabytes."""
+    if picture.mode == "RGB" and not picture.has_transparency_data:
+        return picture
+    whole, rows = Image.new("RGB", picture.size), _BAND_PIXELS // picture.width
+    for top in range(0, picture.height, rows):
+        band = picture.crop((0, top, picture.width, min(top + rows, picture.height)))
+        whole.paste(_in_rgb(band), (0, top))
+    return whole
 
 
 def _in_rgb(picture: Image.Image) -> Image.Image:

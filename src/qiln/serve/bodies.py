@@ -8,7 +8,6 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -18,7 +17,6 @@ from pydantic import (
 )
 
 from qiln.chat.conversation import EFFORTS
-from qiln.chat.messages import text_of
 
 MAX_TOOLS = 128
 MAX_MESSAGES = 10_000
@@ -47,15 +45,6 @@ Effort = Annotated[str, AfterValidator(_effort), Field(json_schema_extra={"enum"
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[Listed[Stop], Field(max_length=MAX_STOPS)]
 ToolName = Annotated[str, Field(min_length=1, max_length=128)]
-
-
-class _TextPart(BaseModel):
-    type: Annotated[str, Field(json_schema_extra={"enum": ["text"]})]
-    text: str
-
-
-# A text, or a list of text parts. Their hints about caching mean nothing here.
-Text = Annotated[str, BeforeValidator(text_of, json_schema_input_type=str | list[_TextPart])]
 
 
 def expected(description: str) -> WrapValidator:
@@ -111,7 +100,7 @@ class TypedItem(EchoedBody):
         if isinstance(kind := data.get("type") or cls.model_fields["type"].default, str):
             if kind not in cls.needed:
                 raise ValueError(
-                    f"type {kind!r} is not supported; only text and function calls are"
+                    f"type {kind!r} is not supported; only text, pictures and function calls are"
                 )
             for name in cls.needed[kind]:
                 if data.get(name) is None:

@@ -100,3 +100,11 @@ def invalid_body(error: ValidationError) -> ApiError:
         return ApiError(400, message, param=param, code="unsupported_parameter")
     reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
     return ApiError(400, f"{param or 'The body'}: {reason}.", param=param or None)
+
+
+def too_large(limit: int, for_pictures: int) -> ApiError:
+    pictures = f"Pictures in a conversation may take {for_pictures} more."
+    message = f"The body is larger than the limit of {limit} bytes. " + (
+        pictures if for_pictures else "No model here takes pictures."
+    )
+    return ApiError(413, message, code="body_too_large")

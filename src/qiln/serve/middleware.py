@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from qiln.serve.errors import ApiError, is_anthropic, refusal, route_of
+from qiln.serve.budget import Budget
+from qiln.serve.errors import ApiError, is_anthropic, refusal, route_of, too_large
 from qiln.serve.hosts import answers_to, is_loopback
 from qiln.serve.outlet import SLICE_BYTES
 from qiln.serve.page.routes import PUBLIC_PATHS
@@ -16,7 +17,9 @@ from qiln.serve.service import Service
 from qiln.serve.threads import LARGE_BYTES
 
 _OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers seldom carry a key
+_CONVERSATIONS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
 LARGEST_BODIES_HELD = 32
+LARGEST_PICTURES_HELD = 4
 
 
 class Middleware:
@@ -25,7 +28,11 @@ class Middleware:
         self._settings = service.settings
         self._metrics = service.metrics
         self._open_paths = _OPEN_PATHS + (PUBLIC_PATHS if service.settings.page else ())
-        self._held = 0  # bytes of the large bodies whose requests have not ended
+        self._picture_bytes = service.picture_bytes
+        # Of the requests that have not ended. What exceeds max_body_bytes can only be pictures.
+        most = LARGEST_BODIES_HELD * self._settings.max_body_bytes
+        self._bodies = Budget(most, "bytes of large requests")
+        self._pictures = Budget(LARGEST_PICTURES_HELD * self._picture_bytes, "bytes of pictures")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -62,9 +69,11 @@ class Middleware:
         if route_of(scope) not in self._open_paths:
             self._check_key(scope, headers)
         if (declared := headers.get("content-length", "")).isdecimal():
-            self._check_size(int(declared))
-        body, held, loop = bytearray(), 0, asyncio.get_running_loop()
-        at_end(lambda: self._hold(-held))
+            self._check_size(scope, int(declared))
+        body, loop = bytearray(), asyncio.get_running_loop()
+        held = {self._bodies: 0, self._pictures: 0}
+        for budget in held:
+            at_end(lambda own: own.take(-held[own]), budget)
         began, seconds = loop.time(), self._settings.client_timeout_seconds
         while True:
             deadline = began + seconds * (1 + len(body) // SLICE_BYTES)
@@ -76,10 +85,12 @@ class Middleware:
             if message["type"] != "http.request":
                 return []
             body += message.get("body", b"")
-            self._check_size(len(body))
+            self._check_size(scope, len(body))
             if len(body) > LARGE_BYTES:
-                self._hold(len(body) - held)
-                held = len(body)
+                text_size = min(len(body), self._settings.max_body_bytes)
+                for budget, size in zip(held, (text_size, len(body) - text_size), strict=True):
+                    budget.take(size - held[budget])
+                    held[budget] = size
             if not message.get("more_body"):
                 break
         # A web page can post any other type to a local server without the browser asking first.
@@ -87,12 +98,6 @@ class Middleware:
         if body and scope["method"] == "POST" and kind != "application/json":
             raise ApiError(415, "Send the body with 'Content-Type: application/json'.")
         return [{"type": "http.request", "body": bytes(body)}]
-
-    def _hold(self, size: int) -> None:
-        limit = LARGEST_BODIES_HELD * self._settings.max_body_bytes
-        if self._held + size > limit:
-            raise ApiError.full(f"it holds {limit} bytes of large requests")
-        self._held += size
 
     def _check_host(self, scope: Scope, host: str) -> None:
         stated, (address, _) = self._settings.allowed_hosts, scope.get("server") or ("", None)
@@ -118,8 +123,7 @@ class Middleware:
                 headers={"WWW-Authenticate": "Bearer"},
             )
 
-    def _check_size(self, size: int) -> None:
-        limit = self._settings.max_body_bytes
-        if size > limit:
-            message = f"The body is larger than the limit of {limit} bytes."
-            raise ApiError(413, message, code="body_too_large")
+    def _check_size(self, scope: Scope, size: int) -> None:
+        limit, pictures = self._settings.max_body_bytes, self._picture_bytes
+        if size > limit + (pictures if route_of(scope).startswith(_CONVERSATIONS) else 0):
+            raise too_large(limit, pictures)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -25,6 +26,7 @@ from qiln.serve.threads import Lanes
 MAX_SCORES = 2**22  # log-probabilities in one reply; each takes about 100 bytes until it ends
 _TOKENS_ON_THE_LOOP = 32  # a larger piece is written in a thread
 _BYTES_PER_SCORE = 64
+_PICTURE = re.compile(r'("image_url":"data:)[^"]*"')  # which the log leaves out
 _JSON = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -74,7 +76,8 @@ class Reply(Response):
             self._opening = writer.opening(self._prompts).encode() if job.stream else b""
             self._asked = ""
             if service.settings.log_prompts:
-                self._asked = " " + encode([getattr(p, "messages", p) for p in job.prompts])
+                asked = encode([getattr(p, "messages", p) for p in job.prompts])
+                self._asked = " " + _PICTURE.sub(r'\1..."', asked)
             self.close = held.pop_all().close
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,7 +1,9 @@
 """Routes whose bodies are parsed, checked and tokenised in a thread, never on the event loop."""
 
+import re
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from json import detect_encoding
 from typing import Any, get_type_hints
@@ -12,13 +14,18 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.types import Receive, Scope, Send
 
-from qiln.serve.errors import ApiError, invalid_body
+from qiln.serve.bodies import JsonObject
+from qiln.serve.errors import ApiError, invalid_body, too_large
+from qiln.serve.outlet import Outlet
 from qiln.serve.reply import Reply, encode
 from qiln.serve.service import Service
-from qiln.serve.threads import LARGE_BYTES
+from qiln.serve.threads import LARGE_BYTES, run_in
 
 # Each costs the parser some 30 times its bytes, in one call that no other thread can interrupt.
 MAX_CONTAINERS = 100_000
+# To the end of a string that may be a picture. That costs the parser only its bytes.
+_BASE64 = re.compile(rb'(?:;base64,|"data"\s*:\s*")[^"]*', re.IGNORECASE)
+_ESCAPED = 1.125  # some encoders write base64's + and / with backslashes
 
 
 def json_router(service: Service) -> APIRouter:
@@ -31,10 +38,8 @@ def json_router(service: Service) -> APIRouter:
                 return super().get_route_handler()
 
             def respond(raw: bytes) -> Response:
-                answer = self.endpoint(_parse(kind, raw))
-                if isinstance(answer, Response):
-                    return answer
-                return Response(encode(answer), media_type="application/json")
+                answer = self.endpoint(_parse(kind, raw, service))
+                return answer if isinstance(answer, Response) else json_response(answer)
 
             async def handle(request: Request) -> Response:
                 raw = await request.body()
@@ -45,16 +50,29 @@ def json_router(service: Service) -> APIRouter:
     return APIRouter(route_class=Route)
 
 
+def json_response(answer: JsonObject) -> Response:
+    return Response(encode(answer), media_type="application/json")
+
+
 class Slow(Response):
     """Work that can be long however small its request is, so it waits among the large ones."""
 
-    def __init__(self, service: Service, work: Callable[[], Response]) -> None:
+    def __init__(
+        self, service: Service, work: Callable[[], Response], lane: Executor | None = None
+    ) -> None:
         super().__init__()
-        self._lanes, self._work = service.lanes, work
+        self._service, self._work, self._lane = service, work, lane or service.lanes.large
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self._lanes.run(LARGE_BYTES + 1, self._work, _abandon)
-        await response(scope, receive, send)
+        made: list[Response] = []
+
+        async def make() -> None:
+            made.append(await run_in(self._lane, self._work, _abandon))
+
+        # The work of a client that leaves while it waits is never begun.
+        await Outlet(receive, send, self._service.settings.client_timeout_seconds).serve(make())
+        for response in made:
+            await response(scope, receive, send)
 
 
 def _abandon(response: Response) -> None:
@@ -62,21 +80,29 @@ def _abandon(response: Response) -> None:
         response.close()
 
 
-def _parse(kind: type[BaseModel], raw: bytes) -> BaseModel:
+def _parse(kind: type[BaseModel], raw: bytes, service: Service) -> BaseModel:
+    size, limit = len(raw), service.settings.max_body_bytes
+    if size > limit and len(_BASE64.sub(b"", raw)) > limit:
+        raise too_large(limit, service.picture_bytes)
     try:
-        text = raw.decode(detect_encoding(raw))
-        _count_containers(text)
+        if (encoding := detect_encoding(raw)) != "utf-8":
+            raw = raw.decode(encoding).encode()
+        _count_containers(raw)
         # Unlike Python's parser, this one refuses lone surrogates and bottomless nesting.
-        with _then_giving_way(len(raw)):
-            data = from_json(text)
+        with _then_giving_way(size):
+            data = from_json(raw)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    pictures: list[int] = []  # their sizes
     try:
-        with _then_giving_way(len(raw)):
-            return kind.model_validate(data)
+        with _then_giving_way(size):
+            body = kind.model_validate(data, context=pictures)
+        if size - _ESCAPED * sum(pictures) <= limit:
+            return body
+        refusal = too_large(limit, service.picture_bytes)  # a text only looked like a picture
     except ValidationError as error:
         refusal = invalid_body(error)
-    del data, text  # a traceback would keep them
+    del data  # a traceback would keep it
     raise refusal
 
 
@@ -91,10 +117,10 @@ def _then_giving_way(size: int) -> Iterator[None]:
             time.sleep(time.thread_time() - began)
 
 
-def _count_containers(text: str) -> None:
-    if text.count("[") + text.count("{") <= MAX_CONTAINERS:
+def _count_containers(raw: bytes) -> None:
+    if raw.count(b"[") + raw.count(b"{") <= MAX_CONTAINERS:
         return
-    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
-    if outside_strings.count("[") + outside_strings.count("{") > MAX_CONTAINERS:
+    outside_strings = b"".join(raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    if outside_strings.count(b"[") + outside_strings.count(b"{") > MAX_CONTAINERS:
         message = f"The body has more than {MAX_CONTAINERS} arrays and objects. Split it."
         raise ApiError(413, message, code="body_too_large")

@@ -1,15 +1,15 @@
 """What the routes share: the models, their names, their queues and their health."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from qiln.chat.conversation import Chat, prepare_turn
+from qiln.chat.conversation import Chat
 from qiln.errors import OptionError
 from qiln.llm import LLM
+from qiln.serve.budget import Budget
 from qiln.serve.errors import ApiError
 from qiln.serve.metrics import Metrics
 from qiln.serve.settings import ServerSettings
@@ -17,6 +17,7 @@ from qiln.serve.threads import Lanes, Turns
 from qiln.tokenizer.tokenizer import Tokenizer
 
 Models = LLM | Sequence[LLM] | Mapping[str, LLM]
+MOST_PICTURES_HELD = 200
 
 
 def check_engine(llm: LLM, settings: ServerSettings) -> None:
@@ -51,13 +52,13 @@ class Model:
         self.name, self.llm = name, llm
         self.capacity = llm.limits.max_chunks + settings.max_queue
         self.generates = llm.info.generates
+        self.sees = self.generates and llm.info.pictures is not None
         wanted = settings.recommended_sampling and self.generates
         self.recommended = llm.recommended_settings if wanted else {}
         if llm.tokenizer is not None:
             llm.tokenizer.backend.get_vocab_size()  # loading it later would stop every thread
         self._settings = settings
-        self._admitted = 0
-        self._lock = threading.Lock()
+        self._places = Budget(self.capacity, "completions")
 
     @contextmanager
     def admit(self, sequences: int) -> Iterator[None]:
@@ -69,15 +70,8 @@ class Model:
             )
             raise ApiError(400, message, param="n")
         check_engine(self.llm, self._settings)
-        with self._lock:
-            if self._admitted + sequences > self.capacity:
-                raise ApiError.full(f"it holds {self.capacity} completions")
-            self._admitted += sequences
-        try:
+        with self._places.holding(sequences):
             yield
-        finally:
-            with self._lock:
-                self._admitted -= sequences
 
 
 @dataclass(frozen=True)
@@ -100,10 +94,10 @@ class ServedModel:
             raise ApiError(400, f"{self.name!r} has no tokenizer.", param="model")
         return tokenizer
 
-    def chat_tokens(self, chat: Chat, add_special: bool = False) -> list[int]:
+    def chat_tokens(self, chat: Chat) -> list[int]:
         """However many there are: counting is how a client learns what to leave out."""
-        tokenizer = self.need_tokenizer()
-        return tokenizer.encode(prepare_turn(chat, tokenizer).prompt, add_special)
+        self.need_tokenizer()
+        return self.model.llm.tokenize(chat, self.adapter)
 
 
 class Service:
@@ -113,6 +107,9 @@ class Service:
         self.models = [Model(name, llm, settings) for name, llm in named.items()]
         self.metrics = Metrics(named)
         self.lanes = Lanes()
+        self.pictures = Budget(MOST_PICTURES_HELD, "pictures")
+        sees = any(model.sees for model in self.models)
+        self.picture_bytes = settings.max_picture_bytes if sees else 0  # that a body may have
         self.started = int(time.time())
         if len(on_cpu := [llm for llm in named.values() if llm.options.target == "cpu"]) > 1:
             turns = Turns()

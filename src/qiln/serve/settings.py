@@ -29,6 +29,7 @@ class ServerSettings:
     chat_format: str | None = None  # None: as each chat template shows
     page: bool = True  # the one at /, for trying the models in a browser
     allowed_hosts: Sequence[str] = ()  # names that it answers to, beside its own; * is any
+    max_picture_bytes: int = 32 * 1024 * 1024  # of a body's base64, beyond max_body_bytes
 
     def __post_init__(self) -> None:
         if self.api_key is not None and self.api_key.split() != [self.api_key]:
@@ -55,6 +56,6 @@ class ServerSettings:
         for name in ("max_body_bytes", "stall_seconds", "client_timeout_seconds"):
             if not getattr(self, name) > 0:
                 raise OptionError(f"{name} must be more than 0, not {getattr(self, name)}")
-        for name in ("max_queue", "drain_seconds", "max_stored_bytes"):
+        for name in ("max_queue", "drain_seconds", "max_stored_bytes", "max_picture_bytes"):
             if not 0 <= getattr(self, name) < float("inf"):
                 raise OptionError(f"{name} must be 0 or more, not {getattr(self, name)}")

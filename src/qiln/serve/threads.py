@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -16,19 +16,26 @@ class Lanes:
 
     def __init__(self) -> None:
         self._small = ThreadPoolExecutor(8, "qiln-request")
-        self._large = ThreadPoolExecutor(1, "qiln-large-request")
+        self.large = ThreadPoolExecutor(1, "qiln-large-request")
+        self.pictures = ThreadPoolExecutor(1, "qiln-pictures")
 
     async def run(
         self, size: int, work: Callable[[], _T], undo: Callable[[_T], None] | None = None
     ) -> _T:
         """`size` is in bytes. `undo` gets the result if nobody is left waiting for it."""
-        future = (self._large if size > LARGE_BYTES else self._small).submit(work)
-        try:
-            return await asyncio.wrap_future(future)
-        except asyncio.CancelledError:
-            if undo is not None and not future.cancel():
-                future.add_done_callback(lambda done: done.exception() or undo(done.result()))
-            raise
+        return await run_in(self.large if size > LARGE_BYTES else self._small, work, undo)
+
+
+async def run_in(
+    lane: Executor, work: Callable[[], _T], undo: Callable[[_T], None] | None = None
+) -> _T:
+    future = lane.submit(work)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        if undo is not None and not future.cancel():
+            future.add_done_callback(lambda done: done.exception() or undo(done.result()))
+        raise
 
 
 class Turns:

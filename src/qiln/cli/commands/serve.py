@@ -72,6 +72,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("limits").add_argument
     for name, kind, meaning in (
         ("max_body_bytes", int, "a larger request gets 413"),
+        ("max_picture_bytes", int, "what a request's pictures may take beyond that, in base64"),
         ("max_queue", int, "completions that may wait behind a full batch; more get 429"),
         ("stall_seconds", float, "/health fails when one step lasts longer"),
         ("drain_seconds", float, "how long requests may go on after SIGTERM"),

@@ -23,10 +23,10 @@ from qiln.serve.bodies import (
     OpenAiHints,
     Stop,
     Stops,
-    Text,
     ToolName,
     expected,
 )
+from qiln.serve.content import Content
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -126,7 +126,7 @@ class ToolCall(EchoedBody):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    content: Content = ""
     name: str | None = None
     tool_calls: Listed[ToolCall] = []
     tool_call_id: str | None = None

@@ -2,13 +2,17 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
+
+from starlette.responses import Response
 
 from qiln.chat.conversation import Chat
 from qiln.engine.results import Piece
 from qiln.serve.bodies import JsonObject, tool_call
 from qiln.serve.completions.bodies import ChatBody, Conversation
 from qiln.serve.completions.writer import ChoicesWriter, Names, finite
+from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
 from qiln.serve.job import Job
 from qiln.serve.reply import Reply
@@ -19,7 +23,7 @@ from qiln.tokenizer.spelling import Spelling
 _NAMES = Names("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-def start_chat(service: Service, body: ChatBody) -> Reply:
+def start_chat(service: Service, body: ChatBody) -> Response:
     served = service.find(body.model)
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
@@ -38,8 +42,9 @@ def start_chat(service: Service, body: ChatBody) -> Reply:
     writer = ChoicesWriter(
         _NAMES, body, served.name, lambda index, _: _Choice(index, spelling, body.return_token_ids)
     )
-    job = Job(served, [read_chat(service, body)], sampling, body.stream, body.n)
-    return Reply(service, job, writer)
+    chat = read_chat(service, body)
+    job = Job(served, [chat], sampling, body.stream, body.n)
+    return read_in_turn(service, served, chat, partial(Reply, service, job, writer))
 
 
 def read_chat(service: Service, body: Conversation) -> Chat:

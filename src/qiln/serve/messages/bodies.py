@@ -17,13 +17,14 @@ from qiln.serve.bodies import (
     JsonObject,
     Listed,
     Stops,
-    Text,
     ToolName,
     TypedItem,
 )
+from qiln.serve.content import Content, PictureSource, Text
 
 _NEEDED = {
     "text": ("text",),
+    "image": ("source",),
     "thinking": ("thinking",),
     "redacted_thinking": (),  # which only its maker can read
     "tool_use": ("id", "name", "input"),
@@ -36,12 +37,13 @@ class ContentBlock(TypedItem):
 
     type: str = Field(json_schema_extra={"enum": list(_NEEDED)})
     text: str = ""
+    source: PictureSource = None
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: AnyObject = {}
     tool_use_id: str = ""
-    content: Text = ""
+    content: Content = ""
     is_error: bool = False
 
 

@@ -1,18 +1,21 @@
 """The routes, and the way from Anthropic's blocks to a conversation."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 
 from fastapi import APIRouter, Response
 
 from qiln.chat.conversation import Chat
 from qiln.serve.bodies import JsonObject, function_tool, named_tool, tool_call
+from qiln.serve.content import joined
+from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
 from qiln.serve.job import Job
 from qiln.serve.messages.bodies import ContentBlock, CountBody, MessageBody
 from qiln.serve.messages.writer import MessageWriter
 from qiln.serve.reply import Reply
-from qiln.serve.route import json_router
+from qiln.serve.route import json_response, json_router
 from qiln.serve.sampling import read_sampling
 from qiln.serve.service import Service
 
@@ -31,12 +34,19 @@ def message_routes(service: Service) -> APIRouter:
             json_schema=wanted and wanted.schema_,
             reasoning_budget=body.thinking and body.thinking.budget_tokens,
         )
-        job = Job(served, [_chat(service, body)], sampling, body.stream)
-        return Reply(service, job, MessageWriter(body, served))
+        chat = _chat(service, body)
+        job = Job(served, [chat], sampling, body.stream)
+        start = partial(Reply, service, job, MessageWriter(body, served))
+        return read_in_turn(service, served, chat, start)
 
     @router.post("/v1/messages/count_tokens")
-    def count_tokens(body: CountBody) -> JsonObject:
-        return {"input_tokens": len(service.find(body.model).chat_tokens(_chat(service, body)))}
+    def count_tokens(body: CountBody) -> Response:
+        served, chat = service.find(body.model), _chat(service, body)
+
+        def count() -> Response:
+            return json_response({"input_tokens": len(served.chat_tokens(chat))})
+
+        return read_in_turn(service, served, chat, count)
 
     return router
 
@@ -68,13 +78,16 @@ def _turns(role: str, blocks: list[ContentBlock]) -> Iterator[JsonObject]:
             raise ApiError(400, f"A {kind} block belongs to the {home}.", param="messages")
         return found
 
-    turn: JsonObject = {"role": role, "content": "\n".join(block.text for block in of("text"))}
+    said = [b.text if b.type == "text" else b.source for b in blocks if b.type in ("text", "image")]
+    turn: JsonObject = {"role": role, "content": joined(said)}
     if thinking := "\n".join(block.thinking for block in of("thinking", "assistant")):
         turn["reasoning_content"] = thinking
     if calls := of("tool_use", "assistant"):
         turn["tool_calls"] = [tool_call(block.id, block.name, block.input) for block in calls]
     for result in (results := of("tool_result", "user")):
-        content = f"Error: {result.content}" if result.is_error else result.content
+        content = result.content
+        if result.is_error:
+            content = f"Error: {content}" if type(content) is str else joined(["Error:", content])
         yield {"role": "tool", "content": content, "tool_call_id": result.tool_use_id}
     if turn["content"] or not results:
         yield turn

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
 from qiln.chat.conversation import can_chat
+from qiln.options import DEFAULT_IMAGE_PIXELS
 from qiln.serve.bodies import JsonObject
 from qiln.serve.service import ServedModel, Service
 
@@ -27,7 +28,8 @@ _FILES = {
 PUBLIC_PATHS = ("", *_FILES)
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' data:",
     *(f"{name} 'none'" for name in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
     "require-trusted-types-for 'script'",  # with no types allowed, no text can be parsed as HTML
 )
@@ -71,4 +73,6 @@ def _card(served: ServedModel) -> JsonObject:
     else:
         kind = "chat" if can_chat(tokenizer) else "text"
     parent = None if served.adapter is None else served.model.name
-    return {"name": served.name, "parent": parent, "kind": kind}
+    budget = served.model.llm.options.max_image_pixels or DEFAULT_IMAGE_PIXELS
+    pixels = budget if served.model.sees and kind == "chat" else 0
+    return {"name": served.name, "parent": parent, "kind": kind, "pixels": pixels}

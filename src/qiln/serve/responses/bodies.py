@@ -17,11 +17,11 @@ from qiln.serve.bodies import (
     JsonObject,
     Listed,
     OpenAiHints,
-    Text,
     ToolName,
     TypedItem,
     expected,
 )
+from qiln.serve.content import Content, Text
 
 _NEEDED = {
     "message": ("role", "content"),
@@ -36,12 +36,12 @@ class Item(TypedItem):
 
     type: str = Field("message", json_schema_extra={"enum": list(_NEEDED)})
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Text = ""
+    content: Content = ""
     summary: Text = ""
     call_id: str = ""
     name: str = ""
     arguments: str = ""
-    output: Text = ""
+    output: Content = ""
 
 
 class FunctionTool(ClientTool):

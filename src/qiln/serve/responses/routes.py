@@ -6,16 +6,17 @@ from functools import partial
 from fastapi import APIRouter, Response
 
 from qiln.serve.bodies import JsonObject, function_tool, named_tool, tool_call
+from qiln.serve.content import joined
+from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
 from qiln.serve.job import Job
 from qiln.serve.reply import Reply, encode
 from qiln.serve.responses.bodies import Item, NamedFunction, ResponseBody
 from qiln.serve.responses.store import History, Store, Stored
 from qiln.serve.responses.writer import ResponseWriter
-from qiln.serve.route import Slow, json_router
+from qiln.serve.route import json_router
 from qiln.serve.sampling import read_sampling
 from qiln.serve.service import Service
-from qiln.serve.threads import LARGE_BYTES
 
 
 def response_routes(service: Service) -> APIRouter:
@@ -58,7 +59,7 @@ def response_routes(service: Service) -> APIRouter:
 
         job = Job(served, [chat], sampling, body.stream)
         start = partial(Reply, service, job, ResponseWriter(body, job, keep))
-        return Slow(service, start) if earlier > LARGE_BYTES else start()
+        return read_in_turn(service, served, chat, start, earlier)
 
     @router.get("/v1/responses/{response_id}")
     async def get_response(response_id: str) -> Response:
@@ -100,5 +101,7 @@ def _messages(items: Iterable[Item]) -> list[JsonObject]:
             turn.setdefault("tool_calls", []).append(call)
         elif text := item.content or item.summary:
             key = "content" if item.type == "message" else "reasoning_content"
-            turn[key] = f"{turn[key]}\n{text}" if turn.get(key) else text
+            if item.type != "message" and not isinstance(text, str):
+                raise ApiError(400, "Reasoning takes no picture.", param="input")
+            turn[key] = joined([turn[key], text]) if turn.get(key) else text
     return messages

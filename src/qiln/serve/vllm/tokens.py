@@ -2,15 +2,17 @@
 
 from collections import Counter
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from qiln.serve.bodies import MAX_MESSAGES, Body, JsonObject, Listed
 from qiln.serve.completions.bodies import Conversation, Message
 from qiln.serve.completions.chat import read_chat
+from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
-from qiln.serve.route import json_router
+from qiln.serve.route import json_response, json_router
 from qiln.serve.service import Service
+from qiln.tokenizer.tokenizer import Tokenizer
 
 _TEXT_PER_BODY = 4  # an id of three digits can stand for a hundred characters
 
@@ -32,20 +34,26 @@ def token_routes(service: Service) -> APIRouter:
     router = json_router(service)
 
     @router.post("/tokenize")
-    def tokenize(body: TokenizeBody) -> JsonObject:
+    def tokenize(body: TokenizeBody) -> Response:
         served = service.find(body.model)
-        tokenizer = served.need_tokenizer()
+        tokenizer, context = served.need_tokenizer(), served.model.llm.ctx_len
+
+        def answer(ids: list[int]) -> Response:
+            spelt = list(map(tokenizer.piece_of, ids)) if body.return_token_strs else None
+            counts = {"count": len(ids), "max_model_len": context}
+            return json_response({**counts, "tokens": ids, "token_strs": spelt})
+
+        def conversation() -> Response:
+            ids = served.chat_tokens(chat)
+            return answer(_with_special(ids, tokenizer) if body.add_special_tokens else ids)
+
         if body.prompt is None and body.messages:
-            ids = served.chat_tokens(read_chat(service, body), bool(body.add_special_tokens))
-        elif body.prompt is None or body.model_fields_set & Conversation.model_fields.keys():
-            raise ApiError(
-                400, "Give either prompt, or messages and their options.", param="prompt"
-            )
-        else:
-            ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
-        spelt = list(map(tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None
-        context = served.model.llm.ctx_len
-        return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": spelt}
+            chat = read_chat(service, body)
+            return read_in_turn(service, served, chat, conversation)
+        if body.prompt is None or body.model_fields_set & Conversation.model_fields.keys():
+            message = "Give either prompt, or messages and their options."
+            raise ApiError(400, message, param="prompt")
+        return answer(tokenizer.encode(body.prompt, body.add_special_tokens is not False))
 
     @router.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> JsonObject:
@@ -64,3 +72,11 @@ def token_routes(service: Service) -> APIRouter:
         return {"prompt": text}
 
     return router
+
+
+def _with_special(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Adds what the tokenizer puts round a text, but no second BOS."""
+    bare, whole = tokenizer.encode("a", add_special=False), tokenizer.encode("a")
+    start = whole.index(bare[0])
+    before, after = whole[:start], whole[start + len(bare) :]
+    return ([] if ids[:start] == before else before) + ids + after

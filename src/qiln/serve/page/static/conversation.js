@@ -1,5 +1,5 @@
 // The conversation as plain data, and the requests that fill it.
-// A turn is a prompt and its replies. Each model sees only the turns that it answered itself.
+// A turn is a prompt, its pictures and its replies. Each model sees only the turns that it answered.
 
 import { stream } from "./api.js";
 
@@ -29,9 +29,11 @@ export class Conversation {
     return this.replies.some(isActive);
   }
 
-  ask(prompt, models, settings) {
-    const replies = models.map(({ name, kind }) => ({ name, kind }));
-    this.turns.push({ prompt, replies });
+  ask(prompt, pictures, models, settings) {
+    const replies = models.map(({ name, kind, pixels }) => {
+      return { name, kind, missesPictures: pictures.length > 0 && !pixels };
+    });
+    this.turns.push({ prompt, pictures, replies });
     for (const reply of replies) this.generate(reply, settings);
   }
 
@@ -62,8 +64,8 @@ export class Conversation {
 
   #history({ name, forgets }) {
     let messages = [];
-    for (const { prompt, replies } of forgets ? [] : this.turns.slice(0, -1)) {
-      const own = replies.find((reply) => reply.name === name);
+    for (const turn of forgets ? [] : this.turns.slice(0, -1)) {
+      const own = turn.replies.find((reply) => reply.name === name);
       if (own?.forgets) messages = [];
       if (!own?.content || own.state === "failed") continue;
       const answer = {
@@ -71,7 +73,7 @@ export class Conversation {
         content: own.content,
         reasoning_content: own.reasoning || null,
       };
-      messages.push({ role: "user", content: prompt }, answer);
+      messages.push(question(turn, own), answer);
     }
     return messages;
   }
@@ -88,7 +90,7 @@ export class Conversation {
       return ["v1/completions", { max_tokens: CONTINUATION_TOKENS, ...body, prompt }];
     }
     const opening = system ? [{ role: "system", content: system }] : [];
-    const messages = [...opening, ...this.#history(reply), { role: "user", content: prompt }];
+    const messages = [...opening, ...this.#history(reply), question(this.turns.at(-1), reply)];
     return ["v1/chat/completions", { ...body, messages, reasoning_effort }];
   }
 
@@ -130,6 +132,12 @@ export class Conversation {
     this.#startQueued();
     this.onEnd(reply);
   }
+}
+
+function question({ prompt, pictures }, reply) {
+  if (!pictures?.length || reply.missesPictures) return { role: "user", content: prompt };
+  const content = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: prompt ? [...content, { type: "text", text: prompt }] : content };
 }
 
 /** Gives a function that counts tokens as they arrive, and keeps the reply's speed up to date. */

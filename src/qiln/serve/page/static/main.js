@@ -4,6 +4,7 @@ import { fetchModels, setKey } from "./api.js";
 import { Conversation } from "./conversation.js";
 import { $, announce } from "./dom.js";
 import { Picker } from "./picker.js";
+import { Attachments, NONE_SEES } from "./pictures.js";
 import { readSettings, setUpSettings, typedSettings } from "./settings.js";
 import { load, save } from "./storage.js";
 import { Transcript, explain } from "./transcript.js";
@@ -13,6 +14,7 @@ const message = $("#message");
 const dialog = $("#key-dialog");
 const saved = load("state") ?? {};
 const picker = new Picker(saved.names);
+const attachments = new Attachments(showProblem);
 const transcript = new Transcript({
   edit,
   retry,
@@ -29,7 +31,9 @@ const conversation = new Conversation(
 async function connect() {
   try {
     picker.show(await fetchModels());
-    showProblem("");
+    attachments.offerFor(picker.chosen);
+    // Closing the file chooser leads here too, and must not hide what is wrong with a file.
+    if (!$("#problem button").hidden) showProblem("");
     if (dialog.open) {
       dialog.close();
       message.focus();
@@ -63,13 +67,17 @@ function showProblem(text, canReconnect = false) {
 
 function send() {
   if (conversation.isBusy) return showProblem("Wait for the replies to end, or stop them.");
-  if (!message.value.trim()) return;
+  if (attachments.isLoading) return showProblem("A picture is still being read. Send again.");
+  const { pictures } = attachments;
+  if (!message.value.trim() && !pictures.length) return;
   if (picker.isEmpty) return connect();
   if (!picker.chosen.length)
     return showProblem(picker.usable.length ? NONE_CHOSEN : "No model here can write text.");
+  if (pictures.length && !picker.chosen.some(({ pixels }) => pixels)) return showProblem(NONE_SEES);
   const settings = readSettings();
   if (!settings) return;
-  conversation.ask(message.value, picker.chosen, settings);
+  conversation.ask(message.value, pictures, picker.chosen, settings);
+  attachments.show([]);
   showTurns("");
 }
 
@@ -87,7 +95,8 @@ function forget(reply) {
 }
 
 function edit() {
-  const [{ prompt }] = conversation.truncate(-1);
+  const [{ prompt, pictures = [] }] = conversation.truncate(-1);
+  attachments.show([...pictures, ...attachments.pictures]);
   showTurns([prompt, message.value].filter(Boolean).join("\n\n"));
 }
 
@@ -119,7 +128,8 @@ function fitMessage() {
 function saveState() {
   const state = { names: picker.names, settings: typedSettings(), draft: message.value };
   // Where the turns do not fit, older ones must not come back in their place.
-  return save("state", { ...state, turns: conversation.turns }) || (save("state", state), false);
+  const whole = { ...state, turns: conversation.turns, pictures: attachments.pictures };
+  return save("state", whole) || (save("state", state), false);
 }
 
 message.oninput = fitMessage;
@@ -141,7 +151,10 @@ $("#new-chat").onclick = () => {
   conversation.truncate(0);
   showTurns(message.value);
 };
-$("#models").onchange = () => $("#problem p").textContent === NONE_CHOSEN && showProblem("");
+$("#models").onchange = () => {
+  attachments.offerFor(picker.chosen);
+  if ([NONE_CHOSEN, NONE_SEES].includes($("#problem p").textContent)) showProblem("");
+};
 $("#problem button").onclick = connect;
 $("form", dialog).onsubmit = submitKey;
 // Adapters come and go while the server runs.
@@ -152,5 +165,6 @@ window.onbeforeunload = (event) => {
 };
 
 setUpSettings(saved.settings);
+attachments.show(saved.pictures ?? []);
 showTurns(message.value || (saved.draft ?? ""));
 connect();

@@ -54,11 +54,12 @@ export class Picker {
       this.names = this.names.filter((other) => other !== name).concat(box.checked ? [name] : []);
     };
     const tag = !writes(model) ? "cannot chat" : parent ? "adapter" : kind === "text" ? "base" : "";
+    const tags = [tag, model.pixels && "sees"].filter(Boolean).join(", ");
     const title = `${name} ${LIMITATIONS[kind] ?? (parent ? `is an adapter for ${parent}.` : "")}`;
     const parts = [
       box,
       element("span", {}, [name]),
-      ...(tag ? [" ", element("small", {}, [tag])] : []),
+      ...(tags ? [" ", element("small", {}, [tags])] : []),
     ];
     return element("label", { className: "chip", title }, parts);
   }

@@ -3,6 +3,7 @@
 import { CONNECTIONS, isActive } from "./conversation.js";
 import { $, copy, element, fromTemplate, patch } from "./dom.js";
 import { markdown } from "./markdown.js";
+import { thumbnail } from "./pictures.js";
 
 const REDRAW_MS = 60; // the browser may share its cores with the model
 const NEAR_END_PIXELS = 8;
@@ -79,6 +80,8 @@ export class Transcript {
   #newTurn(turn) {
     const node = fromTemplate("turn");
     $(".prompt p", node).textContent = turn.prompt;
+    $(".pictures", node).append(...(turn.pictures ?? []).map(thumbnail));
+    for (const image of node.querySelectorAll("img")) image.onload = () => this.#keepUp();
     $(".edit", node).onclick = () => this.actions.edit();
     $(".replies", node).append(...turn.replies.map((reply) => this.#newReply(reply)));
     return node;
@@ -133,7 +136,8 @@ function draw(reply, node) {
   );
 }
 
-function notes({ state, kind, content, tokens, finish, usage, limit, turnsSeen, turnsBefore }) {
+function notes(reply) {
+  const { state, kind, content, tokens, finish, usage, limit, turnsSeen, turnsBefore } = reply;
   const cause =
     usage?.completion_tokens >= limit
       ? `at ${limit} tokens; raise Max tokens in Settings`
@@ -144,6 +148,7 @@ function notes({ state, kind, content, tokens, finish, usage, limit, turnsSeen, 
     state === "stopped" && "Stopped.",
     state === "done" && finish === "length" && `Cut off ${cause}.`,
     state === "done" && !content.trim() && "The model gave no answer.",
+    reply.missesPictures && "It cannot see pictures, and got only your text.",
     kind === "text" && "With no chat template, it continues your message and sees nothing else.",
     kind === "chat" &&
       turnsSeen < turnsBefore &&

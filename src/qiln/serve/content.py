@@ -1,0 +1,103 @@
+"""A message's content: texts and pictures, as each protocol spells them.
+
+Every picture leaves here as an `image_url` part with a data: URL. `LLM` opens a path only for a
+part of type "image", so no client can name a file.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from reprlib import repr as brief
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, PlainValidator, ValidationInfo
+
+from qiln.chat.messages import text_of
+from qiln.chat.pictures import is_picture
+
+Parts = list[dict[str, Any]]
+
+
+class _TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Url(BaseModel):
+    url: str
+
+
+class _ChatPicture(BaseModel):
+    type: Literal["image_url"]
+    image_url: _Url
+
+
+class _ResponsesPicture(BaseModel):
+    type: Literal["input_image"]
+    image_url: str
+
+
+class _Source(BaseModel):
+    type: Literal["base64"]
+    media_type: str
+    data: str
+
+
+class _MessagesPicture(BaseModel):
+    type: Literal["image"]
+    source: _Source
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list) and any(map(is_picture, value)):
+        raise ValueError("takes no picture; put it in a user's message")
+    return text_of(value)
+
+
+def _content(value: Any, info: ValidationInfo) -> str | Parts:
+    if not isinstance(value, list) or not any(map(is_picture, value)):
+        return text_of(value)
+    return [_picture(part, info) if is_picture(part) else _text_part(part) for part in value]
+
+
+def _text_part(part: Any) -> dict[str, Any]:
+    return {"type": "text", "text": text_of([part])}
+
+
+def _picture(part: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    """The validation's context, if there is one, is a list that gets each picture's size."""
+    url = part.get("source" if part["type"] == "image" else "image_url")
+    if isinstance(url, dict) and url.get("type") == "base64" and isinstance(url.get("data"), str):
+        url = f"data:;base64,{url['data']}"  # the bytes tell the format
+    elif isinstance(url, dict):
+        url = url.get("url")
+    if not isinstance(url, str) or url[:5].lower() != "data:":
+        form = "a source of type base64" if part["type"] == "image" else "image_url, a data: URL"
+        given = f", not {brief(url)}" if isinstance(url, str) else ""
+        raise ValueError(
+            f"a picture must come in {form}{given}; this server fetches no URL and opens no file"
+        )
+    if info.context is not None:
+        info.context.append(len(url))
+    return {"type": "image_url", "image_url": url}
+
+
+def _source(value: Any, info: ValidationInfo) -> Parts:
+    return [_picture({"type": "image", "source": value}, info)]
+
+
+_AnyPart = _TextPart | _ChatPicture | _ResponsesPicture | _MessagesPicture
+# Hints in parts, about caching or a picture's detail, mean nothing here.
+Text = Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[_TextPart])]
+Content = Annotated[Any, PlainValidator(_content, json_schema_input_type=str | list[_AnyPart])]
+PictureSource = Annotated[Any, PlainValidator(_source, json_schema_input_type=_Source)]
+
+
+def joined(contents: Sequence[str | Parts]) -> str | Parts:
+    """One after another. Texts in a row are lines."""
+    lists = ([_text_part(each)] if isinstance(each, str) else each for each in contents)
+    parts = [part for each in lists for part in each]
+    return parts if any(map(is_picture, parts)) else text_of(parts)
+
+
+def picture_urls(messages: Iterable[Mapping[str, Any]]) -> list[str]:
+    lists = (each["content"] for each in messages if isinstance(each["content"], list))
+    return [part["image_url"] for parts in lists for part in parts if "image_url" in part]
