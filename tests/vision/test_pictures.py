@@ -2,10 +2,11 @@
 
 import base64
 import io
+import struct
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from qiln.errors import RequestError
 from qiln.media.pictures import open_picture
@@ -38,6 +39,25 @@ def test_a_photo_that_was_taken_sideways_is_turned_upright(format):
     exif[0x0112] = 6
     data = saved(CLEAN.transpose(Image.Transpose.ROTATE_90), format, exif=exif)
     assert distance(open_picture(data), CLEAN) < 15
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_with_an_exif_tag_of_the_wrong_type_is_still_turned(orientation):
+    def photo(*tags):
+        entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+        return saved(CLEAN, "JPEG", exif=exif)
+
+    turned, resolution_as_text = (274, 3, 1, bytes([orientation])), (282, 2, 3, b"72")
+    want = ImageOps.exif_transpose(Image.open(io.BytesIO(photo(turned))))
+    assert np.array_equal(open_picture(photo(turned, resolution_as_text)), want)
+
+
+def test_a_damaged_avif_is_refused():
+    data = saved(CLEAN, "AVIF")
+    start = data.index(b"mdat") + 4
+    with pytest.raises(RequestError, match="cannot be read"):
+        open_picture(data[:start] + bytes(len(data) - start))
 
 
 @pytest.mark.parametrize(("mode", "format"), [("CMYK", "JPEG"), ("P", "GIF"), ("RGBA", "WEBP")])

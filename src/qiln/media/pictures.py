@@ -7,7 +7,7 @@ from reprlib import repr as brief
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from qiln.errors import RequestError
 from qiln.wording import first_line, size_text
@@ -17,6 +17,15 @@ MOST_BYTES = 64 * 10**6
 MOST_PIXELS = 80 * 10**6  # of the file; under the number at which Pillow warns
 _LONGEST_SIDE = 65_535  # as in JPEG; Pillow's memory grows with a side as well as with the area
 _BAND_PIXELS = 2**20
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def open_picture(given: Any) -> Image.Image:
@@ -32,7 +41,7 @@ def open_picture(given: Any) -> Image.Image:
             )
         if max(given.size) > _LONGEST_SIDE:
             raise RequestError(f"{name} has a side of over {_LONGEST_SIDE:,} pixels; crop it")
-        given = ImageOps.exif_transpose(given)  # which frees a picture that was opened here
+        given = _upright(given)  # which frees a picture that was opened here
         return _in_rgb_by_bands(given)
     except RequestError:
         raise
@@ -67,6 +76,13 @@ def read_picture(given: Any) -> tuple[str, bytes]:
     if len(given) > MOST_BYTES:
         raise RequestError(f"{name} is over {size_text(MOST_BYTES)}; give a smaller file")
     return name, bytes(given)
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    """Pillow's exif_transpose also writes the EXIF data anew, and fails at a tag of an odd type."""
+    picture.load()  # which turns a TIFF by itself
+    turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return picture.copy() if turn is None else picture.transpose(turn)
 
 
 def _in_rgb_by_bands(picture: Image.Image) -> Image.Image:
