@@ -1,6 +1,8 @@
 """What Qiln promises for text holds for pictures: adapters, caches, and no stall beside a tower."""
 
 import copy
+import os
+import shutil
 import threading
 import warnings
 
@@ -8,6 +10,7 @@ import pytest
 
 from qiln import Sampling
 from qiln.engine.source_runner import SourceRunner
+from qiln.errors import EngineError
 from tests.models.stepping import open_model
 from tests.support.oracle import assert_logits_differ, assert_logits_match, reference_model
 from tests.vision.kits import asking, picture, reference_chat_logits, seeing_checkpoint
@@ -114,3 +117,25 @@ def test_text_goes_on_while_a_tower_runs_and_a_waiting_request_can_be_cancelled(
         runs.gate.set()
         assert len(seeing.result().token_ids) == 4 and len(runs) == TILES
         assert not llm._batcher.spans.held and not llm._batcher.spans.waiting
+
+
+def test_a_picture_is_answered_when_the_disk_cache_cannot_be_written(folder, tmp_path):
+    with open_model(folder, ctx_len=256, prefix_cache_dir=tmp_path / "cache") as llm:
+        shutil.rmtree(tmp_path / "cache")
+        (tmp_path / "cache").mkdir()
+        (tmp_path / "cache" / f"qiln-prefixes-{os.geteuid()}").symlink_to(tmp_path)
+        assert len(llm.chat(QUESTION, SCORED).token_ids) == 4
+
+
+def test_the_collector_may_close_a_model_on_its_towers_thread(folder, monkeypatch):
+    llm, run = open_model(folder, ctx_len=256), SourceRunner._run
+
+    def collected(*arguments):
+        llm._close()  # the finalizer
+        return run(*arguments)
+
+    monkeypatch.setattr(SourceRunner, "_run", collected)
+    with pytest.raises(EngineError, match="closed"):
+        llm.chat(QUESTION, SCORED)
+    llm._worker._thread.join(10)
+    assert not llm._worker._thread.is_alive()

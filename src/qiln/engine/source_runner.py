@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qiln.engine.requests.request import LoadedAdapter, check_finite
-from qiln.errors import CapacityError, QilnError, RequestError
+from qiln.errors import CapacityError, QilnError, RequestError, StorageError
 from qiln.info import GraphInfo
 from qiln.lora import Adapter
 from qiln.prompt import Source
@@ -96,7 +96,7 @@ class SourceRunner:
         rows = np.empty((count, graph.width), np.float32)
         if not self._folder.read(name, rows.data.cast("B")):
             rows[:] = self._run(graph, source, adapter, count)
-        with suppress(OSError):  # the pages' writer reports a disk that fails
+        with suppress(OSError, StorageError):  # the pages' writer reports a disk that fails
             self._folder.write(name, rows.data.cast("B"), time.time_ns(), lambda: True)
         return rows
 

@@ -19,6 +19,9 @@ from qiln.engine.requests.request import Request
 from qiln.engine.results import Piece, Stats
 from qiln.errors import EngineError
 
+# Closing waits for these threads, and the collector may close a model on any of them.
+_OWN_THREADS = "qiln-engine", "qiln-spans", "qiln-prefixes"
+
 
 class Worker:
     def __init__(self, batcher: Batcher, release: Callable[[], None]) -> None:
@@ -89,7 +92,7 @@ class Worker:
         self._error = self._error or CLOSED
         self._closing = True
         self.post(lambda: None)
-        if threading.current_thread() is not self._thread:  # the collector runs on any thread
+        if threading.current_thread().name not in _OWN_THREADS:
             self._thread.join()
 
     def _start_beside(self, work: Callable[[], None]) -> None:
