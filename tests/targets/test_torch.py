@@ -14,6 +14,7 @@ from qiln.pipeline import recipe_for
 from qiln.runner import Chunk
 from qiln.targets.torch import session as torch_session
 from qiln.targets.torch.module import BLOCKS, GraphModule
+from tests.models.stepping import open_model
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import (
@@ -25,6 +26,7 @@ from tests.support.oracle import (
     reference_logits,
 )
 from tests.targets.platforms import CTX_LEN, CUDA, FLOAT16_TOLERANCE, TORCH, needs_cuda, random_ids
+from tests.vision.kits import asking, picture, reference_chat_logits, seeing_checkpoint
 
 IDS = random_ids(CTX_LEN)
 
@@ -118,6 +120,19 @@ def test_recorded_steps_serve_growing_spans_experts_and_adapters(platform, tmp_p
             assert_logits_match(runner.step(steps[:1]).logits, base[at : at + 1])
             assert_logits_match(runner.step(steps).logits, [base[at], tuned[at]])
         assert len(runner.session.replayer) == 8  # two kinds each of prefill and decode, two spans
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_a_model_that_sees_replays_its_text_and_not_its_pictures(family, tmp_path):
+    folder, question = seeing_checkpoint(tmp_path, family), asking(picture(90, 50), "What?")
+    with open_model(folder, "torch", torch_device="cpu", ctx_len=128, prefill_chunk=64) as llm:
+        replayer = llm.runner.session.replayer = FirstWorkReplayer()
+        want = reference_logits(folder, IDS[:6])
+        assert_logits_match(llm.logits(IDS[:6]), want)
+        assert len(replayer)
+        chosen = llm.generate([question], Sampling(max_tokens=1, temperature=0, logprobs=0))[0]
+        last = reference_chat_logits(folder, question)[-1]
+        assert chosen.logprobs[0] == pytest.approx(last.max() - np.logaddexp.reduce(last), abs=1e-4)
 
 
 @needs_cuda

@@ -45,8 +45,8 @@ class TorchSession(Session):
         self._states = [self._caches[name] for name in states]
         self._pairs = [[self._caches[name] for name in cache_names(layer)] for layer in layers]
         # None runs op by op. Recording runs a step twice, which a recurrent state does not allow.
-        # And a recording has one tensor in, and one out.
-        recordable = not declared.states and len(declared.inputs) == len(declared.outputs) == 1
+        # And a recording has one tensor out.
+        recordable = not declared.states and len(declared.outputs) == 1
         self.replayer = Replayer(self.device) if on_cuda and recordable else None
 
     def _zeros(self, name: str, dtype: torch.dtype) -> Tensor:
@@ -104,7 +104,9 @@ class TorchSession(Session):
             return outputs
         rows: Array = np.unique(live_rows)
         length, span = int(live_columns.max()) + 1, int(positions.max()) + 1
-        if self.replayer is not None:  # round up, so that few graphs need recording
+        unusual = _unusual(declared.inputs, inputs, positions)
+        replayer = None if unusual else self.replayer  # a recording has one tensor in
+        if replayer is not None:  # round up, so that few graphs need recording
             rows = np.arange(min(_power_of_two(int(rows[-1]) + 1), len(tokens)))
             length = tokens.shape[1]
             span = min(_power_of_two(max(span, SHORTEST_RECORDED_SPAN)), self._ctx_len)
@@ -115,9 +117,7 @@ class TorchSession(Session):
         in_order = np.array_equal(slots[:, 0], np.arange(len(rows)))
         adapted = bool(adapters.any())
         further: dict[str, Tensor] = {
-            name: torch.from_numpy(inputs[name][rows, :length]).to(self.device)
-            for name in declared.inputs
-            if name != "input_ids"
+            name: torch.from_numpy(inputs[name][rows, :length]).to(self.device) for name in unusual
         }
         side_outputs: dict[Output, Tensor] = {}
 
@@ -130,17 +130,17 @@ class TorchSession(Session):
                 adapters=given[:, -1] if adapted else None,
                 ctx_len=self._ctx_len,
                 span=span,
-                static=self.replayer is not None,
+                static=replayer is not None,
                 states=self._states or None,
                 inputs=further,
                 side_outputs=side_outputs,
             )
             return self.module.run(step)
 
-        if self.replayer is None:
+        if replayer is None:
             result = work(packed.to(self.device))
         else:
-            result = self.replayer.run((packed.shape, span, in_order, adapted), work, packed)
+            result = replayer.run((packed.shape, span, in_order, adapted), work, packed)
         for name, values in {declared.result: result, **side_outputs}.items():
             outputs[name][rows] = values.cpu().numpy()
         return outputs
@@ -178,6 +178,19 @@ class TorchSession(Session):
         del self.module, self._caches, self._pairs, self._states
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def _unusual(names: Collection[str], inputs: Mapping[str, Array], positions: Array) -> list[str]:
+    """The further inputs that a step cannot leave out. Plain text has none."""
+
+    def is_usual(name: str) -> bool:
+        if name in ("rows", "row_mask"):
+            return not inputs["row_mask"].any()
+        if name in ("rotary_positions", "visible_until"):
+            return bool(((inputs[name].T == positions.T) | (positions.T < 0)).all())
+        return name == "input_ids"
+
+    return [name for name in names if not is_usual(name)]
 
 
 def _power_of_two(count: int) -> int:
