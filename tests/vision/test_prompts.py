@@ -81,9 +81,14 @@ def _without_tower(folder):
     )
 
 
+def _without_projector(folder):
+    edit_tensors(folder, lambda all: {k: v for k, v in all.items() if "connector" not in k})
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
+        (_without_projector, "no tensor .*connector"),
         (_without_tower, "no weights for a tower"),
         (lambda folder: (folder / "preprocessor_config.json").unlink(), "no preprocessor_config"),
         (lambda folder: edit_config(folder, scale_factor=3), "scale_factor = 3"),

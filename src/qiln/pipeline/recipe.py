@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -113,19 +113,22 @@ class Recipe:
         from qiln.checkpoint.generation import token_rules
         from qiln.graph.assemble import assemble
         from qiln.models.wrappers import under_any_wrapper
-        from qiln.pipeline.vetting import for_weights, report_idle_overrides, vetted_translation
+        from qiln.pipeline.vetting import assembled, report_idle_overrides, vetted_translation
         from qiln.tokenizer.stop_tokens import stop_ids
 
         config = self._stored.config
         shortened = any(name in LAYER_COUNT for name in self._overrides)
-        tensors = self.checkpoint.tensors
+        build = partial(
+            assemble,
+            tensors=self.checkpoint.tensors,
+            name=self.name,
+            form=self.form,
+            drop_extra_layers=shortened,
+        )
         try:
             translation = vetted_translation(config, self._overrides)
             report_idle_overrides(translation, config, self._overrides)
-            translation = for_weights(translation, self.checkpoint)
-            model = assemble(
-                translation, tensors, name=self.name, form=self.form, drop_extra_layers=shortened
-            )
+            model = assembled(translation, self.checkpoint, build)
         except QilnError as error:
             if self.is_gguf:  # which has no config.json
                 error.args = (str(error).replace(CONFIG, "GGUF header"),)

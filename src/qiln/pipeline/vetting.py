@@ -1,16 +1,19 @@
 """Decides from config.json alone whether a model can be exported, before any weight is fetched."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.generation import OVERRIDABLE
 from qiln.checkpoint.overrides import overridden, own_names
 from qiln.checkpoint.source import Checkpoint
-from qiln.errors import OptionError, QilnError
+from qiln.errors import CheckpointError, OptionError, QilnError, UnsupportedError
 from qiln.models import Translation, translate
 from qiln.progress import notice, warn
 from qiln.wording import suggestion
+
+if TYPE_CHECKING:
+    from qiln.graph.ops import BlockModel
 
 _NEARLY_THE_SAME = 0.8
 
@@ -24,8 +27,12 @@ def vetted_translation(config: Mapping[str, Any], overrides: Mapping[str, Any]) 
     return translation
 
 
-def for_weights(translation: Translation, checkpoint: Checkpoint) -> Translation:
-    """A multimodal checkpoint that was saved without its tower still answers text."""
+def assembled(
+    translation: Translation,
+    checkpoint: Checkpoint,
+    assemble: "Callable[[Translation], BlockModel]",
+) -> "BlockModel":
+    """A multimodal checkpoint whose tower is missing, or does not fit, still answers text."""
     if translation.tower is not None:
         text = translate(checkpoint.config, no_pictures="its checkpoint has no weights for a tower")
         kept = translation.names.modules.passes_over
@@ -33,9 +40,15 @@ def for_weights(translation: Translation, checkpoint: Checkpoint) -> Translation
             translation = text
     if checkpoint.no_pictures:
         translation = replace(translation, no_pictures=checkpoint.no_pictures)
-    if translation.no_pictures:
-        notice(f"This model will take no pictures: {translation.no_pictures}.")
-    return translation
+    try:
+        model = assemble(translation)
+    except (CheckpointError, UnsupportedError) as error:
+        if translation.tower is None:
+            raise
+        model = assemble(translate(checkpoint.config, no_pictures=str(error)))
+    if model.info.no_pictures:
+        notice(f"This model will take no pictures: {model.info.no_pictures}.")
+    return model
 
 
 def report_idle_overrides(
