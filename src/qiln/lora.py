@@ -41,6 +41,7 @@ class Adapter:
     folder: Path | None = None  # which may hold a tokenizer; `tokenizer.adapted` reads the next two
     tokenizer: Any = None  # a Tokenizer, if its tokens or chat templates are not the base model's
     stop_ids: tuple[int, ...] | None = None  # in place of the base model's
+    no_pictures: str = ""  # why its part for the tower was left out
 
 
 @dataclass(frozen=True)

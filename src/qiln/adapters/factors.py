@@ -154,8 +154,10 @@ def require_every_target(
     stems = {found[1] for found in experts.values() if found}
     routers = {stem.removesuffix("experts") + places.names.router for stem in stems}
     adapted_kinds = {LAYER.sub(".", s.module) for s in places.info.sites if s.name in pairs}
+    # An adapter of the text model alone may have targets that the tower's modules match too.
+    graphs = {None, *(site.graph for site in places.info.sites if site.name in pairs)}
     for path, (site, *_) in places.sites.items():
-        if site.name in pairs or settings.saves(site.module):
+        if site.name in pairs or site.graph not in graphs or settings.saves(site.module):
             continue
         if expert := experts.get(path):
             parameter = f"{expert[1]}.{_stack_of(places, expert[1], expert[3])}"

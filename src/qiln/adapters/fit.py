@@ -57,8 +57,11 @@ def fit_adapter(
 
 
 def _without_missing_layers(modules: Mapping[str, Module], places: Places) -> dict[str, Module]:
-    last_layer = max(map(layer_of, places.sites), default=-1)
-    kept = {path: module for path, module in modules.items() if layer_of(path) <= last_layer}
+    main = (path for path, (site, *_) in places.sites.items() if site.graph is None)
+    last_layer = max(map(layer_of, main), default=-1)
+    kept = {
+        path: x for path, x in modules.items() if path in places or layer_of(path) <= last_layer
+    }
     if not kept:
         raise AdapterError(f"it changes nothing in layers 0 to {last_layer}; keep more layers")
     if len(kept) < len(modules):

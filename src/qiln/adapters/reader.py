@@ -1,9 +1,10 @@
 """Reads a PEFT LoRA adapter from a folder, the hub or memory, without peft or torch."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from qiln.checkpoint.weights import read_safetensors
 from qiln.errors import AdapterError, CheckpointError, QilnError, UnsupportedError
 from qiln.info import ModelInfo
 from qiln.lora import Adapter
+from qiln.progress import notice
 from qiln.store.cache import Cache
 from qiln.store.digests import digest_of, file_digest
 from qiln.tensor import Tensor
@@ -70,7 +72,8 @@ def read_adapter(
     try:
         settings = parse_settings(fetched.config)
         arrays = {str(name): _as_array(name, value) for name, value in fetched.tensors.items()}
-        adapter = fit_adapter(settings, arrays, Places(model), drop_missing_layers)
+        fit = partial(fit_adapter, settings, arrays, drop_missing_layers=drop_missing_layers)
+        adapter = _fit_at_least_text(fit, model) if live else fit(Places(model))
         if adapter.own and not live:
             raise _more_than_factors(adapter, model)
     except AdapterError as error:
@@ -113,6 +116,30 @@ def adapter_content_key(source: str, hub: Hub, with_text: bool = True) -> str:
         return digest_of([path.is_file() and file_digest(path, digest_cache) for path in paths])
     except (CheckpointError, OSError) as error:
         raise _about(source, error) from None
+
+
+def _fit_at_least_text(fit: Callable[[Places], Adapter], model: ModelInfo) -> Adapter:
+    """An adapter whose part for the tower does not fit still answers text."""
+    try:
+        return fit(Places(model))
+    except AdapterError as error:
+        if model.generates and model.pictures:
+            with suppress(AdapterError):
+                adapter = fit(Places(_without_tower(model)))
+                notice(f"This adapter will take no pictures: {error}.")
+                return replace(adapter, no_pictures=f"its adapter does not fit the tower ({error})")
+        raise
+
+
+def _without_tower(model: ModelInfo) -> ModelInfo:
+    towers = {x.module.removeprefix("model.").partition(".")[0] for x in model.sites if x.graph}
+    names = model.module_names
+    return replace(
+        model,
+        sites=tuple(site for site in model.sites if not site.graph),
+        norms=tuple(norm for norm in model.norms if not norm.graph),
+        module_names=replace(names, passed_over=(*names.passed_over, *towers)),
+    )
 
 
 def _more_than_factors(adapter: Adapter, model: ModelInfo) -> AdapterError:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from qiln.checkpoint.hub import Hub
 from qiln.engine.adapters import AdapterTable
-from qiln.engine.requests.intake import Intake
+from qiln.engine.requests.intake import Intake, Sight
 from qiln.info import ModelInfo
 from qiln.llm.classifier_adapters import refuse_classifier_on_embedder, with_labels
 from qiln.llm.embedder_adapters import own_pooling
@@ -38,12 +38,14 @@ class AdapterLoader(Struct, frozen=True):
         self.table.load(name, adapter, self._own_intake(adapter), pooling)
 
     def _own_intake(self, adapter: Adapter) -> Intake | None:
-        if (adapter.tokenizer, adapter.vocab_size, adapter.stop_ids) == (None, None, None):
+        own = adapter.tokenizer, adapter.vocab_size, adapter.stop_ids
+        if own == (None, None, None) and not adapter.no_pictures:
             return None
+        sight = Sight(why_not=adapter.no_pictures) if adapter.no_pictures else self.base.sight
         tokenizer = adapter.tokenizer or self.base.tokenizer
         size = adapter.vocab_size or self.base.vocab_size
         stops = self.base.stop_ids if adapter.stop_ids is None else adapter.stop_ids
         if adapter.tokenizer and self.template is not None:
             tokenizer = adapter.tokenizer.with_template(self.template)
             stops = stop_ids(stops, tokenizer, size)
-        return Intake(tokenizer, self.base.ctx_len, size, stops, self.base.sight, self.base.rules)
+        return Intake(tokenizer, self.base.ctx_len, size, stops, sight, self.base.rules)
