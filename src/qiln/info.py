@@ -94,6 +94,7 @@ class PoolingInfo:
     problem_type: str = ""  # of a classifier, as in config.json
     dense: tuple[str, ...] = ()  # an embedder's steps before any last normalising, in words
     longest: int | None = None  # the most tokens of a text, where an adapter has its own limit
+    counts_padding: bool = False  # its graph gives the padding token a position, and should not
 
 
 @dataclass(frozen=True)

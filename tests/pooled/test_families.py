@@ -1,6 +1,7 @@
 """Every family against transformers and sentence-transformers, and every target against them."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -8,7 +9,7 @@ import pytest
 
 import qiln
 from qiln import LLM
-from qiln.errors import UnsupportedError
+from qiln.errors import RequestError, UnsupportedError
 from qiln.models import ENCODERS, translate
 from tests.support.encoders import (
     PAIRS,
@@ -71,6 +72,29 @@ def test_the_other_targets(target, embedder, classifier, tmp_path):
             assert_close(llm.embed(TEXTS), largest)
         with LLM(classifier, **options) as llm:
             assert_close(scores(llm.classify(PAIRS)), reference_scores(classifier, PAIRS))
+
+
+@pytest.mark.parametrize("family", ["roberta", "mpnet"])
+def test_a_padding_token_in_a_text_takes_no_position(family, tmp_path):
+    folder = tiny_pooled(tmp_path / "model", family, "ForSequenceClassification", num_labels=3)
+    texts = [f"the {PIECES[1]} cat {PIECES[1]}{PIECES[1]} to", "the cat", f"{PIECES[1]} a"]
+    inputs = {name: each.numpy() for name, each in tokenised(folder, texts).items()}
+    assert (inputs["input_ids"][0] == 1).sum() == 3
+    want = reference_scores(folder, texts)
+    with stand_in_sdk(tmp_path / "sdk"):
+        for target in ("cpu", "onnxruntime", "torch", "qaic"):
+            with LLM(folder, target=target, weights="exact", max_batch=3) as llm:
+                assert_close(scores(llm.classify(texts)), want)
+    export = qiln.export(folder)
+    assert_close(onnxruntime.InferenceSession(export).run(["logits"], inputs)[0], want)
+    with LLM(export, **EXACT) as llm:
+        assert_close(scores(llm.classify(texts)), want)
+
+
+def test_an_older_package_refuses_a_padding_token():
+    package = Path(__file__).parents[1] / "fixtures/format-2/mpnet/cpu-q8"
+    with LLM(package) as llm, pytest.raises(RequestError, match="holds the padding token"):
+        llm.classify([[2, 7, 1, 8, 3]])
 
 
 def test_stock_onnx_runtime_takes_a_tokenizers_output(classifier):

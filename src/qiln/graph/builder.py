@@ -61,6 +61,11 @@ class Builder:
     def ints(self, values: ArrayLike) -> ir.Value:
         return self.constant(np.asarray(values, np.int64))
 
+    def positions_of(self, mask: ir.Value) -> ir.Value:
+        """Counts the ones of each row from 0. A zero gets -1."""
+        counts = self.op("Mul", self.op("CumSum", mask, self.ints(1)), mask)
+        return self.op("Sub", counts, self.ints(1))
+
     def to_float(self, x: ir.Value) -> ir.Value:
         return self.op("Cast", x, to=int(ir.DataType.FLOAT))
 

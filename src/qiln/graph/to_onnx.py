@@ -175,9 +175,7 @@ class _Model(Context):
 
 
 def _count(body: Body) -> Sequence[ir.Value]:
-    """Counts the real tokens of each row from 0. Padding gets -1."""
-    b, mask = body.b, body["attention_mask"]
-    return [b.op("Sub", b.op("Mul", b.op("CumSum", mask, b.ints(1)), mask), b.ints(1))]
+    return [body.b.positions_of(body["attention_mask"])]
 
 
 def _graph_inputs(graph: ops.BlockGraph) -> dict[str, ir.Value]:

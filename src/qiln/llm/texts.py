@@ -21,6 +21,7 @@ Text = str | tuple[str, str] | Sequence[int] | Prompt
 
 _MOST_CHARACTERS = 256  # for each token of the context: no more of a text than that is read
 _MOST_REPEATED = 2**18  # characters of prompts and queries that are tokenised in one call
+_USUAL_PADDING = 1  # of RoBERTa and MPNet
 
 
 def list_texts(texts: Any, name: str = "texts") -> list[Text]:
@@ -126,7 +127,20 @@ class TextReader:
         checked = self._intake.read_ids(ids)
         while len(checked) > 1 and checked[-1] == self._pooling.pad_id:
             checked.pop()
+        if self._info.pooling.counts_padding:
+            self._refuse_padding(checked)
         return self._padded(self._ended(checked))
+
+    def _refuse_padding(self, ids: list[int]) -> None:
+        tokenizer = self._intake.tokenizer
+        padding = (
+            _USUAL_PADDING if tokenizer is None or tokenizer.pad_id is None else tokenizer.pad_id
+        )
+        if padding in ids:
+            raise RequestError(
+                f"the text holds the padding token (id {padding}), which this older export of "
+                f"{self._info.name} would misread; export or compile the checkpoint again"
+            )
 
     def _ended(self, ids: list[int]) -> list[int]:
         """CLIP is causal, so what follows the token that it pools can be left out."""

@@ -185,6 +185,7 @@ class EmbeddingSpec:
     scale: float = 1.0
     positions: int | None = None  # how many learned positions there are
     position_offset: int = 0  # unused rows at the start of their table
+    padding_id: int | None = None  # this token is not counted, and takes the row of its own id
     token_types: int = 0
     norm: NormSpec | None = None
 

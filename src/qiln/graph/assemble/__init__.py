@@ -124,7 +124,8 @@ class _Model(Parts):
         shape = embedding.positions + embedding.position_offset, self.spec.width
         positions = self.weights.take(f"{self.under_root(self.names.positions)}.weight", shape)
         positions = replace(positions, name="positions.weight")
-        return self.add(ops.AddPositions("positions", x, positions, embedding.position_offset))
+        offset, padding = embedding.position_offset, embedding.padding_id
+        return self.add(ops.AddPositions("positions", x, positions, offset, padding))
 
     def _resize(self, out: str, x: str, module: str, shape: tuple[int, int]) -> str:
         if shape[0] == shape[1]:

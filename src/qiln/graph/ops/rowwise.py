@@ -25,19 +25,27 @@ class AddPositions(Op):
     x: Value
     table: Tensor
     offset: int = 0
+    padding_id: int | None = None  # this token is not counted, and takes the row of its own id
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         rows, limit = matrix_shape(self.table)[0], claims.info.max_context
         need_shape(self.table, rows, inputs[0])
         need(limit and 0 <= self.offset <= rows - limit, "does not cover the context")
+        if self.padding_id is not None:
+            need(0 <= self.padding_id == self.offset - 1, "does not count on from its padding")
+            need(claims.graph.whole_inputs and claims.reads("input_ids"), "needs all the tokens")
         return inputs[0]
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
-        return context.pick("position_ids")
+        tokens = () if self.padding_id is None else ("input_ids", "attention_mask")
+        return context.pick("position_ids", *tokens)
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
-        b = body.b
-        rows = b.op("Add", body["position_ids"], b.ints(self.offset))
+        b, positions = body.b, body["position_ids"]
+        if self.padding_id is not None:
+            is_padding = b.op("Equal", body["input_ids"], b.ints(self.padding_id))
+            positions = b.positions_of(b.op("Where", is_padding, b.ints(0), body["attention_mask"]))
+        rows = b.op("Add", positions, b.ints(self.offset))
         rows = b.op("Max", rows, b.ints(0))  # padding
         return [b.op("Add", body["x"], body.dialect.lookup(b, self.table, rows))]
 

@@ -55,9 +55,9 @@ def roberta(config: Config) -> Described:
     _set_defaults(config, vocab=50265)
     config.set_defaults(pad_token_id=1)
     spec = _bert(config, "classifier.dense")
-    offset = config.size("pad_token_id", least=0, most=spec.trained_context - 2) + 1
+    padding = config.size("pad_token_id", least=0, most=spec.trained_context - 2)
     names = replace(_BERT_NAMES, root="roberta", head="classifier.out_proj")
-    return _with_learned_positions(spec, offset), names
+    return _with_learned_positions(spec, padding), names
 
 
 def xlm_roberta(config: Config) -> Described:
@@ -82,7 +82,7 @@ def mpnet(config: Config) -> Described:
         v="attention.attn.v",
         out="attention.attn.o",
     )
-    return _with_learned_positions(replace(spec, layers=tuple(layers)), _MPNET_PADDING + 1), names
+    return _with_learned_positions(replace(spec, layers=tuple(layers)), _MPNET_PADDING), names
 
 
 def distilbert(config: Config) -> Described:
@@ -264,7 +264,10 @@ def _encoder(
     return replace(spec, embedding=embedding, pooling=pooling)
 
 
-def _with_learned_positions(spec: ModelSpec, offset: int = 0) -> ModelSpec:
+def _with_learned_positions(spec: ModelSpec, padding: int | None = None) -> ModelSpec:
+    offset = 0 if padding is None else padding + 1
     positions = spec.trained_context - offset
-    embedding = replace(spec.embedding, positions=positions, position_offset=offset)
+    embedding = replace(
+        spec.embedding, positions=positions, position_offset=offset, padding_id=padding
+    )
     return replace(spec, embedding=embedding, trained_context=positions)

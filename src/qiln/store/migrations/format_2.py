@@ -33,5 +33,7 @@ def _with_graphs(info: dict[str, Any]) -> dict[str, Any]:
         name, result = "encoder", "hidden" if pooling.get("kind") == "none" else "pooled"
     else:
         name, result, width = "decoder", "logits", info["vocab_size"]
+    if any(site["module"].startswith(("roberta.", "mpnet.")) for site in info["sites"]):
+        info["pooling"] = {**pooling, "counts_padding": True}
     graphs = [{"name": name, "inputs": inputs, "outputs": {result: width}, **graph}]
     return {**info, "graphs": graphs}

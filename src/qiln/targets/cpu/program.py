@@ -53,3 +53,4 @@ class Program(Record, frozen=True):
     ops: tuple[Fields, ...]
     result: int = field(name="logits")  # the buffer
     adapters: tuple[tuple[BakedLora, ...], ...]  # those that came with the export
+    padding_id: int | None = None  # of `AddPositions`; the runner then gives the table's rows

@@ -80,10 +80,14 @@ class SideOutput(nn.Module):
 class AddPositions(nn.Module):
     def __init__(self, op: ops.AddPositions, weights: Weights) -> None:
         super().__init__()
-        self.table, self.offset = weights.load(op.table), op.offset
+        self.table, self.offset, self.padding_id = weights.load(op.table), op.offset, op.padding_id
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
-        return x + functional.embedding(step.positions.clamp(min=0) + self.offset, self.table)
+        positions = step.positions.clamp(min=0)
+        if self.padding_id is not None:
+            counted = (step.tokens != self.padding_id) & (step.positions >= 0)
+            positions = counted.cumsum(1) * counted - 1
+        return x + functional.embedding(positions + self.offset, self.table)
 
 
 class Norm(nn.Module):

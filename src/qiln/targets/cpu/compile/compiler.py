@@ -57,6 +57,7 @@ class _Lowering:
         self._rotations: dict[program.Rotations, int] = {}
         self._sites: list[str] = []
         self._adapters: list[list[program.BakedLora]] = [[] for _ in graph.info.adapters]
+        self._padding_id: int | None = None
 
     def finish(self, steps: tuple[program.Fields, ...]) -> program.Program:
         return program.Program(
@@ -67,6 +68,7 @@ class _Lowering:
             ops=steps,
             result=self._buffers.result,
             adapters=tuple(map(tuple, self._adapters)),
+            padding_id=self._padding_id,
         )
 
     def lower(self, op: fusion.Fused) -> program.Fields | None:
@@ -97,8 +99,13 @@ class _Lowering:
             case ops.Embed():
                 rest["matrix"] = self._matrix(op.table, "embedding")
                 rest["site"], replaced = self._site(op.site, op.lora), ("table", "lora")
+            case ops.AddPositions(padding_id=int()):
+                self._padding_id = op.padding_id
+                rest |= {"is": "AddTableRows", "matrix": self._matrix(op.table, "positions")}
+                rest["taps"], replaced = 1, ("table", "offset", "padding_id")
             case ops.AddPositions() | ops.AddTableRows():
-                rest["matrix"], replaced = self._matrix(op.table, "positions"), ("table",)
+                rest["matrix"] = self._matrix(op.table, "positions")
+                replaced = "table", "padding_id"
             case ops.Norm():
                 rest = {"gain": self._file.add_array(op.gain()), **rest}
                 rest["centered"], rest["site"] = op.kind == "layer", self._site(op.out, None)

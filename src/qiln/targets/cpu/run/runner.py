@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -115,6 +116,8 @@ class CpuRunner:
                 require_declared(chunk, self._graph)
             adapters.append(self._adapters[chunk.adapter])
             wanted += chunk.wanted
+        if (padding_id := self._stored.program.padding_id) is not None:
+            chunks = [_with_position_rows(chunk, padding_id) for chunk in chunks]
         self._stored.was_touched()
         widths = [self._other_widths.get(chunk.adapter, self._width) for chunk in chunks]
         width = max([self._width, *widths])
@@ -187,6 +190,12 @@ class CpuRunner:
         self._model = None
         self._adapters = {}
         self._stored.close()
+
+
+def _with_position_rows(chunk: Chunk, padding_id: int) -> Chunk:
+    counted = np.not_equal(chunk.tokens, padding_id)[:, None]
+    rows, weights = counted.cumsum(0) * counted + padding_id, np.ones(counted.shape, np.float32)
+    return replace(chunk, inputs={**chunk.inputs, "table_rows": rows, "table_weights": weights})
 
 
 def _require_as_declared(model: _native.Model, graph: GraphInfo, vocab_size: int) -> None:
