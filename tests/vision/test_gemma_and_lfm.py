@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from qiln import LLM
-from qiln.errors import CheckpointError
+from qiln.errors import RequestError
 from qiln.media.families import family_of
 from qiln.media.tiles import Rows
 from qiln.models import translate
@@ -153,8 +153,8 @@ def test_adapters_fit_inside_the_clamps_and_read_the_pad_token_for_a_picture(mad
 def test_crossed_clamps_are_named(made, tmp_path):
     key = "model.vision_tower.encoder.layers.0.mlp.down_proj.input_min"
     _copy(made("gemma4"), tmp_path, lambda tensors: tensors | {key: np.array(9, np.float32)})
-    with pytest.raises(CheckpointError, match=key):
-        open_model(tmp_path, **SIZES)
+    with open_model(tmp_path, **SIZES) as llm, pytest.raises(RequestError, match=key):
+        llm.chat(MESSAGES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
