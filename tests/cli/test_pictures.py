@@ -127,6 +127,21 @@ def test_pictures_in_messages_lie_beside_their_file_and_are_resumed_by_content(q
     assert written()[0] == scores(llm, picture(30, 30, 2), "What?")
 
 
+def test_a_batch_file_may_name_pictures(qiln, llm):
+    bodies = [{"messages": naming(name), "temperature": 0} for name in ("a.png", "cut.png")]
+    lines = [
+        {"custom_id": str(n), "url": "/v1/chat/completions", "body": body}
+        for n, body in enumerate(bodies)
+    ]
+    Path("data/in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert qiln("run", "--prompts-file=data/in.jsonl", "--output=out.jsonl")[0] == 2
+    good, bad = (response["body"] for response in written("response"))
+    want = llm.chat(asking(A, "What?"), FEW)
+    assert good["choices"][0]["message"]["content"] == want.content
+    assert good["usage"]["prompt_tokens"] == want.prompt_tokens
+    assert "data/cut.png" in bad["error"]["message"]
+
+
 @pytest.mark.parametrize(
     "flags", [["--prompts-file=in.csv", *TABLE[:2]], ["--prompts-file=in.jsonl"]]
 )
