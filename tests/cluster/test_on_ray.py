@@ -177,6 +177,7 @@ def test_replicas_serve_the_same_app(cluster, tiny_llama, adapter, alone, tmp_pa
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--ray", cluster.address, "--port", port, "--replicas", 2, "--api-key", "sesame"]
+    flags += ["--drain-seconds", 120]  # a busy machine needs longer for the last stream
     flags += ["--adapter", f"sql={adapter}"]
     want = alone.chat(ASK, Sampling(max_tokens=20), "sql").text
     with server_process(tmp_path / "log", tiny_llama, *flags, key="sesame") as server:
@@ -187,6 +188,11 @@ def test_replicas_serve_the_same_app(cluster, tiny_llama, adapter, alone, tmp_pa
             assert create(**fields).choices[0].message.content == want
             chunks = create(**fields, stream=True)
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == want
+        respond = {"model": "sql", "input": "Hi", "max_output_tokens": 1}
+        first = server.client.responses.create(**respond)
+        for _ in range(12):  # each goes to either replica
+            server.client.responses.create(**respond, previous_response_id=first.id)
+        assert server.http.get("/health", headers={"Host": "other.example"}).status_code == 403
         with pytest.raises(openai.BadRequestError):
             create(**fields, n=0)
         assert server.http.get("/v1/models", headers={"Authorization": ""}).status_code == 401

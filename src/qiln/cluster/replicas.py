@@ -13,6 +13,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from qiln.cluster.connection import connected, for_other_nodes, lay_out
+from qiln.cluster.shared_store import SharedStore, store_name
 from qiln.errors import OptionError, TargetError
 from qiln.llm import LLM
 from qiln.serve.app import create_app
@@ -26,12 +27,15 @@ _MOST_REQUESTS_PER_REPLICA = 100_000
 
 
 class Replica:
-    def __init__(self, llm_arguments: Mapping[str, Any], settings: ServerSettings) -> None:
+    def __init__(
+        self, llm_arguments: Mapping[str, Any], settings: ServerSettings, store: str
+    ) -> None:
+        self._store = SharedStore(store, settings.max_stored_bytes)
         self._llm = LLM(**llm_arguments)
         self._settings = settings
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._llm, self._settings)
+        return create_app(self._llm, self._settings, store=self._store)
 
     async def check_health(self) -> None:
         """Ray Serve replaces a replica when this fails."""
@@ -63,7 +67,7 @@ def build_app(
         graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(for_other_nodes(model, layout, llm_arguments), settings)
+    return deployment.bind(for_other_nodes(model, layout, llm_arguments), settings, store_name())
 
 
 def serve_until_signalled(

@@ -15,6 +15,7 @@ from qiln.serve.messages.routes import message_routes
 from qiln.serve.middleware import Middleware
 from qiln.serve.page.routes import page_routes
 from qiln.serve.responses.routes import response_routes
+from qiln.serve.responses.store import Store
 from qiln.serve.retrieval.routes import retrieval_routes
 from qiln.serve.service import Models, ServedModel, Service, check_engine
 from qiln.serve.settings import ServerSettings
@@ -24,7 +25,6 @@ from qiln.version import VERSION
 
 _PROTOCOLS = (
     completion_routes,
-    response_routes,
     message_routes,
     retrieval_routes,
     adapter_routes,
@@ -32,8 +32,13 @@ _PROTOCOLS = (
 )
 
 
-def create_app(llm: Models, settings: ServerSettings | None = None) -> FastAPI:
-    """An ASGI app over an `LLM`, a list of them or a dict by name. The caller closes them."""
+def create_app(
+    llm: Models, settings: ServerSettings | None = None, *, store: Store | None = None
+) -> FastAPI:
+    """An ASGI app over an `LLM`, a list of them or a dict by name. The caller closes them.
+
+    Apps that are given one `store` can continue each other's responses.
+    """
     service = Service(llm, settings or ServerSettings())
     # FastAPI's documentation pages would load scripts from another site.
     app = FastAPI(title="Qiln", version=VERSION, docs_url=None, redoc_url=None)
@@ -84,6 +89,7 @@ def create_app(llm: Models, settings: ServerSettings | None = None) -> FastAPI:
 
     for routes in _PROTOCOLS:
         app.include_router(routes(service))
+    app.include_router(response_routes(service, store or Store(service.settings.max_stored_bytes)))
     if service.settings.page:
         app.include_router(page_routes(service))
     return app

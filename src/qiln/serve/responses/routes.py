@@ -19,8 +19,8 @@ from qiln.serve.sampling import read_sampling
 from qiln.serve.service import Service
 
 
-def response_routes(service: Service) -> APIRouter:
-    router, store = json_router(service), Store(service.settings.max_stored_bytes)
+def response_routes(service: Service, store: Store) -> APIRouter:
+    router = json_router(service)
 
     @router.post("/v1/responses")
     def create_response(body: ResponseBody) -> Response:
@@ -62,11 +62,11 @@ def response_routes(service: Service) -> APIRouter:
         return read_in_turn(service, served, chat, start, earlier)
 
     @router.get("/v1/responses/{response_id}")
-    async def get_response(response_id: str) -> Response:
+    def get_response(response_id: str) -> Response:
         return Response(store.get(response_id).response, media_type="application/json")
 
     @router.delete("/v1/responses/{response_id}")
-    async def delete_response(response_id: str) -> JsonObject:
+    def delete_response(response_id: str) -> JsonObject:
         store.get(response_id, remove=True)
         return {"id": response_id, "object": "response.deleted", "deleted": True}
 

@@ -50,17 +50,21 @@ class Store:
                 self._bytes -= self._entries.popitem(last=False)[1].size
         return True
 
-    def get(self, response_id: str, *, param: str | None = None, remove: bool = False) -> Stored:
+    def find(self, response_id: str, remove: bool) -> Stored | None:
         with self._lock:
-            if (entry := self._entries.pop(response_id, None)) is None:
-                message = (
-                    f"No response {response_id!r} is stored; it may have been too large, or made "
-                    "way for newer ones (--max-stored-bytes). Send the whole conversation as input."
-                )
-                code = "previous_response_not_found" if param else None
-                raise ApiError(404, message, param=param, code=code)
-            if remove:
+            entry = self._entries.pop(response_id, None)
+            if entry and remove:
                 self._bytes -= entry.size
-            else:
+            elif entry:
                 self._entries[response_id] = entry
             return entry
+
+    def get(self, response_id: str, *, param: str | None = None, remove: bool = False) -> Stored:
+        if (entry := self.find(response_id, remove)) is None:
+            message = (
+                f"No response {response_id!r} is stored; it may have been too large, or made way "
+                "for newer ones (--max-stored-bytes). Send the whole conversation as input."
+            )
+            code = "previous_response_not_found" if param else None
+            raise ApiError(404, message, param=param, code=code)
+        return entry
