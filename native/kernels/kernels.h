@@ -70,6 +70,26 @@ static constexpr size_t partial_floats(int head_dim) {
 }
 constexpr int kMaxQueryRows = 64;
 
+// Two-way attention in 16-bit integers. One head's keys and values lie in ranges of kRange
+// positions: a scale for each key, one for each dimension of the values, the keys, and the values.
+static constexpr size_t short_range_floats(int head_dim) {
+  return kRange + (1 + kRange) * round_up(head_dim, kSumLanes);
+}
+static constexpr size_t short_scratch_floats(int head_dim) {
+  return 2 * kMaxQueryRows * round_up(head_dim, kSumLanes);
+}
+
+// Up to kMaxQueryRows queries of one head, which all see the same `length` keys.
+struct ShortAttention {
+  const float* const* queries;
+  float* const* out;
+  int rows, head_dim;
+  float scale;
+  const float* ranges;
+  int length;
+  float* scratch;
+};
+
 // One token of one head of a recurrent layer. With dt = softplus(step), within [low, high], the
 // state decays by exp(-exp(log_rate) * dt). The delta rule then writes sigmoid(beta) times the
 // error in what the key recalls; Mamba-2, which has no beta, writes dt times the value.
@@ -112,6 +132,9 @@ struct Kernels : ProductKernels {
                        const NextPages&, float* partials);
   void (*merge_partials)(const float* next, int rows, int head_dim, float* partials);
   void (*finish_partial)(const float* partial, int head_dim, float* out);
+  void (*store_shorts_range)(const float* const* keys, const float* const* values, int count,
+                             int head_dim, float* range);
+  void (*attend_shorts)(const ShortAttention&);
 
   // Sampling. The first returns false if a logit is NaN or +inf.
   bool (*block_peaks)(const float* logits, int count, float* peaks);
@@ -126,6 +149,7 @@ struct Kernels : ProductKernels {
   X(normalize) X(rotate) X(activate) X(add_scaled) X(adjust) X(multiply) X(gate) X(peak_of) \
   X(convolve) X(recur) X(quantize_queries) \
   X(store_kv) X(attend_range) X(merge_partials) X(finish_partial) \
+  X(store_shorts_range) X(attend_shorts) \
   X(block_peaks) X(softmax_weights) X(block_sums_above)
 // clang-format on
 

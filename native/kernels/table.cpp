@@ -4,6 +4,7 @@
 #include "kernels/blocks/fitting.h"
 #include "kernels/rotated/product.h"
 #include "kernels/rotated/rounding.h"
+#include "kernels/short_attention.h"
 #include "kernels/vocabulary.h"
 
 namespace qiln {

@@ -11,7 +11,7 @@ namespace {
 struct Attention : WideOp {
   int out, q, k, v, heads, kv_heads, head_dim, layer = -1;  // without k and v, it only reads
   float scale;
-  bool two_way_spans, within_segments;
+  bool two_way_spans, within_segments, in_shorts;
   ScoreRules rules;
   std::vector<float> slopes, sinks, biases;
 
@@ -20,7 +20,7 @@ struct Attention : WideOp {
     q = f.get<int>("q"), k = f.get("k", -1), v = f.get("v", -1), scale = f.get<float>("scale");
     heads = f.get<int>("heads"), kv_heads = f.get<int>("kv_heads");
     head_dim = f.get<int>("head_dim"), two_way_spans = f.get("two_way_spans", false);
-    within_segments = f.get("within_segments", false);
+    within_segments = f.get("within_segments", false), in_shorts = f.get("in_shorts", false);
     rules = {int(std::clamp<int64_t>(f.get("window", INT64_MAX), 0, kMaxPosition)),
              f.get("soft_cap", 0.0f),
              f.get("alibi_gain", 1.0f),
@@ -35,9 +35,10 @@ struct Attention : WideOp {
             "attention has an impossible window, slopes or sinks");
     if (f.find("relative_bias")) pad_biases(p.floats(f, "relative_bias"));
     require(!two_way_spans || rules.causal, "two-way spans are for causal attention");
-    require(!within_segments ||
-                (!rules.causal && !f.find("window") && slopes.empty() && biases.empty()),
-            "segments are for attention that knows no distances");
+    const bool by_distance = rules.causal || f.find("window") || !slopes.empty() || !biases.empty();
+    require(!within_segments || !by_distance, "segments are for attention that knows no distances");
+    require(!in_shorts || (!by_distance && rules.soft_cap == 0 && sinks.empty()),
+            "16-bit integers are for attention with plain scores, in which every key is seen");
     if (writes()) claim_cache(p);
     else share_cache(p, f.get<int>("layer"));
     out = p.write(f, p.read(q));
@@ -99,6 +100,11 @@ class Attender {
     size_t tile, first_piece;
     int range;
   };
+  // Neighbouring tokens of a chunk, in one head, and where their keys' ranges begin.
+  struct ShortsTask {
+    int head, first_row, rows, length;
+    size_t range;
+  };
   struct alignas(64) Countdown {
     std::atomic<int> left;
   };
@@ -125,6 +131,7 @@ class Attender {
   void run_whole_tiles();
   void run_split_tiles();
   void run_pieces(Countdown* countdowns);
+  void run_in_shorts(const std::vector<Chunk>& chunks);
 
   const Kernels& kernels_;
   KvCache& cache_;
@@ -135,6 +142,7 @@ class Attender {
   std::vector<Tile> tiles_;
   std::vector<Stretch> stretches_;
   std::vector<Piece> pieces_;
+  std::vector<ShortsTask> key_tasks_, query_tasks_;
   size_t tile_floats_ = 0;  // room for any tile's partials, or its queries
   Memory scratch_, unfinished_;
   KvFormat format_{};
@@ -377,12 +385,52 @@ void Attender::run_pieces(Countdown* countdowns) {
   pieces_.clear();
 }
 
+// A head's tasks follow each other, so its keys and values stay in a thread's cache.
+void Attender::run_in_shorts(const std::vector<Chunk>& chunks) {
+  const int dim = op_->head_dim, shared = op_->heads / op_->kv_heads;
+  key_tasks_.clear(), query_tasks_.clear();
+  for (const Chunk& chunk : chunks)
+    for (int head = 0, length = chunk.tokens.size(); head < op_->kv_heads; ++head) {
+      const auto cut = [&](std::vector<ShortsTask>& tasks, int head, int size, size_t range) {
+        for (int first = 0; first < length; first += size)
+          tasks.push_back(
+              {head, chunk.first_row + first, std::min(size, length - first), length, range});
+      };
+      const size_t range = key_tasks_.size();
+      cut(key_tasks_, head, kRange, range);
+      for (int i = 0; i < shared; ++i) cut(query_tasks_, head * shared + i, kMaxQueryRows, range);
+    }
+  const size_t floats = short_range_floats(dim);
+  float* ranges = borrowed_.reserve<float>(key_tasks_.size() * floats);
+  float* scratch = scratch_.reserve<float>(pool_.threads() * short_scratch_floats(dim));
+  // Rows lie too far apart for the processor to look ahead.
+  const auto find_rows = [&](int buffer, const ShortsTask& task, float** rows) {
+    for (int i = 0; i < task.rows; ++i)
+      rows[i] = row_of(buffer, task.first_row + i) + task.head * dim,
+      fetch({rows[i], sizeof(float) * dim});
+  };
+  pool_.run(key_tasks_.size(), [&](size_t index, int) {
+    const ShortsTask& task = key_tasks_[index];
+    float *keys[kRange], *values[kRange];
+    find_rows(op_->k, task, keys), find_rows(op_->v, task, values);
+    kernels_.store_shorts_range(keys, values, task.rows, dim, ranges + index * floats);
+  });
+  pool_.run(query_tasks_.size(), [&](size_t index, int thread) {
+    const ShortsTask& task = query_tasks_[index];
+    float *queries[kMaxQueryRows], *out[kMaxQueryRows];
+    find_rows(op_->q, task, queries), find_rows(op_->out, task, out);
+    kernels_.attend_shorts({queries, out, task.rows, dim, op_->scale, ranges + task.range * floats,
+                            task.length, scratch + thread * short_scratch_floats(dim)});
+  });
+}
+
 void Attender::run(const Attention& op, Step& step) {
   op_ = &op, buffers_ = step.buffers.data();
   borrows_ = step.program.whole_inputs;
   require(!borrows_ || op.writes(), "whole inputs keep no KV for layers to share");
   format_ = borrows_ ? KvFormat::float32 : cache_.format();
   std::vector<Chunk>& chunks = op.within_segments ? segments_of(step.chunks) : step.chunks;
+  if (op.in_shorts) return run_in_shorts(chunks);
   if (borrows_) borrow_pages(chunks);
   sinks_.clear();
   for (float sink : op.sinks) {

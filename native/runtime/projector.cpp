@@ -6,7 +6,8 @@
 namespace qiln {
 namespace {
 
-constexpr int kBand = 64;  // rows of one task: their totals stay in the first-level cache
+constexpr int kBand = 64;            // rows of one task: their totals stay in the first-level cache
+constexpr uint32_t kPanelBands = 4;  // meet all of a matrix in turn, from the second-level cache
 constexpr size_t kPrefetchBytes = 192 << 10;  // well within any second-level cache
 constexpr int kShrinkRows = 16;               // rows of one LoRA task
 constexpr int kLeastTasks = 3;                // for each thread, before tasks take several groups
@@ -238,6 +239,9 @@ void Projector::compute(const Job& job, TaskGroups task, int first_row, Cursor& 
         fetch({program_.matrices[projection->matrix].group(task[i]), kPrefetchDistance / count});
   }
   cursor = {&job, task[0]};
+  // The rows of a long input's result have left the cache since they were last written.
+  for (int row = 0; job.input.count > int(kPanelBands) * kBand && row < rows; ++row)
+    fetch({job.out.row(first_row + row) + task[0] * kGroup, sizeof(float) * kGroup});
   multiply(job, job.first, task, first_row, rows, first);
   if (job.second.projection) multiply(job, job.second, task, first_row, rows, second);
   if (job.kind)
@@ -277,9 +281,12 @@ void Projector::run() {
     const uint32_t* ends = &task_ends_[device * jobs_.size()];
     const size_t index = std::upper_bound(ends, ends + jobs_.size(), task) - ends;
     const Job& job = jobs_[index];
-    const uint32_t bands = steps_in(job.input.count, kBand),
-                   local = task - (index ? ends[index - 1] : 0);
-    compute(job, first_task(job, device).after(local / bands), local % bands * kBand,
+    const TaskGroups first = first_task(job, device);
+    const uint32_t local = task - (index ? ends[index - 1] : 0), panel = first.step * kPanelBands;
+    const uint32_t first_band = local / panel * kPanelBands, within = local % panel;
+    const uint32_t bands =
+        std::min<uint32_t>(kPanelBands, steps_in(job.input.count, kBand) - first_band);
+    compute(job, first.after(within / bands), (first_band + within % bands) * kBand,
             cursors_[thread]);
   });
   for (const Job& job : jobs_) add_outputs(job);

@@ -33,8 +33,8 @@ struct Digest {
 struct Sequence {
   std::vector<int32_t> tokens, pages;
   std::unique_ptr<Adapter> adapter;
-  size_t done = 0;
-  int slot;  // of its recurrent state; its neighbour is its other one
+  int done = 0, span_begin, span_end;  // the tokens of the span attend both ways
+  int slot;                            // of its recurrent state; its neighbour is its other one
   Digest digest;
 };
 
@@ -47,14 +47,16 @@ void record(const Kernels& kernels, const float* logits, int count, Digest& dige
                     digest.value));
 }
 
-// Everything but `schedule` and `kernels` follows from the seed, so those must not show in the
-// result.
-uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
-  const RandomModel source(kernels, seed, Format(seed % count_formats()));
+Model open(const Kernels& kernels, const RandomModel& source, uint32_t seed, Dice& schedule) {
   std::vector<Device> devices(schedule.between(1, 2));
   for (Device& device : devices) device.threads = schedule.between(1, 3);
-  Model model(kernels, source.program(), devices, true, Dice(seed).member<KvFormat>(),
-              kSequences * kPagesEach, 2 * kSequences);
+  return Model(kernels, source.program(), devices, true, Dice(seed).member<KvFormat>(),
+               kSequences * kPagesEach, 2 * kSequences);
+}
+
+uint64_t run_decoder(const Kernels& kernels, uint32_t seed, Format format, Dice& schedule) {
+  const RandomModel source(kernels, seed, format, RandomModel::Kind::decoder);
+  Model model = open(kernels, source, seed, schedule);
   const int vocabulary = source.program().vocabulary;
 
   Dice dice(seed);
@@ -64,6 +66,9 @@ uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
     sequences[s].tokens.resize(dice.between(1, s == 0 ? RandomModel::kPositions : 70));
     for (int32_t& token : sequences[s].tokens) token = dice.between(0, vocabulary - 1), ++left;
     for (int page = kPagesEach; page-- > 0;) sequences[s].pages.push_back(page * kSequences + s);
+    const int length = sequences[s].tokens.size();
+    sequences[s].span_begin = dice.between(0, length);
+    sequences[s].span_end = dice.between(sequences[s].span_begin, length);
     sequences[s].slot = 2 * s;
     if (s > 0) sequences[s].adapter = source.adapter(model, seed + s);
   }
@@ -72,14 +77,19 @@ uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
     std::vector<Sequence*> owners;
     for (Sequence& sequence : sequences) {
       const int wish = schedule.between(0, schedule.flip() ? 2 : 90);
-      const int count = std::min<int>(wish, sequence.tokens.size() - sequence.done);
+      const auto in_span = [&](int at) {
+        return within(at, sequence.span_begin, sequence.span_end - 1);
+      };
+      int end = std::min<int>(sequence.done + wish, sequence.tokens.size());
+      if (in_span(end - 1)) end = sequence.span_end;
+      const int count = end - sequence.done;
       if (count == 0) continue;
       const auto first = sequence.tokens.begin() + sequence.done;
-      chunks.push_back({{first, first + count},
-                        int(sequence.done),
-                        sequence.pages,
-                        sequence.adapter.get(),
-                        count});
+      chunks.push_back(
+          {{first, first + count}, sequence.done, sequence.pages, sequence.adapter.get(), count});
+      if (sequence.done < sequence.span_end && end > sequence.span_begin)
+        for (int at = sequence.done; at < end; ++at)
+          chunks.back().visible_until.push_back(in_span(at) ? sequence.span_end - 1 : at);
       chunks.back().state_in = sequence.slot;
       chunks.back().state_out = sequence.slot ^= schedule.flip();
       owners.insert(owners.end(), count, &sequence);
@@ -94,6 +104,53 @@ uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
   Digest all;
   for (const Sequence& sequence : sequences) all.add(sequence.digest.value);
   return all.value;
+}
+
+// Pictures run alone, or share a step.
+uint64_t run_tower(const Kernels& kernels, uint32_t seed, Format format, Dice& schedule) {
+  const RandomModel source(kernels, seed, format, RandomModel::Kind::tower);
+  Model model = open(kernels, source, seed, schedule);
+  const Program& program = source.program();
+  Dice dice(seed);
+  const auto numbers = [&](size_t count, int highest) {
+    std::vector<int32_t> drawn(count);
+    for (int32_t& number : drawn) number = dice.between(0, highest);
+    return drawn;
+  };
+  const std::unique_ptr<Adapter> adapter = source.adapter(model, seed);
+  std::vector<float> patches[kSequences], weights[kSequences];
+  std::vector<Chunk> chunks;
+  Digest digest;
+  for (int s = 0; s < kSequences; ++s) {
+    const int wanted = dice.between(1, (s == 0 ? RandomModel::kPositions : 70) / program.merge);
+    const int count = wanted * program.merge;
+    Chunk chunk{std::vector<int32_t>(count), 0, {}, s == 1 ? adapter.get() : nullptr, wanted};
+    patches[s] = dice.floats(count * program.row_width, 1), chunk.rows = patches[s].data();
+    weights[s] = dice.floats(count * program.table_taps, 1);
+    chunk.table_weights = weights[s].data();
+    chunk.table_rows = numbers(weights[s].size(), program.table_size - 1);
+    chunk.rotary_positions = numbers(count * program.rotary_axes, 40);
+    chunk.segment_ids = numbers(count, s + 1);
+    chunks.push_back(chunk);
+    if (s + 1 < kSequences && schedule.flip()) continue;
+    Memory memory;
+    const size_t rows = model.check(chunks);
+    const Buffer out = reserve_rows(memory, rows, program.output_width());
+    model.step(std::exchange(chunks, {}), out);
+    for (size_t row = 0; row < rows; ++row)
+      record(kernels, out.row(row), program.output_width(), digest);
+  }
+  return digest.value;
+}
+
+// Everything but `schedule` and `kernels` follows from the seed, so those must not show in the
+// result.
+uint64_t run(const Kernels& kernels, uint32_t seed, Dice& schedule) {
+  const Format format = Format(seed % count_formats());
+  Digest both;
+  both.add(run_decoder(kernels, seed, format, schedule));
+  both.add(run_tower(kernels, seed, format, schedule));
+  return both.value;
 }
 
 int check(int models) {

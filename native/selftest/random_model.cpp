@@ -111,7 +111,7 @@ int RandomModel::norm(int x, int size) {
       {"centered", dice_.flip()}});
 }
 
-int RandomModel::attention(int x) {
+int RandomModel::attention(int x, int axes, Field::Items rules) {
   const bool crowd = dice_.between(0, 5) == 0;  // more heads on one KV head than a tile has rows
   const int kv_heads = crowd ? 1 : dice_.between(1, 3),
             heads = crowd ? 51 : kv_heads * dice_.between(1, 5);
@@ -119,20 +119,25 @@ int RandomModel::attention(int x) {
   const int raw = buffer(heads * dim), k = buffer(kv_heads * dim), v = buffer(kv_heads * dim);
   project(x, {branch(raw, width_), branch(k, width_), branch(v, width_)});
   const int q = norm(raw, dim), rotation = program_.rotations.size();
-  program_.add("Rotation",
-      record("", {list("frequencies", dice_.floats(dice_.between(1, dim / 2), 1)),
-      {"scale", 1.1}}));
+  const int pairs = dice_.between(1, dim / 2);
+  Field::Items axis_of_each;
+  for (int pair = 0; pair < pairs; ++pair) axis_of_each.push_back(whole("", pair % axes));
+  program_.add("Rotation", record("", {list("frequencies", dice_.floats(pairs, 1)),
+      {"scale", 1.1}, record("axes", axis_of_each)}));
   const Field interleaved{"interleaved", dice_.flip()};
   for (int turned : {q, k})
     add("Rope", turned, {whole("x", turned), whole("rotation", rotation),
         whole("head_dim", dim), interleaved});
   add("Adjust", v, {whole("x", v), {"scale", 0.9}, list("bounds", {-2, 3})});
-  const int out = add("Attention", buffer(heads * dim), {whole("q", q), whole("k", k),
-      whole("v", v), whole("heads", heads), whole("kv_heads", kv_heads), whole("head_dim", dim),
-      {"scale", 0.3}, whole("window", dice_.flip() ? kMaxPosition : dice_.between(1, 200)),
-      {"soft_cap", dice_.flip() ? 5.0 : 0.0}, {"alibi_gain", 0.5}, {"alibi_bfloat16", dice_.flip()},
-      list("sinks", dice_.floats(dice_.flip() ? heads : 0, 2)),
-      list("alibi_slopes", dice_.floats(dice_.flip() ? heads : 0, 0.1f))});
+  if (rules.empty())
+    rules = {whole("window", dice_.flip() ? kMaxPosition : dice_.between(1, 200)),
+        {"soft_cap", dice_.flip() ? 5.0 : 0.0}, {"alibi_gain", 0.5},
+        {"alibi_bfloat16", dice_.flip()}, list("sinks", dice_.floats(dice_.flip() ? heads : 0, 2)),
+        list("alibi_slopes", dice_.floats(dice_.flip() ? heads : 0, 0.1f)),
+        {"two_way_spans", dice_.flip()}};
+  rules.insert(rules.end(), {whole("q", q), whole("k", k), whole("v", v), whole("heads", heads),
+      whole("kv_heads", kv_heads), whole("head_dim", dim), {"scale", 0.3}});
+  const int out = add("Attention", buffer(heads * dim), rules);
   const int back = buffer(width_);
   project(out, {branch(back, heads * dim)});
   return back;
@@ -185,30 +190,56 @@ int RandomModel::experts(int x) {
       {"renormalize", dice_.flip()}});
 }
 
-RandomModel::RandomModel(const Kernels& kernels, uint32_t seed, Format format)
+void RandomModel::join(int x, int branch, double scale) {
+  add("AddResidual", x, {whole("x", x), whole("branch", branch), {"scale", scale}});
+}
+
+RandomModel::RandomModel(const Kernels& kernels, uint32_t seed, Format format, Kind kind)
     : kernels_(kernels),
       dice_(seed),
       format_(format),
       weights_(kWeightBytes),
       program_(weights_.as<uint8_t>(), kWeightBytes),
       width_(dice_.between(3, 140)) {
+  if (kind == Kind::tower) build_tower();
+  else build_decoder();
+}
+
+void RandomModel::build_tower() {
+  const int size = dice_.between(1, 100), patches = buffer(size), x = buffer(width_);
+  add("TakeRows", patches, {whole("size", size)});
+  project(patches, {branch(x, size)});
+  add("AddTableRows", x, {whole("x", x), whole("matrix", matrix(50, width_, Format::bfloat16)),
+      whole("taps", dice_.between(1, 4))});
+  const bool segments_in_shorts = dice_.flip();
+  for (bool segments : {false, true})
+    join(x, attention(norm(x, width_), 2, {{"causal", false}, {"within_segments", segments},
+        {"in_shorts", segments == segments_in_shorts}}));
+  join(x, mlp(norm(x, width_)));
+  const int count = dice_.between(1, 4), kind = dice_.between(0, 2);
+  const char* kinds[] = {"mean", "join", "interleave"};
+  const int width = kind ? count * width_ : width_, merged = buffer(width), out = buffer(37);
+  add("MergeRows", merged, {whole("x", x), whole("count", count),
+      {"kind", std::string(kinds[kind])}});
+  project(merged, {branch(out, width)});
+  program_.finish(out);
+}
+
+void RandomModel::build_decoder() {
   const int vocabulary = dice_.between(2, 400), tokens = buffer(width_), x = buffer(width_);
   const Field table =
-      whole("matrix", is_quantized(format) && !is_rotated(format)
+      whole("matrix", is_quantized(format_) && !is_rotated(format_)
                           ? matrix(vocabulary, width_, Format::int8, 2)
-                          : matrix(vocabulary, width_, format));
-  const auto join = [&](int branch, double scale) {
-    add("AddResidual", x, {whole("x", x), whole("branch", branch), {"scale", scale}});
-  };
+                          : matrix(vocabulary, width_, format_));
   add("Embed", tokens, {table, whole("site", sites_++), {"scale", 1.5}});
   add("AddPositions", x, {whole("x", tokens),
-      whole("matrix", matrix(kPositions + 2, width_, format)), whole("offset", 2)});
-  join(attention(norm(x, width_)), 0.7);
-  join(recurrent(norm(x, width_)), 1);
-  join(experts(norm(x, width_)), 1);
-  join(attention(norm(x, width_)), 1);
+      whole("matrix", matrix(kPositions + 2, width_, format_)), whole("offset", 2)});
+  join(x, attention(norm(x, width_), 1), 0.7);
+  join(x, recurrent(norm(x, width_)));
+  join(x, experts(norm(x, width_)));
+  join(x, attention(norm(x, width_), 1));
   program_.add("SelectRows", record("", {record("buffers", {whole("", x)})}));
-  join(mlp(norm(x, width_)), 1);
+  join(x, mlp(norm(x, width_)));
   const int last = norm(x, width_), logits = buffer(vocabulary);
   project(last,
           {record("", {whole("out", logits), record("first", {table, whole("site", sites_++)})})});

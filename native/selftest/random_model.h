@@ -1,4 +1,5 @@
-// A small decoder with odd sizes and every kind of layer, the same for a seed on every machine.
+// A small decoder or tower with odd sizes and every kind of layer, the same for a seed on every
+// machine.
 #pragma once
 
 #include <random>
@@ -30,7 +31,9 @@ class RandomModel {
  public:
   static constexpr int kPositions = 320;
 
-  RandomModel(const Kernels& kernels, uint32_t seed, Format format);
+  enum class Kind { decoder, tower };
+
+  RandomModel(const Kernels& kernels, uint32_t seed, Format format, Kind kind);
 
   const Program& program() const { return program_; }
   std::unique_ptr<Adapter> adapter(const Model& model, uint32_t seed) const;
@@ -44,10 +47,13 @@ class RandomModel {
   Field activation();
   void project(int x, Field::Items branches);
   int norm(int x, int size);
-  int attention(int x);
+  int attention(int x, int axes, Field::Items rules = {});  // no rules: random causal ones
   int recurrent(int x);
   int mlp(int x);
   int experts(int x);
+  void join(int x, int branch, double scale = 1);
+  void build_decoder();
+  void build_tower();
 
   const Kernels& kernels_;
   Dice dice_;

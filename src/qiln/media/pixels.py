@@ -24,9 +24,12 @@ class Scaling:
         return picture.resize((width, height), self.resample)
 
     def floats(self, pixels: Pixels) -> NDArray[np.float32]:
-        scaled = (np.arange(256) * self.factor).astype(np.float32)[:, None]
-        table = (scaled - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
-        return np.asarray(table[pixels, np.arange(3)], np.float32)
+        height, width, _ = pixels.shape
+        # By whole rows, since NumPy is slow along an axis of three.
+        rows = (np.arange(256) * self.factor).astype(np.float32).take(pixels.reshape(height, -1))
+        rows -= np.tile(np.array(self.mean, np.float32), width)
+        rows /= np.tile(np.array(self.std, np.float32), width)
+        return rows.reshape(pixels.shape)
 
 
 def in_blocks(grid: NDArray[Any], side: int) -> NDArray[Any]:

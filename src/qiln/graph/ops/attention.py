@@ -47,6 +47,15 @@ class Attention(Op):
         writes = self.causal and self.k is not None
         return (f"past_key.{self.layer}", f"past_value.{self.layer}") if writes else ()
 
+    @property
+    def by_distance(self) -> bool:
+        return bool(self.causal or self.window or self.alibi or self.relative_bias)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is just a softmax of scaled products, over all the keys of a segment."""
+        return not (self.by_distance or self.soft_cap or self.sinks)
+
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         heads = (self.heads,) if self.k is None else (self.heads, self.kv_heads, self.kv_heads)
         need((self.k is None) == (self.v is None), "has only one of keys and values")
@@ -58,8 +67,7 @@ class Attention(Op):
         if self.two_way_spans:
             need(self.causal and claims.reads("visible_until"), "cannot tell where spans end")
         if self.within_segments:
-            by_distance = self.causal or self.window or self.alibi or self.relative_bias
-            need(not by_distance, "has segments, which know no order or distance")
+            need(not self.by_distance, "has segments, which know no order or distance")
             need(claims.reads("segment_ids"), "cannot tell the segments apart")
         need(self.kv_heads > 0 and self.heads % self.kv_heads == 0, "has uneven groups of heads")
         need(inputs == [count * self.head_dim for count in heads], "does not fit its inputs")

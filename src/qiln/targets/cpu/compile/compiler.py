@@ -4,13 +4,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from qiln import _native
 from qiln.graph import ops
 from qiln.graph.verify import verify
+from qiln.info import VISION
 from qiln.progress import track
 from qiln.targets.cpu import program
 from qiln.targets.cpu.compile import fusion
@@ -18,7 +19,7 @@ from qiln.targets.cpu.compile.buffers import BufferPlan
 from qiln.targets.cpu.compile.matrices import Matrices, MatrixSink
 from qiln.targets.cpu.compile.weights_file import WeightsFile
 from qiln.targets.cpu.machine import allowed_threads
-from qiln.tensor import Tensor
+from qiln.tensor import FloatType, Tensor
 
 
 def compile_model(
@@ -51,7 +52,7 @@ class _Lowering:
         self, graph: ops.BlockGraph, buffers: BufferPlan, sink: MatrixSink, file: WeightsFile
     ) -> None:
         self._buffers, self._sink, self._file = buffers, sink, file
-        self._widths = verify(graph)
+        self._widths, self._is_tower = verify(graph), graph.declared.name == VISION
         self._matrices: list[program.Fields] = []
         self._numbers: dict[int, int] = {}  # by the identity of a matrix's fields
         self._rotations: dict[program.Rotations, int] = {}
@@ -118,7 +119,13 @@ class _Lowering:
             case ops.Attention():
                 rest |= {f"alibi_{k}": v for k, v in (vars(op.alibi) if op.alibi else {}).items()}
                 replaced = ("alibi",) if op.k is None else ("alibi", "layer")
+                if self._is_tower and op.is_plain and self._has_rounded_weights():
+                    rest["in_shorts"] = True
         return {name: self._value(value) for name, value in rest.items() if name not in replaced}
+
+    def _has_rounded_weights(self) -> bool:
+        """So far. A stand-in for a matrix has no format."""
+        return any(m.get("format") not in (None, *get_args(FloatType)) for m in self._matrices)
 
     def _value(self, value: Any, role: str = "body") -> Any:
         if isinstance(value, Tensor):
