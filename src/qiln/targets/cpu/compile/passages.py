@@ -11,7 +11,7 @@ from qiln.tokenizer.tokenizer import Tokenizer
 
 COUNT = 8  # each begins a sequence, whose first position has by far the largest activations
 LENGTH = 64
-HELD_OUT_COUNT, HELD_OUT_LENGTH = 3, 96
+HELD_OUT_COUNT, HELD_OUT_LENGTH = 3, 64  # more would add over a quarter to a compile
 # An embedder or classifier also gets these spans of each passage (a start and a size) as whole
 # texts, since a query of a word or two is mostly special tokens.
 _SHORT = (5, 0), (10, 1), (20, 1), (30, 2), (40, 3), (50, 5)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qiln import _native
 from qiln.divergence import Doubles, kl, log_softmax
 from qiln.info import ModelInfo
 from qiln.prompt import Prompt
@@ -91,12 +92,20 @@ def _measure_of(info: ModelInfo) -> tuple[str, ByRow]:
 
 
 def _token_kl(wanted: Floats, found: Floats) -> Doubles:
-    return kl(log_softmax(wanted), log_softmax(found))
+    """In float32, since a vocabulary's exponentials in float64 cost as much as the model."""
+    a, b = (x - _log_sums(x) for x in (wanted, found))
+    rows: Doubles = (np.exp(a) * (a - b)).sum(axis=1, dtype=np.float64)
+    return rows
+
+
+def _log_sums(logits: Floats) -> Floats:
+    sums = [_native.log_sum_exp(row) if np.isfinite(row).all() else math.nan for row in logits]
+    return np.array(sums, np.float32)[:, None]
 
 
 def _label_kl(wanted: Floats, found: Floats) -> Doubles:
     """The worse of two readings: a softmax over the labels, or a sigmoid for each."""
-    each = _token_kl(*(np.stack([x, np.zeros_like(x)], axis=-1) for x in (wanted, found)))
+    each = kl(*(log_softmax(np.stack([x, np.zeros_like(x)], axis=-1)) for x in (wanted, found)))
     worse: Doubles = np.maximum(_token_kl(wanted, found), each.mean(axis=1))
     return worse
 
