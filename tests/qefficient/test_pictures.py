@@ -65,8 +65,9 @@ def served(tmp_path):
 
 
 def reply(oracle, inputs):
-    """Up to a stop token, and filled up with the pad id."""
-    ids = oracle.generate(**inputs, max_new_tokens=COUNT, do_sample=False, eos_token_id=EOS)
+    """Up to a stop token, with no placeholder, and filled up with the pad id."""
+    greedy = {"do_sample": False, "suppress_tokens": [oracle.config.image_token_id]}
+    ids = oracle.generate(**inputs, **greedy, max_new_tokens=COUNT, eos_token_id=EOS)
     ids = ids[0, inputs["input_ids"].shape[1] :].tolist()
     return ids + [PAD] * (COUNT - len(ids))
 

@@ -1,7 +1,5 @@
 """Every family that sees, against transformers, with two oblong pictures and text after them."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -47,10 +45,8 @@ def test_logits_and_a_reply_match_and_follow_the_picture(folder, want):
     with open_model(folder, **SIZES) as llm:
         assert_logits_match(llm.logits(MESSAGES), want)
         assert_logits_differ(llm.logits(other)[-20:], want[-20:])
-        # A random model may write a placeholder, which transformers would take for a picture's.
-        banned = llm.info.pictures.placeholder
-        reply = llm.chat(MESSAGES, replace(GREEDY, logit_bias={banned: -np.inf}))
-        assert reply.token_ids == reference_reply(folder, MESSAGES, 6, banned)
+        want = reference_reply(folder, MESSAGES, 6, banned=llm.info.pictures.placeholder)
+        assert llm.chat(MESSAGES, GREEDY).token_ids == want
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "torch", "qaic"])

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from qiln import Sampling
 from qiln.errors import RequestError
 from tests.models.editing import edit_config, edit_tensors
 from tests.models.stepping import open_model
@@ -31,6 +32,12 @@ def test_a_placeholder_that_is_typed_stays_text(llm):
     assert with_picture.count(PLACEHOLDER) == llm.check(asking(PHOTO)).count(PLACEHOLDER) > 0
     assert llm.tokenizer.decode(with_picture).count("<image>") == 2
     assert PLACEHOLDER not in llm.check(asking("<image>"))
+
+
+def test_a_reply_never_holds_a_placeholder(llm):
+    assert llm.chat(asking(PHOTO), Sampling(max_tokens=2, logit_bias={7: 100})).token_ids == [7, 7]
+    favoured = Sampling(max_tokens=4, logit_bias={PLACEHOLDER: 100})
+    assert PLACEHOLDER not in llm.chat(asking(PHOTO), favoured).token_ids
 
 
 def test_a_picture_in_a_tools_result_is_seen(llm, folder):

@@ -21,7 +21,7 @@ from qiln.checkpoint.layout import CONFIG
 from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides, overridden
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import AdapterError, CheckpointError, OptionError, QilnError
-from qiln.info import GraphForm
+from qiln.info import GraphForm, TokenRules
 from qiln.store.cache import Cache, cache_key
 from qiln.store.digests import digest_of
 from qiln.store.disk import read_or_empty, try_write
@@ -136,6 +136,10 @@ class Recipe:
         stops = self.checkpoint.stop_ids(model.info.vocab_size)
         if model.info.generates:
             rules = token_rules(self.checkpoint.generation_config, stops)
+            if pictures := model.info.pictures:  # in a reply, it would stand for no picture
+                rules = rules or TokenRules()
+                banned = (*rules.suppress_tokens, pictures.placeholder)
+                rules = replace(rules, suppress_tokens=banned)
             model = replace(model, info=replace(model.info, token_rules=rules))
         if "eos_token_id" not in self._overrides:  # the caller's list is the whole list
             stops = stop_ids(stops, self.checkpoint.tokenizer, model.info.vocab_size)
