@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from qiln.engine.sampling.settings import Sampling
     from qiln.llm import LLM
     from qiln.llm.classify import Classification
+    from qiln.llm.transcribe.results import Transcript
     from qiln.pipeline import compile, export
 
 __version__ = VERSION
@@ -28,6 +29,7 @@ __all__ = [
     "Sampling",
     "Stats",
     "Timings",
+    "Transcript",
     "compile",
     "export",
 ]
@@ -43,6 +45,7 @@ _MODULES = {
     "Sampling": "qiln.engine.sampling.settings",
     "Stats": "qiln.engine.results",
     "Timings": "qiln.engine.results",
+    "Transcript": "qiln.llm.transcribe.results",
     "compile": "qiln.pipeline",
     "export": "qiln.pipeline",
 }

@@ -132,6 +132,14 @@ class PictureInfo:
 
 
 @dataclass(frozen=True)
+class SpeechInfo:
+    """How a model turns sound into text."""
+
+    family: str  # the module of `qiln.llm.transcribe.families` that does it
+    settings: dict[str, Any]  # that module's own
+
+
+@dataclass(frozen=True)
 class GraphInfo:
     """What one graph of a model takes, gives and remembers."""
 
@@ -188,6 +196,7 @@ class ModelInfo:
     pooling: PoolingInfo = PoolingInfo()  # of a model that does not generate
     pictures: PictureInfo | None = None
     no_pictures: str = ""  # why a multimodal checkpoint's tower cannot be used
+    speech: SpeechInfo | None = None
 
     @property
     def main(self) -> GraphInfo:

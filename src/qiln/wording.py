@@ -23,3 +23,12 @@ def first_line(error: BaseException, limit: int = 200) -> str:
     """A library's complaint, cut down to fit in one of our own."""
     lines = str(error).strip().splitlines()
     return lines[0][:limit] if lines else type(error).__name__
+
+
+def clock_text(seconds: float) -> str:
+    """Such as "4.5 s", "12:05" or "1:02:03"."""
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"

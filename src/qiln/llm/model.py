@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from qiln.llm.classify import Classification
     from qiln.llm.pooled import Pooler
     from qiln.llm.texts import Text
+    from qiln.llm.transcribe.results import Transcript
+    from qiln.llm.transcribe.transcriber import Transcriber
 
 __all__ = ["BATCHES_AHEAD", "LLM"]
 
@@ -287,6 +289,21 @@ class LLM:
         job = ClassifyJob(self.pooler, texts, adapters, **settings)
         return job.classified(job.run(self))
 
+    def transcribe(
+        self,
+        recordings: Any,
+        adapters: AdapterNames = None,
+        *,
+        keep_errors: bool = False,
+        **settings: Any,
+    ) -> "list[Transcript]":
+        """A transcript for each path, file, file's bytes or array of 16 kHz samples.
+
+        The settings are `language`, `task`, `prompt`, `timestamps`, `temperature` and
+        `skip_silence`. With `keep_errors`, a bad recording's error takes its transcript's place.
+        """
+        return self.transcriber.transcribe(recordings, adapters, self, keep_errors, **settings)
+
     def logits(self, prompt: PromptLike, adapter: str | None = None) -> Floats:
         """Float32 [tokens, vocab]: row i scores the token that follows token i."""
         request = self._prompts.check(prompt, Sampling(max_tokens=0), adapter)
@@ -300,6 +317,12 @@ class LLM:
         from qiln.llm.pooled import Pooler
 
         return Pooler(self.info, self._requests)
+
+    @cached_property
+    def transcriber(self) -> "Transcriber":
+        from qiln.llm.transcribe.transcriber import Transcriber
+
+        return Transcriber(self.info, self._requests, self.limits.max_chunks)
 
     @cached_property
     def recommended_settings(self) -> Mapping[str, Any]:

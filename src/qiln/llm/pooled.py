@@ -32,6 +32,8 @@ _KEPT_BLOCKS = 16  # later ones are tokenised again when their turn comes, to ke
 
 def tasks_of(info: ModelInfo, adapter: LoadedAdapter | None) -> tuple[str, ...]:
     """The methods that work."""
+    if info.speech:
+        return ("transcribe",)
     labels = (adapter and adapter.labels) or len(info.pooling.labels)
     if labels:
         return ("rerank", "classify") if labels == 1 else ("classify",)

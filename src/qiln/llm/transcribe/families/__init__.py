@@ -1,0 +1,1 @@
+"""A `Recogniser` for each family, in the module that `SpeechInfo.family` names."""

@@ -1,0 +1,1 @@
+"""Sound, from a file to the inputs of a graph."""
