@@ -17,8 +17,8 @@ from qiln.cluster.shared_store import SharedStore, store_name
 from qiln.errors import OptionError, TargetError
 from qiln.llm import LLM
 from qiln.serve.app import create_app
+from qiln.serve.models.model import check_engine
 from qiln.serve.process import announce
-from qiln.serve.service import check_engine
 from qiln.serve.settings import ServerSettings
 
 APPLICATION = "qiln"

@@ -13,11 +13,13 @@ from qiln.serve.completions.routes import completion_routes
 from qiln.serve.errors import is_anthropic, refusal
 from qiln.serve.messages.routes import message_routes
 from qiln.serve.middleware import Middleware
+from qiln.serve.models.model import check_engine
+from qiln.serve.models.pool import Models, Pool
 from qiln.serve.page.routes import page_routes
 from qiln.serve.responses.routes import response_routes
 from qiln.serve.responses.store import Store
 from qiln.serve.retrieval.routes import retrieval_routes
-from qiln.serve.service import Models, ServedModel, Service, check_engine
+from qiln.serve.service import ServedModel, Service
 from qiln.serve.settings import ServerSettings
 from qiln.serve.vllm.adapters import adapter_routes
 from qiln.serve.vllm.tokens import token_routes
@@ -39,7 +41,8 @@ def create_app(
 
     Apps that are given one `store` can continue each other's responses.
     """
-    service = Service(llm, settings or ServerSettings())
+    settings = settings or ServerSettings()
+    service = Service(Pool(llm, settings), settings)
     # FastAPI's documentation pages would load scripts from another site.
     app = FastAPI(title="Qiln", version=VERSION, docs_url=None, redoc_url=None)
     app.add_middleware(Middleware, service=service)
@@ -67,7 +70,7 @@ def create_app(
 
     @app.get("/v1/models")
     async def models(request: Request) -> JsonObject:
-        cards = [card(served, request) for served in service.served_models()]
+        cards = [card(served, request) for served in service.models.served_models()]
         if is_anthropic(request.scope):
             first, last = cards[0]["id"], cards[-1]["id"]
             return {"data": cards, "has_more": False, "first_id": first, "last_id": last}
@@ -75,11 +78,11 @@ def create_app(
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> JsonObject:
-        return card(service.find(name), request)
+        return card(service.models.hold(name, "generate").served(), request)
 
     @app.get("/health")
     async def health() -> JsonObject:
-        for each in service.models:
+        for each in service.models.loaded():
             check_engine(each.llm, service.settings)
         return {"status": "ok"}
 

@@ -16,7 +16,7 @@ from qiln.progress import notice, warn
 from qiln.serve.app import create_app
 from qiln.serve.connection import impatient_protocol
 from qiln.serve.hosts import is_loopback
-from qiln.serve.service import Models, name_models
+from qiln.serve.models.pool import Models, name_models
 from qiln.serve.settings import ServerSettings
 
 # Longer than clients and proxies keep an idle connection, so that they are the ones to close it.

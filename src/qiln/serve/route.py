@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from qiln.serve.bodies import JsonObject
 from qiln.serve.errors import ApiError, invalid_body, too_large
 from qiln.serve.outlet import Outlet
-from qiln.serve.reply import Reply, encode
+from qiln.serve.reply import encode
 from qiln.serve.service import Service
 from qiln.serve.threads import LARGE_BYTES, run_in
 
@@ -38,12 +38,11 @@ def json_router(service: Service) -> APIRouter:
                 return super().get_route_handler()
 
             def respond(raw: bytes) -> Response:
-                answer = self.endpoint(_parse(kind, raw, service))
-                return answer if isinstance(answer, Response) else json_response(answer)
+                return as_response(self.endpoint(_parse(kind, raw, service)))
 
             async def handle(request: Request) -> Response:
                 raw = await request.body()
-                return await service.lanes.run(len(raw), lambda: respond(raw), _abandon)
+                return await service.lanes.run(len(raw), lambda: respond(raw), abandon)
 
             return handle
 
@@ -52,6 +51,10 @@ def json_router(service: Service) -> APIRouter:
 
 def json_response(answer: JsonObject) -> Response:
     return Response(encode(answer), media_type="application/json")
+
+
+def as_response(answer: Response | JsonObject) -> Response:
+    return answer if isinstance(answer, Response) else json_response(answer)
 
 
 class Slow(Response):
@@ -67,7 +70,7 @@ class Slow(Response):
         made: list[Response] = []
 
         async def make() -> None:
-            made.append(await run_in(self._lane, self._work, _abandon))
+            made.append(await run_in(self._lane, self._work, abandon))
 
         # The work of a client that leaves while it waits is never begun.
         await Outlet(receive, send, self._service.settings.client_timeout_seconds).serve(make())
@@ -75,9 +78,10 @@ class Slow(Response):
             await response(scope, receive, send)
 
 
-def _abandon(response: Response) -> None:
-    if isinstance(response, Reply):
-        response.close()
+def abandon(response: Response) -> None:
+    """For one that will never be sent. If it holds something, it has a `close`."""
+    if close := getattr(response, "close", None):
+        close()
 
 
 def _parse(kind: type[BaseModel], raw: bytes, service: Service) -> BaseModel:

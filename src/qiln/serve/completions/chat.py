@@ -17,14 +17,13 @@ from qiln.serve.errors import ApiError
 from qiln.serve.job import Job
 from qiln.serve.reply import Reply
 from qiln.serve.sampling import read_sampling
-from qiln.serve.service import Service
+from qiln.serve.service import ServedModel, Service
 from qiln.tokenizer.spelling import Spelling
 
 _NAMES = Names("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-def start_chat(service: Service, body: ChatBody) -> Response:
-    served = service.find(body.model)
+def start_chat(service: Service, body: ChatBody, served: ServedModel) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:

@@ -5,19 +5,22 @@ from fastapi import APIRouter, Response
 from qiln.serve.completions.bodies import ChatBody, CompletionBody
 from qiln.serve.completions.chat import start_chat
 from qiln.serve.completions.text import start_completion
+from qiln.serve.holding import uses_model
 from qiln.serve.route import json_router
-from qiln.serve.service import Service
+from qiln.serve.service import ServedModel, Service
 
 
 def completion_routes(service: Service) -> APIRouter:
     router = json_router(service)
 
     @router.post("/v1/completions")
-    def completions(body: CompletionBody) -> Response:
-        return start_completion(service, body)
+    @uses_model(service, "generate")
+    def completions(body: CompletionBody, served: ServedModel) -> Response:
+        return start_completion(service, body, served)
 
     @router.post("/v1/chat/completions")
-    def chat_completions(body: ChatBody) -> Response:
-        return start_chat(service, body)
+    @uses_model(service, "generate")
+    def chat_completions(body: ChatBody, served: ServedModel) -> Response:
+        return start_chat(service, body, served)
 
     return router

@@ -13,14 +13,14 @@ from qiln.serve.errors import ApiError
 from qiln.serve.job import Job
 from qiln.serve.reply import Reply
 from qiln.serve.sampling import read_sampling
-from qiln.serve.service import Service
+from qiln.serve.service import ServedModel, Service
 from qiln.tokenizer.spelling import Spelling
 
 _NAMES = Names("cmpl", "text_completion", "text_completion")
 
 
-def start_completion(service: Service, body: CompletionBody) -> Reply:
-    served, prompt = service.find(body.model), body.prompt
+def start_completion(service: Service, body: CompletionBody, served: ServedModel) -> Reply:
+    prompt = body.prompt
     if body.suffix:
         raise ApiError(400, "suffix is not supported. Leave it out.", param="suffix")
     if body.best_of not in (None, body.n):

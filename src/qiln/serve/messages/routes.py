@@ -11,21 +11,23 @@ from qiln.serve.bodies import JsonObject, function_tool, named_tool, tool_call
 from qiln.serve.content import joined
 from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
+from qiln.serve.holding import uses_model
 from qiln.serve.job import Job
 from qiln.serve.messages.bodies import ContentBlock, CountBody, MessageBody
 from qiln.serve.messages.writer import MessageWriter
 from qiln.serve.reply import Reply
 from qiln.serve.route import json_response, json_router
 from qiln.serve.sampling import read_sampling
-from qiln.serve.service import Service
+from qiln.serve.service import ServedModel, Service
 
 
 def message_routes(service: Service) -> APIRouter:
     router = json_router(service)
 
     @router.post("/v1/messages")
-    def create_message(body: MessageBody) -> Response:
-        served, wanted = service.find(body.model), body.output_config.format or body.output_format
+    @uses_model(service, "generate")
+    def create_message(body: MessageBody, served: ServedModel) -> Response:
+        wanted = body.output_config.format or body.output_format
         sampling = read_sampling(
             body,
             served,
@@ -40,8 +42,9 @@ def message_routes(service: Service) -> APIRouter:
         return read_in_turn(service, served, chat, start)
 
     @router.post("/v1/messages/count_tokens")
-    def count_tokens(body: CountBody) -> Response:
-        served, chat = service.find(body.model), _chat(service, body)
+    @uses_model(service, "generate")
+    def count_tokens(body: CountBody, served: ServedModel) -> Response:
+        chat = _chat(service, body)
 
         def count() -> Response:
             return json_response({"input_tokens": len(served.chat_tokens(chat))})

@@ -56,7 +56,7 @@ def page_routes(service: Service) -> APIRouter:
 
     @router.get("/page/models")
     def models() -> JsonObject:
-        return {"models": [_card(served) for served in service.served_models()]}
+        return {"models": [_card(served) for served in service.models.served_models()]}
 
     @router.get("/page/{name}")
     async def asset(name: str) -> Response:

@@ -9,6 +9,7 @@ from qiln.serve.bodies import JsonObject, function_tool, named_tool, tool_call
 from qiln.serve.content import joined
 from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
+from qiln.serve.holding import uses_model
 from qiln.serve.job import Job
 from qiln.serve.reply import Reply, encode
 from qiln.serve.responses.bodies import Item, NamedFunction, ResponseBody
@@ -16,15 +17,16 @@ from qiln.serve.responses.store import History, Store, Stored
 from qiln.serve.responses.writer import ResponseWriter
 from qiln.serve.route import json_router
 from qiln.serve.sampling import read_sampling
-from qiln.serve.service import Service
+from qiln.serve.service import ServedModel, Service
 
 
 def response_routes(service: Service, store: Store) -> APIRouter:
     router = json_router(service)
 
     @router.post("/v1/responses")
-    def create_response(body: ResponseBody) -> Response:
-        served, wanted = service.find(body.model), body.text.format
+    @uses_model(service, "generate")
+    def create_response(body: ResponseBody, served: ServedModel) -> Response:
+        wanted = body.text.format
         history = History()
         if body.previous_response_id is not None:
             history = store.get(body.previous_response_id, param="previous_response_id").history

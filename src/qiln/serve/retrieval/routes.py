@@ -7,11 +7,12 @@ from fastapi import APIRouter, Response
 
 from qiln.llm.classify import ClassifyJob, RerankJob, paired, probabilities
 from qiln.llm.embed import EmbedJob
-from qiln.llm.pooled import PooledJob, tasks_of
+from qiln.llm.pooled import PooledJob
 from qiln.llm.texts import list_texts
 from qiln.runner import Floats
 from qiln.serve.bodies import JsonObject
 from qiln.serve.errors import ApiError
+from qiln.serve.holding import uses_model
 from qiln.serve.retrieval.bodies import (
     MAX_INPUTS,
     MAX_REPEATED,
@@ -31,17 +32,13 @@ def retrieval_routes(service: Service) -> APIRouter:
     router = json_router(service)
 
     def check(
-        kind: type[Job], body: PooledBody, given: Any, **settings: Any
-    ) -> tuple[ServedModel, Job]:
+        kind: type[Job], body: PooledBody, served: ServedModel, given: Any, **settings: Any
+    ) -> Job:
         task = kind.task
         texts, field = list_texts(given), "documents" if task == "rerank" else "input"
         if not 1 <= len(texts) <= MAX_INPUTS:
             message = f"{field} has {len(texts)} texts; give from 1 to {MAX_INPUTS}."
             raise ApiError(400, message, param=field)
-        # Without a name: the first model that is made for just this, or else one that can do it.
-        able = [model for model in service.models if task in tasks_of(model.llm.info, None)]
-        best = [model for model in able if task == tasks_of(model.llm.info, None)[0]] or able
-        served = service.find(body.model, best.__contains__)
         # Of a query, each document gets at most the context.
         query = min(len(getattr(body, "query", "")), served.model.llm.ctx_len)
         if (len(body.prompt or "") + query) * len(texts) > MAX_REPEATED:
@@ -50,7 +47,7 @@ def retrieval_routes(service: Service) -> APIRouter:
                 f"{MAX_REPEATED} characters. Shorten them, or send fewer texts at a time."
             )
             raise ApiError(400, message, param=field)
-        return served, kind(
+        return kind(
             served.model.llm.pooler,
             texts,
             served.adapter,
@@ -61,7 +58,8 @@ def retrieval_routes(service: Service) -> APIRouter:
         )
 
     @router.post("/v1/embeddings")
-    def embeddings(body: EmbeddingsBody) -> Response:
+    @uses_model(service, "embed")
+    def embeddings(body: EmbeddingsBody, served: ServedModel) -> Response:
         def spelt(row: Floats) -> Any:
             if body.encoding_format == "base64":
                 return b64encode(row.astype("<f4").tobytes()).decode()
@@ -82,13 +80,14 @@ def retrieval_routes(service: Service) -> APIRouter:
                 "check_embedding_ctx_length=False. For this model's own ids, set allow_token_ids."
             )
             raise ApiError(400, message, param="input")
-        served, job = check(EmbedJob, body, body.input, dimensions=body.dimensions)
+        job = check(EmbedJob, body, served, body.input, dimensions=body.dimensions)
         return PooledReply(service, served, job, write)
 
     @router.post("/rerank")
     @router.post("/v1/rerank")
     @router.post("/v2/rerank")
-    def rerank(body: RerankBody) -> Response:
+    @uses_model(service, "rerank")
+    def rerank(body: RerankBody, served: ServedModel) -> Response:
         texts = [each if isinstance(each, str) else each.text for each in body.documents]
 
         def write(rows: list[Floats]) -> JsonObject:
@@ -100,11 +99,13 @@ def retrieval_routes(service: Service) -> APIRouter:
                 results.append({"index": index, "relevance_score": score.item(), **document})
             return {"results": results}
 
-        return PooledReply(service, *check(RerankJob, body, paired(body.query, texts)), write)
+        job = check(RerankJob, body, served, paired(body.query, texts))
+        return PooledReply(service, served, job, write)
 
     @router.post("/classify")
-    def classify(body: ClassifyBody) -> Response:
-        served, job = check(ClassifyJob, body, body.input)
+    @uses_model(service, "classify")
+    def classify(body: ClassifyBody, served: ServedModel) -> Response:
+        job = check(ClassifyJob, body, served, body.input)
 
         def write(rows: list[Floats]) -> JsonObject:
             data = (

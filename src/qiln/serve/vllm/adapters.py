@@ -10,6 +10,7 @@ from starlette.responses import PlainTextResponse
 
 from qiln.serve.bodies import Body
 from qiln.serve.errors import ApiError
+from qiln.serve.holding import with_model
 from qiln.serve.route import Slow, json_router
 from qiln.serve.service import ServedModel, Service
 
@@ -36,11 +37,13 @@ def adapter_routes(service: Service) -> APIRouter:
         return Path(service.settings.adapter_dir).resolve()
 
     def named(name: str) -> ServedModel | None:
-        return next((served for served in service.served_models() if served.name == name), None)
+        return next(
+            (served for served in service.models.served_models() if served.name == name), None
+        )
 
-    def load(body: LoadAdapterBody) -> Response:
+    def load(body: LoadAdapterBody, served: ServedModel) -> Response:
         folder, name = _folder_within(allowed_folder(), body.lora_path), body.lora_name
-        model = service.find(body.model, lambda model: True).model
+        model = served.model
         with one_at_a_time:
             taken = named(name)
             if taken and taken.adapter is None:
@@ -64,7 +67,10 @@ def adapter_routes(service: Service) -> APIRouter:
 
     @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
     def load_lora_adapter(body: LoadAdapterBody) -> Response:
-        return Slow(service, partial(load, body))
+        allowed_folder()
+        return with_model(
+            service, body.model, None, lambda served: Slow(service, partial(load, body, served))
+        )
 
     @router.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
     def unload_lora_adapter(body: UnloadAdapterBody) -> Response:

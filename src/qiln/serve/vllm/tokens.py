@@ -10,8 +10,9 @@ from qiln.serve.completions.bodies import Conversation, Message
 from qiln.serve.completions.chat import read_chat
 from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
+from qiln.serve.holding import uses_model
 from qiln.serve.route import json_response, json_router
-from qiln.serve.service import Service
+from qiln.serve.service import ServedModel, Service
 from qiln.tokenizer.tokenizer import Tokenizer
 
 _TEXT_PER_BODY = 4  # an id of three digits can stand for a hundred characters
@@ -34,8 +35,8 @@ def token_routes(service: Service) -> APIRouter:
     router = json_router(service)
 
     @router.post("/tokenize")
-    def tokenize(body: TokenizeBody) -> Response:
-        served = service.find(body.model)
+    @uses_model(service, "generate")
+    def tokenize(body: TokenizeBody, served: ServedModel) -> Response:
         tokenizer, context = served.need_tokenizer(), served.model.llm.ctx_len
 
         def answer(ids: list[int]) -> Response:
@@ -56,8 +57,8 @@ def token_routes(service: Service) -> APIRouter:
         return answer(tokenizer.encode(body.prompt, body.add_special_tokens is not False))
 
     @router.post("/detokenize")
-    def detokenize(body: DetokenizeBody) -> JsonObject:
-        served = service.find(body.model)
+    @uses_model(service, "generate")
+    def detokenize(body: DetokenizeBody, served: ServedModel) -> JsonObject:
         tokenizer = served.need_tokenizer()
         characters, most = 0, _TEXT_PER_BODY * service.settings.max_body_bytes
         for token, count in Counter(body.tokens).items():

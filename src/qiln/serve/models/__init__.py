@@ -1,0 +1,1 @@
+"""Which models a server offers, and their loading and unloading."""
