@@ -2,13 +2,15 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 
 BAR_DELAY_SECONDS = 0.3  # quick stages show no bar
+LINE_SECONDS = 30.0  # between lines of progress, where there is no terminal to draw a bar on
 
 
 class _CurrentStderr(logging.Handler):
@@ -17,7 +19,7 @@ class _CurrentStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if sys.stderr is not None:
             with suppress(OSError):  # a full or broken stderr must not cost the results
-                print(f"qiln: {record.getMessage()}", file=sys.stderr, flush=True)
+                print(f"qiln: {self.format(record)}", file=sys.stderr, flush=True)
 
 
 logger = logging.getLogger("qiln")
@@ -42,11 +44,20 @@ def shows_bars() -> bool:
 
 
 def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
-    """Yields the items, with a progress bar when stderr is a terminal."""
+    """Yields the items, with a progress bar on a terminal, or else a line now and then."""
     if not shows_bars():
-        yield from items
+        yield from _with_lines(items, label, len(items) if isinstance(items, Sized) else total)
         return
     from tqdm import tqdm
 
     with tqdm(items, label, total, leave=False, delay=BAR_DELAY_SECONDS) as bar:
         yield from bar
+
+
+def _with_lines(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
+    began = said = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - said >= LINE_SECONDS:
+            said, whole = now, f" of {total}" if total else ""
+            notice(f"{label}: {done}{whole} after {now - began:.0f} s")

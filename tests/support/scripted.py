@@ -18,34 +18,31 @@ WEATHER = {
 }
 THOUGHT, ANSWER = "Look it up.", "It is sunny in Paris."
 # Each token leads to the next. The template begins with the first, or after a result the other.
-_CHAINS = [
-    [
-        *("<ask>", "<think>", "\nLook it", " up.\n", "</think>", "\n\n", "<tool_call>"),
-        *('\n{"name": "get_weather", "arguments": {"city": "P', "ari", 's"}}\n', "</tool_call>"),
-    ],
-    ["<tell>", "It is", " sunny", " in Paris."],
-]
+_ASKING = ("<ask>", "<think>", "\nLook it", " up.\n", "</think>", "\n\n", "<tool_call>")
+_TELLING = ("<tell>", "It is", " sunny", " in Paris.")
+_CALL = ('\n{"name": "get_weather", "arguments": {"city": "P', "ari", 's"}}\n')
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}"
-    "{{ '<tell>' if 'tool_response' in messages[-1].content else '<ask>' }}{% endif %}"
+    "{{ '<tell>' if 'tool_response' in messages | join else '<ask>' }}{% endif %}"
 )
 
 
-def agent_checkpoint(folder):
+def agent_checkpoint(folder, call=_CALL, **changed_config):
     """A real Llama that reasons and calls get_weather, and then answers from the result."""
     from safetensors.numpy import save_file
 
+    chains = [(*_ASKING, *call, "</tool_call>"), _TELLING]
     folder.mkdir()
     save_tiny_tokenizer(folder)
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    backend.add_tokens([piece for chain in _CHAINS for piece in chain])
+    backend.add_tokens([piece for chain in chains for piece in chain])
     backend.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
     size, width = backend.get_vocab_size(), 64
     embedding, head = np.zeros((2, size, width), np.float32)
     embedding[:, 0], head[EOS, 0], column = 1, 4, 0
-    for chain in _CHAINS:
+    for chain in chains:
         ids = [*map(backend.token_to_id, chain), EOS]
         for token, following in pairwise(ids):
             column += 1
@@ -58,7 +55,7 @@ def agent_checkpoint(folder):
     save_file({f"{k}.weight": v for k, v in weights.items()}, folder / "model.safetensors")
     config = {"model_type": "llama", "vocab_size": size, "eos_token_id": EOS}
     config |= {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1}
-    config |= {"num_attention_heads": 2, "max_position_embeddings": 2048}
+    config |= {"num_attention_heads": 2, "max_position_embeddings": 2048, **changed_config}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

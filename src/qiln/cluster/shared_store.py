@@ -22,11 +22,11 @@ class SharedStore(Store):
         self._actors = actors.options(name=name, get_if_exists=True, num_cpus=0)
         self._actor: Any = None
 
-    def put(self, response_id: str, entry: Stored) -> bool:
-        return bool(self._call("put", response_id, entry))
+    def put(self, owner: str, response_id: str, entry: Stored) -> bool:
+        return bool(self._call("put", owner, response_id, entry))
 
-    def find(self, response_id: str, remove: bool) -> Stored | None:
-        entry: Stored | None = self._call("find", response_id, remove)
+    def find(self, owner: str, response_id: str, remove: bool) -> Stored | None:
+        entry: Stored | None = self._call("find", owner, response_id, remove)
         return entry
 
     def _call(self, method: str, *arguments: object) -> Any:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from qiln.engine.requests.request import LoadedAdapter, check_finite
+from qiln.engine.requests.request import LoadedAdapter, Request, check_finite
 from qiln.errors import CapacityError, QilnError, RequestError, StorageError
 from qiln.info import GraphInfo
 from qiln.lora import Adapter
@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 KEPT_BYTES = 64 * 2**20
 
 
-def rows_key(source: Source, adapter: LoadedAdapter | None) -> str:
+def rows_key(source: Source, request: Request) -> str:
     """Requests share rows whatever their adapters, unless those can change the source's graph."""
+    adapter = request.lease
     changes = adapter and (adapter.parts is None or source.graph in adapter.parts)
-    return f"{source.graph} {source.digest} {adapter.digest if adapter and changes else ''}"
+    adapted = adapter.digest if adapter and changes else ""
+    return f"{source.graph} {source.digest} {adapted} {request.cache_salt}"
 
 
 class SourceRunner:
@@ -56,9 +58,8 @@ class SourceRunner:
                 self._kept[key] = self._kept.pop(key)
             return self._kept.get(key)
 
-    def make(self, source: Source, adapter: LoadedAdapter | None) -> Floats | QilnError:
+    def make(self, key: str, source: Source, adapter: LoadedAdapter | None) -> Floats | QilnError:
         """It shares no memory with other requests, so they can go on after any failure."""
-        key = rows_key(source, adapter)
         try:
             with self._running:
                 rows = self._load_or_run(key, source, adapter)

@@ -31,7 +31,7 @@ class SpanRows:
         self.held: dict[Request, dict[Source, Floats]] = {}  # until it ends: it may be preempted
         self._making: str | None = None  # the key of the rows that are being made
         self._made: list[Floats | QilnError] = []
-        self._turns: dict[object, int] = {}  # when each client was last served
+        self._turns: dict[object, int] = {}  # when each tenant and client was last served
         self._clock = count(1)
 
     @property
@@ -72,23 +72,24 @@ class SpanRows:
         self.held.pop(request, None)
 
     def _start_next(self) -> None:
-        """Clients take turns, and each one's requests go in order."""
-        self._turns = {each.client: self._turns.get(each.client, 0) for each in self.waiting}
-        request = min(self.waiting, key=lambda each: self._turns[each.client])
-        self._turns[request.client] = next(self._clock)
+        """Tenants take turns, as do the clients of each, and a client's requests go in order."""
+        askers = (asker for each in self.waiting for asker in (each.tenant, each.client))
+        turns = self._turns = {asker: self._turns.get(asker, 0) for asker in askers}
+        request = min(self.waiting, key=lambda each: (turns[each.tenant], turns[each.client]))
+        turns[request.tenant] = turns[request.client] = next(self._clock)
         source, adapter = self.waiting[request].missing[0], request.lease
-        self._making = rows_key(source, adapter)
-        if (rows := self.runner.recall(self._making)) is not None:
+        key = self._making = rows_key(source, request)
+        if (rows := self.runner.recall(key)) is not None:
             self._made.append(rows)
         else:
-            self.start(lambda: self._made.append(self.runner.make(source, adapter)))
+            self.start(lambda: self._made.append(self.runner.make(key, source, adapter)))
 
     def _hand_out(self, made: Floats | QilnError) -> list[tuple[Request, QilnError | None]]:
         """To every request that needs the same rows next."""
         done: list[tuple[Request, QilnError | None]] = []
         key, self._making = self._making, None
         for request, need in list(self.waiting.items()):
-            if rows_key(need.missing[0], request.lease) != key:
+            if rows_key(need.missing[0], request) != key:
                 continue
             if isinstance(made, QilnError):
                 done.append((request, made))

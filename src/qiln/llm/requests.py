@@ -8,6 +8,7 @@ from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
 from qiln.engine.requests.intake import Intake
 from qiln.engine.requests.validated import ValidatedRequest
+from qiln.engine.tenant import current_tenant
 from qiln.engine.worker import Worker
 
 if TYPE_CHECKING:
@@ -45,10 +46,11 @@ class Requests:
         client: object = None,
     ) -> _Started:
         """The requests of one call, or of one `client`, share one fair part of the batch."""
-        client = client or object()
+        client, tenant = client or object(), current_tenant()
         started = [request.start(stream) for request in requests]
         for request in started:
             request.client = client
+            request.tenant, request.cache_salt = tenant
         self.worker.submit(started, owner, into)
         return into
 

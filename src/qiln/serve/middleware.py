@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from qiln.engine.tenant import Tenant, acting_for
 from qiln.serve.budget import Budget
 from qiln.serve.errors import ApiError, is_anthropic, refusal, route_of, too_large
 from qiln.serve.hosts import answers_to, is_loopback
@@ -26,6 +27,11 @@ class Middleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._settings = service.settings
+        # A prefix folder outlives the server, so the salt depends on the key, and not its name.
+        self._tenants = {
+            key.encode(): Tenant(name).salted(key) if name else Tenant()
+            for name, key in service.settings.keys.items()
+        }
         self._metrics = service.metrics
         self._open_paths = _OPEN_PATHS + (PUBLIC_PATHS if service.settings.page else ())
         self._picture_bytes = service.picture_bytes
@@ -49,6 +55,7 @@ class Middleware:
 
         with ExitStack() as holding:
             try:
+                holding.enter_context(acting_for(self._identify(scope)))
                 unread = await self._admit(scope, receive, holding.callback)
             except ApiError as error:
                 await refusal(scope, error)(scope, receive, counted)
@@ -65,9 +72,6 @@ class Middleware:
     ) -> list[Message]:
         """The whole body as one message, or none if the client has left."""
         headers = Headers(scope=scope)
-        self._check_host(scope, headers.get("host", ""))
-        if route_of(scope) not in self._open_paths:
-            self._check_key(scope, headers)
         if (declared := headers.get("content-length", "")).isdecimal():
             self._check_size(scope, int(declared))
         body, loop = bytearray(), asyncio.get_running_loop()
@@ -108,20 +112,24 @@ class Middleware:
             )
             raise ApiError(403, message, code="host_not_allowed")
 
-    def _check_key(self, scope: Scope, headers: Headers) -> None:
-        key = self._settings.api_key
-        if key is None:
-            return
+    def _identify(self, scope: Scope) -> Tenant:
+        headers = Headers(scope=scope)
+        self._check_host(scope, headers.get("host", ""))
+        if not self._tenants or route_of(scope) in self._open_paths:
+            return Tenant()
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        if not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in given):
-            header = "x-api-key: KEY" if is_anthropic(scope) else "Authorization: Bearer KEY"
-            raise ApiError(
-                401,
-                f"The API key is missing or wrong. Send it as '{header}'.",
-                code="invalid_api_key",
-                headers={"WWW-Authenticate": "Bearer"},
-            )
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for given in (bearer, headers.get("x-api-key", "")):
+            for key, tenant in self._tenants.items():
+                if hmac.compare_digest(given.encode("latin-1"), key):
+                    return tenant
+        header = "x-api-key: KEY" if is_anthropic(scope) else "Authorization: Bearer KEY"
+        raise ApiError(
+            401,
+            f"The API key is missing or wrong. Send it as '{header}'.",
+            code="invalid_api_key",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
 
     def _check_size(self, scope: Scope, size: int) -> None:
         limit, pictures = self._settings.max_body_bytes, self._picture_bytes

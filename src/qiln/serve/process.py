@@ -16,6 +16,7 @@ from qiln.progress import notice, warn
 from qiln.serve.app import create_app
 from qiln.serve.connection import impatient_protocol
 from qiln.serve.hosts import is_loopback
+from qiln.serve.log import stamp_log
 from qiln.serve.models.pool import Models, name_models
 from qiln.serve.settings import ServerSettings
 
@@ -65,7 +66,7 @@ def _cannot_listen(host: str, port: int, error: Exception) -> OptionError:
 
 
 def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
-    if settings.api_key is None and not is_loopback(host):
+    if not settings.keys and not is_loopback(host):
         warn("anyone who can reach this address can use the model; consider --api-key")
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     if settings.page:
@@ -75,6 +76,7 @@ def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
 
 def run_server(models: Models, settings: ServerSettings, listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests in progress have ended."""
+    stamp_log()
     named = name_models(models, settings)
     config = uvicorn.Config(
         create_app(named, settings),

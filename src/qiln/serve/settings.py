@@ -1,7 +1,7 @@
 """What the operator chooses about a server."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from qiln.chat.syntaxes import NAMES
 from qiln.errors import OptionError
 
 _HOST = re.compile(r"\*|[\w.-]+")
+_KEY_NAME = re.compile(r"[\w.@-]{1,64}")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
@@ -30,10 +31,15 @@ class ServerSettings:
     page: bool = True  # the one at /, for trying the models in a browser
     allowed_hosts: Sequence[str] = ()  # names that it answers to, beside its own; * is any
     max_picture_bytes: int = 32 * 1024 * 1024  # of a body's base64, beyond max_body_bytes
+    api_keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # by their names
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """All that are valid, by name. That of `api_key` is empty."""
+        return {**({} if self.api_key is None else {"": self.api_key}), **self.api_keys}
 
     def __post_init__(self) -> None:
-        if self.api_key is not None and self.api_key.split() != [self.api_key]:
-            raise OptionError("api_key is empty or holds white space; give a key, or leave it out")
+        self._check_keys()
         if self.served_model_name == "":
             raise OptionError("served_model_name is empty; give a name, or leave it out")
         if self.adapter_dir is not None and not Path(self.adapter_dir).is_dir():
@@ -59,3 +65,18 @@ class ServerSettings:
         for name in ("max_queue", "drain_seconds", "max_stored_bytes", "max_picture_bytes"):
             if not 0 <= getattr(self, name) < float("inf"):
                 raise OptionError(f"{name} must be 0 or more, not {getattr(self, name)}")
+
+    def _check_keys(self) -> None:
+        if not isinstance(self.api_keys, Mapping):
+            raise OptionError("api_keys maps names to keys, as in {'alice': 'KEY'}")
+        if not all(isinstance(name, str) and _KEY_NAME.fullmatch(name) for name in self.api_keys):
+            raise OptionError("a name in api_keys must be 1 to 64 letters, digits or any of _.@-")
+        named: dict[str, str] = {}
+        for name, key in self.keys.items():
+            label = f"api_keys.{name}" if name else "api_key"
+            if not isinstance(key, str) or key.split() != [key]:
+                raise OptionError(
+                    f"{label} is empty or holds white space; give a key, or leave it out"
+                )
+            if named.setdefault(key, label) != label:
+                raise OptionError(f"{named[key]} and {label} are the same key; give each its own")

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -29,7 +30,7 @@ class Lanes:
 async def run_in(
     lane: Executor, work: Callable[[], _T], undo: Callable[[_T], None] | None = None
 ) -> _T:
-    future = lane.submit(work)
+    future = lane.submit(copy_context().run, work)  # which holds the request's tenant
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:

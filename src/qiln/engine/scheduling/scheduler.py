@@ -1,18 +1,17 @@
 """Chooses each step's work. It sees only integers: tokens known, tokens cached, and pages.
 
 Prompts are read first come, first served, with two exceptions, so that no client holds up another:
-short prompts take turns with a long one, and clients get equal shares of a full batch. When pages
-run out, the youngest sequence waits and is recomputed.
+short prompts take turns with a long one, and tenants get equal shares of a full batch, as do the
+clients of each. When pages run out, the youngest sequence waits and is recomputed.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Generic
 
 from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.scheduling.prefill_cost import PrefillCost
-from qiln.engine.scheduling.waiting import Waiting
+from qiln.engine.scheduling.waiting import Shares, Waiting
 from qiln.engine.sequence import T
 from qiln.runner import Chunk, Limits
 
@@ -135,7 +134,7 @@ class Scheduler(Generic[T]):
 
     def _arrivals(self) -> Iterator[T]:
         while self.waiting and len(self.running) < self._limits.max_chunks:
-            seq = self.waiting.next_up(self._shares())
+            seq = self.waiting.next_up(Shares(self.running))
             if self._admit(seq):
                 yield seq
                 continue
@@ -162,38 +161,39 @@ class Scheduler(Generic[T]):
             seq.work = self._cost.between(start, len(seq.tokens))
         return seq.work
 
-    def _shares(self) -> Counter[object]:
-        return Counter(seq.client for seq in self.running)
-
     def _step_past_crowd(self) -> dict[T, Chunk]:
         """A new client's brief prompt gets a step of its own, much quicker than a crowded one."""
         step: dict[T, Chunk] = {}
         crowded = _CROWD <= len(self.running) < self._limits.max_chunks and self._limits.ragged
         if crowded and self.waiting and not self._skipped_crowd:
-            shares = self._shares()
+            shares = Shares(self.running)
             seq = self.waiting.next_up(shares)
-            is_new = not shares[seq.client] and max(shares.values()) >= _CROWD
+            is_new = not shares.clients[seq.client] and max(shares.clients.values()) >= _CROWD
             if is_new and self._work(seq) <= _BRIEF and self._admit(seq):
                 self._fill(step, [seq])
         self._skipped_crowd = bool(step)
         return step
 
     def _even_out_shares(self) -> None:
-        """Preempts a sequence of the client that has the most, if another waits with far fewer.
+        """Preempts a sequence of whoever has the most, if another waits with far fewer.
 
         The prefix cache keeps that sequence's work, so this costs little.
         """
         if len(self.running) < 2:
             return
-        shares = self._shares()
-        seq, [(largest, most)] = self.waiting.next_up(shares), shares.most_common(1)
-        if most < shares[seq.client] + 2:
+        shares = Shares(self.running)
+        seq, [(tenant, most)] = self.waiting.next_up(shares), shares.tenants.most_common(1)
+        if most < shares.tenants[seq.tenant] + 2:
+            tenant = seq.tenant
+        rivals = (each for each in reversed(self.running) if each.tenant == tenant)
+        rival = max(rivals, key=lambda each: shares.clients[each.client], default=seq)
+        if tenant == seq.tenant and shares.clients[rival.client] < shares.clients[seq.client] + 2:
             return
         if len(self.running) < self._limits.max_chunks:
             found, usable = self.memory.find(seq)
             if self.memory.fits(seq, found[:usable]):
                 return
-        self.preempt(next(each for each in reversed(self.running) if each.client is largest))
+        self.preempt(rival)
 
     def _make_room(self) -> None:
         pages = self.memory.pages
@@ -213,7 +213,7 @@ class Scheduler(Generic[T]):
         step: dict[T, Chunk] = {}
         rows = self._prefill_chunk
         while self.waiting and len(step) < self._limits.max_chunks:
-            seq = self.waiting.next_up({})
+            seq = self.waiting.next_up(Shares())
             if (step and len(seq.tokens) > rows) or not self._admit(seq):
                 break
             step[seq] = self.memory.chunk(seq, len(seq.tokens))

@@ -57,7 +57,7 @@ def response_routes(service: Service, store: Store) -> APIRouter:
             if body.store:
                 whole = history.extended(_messages(map(Item.model_validate, response["output"])))
                 entry = Stored(encode(response).encode(), whole)
-                response["store"] = store.put(response["id"], entry)
+                response["store"] = store.keep(response["id"], entry)
 
         job = Job(served, [chat], sampling, body.stream)
         start = partial(Reply, service, job, ResponseWriter(body, job, keep))

@@ -1,9 +1,10 @@
 """Finished responses, for `previous_response_id`. They live in memory, and the oldest make way."""
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
 
+from qiln.engine.tenant import current_tenant
 from qiln.serve.bodies import JsonObject
 from qiln.serve.errors import ApiError
 from qiln.serve.reply import encode
@@ -34,37 +35,44 @@ class Stored:
 
 
 class Store:
+    """A key finds only its own responses, and the key that holds the most makes way."""
+
     def __init__(self, most_bytes: int) -> None:
-        self._most_bytes, self._bytes = most_bytes, 0
-        self._entries: OrderedDict[str, Stored] = OrderedDict()
+        self._most_bytes = most_bytes
+        self._bytes: Counter[str] = Counter()  # by the key's name, as are the entries
+        self._entries: defaultdict[str, OrderedDict[str, Stored]] = defaultdict(OrderedDict)
         self._lock = threading.Lock()
 
-    def put(self, response_id: str, entry: Stored) -> bool:
+    def put(self, owner: str, response_id: str, entry: Stored) -> bool:
         """False if it is too large to keep."""
         if entry.size > self._most_bytes:
             return False
         with self._lock:
-            self._entries[response_id] = entry
-            self._bytes += entry.size
-            while self._bytes > self._most_bytes:
-                self._bytes -= self._entries.popitem(last=False)[1].size
-        return True
+            self._entries[owner][response_id] = entry
+            self._bytes[owner] += entry.size
+            while self._bytes.total() > self._most_bytes:
+                [(largest, _)] = self._bytes.most_common(1)
+                self._bytes[largest] -= self._entries[largest].popitem(last=False)[1].size
+            return response_id in self._entries[owner]
 
-    def find(self, response_id: str, remove: bool) -> Stored | None:
+    def find(self, owner: str, response_id: str, remove: bool) -> Stored | None:
         with self._lock:
-            entry = self._entries.pop(response_id, None)
+            entry = self._entries[owner].pop(response_id, None)
             if entry and remove:
-                self._bytes -= entry.size
+                self._bytes[owner] -= entry.size
             elif entry:
-                self._entries[response_id] = entry
+                self._entries[owner][response_id] = entry
             return entry
 
+    def keep(self, response_id: str, entry: Stored) -> bool:
+        return self.put(current_tenant().name, response_id, entry)
+
     def get(self, response_id: str, *, param: str | None = None, remove: bool = False) -> Stored:
-        if (entry := self.find(response_id, remove)) is None:
+        if (entry := self.find(current_tenant().name, response_id, remove)) is None:
             message = (
                 f"No response {response_id!r} is stored; it may have been too large, or made way "
                 "for newer ones (--max-stored-bytes). Send the whole conversation as input."
             )
-            code = "previous_response_not_found" if param else None
+            code = "previous_response_not_found" if param == "previous_response_id" else None
             raise ApiError(404, message, param=param, code=code)
         return entry

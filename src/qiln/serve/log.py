@@ -1,0 +1,32 @@
+"""The server's log: each line has a time, and the name of the key whose request wrote it."""
+
+import logging
+from datetime import datetime
+
+from qiln.engine.tenant import current_tenant
+from qiln.progress import logger, notice
+
+_MOST_REMEMBERED = 1000  # clients choose the names
+_LONGEST = 200
+_said: set[str] = set()
+
+
+class _Stamped(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="seconds")
+        name = current_tenant().name
+        return f"{time} {f'[{name}] ' if name else ''}{super().format(record)}"
+
+
+def stamp_log() -> None:
+    """For a process that is a server. A program that mounts the app keeps its own format."""
+    for handler in logger.handlers:
+        handler.setFormatter(_Stamped())
+
+
+def passing_over(what: str, name: str) -> None:
+    """Says, the first time, that a part of a request has no effect here."""
+    text = f"passing over {what} {name[:_LONGEST]!r}, here and in later requests"
+    if text not in _said and len(_said) < _MOST_REMEMBERED:
+        _said.add(text)
+        notice(text)
