@@ -182,7 +182,7 @@ def test_a_bad_line_is_numbered_and_spoils_no_other(read, monkeypatch, line, pro
         (json.dumps({"prompt": "a"}, indent=1), "p", "one JSON document"),
         (json.dumps([{"prompt": "a"}], indent=1), "p.txt", "one JSON document"),
         ('["a", "b"]', "p.txt", "one JSON document"),
-        ("prompt,id\na,1", "p.xlsx", "save the sheet as CSV"),
+        ("prompt,id\na,1", "p.xls", "save the sheet as CSV"),
         ("Hello", "p.zip", "unpack it"),
         ("Hello", "p.rtf", "no .rtf files"),
         ("- Hello", "p.yaml", "no .yaml files"),

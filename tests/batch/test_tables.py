@@ -228,7 +228,7 @@ def test_no_file_but_its_own_is_replaced(run):
         before = Path(f"{name}.csv").read_bytes()
         status, _, err = run("in.csv", *SAY, f"--output={name}.csv")
         assert status == 2 and message in err and Path(f"{name}.csv").read_bytes() == before
-    assert "cannot write .xlsx" in run("in.csv", *SAY, "--output=out.xlsx")[2]
+    assert "cannot write .ods" in run("in.csv", *SAY, "--output=out.ods")[2]
 
 
 def test_an_input_that_changes_during_the_run_is_not_joined(run, monkeypatch):

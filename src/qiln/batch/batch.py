@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 from qiln.adapters.choice import choose_adapter
 from qiln.batch import pictures
-from qiln.batch.compression import is_compressed
+from qiln.batch.compression import inner_suffix, is_compressed
 from qiln.batch.entry import Item
-from qiln.batch.formats import output_format
+from qiln.batch.formats import SHEET_ROWS, TABLES, output_format
 from qiln.batch.growing_output import GrowingOutput
 from qiln.batch.keys import Keys, is_random, sampling_settings
 from qiln.batch.output import Output
@@ -40,6 +40,7 @@ class BatchOptions:
     prompts_file: str  # "-" is standard input
     prompts_format: str | None = None
     encoding: str | None = None
+    sheet: str | None = None
     prompt_template: str | None = None
     adapter_column: str | None = None
     image_column: str | None = None
@@ -60,7 +61,8 @@ class Batch:
             given = os.fstat(0) if path == "-" else os.path.exists(path) and os.stat(path)
             if given and os.path.isfile(output) and os.path.samestat(given, os.stat(output)):
                 raise OptionError(f"--output {output} is the input; write to another file")
-        self.file = PromptsFile(open_lines(path, options.encoding), path, options.prompts_format)
+        lines = open_lines(path, options.encoding)
+        self.file = PromptsFile(lines, path, options.prompts_format, options.sheet)
         if self.file.format == "openai" and self.file.is_guessed and options.prompt_template:
             self.file.format = "jsonl"
         self.unit = "line"  # what an item's number counts
@@ -72,7 +74,7 @@ class Batch:
         self._llm: LLM | None = None
         self._uses_other_settings = self._packs = False
         self._flags: Any = None  # those that make items of the rows
-        self._is_table = self.file.format in ("csv", "tsv", "parquet")
+        self._is_table = self.file.format in TABLES
         self._is_table |= (options.prompt_template, options.adapter_column) != (None, None)
         self._is_table |= self.has_pictures
 
@@ -206,6 +208,11 @@ class Batch:
         for item in items:
             self.items_left += 1
             self.has_pictures = self.has_pictures or pictures.has_pictures(item)
+        if self.items_left >= SHEET_ROWS and inner_suffix(self.options.output or "") == ".xlsx":
+            raise OptionError(
+                f"a sheet holds {SHEET_ROWS - 1} rows, and the input has {self.items_left}; "
+                "write .csv or .parquet"
+            )
 
 
 def _write_records(file: BinaryIO, joined: Joined) -> None:

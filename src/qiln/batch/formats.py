@@ -5,18 +5,20 @@ import json
 import re
 from contextlib import suppress
 
-from qiln.batch.compression import inner_suffix
+from qiln.batch.compression import inner_suffix, is_compressed
 from qiln.batch.lines import Lines
 from qiln.errors import OptionError, RequestError
 
 _FORMATS = {
     ".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet",
-    ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl",
+    ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".xlsx": "xlsx", ".xlsm": "xlsx",
 }  # fmt: skip
-_OTHER_TABLES = ".xlsx .xlsm .xls .ods .numbers .arrow .feather .npy .npz"
+TABLES = ("csv", "tsv", "parquet", "xlsx")
+SHEET_ROWS = 2**20  # the most in a workbook, with the header
+_OTHER_TABLES = ".xls .ods .numbers .arrow .feather .npy .npz"
 _ARCHIVES = ".zst .zip .7z .tar .tgz"
 _UNREAD = {
-    _OTHER_TABLES: "save the sheet as CSV, or the table as Parquet",
+    _OTHER_TABLES: "save the sheet as CSV or .xlsx, or the table as Parquet",
     _ARCHIVES: "unpack it, or pipe it into --prompts-file -",
     ".rtf .pdf .doc .docx .odt .pages .html .htm .xml .yaml .yml .toml .ipynb": (
         "save it as plain text with a prompt a line, as CSV or as JSON Lines"
@@ -37,10 +39,12 @@ _ROWS_SEEN = 20
 
 def output_format(path: str) -> str:
     suffix = inner_suffix(path)
-    if suffix in f"{_OTHER_TABLES} {_ARCHIVES}".split():
+    if suffix in f".xlsm {_OTHER_TABLES} {_ARCHIVES}".split():
         raise OptionError(
-            f"--output cannot write {suffix}; use .csv, .tsv, .parquet or .jsonl, perhaps with .gz"
+            f"--output cannot write {suffix}; use .csv, .tsv, .xlsx, .parquet or .jsonl"
         )
+    if suffix == ".xlsx" and is_compressed(path):
+        raise OptionError(f"a workbook is compressed already; end --output {path} at .xlsx")
     return _FORMATS.get(suffix, "jsonl")
 
 
@@ -55,6 +59,8 @@ def input_format(path: str, lines: Lines) -> str:
         return format
     if re.match(b"PAR1[\0-\x1f]", lines.start_bytes):
         return "parquet"
+    if lines.start_bytes.startswith(b"PK\3\4") and b"xl/" in lines.start_bytes:
+        return "xlsx"
     rows = [row.strip(" \t") for row in re.split("[\r\n]+", lines.start.lstrip("\ufeff"))]
     rows = [row for row in rows if row] or [""]
     if _DOCUMENT_START.match(rows[0]):

@@ -13,7 +13,7 @@ from qiln.batch.entry import BadLine, Cells, Entry, Row
 from qiln.batch.formats import input_format, is_request
 from qiln.batch.lines import Lines
 from qiln.engine.sampling.settings import SAMPLING_NAMES, Sampling
-from qiln.errors import RequestError
+from qiln.errors import OptionError, RequestError
 from qiln.wording import suggestion
 
 _OWN_FIELDS = ("prompt", "messages", "adapter", "raw", "id")
@@ -37,10 +37,14 @@ def open_lines(path: str, encoding: str | None) -> Lines:
 class PromptsFile:
     """Reads the lines as they are asked for."""
 
-    def __init__(self, lines: Lines, path: str, format: str | None = None) -> None:
-        self.lines, self.is_guessed = lines, format is None
+    def __init__(
+        self, lines: Lines, path: str, format: str | None = None, sheet: str | None = None
+    ) -> None:
+        self.lines, self.is_guessed, self.sheet = lines, format is None, sheet
         self.format = format or input_format(path, lines)
-        if self.format != "parquet":
+        if sheet is not None and self.format != "xlsx":
+            raise OptionError(f"--sheet is for a workbook, but {lines.name} is {self.format}")
+        if self.format not in ("parquet", "xlsx"):
             lines.require_text()
 
     def rows(self) -> Iterator[Row]:

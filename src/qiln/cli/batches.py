@@ -32,14 +32,14 @@ _NOT_FOR_OPENAI = (
     "system", "raw", "reasoning_effort", "template_kwargs", "prompt_template", "adapter_column",
     "image_column", "ray",
 )  # fmt: skip
-_FORMATS = ("text", "jsonl", "csv", "tsv", "parquet", "openai")
+_FORMATS = ("text", "jsonl", "csv", "tsv", "xlsx", "parquet", "openai")
 
 
 def add_file_flags(add: Callable[..., object]) -> None:
     add(
         "--prompts-file",
         metavar="FILE",
-        help="one a line, JSON Lines, CSV, TSV, Parquet or an OpenAI batch; - is stdin",
+        help="one a line, JSON Lines, CSV, TSV, .xlsx, Parquet or an OpenAI batch; - is stdin",
     )
     add("--prompts-format", choices=_FORMATS, help="default: from the file's suffix")
     add(
@@ -54,11 +54,12 @@ def add_file_flags(add: Callable[..., object]) -> None:
         metavar="NAME",
         help="the column that names each row's --adapter (default: adapter)",
     )
+    add("--sheet", type=utf8, metavar="NAME", help="of a workbook (default: the first that suits)")
     add("--encoding", metavar="NAME", help="of the input (default: detected)")
     add(
         "--output",
         metavar="FILE",
-        help="write .jsonl, .csv, .tsv or .parquet here, perhaps with .gz; saved results are kept",
+        help="write .jsonl, .csv, .tsv, .xlsx or .parquet here; saved results are kept",
     )
 
 

@@ -10,13 +10,19 @@ from reprlib import repr as brief
 
 from qiln.batch.entry import Row
 from qiln.batch.lines import DAMAGE, MAX_LINE_CHARACTERS, Lines
-from qiln.batch.tables.table import folded, missing_column, unique_names
+from qiln.batch.tables.table import (
+    HEADER_ROWS,
+    filled,
+    folded,
+    header_places,
+    missing_column,
+    unique_names,
+)
 from qiln.errors import RequestError
 from qiln.progress import notice, warn
 
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not have
-_ROWS_SEEN = 50  # the header is among them
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # Excel's way to name the delimiter
 
 
@@ -46,7 +52,7 @@ class DelimitedTable:
         if len(layout.header) == 1 and not self._sep_line:
             self._delimiter = _ONE_COLUMN  # a comma in its cells is then text, quoted or not
         # As typed by hand: `id, body`.
-        begun = [row[1:] for row in layout.rows[layout.place :] if _filled(row)][:2]
+        begun = [row[1:] for row in layout.rows[layout.place :] if filled(row)][:2]
         spaced = [cell[:1] in " " for row in begun for cell in row]
         self._skips_spaces = 2 * sum(spaced) >= len(spaced) and all(
             cell[:1] == " " for cell in layout.header[1:] or [""]
@@ -55,7 +61,7 @@ class DelimitedTable:
         self.columns = unique_names(self.header)
         if DAMAGE.search("".join(self.header)):
             raise RequestError(f"the header of {lines.name} is {lines.undecodable()}")
-        if any(map(_filled, layout.rows[: layout.place])):
+        if any(map(filled, layout.rows[: layout.place])):
             notice(f"the header of {lines.name} is row {layout.place + 1}; rows above are left out")
         # The spreadsheet that saved this file needs the same to open the results.
         self.uses_semicolons = self._delimiter == ";" and not self._sep_line
@@ -66,12 +72,12 @@ class DelimitedTable:
         width = len(self.columns)
         numbered = enumerate(self._records(self._delimiter, width), 1)
         for number, (cells, problem) in islice(numbered, self._header_number, None):
-            if not _filled(cells) and not problem:
+            if not filled(cells) and not problem:
                 continue
             if DAMAGE.search("".join(cells)):
                 problem = str(self._lines.undecodable())
                 cells = [DAMAGE.sub("\ufffd", cell) for cell in cells]
-            elif _filled(cells[width:]):
+            elif filled(cells[width:]):
                 problem = problem or (
                     f"it has {len(cells)} cells for {width} columns, so {brief(cells[width:])} is "
                     f"left over; put quotes round a cell that holds {self._delimiter!r}"
@@ -84,7 +90,7 @@ class DelimitedTable:
         names, layouts = set(map(folded, wanted)), []
         for delimiter in dict.fromkeys(delimiters):
             rows = self._first_rows(delimiter)
-            layouts += [_Layout(delimiter, rows, place) for place in _header_places(rows)]
+            layouts += [_Layout(delimiter, rows, place) for place in header_places(rows)]
         if not layouts:
             raise RequestError(f"{self._lines.name} is empty; a table needs a row of names")
 
@@ -100,7 +106,7 @@ class DelimitedTable:
         return best
 
     def _first_rows(self, delimiter: str) -> list[list[str]]:
-        return [cells for cells, _ in islice(self._records(delimiter), _ROWS_SEEN)]
+        return [cells for cells, _ in islice(self._records(delimiter), HEADER_ROWS)]
 
     def _records(self, delimiter: str, width: int = 0) -> Iterator[tuple[list[str], str | None]]:
         """After a stray quote it goes on from the next line, so that the quote swallows no row."""
@@ -163,22 +169,8 @@ def _unquoted(line: str, delimiter: str, width: int) -> tuple[list[str], str | N
     return cells, problem
 
 
-def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _header_places(rows: list[list[str]]) -> Iterator[int]:
-    """The rows that have only titles above them: rows that are narrower, or set apart by a gap."""
-    widest = 0
-    for place, row in enumerate(rows):
-        follows_gap = place > 0 and not _filled(rows[place - 1])
-        if _filled(row) and (widest <= 1 or _filled(row) > widest or follows_gap):
-            yield place
-        widest = max(widest, _filled(row))
-
-
 def _has_columns(layout: _Layout) -> bool:
     """Whether it has several names, and most of the rows below have several cells."""
-    below = [row for row in layout.rows[layout.place + 1 :] if _filled(row)]
+    below = [row for row in layout.rows[layout.place + 1 :] if filled(row)]
     fitting = sum(len(row) > 1 for row in below)
-    return _filled(layout.header) > 1 and 2 * fitting >= len(below)
+    return filled(layout.header) > 1 and 2 * fitting >= len(below)

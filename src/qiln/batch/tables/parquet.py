@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -35,6 +36,8 @@ _SCALARS = (
     ({"integer", "long"}, pa.int64()),
     ({"integer", "number"}, pa.float64()),
     ({"float32"}, pa.float32()),
+    ({"date"}, pa.date32()),
+    ({"datetime"}, pa.timestamp("us")),
 )
 
 
@@ -120,6 +123,8 @@ def _kinds(value: Any) -> set[str]:
             return {"number"}
         case str():
             return {"string"}
+        case date():  # from a workbook
+            return {type(value).__name__}
         case list():
             return {_LIST, *(_LIST + kind for item in value for kind in _kinds(item))}
     return {"other"}

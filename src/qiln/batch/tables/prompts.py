@@ -76,7 +76,7 @@ class TablePrompts:
         try:
             return _open_table(file, names)
         except RequestError as error:
-            if not self._may_have_messages or file.format not in ("csv", "tsv"):
+            if not self._may_have_messages or file.format not in ("csv", "tsv", "xlsx"):
                 raise
             try:
                 return _open_table(file, ["messages"])
@@ -159,6 +159,10 @@ def _open_table(file: PromptsFile, names: list[str]) -> Table:
         from qiln.batch.tables.parquet import ParquetTable
 
         return ParquetTable(file.lines)
+    if file.format == "xlsx":
+        from qiln.batch.tables.workbook import WorkbookTable
+
+        return WorkbookTable(file.lines, names, file.sheet)
     if file.format in ("csv", "tsv"):
         return DelimitedTable(file.lines, names, "\t" if file.format == "tsv" else ",")
     # Text has only the column `prompt`, so a template that names others shows that it is a table.

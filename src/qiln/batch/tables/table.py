@@ -10,6 +10,7 @@ from qiln.batch.records import finite, json_text, plain
 from qiln.errors import RequestError
 from qiln.wording import suggestion
 
+HEADER_ROWS = 50  # the header is among the first so many
 _COLUMNS_SHOWN = 12
 
 
@@ -48,6 +49,20 @@ def unique_names(header: Sequence[str]) -> list[str]:
             taken.add(name)
         names[name] = None
     return list(names)
+
+
+def filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def header_places(rows: list[list[str]]) -> Iterator[int]:
+    """The rows that have only titles above them: rows that are narrower, or set apart by a gap."""
+    widest = 0
+    for place, row in enumerate(rows):
+        follows_gap = place > 0 and not filled(rows[place - 1])
+        if filled(row) and (widest <= 1 or filled(row) > widest or follows_gap):
+            yield place
+        widest = max(widest, filled(row))
 
 
 def find_column(table: Table, name: str) -> str | None:

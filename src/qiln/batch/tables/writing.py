@@ -46,6 +46,10 @@ def write_table(
         from qiln.batch.tables.parquet import column_types, write_parquet
 
         write_parquet(file, table, columns.names, rows(), column_types(rows(), columns.kinds))
+    elif format == "xlsx":
+        from qiln.batch.tables.workbook_writing import write_workbook
+
+        write_workbook(file, table, columns.names, rows)
     else:
         _write_delimited(file, format, table, columns.names, rows())
 

@@ -32,6 +32,7 @@ from qiln.progress import notice, warn
 
 _NEED_A_FILE = (
     "output", "prompts_format", "prompt_template", "adapter_column", "image_column", "ray",
+    "sheet",
 )  # fmt: skip
 _NEED_JSON = ("logprobs", "top_logprobs", "prompt_logprobs")
 
