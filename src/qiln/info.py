@@ -24,7 +24,9 @@ Input = Literal[
     "segment_ids",  # in some layers, a token sees only those that have its number
 ]
 # "logits" and "hidden" have a row for each token that is wanted, and "pooled" one for a whole text.
-Output = Literal["logits", "hidden", "pooled"]
+# An encoder's "memory" is the keys and values that its decoder attends to, layer by layer.
+# "alignment" is the weights with which some heads do that: [heads, the source's tokens] in a row.
+Output = Literal["logits", "hidden", "pooled", "memory", "alignment"]
 
 PoolKind = Literal["first", "last", "mean", "max", "none"]  # "none" keeps a row for each token
 
@@ -139,6 +141,17 @@ class SpeechInfo:
     settings: dict[str, Any]  # that module's own
 
 
+ENCODER = "encoder"  # the graph that reads an encoder-decoder's source
+
+
+@dataclass(frozen=True)
+class SourceInfo:
+    """Of an encoder-decoder, whose main graph attends across to what the encoder makes."""
+
+    start: tuple[int, ...] = ()  # the decoder's first tokens, where the source is a text
+    alignment_heads: tuple[tuple[int, int], ...] = ()  # layers and heads, in ascending order
+
+
 @dataclass(frozen=True)
 class GraphInfo:
     """What one graph of a model takes, gives and remembers."""
@@ -155,6 +168,7 @@ class GraphInfo:
     rotary_axes: int = 1
     table_taps: int = 0
     merge: int = 1  # so many neighbouring tokens give one row; any left at the end give none
+    cross: tuple[KvShape, ...] = ()  # one per layer that attends to the encoder's "memory"
 
     def entry_shape(self, name: Input) -> tuple[int, ...]:
         """Of what one token has of that input."""
@@ -196,6 +210,7 @@ class ModelInfo:
     pooling: PoolingInfo = PoolingInfo()  # of a model that does not generate
     pictures: PictureInfo | None = None
     no_pictures: str = ""  # why a multimodal checkpoint's tower cannot be used
+    source: SourceInfo | None = None
     speech: SpeechInfo | None = None
 
     @property

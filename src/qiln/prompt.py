@@ -18,7 +18,7 @@ _MAX_POSITION = 2**29
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Where a span's rows come from: one run of another graph of the model."""
+    """One run of another graph of the model. It makes a span's rows, or an encoder's memory."""
 
     graph: str
     length: int  # in that graph's tokens
@@ -76,6 +76,7 @@ class Prompt:
     # It ends where a reply begins, and is not a text to be continued. SentencePiece puts a space
     # before the first word of a text, which is no part of a reply.
     starts_reply: bool = False
+    source: Source | None = None  # what an encoder-decoder attends across to
 
     def __post_init__(self) -> None:
         spans = tuple(self.spans)
@@ -96,6 +97,11 @@ class Prompt:
             raise RequestError("only a prompt's first tokens can be left out of the pooling")
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is nothing but tokens."""
+        return not self.spans and self.source is None
+
+    @property
     def continued(self) -> Sequence[int]:
         """The tokens whose text the output goes on from."""
         return () if self.starts_reply else self.tokens
@@ -103,7 +109,8 @@ class Prompt:
     def key(self, start: int, end: int) -> list[str]:
         """What these tokens' prefix key has besides them: a digest of each span that starts here.
 
-        A key goes on from the one before it, so the span counts for all later tokens too.
+        A key goes on from the one before it, so the span counts for all later tokens too. The
+        source counts from the first.
         """
         return [digest for first, digest in self._digests if start <= first < end]
 
@@ -160,11 +167,11 @@ class Prompt:
 
     @cached_property
     def _digests(self) -> list[tuple[int, str]]:
+        digests = [(0, f"source {self.source.digest}")] if self.source else []
         if not self.spans:
-            return []
+            return digests
         from hashlib import sha256  # which takes milliseconds to load
 
-        digests = []
         for span in self.spans:
             # A two-way span's first page depends on the tokens of its later pages.
             seen = list(self.tokens[span.start : span.end]) if span.two_way else None
