@@ -85,7 +85,7 @@ def test_snapshots_do_not_grow_to_the_whole_budget(make_llm):
     llm = make_llm(FakeRunner(**ROOMY, state_slots=1000))
     for seed in range(60):
         read(llm, text(seed, 100))
-    assert 32 <= touched(llm, "state") <= 36
+    assert 16 <= touched(llm, "state") <= 20
 
 
 @each_kind

@@ -90,7 +90,12 @@ def add_option_flags(parser: ArgumentParser, *, emit_only: bool = False) -> None
     )
     add("--calibration", metavar="FILE", help="q8 to q4: text to calibrate on (default: built in)")
     add("--kv", choices=CHOICES["kv"], help="the KV cache's format (on cpu: float16)")
-    add("--ctx-len", type=int, metavar="N", help="the most tokens in a prompt and its answer")
+    add(
+        "--ctx-len",
+        type=int,
+        metavar="N",
+        help="the most tokens in a prompt and its answer (default on cpu: the model's, if it fits)",
+    )
     add("--max-batch", type=int, metavar="N", help="the most sequences that run together")
     add("--prefill-chunk", type=int, metavar="N", help="the most prompt tokens in one step")
     add(

@@ -25,7 +25,7 @@ def add_reply_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the reply").add_argument
     add("--system", type=utf8, metavar="TEXT", help="a system message to put first")
     add("--use-adapter", metavar="NAME", help="which --adapter answers (default: the only one)")
-    add("--max-tokens", type=int, metavar="N", help="default: until the model stops, or is full")
+    add("--max-tokens", type=int, metavar="N", help="the most in a reply (default: 8192)")
     add("--min-tokens", type=int, metavar="N", help="do not stop before this many")
     add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")

@@ -163,7 +163,7 @@ def build_batcher(
             drafter = _open_draft(engine.speculate, package, options, tokenizer, hub, opened)
         speculator = Speculator(drafter, limits, engine.draft_tokens or _DEFAULT_DRAFT_TOKENS)
     # Unless the caller has granted memory, a long job must not grow to the whole budget.
-    kept = max(_MIN_PREFIX_TOKENS, 2 * limits.ctx_len)
+    kept = max(_MIN_PREFIX_TOKENS, 2 * (options.ctx_len or 0))
     if options.kv_memory:
         kept = limits.page_count * limits.page_size
     memory = None

@@ -152,7 +152,7 @@ def _check_scores(job: Job) -> None:
     sampling, context = job.sampling, job.served.model.llm.ctx_len
     if sampling.logprobs is None:
         return
-    tokens = context if sampling.max_tokens is None else sampling.max_tokens
+    tokens = sampling.token_limit
     if sampling.prompt_logprobs is not None:  # a text has at most a token for each byte
         tokens += max(len(p.encode()) if isinstance(p, str) else len(p) for p in job.prompts)  # type: ignore[arg-type]
     if len(job.prompts) * job.n * min(tokens, context) * (1 + sampling.logprobs) > MAX_SCORES:

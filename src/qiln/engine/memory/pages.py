@@ -78,7 +78,10 @@ class Pages(Memory):
             held.published = index + 1
 
     def release(self, seq: SequenceState) -> None:
-        for page in reversed(self.held.pop(seq).pages):  # so that the last is evicted first
+        held = self.held.pop(seq)
+        # The cache grows with the longest prefix, so that two such conversations can take turns.
+        self.slots.keep = max(self.slots.keep, 2 * held.published)
+        for page in reversed(held.pages):  # so that the last is evicted first
             self.slots.drop(page)
 
     def needs(self, count: int) -> range:

@@ -64,10 +64,9 @@ class Request(SequenceState):
         logits_out: Floats | None = None,
     ) -> None:
         """`logits_out`, if given, receives the logits of every position of the prompt."""
-        wanted = ctx_len if sampling.max_tokens is None else sampling.max_tokens
         super().__init__(
             prompt,
-            min(len(prompt.tokens) + wanted, ctx_len),
+            min(len(prompt.tokens) + sampling.token_limit, ctx_len),
             adapter=adapter.id if adapter else BASE_MODEL,
             adapter_digest=adapter.digest if adapter else "",
             all_logits=sampling.prompt_logprobs is not None or logits_out is not None,

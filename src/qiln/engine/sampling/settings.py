@@ -14,6 +14,7 @@ from qiln.inputs import whole_number
 from qiln.series import as_list
 from qiln.wording import suggestion
 
+DEFAULT_MAX_TOKENS = 8192  # so that a model which never stops does not fill a long context
 MAX_ALTERNATIVES = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -35,7 +36,7 @@ _REAL_RANGES = {
 class Sampling:
     """How to choose tokens and when to stop. The default is greedy."""
 
-    max_tokens: int | None = None  # None: until a stop token, or until the context is full
+    max_tokens: int | None = None  # None: DEFAULT_MAX_TOKENS
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -89,6 +90,12 @@ class Sampling:
         if checked["choices"] and (self.json_schema is not None or self.regex is not None):
             raise RequestError("choices cannot be combined with json_schema or regex")
         self.__dict__.update(checked)
+
+    @property
+    def token_limit(self) -> int:
+        if self.max_tokens is not None:
+            return self.max_tokens
+        return max(DEFAULT_MAX_TOKENS + (self.reasoning_budget or 0), self.min_tokens)
 
     @property
     def is_structured(self) -> bool:

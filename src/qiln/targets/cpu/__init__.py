@@ -17,7 +17,6 @@ from qiln.targets.cpu import machine
 from qiln.targets.cpu.run import resources
 
 DEFAULT_WEIGHTS = "q6"
-DEFAULT_CONTEXT = 4096
 DEFAULT_BATCH = 16
 DEFAULT_CHUNK = 256
 # Embedders and classifiers are all prefill, of short texts, and they need 8 bits.
@@ -52,8 +51,8 @@ class CpuTarget:
                 max_batch=options.max_batch or POOLED_BATCH,
                 prefill_chunk=options.prefill_chunk or POOLED_CHUNK,
             )
-        ctx_len = options.ctx_len or min(DEFAULT_CONTEXT, info.trained_context)
-        info.check_context(ctx_len)
+        if options.ctx_len:  # the default depends on the machine, so the runner chooses it
+            info.check_context(options.ctx_len)
         weights = options.weights
         if weights == "checkpoint" and not info.packed_bits:
             weights = "exact"  # which keeps the values of a float checkpoint
@@ -62,7 +61,6 @@ class CpuTarget:
             weights=weights,
             calibration_digest=_calibration_digest(options, weights or _first_default(info)),
             kv=options.kv or "float16",
-            ctx_len=ctx_len,
             max_batch=options.max_batch or DEFAULT_BATCH,
             prefill_chunk=options.prefill_chunk or DEFAULT_CHUNK,
         )

@@ -1,17 +1,21 @@
 """Turns options into threads and KV pages, or refuses before anything is allocated."""
 
+from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 
 from qiln import _native
 from qiln.errors import CapacityError, OptionError
 from qiln.info import GraphInfo, ModelInfo
-from qiln.options import Options
+from qiln.options import LARGEST, Options
 from qiln.targets.cpu import machine
 from qiln.wording import size_text
 
 SLOTS_EACH = 4  # of recurrent state: two for a running sequence, and two snapshots
 LEAST_SLOTS = 16
+LEAST_CONTEXT = 4096  # memory shortens the default context no further
+_CONTEXT_STEP = 1024
 
 
 def plan_threads(options: Options) -> list[tuple[int, tuple[int, ...]]]:
@@ -56,24 +60,59 @@ class MemoryPlan:
     state_slots: int
 
 
+def default_context(
+    options: Options, info: ModelInfo, weight_bytes: int, long_beyond: Iterable[int] = ()
+) -> int:
+    """The model's own, as far as one sequence fits the budget.
+
+    LongRoPE's factors for contexts over `long_beyond` would change short prompts' results too.
+    """
+    limits = [info.trained_context, info.max_context or LARGEST["ctx_len"], LARGEST["ctx_len"]]
+    longest = min(*limits, *(each for each in long_beyond if each >= LEAST_CONTEXT))
+    budget = options.kv_memory or (machine.total_memory() - weight_bytes) // 2
+    lengths = range(LEAST_CONTEXT, longest + _CONTEXT_STEP, _CONTEXT_STEP)
+    fitting = bisect_right(lengths, budget, key=_Sizes(options, info.main).needed)
+    return min(longest, lengths[fitting - 1] if fitting else LEAST_CONTEXT)
+
+
+class _Sizes:
+    """Of one sequence's memory."""
+
+    def __init__(self, options: Options, graph: GraphInfo) -> None:
+        assert options.kv and options.prefill_chunk
+        self._chunk = options.prefill_chunk
+        self._page_bytes = self._window_bytes = self.window = 0
+        for layer in graph.kv:
+            size = layer.heads * _native.kv_head_bytes(options.kv, layer.head_dim)
+            if layer.window and layer.window < _native.MAX_POSITION:
+                self._window_bytes += size
+                self.window = max(self.window, layer.window)
+            else:
+                self._page_bytes += size
+        self.state_bytes = 4 * sum(map(prod, graph.states))
+
+    def pages(self, ctx_len: int) -> tuple[int, int]:
+        """Those of full attention, and those of the window."""
+        pages = -(-ctx_len // _native.PAGE)
+        return pages, min(pages, (self.window + self._chunk) // _native.PAGE + 2)
+
+    def needed(self, ctx_len: int) -> int:
+        pages, window_pages = self.pages(ctx_len)
+        kv_bytes = pages * self._page_bytes + window_pages * self._window_bytes
+        return kv_bytes + SLOTS_EACH * self.state_bytes
+
+
 def plan_pages(
     options: Options, info: ModelInfo, graph: GraphInfo, weight_bytes: int
 ) -> MemoryPlan:
-    """A full context for every sequence, as far as the budget allows."""
-    assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
-    page_bytes = window_bytes = window = 0
-    for layer in graph.kv:
-        size = layer.heads * _native.kv_head_bytes(options.kv, layer.head_dim)
-        if layer.window and layer.window < _native.MAX_POSITION:
-            window_bytes, window = window_bytes + size, max(window, layer.window)
-        else:
-            page_bytes += size
-    state_bytes = 4 * sum(map(prod, graph.states))
-    pages = -(-options.ctx_len // _native.PAGE)
-    window_pages = min(pages, (window + options.prefill_chunk) // _native.PAGE + 2)
-    needed = pages * page_bytes + window_pages * window_bytes + SLOTS_EACH * state_bytes
+    """A full context for every sequence, as far as the budget allows. None of it is touched yet."""
+    assert options.max_batch
+    sizes, ctx_len = _Sizes(options, graph), options.ctx_len
+    ctx_len = ctx_len or default_context(options, info, weight_bytes)
+    (pages, window_pages), needed = sizes.pages(ctx_len), sizes.needed(ctx_len)
+    window, state_bytes = sizes.window, sizes.state_bytes
     memory = machine.total_memory()
-    context = f"ctx_len={options.ctx_len} needs {size_text(needed)} of {options.kv} KV"
+    context = f"ctx_len={ctx_len} needs {size_text(needed)} of {options.kv} KV"
     if weight_bytes + needed > memory:
         raise CapacityError(
             f"{info.name} needs {size_text(weight_bytes)} for {options.weights} weights, and "
@@ -91,7 +130,7 @@ def plan_pages(
     def share(each: int) -> int:
         return min(each * budget // needed, 2**31 - 1) if needed else each
 
-    if not 0 < window < options.ctx_len:
+    if not 0 < window < ctx_len:
         window = window_pages = 0
     slots = share(SLOTS_EACH) if state_bytes else 0
     if slots and options.kv_memory is None:  # a small batch, too, has conversations to remember

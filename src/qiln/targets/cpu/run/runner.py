@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from qiln import _native
 from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
-from qiln.info import GraphInfo
+from qiln.info import GraphInfo, ModelInfo
 from qiln.lora import Adapter
 from qiln.options import Options
 from qiln.progress import warn
@@ -38,7 +38,6 @@ class CpuRunner:
         options: Options,
         add_matrix: AddMatrix = add_stored_matrix,
     ) -> None:
-        assert options.kv and options.ctx_len and options.max_batch and options.prefill_chunk
         self._info, self._graph = package.info, graph
         self._narrow = ADAPTER_FORMATS.get(options.weights, "int8")
         self.instruction_set = machine.instruction_set()
@@ -46,7 +45,10 @@ class CpuRunner:
         self.threads = sum(count for count, _ in threads)
         with _reading(package):
             stored = self._stored = StoredProgram(package, graph)
-            built = stored.build(options.ctx_len, add_matrix)
+            ctx_len = options.ctx_len or _default_context(options, package.info, stored)
+            built = stored.build(ctx_len, add_matrix)
+        options = replace(options, ctx_len=ctx_len)
+        assert options.kv and options.max_batch and options.prefill_chunk
         self._windows = [window for *_, window in built.kv_layers()]
         plan = resources.plan_pages(options, package.info, graph, len(stored.weights))
         self._width = graph.width
@@ -79,11 +81,9 @@ class CpuRunner:
         whole_inputs = built.whole_inputs()
         self.limits = Limits(
             vocab_size=package.info.vocab_size,
-            ctx_len=options.ctx_len,
+            ctx_len=ctx_len,
             max_chunks=options.max_batch,
-            max_tokens=max(
-                options.prefill_chunk, options.max_batch, whole_inputs * options.ctx_len
-            ),
+            max_tokens=max(options.prefill_chunk, options.max_batch, whole_inputs * ctx_len),
             page_size=_native.PAGE,
             page_count=plan.pages,
             shares_pages=True,
@@ -203,6 +203,11 @@ def _require_as_declared(model: _native.Model, graph: GraphInfo, vocab_size: int
         raise ValueError("its vocabulary is not that of the manifest")
     if (model.row_width(), model.output_widths()) != (graph.row_width, [*graph.outputs.values()]):
         raise ValueError("its rows or outputs are not those of the manifest")
+
+
+def _default_context(options: Options, info: ModelInfo, stored: StoredProgram) -> int:
+    switches = [each.long_beyond for each in stored.program.rotations if each.long]
+    return resources.default_context(options, info, len(stored.weights), switches)
 
 
 def _baked(stored: StoredProgram, lora: BakedLora) -> _Lora:
