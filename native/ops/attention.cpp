@@ -39,6 +39,8 @@ struct Attention : WideOp {
     require(!within_segments || !by_distance, "segments are for attention that knows no distances");
     require(!in_shorts || (!by_distance && rules.soft_cap == 0 && sinks.empty()),
             "16-bit integers are for attention with plain scores, in which every key is seen");
+    if (f.get("borrowed", false) && f.get<int>("layer") == int(p.kv_layers.size()))
+      declare_cache(p);
     if (writes()) claim_cache(p);
     else share_cache(p, f.get<int>("layer"));
     out = p.write(f, p.read(q));
@@ -54,6 +56,12 @@ struct Attention : WideOp {
     p.whole_inputs |= !rules.causal;
     if (!rules.causal) return;
     layer = p.kv_layers.size();
+    p.kv_layers.push_back({kv_heads, head_dim, rules.window});
+  }
+
+  // One that another model writes.
+  void declare_cache(Program& p) const {
+    require(!writes(), "attention writes a cache that it borrows");
     p.kv_layers.push_back({kv_heads, head_dim, rules.window});
   }
 

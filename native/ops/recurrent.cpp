@@ -49,11 +49,15 @@ struct Convolve : WideOp {
       if (kind) s.kernels.activate(*kind, to, nullptr, width, to);
     }
     if (first > 0) return;
-    float* kept = s.cache.state(chunk.state_out) + state;
-    for (int i = 0; i < past; ++i)
-      std::memcpy(kept + size_t(i) * width, input(count - past + i), sizeof(float) * width);
-    if (!std::isfinite(s.kernels.peak_of(kept, past * width)))
-      chunk.note_non_finite(chunk.end() - 1);
+    const auto keep = [&](int slot, int tokens) {
+      float* kept = s.cache.state(slot) + state;
+      for (int i = 0; i < past; ++i)
+        std::memcpy(kept + size_t(i) * width, input(tokens - past + i), sizeof(float) * width);
+      if (!std::isfinite(s.kernels.peak_of(kept, past * width)))
+        chunk.note_non_finite(chunk.start + tokens - 1);
+    };
+    keep(chunk.state_out, count);
+    if (chunk.settled) keep(chunk.state_in, chunk.settled);
   }
 
   void run(Step& s) const override {
@@ -101,13 +105,13 @@ struct MatrixState : WideOp {
                        float* scratch) const = 0;
 
   void run_head(Step& s, Chunk& chunk, int head) const {
-    float scratch[2 * kMaxKeyDim], *result = nullptr;
-    float* to = s.cache.state(chunk.state_out) + state + head * head_floats;
-    const float* from = to;
-    if (chunk.start == 0) std::fill_n(to, head_floats, 0.0f);
-    else from = s.cache.state(chunk.state_in) + state + head * head_floats;
-    const int column = head / (heads / key_heads) * key_dim;
-    for (size_t row = chunk.first_row; row < chunk.first_row + chunk.tokens.size(); ++row) {
+    float scratch[2 * kMaxKeyDim];
+    const auto in_slot = [&](int slot) { return s.cache.state(slot) + state + head * head_floats; };
+    float* from = in_slot(chunk.start ? chunk.state_in : chunk.state_out);
+    if (chunk.start == 0) std::fill_n(from, head_floats, 0.0f);
+    const int column = head / (heads / key_heads) * key_dim, count = chunk.tokens.size();
+    for (int token = 0; token < count; ++token) {
+      const size_t row = chunk.first_row + token;
       Recurrence r{s.row(query, row) + column,
                    s.row(key, row) + column,
                    s.row(value, row) + head * value_dim,
@@ -116,10 +120,13 @@ struct MatrixState : WideOp {
                    s.row(step, row)[head] + step_biases[head],
                    log_rates[head]};
       prepare(s, row, head, r, scratch);
-      s.kernels.recur(r, std::exchange(from, to), to, result = s.row(out, row) + head * value_dim);
+      float* to = in_slot(token < chunk.settled ? chunk.state_in : chunk.state_out);
+      float* result = s.row(out, row) + head * value_dim;
+      s.kernels.recur(r, std::exchange(from, to), to, result);
+      const bool stays = token + 1 == count || token + 1 == chunk.settled;
+      if (stays && !std::isfinite(s.kernels.peak_of(result, value_dim)))
+        chunk.note_non_finite(chunk.start + token);
     }
-    if (!std::isfinite(s.kernels.peak_of(result, value_dim)))
-      chunk.note_non_finite(chunk.end() - 1);
   }
 
   const char* label() const override { return "recurrence"; }

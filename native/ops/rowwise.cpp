@@ -47,7 +47,7 @@ struct TakeRows : RowOp {
     require(p.row_width == int64_t{part} * width && p.row_width <= kMaxWidth && (x >= 0 || !part),
             "the parts of rows are not taken once each, in order");
     p.row_width += width;
-    p.whole_inputs |= x < 0;
+    p.whole_inputs |= !f.get("in_chunks", x >= 0);
   }
 
   void apply(const Step& s, size_t row) const override {

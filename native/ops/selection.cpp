@@ -11,13 +11,14 @@ std::vector<size_t> keep_wanted(Step& s, bool from_start) {
   std::vector<size_t> wanted;
   std::vector<Row> rows;
   for (Chunk& chunk : s.chunks) {
-    const int skipped = from_start ? 0 : chunk.tokens.size() - chunk.wanted;
+    const int count = std::max(chunk.wanted, chunk.states_wanted);
+    const int skipped = from_start ? 0 : chunk.tokens.size() - count;
     const int first = std::exchange(chunk.first_row, wanted.size()) + skipped;
-    for (int row = first; row < first + chunk.wanted; ++row)
+    for (int row = first; row < first + count; ++row)
       wanted.push_back(row), rows.push_back(s.rows[row]);
     if (!chunk.visible_until.empty())
       chunk.visible_until.erase(chunk.visible_until.begin(), chunk.visible_until.begin() + skipped);
-    chunk.start += skipped, chunk.tokens.resize(chunk.wanted);  // only their number counts now
+    chunk.start += skipped, chunk.tokens.resize(count);  // only their number counts now
   }
   s.rows = std::move(rows);
   return wanted;
@@ -50,6 +51,32 @@ struct SelectRows : WideOp {
     for (int buffer : buffers) gather(s.buffers[buffer], s.program.widths[buffer]);
     for (size_t i = 0; i < s.angles.size(); ++i)
       gather(s.angles[i], 2 * s.program.rotations[i].frequencies.size());
+  }
+};
+
+// Gives the caller the head's input, which a draft head reads. The rows that were kept for that
+// alone stop here.
+struct GiveStates : WideOp {
+  int x;
+
+  GiveStates(Program& p, const Field& f) : x(f.get<int>("x")) { p.give_states(x); }
+
+  const char* label() const override { return "row ops"; }
+
+  void run(Step& s) const override {
+    const size_t width = s.program.state_width;
+    bool narrows = false;
+    for (Chunk& chunk : s.chunks) {
+      const int count = std::exchange(chunk.states_wanted, 0);
+      const size_t first = chunk.first_row + chunk.tokens.size() - count;
+      for (int i = 0; i < count; ++i)
+        std::copy_n(s.row(x, first + i), width, chunk.last_states + i * width);
+      narrows |= count > chunk.wanted;
+    }
+    if (!narrows) return;
+    const std::vector<size_t> wanted = keep_wanted(s, false);  // in ascending order, by now
+    for (size_t row = 0; row < wanted.size(); ++row)
+      if (wanted[row] != row) std::copy_n(s.row(x, wanted[row]), width, s.row(x, row));
   }
 };
 
@@ -139,6 +166,7 @@ struct MergeRows : WideOp {
 }  // namespace
 
 const OpKinds kSelectionOps = {{"SelectRows", add_op<SelectRows>},
+                               {"GiveStates", add_op<GiveStates>},
                                {"Pool", add_op<PoolRows>},
                                {"MergeRows", add_op<MergeRows>}};
 

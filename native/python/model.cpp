@@ -1,4 +1,6 @@
 // Running a model from Python.
+#include <algorithm>
+
 #include "python/bindings.h"
 #include "runtime/mapping_guard.h"
 
@@ -35,6 +37,16 @@ Chunk chunk_of(nb::handle given, const Adapter* adapter, const Program& program,
       converted<int>(given.attr("wanted")),     converted<Numbers>(given.attr("window_pages"))};
   if (const nb::object states = given.attr("states"); !states.is_none())
     std::tie(chunk.state_in, chunk.state_out) = converted<std::pair<int, int>>(states);
+  chunk.settled = converted<int>(given.attr("settled"));
+  if (const nb::object states = given.attr("last_states"); !states.is_none()) {
+    Array<float, 2> rows;
+    require(nb::try_cast(states, rows, false) && program.state_width &&
+                rows.shape(0) <= chunk.tokens.size() &&
+                rows.shape(1) == size_t(program.state_width),
+            "a chunk wants states that the model does not give");
+    held.emplace_back(rows);
+    chunk.last_states = rows.data(), chunk.states_wanted = rows.shape(0);
+  }
   const nb::object inputs = given.attr("inputs");
   for (nb::handle key : inputs) {
     const std::string name = converted<std::string>(key);
@@ -125,6 +137,31 @@ void bind_model(nb::module_& module) {
              return nb::ndarray<nb::numpy, uint8_t>(data, {size}, nb::find(self));
            })
       .def("row_width", [](const LoadedModel& self) { return self.model.program()->row_width; })
+      .def("state_width", [](const LoadedModel& self) { return self.model.program()->state_width; })
+      .def("set_shortlist",
+           [](LoadedModel& self, Array<const int32_t, 1> groups) {
+             Numbers copy(groups.data(), groups.data() + groups.shape(0));
+             self.exclusively([&] { self.model.set_shortlist(std::move(copy)); });
+           })
+      .def("borrow_kv",
+           [](LoadedModel& self, LoadedModel& lender, std::vector<int> layers) {
+             self.exclusively([&] { self.model.cache().borrow(lender.model.cache(), layers); });
+           })
+      .def(
+          "read_rows",
+          [](LoadedModel& self, int index, Numbers rows, Array<float, 2> out) {
+            const Matrix& matrix = self.model.program()->matrix_at(index);
+            require(out.shape(0) == rows.size() && out.shape(1) >= size_t(matrix.inputs),
+                    "an output has the wrong shape");
+            for (size_t i = 0; i < rows.size(); ++i) {
+              require(within(rows[i], 0, matrix.outputs - 1), "a matrix has no such row");
+              float* to = out.data() + i * out.shape(1);
+              std::vector<float> row(round_up(matrix.inputs, kGroup));
+              matrix.read_row(self.model.kernels(), rows[i], row.data());
+              std::copy_n(row.data(), matrix.inputs, to);
+            }
+          },
+          "matrix"_a, "rows"_a, "out"_a.noconvert())
       .def("output_widths",
            [](const LoadedModel& self) {
              std::vector<int> widths = self.model.program()->side_outputs;

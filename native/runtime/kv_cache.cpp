@@ -32,8 +32,21 @@ KvCache::KvCache(const Program& program, KvFormat format, int pages, int state_s
     require(pages > 0 && items.count >= 0 &&
                 items.bytes <= (size_t{1} << 46) / std::max(items.count, 1),
             "the KV cache has an impossible size");
-    items.memory = Memory(items.bytes * items.count);
+    items.memory = std::make_shared<Memory>(items.bytes * items.count);
   }
+}
+
+void KvCache::borrow(const KvCache& lender, const std::vector<int>& layers) {
+  require(format_ == lender.format_ && layers.size() == layers_.size(),
+          "borrowed KV has another format, or too few layers");
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const KvLayer &own = layers_[i], &lent = lender.layer_at(layers[i]);
+    require(own.heads == lent.heads && own.head_dim == lent.head_dim && own.window == lent.window,
+            "borrowed KV has another shape");
+  }
+  for (size_t i = 0; i < layers.size(); ++i) layer_offsets_[i] = lender.layer_offsets_[layers[i]];
+  for (MemoryKind kind : {MemoryKind::page, MemoryKind::window_page})
+    pools_[int(kind)] = lender.pool(kind);
 }
 
 KvHead KvCache::head(int layer, int index, const int32_t* pages) const {
@@ -78,6 +91,9 @@ void KvCache::check_states(const Chunk& chunk) const {
   require(!states.bytes || (within(chunk.state_out, 0, states.count - 1) &&
                             (chunk.start == 0 || within(chunk.state_in, 0, states.count - 1))),
           "the model has recurrent layers, and a chunk names no state slots that exist");
+  require(!chunk.settled || (chunk.start > 0 && chunk.state_in != chunk.state_out &&
+                             within<int64_t>(chunk.settled, 1, chunk.tokens.size() - 1)),
+          "settled tokens need a state before them, and further tokens in another slot");
 }
 
 void KvCache::read(int layer, const std::vector<int32_t>& pages, int length, float* keys,

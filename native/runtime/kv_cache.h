@@ -4,6 +4,8 @@
 // window have pages of their own, which can be given back once the window has passed them.
 #pragma once
 
+#include <memory>
+
 #include "runtime/memory.h"
 #include "runtime/rows.h"
 
@@ -15,6 +17,9 @@ QILN_ENUM(MemoryKind, QILN_MEMORY_KINDS)
 class KvCache {
  public:
   KvCache(const Program& program, KvFormat format, int pages, int state_slots);
+
+  // From now on each layer is that one of the lender's, in the lender's pages.
+  void borrow(const KvCache& lender, const std::vector<int>& layers);
 
   KvFormat format() const { return format_; }
   KvHead head(int layer, int index, const int32_t* pages) const;
@@ -37,9 +42,9 @@ class KvCache {
   struct Items {
     size_t bytes = 0;  // of each
     int count = 0;
-    Memory memory;
+    std::shared_ptr<Memory> memory;
 
-    uint8_t* at(size_t index) const { return memory.as<uint8_t>() + index * bytes; }
+    uint8_t* at(size_t index) const { return memory->as<uint8_t>() + index * bytes; }
   };
 
   static MemoryKind kind_of(const KvLayer& layer) {

@@ -117,6 +117,15 @@ std::vector<size_t> Model::device_bytes() const {
   return sizes;
 }
 
+void Model::set_shortlist(std::vector<int32_t> groups) {
+  int least = 0;
+  for (int32_t group : groups)
+    require(within<int64_t>(group, std::exchange(least, group + 1ll),
+                            steps_in(program_->output_width(), kGroup) - 1),
+            "a shortlist does not name groups of the result, in order");
+  projector_.shortlist = std::move(groups);
+}
+
 size_t Model::check(const std::vector<Chunk>& chunks) const {
   size_t rows = 0, wanted = 0;
   for (const Chunk& chunk : chunks) {

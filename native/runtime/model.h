@@ -19,6 +19,9 @@ class Model {
   bool forked() const { return pool_.forked(); }
   std::vector<size_t> device_bytes() const;
 
+  // Later steps leave the result's other groups as they find them. None means all.
+  void set_shortlist(std::vector<int32_t> groups);
+
   // Checks the chunks, and returns how many rows of output they want.
   size_t check(const std::vector<Chunk>& chunks) const;
   // Each output has that many rows, and the result's hold whole groups. Returns each chunk's

@@ -148,6 +148,17 @@ void Program::select(const std::vector<int>& buffers) {
   written_ = kept, selected = true;
 }
 
+// Until here there may be more rows than the caller's outputs hold.
+void Program::give_states(int buffer) {
+  require(selected && !state_width && !whole_inputs && side_outputs.empty(),
+          "states are given twice, or not between the selection and the outputs");
+  state_width = read(buffer);
+  for (size_t each = 0; each < widths.size(); ++each) {
+    if (written_[each]) used_for_all_rows_[each] = true;
+    written_[each] = int(each) == buffer;
+  }
+}
+
 int Program::read_unmerged(int buffer, int count) {
   require(within(count, 1, 1024), "an impossible number of rows is merged");
   if (unmerged_.empty()) {

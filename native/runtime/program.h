@@ -72,6 +72,7 @@ class Program {
   int read(int buffer) const;                // gives its width
   int write(const Field& owner, int width);  // gives its "out"
   void select(const std::vector<int>& buffers);
+  void give_states(int buffer);
   int read_unmerged(int buffer, int count);             // selects the rows, the first time
   size_t add_state(const Field& owner, size_t floats);  // gives its place in a slot
   void claim_site(int site, Site shape);
@@ -91,6 +92,7 @@ class Program {
   int result = -1;                // the buffer that is the caller's array
   std::vector<int> side_outputs;  // the width of each further output
   int row_width = 0;              // of the rows that a caller may give; 0 if it takes none
+  int state_width = 0;            // of the head's input, if a caller may have that
   int rotary_axes = 1, table_taps = 0, table_size = 0;
   int merge = 1;  // tokens for each row of output
   int vocabulary = 0, max_positions = 1 << 24;

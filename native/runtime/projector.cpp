@@ -140,7 +140,8 @@ Projector::Product Projector::plan(const ProjectionInput& input, const Projectio
 void Projector::queue(const ProjectionInput& input, const Branch& branch, Buffer out,
                       const ProjectionInput* next) {
   jobs_.push_back({input, plan(input, &branch.first),
-                   plan(input, branch.second ? &*branch.second : nullptr), branch.kind, out, next});
+                   plan(input, branch.second ? &*branch.second : nullptr), branch.kind, out, next,
+                   !shortlist.empty() && branch.out == program_.result});
 }
 
 void Projector::shrink() {
@@ -262,7 +263,12 @@ void Projector::run() {
     return program_.matrices[job.first.projection->matrix];
   };
   const auto first_task = [&](const Job& job, int device) {
-    return TaskGroups::first(matrix_of(job).slices[device], job.streams);
+    if (!job.shortlisted) return TaskGroups::first(matrix_of(job).slices[device], job.streams);
+    TaskGroups task = TaskGroups::first({pool_.share_start(device, shortlist.size()),
+                                         pool_.share_start(device + 1, shortlist.size()), nullptr},
+                                        job.streams);
+    task.list = shortlist.data();
+    return task;
   };
   size_t groups = 0;
   for (const Job& job : jobs_) groups += matrix_of(job).groups();

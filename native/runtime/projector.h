@@ -25,15 +25,18 @@ struct ProjectionInput {
 // The groups of one task. A slice is cut into runs of `step` groups, and a task takes one group
 // from each, so that a thread which works through its tasks reads that many long streams.
 struct TaskGroups {
-  size_t start, step, end;  // the slice has `step` tasks
+  size_t start, step, end;        // the slice has `step` tasks
+  const int32_t* list = nullptr;  // if given, the slice is one of this list of groups
 
   static TaskGroups first(const Matrix::Slice& slice, int streams) {
     return {slice.first_group, steps_in(slice.end_group - slice.first_group, streams),
             slice.end_group};
   }
-  TaskGroups after(size_t tasks) const { return {start + tasks, step, end}; }
+  TaskGroups after(size_t tasks) const { return {start + tasks, step, end, list}; }
   size_t count() const { return steps_in(end - start, step); }
-  size_t operator[](size_t index) const { return start + index * step; }
+  size_t operator[](size_t index) const {
+    return list ? list[start + index * step] : start + index * step;
+  }
 };
 
 class Projector {
@@ -48,6 +51,9 @@ class Projector {
   void run();
   // Forgets what is queued, as a step that ran out of memory may have left it.
   void discard() { jobs_.clear(), runs_.clear(), hidden_size_ = 0; }
+
+  // If not empty, the only groups of the program's result that are worked out.
+  std::vector<int32_t> shortlist;
 
   // The weights with which each thread will begin these branches, in a step of few rows.
   PrefetchPlan prefetch_plan(const std::vector<Branch>& branches) const;
@@ -71,6 +77,7 @@ class Projector {
     std::optional<Activation> kind;
     Buffer out;
     const ProjectionInput* next;
+    bool shortlisted;
     int streams = 1;
   };
   struct alignas(64) Cursor {

@@ -23,6 +23,9 @@ struct Chunk {
   std::vector<int32_t> table_rows{};
   const float* table_weights = nullptr;  // both [tokens][Program::table_taps]
   int pool_from = 0;
+  int settled = 0;               // so many first tokens move the state on in `state_in`
+  float* last_states = nullptr;  // [states_wanted][Program::state_width]
+  int states_wanted = 0;
   int first_row = 0;
   int first_non_finite = kMaxPosition;  // the first position whose stored KV or state is not finite
 

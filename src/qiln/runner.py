@@ -34,6 +34,11 @@ class Chunk:
     # Further inputs that the graph declares. One that is left out has its usual value.
     # No token may see beyond the chunk's end, nor less than the token before it.
     inputs: Mapping[Input, NDArray[Any]] = field(default_factory=dict)
+    # So many first tokens are no guesses. The first of `states` gets the state as of their end.
+    settled: int = 0
+    # Receives the head's input for each of the last tokens, as many as it has rows. Only where the
+    # runner has a `state_width`.
+    last_states: Floats | None = None
 
     def part(self, first: int, stop: int) -> "Chunk":
         """The chunk of `tokens[first:stop]`, which wants the rows that this one wants of them."""
@@ -73,6 +78,7 @@ class Limits:
     window_page_count: int = 0  # a pool of its own, numbered from 0
     state_slots: int = 0  # 0 without recurrent layers; memory is touched on first use
     whole_inputs: bool = False  # each chunk is a whole input, and needs no pages
+    state_width: int = 0  # of `Chunk.last_states`, as a draft head needs; 0 if it gives none
 
 
 MemoryKind = Literal["page", "window_page", "state"]

@@ -160,6 +160,8 @@ class FakeRunner:
             source, target = (self._values("state", slot) for slot in chunk.states)
             assert not chunk.start or source[0] == before
             target[0] = digests[-1]
+            if chunk.settled:
+                source[0] = digests[chunk.settled - 1]
 
     def _read(self, chunk):
         end, window = chunk.start + len(chunk.tokens), self.limits.window

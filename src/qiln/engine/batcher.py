@@ -168,7 +168,7 @@ class Batcher:
             else:
                 if non_finite is not None and non_finite < cached:
                     self.memory.note_non_finite(request, non_finite)
-                self.memory.advance(request, cached, end)
+                self.memory.advance(request, cached, end, chunk.settled)
                 self.counts.generated_tokens += len(request.tokens) - known
                 if (drafted := end - known) > 0:
                     self.counts.drafted_tokens += drafted

@@ -55,6 +55,11 @@ class Memory(ABC):
     def prepare(self, seq: SequenceState, start: int, end: int, tentative: bool) -> Any:
         """The slots for a chunk that `reach` allows. A `tentative` one can be taken back."""
 
+    def settle(self, seq: SequenceState) -> bool:
+        """Whether the known tokens of the prepared tentative chunk will stand, even if it is taken
+        back."""
+        return True
+
     def overwrites(self, seq: SequenceState) -> bool:
         """Whether the prepared chunk destroys what it reads, and so cannot be run twice."""
         return False

@@ -1,7 +1,7 @@
 """A model's kinds of memory as one, and the choice of what the prefix cache keeps."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qiln.engine.memory.base import Memory
 from qiln.engine.memory.pages import NoPages, Pages
@@ -101,7 +101,11 @@ class MemoryManager:
         end = start + len(tokens)
         if self.reach(seq, end) < end or not self.pages.grow(seq, end):
             return None
-        return self._chunk(seq, tokens, start, True)
+        chunk, known = self._chunk(seq, tokens, start, True), len(seq.tokens) - start
+        may_settle = not self.cuts_back and start == seq.cached > 0 and 0 < known < len(tokens)
+        if may_settle and all(kind.settle(seq) for kind in self.others):
+            return replace(chunk, settled=known)
+        return chunk
 
     def overwrites(self, seq: SequenceState) -> bool:
         """Whether its prepared chunk cannot be run twice."""
@@ -112,12 +116,13 @@ class MemoryManager:
         held = self.pages.held[seq]
         held.finite_until = min(held.finite_until, position)
 
-    def advance(self, seq: SequenceState, right: int, end: int) -> None:
+    def advance(self, seq: SequenceState, right: int, end: int, settled: int = 0) -> None:
         """Records a chunk that ran to `end`, and that held no wrong guess before `right`."""
         if right > seq.wants_logits_from:
             seq.wants_logits_from = right
         if right < end and not self.cuts_back:
-            return self.take_back(seq)  # the right tokens will run again
+            self.take_back(seq)
+            right = seq.cached + settled  # the right tokens after those will run again
         before, count = seq.cached // self.size, right // self.size
         seq.cached = right
         for kind in self.others:

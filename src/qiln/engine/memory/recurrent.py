@@ -20,6 +20,7 @@ _FEWEST_SNAPSHOTS = 4
 class _Held:
     state: int
     next_state: int | None = None  # a second slot, when a step must leave `state` as it is
+    settling: bool = False  # the step moves `state` on too, as far as its known tokens
     snapshot: int | None = None  # the page of its latest snapshot
 
 
@@ -70,20 +71,26 @@ class RecurrentState(Memory):
         # A chunk that starts past what stands follows a tentative one, and goes on from its state.
         return held.next_state if start > seq.cached else held.state, held.next_state
 
+    def settle(self, seq: SequenceState) -> bool:
+        held = self._held[seq]
+        held.settling = not (seq.repeatable or held.state in self.slots.stamps)
+        return held.settling
+
     def overwrites(self, seq: SequenceState) -> bool:
-        return seq.cached > 0 and self._held[seq].next_state is None
+        held = self._held[seq]
+        return seq.cached > 0 and (held.next_state is None or held.settling)
 
     def commit(self, seq: SequenceState) -> None:
         held = self._held[seq]
         if held.next_state is not None:
             self.slots.drop(held.state)
-            held.state, held.next_state = held.next_state, None
+            held.state, held.next_state, held.settling = held.next_state, None, False
 
     def take_back(self, seq: SequenceState) -> None:
         held = self._held[seq]
         if held.next_state is not None:
             self.slots.drop(held.next_state)
-            held.next_state = None
+            held.next_state, held.settling = None, False
 
     def needs(self, count: int) -> range:
         return range(count - 1, count)

@@ -1,6 +1,6 @@
 """From block ops to a step program and packed weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -40,8 +40,8 @@ def compile_model(
         for graph in model.graphs():
             fused = fusion.fuse(graph.ops)
             lowering = _Lowering(graph, BufferPlan(fused), matrices, weights_file)
-            steps = [lowering.lower(op) for op in track(fused, f"packing {weights}", len(fused))]
-            result = lowering.finish(tuple(step for step in steps if step is not None))
+            tracked = track(fused, f"packing {weights}", len(fused))
+            result = lowering.finish(tuple(step for op in tracked for step in lowering.lower(op)))
             name = model.info.file_name(graph.declared, program.PROGRAM_FILE)
             (folder / name).write_bytes(msgspec.json.encode(result))
         weights_file.flush()
@@ -53,6 +53,8 @@ class _Lowering:
     ) -> None:
         self._buffers, self._sink, self._file = buffers, sink, file
         self._widths, self._is_tower = verify(graph), graph.declared.name == VISION
+        self._in_chunks = not graph.declared.whole_inputs
+        self._gives_states = self._in_chunks and list(graph.declared.outputs) == ["logits"]
         self._matrices: list[program.Fields] = []
         self._numbers: dict[int, int] = {}  # by the identity of a matrix's fields
         self._rotations: dict[program.Rotations, int] = {}
@@ -72,24 +74,24 @@ class _Lowering:
             padding_id=self._padding_id,
         )
 
-    def lower(self, op: fusion.Fused) -> program.Fields | None:
+    def lower(self, op: fusion.Fused) -> Iterator[program.Fields]:
         buffers = self._buffers
-        step: program.Fields | None = None
         if isinstance(op, fusion.KeepRows):
-            step = {"is": "SelectRows", "buffers": [buffers[name] for name in op.values]}
-            step["first"] = op.first or None
+            kept = [buffers[name] for name in op.values]
+            yield {"is": "SelectRows", "buffers": kept, "first": op.first or None}
         elif isinstance(op, fusion.Project):
+            if self._gives_states and op.branches[0].first.role == "head":
+                yield {"is": "GiveStates", "x": buffers[op.x]}
             branches = [self._branch(op, branch) for branch in op.branches]
-            step = {"is": "Project", "x": buffers[op.x], "branches": branches}
+            yield {"is": "Project", "x": buffers[op.x], "branches": branches}
         elif isinstance(op, ops.SideOutput):
-            step = {"is": "SideOutput", "x": buffers[op.x]}
+            yield {"is": "SideOutput", "x": buffers[op.x]}
         else:
             width = self._widths.get(op.out) or self._widths[op.inputs[0]]  # fusion may add a copy
             out = buffers.place(op, op.out, width)
             if not fusion.only_renames(op):
-                step = {"is": type(op).__name__, **self._fields(op), "out": out}
+                yield {"is": type(op).__name__, **self._fields(op), "out": out}
         buffers.finish(op)
-        return step
 
     def _fields(self, op: ops.Op) -> program.Fields:
         """Every field goes to the native op under its own name, but for those worked out here."""
@@ -107,6 +109,8 @@ class _Lowering:
             case ops.AddPositions() | ops.AddTableRows():
                 rest["matrix"] = self._matrix(op.table, "positions")
                 replaced = "table", "padding_id"
+            case ops.TakeRows(x=None):
+                rest["in_chunks"] = self._in_chunks or None
             case ops.Norm():
                 rest = {"gain": self._file.add_array(op.gain()), **rest}
                 rest["centered"], rest["site"] = op.kind == "layer", self._site(op.out, None)

@@ -93,6 +93,7 @@ class CpuRunner:
             window_page_count=plan.window_pages,
             state_slots=plan.state_slots,
             whole_inputs=whole_inputs,
+            state_width=self._model.state_width(),
         )
         self._keys_unchecked = options.kv == "mxint8"
 
