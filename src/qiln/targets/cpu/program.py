@@ -1,8 +1,8 @@
 """The step program, as a package stores it. docs/cpu-package.md describes the format."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 WEIGHTS_FILE = "weights.bin"
 PROGRAM_FILE = "program.json"  # the main graph's
@@ -53,4 +53,5 @@ class Program(Record, frozen=True):
     ops: tuple[Fields, ...]
     result: int = field(name="logits")  # the buffer
     adapters: tuple[tuple[BakedLora, ...], ...]  # those that came with the export
-    padding_id: int | None = None  # of `AddPositions`; the runner then gives the table's rows
+    # Of `AddPositions`; the runner then gives the table's rows.
+    padding_id: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
