@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from qiln import Sampling
 from qiln.chat import Chat, parse_reply
-from qiln.chat.conversation import prepare_turn
+from qiln.chat.conversation import EFFORTS, prepare_turn
 from qiln.errors import RequestError
 from qiln.tokenizer.tokenizer import Tokenizer
 from tests.support.scripted import WEATHER, Reciter
@@ -129,6 +129,42 @@ def test_an_effort_reaches_the_template_under_its_own_name(backend):
     assert "Reasoning: high" in turn_for(backend, "gptoss", OPENING, reasoning_effort="max").prompt
     assert turn_for(backend, "qwen3_5_think", OPENING).opened
     assert not turn_for(backend, "qwen3_5_think", OPENING, reasoning_effort="none").opened
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "wanted"),
+    [
+        ("qwen3_8", "reasoning_effort", "- low low medium xhigh xhigh xhigh"),
+        ("mistral_medium_3_5", "reasoning_effort", "none high high high high high high"),
+        ("gptoss", "reasoning_effort", "low low low medium high high high"),
+        ("glm5_3", "reasoning_effort", "low low low high high max max"),
+        ("muse_glimmer", "reasoning_strength", "low low low medium high high high"),
+    ],
+)
+def test_an_effort_is_passed_as_it_is_or_as_the_nearest(backend, name, variable, wanted):
+    for effort, level in zip(EFFORTS, wanted.split(), strict=True):
+        variables = {"enable_thinking": False} if level == "-" else {variable: level}
+        want = transformers_prompt(source(name), OPENING, **variables)
+        assert turn_for(backend, name, OPENING, reasoning_effort=effort).prompt == want, effort
+
+
+@pytest.mark.parametrize(
+    "name", [*WITH_TOOLS, *WITHOUT, "mistral_nemo", "mistral_7b_v0_3", "mistral_v3"]
+)
+def test_turns_in_any_order_give_a_prompt_with_every_text(backend, name):
+    for roles in (
+        "user call user",
+        "user system call system",
+        "system user assistant call user call",
+        "system assistant user silent user",
+    ):
+        messages = []
+        for n, role in enumerate(roles.split()):
+            said = [{"role": role, "content": f"W{n}"}]
+            silent = [{"role": "assistant", "content": ""}]
+            messages += {"call": exchange("Paris"), "silent": silent}.get(role, said)
+        prompt = turn_for(backend, name, messages, tools=TOOLS).prompt
+        assert all(message["content"] in prompt for message in messages), roles
 
 
 def test_parts_are_text_and_a_sound_is_refused_by_name(backend):

@@ -40,6 +40,37 @@ def test_rerank_sorts_by_score(server, reranker):
     assert_close(got, 1 / (1 + np.exp(-want[best])))
 
 
+def test_rerank_takes_other_servers_fields(server, reranker):
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    query, texts = TEXTS[3], [text * 9 for text in TEXTS[:3]]
+    tokenizer = AutoTokenizer.from_pretrained(reranker)
+    model = AutoModelForSequenceClassification.from_pretrained(reranker)
+
+    def want(**cut):
+        with torch.no_grad():
+            pairs = (tokenizer(query, text, return_tensors="pt", **cut) for text in texts)
+            return np.array([model(**pair).logits.item() for pair in pairs])
+
+    def got(**fields):
+        body = {"query": query, "raw_scores": True, **fields}
+        results = server.http.post("/rerank", json=body).json()
+        name, results = (
+            ("score", results) if "texts" in body else ("relevance_score", results["results"])
+        )
+        return np.array([each[name] for each in sorted(results, key=lambda each: each["index"])])
+
+    assert_close(
+        got(documents=texts, truncate_prompt_tokens=12), want(truncation=True, max_length=12)
+    )
+    assert_close(got(texts=texts, truncate=True), want(truncation=True, max_length=66))
+    room = len(tokenizer(query, "a").input_ids) - 1 + 3
+    assert_close(
+        got(documents=texts, max_tokens_per_doc=3), want(truncation="only_second", max_length=room)
+    )
+
+
 def test_classify_names_labels(server, classifier):
     data = server.http.post("/classify", json={"input": PAIRS}).json()["data"]
     want = np.exp(reference_scores(classifier, PAIRS))

@@ -183,13 +183,10 @@ def test_each_protocol_has_its_own_errors(agent):
     with pytest.raises(openai.BadRequestError) as refusal:
         chat(agent, False, messages=long)
     assert refusal.value.code == "context_length_exceeded"
-    with pytest.raises(openai.BadRequestError, match="'web_search' is not supported"):
-        respond(agent, False, tools=[{"type": "web_search", "filters": {}}])
     with pytest.raises(openai.BadRequestError, match="fetches no URL"):
         respond(agent, False, input=[{"role": "user", "content": [{"type": "input_image"}]}])
     for fields, complaint in (
         ({"messages": long}, "prompt is too long"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_2025"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "needs source"),
     ):
         with pytest.raises(anthropic.BadRequestError, match=complaint) as refusal:

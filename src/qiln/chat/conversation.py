@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from qiln.chat.tools import Tool
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates have three
+_EFFORT_NAMES = ("reasoning_effort", "reasoning_strength")  # in templates
 _ALWAYS_KNOWN = ("enable_thinking", "add_generation_prompt")
 _NOT_VARIABLES = ("self", "messages", "tools")
 
@@ -85,7 +85,7 @@ def prepare_turn(chat: Chat, tokenizer: HasTemplates, picture_words: Sequence[st
     from qiln.chat.template import plain_json
     from qiln.chat.tools import choose_tools, read_tools
 
-    messages, pictures = take_pictures(chat.messages)
+    messages, pictures = take_pictures(chat.messages, bool(picture_words))
     turns, described = plain_messages(plain_json(messages)), plain_json(chat.tools or [])
     if not isinstance(described, list):
         raise RequestError(f"tools must be a list, not {brief(chat.tools)}")
@@ -153,8 +153,19 @@ def _variables(chat: Chat, template: "Template") -> dict[str, Any]:
     if effort not in EFFORTS:
         raise RequestError(f"reasoning_effort is one of {', '.join(EFFORTS)}, not {brief(effort)}")
     on = effort != "none"
-    level = _LEVELS.get(effort, effort)
-    return {"enable_thinking": on, "thinking": on, "reasoning_effort": level, **given}
+    levels = {
+        name: _nearest(effort, template.levels(name, EFFORTS))
+        for name in _EFFORT_NAMES
+        if name in template.words
+    }
+    return {"enable_thinking": on, "thinking": on, **levels, **given}
+
+
+def _nearest(effort: str, levels: Sequence[str]) -> str:
+    """Of two as near, the higher. Only "none" itself switches reasoning off."""
+    others = (level for level in reversed(levels) if level != "none" or effort == "none")
+    rank = EFFORTS.index
+    return min(others, key=lambda level: abs(rank(level) - rank(effort)), default=effort)
 
 
 def can_chat(tokenizer: HasTemplates | None) -> bool:

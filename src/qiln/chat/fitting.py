@@ -9,6 +9,8 @@ from qiln.chat.values import to_json
 
 Turns = list[JsonObject]
 
+_SILENCE = "..."  # strict templates refuse an empty message
+
 
 def tools_as_text(turns: Turns, tools: Turns, syntax: Syntax) -> Turns:
     listed = "\n".join(to_json(tool["function"]) for tool in tools)
@@ -132,6 +134,20 @@ def later_system_as_user(turns: Turns) -> Turns:
 
 def system_as_user(turns: Turns) -> Turns:
     return _joined(_as_user(turns))
+
+
+def strict_turns(turns: Turns) -> Turns:
+    """The user speaks first, and then each side only once the other has."""
+    written: Turns = []
+    for turn in turns:
+        before = written[-1] if written else {"role": "system"}
+        if turn["role"] == "user" and (before["role"] == "tool" or _calls(before)):
+            written.append({"role": "assistant", "content": _SILENCE})
+        elif turn["role"] == "assistant" and before["role"] in ("system", "assistant"):
+            written.append({"role": "user", "content": _SILENCE})
+        is_empty = turn["role"] == "assistant" and not (turn["content"] or _calls(turn))
+        written.append({**turn, "content": _SILENCE} if is_empty else turn)
+    return written
 
 
 def _as_user(turns: Turns) -> Turns:

@@ -8,7 +8,7 @@ from qiln.chat.reply import JsonObject
 from qiln.errors import RequestError
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-_TEXT_FIELDS = {**dict.fromkeys(_TEXT_TYPES, "text"), "refusal": "refusal"}
+TEXT_FIELDS = {**dict.fromkeys(_TEXT_TYPES, "text"), "refusal": "refusal"}
 
 
 def plain_messages(messages: Any) -> list[JsonObject]:
@@ -29,11 +29,11 @@ def text_of(content: Any) -> str:
 
 def _part_text(part: Any) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
-    if isinstance(kind, str) and kind not in _TEXT_FIELDS:
+    if isinstance(kind, str) and kind not in TEXT_FIELDS:
         raise RequestError(
             f"a message has a part of type {brief(kind)}; text and pictures are supported"
         )
-    text = part.get(_TEXT_FIELDS[kind]) if isinstance(kind, str) else part
+    text = part.get(TEXT_FIELDS[kind]) if isinstance(kind, str) else part
     if not isinstance(text, str):
         raise RequestError(f"a text part is {{'type': 'text', 'text': ...}}, not {brief(part)}")
     return text
@@ -70,6 +70,9 @@ def _call(call: Any) -> JsonObject:
         json.dumps(arguments, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         arguments = None
+    if not isinstance(arguments, dict) and isinstance(text := function["arguments"], str):
+        # A stream that was cut short leaves such a call, and its client sends it back.
+        arguments = {"invalid_json": text.encode(errors="replace").decode()}
     if not isinstance(arguments, dict):
         raise RequestError(
             f"the arguments of tool call {brief(call.get('id', name))} are not a valid JSON object"

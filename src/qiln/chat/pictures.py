@@ -23,12 +23,16 @@ _RANDOM = f"QILNx{os.urandom(8).hex()}x"
 STAND_IN = re.compile(f"{_RANDOM}(Marked|InText|Typed)([0-9]+)x")
 _IN_TEXT = re.compile(f"{_RANDOM}InText([0-9]+)x")
 
-_PICTURE_TYPES = ("image", "image_url", "input_image")
+PICTURE_TYPES = ("image", "image_url", "input_image")
+LEFT_OUT = "[A {} was left out here, as this model cannot read it.]"
 _VIDEO_TYPES = ("video", "video_url", "input_video")
 
 
-def take_pictures(messages: Any) -> tuple[Any, list[Any]]:
-    """The messages with text alone, and each picture as it was given."""
+def take_pictures(messages: Any, sees: bool) -> tuple[Any, list[Any]]:
+    """The messages with text alone, and each picture as it was given.
+
+    A model that cannot see is told of a tool's picture: refusing it would end an agent's work.
+    """
     pictures: list[Any] = []
 
     def stand_in(part: Mapping[str, Any]) -> str:
@@ -39,6 +43,9 @@ def take_pictures(messages: Any) -> tuple[Any, list[Any]]:
         content = message.get("content") if isinstance(message, Mapping) else None
         if not isinstance(content, list | tuple) or not any(map(is_picture, content)):
             return message
+        if not sees and message.get("role") == "tool":
+            told = [LEFT_OUT.format("picture") if is_picture(part) else part for part in content]
+            return {**message, "content": text_of(told)}
         runs = (
             "".join(map(stand_in, run)) if are_pictures else text_of(list(run))
             for are_pictures, run in groupby(content, is_picture)
@@ -93,7 +100,7 @@ def is_picture(part: Any) -> bool:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if kind in _VIDEO_TYPES:
         raise RequestError("a message has a video, and Qiln reads no video; give single pictures")
-    return kind in _PICTURE_TYPES
+    return kind in PICTURE_TYPES
 
 
 def _picture_of(part: Mapping[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """From messages and tools to a prompt: the template's own where it has one, else one that works."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 
 from qiln.chat import fitting
@@ -27,6 +27,7 @@ class Template:
         self._marker = marker
         self._source, self._special_tokens, self._with_tools = source, special_tokens, with_tools
         self.words = frozenset(re.findall(r"\w+", source))
+        self._levels: dict[str, list[str]] = {}
 
     def prompt(
         self, turns: Turns, tools: Turns, variables: JsonObject, syntax: Syntax, continued: bool
@@ -99,10 +100,28 @@ class Template:
         except RequestError:
             return ""
 
+    def levels(self, variable: str, known: Sequence[str]) -> list[str]:
+        """The `known` values that it names and accepts. If it prints any value, the usual too."""
+
+        def prompt_at(level: str) -> str:
+            try:
+                return self._render([_QUESTION], [], {variable: level})
+            except RequestError:
+                return ""
+
+        if variable not in self._levels:
+            named = set(re.findall(r"""["'](\w+)(?=["'])""", self._source))
+            if "probe_level" in prompt_at("probe_level"):
+                named |= {"low", "medium", "high"}
+            self._levels[variable] = [each for each in known if each in named and prompt_at(each)]
+        return self._levels[variable]
+
     def _has_lost_system(self, turns: Turns, text: str) -> bool:
         """Where the message is plainly there, nothing more is rendered."""
         first = turns[0]
         missing = first["role"] == "system" and first["content"].strip() not in text
+        if missing and turns[-1]["role"] == "tool" and not self._shows_system_with_results:
+            return True
         return missing and not self._shows_system
 
     @cached_property
@@ -124,6 +143,11 @@ class Template:
     @cached_property
     def _shows_system(self) -> bool:
         return "probe_system0" in self.probe([], systems=1)
+
+    @cached_property
+    def _shows_system_with_results(self) -> bool:
+        """Some put it into the last message, and only if that is the user's."""
+        return "probe_system0" in self.probe(_exchange(1), systems=1)
 
     @cached_property
     def _shows_several_systems(self) -> bool:
@@ -175,6 +199,7 @@ def _attempts(turns: Turns, tools: Turns) -> Iterator[tuple[Turns, Turns]]:
         lambda same: same,
         fitting.plain_ids,
         fitting.later_system_as_user,
+        fitting.strict_turns,
         fitting.system_as_user,
     ]
     for change in changes:

@@ -56,6 +56,7 @@ class Piece:
     parts: "Sequence[Part]" = ()  # in a conversation: reasoning, content and calls
     # On the last piece, if it has log-probabilities: the stop token's, and its alternatives.
     stop_logprobs: tuple[float, Alternatives] | None = None
+    cached_tokens: int = 0  # of the prompt, as in the result
 
     @property
     def finish_reason(self) -> FinishReason | None:

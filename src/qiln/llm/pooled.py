@@ -18,6 +18,7 @@ from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.results import Result
 from qiln.errors import EngineError, RequestError, UnsupportedError
 from qiln.info import ModelInfo, PoolingInfo
+from qiln.inputs import whole_number
 from qiln.llm.requests import Requests
 from qiln.llm.texts import TextReader, list_texts
 from qiln.prompt import Prompt
@@ -56,8 +57,13 @@ class PooledJob:
         prompt: str | None = None,
         prompt_name: str | None = None,
         truncate: bool = False,
+        longest: int | None = None,
         dimensions: None = None,
     ) -> None:
+        """`longest` lowers the limit on an input's tokens."""
+        if longest is not None:
+            longest = whole_number("the limit of tokens", longest, RequestError, 1)
+        self._longest = longest
         if not isinstance(truncate, bool):
             raise RequestError(f"truncate must be True or False, not {brief(truncate)}")
         self._pooler, self._truncate, task = pooler, truncate, self.task
@@ -114,6 +120,7 @@ class PooledJob:
         for adapter, run in groupby(indices, self._adapters.__getitem__):
             texts = [self.texts[index] for index in run]
             reader, before = self._pooler.reader(adapter), self._prompts[adapter]
+            reader = reader.within(self._longest)
             try:
                 for prompt in reader.read(texts, before, self._truncate, self.takes_pairs):
                     inputs.append(self._input(prompt, adapter))

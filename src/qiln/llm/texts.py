@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from reprlib import repr as brief
@@ -37,6 +38,17 @@ class TextReader:
     def __init__(self, intake: Intake, info: ModelInfo, pooling: PoolingInfo) -> None:
         self._intake, self._info, self._pooling = intake, info, pooling
         self._side = "left" if pooling.cuts_start else "right"
+        self._lower: TextReader | None = None
+
+    def within(self, longest: int | None) -> "TextReader":
+        """One with a lower limit. It must copy the tokenizer, so the latest is kept."""
+        if longest is None or longest >= self._intake.ctx_len:
+            return self
+        if (lower := self._lower) is None or lower._intake.ctx_len != longest:
+            intake = copy(self._intake)
+            intake.ctx_len = longest
+            lower = self._lower = TextReader(intake, self._info, self._pooling)
+        return lower
 
     def read(self, texts: list[Any], prompt: str, truncate: bool, pairs: bool) -> Iterator[Prompt]:
         """Raises at the first text that is at fault, after yielding those before it."""

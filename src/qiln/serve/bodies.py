@@ -1,6 +1,11 @@
-"""What all request bodies share. A field that a body does not list is refused, never ignored."""
+"""What all request bodies share.
+
+A client's next release must not break the server, so an unknown field is passed over, with a line
+in the log. One that is known to change the answer, or that looks like a misspelling, is refused.
+"""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -8,6 +13,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -17,11 +23,18 @@ from pydantic import (
 )
 
 from qiln.chat.conversation import EFFORTS
+from qiln.serve.log import passing_over
 
-MAX_TOOLS = 128
+MAX_TOOLS = 512
 MAX_MESSAGES = 10_000
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 1024
+MAX_UNKNOWN_FIELDS = 64  # in one object
+
+_LONGEST_NAME = 64
+_NEUTRAL: tuple[object, ...] = (False, "", [], {})
+_OF_HOSTED_TOOLS = re.compile(r"_(call|call_output|tool_use|tool_result)$")
+_SAYS_SOMETHING = frozenset({"content", "text", "source", "data", "image_url", "file_data"})
 
 _T = TypeVar("_T")
 JsonObject = dict[str, Any]
@@ -60,20 +73,41 @@ def expected(description: str) -> WrapValidator:
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        json_schema_extra={"additionalProperties": True},
+    )
+    # Fields of other servers and protocols that would change the answer, if the class lacks them.
+    unsupported: ClassVar[frozenset[str]] = frozenset()
+    logs_unknown: ClassVar[bool] = True
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _null_means_default(cls, data: Any) -> Any:
+    def _known_fields(cls, data: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        """Null means the default."""
         if not isinstance(data, dict):
-            return data
-        known, given = _field_names(cls), {}
+            return handler(data)
+        known, given, unknown = _field_names(cls), {}, []
         for name, value in data.items():
-            if value is not None and (name in known or cls.model_config["extra"] == "forbid"):
+            if value is None:
+                continue
+            if name in known:
                 given[name] = value
-                if name not in known:
-                    break  # one is enough to report
-        return given
+            elif name in cls.unsupported and value not in _NEUTRAL:
+                own = {key: data[key] for key in known if data.get(key) is not None}
+                return handler({**own, name: value})  # which refuses it by name
+            elif cls.logs_unknown:
+                unknown.append(name)
+                if len(unknown) > MAX_UNKNOWN_FIELDS:
+                    raise ValueError(f"has over {MAX_UNKNOWN_FIELDS} unknown fields")
+                if meant := _near_miss(cls, name):
+                    raise ValueError(f"{name} is not a field; did you mean {meant}?")
+        body = handler(given)
+        for name in unknown:
+            passing_over("the field", name)
+        return body
 
 
 @cache
@@ -81,14 +115,34 @@ def _field_names(kind: type[BaseModel]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
+def _near_miss(kind: type[BaseModel], name: str) -> str | None:
+    """The field that differs from it by one slip, besides case and separators."""
+    known = _slips_of_fields(kind)
+    return next((known[slip] for slip in _slips(name[:_LONGEST_NAME]) if slip in known), None)
+
+
+@cache
+def _slips_of_fields(kind: type[BaseModel]) -> dict[str, str]:
+    return {slip: name for name in sorted(_field_names(kind)) for slip in _slips(name)}
+
+
+def _slips(name: str) -> list[str]:
+    """Two names are one slip apart if they are equal once each has lost a letter, or none."""
+    bare = name.lower().replace("_", "").replace("-", "")
+    return [bare, *(bare[:at] + bare[at + 1 :] for at in range(len(bare)) if len(bare) > 3)]
+
+
 class EchoedBody(Body):
     """Part of an earlier reply, to which clients add bookkeeping of their own."""
 
-    model_config = ConfigDict(extra="ignore")
+    logs_unknown = False
 
 
 class TypedItem(EchoedBody):
-    """One class for the items of a list, whose `type` says which fields they need."""
+    """One class for the items of a list, whose `type` says which fields they need.
+
+    One of another type keeps only that, unless it holds something that the model should read.
+    """
 
     needed: ClassVar[Mapping[str, tuple[str, ...]]]
 
@@ -97,35 +151,58 @@ class TypedItem(EchoedBody):
     def _whole_and_of_a_known_type(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        if isinstance(kind := data.get("type") or cls.model_fields["type"].default, str):
-            if kind not in cls.needed:
+        if not isinstance(kind := data.get("type") or cls.model_fields["type"].default, str):
+            return data
+        if kind not in cls.needed:
+            if data.keys() & _SAYS_SOMETHING and not _OF_HOSTED_TOOLS.search(kind):
                 raise ValueError(
-                    f"type {kind!r} is not supported; only text, pictures and function calls are"
+                    f"type {kind!r} is not supported; only text, pictures and tool calls are"
                 )
-            for name in cls.needed[kind]:
-                if data.get(name) is None:
-                    raise ValueError(f"type {kind!r} needs {name}")
+            passing_over("the conversation's items of type", kind)
+            return {"type": kind}
+        for name in cls.needed[kind]:
+            if data.get(name) is None:
+                raise ValueError(f"type {kind!r} needs {name}")
         return data
 
 
-class ClientTool(Body):
-    """A tool that the client runs. Other kinds are refused by name, before their other fields."""
+def only_tools(*kinds: str) -> BeforeValidator:
+    """Leaves out the tools that a provider would run or define, as this server has none."""
 
-    kind: ClassVar[str] = "function"
+    def is_kept(tool: Any) -> bool:
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if isinstance(kind, str) and kind not in kinds:
+            passing_over("the hosted tool", kind)
+            return False
+        return True
 
-    @model_validator(mode="before")
-    @classmethod
-    def _not_hosted(cls, data: Any) -> Any:
-        if isinstance(data, dict) and (kind := data.get("type")) not in (None, cls.kind):
-            raise ValueError(
-                f"a tool of type {kind!r} is not supported, as this server runs no tools; "
-                f"offer it as a {cls.kind} tool that the client runs"
-            )
-        return data
+    return BeforeValidator(
+        lambda tools: [*filter(is_kept, tools)] if type(tools) is list else tools
+    )
 
 
-class GenerationBody(Body):
+class Salted(Body):
+    cache_salt: str = ""  # vLLM's: requests share cached prefixes only if theirs are equal
+
+
+class GenerationBody(Salted):
     """The fields that every protocol takes, whether or not it defines them itself."""
+
+    unsupported = frozenset(
+        {
+            *("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"),
+            *("n", "n_predict", "stop", "stop_sequences", "stop_token_ids", "echo", "suffix"),
+            *("prompt", "messages", "input", "system", "instructions", "documents", "prefill"),
+            *("conversation", "previous_response_id", "thread", "chat_template", "audio"),
+            *("tools", "functions", "function_call", "logprobs", "prompt_logprobs", "logit_bias"),
+            *("reasoning", "reasoning_effort", "thinking", "enable_thinking", "think"),
+            *("response_format", "json_schema", "format", "regex", "choices", "grammar"),
+            *("structured_outputs", "guided_json", "guided_regex", "guided_choice"),
+            *("guided_grammar", "structural_tag", "bad_words", "allowed_token_ids"),
+            *("use_beam_search", "best_of", "typical_p", "mirostat", "repeat_penalty"),
+            *("truncate_prompt_tokens", "include_stop_str_in_output", "prompt_embeds"),
+        }
+    )
 
     model: str | None = None
     stream: bool = False

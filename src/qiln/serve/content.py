@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, PlainValidator, ValidationInfo
 
-from qiln.chat.messages import text_of
-from qiln.chat.pictures import is_picture
+from qiln.chat.messages import TEXT_FIELDS, text_of
+from qiln.chat.pictures import LEFT_OUT, PICTURE_TYPES, is_picture
+from qiln.serve.log import passing_over
 
 Parts = list[dict[str, Any]]
 
@@ -58,6 +59,38 @@ def _content(value: Any, info: ValidationInfo) -> str | Parts:
     return [_picture(part, info) if is_picture(part) else _text_part(part) for part in value]
 
 
+def _tool_output(value: Any, info: ValidationInfo) -> str | Parts:
+    """A client cannot take back what its tool gave, so refusing that would end the session."""
+    return _content(list(map(_readable, value)) if isinstance(value, list) else value, info)
+
+
+def _readable(part: Any) -> Any:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if not isinstance(kind, str) or kind in TEXT_FIELDS or kind in PICTURE_TYPES:
+        return part
+    if kind == "tool_reference":
+        return f"The tool {part.get('tool_name')} can be called now."
+    if (text := document_text(part)) is not None:
+        return text
+    passing_over("the tool results' parts of type", kind)
+    return LEFT_OUT.format(f"part of type {kind}")
+
+
+def document_text(block: Mapping[str, Any]) -> str | None:
+    """Of Anthropic's documents and search results, if they are text."""
+    if block["type"] not in ("document", "search_result"):
+        return None
+    source, content = block.get("source"), block.get("content")
+    if isinstance(source, dict):
+        content = source.get("data" if source.get("type") == "text" else "content")
+    if content is None:
+        return None
+    labels = [
+        each for each in (block.get("title"), source, block.get("context")) if type(each) is str
+    ]
+    return "\n".join([*labels, text_of(content)])
+
+
 def _text_part(part: Any) -> dict[str, Any]:
     return {"type": "text", "text": text_of([part])}
 
@@ -88,6 +121,9 @@ _AnyPart = _TextPart | _ChatPicture | _ResponsesPicture | _MessagesPicture
 # Hints in parts, about caching or a picture's detail, mean nothing here.
 Text = Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[_TextPart])]
 Content = Annotated[Any, PlainValidator(_content, json_schema_input_type=str | list[_AnyPart])]
+ToolOutput = Annotated[
+    Any, PlainValidator(_tool_output, json_schema_input_type=str | list[_AnyPart])
+]
 PictureSource = Annotated[Any, PlainValidator(_source, json_schema_input_type=_Source)]
 
 

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from qiln.chat.conversation import Chat
 from qiln.serve.content import picture_urls
 from qiln.serve.errors import ApiError
+from qiln.serve.log import passing_over
 from qiln.serve.route import Slow
 from qiln.serve.service import ServedModel, Service
 from qiln.serve.threads import LARGE_BYTES
@@ -31,6 +32,8 @@ def read_in_turn(
             message = f"The conversation has {len(urls)} pictures; give {MAX_PICTURES} at most."
             raise ApiError(400, message)
         return _WithPictures(service, urls, read)
+    if picture_urls(each for each in chat.messages if each["role"] == "tool"):
+        passing_over("the pictures that tools give to", served.name)
     if stored > LARGE_BYTES or len(chat.messages) > _MANY_MESSAGES:
         return Slow(service, read)
     return read()

@@ -35,6 +35,9 @@ class Writer(Protocol):
 
     def events(self, choice: int, piece: Piece) -> str: ...
 
+    def heartbeat(self) -> str:
+        """Says nothing, in a way that tells the protocol's clients to go on waiting."""
+
     def closing(self, ends: Sequence[Piece]) -> str: ...
 
     def failure(self, error: ApiError) -> str: ...

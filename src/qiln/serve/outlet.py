@@ -14,6 +14,7 @@ class Outlet:
     def __init__(self, receive: Receive, send: Send, patience: float) -> None:
         """A client that takes no slice within `patience` seconds is dropped."""
         self.dropped = False
+        self.last_written = time.monotonic()
         self._receive, self._send, self._patience = receive, send, patience
         self._one_writer = asyncio.Lock()
         self._waiting_since: float | None = None
@@ -28,7 +29,7 @@ class Outlet:
                 more = not last or start + SLICE_BYTES < len(data)
                 self._waiting_since = time.monotonic()
                 await self._send({"type": "http.response.body", "body": body, "more_body": more})
-                self._waiting_since = None
+                self._waiting_since, self.last_written = None, time.monotonic()
             if not last:
                 await asyncio.sleep(0)  # a backlog of events must not keep the loop to itself
 

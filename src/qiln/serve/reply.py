@@ -24,6 +24,7 @@ from qiln.serve.service import Service
 from qiln.serve.threads import Lanes
 
 MAX_SCORES = 2**22  # log-probabilities in one reply; each takes about 100 bytes until it ends
+HEARTBEAT_SECONDS = 15.0  # clients and proxies give up on a stream that stays silent
 _TOKENS_ON_THE_LOOP = 32  # a larger piece is written in a thread
 _BYTES_PER_SCORE = 64
 _PICTURE = re.compile(r'("image_url":"data:)[^"]*"')  # which the log leaves out
@@ -101,6 +102,7 @@ class Reply(Response):
         await outlet.write(self._opening)
         choices = range(len(self._generations))
         relays = [asyncio.ensure_future(self._relay(index, outlet)) for index in choices]
+        beating = asyncio.ensure_future(self._beat(outlet))
         try:
             await asyncio.gather(*relays)
             ending = partial(self._writer.closing, [self._ends[index] for index in choices])
@@ -109,9 +111,17 @@ class Reply(Response):
                 logging.getLogger("qiln").exception("%s failed", self._writer.id)
             ending = partial(self._writer.failure, as_api_error(error))
         finally:
-            for relay in relays:
-                relay.cancel()
+            for task in (*relays, beating):
+                task.cancel()
         await outlet.write(await self._service.lanes.run(0, lambda: ending().encode()), last=True)
+
+    async def _beat(self, outlet: Outlet) -> None:
+        while True:
+            before = outlet.last_written
+            await asyncio.sleep(before + HEARTBEAT_SECONDS - time.monotonic())
+            if outlet.last_written == before:
+                await outlet.write(self._writer.heartbeat().encode())
+                outlet.last_written = time.monotonic()
 
     async def _relay(self, index: int, outlet: Outlet) -> None:
         # This loop runs for every token, and competes with the kernels for a core.

@@ -14,7 +14,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.types import Receive, Scope, Send
 
-from qiln.serve.bodies import JsonObject
+from qiln.engine.tenant import acting_for, current_tenant
+from qiln.serve.bodies import JsonObject, Salted
 from qiln.serve.errors import ApiError, invalid_body, too_large
 from qiln.serve.outlet import Outlet
 from qiln.serve.reply import encode
@@ -38,7 +39,10 @@ def json_router(service: Service) -> APIRouter:
                 return super().get_route_handler()
 
             def respond(raw: bytes) -> Response:
-                return as_response(self.endpoint(_parse(kind, raw, service)))
+                body = _parse(kind, raw, service)
+                if isinstance(body, Salted) and body.cache_salt:
+                    return _WithSalt(body.cache_salt, lambda: as_response(self.endpoint(body)))
+                return as_response(self.endpoint(body))
 
             async def handle(request: Request) -> Response:
                 raw = await request.body()
@@ -76,6 +80,23 @@ class Slow(Response):
         await Outlet(receive, send, self._service.settings.client_timeout_seconds).serve(make())
         for response in made:
             await response(scope, receive, send)
+
+
+class _WithSalt(Response):
+    """A request's work begins when its response is made, or else when that is sent."""
+
+    def __init__(self, salt: str, make: Callable[[], Response]) -> None:
+        super().__init__()
+        self._tenant = current_tenant().salted(salt)
+        with acting_for(self._tenant):
+            self._response = make()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with acting_for(self._tenant):
+            await self._response(scope, receive, send)
+
+    def close(self) -> None:
+        abandon(self._response)
 
 
 def abandon(response: Response) -> None:

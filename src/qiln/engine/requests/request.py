@@ -166,6 +166,7 @@ class Request(SequenceState):
             result,
             self._reader.take_parts() if self._reader else (),
             self._stop_logprobs,
+            self.reused,
         )
         self._sent_tokens, self._sent_texts = self.generated, len(self._texts)
         return piece

@@ -14,7 +14,6 @@ from qiln.serve.bodies import (
     MAX_TOOLS,
     AnyObject,
     Body,
-    ClientTool,
     EchoedBody,
     Effort,
     GenerationBody,
@@ -64,7 +63,23 @@ def _check_bias(bias: Any) -> Any:
     return bias
 
 
+def _one_of(what: str, *spellings: Any) -> Any:
+    given = [value for value in spellings if value is not None]
+    if len(given) > 1:
+        raise RequestError(f"{what} is given in two fields; give one of them")
+    return given[0] if given else None
+
+
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class StructuredOutputs(Body):
+    unsupported = frozenset({"grammar", "structural_tag", "whitespace_pattern"})
+
+    json_: AnyObject | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Listed[str] | None = None
 
 
 class ChoicesBody(GenerationBody):
@@ -82,22 +97,27 @@ class ChoicesBody(GenerationBody):
     stop_token_ids: Listed[int] = []
     regex: str | None = None
     choices: Listed[str] | None = None
-    guided_choice: Listed[str] | None = None  # vLLM's name for the same
     return_token_ids: bool = False
+    # vLLM's names for the same, and its older ones.
+    structured_outputs: StructuredOutputs = StructuredOutputs.model_construct()
+    guided_json: AnyObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Listed[str] | None = None
 
     def settings(self) -> JsonObject:
         """For `read_sampling`."""
-        if self.choices is not None and self.guided_choice is not None:
-            raise RequestError("choices and guided_choice are the same field; give one of them")
-        wanted = self.response_format
-        any_object = {"type": "object"} if wanted.type == "json_object" else None
+        wanted, other = self.response_format, self.structured_outputs
+        any_object = (
+            {"type": "object"} if wanted.type == "json_object" or other.json_object else None
+        )
+        named = wanted.json_schema and wanted.json_schema.schema_
         return {
             "stop": self.stop or (),
             "stop_token_ids": self.stop_token_ids,
             "logit_bias": self.logit_bias,
-            "json_schema": wanted.json_schema.schema_ if wanted.json_schema else any_object,
-            "regex": self.regex,
-            "choices": self.guided_choice if self.choices is None else self.choices,
+            "json_schema": _one_of("a schema", named, any_object, other.json_, self.guided_json),
+            "regex": _one_of("a regex", self.regex, other.regex, self.guided_regex),
+            "choices": _one_of("choices", self.choices, other.choice, self.guided_choice),
         }
 
 
@@ -125,6 +145,8 @@ class ToolCall(EchoedBody):
 
 
 class Message(Body):
+    unsupported = frozenset({"function_call", "audio", "images"})
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
@@ -146,7 +168,7 @@ class Function(Body):
     strict: bool = False
 
 
-class Tool(ClientTool):
+class Tool(Body):
     type: Literal["function"]
     function: Function
     cache_control: Any = Field(None, exclude=True)
@@ -195,6 +217,5 @@ class ChatBody(ChoicesBody, Conversation, OpenAiHints):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     modalities: Listed[Literal["text"]] = []
-    verbosity: Literal["medium"] = "medium"
     prediction: JsonObject = {}
     store: bool = False

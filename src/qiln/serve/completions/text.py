@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from qiln.serve.bodies import JsonObject
 from qiln.serve.completions.bodies import CompletionBody
 from qiln.serve.completions.writer import ChoicesWriter, Names, finite
 from qiln.serve.errors import ApiError
+from qiln.serve.infill import infill_prompt, infill_stops
 from qiln.serve.job import Job
 from qiln.serve.reply import Reply
 from qiln.serve.sampling import read_sampling
@@ -21,12 +23,14 @@ _NAMES = Names("cmpl", "text_completion", "text_completion")
 
 def start_completion(service: Service, body: CompletionBody, served: ServedModel) -> Reply:
     prompt = body.prompt
-    if body.suffix:
-        raise ApiError(400, "suffix is not supported. Leave it out.", param="suffix")
     if body.best_of not in (None, body.n):
         raise ApiError(400, "best_of is not supported, unless it equals n.", param="best_of")
     alone = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
     prompts: list[Any] = [prompt] if alone else list(prompt)
+    if body.suffix:
+        if body.echo or not all(isinstance(each, str) for each in prompts):
+            raise ApiError(400, "suffix needs a prompt of text, and no echo.", param="suffix")
+        prompts = [infill_prompt(served.tokenizer, each, body.suffix) for each in prompts]
     if not all(prompts):
         raise ApiError(400, "A prompt is empty. Give at least one token.", param="prompt")
     sampling = read_sampling(
@@ -38,6 +42,9 @@ def start_completion(service: Service, body: CompletionBody, served: ServedModel
         prompt_logprobs=body.logprobs if body.echo else None,
     )
     tokenizer = served.tokenizer
+    if body.suffix and tokenizer and not sampling.is_structured:
+        ends = [*sampling.stop_token_ids, *infill_stops(tokenizer)]
+        sampling = replace(sampling, stop_token_ids=ends)
     spelling = Spelling(None if body.logprobs is None else tokenizer)
     with_ids = body.return_token_ids or tokenizer is None
 

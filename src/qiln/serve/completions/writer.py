@@ -63,6 +63,9 @@ class ChoicesWriter:
         parts = self._choices[choice].parts(piece)
         return "".join([f"data: {self._head}{encode(part)}{tail}\n\n" for part in parts])
 
+    def heartbeat(self) -> str:
+        return ": waiting\n\n"
+
     def closing(self, ends: Sequence[Piece]) -> str:
         if not self._with_usage:
             return _DONE

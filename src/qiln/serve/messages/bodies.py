@@ -4,14 +4,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from qiln.serve.bodies import (
     MAX_MESSAGES,
     MAX_TOOLS,
     AnyObject,
     Body,
-    ClientTool,
     Effort,
     GenerationBody,
     JsonObject,
@@ -19,8 +18,9 @@ from qiln.serve.bodies import (
     Stops,
     ToolName,
     TypedItem,
+    only_tools,
 )
-from qiln.serve.content import Content, PictureSource, Text
+from qiln.serve.content import PictureSource, Text, ToolOutput, document_text
 
 _NEEDED = {
     "text": ("text",),
@@ -39,16 +39,28 @@ class ContentBlock(TypedItem):
     text: str = ""
     source: PictureSource = None
     thinking: str = ""
+    signature: str = ""
     id: str = ""
     name: str = ""
     input: AnyObject = {}
     tool_use_id: str = ""
-    content: Content = ""
+    content: ToolOutput = ""
     is_error: bool = False
 
 
 def _blocks(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    def plain(block: Any) -> Any:
+        text = document_text(block) if isinstance(block, dict) and "type" in block else block
+        return {"type": "text", "text": text} if isinstance(text, str) else block
+
+    if isinstance(value, str):
+        return [plain(value)]
+    return list(map(plain, value)) if isinstance(value, list) else value
+
+
+def _without_billing(system: str) -> str:
+    """Claude Code's first line changes from request to request, and is not meant for the model."""
+    return system.partition("\n")[2] if system.startswith("x-anthropic-billing-header:") else system
 
 
 class InputMessage(Body):
@@ -59,13 +71,12 @@ class InputMessage(Body):
     ]
 
 
-class CustomTool(ClientTool):
-    kind = "custom"
-
+class CustomTool(Body):
     type: Literal["custom"] = "custom"
     name: ToolName
     description: str | None = None
     input_schema: AnyObject
+    input_examples: Listed[AnyObject] = []
     strict: bool = False
     eager_input_streaming: bool = False
     cache_control: JsonObject = {}
@@ -86,7 +97,7 @@ class ToolChoice(Body):
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: str = "summarized"
 
 
 class OutputFormat(Body):
@@ -102,8 +113,8 @@ class OutputConfig(Body):
 class CountBody(Body):
     model: str | None = None
     messages: Listed[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    system: Text = ""
-    tools: Listed[CustomTool] = Field([], max_length=MAX_TOOLS)
+    system: Annotated[Text, AfterValidator(_without_billing)] = ""
+    tools: Annotated[Listed[CustomTool], Field(max_length=MAX_TOOLS), only_tools("custom")] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

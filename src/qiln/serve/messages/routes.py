@@ -7,14 +7,15 @@ from itertools import groupby
 from fastapi import APIRouter, Response
 
 from qiln.chat.conversation import Chat
+from qiln.chat.values import to_json
 from qiln.serve.bodies import JsonObject, function_tool, named_tool, tool_call
 from qiln.serve.content import joined
 from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
 from qiln.serve.holding import uses_model
 from qiln.serve.job import Job
-from qiln.serve.messages.bodies import ContentBlock, CountBody, MessageBody
-from qiln.serve.messages.writer import MessageWriter
+from qiln.serve.messages.bodies import ContentBlock, CountBody, CustomTool, MessageBody
+from qiln.serve.messages.writer import MessageWriter, thinking_in
 from qiln.serve.reply import Reply
 from qiln.serve.route import json_response, json_router
 from qiln.serve.sampling import read_sampling
@@ -65,13 +66,19 @@ def _chat(service: Service, body: CountBody) -> Chat:
     single = choice.disable_parallel_tool_use
     return service.chat(
         messages,
-        tools=[function_tool(t.name, t.description, t.input_schema, t.strict) for t in body.tools],
+        tools=list(map(_function, body.tools)),
         tool_choice=mode if choice.name is None else named_tool(choice.name),
         parallel_tool_calls=None if single is None else not single,
         template_kwargs=variables,
         reasoning_effort=body.output_config.effort,
         continue_final_message=messages[-1]["role"] == "assistant",
     )
+
+
+def _function(tool: CustomTool) -> JsonObject:
+    examples = [f"Example input: {to_json(each)}" for each in tool.input_examples]
+    description = "\n".join(filter(None, [tool.description, *examples])) or tool.description
+    return function_tool(tool.name, description, tool.input_schema, tool.strict)
 
 
 def _turns(role: str, blocks: list[ContentBlock]) -> Iterator[JsonObject]:
@@ -83,7 +90,9 @@ def _turns(role: str, blocks: list[ContentBlock]) -> Iterator[JsonObject]:
 
     said = [b.text if b.type == "text" else b.source for b in blocks if b.type in ("text", "image")]
     turn: JsonObject = {"role": role, "content": joined(said)}
-    if thinking := "\n".join(block.thinking for block in of("thinking", "assistant")):
+    if thinking := "\n".join(
+        b.thinking or thinking_in(b.signature) for b in of("thinking", "assistant")
+    ):
         turn["reasoning_content"] = thinking
     if calls := of("tool_use", "assistant"):
         turn["tool_calls"] = [tool_call(block.id, block.name, block.input) for block in calls]

@@ -5,6 +5,7 @@ So, as on its own servers, a tool's input is sent once it is whole, unless the t
 """
 
 import uuid
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Sequence
 
 from qiln.engine.results import Piece, Result
@@ -20,8 +21,16 @@ _DELTAS = {
     "content": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_SIGNATURE = "qiln"  # clients drop thinking that has none; nothing checks it
-_PIECES_PER_PING = 16
+_SIGNATURE = "qiln"  # clients drop thinking that has none
+
+
+def thinking_in(signature: str) -> str:
+    """Thinking that is not displayed travels in the signature, so that the next turn has it."""
+    try:
+        maker, sealed = signature.split(":")
+        return b64decode(sealed).decode() if maker == _SIGNATURE else ""
+    except ValueError:
+        return ""
 
 
 class MessageWriter:
@@ -33,6 +42,8 @@ class MessageWriter:
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._blocks = Blocks()
         self._index = -1
+        self._prompt_tokens = 0
+        self._started = False
 
     def whole(self, prompts: Sequence[list[int]], ends: Sequence[Piece]) -> Iterable[str]:
         self._blocks.take_all(ends[0].parts)
@@ -41,13 +52,15 @@ class MessageWriter:
         return [encode({**self._head, "content": content, **ending, "usage": usage})]
 
     def opening(self, prompts: Sequence[list[int]]) -> str:
-        usage = {"input_tokens": len(prompts[0]), "output_tokens": 0}
-        unknown = {"stop_reason": None, "stop_sequence": None}
-        message: JsonObject = {**self._head, "content": [], **unknown, "usage": usage}
-        return named_event("message_start", {"message": message})
+        self._prompt_tokens = len(prompts[0])
+        return ""
 
     def events(self, choice: int, piece: Piece) -> str:
-        return self._events(self._blocks.follow(piece.parts))
+        start = "" if self._started else self._start(piece)
+        return start + self._events(self._blocks.follow(piece.parts))
+
+    def heartbeat(self) -> str:
+        return named_event("ping", {})
 
     def closing(self, ends: Sequence[Piece]) -> str:
         ending, usage = self._ending(ends[0])
@@ -57,14 +70,20 @@ class MessageWriter:
     def failure(self, error: ApiError) -> str:
         return named_event("error", error.anthropic_body())
 
+    def _start(self, piece: Piece) -> str:
+        """It waits for the first piece, as clients take the prompt's counts from here."""
+        self._started = True
+        unknown = {"stop_reason": None, "stop_sequence": None}
+        usage = _usage(self._prompt_tokens, piece.cached_tokens, 0)
+        message: JsonObject = {**self._head, "content": [], **unknown, "usage": usage}
+        return named_event("message_start", {"message": message})
+
     def _events(self, changes: Iterable[tuple[Change, Block]]) -> str:
         return "".join([event for change in changes for event in self._changed(*change)])
 
     def _changed(self, change: Change, block: Block) -> Iterator[str]:
         held = block.kind == "call" and block.name not in self._eager
         if held and change != "closed":
-            if len(block.pieces) % _PIECES_PER_PING == 0:
-                yield named_event("ping", {})
             return
         if held or change == "opened":
             self._index += 1
@@ -74,7 +93,8 @@ class MessageWriter:
             for text in block.pieces if held else block.pieces[-1:] if change == "grew" else ():
                 yield self._event("delta", delta={"type": kind, key: text})
         if change == "closed" and block.kind == "reasoning":
-            yield self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+            signed = {"type": "signature_delta", "signature": self._signature(block)}
+            yield self._event("delta", delta=signed)
         if change in ("closed", "dropped"):
             yield self._event("stop")
 
@@ -94,7 +114,13 @@ class MessageWriter:
         if block.kind == "content":
             return {"type": "text", "text": text}
         shown = "" if self._hides_thinking else text
-        return {"type": "thinking", "thinking": shown, "signature": _SIGNATURE if whole else ""}
+        signature = self._signature(block) if whole else ""
+        return {"type": "thinking", "thinking": shown, "signature": signature}
+
+    def _signature(self, block: Block) -> str:
+        if not self._hides_thinking:
+            return _SIGNATURE
+        return f"{_SIGNATURE}:{b64encode(block.text.encode()).decode()}"
 
     def _ending(self, end: Piece) -> tuple[JsonObject, JsonObject]:
         result = end.result
@@ -105,12 +131,7 @@ class MessageWriter:
             reason = (
                 "tool_use" if result.tool_calls else "stop_sequence" if sequence else "end_turn"
             )
-        usage = {
-            "input_tokens": result.prompt_tokens - result.cached_tokens,
-            "cache_read_input_tokens": result.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": len(result.token_ids),
-        }
+        usage = _usage(result.prompt_tokens, result.cached_tokens, len(result.token_ids))
         return {"stop_reason": reason, "stop_sequence": sequence}, usage
 
     def _stop_sequence(self, result: Result) -> str | None:
@@ -123,3 +144,12 @@ class MessageWriter:
             rest = self._tokenizer.decode([result.stop_token], skip_special=False)
             return rest if rest in self._stops else None
         return min((stop for stop in self._stops if stop in rest), key=rest.find, default=None)
+
+
+def _usage(prompt: int, cached: int, written: int) -> JsonObject:
+    return {
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": written,
+    }

@@ -4,14 +4,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from qiln.serve.bodies import (
     MAX_MESSAGES,
     MAX_TOOLS,
     AnyObject,
     Body,
-    ClientTool,
     Effort,
     GenerationBody,
     JsonObject,
@@ -20,54 +19,90 @@ from qiln.serve.bodies import (
     ToolName,
     TypedItem,
     expected,
+    only_tools,
 )
-from qiln.serve.content import Content, Text
+from qiln.serve.content import Content, Text, ToolOutput
 
 _NEEDED = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("call_id", "output"),
+    "custom_tool_call": ("call_id", "name", "input"),
+    "custom_tool_call_output": ("call_id", "output"),
     "reasoning": (),
+    "item_reference": ("id",),
+    "additional_tools": ("tools",),
+    "agent_message": ("content",),  # from another of Codex's agents
 }
+
+
+class InputFormat(Body):
+    type: str = "text"
+    syntax: str = ""
+    definition: str = ""
+
+
+class Tool(Body):
+    """A function takes JSON, and a custom tool any text."""
+
+    type: Literal["function", "custom"]
+    name: ToolName
+    description: str | None = None
+    parameters: AnyObject | None = None
+    strict: bool | None = None
+    format: InputFormat = InputFormat()
+
+
+class Namespace(Body):
+    type: Literal["namespace"]
+    name: ToolName
+    description: str = ""
+    tools: Annotated[Listed[Tool], Field(max_length=MAX_TOOLS), only_tools("function", "custom")]
+
+
+Tools = Annotated[
+    Listed[Annotated[Tool | Namespace, Field(discriminator="type")]],
+    Field(max_length=MAX_TOOLS),
+    only_tools("function", "custom", "namespace"),
+]
 
 
 class Item(TypedItem):
     needed = _NEEDED
 
     type: str = Field("message", json_schema_extra={"enum": list(_NEEDED)})
+    id: str = ""
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: Content = ""
     summary: Text = ""
     call_id: str = ""
+    namespace: str = ""
     name: str = ""
     arguments: str = ""
-    output: Content = ""
+    input: str = ""
+    output: ToolOutput = ""
+    tools: Tools = []
 
 
-class FunctionTool(ClientTool):
-    type: Literal["function"]
-    name: ToolName
-    description: str | None = None
-    parameters: AnyObject | None = None
-    strict: bool | None = None
-
-
-class NamedFunction(ClientTool):
-    type: Literal["function"]
+class NamedTool(Body):
+    type: Literal["function", "custom"]
+    namespace: str = ""
     name: str
 
 
-class AllowedFunctions(Body):
+class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Listed[NamedFunction] = Field(max_length=MAX_TOOLS)
+    tools: Annotated[
+        Listed[NamedTool], Field(max_length=MAX_TOOLS), only_tools("function", "custom")
+    ]
 
 
 class ReasoningOptions(Body):
     effort: Effort | None = None
     # Reasoning comes whole, so there is nothing to summarise.
-    summary: Literal["auto", "concise", "detailed"] | None = None
-    generate_summary: Literal["auto", "concise", "detailed"] | None = None
+    summary: str | None = None
+    generate_summary: str | None = None
 
 
 class TextFormat(Body):
@@ -86,7 +121,6 @@ class TextFormat(Body):
 
 class TextOptions(Body):
     format: TextFormat = TextFormat(type="text")
-    verbosity: Literal["medium"] = "medium"
 
 
 class ResponseStreamOptions(Body):
@@ -94,7 +128,19 @@ class ResponseStreamOptions(Body):
 
 
 def _items(value: Any) -> Any:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+    def typed(item: Any) -> Any:
+        is_reference = isinstance(item, dict) and item.keys() == {"id"}
+        return {"type": "item_reference", **item} if is_reference else item
+
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}]
+    return list(map(typed, value)) if isinstance(value, list) else value
+
+
+def _includable(name: str) -> str:
+    if name.endswith("logprobs"):
+        raise ValueError("log-probabilities cannot be included; use /v1/chat/completions")
+    return name
 
 
 class ResponseBody(GenerationBody, OpenAiHints):
@@ -107,17 +153,17 @@ class ResponseBody(GenerationBody, OpenAiHints):
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Listed[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tools: Tools = []
     tool_choice: Annotated[
-        Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions,
+        Literal["none", "auto", "required"] | NamedTool | AllowedTools,
         expected('"none", "auto", "required", a named function or allowed_tools'),
     ] = "auto"
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
 
-    # Only the values that change nothing. What else can be included belongs to hosted tools.
-    include: Listed[Annotated[str, Field(pattern=r"^(reasoning|\w+_call|message\.input_)")]] = []
+    # Only the values that change nothing.
+    include: Listed[Annotated[str, AfterValidator(_includable)]] = []
     truncation: Literal["disabled", "auto"] = "disabled"  # a prompt that is too long is refused
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0

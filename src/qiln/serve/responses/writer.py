@@ -12,10 +12,11 @@ from qiln.serve.errors import ApiError
 from qiln.serve.job import Job
 from qiln.serve.reply import encode, named_event
 from qiln.serve.responses.bodies import ResponseBody
+from qiln.serve.responses.tools import Offered, custom_input
 
 _ECHOED = {
     *("instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning"),
-    *("store", "tool_choice", "tools", "truncation"),
+    *("store", "truncation"),
 }
 _PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _STREAMS = {
@@ -26,15 +27,26 @@ _STREAMS = {
 
 
 class ResponseWriter:
-    def __init__(self, body: ResponseBody, job: Job, keep: Callable[[JsonObject], None]) -> None:
+    def __init__(
+        self,
+        body: ResponseBody,
+        job: Job,
+        tools: Sequence[Offered],
+        keep: Callable[[JsonObject], None],
+    ) -> None:
         """`keep` gets the finished response, before the client does, and may correct `store`."""
         self.id = f"resp_{uuid.uuid4().hex}"
+        choice = body.tool_choice
         self._head = {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": job.served.name,
             **body.model_dump(include=_ECHOED),
+            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else choice.model_dump(exclude_unset=True),
             "text": {"format": body.text.format.model_dump(by_alias=True, exclude_unset=True)},
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "temperature": job.sampling.temperature,
@@ -46,6 +58,7 @@ class ResponseWriter:
             "incomplete_details": None,
         }
         self._tokenizer, self._keep = job.served.need_tokenizer(), keep
+        self._tools = {each.function_name: each for each in tools}
         self._blocks = Blocks()
         self._sequence = count()
         self._index = -1
@@ -60,6 +73,10 @@ class ResponseWriter:
     def events(self, choice: int, piece: Piece) -> str:
         changes = self._blocks.follow(piece.parts)
         return "".join([event for change in changes for event in self._changed(*change)])
+
+    def heartbeat(self) -> str:
+        """Codex counts no comment as a sign of life."""
+        return self._event("in_progress", response=self._head)
 
     def closing(self, ends: Sequence[Piece]) -> str:
         status = "completed" if ends[0].finish_reason == "stop" else "incomplete"
@@ -78,37 +95,62 @@ class ResponseWriter:
         """A dropped call's item is never done, and the finished response lacks it."""
         self._index += change == "opened"
         is_call, stream = block.kind == "call", _STREAMS[block.kind]
-        place = {"item_id": _item_id(block), "output_index": self._index}
+        place = {"item_id": self._item_id(block), "output_index": self._index}
         if not is_call:
             place["content_index"] = 0
         scores: JsonObject = {"logprobs": []} if block.kind == "content" else {}
-        if change == "grew":
+        is_custom = is_call and self._tools[block.name].is_custom
+        if change == "grew" and not is_custom:
             yield self._event(f"{stream}.delta", **place, delta=block.pieces[-1], **scores)
         elif change == "opened":
-            item = {**_item(block, "in_progress"), **({} if is_call else {"content": []})}
+            item = {**self._item(block, "in_progress"), **({} if is_call else {"content": []})}
             yield self._event("output_item.added", output_index=self._index, item=item)
             if not is_call:
                 yield self._event("content_part.added", **place, part=_part(block))
         elif change == "closed":
-            if is_call:
-                yield self._event(f"{stream}.done", **place, name=block.name, arguments=block.text)
+            item = self._item(block, status)
+            if is_custom:  # its text is known only once the JSON round it is whole
+                yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
+                yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+            elif is_call:
+                yield self._event(
+                    f"{stream}.done", **place, name=item["name"], arguments=block.text
+                )
             else:
                 yield self._event(f"{stream}.done", **place, text=block.text, **scores)
                 yield self._event("content_part.done", **place, part=_part(block))
-            item = _item(block, status)
             yield self._event("output_item.done", output_index=self._index, item=item)
 
     def _finished(self, end: Piece) -> JsonObject:
         assert end.result is not None
-        output = [_item(block, "completed") for block in self._blocks.closed]
+        output = [self._item(block, "completed") for block in self._blocks.closed]
         response = {**self._head, "status": "completed", "output": output}
         if end.finish_reason != "stop":
             response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
-            if output and output[-1]["type"] != "function_call":
+            if output and "call_id" not in output[-1]:
                 output[-1]["status"] = "incomplete"
         response["usage"] = self._usage(end.result)
         self._keep(response)
         return response
+
+    def _item_id(self, block: Block) -> str:
+        """It holds the response's, by which an `item_reference` finds it."""
+        return f"{_PREFIXES[block.kind]}_{self.id.removeprefix('resp_')}{block.id}"
+
+    def _item(self, block: Block, status: str) -> JsonObject:
+        item = {"id": self._item_id(block), "status": status}
+        if block.kind == "reasoning":
+            return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
+        if block.kind == "content":
+            return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
+        offered = self._tools[block.name]
+        item.update(call_id=f"call_{block.id}", name=offered.tool.name)
+        if offered.namespace:
+            item["namespace"] = offered.namespace
+        if offered.is_custom:
+            text = custom_input(block.call) if block.call else ""
+            return {"type": "custom_tool_call", **item, "input": text}
+        return {"type": "function_call", **item, "arguments": block.text}
 
     def _usage(self, result: Result) -> JsonObject:
         written = len(result.token_ids)
@@ -125,20 +167,6 @@ class ResponseWriter:
         }
 
 
-def _item_id(block: Block) -> str:
-    return f"{_PREFIXES[block.kind]}_{block.id}"
-
-
 def _part(block: Block) -> JsonObject:
     part = {"type": _STREAMS[block.kind], "text": block.text}
     return {**part, "annotations": [], "logprobs": []} if block.kind == "content" else part
-
-
-def _item(block: Block, status: str) -> JsonObject:
-    item = {"id": _item_id(block), "status": status}
-    if block.kind == "call":
-        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-        return {"type": "function_call", **item, **call}
-    if block.kind == "reasoning":
-        return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
-    return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}

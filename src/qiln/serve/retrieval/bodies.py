@@ -1,10 +1,12 @@
 """The request bodies: OpenAI's for embeddings, and those of Cohere, Jina and vLLM for the rest."""
 
+# ruff: noqa: RUF012 (pydantic copies defaults)
+
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from qiln.serve.bodies import Body, Listed, expected
+from qiln.serve.bodies import Body, Listed, Salted, expected
 
 MAX_INPUTS = 2048
 MAX_REPEATED = 2**22  # characters of the prompt and the query, counted once for each text
@@ -16,11 +18,21 @@ Inputs = Annotated[
 Pair = Annotated[Listed[str], Field(min_length=2, max_length=2)]
 
 
-class PooledBody(Body):
+class PooledBody(Salted):
+    unsupported = frozenset(
+        {"dimensions", "instruction", "task", "messages", "rank_fields", "output_dimension"}
+    )
+
     model: str | None = None
     user: str = ""
     truncate: bool = False
-    truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's way to ask for the same
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # vLLM's; -1 is the context
+    # Other servers' fields, with only the values that change nothing.
+    truncation_direction: Literal["right", "Right"] = "right"
+    truncation_side: Literal["right"] = "right"
+    normalize: Literal[True] = True
+    use_activation: Literal[True] = True
+    add_special_tokens: Literal[True] = True
     prompt: str | None = None
     prompt_name: str | None = None
 
@@ -38,10 +50,20 @@ class Document(Body):
 
 class RerankBody(PooledBody):
     query: str
-    documents: Listed[Annotated[str | Document, expected('a text, or {"text": ...}')]]
+    documents: Listed[Annotated[str | Document, expected('a text, or {"text": ...}')]] = []
+    max_tokens_per_doc: int | None = Field(None, ge=1)  # Cohere's
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = True
     raw_scores: bool = False
+    # TEI's, which ask for its form of reply.
+    texts: Listed[str] | None = None
+    return_text: bool = False
+
+    @model_validator(mode="after")
+    def _one_list(self) -> "RerankBody":
+        if len(self.model_fields_set & {"documents", "texts"}) != 1:
+            raise ValueError("give documents or texts, and not both")
+        return self
 
 
 class ClassifyBody(PooledBody):

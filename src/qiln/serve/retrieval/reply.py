@@ -16,7 +16,7 @@ from qiln.serve.reply import encode, send_json
 from qiln.serve.service import ServedModel, Service
 
 # The last field has an item for each text. Those are written one by one, to keep memory flat.
-Write = Callable[[list[Floats]], JsonObject]
+Write = Callable[[list[Floats]], JsonObject | list[JsonObject]]
 
 _BYTES_PER_NUMBER = 20
 
@@ -50,9 +50,12 @@ class PooledReply(Response):
         self._outcome = f"{len(rows)} texts, {self._job.tokens} tokens"
 
     def _portions(self, rows: list[Floats]) -> Iterator[str]:
+        if isinstance(answer := self._write(rows), list):
+            yield encode(answer)
+            return
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self._job.tokens)
         shared = {"id": self._id, "created": int(time.time()), "model": self._target.name}
-        *fields, (name, items) = self._write(rows).items()
+        *fields, (name, items) = answer.items()
         yield f'{encode({**shared, **dict(fields)})[:-1]},"{name}":['
         for index, item in enumerate(items):
             yield ("," if index else "") + encode(item)

@@ -24,6 +24,7 @@ from qiln.serve.retrieval.bodies import (
 from qiln.serve.retrieval.reply import PooledReply
 from qiln.serve.route import json_router
 from qiln.serve.service import ServedModel, Service
+from qiln.tokenizer.tokenizer import Tokenizer
 
 Job = TypeVar("Job", bound=PooledJob)
 
@@ -47,13 +48,15 @@ def retrieval_routes(service: Service) -> APIRouter:
                 f"{MAX_REPEATED} characters. Shorten them, or send fewer texts at a time."
             )
             raise ApiError(400, message, param=field)
+        longest = body.truncate_prompt_tokens
         return kind(
             served.model.llm.pooler,
             texts,
             served.adapter,
             prompt=body.prompt,
             prompt_name=body.prompt_name,
-            truncate=body.truncate or body.truncate_prompt_tokens is not None,
+            truncate=body.truncate or longest is not None,
+            longest=None if longest == -1 else longest,
             **settings,
         )
 
@@ -88,18 +91,25 @@ def retrieval_routes(service: Service) -> APIRouter:
     @router.post("/v2/rerank")
     @uses_model(service, "rerank")
     def rerank(body: RerankBody, served: ServedModel) -> Response:
-        texts = [each if isinstance(each, str) else each.text for each in body.documents]
+        texts = body.texts or [d if isinstance(d, str) else d.text for d in body.documents]
 
-        def write(rows: list[Floats]) -> JsonObject:
-            results = []
+        def write(rows: list[Floats]) -> JsonObject | list[JsonObject]:
+            results: list[JsonObject] = []
             # By the raw score, since high scores can round to the same probability.
             for index in sorted(range(len(rows)), key=lambda n: -rows[n][0])[: body.top_n]:
                 score = rows[index] if body.raw_scores else probabilities(rows[index])
+                if body.texts:
+                    shown = {"text": texts[index]} if body.return_text else {}
+                    results.append({"index": index, "score": score.item(), **shown})
+                    continue
                 document = {"document": {"text": texts[index]}} if body.return_documents else {}
                 results.append({"index": index, "relevance_score": score.item(), **document})
-            return {"results": results}
+            return results if body.texts else {"results": results}
 
-        job = check(RerankJob, body, served, paired(body.query, texts))
+        read = texts
+        if (most := body.max_tokens_per_doc) and len(texts) <= MAX_INPUTS:
+            read, body.truncate = _starts_of(texts, most, served.need_tokenizer()), True
+        job = check(RerankJob, body, served, paired(body.query, read))
         return PooledReply(service, served, job, write)
 
     @router.post("/classify")
@@ -124,3 +134,12 @@ def retrieval_routes(service: Service) -> APIRouter:
         return PooledReply(service, served, job, write)
 
     return router
+
+
+def _starts_of(texts: list[str], most: int, tokenizer: Tokenizer) -> list[str]:
+    """Each as far as the end of its first `most` tokens."""
+    encodings = tokenizer.backend.encode_batch(texts, add_special_tokens=False)
+    return [
+        text[: encoding.offsets[most - 1][1]] if len(encoding) > most else text
+        for text, encoding in zip(texts, encodings, strict=True)
+    ]
