@@ -142,5 +142,6 @@ def test_an_exported_adapter_and_its_base_both_match(folder, adapter, want, want
 def test_settings_left_out_take_the_defaults_of_transformers(family):
     from transformers import AutoConfig
 
-    spelt_out = AutoConfig.for_model(family).to_dict()
-    assert translate({"model_type": family}).spec == translate(spelt_out).spec
+    given = {"head_dim": 128} if family == "glm4_moe" else {}  # its default would rotate 21 columns
+    spelt_out = AutoConfig.for_model(family, **given).to_dict()
+    assert translate({"model_type": family, **given}).spec == translate(spelt_out).spec

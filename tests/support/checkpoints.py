@@ -36,6 +36,7 @@ _QWEN3_5 = {
     "linear_value_head_dim": 24,
 }
 _FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _GRANITE = {
     **_GROUPED,
     "embedding_multiplier": 3.0,
@@ -72,6 +73,7 @@ TINY_CONFIGS = {
         "attention_k_eq_v": True,
         "num_global_key_value_heads": 1,
     },
+    "glm4_moe": {**_GROUPED, **_ROUTED},
     "gpt2": _GPT,
     "gpt_bigcode": _GPT,
     "gpt_neox": _PLAIN,
@@ -85,7 +87,9 @@ TINY_CONFIGS = {
     },
     "gptj": {**_GPT, "rotary_dim": 8},
     "granite": _GRANITE,
+    "granite_swa": {**_GRANITE, "sliding_window": 8},
     "granitemoe": {**_GRANITE, "num_local_experts": 4},
+    "granitemoe_swa": {**_GRANITE, "num_local_experts": 4, "sliding_window": 8},
     "granitemoehybrid": {
         **_GRANITE,
         "num_local_experts": 4,
@@ -104,6 +108,14 @@ TINY_CONFIGS = {
         "head_dim": 32,
         "sliding_window": 8,
     },
+    "mellum": {
+        **_GROUPED,
+        **_FEW_EXPERTS,
+        "head_dim": 32,
+        "layer_types": [_SLIDING, _FULL],
+        "sliding_window": 8,
+    },
+    "minicpm5_moe": {**_GROUPED, **_ROUTED, "head_dim": 32},
     "ministral3": {
         **_GROUPED,
         "head_dim": 32,

@@ -141,16 +141,32 @@ def parallel_layer(attention: AttentionSpec, mlp: MlpSpec, norm: NormSpec) -> La
 
 
 def layer_types(
-    config: Config, known: Mapping[str, T], by_default: Callable[[int], str]
+    config: Config,
+    known: Mapping[str, T],
+    by_default: Callable[[int], str],
+    key: str = "layer_types",
 ) -> list[T]:
-    """What `known` has for each layer's type: by `layer_types`, where that is given."""
+    """What `known` has for each layer's type: by the list at `key`, where that is given."""
     count = layer_count(config)
-    kinds = config.sequence("layer_types")
+    kinds = config.sequence(key)
     if kinds is None:
         kinds = [by_default(index) for index in range(count)]
     if len(kinds) < count:
-        config.reject("layer_types", f"a list with an entry for each of the {count} layers")
-    return look_up_types(config, "layer_types", kinds, known)[:count]
+        config.reject(key, f"a list with an entry for each of the {count} layers")
+    return look_up_types(config, key, kinds, known)[:count]
+
+
+def dense_or_sparse(
+    config: Config, sparse: ExpertsSpec, dense_layers: int
+) -> list[MlpSpec | ExpertsSpec]:
+    """By `mlp_layer_types`. Without that list, so many first layers are dense."""
+    known: dict[str, MlpSpec | ExpertsSpec] = {"dense": mlp(config), "sparse": sparse}
+    return layer_types(
+        config,
+        known,
+        lambda index: "dense" if index < dense_layers else "sparse",
+        "mlp_layer_types",
+    )
 
 
 def look_up_types(

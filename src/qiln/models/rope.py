@@ -40,10 +40,12 @@ def read_rope(
     partial: bool = False,
     type_names: Mapping[str, str] | None = None,
     own_keys: Collection[str] = (),
+    theta: float | None = None,
 ) -> RopeSpec:
     """`partial` says that the family can rotate a part of each head; `type_names` renames types.
 
-    `own_keys` are settings that the family keeps among RoPE's, and answers for.
+    `own_keys` are settings that the family keeps among RoPE's, and answers for. `theta` is a
+    layer's own base.
     """
     key = rope_key(config)
     settings = {**_outer_settings(config, "rope_theta"), **config.mapping(key)}
@@ -52,6 +54,8 @@ def read_rope(
         # transformers lets rope_scaling replace the whole of rope_parameters.
         if config.mapping("rope_parameters").get(name, settings[name]) != settings[name]:
             config.refuse("rope_scaling", f"it would undo {name}: put it all in rope_parameters")
+    if theta is not None:
+        settings["rope_theta"] = theta
     original = config.optional_size("original_max_position_embeddings")
     if original is not None:
         settings["original_max_position_embeddings"] = original

@@ -64,6 +64,7 @@ WRAPPERS = {
     ),
     "idefics3": Wrapper("llama", _IDEFICS, tied=False, vision=idefics3.idefics3),
     "lfm2_vl": Wrapper("lfm2", _LLAVA, tied=True, vision=lfm2_vl.lfm2_vl),
+    "lfm3_vl": Wrapper("lfm3", _LLAVA, tied=True),
     "lighton_ocr": Wrapper("qwen3", _LIGHTON, tied=True, vision=pixtral.lighton_ocr),
     "llava": Wrapper("llama", _LLAVA, tied=False, vision=llava.llava),
     "mistral3": Wrapper("mistral", _LLAVA, tied=True, vision=pixtral.mistral3),

@@ -1,4 +1,4 @@
-"""Granite: Llama with four multipliers, and its sparse and Mamba-2 descendants."""
+"""Granite: Llama with four multipliers, and its sparse, windowed and Mamba-2 descendants."""
 
 from dataclasses import replace
 
@@ -42,6 +42,41 @@ def granitemoe(config: Config) -> Described:
     experts = parts.experts(config, "intermediate_size", renormalize=True)
     spec = parts.decoder(config, parts.serial_layer(attention, experts, norm), norm)
     return _with_multipliers(config, spec), _SPARSE_NAMES
+
+
+def granite_swa(config: Config) -> Described:
+    set_llama_defaults(config)
+    parts.set_sizes(config, vocab=100352, width=2560, layers=24, heads=20, context=8192)
+    config.set_defaults(intermediate_size=8192, num_key_value_heads=4, rms_norm_eps=1e-5)
+    config.set_defaults(tie_word_embeddings=True)
+    return _windowed(config, parts.mlp(config, bias=config.flag("mlp_bias"))), WeightNames()
+
+
+def granitemoe_swa(config: Config) -> Described:
+    _set_sparse_defaults(config)
+    config.set_defaults(shared_intermediate_size=0)
+    experts = parts.experts(config, "intermediate_size", renormalize=True)
+    if width := config.size("shared_intermediate_size", least=0):
+        experts = replace(experts, shared=MlpSpec(width, experts.activation, gated=True))
+    return _windowed(config, experts), _SPARSE_NAMES
+
+
+def _windowed(config: Config, mlp: MlpSpec | ExpertsSpec) -> ModelSpec:
+    """Attention has sinks, and three layers of four have a window."""
+    config.set_defaults(sliding_window=128)
+    norm = parts.rms_norm(config)
+    heads = replace(parts.grouped_heads(config, bias=config.flag("attention_bias")), sinks=True)
+    sliding = parts.sliding_layers(config, lambda index: index % 4 > 0)
+    thetas = config.sequence("layer_rope_theta") or [None] * len(sliding)
+    if len(thetas) < len(sliding):
+        config.reject("layer_rope_theta", f"a list with a number for each of {len(sliding)} layers")
+
+    def attention(slides: bool, theta: float | None) -> AttentionSpec:
+        rope = None if theta == 0 else read_rope(config, heads.head_dim, theta=theta)
+        return replace(heads, rope=rope, window=config.size("sliding_window") if slides else None)
+
+    layers = [parts.serial_layer(each, mlp, norm) for each in map(attention, sliding, thetas)]
+    return _with_multipliers(config, parts.decoder(config, layers, norm))
 
 
 def granitemoehybrid(config: Config) -> Described:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from qiln.info import ModuleNames
-from qiln.models import mamba, parts
+from qiln.models import mamba, parts, routing
 from qiln.models.config import Config
 from qiln.models.names import ExpertNames, NormNames, RecurrentNames, WeightNames, separate
 from qiln.models.parts import Described
@@ -63,7 +63,6 @@ def _set_defaults(config: Config) -> None:
         layer_types=("layer_types", "layers_block_type"),
         hidden_act=("mlp_hidden_act",),
         rms_norm_eps=("layer_norm_epsilon",),
-        num_experts=("num_local_experts", "n_routed_experts"),
         mamba_n_heads=("mamba_num_heads",),
         mamba_n_groups=("mamba_n_groups", "n_groups"),
         mamba_d_state=("ssm_state_size",),
@@ -99,22 +98,9 @@ def _block(config: Config, letter: str) -> LayerSpec:
 
 
 def _experts(config: Config, mlp: MlpSpec) -> ExpertsSpec:
-    experts = parts.experts(
-        config, "moe_intermediate_size", renormalize=config.flag("norm_topk_prob")
-    )
-    groups = config.divisor("n_group", experts.count, "experts")
-    top_groups, size = config.size("topk_group", most=groups), experts.count // groups
-    if groups > 1 and (size < 2 or experts.top_k > top_groups * size):
-        config.reject("n_group", "small enough for two experts in each, and enough to choose from")
     return replace(
-        experts,
+        routing.sigmoid_experts(config),
         gated=False,
-        scoring="sigmoid",
-        selection_bias=True,
-        groups=groups,
-        top_groups=top_groups,
-        renormalize_eps=1e-20,
-        scale=config.number("routed_scaling_factor"),
         shared=replace(mlp, width=config.size("moe_shared_expert_intermediate_size")),
         latent_width=config.optional_size("moe_latent_size"),
         latent_bias=mlp.bias,

@@ -1,12 +1,13 @@
-"""Qwen 2 and 3, and the text models of Qwen2.5-VL and Qwen3-VL."""
+"""Qwen 2 and 3, the text models of Qwen2.5-VL and Qwen3-VL, and Mellum, a sparse Qwen 3."""
 
 from dataclasses import replace
 
+from qiln.info import ModuleNames
 from qiln.models import parts
 from qiln.models.config import Config
 from qiln.models.names import ExpertNames, WeightNames
 from qiln.models.parts import Described
-from qiln.models.rope import MROPE_KEYS, read_rope
+from qiln.models.rope import MROPE_KEYS, read_rope, read_typed_rope, set_default_rope
 from qiln.models.spec import AttentionSpec, ModelSpec
 
 
@@ -28,6 +29,36 @@ def qwen3_moe(config: Config) -> Described:
     config.set_defaults(num_experts=128, num_experts_per_tok=8)
     attention = replace(_normed_attention(config), window=_window(config))
     return _sparse(config, attention, renormalize=config.flag("norm_topk_prob")), WeightNames()
+
+
+def mellum(config: Config) -> Described:
+    _set_defaults(config)
+    parts.set_sizes(config, vocab=98304, width=2304, layers=28, heads=32, context=131072)
+    config.set_defaults(intermediate_size=7168, num_key_value_heads=4, head_dim=128)
+    config.set_defaults(num_experts=64, num_experts_per_tok=8, moe_intermediate_size=896)
+    config.set_defaults(sliding_window=1024, norm_topk_prob=True)
+    config.set_spellings(num_experts=("num_local_experts", "num_experts"))
+    thetas = {parts.FULL: {"rope_theta": 5e5}, parts.SLIDING: {"rope_theta": 1e4}}
+    set_default_rope(config, **thetas)
+    norm, renormalize = parts.rms_norm(config), config.flag("norm_topk_prob")
+    heads = parts.grouped_heads(config, bias=config.flag("attention_bias"))
+
+    def attention(slides: bool) -> AttentionSpec:
+        rope = read_typed_rope(config, heads.head_dim, parts.SLIDING if slides else parts.FULL)
+        window = config.size("sliding_window") if slides else None
+        return replace(heads, qk_norm=norm, rope=rope, window=window)
+
+    experts = parts.experts(config, "moe_intermediate_size", renormalize=renormalize)
+    sliding, mlps = (
+        parts.sliding_layers(config, lambda _: False),
+        parts.dense_or_sparse(config, experts, 0),
+    )
+    layers = [
+        parts.serial_layer(attention(slides), mlp, norm)
+        for slides, mlp in zip(sliding, mlps, strict=True)
+    ]
+    names = WeightNames(modules=ModuleNames(passed_over=("mtp",)))
+    return parts.decoder(config, layers, norm), names
 
 
 def qwen2_5_vl_text(config: Config) -> Described:
