@@ -15,8 +15,10 @@ from qiln.cli import parse
 from qiln.media.pictures import open_picture
 from qiln.serve.app import create_app
 from qiln.serve.settings import ServerSettings
+from tests.support.audio import encoded
 from tests.support.browser import PATIENCE_MS, chromium
 from tests.support.fake_runner import FakeRunner, fake_llm
+from tests.support.listener import Listener, spoken
 from tests.support.serving import app_thread
 from tests.support.talker import PAUSE, Talker
 from tests.vision.kits import picture
@@ -367,19 +369,36 @@ def test_adapters_give_their_own_replies_and_may_be_unloaded(page, server, adapt
     assert len(set(texts)) == 3
 
 
-def hand_over(page, how, path):
+def hand_over(page, how, path, kind="image/png"):
     """Pastes or drops a file."""
     page.evaluate(
-        """([how, name, encoded]) => {
+        """([how, name, encoded, type]) => {
           const data = new DataTransfer();
           const bytes = Uint8Array.from(atob(encoded), (letter) => letter.charCodeAt(0));
-          data.items.add(new File([bytes], name, { type: "image/png" }));
+          data.items.add(new File([bytes], name, { type }));
           const options = { bubbles: true, clipboardData: data, dataTransfer: data };
           const event = new (how === "paste" ? ClipboardEvent : DragEvent)(how, options);
           document.querySelector("#message").dispatchEvent(event);
         }""",
-        [how, path.name, base64.b64encode(path.read_bytes()).decode()],
+        [how, path.name, base64.b64encode(path.read_bytes()).decode(), kind],
     )
+
+
+def test_a_dropped_recording_is_transcribed(page, serve, tiny_llama, tmp_path):
+    talk, broken = tmp_path / "talk.wav", tmp_path / "broken.webm"
+    talk.write_bytes(encoded(spoken("one", "<b>&-->", "two", "three", "four", "five"))[:-32000])
+    broken.write_text("words")
+    with Listener().llm(tiny_llama) as llm:
+        page.goto(serve({"ears": llm}))
+        expect(page.locator("#introduction")).to_contain_text("Drop a recording")
+        hand_over(page, "drop", talk, "audio/wav")
+        expect(page.locator(".answer")).to_have_text("one <b>&--> two three four")
+        expect(page.locator(".note")).to_contain_text("'talk.wav' is cut short")
+        page.locator("#recording-files").set_input_files(broken)
+        expect(page.locator(".reply .error p").last).to_contain_text("is not audio")
+        page.reload()
+        page.get_by_role("button", name="Retry ears").click()
+        expect(page.locator(".reply .error p").last).to_contain_text("Drop it again")
 
 
 def test_pictures_go_to_the_models_that_see(page, seeing, tiny_llama, tmp_path):

@@ -122,7 +122,7 @@ def test_the_limit_is_on_decoded_seconds(options):
 
 def test_a_long_file_takes_the_memory_of_a_short_one():
     def peak(minutes):
-        data = encoded(np.zeros(minutes * 60 * RATE))
+        data = encoded(np.zeros(int(minutes * 60 * RATE)))
         tracemalloc.start()
         try:
             count = sum(len(each) for _, each in cut_at_pauses(Recording(data).blocks(), 30))
@@ -131,7 +131,7 @@ def test_a_long_file_takes_the_memory_of_a_short_one():
         finally:
             tracemalloc.stop()
 
-    assert peak(6) < 1.3 * peak(2)
+    assert peak(5) < 1.3 * peak(1.5)
 
 
 @pytest.mark.parametrize(("seconds", "filters"), [(0.01, 80), (3.1234, 80), (29.99, 80), (30, 128)])

@@ -8,6 +8,7 @@ the logits.
 import threading
 import zlib
 from array import array
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -194,7 +195,7 @@ class FakeRunner:
         self.closed = True
 
 
-def fake_llm(folder, runner=None, *, stop_ids=(), **engine_options):
+def fake_llm(folder, runner=None, *, stop_ids=(), speech=None, **engine_options):
     """An LLM with the tokenizer in `folder`, if it has one."""
     runner = runner or FakeRunner()
     limits = runner.limits
@@ -202,4 +203,5 @@ def fake_llm(folder, runner=None, *, stop_ids=(), **engine_options):
     info = ModelInfo(
         "fake", limits.vocab_size, limits.ctx_len, None, graphs, (), 1, "float32", stop_ids=stop_ids
     )
+    info = replace(info, speech=speech)
     return LLM.from_runner(Package(folder, "fake", info, Options(), {}), runner, **engine_options)

@@ -19,6 +19,7 @@ COMMANDS = {
     "run": "Generate text for a prompt, or for a file of prompts.",
     "chat": "Talk with a model in the terminal.",
     "embed": "Turn a file of texts into vectors.",
+    "transcribe": "Turn recordings into text or subtitles.",
     "serve": "Serve a model over an OpenAI-compatible HTTP interface.",
     "export": "Write a checkpoint as ONNX.",
     "compile": "Compile a checkpoint or export into a package for one target.",
@@ -83,6 +84,8 @@ def _parse_intermixed(
     for name, value in vars(args).items():
         if isinstance(value, str):
             setattr(args, name, value.removeprefix(_NOT_A_FLAG))
+        elif isinstance(value, list):
+            value[:] = (x.removeprefix(_NOT_A_FLAG) if isinstance(x, str) else x for x in value)
     return args, unknown
 
 
@@ -158,7 +161,7 @@ def _usage_of(action: argparse.Action) -> str:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: qiln COMMAND [options]\n\n"
         "Compile a Hugging Face language model once, then run it fast.\n\n"

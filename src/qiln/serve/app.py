@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from qiln.errors import QilnError
+from qiln.serve.audio.routes import audio_routes
 from qiln.serve.bodies import JsonObject
 from qiln.serve.completions.routes import completion_routes
 from qiln.serve.errors import is_anthropic, refusal
@@ -29,6 +30,7 @@ _PROTOCOLS = (
     completion_routes,
     message_routes,
     retrieval_routes,
+    audio_routes,
     adapter_routes,
     token_routes,
 )

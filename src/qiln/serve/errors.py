@@ -11,6 +11,7 @@ from starlette.types import Scope
 from qiln.engine.generation import CLOSED
 from qiln.engine.requests.intake import PromptTooLong
 from qiln.errors import CapacityError, EngineError, PackageError, QilnError, TargetError
+from qiln.media.audio.reading import TooLong
 from qiln.progress import notice
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -46,6 +47,11 @@ class ApiError(QilnError):
     def full(cls, why: str) -> "ApiError":
         message = f"The server is full: {why}. Try again soon."
         return cls(429, message, code="queue_full", headers={"Retry-After": "1"})
+
+    @classmethod
+    def too_slow(cls, seconds: float) -> "ApiError":
+        message = f"The body came too slowly: each MiB has {seconds:g} seconds."
+        return cls(408, message, headers={"Connection": "close"})
 
     def openai_body(self) -> dict[str, Any]:
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
@@ -86,6 +92,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(503, "The server is shutting down.")
     if isinstance(error, EngineError | TargetError | CapacityError | PackageError):
         return ApiError(503, str(error))
+    if isinstance(error, TooLong):
+        return ApiError(413, str(error), param="file", code="audio_too_long")
     if isinstance(error, QilnError):
         code = _TOO_LONG if isinstance(error, PromptTooLong) else None
         return ApiError(400, str(error), code=code)

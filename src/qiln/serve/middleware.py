@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qiln.engine.tenant import Tenant, acting_for
+from qiln.serve.audio.upload import UPLOAD_PATHS
 from qiln.serve.budget import Budget
 from qiln.serve.errors import ApiError, is_anthropic, refusal, route_of, too_large
 from qiln.serve.hosts import answers_to, is_loopback
@@ -53,15 +54,16 @@ class Middleware:
         async def replayed() -> Message:
             return unread.pop() if unread else await receive()
 
+        is_upload = route_of(scope) in UPLOAD_PATHS  # which its route takes to disk, as it comes
         with ExitStack() as holding:
             try:
                 holding.enter_context(acting_for(self._identify(scope)))
-                unread = await self._admit(scope, receive, holding.callback)
+                unread = [] if is_upload else await self._admit(scope, receive, holding.callback)
             except ApiError as error:
                 await refusal(scope, error)(scope, receive, counted)
                 return
             try:
-                if unread:
+                if unread or is_upload:
                     await self._app(scope, replayed, counted)
             except Exception:
                 self._metrics.count_response(500)  # which an outer layer sends
@@ -84,8 +86,7 @@ class Middleware:
             try:
                 message = await asyncio.wait_for(receive(), deadline - loop.time())
             except asyncio.TimeoutError:
-                text = f"The body came too slowly: each MiB has {seconds:g} seconds."
-                raise ApiError(408, text, headers={"Connection": "close"}) from None
+                raise ApiError.too_slow(seconds) from None
             if message["type"] != "http.request":
                 return []
             body += message.get("body", b"")

@@ -29,7 +29,7 @@ _TOKENS_ON_THE_LOOP = 32  # a larger piece is written in a thread
 _BYTES_PER_SCORE = 64
 _PICTURE = re.compile(r'("image_url":"data:)[^"]*"')  # which the log leaves out
 _JSON = (b"content-type", b"application/json")
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
@@ -98,7 +98,7 @@ class Reply(Response):
         await send_json(outlet, self._service.lanes, sum(map(self._size, ends)), portions)
 
     async def _stream(self, outlet: Outlet) -> None:
-        await outlet.begin(_STREAM_HEADERS)
+        await outlet.begin(STREAM_HEADERS)
         await outlet.write(self._opening)
         choices = range(len(self._generations))
         relays = [asyncio.ensure_future(self._relay(index, outlet)) for index in choices]

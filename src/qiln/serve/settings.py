@@ -31,6 +31,8 @@ class ServerSettings:
     page: bool = True  # the one at /, for trying the models in a browser
     allowed_hosts: Sequence[str] = ()  # names that it answers to, beside its own; * is any
     max_picture_bytes: int = 32 * 1024 * 1024  # of a body's base64, beyond max_body_bytes
+    max_audio_bytes: int = 512 * 1024 * 1024  # of an upload, which goes to a temporary file
+    max_audio_seconds: float = 3 * 3600.0  # of a recording, once it is decoded
     api_keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # by their names
 
     @property
@@ -59,7 +61,13 @@ class ServerSettings:
                 raise OptionError(
                     f"an allowed origin is * or like https://example.com:8080, not {origin!r}"
                 )
-        for name in ("max_body_bytes", "stall_seconds", "client_timeout_seconds"):
+        for name in (
+            "max_body_bytes",
+            "stall_seconds",
+            "client_timeout_seconds",
+            "max_audio_bytes",
+            "max_audio_seconds",
+        ):
             if not getattr(self, name) > 0:
                 raise OptionError(f"{name} must be more than 0, not {getattr(self, name)}")
         for name in ("max_queue", "drain_seconds", "max_stored_bytes", "max_picture_bytes"):

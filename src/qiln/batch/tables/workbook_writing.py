@@ -75,7 +75,7 @@ def _cell_maker(table: Table, rows: Callable[[], Iterator[Cells]]) -> Callable[[
 
 def _may_have_types(table: Any) -> list[str]:
     """CSV has nothing but text, and Parquet's dates are read as text."""
-    if isinstance(table, DelimitedTable | LinesTable):
+    if isinstance(table, DelimitedTable | LinesTable) or not table.columns:
         return table.columns if isinstance(table, DelimitedTable) else []
     kinds = zip(table.columns, map(str, table.schema.types), strict=False)
     return [name for name, kind in kinds if kind.startswith(("date", "timestamp"))]

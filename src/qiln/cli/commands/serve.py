@@ -73,6 +73,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name, kind, meaning in (
         ("max_body_bytes", int, "a larger request gets 413"),
         ("max_picture_bytes", int, "what a request's pictures may take beyond that, in base64"),
+        ("max_audio_bytes", int, "the largest upload of a recording"),
+        ("max_audio_seconds", float, "the longest recording, once it is decoded"),
         ("max_queue", int, "completions that may wait behind a full batch; more get 429"),
         ("stall_seconds", float, "/health fails when one step lasts longer"),
         ("drain_seconds", float, "how long requests may go on after SIGTERM"),
@@ -90,7 +92,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "python_multipart"))):
         raise UnsupportedError("the server's libraries are missing: pip install 'qiln[serve]'")
     if not 0 <= args.port <= 65535:
         raise OptionError(f"--port must be from 0 to 65535, not {args.port}")

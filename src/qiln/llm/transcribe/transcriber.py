@@ -1,12 +1,13 @@
 """Takes recordings through a recogniser. The windows of all of them share the batch."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from os import PathLike
 from threading import Lock
 from typing import Any
 from weakref import WeakSet
@@ -30,6 +31,15 @@ _WINDOWS_AHEAD = 8
 _SIGNAL_POLL_SECONDS = 0.2
 
 
+@dataclass(frozen=True)
+class Progress:
+    """One more window of a recording is done."""
+
+    seconds: float  # where it ends
+    segments: tuple[Segment, ...]
+    language: str | None
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     """A recording whose settings have passed their checks."""
@@ -37,16 +47,11 @@ class Job:
     recording: Recording
     settings: Settings
     adapter: LoadedAdapter | None = None
+    done: Sequence[Progress] = ()  # its first windows, from an earlier run
 
 
-@dataclass(frozen=True, eq=False)
-class Progress:
-    """One for each window, in order, and then one with the job's outcome."""
-
-    job: Job
-    seconds: float  # of the recording, that are done
-    segments: tuple[Segment, ...] = ()  # the new ones
-    outcome: Transcript | QilnError | None = None
+# Jobs come in order: each one's windows, and then its transcript or its error.
+Event = tuple[Job, Progress | Transcript | QilnError]
 
 
 class Transcriber:
@@ -57,8 +62,14 @@ class Transcriber:
     def settings(self, **given: Any) -> Settings:
         return self.recogniser.check(Settings.parse(given))
 
-    def job(self, recording: Recording, settings: Settings, adapter: str | None = None) -> Job:
-        return Job(recording, settings, self.requests.adapters.get(adapter))
+    def job(
+        self,
+        recording: Recording,
+        settings: Settings,
+        adapter: str | None = None,
+        done: Sequence[Progress] = (),
+    ) -> Job:
+        return Job(recording, settings, self.requests.adapters.get(adapter), done)
 
     def transcribe(
         self, recordings: Any, adapters: Any, owner: object, keep_errors: bool, **given: Any
@@ -69,7 +80,8 @@ class Transcriber:
         places: dict[Job, int] = {}
         for place, (each, adapter) in enumerate(zip(listed, names, strict=True)):
             try:
-                recording = Recording(each, unnamed=f"recordings[{place}]")
+                name = None if isinstance(each, str | PathLike) else f"recordings[{place}]"
+                recording = Recording(each, name)
                 recording.check()
                 places[self.job(recording, settings, adapter)] = place
             except RequestError as error:
@@ -77,8 +89,8 @@ class Transcriber:
                     raise
                 outcomes[place] = error
         with closing(self.run(places, owner)) as run:
-            for progress in run:
-                outcome = outcomes[places[progress.job]] = progress.outcome
+            for job, outcome in run:
+                outcomes[places[job]] = outcome
                 if isinstance(outcome, QilnError) and not keep_errors:
                     raise outcome
                 if isinstance(outcome, Transcript) and outcome.notice:
@@ -112,7 +124,7 @@ class _Started:
     draft: _Draft
     start: float = 0.0
     end: float = 0.0
-    heard: Future[list[Segment]] | None = None
+    heard: Future[tuple[list[Segment], str | None]] | None = None  # with the language
 
 
 class Run:
@@ -124,10 +136,10 @@ class Run:
         self._threads = ThreadPoolExecutor(self._batch, "qiln-window")
         self._generations: WeakSet[Generation] = WeakSet()
         self._lock, self._cancelled = Lock(), False
-        self._progress = self._run(jobs)
+        self._events = self._run(jobs)
 
-    def __iter__(self) -> Iterator[Progress]:
-        return self._progress
+    def __iter__(self) -> Iterator[Event]:
+        return self._events
 
     def cancel(self) -> None:
         with self._lock:
@@ -136,9 +148,9 @@ class Run:
                 generation.cancel()
 
     def close(self) -> None:
-        self._progress.close()
+        self._events.close()
 
-    def _run(self, jobs: Iterable[Job]) -> Generator[Progress, None, None]:
+    def _run(self, jobs: Iterable[Job]) -> Generator[Event, None, None]:
         ahead: deque[_Started] = deque()
         try:
             for job in jobs:
@@ -161,12 +173,15 @@ class Run:
     def _start(self, draft: _Draft) -> Generator[_Started, None, None]:
         job = draft.job
         intake = (job.adapter and job.adapter.intake) or self._requests.intake_for(None)
-        draft.language.set_result(job.settings.language)
+        draft.language.set_result(job.done[-1].language if job.done else job.settings.language)
+        draft.segments += (segment for each in job.done for segment in each.segments)
         try:
             with closing(job.recording.blocks()) as blocks:
                 for first, samples in cut_at_pauses(blocks, self._recogniser.seconds):
                     if draft.error:
                         break
+                    if job.done and first / RATE < job.done[-1].seconds:
+                        continue
                     window = Window(
                         samples, job.settings, job.adapter, intake, self._submit, draft.language
                     )
@@ -177,13 +192,13 @@ class Run:
             draft.error = error
         yield _Started(draft)
 
-    def _hear(self, window: Window) -> list[Segment]:
+    def _hear(self, window: Window) -> tuple[list[Segment], str | None]:
         try:
-            if self._cancelled or (window.settings.skip_silence and is_silent(window.samples)):
-                return []
-            return self._recogniser.transcribe(window)
+            skips = self._cancelled or (window.settings.skip_silence and is_silent(window.samples))
+            segments = [] if skips else self._recogniser.transcribe(window)
         finally:
             window.found_language(None)
+        return segments, window.language_after.result()
 
     def _submit(self, request: Any, stream: bool) -> Generation:
         with self._lock:
@@ -198,17 +213,17 @@ class Run:
         if self._cancelled:
             raise EngineError("the request was cancelled")
 
-    def _collect(self, started: _Started) -> Iterator[Progress]:
+    def _collect(self, started: _Started) -> Iterator[Event]:
         draft, job = started.draft, started.draft.job
         # A Ctrl-C that lands on another thread does not end a wait.
         while started.heard and wait([started.heard], _SIGNAL_POLL_SECONDS).not_done:
             pass
         self._check_wanted()
         if started.heard is None:
-            yield Progress(job, job.recording.seconds, outcome=draft.outcome())
+            yield job, draft.outcome()
             return
         try:
-            segments = started.heard.result()
+            segments, language = started.heard.result()
         except RequestError as error:
             draft.error = draft.error or RequestError(f"{job.recording.name}: {error}")
         if draft.error:
@@ -217,7 +232,7 @@ class Run:
             segments = [replace(each, words=()) for each in segments]
         new = tuple(each.moved(started.start, started.end) for each in segments if each.text)
         draft.segments += new
-        yield Progress(job, started.end, new)
+        yield job, Progress(started.end, new, language)
 
 
 def _listed(recordings: Any) -> list[Any]:

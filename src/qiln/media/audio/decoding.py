@@ -1,7 +1,7 @@
 """Decodes and resamples one file with FFmpeg's libraries, and notices if it is cut or damaged."""
 
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -13,6 +13,7 @@ from qiln.wording import clock_text
 # FFmpeg also knows playlists, which would make it open other files and URLs.
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,amr,asf,au,avi,mpeg,mpegts,wv,ac3"
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+_OPTIONS["max_size"] = "65536"  # bytes of a WAV file at a time; each packet costs Python calls
 _KINDS = "WAV, FLAC, MP3, Ogg, M4A, MP4 or WebM"
 _SLACK_SECONDS = 0.25  # encoders pad, so a whole file can be a little short of its header
 _MOST_FAULTS = 1000  # in a row; after that the rest is not sound
@@ -62,7 +63,7 @@ class Decoder:
         self.promised = self._promised(head or b"")  # the same, unless that is only a guess
 
     def blocks(self, size: int) -> Iterator[NDArray[np.float32]]:
-        waiting, count = [], 0
+        waiting, count = list[NDArray[Any]](), 0
         for frame in self._resampled():
             waiting.append(frame.to_ndarray().reshape(frame.samples, -1))
             count += frame.samples

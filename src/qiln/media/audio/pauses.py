@@ -44,10 +44,10 @@ def is_silent(samples: Samples) -> bool:
     """Nothing can be heard, or only steady noise or hum: no band rises and falls as speech does."""
     if np.ptp(samples) < 2 * _INAUDIBLE:
         return True
-    if len(samples) < RATE:
+    if len(samples) < 2 * RATE:  # one word can be that steady
         return False
     levels = _decibels(_smoothed(_bands(samples), _SYLLABLE_FRAMES))
-    return bool((levels.max(axis=0) - np.percentile(levels, 20, axis=0)).max() < _STEADY_DECIBELS)
+    return bool((levels.max(axis=0) - np.percentile(levels, 5, axis=0)).max() < _STEADY_DECIBELS)
 
 
 def _best_cut(samples: Samples) -> int:
@@ -76,4 +76,5 @@ def _smoothed(power: NDArray[np.float32], length: int) -> NDArray[np.float32]:
 
 
 def _decibels(power: NDArray[np.float32]) -> NDArray[np.float32]:
-    return 10 * np.log10(power + _FLOOR)
+    levels: NDArray[np.float32] = 10 * np.log10(power + _FLOOR)
+    return levels

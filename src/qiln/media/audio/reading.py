@@ -37,12 +37,9 @@ def require_decoder() -> None:
 class Recording:
     """A path, a file's bytes, an open binary file, or 16 kHz samples. Nothing is opened yet."""
 
-    def __init__(
-        self, given: Any, unnamed: str = "the recording", most_seconds: float = math.inf
-    ) -> None:
-        """Errors call it by its path, or else `unnamed`."""
+    def __init__(self, given: Any, name: str | None = None, most_seconds: float = math.inf) -> None:
         is_path = isinstance(given, str | os.PathLike)
-        self.name = os.fspath(given)[:200] if is_path else unnamed
+        self.name = name or (os.fspath(given)[:200] if is_path else "the recording")
         self.expected: float | None = None  # seconds, if its header says, once it is open
         self.seconds = 0.0  # read so far
         self.damage: str | None = None  # what was wrong with a file whose good part was read

@@ -66,7 +66,9 @@ def page_routes(service: Service) -> APIRouter:
 
 
 def _card(served: ServedModel) -> JsonObject:
-    if not served.model.generates:
+    if served.model.llm.info.speech:
+        kind = "speech"
+    elif not served.model.generates:
         kind = "pooled"
     elif (tokenizer := served.tokenizer) is None:
         kind = "tokens"

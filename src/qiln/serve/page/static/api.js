@@ -21,7 +21,8 @@ export function setKey(text) {
 }
 
 async function request(path, options) {
-  const headers = { "Content-Type": "application/json" };
+  // The browser gives a form its type.
+  const headers = options?.body instanceof FormData ? {} : { "Content-Type": "application/json" };
   // Authorization is left to a proxy's own login. A header holds bytes, and the key's are UTF-8.
   if (key) headers["x-api-key"] = String.fromCharCode(...new TextEncoder().encode(key));
   const response = await fetch(path, { headers, cache: "no-store", ...options }).catch(() => {
@@ -46,7 +47,8 @@ export async function fetchModels() {
 
 /** Yields the chunks of a streamed completion, and throws unless the stream ends as it should. */
 export async function* stream(path, body, signal) {
-  const response = await request(path, { method: "POST", body: JSON.stringify(body), signal });
+  if (!(body instanceof FormData)) body = JSON.stringify(body);
+  const response = await request(path, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   let complete = false;

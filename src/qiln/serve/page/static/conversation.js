@@ -1,5 +1,6 @@
 // The conversation as plain data, and the requests that fill it.
 // A turn is a prompt, its pictures and its replies. Each model sees only the turns that it answered.
+// A turn can also be a recording, whose replies are its transcripts.
 
 import { stream } from "./api.js";
 
@@ -8,12 +9,14 @@ export const CONTINUATION_TOKENS = 256; // a base model seldom stops by itself
 const protocol = performance.getEntriesByType("navigation")[0]?.nextHopProtocol ?? "";
 export const CONNECTIONS = /^h[23]/.test(protocol) ? Infinity : 6;
 const SHORTEST_TIMED_SECONDS = 0.05;
+const RECORDING_GONE = "The page no longer has this recording. Drop it again.";
 
 export const isActive = (reply) => reply.state === "queued" || reply.state === "running";
 
 export class Conversation {
   #queue = [];
   #running = new Map(); // from a reply to what aborts it
+  #recordings = new WeakMap(); // from a turn to its file, which cannot be saved with it
 
   /** `onChange` gets a reply whenever it grows, and `onEnd` when it ends. */
   constructor(turns, onChange, onEnd) {
@@ -35,6 +38,13 @@ export class Conversation {
     });
     this.turns.push({ prompt, pictures, replies });
     for (const reply of replies) this.generate(reply, settings);
+  }
+
+  transcribe(file, models) {
+    const replies = models.map(({ name, kind }) => ({ name, kind }));
+    this.turns.push({ prompt: file.name, isRecording: true, replies });
+    this.#recordings.set(this.turns.at(-1), file);
+    for (const reply of replies) this.generate(reply, {});
   }
 
   /** Starts a reply of the last turn, or starts it again. */
@@ -79,6 +89,13 @@ export class Conversation {
   }
 
   #request(reply, { system, reasoning_effort, ...sampling }) {
+    if (reply.kind === "speech") {
+      const [form, file] = [new FormData(), this.#recordings.get(this.turns.at(-1))];
+      form.append("model", reply.name);
+      form.append("stream", "true");
+      if (file) form.append("file", file);
+      return ["v1/audio/transcriptions", form];
+    }
     const { prompt } = this.turns.at(-1);
     const streaming = {
       stream: true,
@@ -105,12 +122,12 @@ export class Conversation {
     reply.state = "running";
     this.onChange(reply);
     try {
-      for await (const {
-        choices: [choice],
-        usage,
-      } of stream(path, body, controller.signal)) {
+      if (body instanceof FormData && !body.has("file")) throw new Error(RECORDING_GONE);
+      for await (const chunk of stream(path, body, controller.signal)) {
         if (controller.signal.aborted) return;
-        reply.content += choice?.delta?.content ?? choice?.text ?? "";
+        const { choices: [choice] = [], usage, delta, notice } = chunk;
+        reply.content += delta ?? choice?.delta?.content ?? choice?.text ?? "";
+        reply.notice = notice;
         reply.reasoning += choice?.delta?.reasoning_content ?? "";
         reply.finish ??= choice?.finish_reason;
         reply.usage = usage;

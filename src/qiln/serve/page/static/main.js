@@ -10,11 +10,12 @@ import { load, save } from "./storage.js";
 import { Transcript, explain } from "./transcript.js";
 
 const NONE_CHOSEN = "Tick at least one model at the top.";
+const NONE_HEARS = "No model here hears speech. Start qiln serve with one, such as openai/whisper-base.";
 const message = $("#message");
 const dialog = $("#key-dialog");
 const saved = load("state") ?? {};
 const picker = new Picker(saved.names);
-const attachments = new Attachments(showProblem);
+const attachments = new Attachments(showProblem, takeRecordings);
 const transcript = new Transcript({
   edit,
   retry,
@@ -32,6 +33,7 @@ async function connect() {
   try {
     picker.show(await fetchModels());
     attachments.offerFor(picker.chosen);
+    $("#attach-recording").hidden = !picker.canHear;
     // Closing the file chooser leads here too, and must not hide what is wrong with a file.
     if (!$("#problem button").hidden) showProblem("");
     if (dialog.open) {
@@ -79,6 +81,22 @@ function send() {
   conversation.ask(message.value, pictures, picker.chosen, settings);
   attachments.show([]);
   showTurns("");
+}
+
+/** Transcribes the recordings among these files, and gives back the others. */
+function takeRecordings(files) {
+  const isSound = ({ type }) => type.startsWith("audio/");
+  // Browsers call WebM and MP4 video whatever is in them, and give some recordings no type.
+  const isRecording = (file) => (picker.canHear ? !file.type.startsWith("image/") : isSound(file));
+  const recordings = files.filter(isRecording);
+  if (!recordings.length) return files;
+  if (!picker.listeners.length) {
+    showProblem(picker.canHear ? "Tick a model that hears, at the top." : NONE_HEARS);
+    return [];
+  }
+  for (const file of recordings) conversation.transcribe(file, picker.listeners);
+  showTurns(message.value);
+  return files.filter((file) => !isRecording(file));
 }
 
 function retry(reply, changes = {}) {
@@ -146,6 +164,11 @@ $("#send").onclick = ({ detail: clicks }) => {
   if (clicks > 1) return; // a double click would stop what it has just sent
   if (conversation.isBusy) conversation.stop();
   else send();
+};
+$("#attach-recording").onclick = () => $("#recording-files").click();
+$("#recording-files").onchange = ({ target }) => {
+  takeRecordings([...target.files]);
+  target.value = ""; // so that the same file can be chosen again
 };
 $("#new-chat").onclick = () => {
   conversation.truncate(0);

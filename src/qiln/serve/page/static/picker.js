@@ -6,9 +6,11 @@ const CHOSEN_AT_FIRST = 3;
 const LIMITATIONS = {
   text: "has no chat template, so it continues your text instead of answering it.",
   pooled: "gives vectors or scores, not text. Use /v1/embeddings, /v1/rerank or /classify.",
+  speech: "turns speech into text. Drop a recording on this page, or press Add recording.",
   tokens: "has no tokenizer, so it cannot read text. Send token ids to /v1/completions.",
 };
 const writes = ({ kind }) => kind === "chat" || kind === "text";
+const hears = ({ kind }) => kind === "speech";
 
 export class Picker {
   #models = [];
@@ -30,14 +32,24 @@ export class Picker {
     return this.usable.filter(({ name }) => this.names.includes(name));
   }
 
+  /** The ticked models that a recording goes to. */
+  get listeners() {
+    return this.#models.filter((model) => hears(model) && this.names.includes(model.name));
+  }
+
+  get canHear() {
+    return this.#models.some(hears);
+  }
+
   show(models) {
     if (JSON.stringify(models) === JSON.stringify(this.#models)) return; // keeps the focus
     this.#models = models;
     if (!this.names || !this.chosen.length) {
       this.names = this.usable.slice(0, CHOSEN_AT_FIRST).map(({ name }) => name);
     }
+    if (this.canHear && !this.listeners.length) this.names.push(models.find(hears).name);
     $("#models").replaceChildren(...models.map((model) => this.#chip(model)));
-    $("#introduction").textContent = introduction(this.usable.length);
+    $("#introduction").textContent = introduction(this.usable.length, this.canHear);
     const limited = models.filter(({ kind }) => kind in LIMITATIONS);
     const line = ({ name, kind }) => [element("strong", {}, [name]), ` ${LIMITATIONS[kind]}`];
     patch(
@@ -48,13 +60,13 @@ export class Picker {
 
   #chip(model) {
     const { name, parent, kind } = model;
-    const box = element("input", { type: "checkbox", disabled: !writes(model) });
-    box.checked = this.chosen.includes(model);
+    const box = element("input", { type: "checkbox", disabled: !writes(model) && !hears(model) });
+    box.checked = !box.disabled && this.names.includes(name);
     box.onchange = () => {
       this.names = this.names.filter((other) => other !== name).concat(box.checked ? [name] : []);
     };
-    const tag = !writes(model) ? "cannot chat" : parent ? "adapter" : kind === "text" ? "base" : "";
-    const tags = [tag, model.pixels && "sees"].filter(Boolean).join(", ");
+    const tag = box.disabled ? "cannot chat" : parent ? "adapter" : kind === "text" ? "base" : "";
+    const tags = [tag, model.pixels && "sees", hears(model) && "hears"].filter(Boolean).join(", ");
     const title = `${name} ${LIMITATIONS[kind] ?? (parent ? `is an adapter for ${parent}.` : "")}`;
     const parts = [
       box,
@@ -65,10 +77,11 @@ export class Picker {
   }
 }
 
-function introduction(count) {
+function introduction(count, canHear) {
   if (count > 1)
     return "Tick the models and adapters to compare. Each answers your message, and keeps its own conversation.";
   if (count)
     return "Write a message to try this model. To compare, start qiln serve with more models, or with --adapter NAME=PATH.";
+  if (canHear) return "Drop a recording here to read what is said in it.";
   return "No model here can write text. To chat, start qiln serve with an instruct model.";
 }

@@ -13,9 +13,9 @@ export class Attachments {
   #adding = 0;
   pictures = [];
 
-  /** `complain` gets a sentence, or "" when all is well. */
-  constructor(complain) {
-    this.complain = complain;
+  /** `complain` gets a sentence, or "" when all is well. `sift` takes the files it can use. */
+  constructor(complain, sift) {
+    Object.assign(this, { complain, sift });
     const chooser = $("#picture-files");
     $("#attach").onclick = () => chooser.click();
     chooser.onchange = () => {
@@ -55,7 +55,9 @@ export class Attachments {
     $("#attached").replaceChildren(...pictures.map((picture) => this.#item(picture)));
   }
 
-  async #add(files) {
+  async #add(given) {
+    const files = this.sift(given);
+    if (!files.length) return;
     this.complain(this.#pixels ? "" : NONE_SEES);
     if (!this.#pixels) return;
     this.#adding++;

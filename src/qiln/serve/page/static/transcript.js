@@ -7,6 +7,7 @@ import { thumbnail } from "./pictures.js";
 
 const REDRAW_MS = 60; // the browser may share its cores with the model
 const NEAR_END_PIXELS = 8;
+const NO_ANSWER = "The model gave no answer.";
 
 export class Transcript {
   #nodes = new WeakMap(); // of turns and replies
@@ -83,6 +84,7 @@ export class Transcript {
     $(".pictures", node).append(...(turn.pictures ?? []).map(thumbnail));
     for (const image of node.querySelectorAll("img")) image.onload = () => this.#keepUp();
     $(".edit", node).onclick = () => this.actions.edit();
+    if (turn.isRecording) $(".edit", node).remove();
     $(".replies", node).append(...turn.replies.map((reply) => this.#newReply(reply)));
     return node;
   }
@@ -121,7 +123,7 @@ function draw(reply, node) {
   patch($("details p", node), [reasoning.trim()]);
   patch(
     $(".answer", node),
-    reply.kind === "text" ? [element("p", {}, [content])] : markdown(content),
+    reply.kind === "chat" ? markdown(content) : [element("p", {}, [content])],
   );
 
   const note = notes(reply).filter(Boolean).join(" ");
@@ -138,16 +140,18 @@ function draw(reply, node) {
 
 function notes(reply) {
   const { state, kind, content, tokens, finish, usage, limit, turnsSeen, turnsBefore } = reply;
+  const hears = kind === "speech";
   const cause =
     usage?.completion_tokens >= limit
       ? `at ${limit} tokens; raise Max tokens in Settings`
       : "by the end of the context";
   return [
     state === "queued" && `Waiting its turn: a browser streams ${CONNECTIONS} replies at a time.`,
-    state === "running" && !tokens && "Waiting for the first token…",
+    state === "running" && !tokens && (hears ? "Listening…" : "Waiting for the first token…"),
     state === "stopped" && "Stopped.",
     state === "done" && finish === "length" && `Cut off ${cause}.`,
-    state === "done" && !content.trim() && "The model gave no answer.",
+    state === "done" && !content.trim() && (hears ? "No speech was heard." : NO_ANSWER),
+    reply.notice && `Note: ${reply.notice}.`,
     reply.missesPictures && "It cannot see pictures, and got only your text.",
     kind === "text" && "With no chat template, it continues your message and sees nothing else.",
     kind === "chat" &&

@@ -1,0 +1,1 @@
+"""Transcribing files into files, so that a later run carries on."""
