@@ -47,6 +47,13 @@ Chunk chunk_of(nb::handle given, const Adapter* adapter, const Program& program,
     held.emplace_back(rows);
     chunk.last_states = rows.data(), chunk.states_wanted = rows.shape(0);
   }
+  if (const nb::object source = given.attr("source"); !source.is_none()) {
+    Array<uint8_t, 1> bytes;  // the caller's own array, which the chunk keeps alive
+    require(nb::try_cast(source.attr("data"), bytes, false), "a source is of another target");
+    chunk.source = bytes.data(), chunk.source_bytes = bytes.size();
+    chunk.source_length = converted<int>(source.attr("length"));
+    chunk.aligned = converted<bool>(given.attr("aligned"));
+  }
   const nb::object inputs = given.attr("inputs");
   for (nb::handle key : inputs) {
     const std::string name = converted<std::string>(key);
@@ -162,6 +169,12 @@ void bind_model(nb::module_& module) {
             }
           },
           "matrix"_a, "rows"_a, "out"_a.noconvert())
+      .def("source_page_bytes",
+           [](LoadedModel& self) {
+             const Program& program = *self.model.program();
+             return program.source_page_bytes(self.model.cache().format(),
+                                              program.source_layers.size());
+           })
       .def("output_widths",
            [](const LoadedModel& self) {
              std::vector<int> widths = self.model.program()->side_outputs;

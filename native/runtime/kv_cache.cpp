@@ -17,6 +17,24 @@ float read_element(KvFormat format, const uint8_t* tile, int index, int slot) {
 
 }  // namespace
 
+void read_position(KvFormat format, const KvHead& head, int position, float* key, float* value) {
+  const int dim = head.head_dim, slot = position % kPage;
+  const size_t tile_bytes = kv_tile_bytes(format),
+               values_offset = steps_in(dim, kBlock) * tile_bytes;
+  uint8_t* page = head.memory + head.pages[position / kPage] * head.page_bytes;
+  for (int d = 0; d < dim; ++d) {
+    if (format == KvFormat::q8) {
+      const Q8Page q8(page, dim);
+      key[d] = q8.origin[d] + *q8.key(slot, d) * q8.key_scales[slot];
+      value[d] = *q8.value(slot, d) * q8.value_scales[slot];
+      continue;
+    }
+    const uint8_t* tile = page + d / kBlock * tile_bytes;
+    key[d] = read_element(format, tile, d % kBlock * kPage + slot, slot);
+    value[d] = read_element(format, tile + values_offset, slot * kGroup + d % kBlock, slot);
+  }
+}
+
 KvCache::KvCache(const Program& program, KvFormat format, int pages, int state_slots)
     : layers_(program.kv_layers), format_(format) {
   for (const KvLayer& layer : layers_) {
@@ -99,26 +117,10 @@ void KvCache::check_states(const Chunk& chunk) const {
 void KvCache::read(int layer, const std::vector<int32_t>& pages, int length, float* keys,
                    float* values) const {
   const int heads = layer_at(layer).heads, dim = layers_[layer].head_dim;
-  const size_t tile_bytes = kv_tile_bytes(format_),
-               values_offset = steps_in(dim, kBlock) * tile_bytes;
   check(pages, 0, length);
   for (int h = 0; h < heads; ++h)
-    for (int position = 0; position < length; ++position) {
-      const KvHead found = head(layer, h, nullptr);
-      uint8_t* page = found.memory + pages[position / kPage] * found.page_bytes;
-      const int slot = position % kPage;
-      for (int d = 0; d < dim; ++d, ++keys, ++values) {
-        if (format_ == KvFormat::q8) {
-          const Q8Page q8(page, dim);
-          *keys = q8.origin[d] + *q8.key(slot, d) * q8.key_scales[slot];
-          *values = *q8.value(slot, d) * q8.value_scales[slot];
-          continue;
-        }
-        const uint8_t* tile = page + d / kBlock * tile_bytes;
-        *keys = read_element(format_, tile, d % kBlock * kPage + slot, slot);
-        *values = read_element(format_, tile + values_offset, slot * kGroup + d % kBlock, slot);
-      }
-    }
+    for (int position = 0; position < length; ++position, keys += dim, values += dim)
+      read_position(format_, head(layer, h, pages.data()), position, keys, values);
 }
 
 void KvCache::write(const Kernels& kernels, int layer, const std::vector<int32_t>& pages,

@@ -14,6 +14,8 @@ namespace qiln {
 #define QILN_MEMORY_KINDS(X) X(page) X(window_page) X(state)
 QILN_ENUM(MemoryKind, QILN_MEMORY_KINDS)
 
+void read_position(KvFormat format, const KvHead& head, int position, float* key, float* value);
+
 class KvCache {
  public:
   KvCache(const Program& program, KvFormat format, int pages, int state_slots);

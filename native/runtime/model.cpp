@@ -139,7 +139,7 @@ size_t Model::check(const std::vector<Chunk>& chunks) const {
     const int vocabulary = chunk.adapter ? chunk.adapter->vocabulary() : program_->vocabulary;
     for (int32_t token : chunk.tokens)
       require(within(token, 0, std::max(vocabulary - 1, 0)), "a token is outside the vocabulary");
-    check_inputs(chunk);
+    check_inputs(chunk), check_source(chunk);
     require(
         !program_->whole_inputs || (chunk.start == 0 && (chunk.wanted == 1 || !program_->one_row) &&
                                     within<int64_t>(chunk.pool_from, 0, count - 1)),
@@ -176,6 +176,19 @@ void Model::check_inputs(const Chunk& chunk) const {
   for (int32_t last : chunk.visible_until)
     require(within(last, std::max(position++, std::exchange(before, last)), chunk.end() - 1),
             "a token sees beyond its chunk, or less than the one before it");
+}
+
+void Model::check_source(const Chunk& chunk) const {
+  const size_t layers = program_->source_layers.size();
+  if (!layers) return require(!chunk.source, "this model attends to no source");
+  require(within(chunk.source_length, 1, kMaxPosition) &&
+              chunk.source_bytes == program_->source_page_bytes(cache_.format(), layers) *
+                                        steps_in(chunk.source_length, kPage),
+          "a chunk lacks a source that fits the model");
+  require(!program_->writes_source || size_t(chunk.source_length) == chunk.tokens.size(),
+          "a source is not as long as its input");
+  require(!chunk.aligned || chunk.source_length == program_->aligned_length,
+          "only a source of the full length can be aligned");
 }
 
 // Rows of one adapter lie together, so that its weights are read once.

@@ -37,6 +37,7 @@ class Model {
   void plan_prefetches();
   std::optional<ProjectionInput> input_of(size_t stage);
   void check_inputs(const Chunk& chunk) const;
+  void check_source(const Chunk& chunk) const;
   void lay_out_rows();
   void compute_angles(size_t row);
   void run_row_ops(const Stage& stage, const ProjectionInput* input);

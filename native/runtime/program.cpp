@@ -15,7 +15,7 @@ const OpKinds& Program::kinds() {
         {"Rotation", [](Program& p, const Field& f) { p.add_rotation(f); }},
         {"Project", [](Program& p, const Field& f) { p.add_project(f); }}};
     for (const OpKinds* more :
-         {&kRowOps, &kAttentionOps, &kExpertOps, &kRecurrentOps, &kSelectionOps})
+         {&kRowOps, &kAttentionOps, &kExpertOps, &kRecurrentOps, &kSelectionOps, &kSourceOps})
       kinds.insert(more->begin(), more->end());
     return kinds;
   }();
@@ -79,6 +79,13 @@ size_t Program::add_state(const Field& owner, size_t floats) {
   require(!selected, "a recurrent layer comes after the rows were selected");
   require(floats < size_t{1} << 30, "a recurrent state is too large");
   return std::exchange(state_floats, state_floats + round_up(floats, kSumLanes));
+}
+
+size_t Program::source_page_bytes(KvFormat format, size_t layers) const {
+  size_t bytes = 0;
+  for (size_t i = 0; i < layers; ++i)
+    bytes += source_layers[i].heads * kv_head_bytes(format, source_layers[i].head_dim);
+  return bytes;
 }
 
 void Program::claim_site(int site, Site shape) {

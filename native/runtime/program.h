@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "kv_formats.h"
 #include "runtime/matrix.h"
 
 namespace qiln {
@@ -63,6 +64,7 @@ class Program {
   void add(const std::string& kind, const Field& fields);
   void finish(int result_buffer);
   int output_width() const { return widths[result]; }
+  size_t source_page_bytes(KvFormat format, size_t layers) const;  // of the first `layers`
 
   // For the ops' constructors.
   const Matrix& matrix_at(int index) const;
@@ -87,7 +89,7 @@ class Program {
   std::vector<int> widths;       // by buffer
   std::vector<Rotation> rotations;
   std::vector<Site> sites;
-  std::vector<KvLayer> kv_layers;
+  std::vector<KvLayer> kv_layers, source_layers;
   std::vector<Stage> stages{1};
   int result = -1;                // the buffer that is the caller's array
   std::vector<int> side_outputs;  // the width of each further output
@@ -98,9 +100,11 @@ class Program {
   int vocabulary = 0, max_positions = 1 << 24;
   size_t bytes_per_token = 0;  // of the weights that decoding multiplies
   size_t state_floats = 0;
-  bool whole_inputs = false;  // each chunk is a whole text, and no KV outlives its layer
-  bool one_row = false;       // each chunk gives exactly one row
-  bool selected = false;      // only the wanted rows are left
+  bool whole_inputs = false;   // each chunk is a whole text, and no KV outlives its layer
+  bool writes_source = false;  // it is an encoder; a decoder only reads its `source_layers`
+  int aligned_length = 0;      // of a source, if the weights of some heads are an output
+  bool one_row = false;        // each chunk gives exactly one row
+  bool selected = false;       // only the wanted rows are left
 
  private:
   void add_buffer(const Field& fields);

@@ -22,6 +22,10 @@ struct Chunk {
   const float* rows = nullptr;  // [tokens][Program::row_width]
   std::vector<int32_t> table_rows{};
   const float* table_weights = nullptr;  // both [tokens][Program::table_taps]
+  uint8_t* source = nullptr;             // the keys and values of `source_length` positions
+  size_t source_bytes = 0;
+  int source_length = 0;
+  bool aligned = false;
   int pool_from = 0;
   int settled = 0;               // so many first tokens move the state on in `state_in`
   float* last_states = nullptr;  // [states_wanted][Program::state_width]

@@ -1,17 +1,18 @@
 """A prompt: tokens, and the spans of them that are more than plain text."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qiln.errors import RequestError
-from qiln.info import Input
+from qiln.info import ENCODER, Input
 from qiln.inputs import whole_number
+from qiln.runner import BASE_MODEL, Chunk, Floats, SourceKv
 
 _MAX_POSITION = 2**29
 
@@ -24,6 +25,22 @@ class Source:
     length: int  # in that graph's tokens
     digest: str  # of all that decides its inputs
     inputs: Callable[[], Mapping[Input, NDArray[Any]]]  # called only when the graph is to run
+
+    @classmethod
+    def of_text(cls, tokens: Sequence[int]) -> "Source":
+        """For an encoder that reads tokens."""
+        from hashlib import sha256
+
+        ids = np.array(tokens, np.int64)
+        return cls(ENCODER, len(ids), sha256(ids.data).hexdigest(), lambda: {"input_ids": ids})
+
+    def chunk(self, wanted: int, adapter: int = BASE_MODEL) -> Chunk:
+        inputs = dict(self.inputs())
+        tokens = inputs.pop("input_ids", np.zeros(self.length, np.int64)).tolist()
+        return Chunk(tokens, 0, [], adapter, wanted, inputs=inputs)
+
+
+Made = Floats | SourceKv  # of a source: a span's rows, or an encoder's memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,8 +143,14 @@ class Prompt:
         """The most tokens that must run in one chunk."""
         return max((span.end - span.start for span in self.spans if span.two_way), default=1)
 
+    def complete(self, chunk: Chunk, made: Mapping[Source, Made]) -> Chunk:
+        """Gives a chunk of its tokens all else that it needs."""
+        inputs = self.inputs(chunk.start, chunk.start + len(chunk.tokens), made)
+        source = cast(SourceKv, made[self.source]) if self.source else None
+        return replace(chunk, inputs=inputs, source=source)
+
     def inputs(
-        self, start: int, end: int, made: Mapping[Source, NDArray[np.float32]]
+        self, start: int, end: int, made: Mapping[Source, Made]
     ) -> dict[Input, NDArray[Any]]:
         """`Chunk.inputs` for these positions, which may lie past the prompt's end."""
         inputs: dict[Input, NDArray[Any]] = {}
@@ -148,7 +171,7 @@ class Prompt:
             here = slice(first - start, last - start)
             of_span = slice(first - span.start, last - span.start)
             if span.source is not None:
-                rows = made[span.source][span.first_row :]
+                rows = cast(Floats, made[span.source])[span.first_row :]
                 if "rows" not in inputs:
                     inputs["rows"] = np.zeros((len(own), rows.shape[1]), np.float32)
                     inputs["row_mask"] = np.zeros_like(own)

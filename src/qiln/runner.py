@@ -16,6 +16,18 @@ Floats = NDArray[np.float32]
 BASE_MODEL = 0  # the adapter id that means "none"
 
 
+@dataclass(frozen=True, eq=False)
+class SourceKv:
+    """An encoder's "memory" of one input, in its target's own form. It is never written again."""
+
+    length: int
+    data: NDArray[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """One sequence's part of a step. Prefill, a piece of prefill and decode all look like this."""
@@ -39,6 +51,8 @@ class Chunk:
     # Receives the head's input for each of the last tokens, as many as it has rows. Only where the
     # runner has a `state_width`.
     last_states: Floats | None = None
+    source: SourceKv | None = None  # what an encoder-decoder's decoder attends across to
+    aligned: bool = False  # if not, its rows of the output "alignment" may hold anything
 
     def part(self, first: int, stop: int) -> "Chunk":
         """The chunk of `tokens[first:stop]`, which wants the rows that this one wants of them."""
@@ -57,6 +71,7 @@ class StepResult:
     outputs: Mapping[Output, Floats]
     # For each chunk, the first position whose KV or state is not finite, as far as the runner sees.
     first_non_finite: Sequence[int | None]
+    sources: Sequence[SourceKv] = ()  # an encoder's output "memory", for each chunk
 
     @property
     def logits(self) -> Floats:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+GENERATION = "generation_config"  # a translator finds that file's settings under this key
 # A multimodal checkpoint's settings for pictures. The config gets them under IMAGE_PROCESSOR.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 IMAGE_PROCESSOR = "image_processor"

@@ -1,6 +1,7 @@
 """One step in three moves: choose, run, record. No threads here."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -65,15 +66,17 @@ class Batcher:
     @property
     def busy(self) -> bool:
         """Whether a step has anything to do. It has not while all wait for a tower."""
-        spans = self.spans
-        return bool(
-            self.scheduler.running
-            or self.scheduler.waiting
-            or (spans and spans.waiting and not spans.is_working)
-        )
+        if self.spans and self.spans.can_advance:
+            return True
+        return bool(self.scheduler.running or self.scheduler.waiting) and not self._gathering
+
+    @property
+    def _gathering(self) -> bool:
+        ready = chain(self.scheduler.running, self.scheduler.waiting)
+        return self.spans is not None and self.spans.gathers(ready)
 
     def add(self, request: Request) -> Events:
-        spans = self.spans if request.prompt.spans else None
+        spans = None if request.prompt.is_plain else self.spans
         if not (
             spans and spans.hold_back(request, self.memory.find(request)[1] * self.memory.size)
         ):
@@ -88,15 +91,18 @@ class Batcher:
         self.memory.forget_idle()
         if self.spans:
             self.spans.runner.forget()
+            self.spans.memory.forget_idle()
 
     def step(self) -> Events:
         failed = self._take_ready(self.spans) if self.spans else []
+        if self.spans and self._gathering:
+            return failed
         step = self.scheduler.plan()  # empty while a prefix is being read from disk
         has_spans = False
         for request in step:
             if request.started is None:
                 self._note_arrival(request)
-            if request.prompt.spans:
+            if not request.prompt.is_plain:
                 has_spans = True
         speculator = self._speculator
         rows = speculator.add_drafts(step, self.memory) if speculator and step else 0
@@ -133,12 +139,12 @@ class Batcher:
     def _add_span_inputs(self, step: dict[Request, Chunk]) -> bool:
         """Returns whether all stay in the step. One that lacks rows goes back to wait for them."""
         count = len(step)
-        for request, chunk in [each for each in step.items() if each[0].prompt.spans]:
+        for request, chunk in [each for each in step.items() if not each[0].prompt.is_plain]:
             if self.spans is None:
-                inputs = request.prompt.inputs(chunk.start, chunk.start + len(chunk.tokens), {})
-                step[request] = replace(chunk, inputs=inputs)
+                step[request] = request.prompt.complete(chunk, {})
             elif complete := self.spans.add_to(chunk, request):
-                step[request] = complete
+                aligned = request.taps is not None and request.taps.alignment
+                step[request] = replace(complete, aligned=True) if aligned else complete
             else:
                 del step[request]
                 self.scheduler.remove(request)
@@ -166,6 +172,10 @@ class Batcher:
             except QilnError as error:
                 events += self._fail(request, error)
             else:
+                if chunk.aligned and chunk.source and request.taps:
+                    first = end - chunk.wanted
+                    weights = result.outputs["alignment"][row : row + max(cached - first, 0)]
+                    request.taps.note_weights(first, weights, chunk.source.length)
                 if non_finite is not None and non_finite < cached:
                     self.memory.note_non_finite(request, non_finite)
                 self.memory.advance(request, cached, end, chunk.settled)

@@ -44,7 +44,7 @@ class SequenceState:
         tokens: tuple[int | str, ...] = tuple(self.tokens[start:end])
         if not index and self.cache_salt:
             tokens = (f"salt:{self.cache_salt}", *tokens)
-        return (*tokens, *self.prompt.key(start, end)) if self.prompt.spans else tokens
+        return tokens if self.prompt.is_plain else (*tokens, *self.prompt.key(start, end))
 
 
 T = TypeVar("T", bound=SequenceState)

@@ -1,4 +1,4 @@
-"""Runs the graph of a span's source, and remembers the rows, as the prefix cache does pages.
+"""Runs the graph of a source, and remembers a span's rows, as the prefix cache does pages.
 
 Cached pages seldom end just where a picture does, so a second question needs some rows again.
 """
@@ -15,8 +15,8 @@ from qiln.engine.requests.request import LoadedAdapter, Request, check_finite
 from qiln.errors import CapacityError, QilnError, RequestError, StorageError
 from qiln.info import GraphInfo
 from qiln.lora import Adapter
-from qiln.prompt import Source
-from qiln.runner import BASE_MODEL, Chunk, Floats, Runner
+from qiln.prompt import Made, Source
+from qiln.runner import BASE_MODEL, Floats, Runner, StepResult
 
 if TYPE_CHECKING:
     from qiln.engine.memory.prefix_folder import PrefixFolder
@@ -58,10 +58,12 @@ class SourceRunner:
                 self._kept[key] = self._kept.pop(key)
             return self._kept.get(key)
 
-    def make(self, key: str, source: Source, adapter: LoadedAdapter | None) -> Floats | QilnError:
+    def make(self, key: str, source: Source, adapter: LoadedAdapter | None) -> Made | QilnError:
         """It shares no memory with other requests, so they can go on after any failure."""
         try:
             with self._running:
+                if "memory" in (graph := self._declared(source.graph)).outputs:
+                    return self._run(graph, source, adapter, 1).sources[0]
                 rows = self._load_or_run(key, source, adapter)
         except QilnError as error:
             return error
@@ -90,29 +92,28 @@ class SourceRunner:
         graph = self._declared(source.graph)
         count = source.length // graph.merge if graph.result == "hidden" else 1
         if self._folder is None:
-            return self._run(graph, source, adapter, count)
+            return self._run(graph, source, adapter, count).outputs[graph.result]
         from hashlib import sha256
 
         name = f"{sha256(f'{self._identity} {key}'.encode()).hexdigest()[:32]}.rows"
         rows = np.empty((count, graph.width), np.float32)
         if not self._folder.read(name, rows.data.cast("B")):
-            rows[:] = self._run(graph, source, adapter, count)
+            rows[:] = self._run(graph, source, adapter, count).outputs[graph.result]
         with suppress(OSError, StorageError):  # the pages' writer reports a disk that fails
             self._folder.write(name, rows.data.cast("B"), time.time_ns(), lambda: True)
         return rows
 
     def _run(
         self, graph: GraphInfo, source: Source, adapter: LoadedAdapter | None, count: int
-    ) -> Floats:
+    ) -> StepResult:
         if self._closed:
             raise RequestError("the model is closed")
         if graph.name not in self._runners:
             self._runners[graph.name] = self._open(graph.name)
         adapter_id = self._adapter_id(graph.name, adapter)
-        chunk = Chunk([0] * source.length, 0, [], adapter_id, count, inputs=source.inputs())
-        rows = self._runners[graph.name].step([chunk]).outputs[graph.result]
-        check_finite(rows, f"rows of the graph {graph.name!r}")
-        return rows
+        result = self._runners[graph.name].step([source.chunk(count, adapter_id)])
+        check_finite(result.outputs[graph.result], f"rows of the graph {graph.name!r}")
+        return result
 
     def _adapter_id(self, graph: str, adapter: LoadedAdapter | None) -> int:
         """Loading an adapter takes far less time than a run, so only the latest one stays."""

@@ -1,18 +1,19 @@
-"""Makes the rows of spans. A request waits here, outside the batch, until it has them all.
+"""Makes the rows of spans, and an encoder's memory. A request waits here until it has them all.
 
-A tower takes seconds, so it runs beside the steps, on one source at a time. Everything else here
-belongs to the engine's thread.
+A tower or an encoder takes seconds, so it runs beside the steps, on one source at a time.
+Everything else here belongs to the engine's thread.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from itertools import count
 
+from qiln.engine.memory.sources import SourceMemory
 from qiln.engine.requests.request import Request
 from qiln.engine.source_runner import SourceRunner, rows_key
 from qiln.errors import QilnError
-from qiln.prompt import Source
-from qiln.runner import Chunk, Floats
+from qiln.prompt import Made, Source
+from qiln.runner import Chunk, SourceKv
 
 Start = Callable[[Callable[[], None]], None]  # runs some work, now or on another thread
 
@@ -20,17 +21,18 @@ Start = Callable[[Callable[[], None]], None]  # runs some work, now or on anothe
 @dataclass(eq=False, repr=False)
 class _Need:
     missing: list[Source]
-    rows: dict[Source, Floats] = field(default_factory=dict)
+    rows: dict[Source, Made] = field(default_factory=dict)
 
 
 class SpanRows:
-    def __init__(self, runner: SourceRunner) -> None:
-        self.runner = runner
+    def __init__(self, runner: SourceRunner, batch: int = 1) -> None:
+        self.runner, self.memory = runner, SourceMemory(batch)
         self.start: Start = lambda work: work()
         self.waiting: dict[Request, _Need] = {}  # oldest first
-        self.held: dict[Request, dict[Source, Floats]] = {}  # until it ends: it may be preempted
+        self.held: dict[Request, dict[Source, Made]] = {}  # until it ends: it may be preempted
         self._making: str | None = None  # the key of the rows that are being made
-        self._made: list[Floats | QilnError] = []
+        self._asker: Request | None = None  # for whom they are
+        self._made: list[Made | QilnError] = []
         self._turns: dict[object, int] = {}  # when each tenant and client was last served
         self._clock = count(1)
 
@@ -38,10 +40,32 @@ class SpanRows:
     def is_working(self) -> bool:
         return self._making is not None and not self._made
 
+    @property
+    def can_advance(self) -> bool:
+        if self._made or self.is_working or not self.waiting:
+            return bool(self._made)
+        made = (each for rows in self.held.values() for each in rows.values())
+        return not self.memory.is_full(each for each in made if isinstance(each, SourceKv))
+
+    def gathers(self, ready: Iterable[Request]) -> bool:
+        """Whether these should wait for the encoder, which then has the cores to itself.
+
+        A step reads all the decoder's weights, so one client's sources are best decoded together.
+        """
+        asker = self._asker
+        if not (self.is_working and asker and asker.prompt.source):
+            return False
+        return all(each.client is asker.client and not each.watched for each in ready)
+
     def hold_back(self, request: Request, cached: int) -> bool:
         """Whether it must wait. Spans that end within its `cached` tokens need no rows."""
         rows = self.held.pop(request, {})
-        needed = (span.source for span in request.prompt.spans if span.end > cached)
+        needed = [span.source for span in request.prompt.spans if span.end > cached]
+        if source := request.prompt.source:
+            needed.append(source)
+            if memory := self.memory.recall(key := rows_key(source, request)):
+                self.memory.keep(key, source, memory)
+                rows[source] = memory
         missing = [each for each in dict.fromkeys(needed) if each and each not in rows]
         if missing:
             self.waiting[request] = _Need(missing, rows)
@@ -52,7 +76,7 @@ class SpanRows:
     def advance(self) -> list[tuple[Request, QilnError | None]]:
         """Starts on the next rows. Returns the requests that wait no longer, and any errors."""
         done = []
-        while not self.is_working and (self._made or self.waiting):
+        while self.can_advance:
             if self._made:
                 done += self._hand_out(self._made.pop())
             else:
@@ -65,7 +89,7 @@ class SpanRows:
         for span in request.prompt.spans:
             if span.start < end and span.end > chunk.start and span.source not in (None, *rows):
                 return None
-        return replace(chunk, inputs=request.prompt.inputs(chunk.start, end, rows))
+        return request.prompt.complete(chunk, rows)
 
     def forget(self, request: Request) -> None:
         self.waiting.pop(request, None)
@@ -79,15 +103,16 @@ class SpanRows:
         turns[request.tenant] = turns[request.client] = next(self._clock)
         source, adapter = self.waiting[request].missing[0], request.lease
         key = self._making = rows_key(source, request)
+        self._asker = request
         if (rows := self.runner.recall(key)) is not None:
             self._made.append(rows)
         else:
             self.start(lambda: self._made.append(self.runner.make(key, source, adapter)))
 
-    def _hand_out(self, made: Floats | QilnError) -> list[tuple[Request, QilnError | None]]:
+    def _hand_out(self, made: Made | QilnError) -> list[tuple[Request, QilnError | None]]:
         """To every request that needs the same rows next."""
         done: list[tuple[Request, QilnError | None]] = []
-        key, self._making = self._making, None
+        key, self._making, self._asker = self._making, None, None
         for request, need in list(self.waiting.items()):
             if rows_key(need.missing[0], request) != key:
                 continue
@@ -95,6 +120,8 @@ class SpanRows:
                 done.append((request, made))
                 del self.waiting[request]
                 continue
+            if key and isinstance(made, SourceKv):
+                self.memory.keep(key, need.missing[0], made)
             need.rows[need.missing.pop(0)] = made
             if not need.missing:
                 done.append((request, None))

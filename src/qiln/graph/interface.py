@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from qiln.info import GraphInfo, ModelInfo
+from qiln.info import ENCODER, GraphForm, GraphInfo, ModelInfo
 
 Shape = tuple[str | int, ...]  # a text is a symbol, which a fixed-shape target gives a value
 
@@ -23,6 +23,16 @@ def state_name(index: int) -> str:
     return f"past_state.{index}"
 
 
+def cross_names(layer: int, form: GraphForm) -> tuple[str, str]:
+    """A graph that has a cache retains these too, so a source is handed over only once."""
+    past = "" if form == "cacheless" else "past_"
+    return f"{past}key_cross.{layer}", f"{past}value_cross.{layer}"
+
+
+def is_cross(name: str) -> bool:
+    return "_cross." in name
+
+
 def input_tensors(info: ModelInfo, graph: GraphInfo) -> dict[str, TensorType]:
     cached = graph.form != "cacheless"
     tensors = {"input_ids": TensorType("int64", _EACH_TOKEN)} if "input_ids" in graph.inputs else {}
@@ -33,6 +43,12 @@ def input_tensors(info: ModelInfo, graph: GraphInfo) -> dict[str, TensorType]:
         tensors |= dict.fromkeys(cache_names(layer), cache)
     for index, shape in enumerate(graph.states if cached else ()):
         tensors[state_name(index)] = TensorType("float32", (slots, *shape))
+    for layer, kv in enumerate(graph.cross):
+        length = info.graph(ENCODER).length or ("ctx_len" if cached else "seq_len")
+        cache = TensorType("float32", (slots, kv.heads, length, kv.head_dim))
+        tensors |= dict.fromkeys(cross_names(layer, graph.form), cache)
+    if graph.cross:
+        tensors["source_length"] = TensorType("int64", _EACH_ROW)
     for name in graph.inputs:
         dtype = "float32" if name in ("rows", "table_weights") else "int64"
         each = _EACH_ROW if name == "pool_from" else _EACH_TOKEN

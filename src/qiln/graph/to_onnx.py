@@ -15,6 +15,7 @@ from qiln.graph.fields import Leaf, leaves
 from qiln.graph.interface import input_tensors, output_shape
 from qiln.graph.packed import Unpacker
 from qiln.graph.verify import verify
+from qiln.info import Output
 from qiln.store.cache import FORMAT_VERSION
 from qiln.tensor import Tensor
 
@@ -37,6 +38,7 @@ class _Model(Context):
         self.functions: dict[Hashable, ir.Function] = {}
         self.unpacker = Unpacker(self.main, self.initializers, self.functions, dialect.opset)
         self.variants: Counter[str] = Counter()
+        self._columns: dict[Output, list[ir.Value]] = {}
         self._shared: dict[Hashable, Sequence[ir.Value]] = {}
 
     def build(self) -> ir.Model:
@@ -44,17 +46,15 @@ class _Model(Context):
         self._add_positions()
         for op in self.graph.ops:
             self._add_op(op, widths[op.out])
-        sources = [
-            self.graph.ops[-1],
-            *(x for x in self.graph.ops if isinstance(x, ops.SideOutput)),
-        ]
-        names = info.output_tensors(self.graph.declared).values()
+        declared = self.graph.declared
+        self._columns[declared.result] = [self.values[self.graph.ops[-1].out]]
         outputs = [
-            self._output(op.out, widths[op.out], name)
-            for op, name in zip(sources, names, strict=True)
+            self._output(self._columns[output], declared.outputs[output], name)
+            for output, name in info.output_tensors(declared).items()
         ]
         pasts = [value for name, value in self.inputs.items() if name.startswith("past_")]
         caches = [self.values[str(past.name)] for past in pasts]
+        caches = [self.main.op("Identity", x) if x in pasts else x for x in caches]
         for cache, past in zip(caches, pasts, strict=True):
             cache.name = f"{past.name}_RetainedState"
             cache.type, cache.shape = past.type, past.shape
@@ -79,8 +79,9 @@ class _Model(Context):
             metadata_props=metadata if self.dialect.block_functions else None,
         )
 
-    def _output(self, value: str, width: int, name: str) -> ir.Value:
-        shape, x = output_shape(self.graph.declared, width), self.values[value]
+    def _output(self, parts: Sequence[ir.Value], width: int, name: str) -> ir.Value:
+        shape = output_shape(self.graph.declared, width)
+        x = self.main.op("Concat", *parts, axis=2) if parts[1:] else parts[0]
         output = self.main.reshape(x, 0, width) if len(shape) == 2 else self.main.op("Identity", x)
         return _declare(output, name, ir.DataType.FLOAT, shape)
 
@@ -116,6 +117,8 @@ class _Model(Context):
         value, *caches = self._call(name, operands, attributes, op.emit, width)
         value.name = op.out
         self.values[op.out] = value
+        if output := op.side_output:
+            self._columns.setdefault(output, []).append(caches.pop() if caches else value)
         if caches:
             self.values.update(zip(op.retained, caches, strict=True))
 

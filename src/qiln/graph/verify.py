@@ -36,7 +36,7 @@ def verify(graph: ops.BlockGraph) -> dict[str, int]:
     last, pools = graph.ops[-1], [op.kind for op in graph.ops if isinstance(op, ops.Pool)]
     result = "hidden" if merges or pools == ["none"] else "pooled" if pools else "logits"
     need(merges or declared.merge == 1, "it merges no rows")
-    outputs = [(result, widths[last.out]), *claims.side_outputs]
+    outputs = [(result, widths[last.out]), *claims.side_outputs.items()]
     need(not isinstance(last, ops.SideOutput), "it does not end in its result")
     need(outputs == list(declared.outputs.items()), "its outputs are not those that it declares")
     need(result != "logits" or declared.width == info.vocab_size, "it does not end in logits")
@@ -45,6 +45,8 @@ def verify(graph: ops.BlockGraph) -> dict[str, int]:
     claimed = len(claims.windows), claims.states
     need(claimed == (len(declared.kv), len(declared.states)), "some layers are missing")
     need(any(claimed) or declared.whole_inputs, "some layers are missing")
+    cross = info.main.cross if "memory" in declared.outputs else declared.cross
+    need(tuple(claims.cross) == cross, "its layers are not those of the source")
     need(not claims.free_sites, "some projections are missing")
     need(info.trained_context > 0, "its context length is not positive")
     need(info.max_context is None or info.max_context > 0, "its context limit is not positive")

@@ -70,6 +70,10 @@ class PromptChecker:
 
     def _read(self, given: PromptLike, intake: Intake) -> Prompt:
         prompt = intake.read_prompt(given)
+        if self._info.source or prompt.source:
+            from qiln.engine.requests.span_checks import with_source
+
+            prompt = with_source(prompt, self._info, intake.ctx_len)
         if prompt.spans:
             from qiln.engine.requests.span_checks import check_spans
 

@@ -199,7 +199,7 @@ def _span_rows(
     folder, identity = disk or (None, "")
     runner = SourceRunner(package.info.graph, open_graph, KEPT_BYTES * caches, folder, identity)
     opened.callback(runner.close)
-    return SpanRows(runner)
+    return SpanRows(runner, options.max_batch or 1)
 
 
 def _prefix_folder(
@@ -236,6 +236,10 @@ def _open_draft(
         raise CheckpointError(f'speculate is "lookup" or a draft model: {error}') from error
     if draft_options.target != options.target:
         raise OptionError(f"the draft model must be compiled for the {options.target} target")
+    if package.info.source:
+        raise OptionError(
+            f'{package.info.name} has an encoder, so it cannot draft; use speculate="lookup"'
+        )
     draft_tokenizer = load_tokenizer(package.folder)
     if tokenizer and draft_tokenizer and not _same_vocabulary(tokenizer, draft_tokenizer):
         raise OptionError(

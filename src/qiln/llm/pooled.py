@@ -21,7 +21,7 @@ from qiln.info import ModelInfo, PoolingInfo
 from qiln.inputs import whole_number
 from qiln.llm.requests import Requests
 from qiln.llm.texts import TextReader, list_texts
-from qiln.prompt import Prompt
+from qiln.prompt import Prompt, Source
 from qiln.runner import Floats
 from qiln.series import as_list
 
@@ -177,6 +177,9 @@ class Pooler:
     def input_of(self, prompt: Prompt, adapter: LoadedAdapter | None) -> PooledInput:
         """What the graph leaves undone of the pooling is done with its rows."""
         own, width = self.pooling_of(adapter), (adapter and adapter.labels) or self.info.main.width
+        if source := self.info.source:  # the decoder reads the text again, one token behind
+            tokens = [*source.start, *prompt.tokens[:-1]]
+            prompt = Prompt(tokens, source=Source.of_text(prompt.tokens))
         if self.info.main.result == "hidden":
             skipped = sum(span.end - span.start for span in prompt.spans if not span.pooled)
             finish = partial(_pooled, own, skipped)

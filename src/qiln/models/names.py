@@ -59,6 +59,12 @@ class RecurrentNames:
 
 
 @dataclass(frozen=True)
+class CrossNames:
+    projections: tuple[Fused, ...] = ()  # "q", "k", "v" and "out"
+    norms: NormNames = NormNames()
+
+
+@dataclass(frozen=True)
 class LayerInputNames:
     # Under the root, with a share for each layer:
     table: str = ""
@@ -74,12 +80,15 @@ class WeightNames:
     """Module paths, without the ".weight" or ".bias" that ends a tensor's name."""
 
     head: str = "lm_head"
+    head_bias: str = ""  # a tensor of [1, vocab] beside the head, which may be missing
     dense_norm: str = ""  # in a classifier
     other_heads: tuple[str, ...] = ()  # what a pooled model's checkpoint may hold for other tasks
     root: str = "model"  # old checkpoints leave it out
 
     # Under the root:
     embedding: str = "embed_tokens"
+    shared_embedding: str = ""  # stands for an encoder's or its decoder's, where that is missing
+    convolutions: tuple[str, ...] = ()
     positions: str = ""
     token_types: str = ""
     embedding_norm: str = ""
@@ -99,6 +108,7 @@ class WeightNames:
     q_norm: str = "self_attn.q_norm"
     k_norm: str = "self_attn.k_norm"
     sinks: str = "self_attn.sinks"  # a tensor
+    cross: CrossNames = CrossNames()
     recurrent: RecurrentNames = RecurrentNames()
     mlp_norms: NormNames = NormNames("post_attention_layernorm")
     gate: str = "mlp.gate_proj"

@@ -46,6 +46,7 @@ class AttentionSpec:
     scale: float
     qkv_bias: bool = False
     out_bias: bool = False
+    k_bias: bool = True  # False leaves the keys out of `qkv_bias`
     qkv_clip: float | None = None
     qk_norm: NormSpec | None = None
     qk_norm_per_head: bool = True  # else over all heads at once
@@ -61,6 +62,7 @@ class AttentionSpec:
     query_growth: tuple[float, int] | None = None  # `beta` and `period` of ops.ScaleByPosition
     causal: bool = True  # if not, a window reaches as far ahead as back
     distance_buckets: int = 0  # learned biases by distance, which all layers share
+    farthest_bucket: int = 128  # distances from here on share the last one
     two_way_spans: bool = False  # though causal, it attends both ways within a picture
     within_segments: bool = False  # a patch sees only those of its own part of the picture
 
@@ -177,6 +179,7 @@ class LayerSpec:
     recurrent: RecurrentSpec | None = None  # takes attention's place, and its norms
     layer_input: LayerInputSpec | None = None
     output_scale: bool = False  # one learned number multiplies the layer's output
+    cross: AttentionSpec | None = None  # to the encoder's rows; after attention, with such norms
 
 
 @dataclass(frozen=True)
@@ -221,6 +224,13 @@ class PoolingSpec:
 
 
 @dataclass(frozen=True)
+class FramesSpec:
+    """Two convolutions of three frames, the second at a stride of two, each with a GELU."""
+
+    filters: int  # the values of one frame
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
     width: int
@@ -231,6 +241,7 @@ class ModelSpec:
     head: HeadSpec
     pooling: PoolingSpec | None = None  # None: the model generates text
     deepstack: int = 0  # after each of so many first layers, a further part of a row is added
+    frames: FramesSpec | None = None  # an encoder that takes these, and not tokens
 
     @property
     def max_context(self) -> int | None:

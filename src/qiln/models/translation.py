@@ -10,6 +10,7 @@ from qiln.checkpoint.layout import IMAGE_PROCESSOR
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.models.config import Config
 from qiln.models.dual_encoders import DUAL_ENCODERS, TOWERS, picture_half, text_half
+from qiln.models.encoder_decoders import ENCODER_DECODERS, EncoderSpec
 from qiln.models.families import ENCODERS, FAMILIES, INNER_FAMILIES
 from qiln.models.names import WeightNames
 from qiln.models.parts import Described
@@ -56,6 +57,7 @@ class Translation:
     settings: frozenset[str]  # the keys of config.json that count, whether or not it has them
     tower: TowerSpec | None = None
     no_pictures: str = ""  # why a multimodal checkpoint has no `tower`
+    encoder: EncoderSpec | None = None  # of an encoder-decoder, whose decoder is `spec`
 
 
 def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translation:
@@ -63,7 +65,8 @@ def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translatio
     if not isinstance(config, Mapping):
         raise CheckpointError("config.json must hold a JSON object")
     settings = Config(config)
-    family = _family_name(settings, sorted([*FAMILIES, *WRAPPERS, *ENCODERS, *DUAL_ENCODERS]))
+    known = [*FAMILIES, *WRAPPERS, *ENCODERS, *DUAL_ENCODERS, *ENCODER_DECODERS]
+    family = _family_name(settings, sorted(known))
     _refuse_remote_code(settings, family)
     _refuse_quantised(settings)
     _refuse_other_tasks(settings, family)
@@ -72,6 +75,8 @@ def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translatio
         no_pictures = "it was loaded for text alone"
     if family in DUAL_ENCODERS:
         return _dual_encoder(settings, family, no_pictures)
+    if family in ENCODER_DECODERS:
+        return _encoder_decoder(settings, family)
     if family not in WRAPPERS:
         spec, names = with_task(settings, _describe(settings, family))
         return Translation(spec, names, frozenset(settings.keys_read))
@@ -113,6 +118,19 @@ def _dual_encoder(config: Config, family: str, no_pictures: str) -> Translation:
     except (CheckpointError, UnsupportedError) as error:
         no_pictures = str(error)
     return Translation(spec, names, frozenset(config.keys_read), tower, no_pictures)
+
+
+def _encoder_decoder(config: Config, family: str) -> Translation:
+    if embeds(config):
+        raise UnsupportedError(f"a {family} model cannot embed texts; use an encoder, such as bert")
+    described, encoder = ENCODER_DECODERS[family](config)
+    if classifies(config) and encoder.speech:
+        raise UnsupportedError(f"a {family} model cannot classify; use it to transcribe")
+    spec, names = with_task(config, described)
+    if spec.pooling is not None:  # the decoder reads the text too, up to its last token
+        info = replace(spec.pooling.info, pad_id=None)
+        spec = replace(spec, pooling=replace(spec.pooling, info=info))
+    return Translation(spec, names, frozenset(config.keys_read), encoder=encoder)
 
 
 def _hindrance(config: Config, wrapper: Wrapper, text: ModelSpec) -> str:
@@ -181,6 +199,8 @@ def _refuse_other_tasks(config: Config, family: str) -> None:
     if embeds(config) or classifies(config):
         return
     tasks: tuple[str, ...] = ("ForCausalLM", "ForConditionalGeneration")[: 1 + (family in WRAPPERS)]
+    if family in ENCODER_DECODERS:
+        tasks = ("ForConditionalGeneration",)
     if family in ENCODERS:
         tasks = "ForMaskedLM", "ForPreTraining"
     classes = [str(name) for name in config.sequence("architectures") or ()]

@@ -17,7 +17,7 @@ from qiln.checkpoint.hub import (
     open_repository,
     split_selection,
 )
-from qiln.checkpoint.layout import CONFIG
+from qiln.checkpoint.layout import CONFIG, GENERATION
 from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides, overridden
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import AdapterError, CheckpointError, OptionError, QilnError
@@ -116,7 +116,7 @@ class Recipe:
         from qiln.pipeline.vetting import assembled, report_idle_overrides, vetted_translation
         from qiln.tokenizer.stop_tokens import stop_ids
 
-        config = self._stored.config
+        config = {**self._stored.config, GENERATION: self.checkpoint.generation_config}
         shortened = any(name in LAYER_COUNT for name in self._overrides)
         build = partial(
             assemble,

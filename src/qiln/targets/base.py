@@ -74,7 +74,10 @@ class Target(Protocol):
 
 def options_for(info: ModelInfo, graph: GraphInfo, options: Options) -> Options:
     """The caller's lengths are those of prompts, which a graph with a `length` does not take."""
-    if (length := graph.length) is None:
+    length = graph.length
+    if length is None and "memory" in graph.outputs:  # a text, which may be as long as its reply
+        length = options.ctx_len or info.trained_context
+    if length is None:
         return options
     if graph.name == VISION and info.pictures and info.pictures.patch_pixels:
         patches = (options.max_image_pixels or DEFAULT_IMAGE_PIXELS) // info.pictures.patch_pixels

@@ -98,7 +98,9 @@ class Intake:
 
     def read_prompt(self, given: Any) -> Prompt:
         if isinstance(given, Prompt):
-            return Prompt(self.read_ids(given.tokens), given.spans, given.starts_reply)
+            return Prompt(
+                self.read_ids(given.tokens), given.spans, given.starts_reply, given.source
+            )
         if isinstance(given, str):
             return Prompt(self._checked(self.encode(given, add_special=True)))
         if hasattr(given, "tolist"):  # numpy or torch

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from typing import cast
 
 import numpy as np
 
 from qiln.engine.requests.request import LoadedAdapter, Request, check_finite
 from qiln.engine.results import FinishReason, Result
 from qiln.engine.sampling.settings import Sampling
-from qiln.prompt import Prompt, Source, Span
+from qiln.prompt import Made, Prompt, Source, Span
 from qiln.runner import Chunk, Floats
 
 _ONE_ROW = Sampling(max_tokens=1)
@@ -80,7 +81,7 @@ class _PooledRequest(Request):
 
 
 class _PictureRequest(_PooledRequest):
-    def take_rows(self, rows: Mapping[Source, Floats]) -> None:
-        ((source, (vector,)),) = rows.items()
+    def take_rows(self, rows: Mapping[Source, Made]) -> None:
+        ((source, (vector,)),) = cast(Mapping[Source, Floats], rows).items()
         self.prompt_length = source.length
         self._vector, self.finish_reason = vector.copy(), "stop"

@@ -17,11 +17,12 @@ from qiln.engine.sequence import SequenceState
 from qiln.errors import RequestError
 from qiln.info import PoolingInfo
 from qiln.lora import Adapter
-from qiln.prompt import Prompt, Source
+from qiln.prompt import Made, Prompt, Source
 from qiln.runner import BASE_MODEL, Chunk, Floats
 
 if TYPE_CHECKING:
     from qiln.engine.requests.reply_reader import ReplyReader
+    from qiln.engine.requests.taps import Taps
     from qiln.engine.sampling.grammar import Constraint
     from qiln.engine.sampling.rules import Rulebook
     from qiln.tokenizer.tokenizer import Tokenizer
@@ -62,6 +63,7 @@ class Request(SequenceState):
         reader: "ReplyReader | None" = None,
         streamed: bool = False,
         logits_out: Floats | None = None,
+        taps: "Taps | None" = None,
     ) -> None:
         """`logits_out`, if given, receives the logits of every position of the prompt."""
         super().__init__(
@@ -76,7 +78,10 @@ class Request(SequenceState):
         self.vocab_size = vocab_size  # a step's rows are as wide as its widest adapter's
         self.finish_reason: FinishReason | None = None
         if self.max_length == self.prompt_length and sampling.prompt_logprobs is None:
-            self.finish_reason = "length" if logits_out is None else None
+            self.finish_reason = "length" if logits_out is None and taps is None else None
+        self.taps = taps
+        if taps and taps.first is not None:
+            self.wants_logits_from = min(self.wants_logits_from, taps.first)
         self.lease = adapter  # keeps those weights loaded, whatever happens to their name
         self._logits_out = logits_out
 
@@ -134,6 +139,8 @@ class Request(SequenceState):
         if self._logits_out is not None:
             check_finite(rows, "logits")
             self._logits_out[first:end] = rows
+        if self.taps:
+            self.taps.note_logits(first, rows)
         for position in range(first, end):
             row, following = rows[position - first], position + 1
             if following < len(self.tokens):
@@ -146,7 +153,7 @@ class Request(SequenceState):
                 return following
         return end
 
-    def take_rows(self, rows: Mapping[Source, Floats]) -> None:
+    def take_rows(self, rows: Mapping[Source, Made]) -> None:
         """The rows of its spans are ready. If they are all that it wants, it finishes."""
 
     def take_piece(self) -> Piece | None:

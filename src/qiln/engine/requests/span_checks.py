@@ -1,8 +1,25 @@
-"""Whether a model can take a prompt's spans."""
+"""Whether a model can take a prompt's spans and source."""
 
-from qiln.errors import RequestError
-from qiln.info import ModelInfo
+from qiln.errors import RequestError, UnsupportedError
+from qiln.info import ENCODER, ModelInfo
 from qiln.prompt import Prompt, Source
+
+
+def with_source(prompt: Prompt, info: ModelInfo, ctx_len: int) -> Prompt:
+    """An encoder-decoder's prompt. A plain text is what its encoder reads."""
+    if info.source is None:
+        raise RequestError(f"{info.name} has no encoder, so its prompts can have no source")
+    graph, source = info.graph(ENCODER), prompt.source
+    if source is None:
+        if "input_ids" not in graph.inputs:
+            raise UnsupportedError(f"{info.name} takes recordings, not texts; use transcribe")
+        return Prompt(info.source.start, prompt.spans, True, Source.of_text(prompt.tokens))
+    if source.graph != graph.name or not 0 < source.length <= (graph.length or ctx_len):
+        raise RequestError(
+            f"the source has {source.length} tokens for the graph {source.graph!r}, but "
+            f"{info.name} takes up to {graph.length or ctx_len} for {graph.name!r}"
+        )
+    return prompt
 
 
 def check_spans(prompt: Prompt, info: ModelInfo, longest_chunk: int) -> None:

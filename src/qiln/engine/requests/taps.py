@@ -30,5 +30,5 @@ class Taps:
         if self.logits_at is not None and first <= self.logits_at < first + len(rows):
             self.logits = rows[self.logits_at - first].copy()
 
-    def note_weights(self, first: int, rows: Floats) -> None:
-        self._rows[first:] = rows.copy()
+    def note_weights(self, first: int, rows: Floats, length: int) -> None:
+        self._rows[first:] = (row.reshape(-1, length).copy() for row in rows)

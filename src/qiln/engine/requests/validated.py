@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from qiln.engine.requests.intake import Intake
 from qiln.engine.requests.request import LoadedAdapter, Request
+from qiln.engine.requests.taps import Taps
 from qiln.engine.sampling.settings import Sampling
 from qiln.prompt import Prompt
 from qiln.runner import Floats
@@ -18,6 +19,7 @@ class ValidatedRequest:
     adapter: LoadedAdapter | None
     intake: Intake
     logits_out: Floats | None = None
+    taps: Taps | None = None
 
     def start(self, streamed: bool) -> Request:
         intake = self.intake
@@ -36,4 +38,5 @@ class ValidatedRequest:
             reader=intake.reader(sampling, self.prompt),
             streamed=streamed,
             logits_out=self.logits_out,
+            taps=self.taps,
         )

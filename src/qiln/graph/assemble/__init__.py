@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qiln.adapters.fingerprint import fingerprint
+from qiln.errors import UnsupportedError
 from qiln.graph import ops
 from qiln.graph.assemble import pooled
+from qiln.graph.assemble.encoder import Encoder, under_usual_names
 from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
 from qiln.graph.assemble.tower import Tower
 from qiln.graph.fields import with_float32_settings
 from qiln.graph.weights import Weights
-from qiln.info import GraphForm, GraphInfo, ModelInfo
-from qiln.lora import Site
+from qiln.info import GraphForm, GraphInfo, ModelInfo, Output
 from qiln.models import Translation
 from qiln.progress import notice
 from qiln.tensor import Tensor
@@ -28,27 +29,38 @@ def assemble(
     drop_extra_layers: bool = False,
 ) -> ops.BlockModel:
     """`drop_extra_layers` lets the checkpoint hold more layers than the spec has."""
-    spec = translation.spec
+    spec, encoder = translation.spec, translation.encoder
+    if encoder is not None:
+        if form == "cacheless" and spec.pooling is None:
+            raise UnsupportedError(f"{name} has an encoder, so it needs its KV cache; export one")
+        tensors = under_usual_names(tensors, translation)
     if spec.pooling is not None:
         tensors = pooled.without_other_heads(tensors, translation)
     weights = Weights(tensors, translation.names)
     model = _Model(translation, weights)
     takes_rows = translation.tower is not None and spec.pooling is None
-    model.build(takes_rows)
+    table = model.build(takes_rows)
+    outputs: dict[Output, int] = {"logits": spec.vocab_size}
+    if encoder is not None and model.alignment_heads:
+        outputs["alignment"] = len(model.alignment_heads) * encoder.spec.trained_context
     graph = GraphInfo(
         "decoder",
         model.inputs(),
-        {"logits": spec.vocab_size},
+        outputs,
         row_width=spec.width * (1 + spec.deepstack) if takes_rows else 0,
         kv=tuple(model.kv.values()),
         states=tuple(model.states),
         form=form,
         rotary_axes=model.rotary_axes(),
+        cross=tuple(model.cross),
     )
     graphs: list[tuple[GraphInfo, Parts]] = [(graph, model)]
     if translation.tower is not None:
         tower = Tower(translation, translation.tower, weights)
         graphs.append((tower.build(), tower))
+    if encoder is not None:
+        half = Encoder(translation, encoder, weights)
+        graphs.append((half.build(table), half))
     weights.check_all_taken(len(spec.layers), drop_extra_layers)
     parameters = weights.parameters_by_type()
     info = ModelInfo(
@@ -66,6 +78,8 @@ def assemble(
         stop_ids=tuple(stop_ids),
         pictures=translation.tower.pictures if translation.tower else None,
         no_pictures=translation.no_pictures,
+        source=encoder.source if encoder else None,
+        speech=encoder.speech if encoder else None,
     )
     if spec.pooling is not None:
         info = pooled.described(info, model)
@@ -76,7 +90,8 @@ def assemble(
 
 
 class _Model(Parts):
-    def build(self, takes_rows: bool) -> None:
+    def build(self, takes_rows: bool) -> Tensor:
+        """Returns the embedding."""
         table, head = self._table_and_head()
         table_print = fingerprint(table)
         x = self._embed(table, table_print)
@@ -91,6 +106,7 @@ class _Model(Parts):
         else:
             x = self._last_state(self.add(ops.SelectRows("selected", x)))
             self._logits(x, head, table_print if head is table else fingerprint(head))
+        return table
 
     def _table_and_head(self) -> tuple[Tensor, Tensor]:
         shape = self.spec.vocab_size, self.spec.embedding.width
@@ -113,19 +129,8 @@ class _Model(Parts):
         return self.names.head if self.weights.has(f"{self.names.head}.weight") else "lm_head"
 
     def _embed(self, table: Tensor, table_print: str) -> str:
-        embedding, (vocab, width) = self.spec.embedding, table.shape
-        module = self.under_root(self.names.embedding)
-        site = Site("embed", module, vocab, width, ((0, width),), embedding=True)
-        self.sites.append(replace(site, fingerprint=table_print))
-        x = self.add(ops.Embed("embed", "embed", table, embedding.scale))
-        x = self._resize("project_in", x, self.names.project_in, (self.spec.width, width))
-        if embedding.positions is None:
-            return x
-        shape = embedding.positions + embedding.position_offset, self.spec.width
-        positions = self.weights.take(f"{self.under_root(self.names.positions)}.weight", shape)
-        positions = replace(positions, name="positions.weight")
-        offset, padding = embedding.position_offset, embedding.padding_id
-        return self.add(ops.AddPositions("positions", x, positions, offset, padding))
+        x, shape = self.embed(table, table_print), (self.spec.width, table.shape[1])
+        return self.add_positions(self._resize("project_in", x, self.names.project_in, shape))
 
     def _resize(self, out: str, x: str, module: str, shape: tuple[int, int]) -> str:
         if shape[0] == shape[1]:

@@ -51,13 +51,33 @@ def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
     return layer.linears(y, q_width, spec.out_bias, out=layer.width)[0]
 
 
+def add_cross_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
+    block, parts = layer.within("cross", layer.names.cross.projections), layer.parts
+    width, index = spec.heads * spec.head_dim, len(parts.cross)
+    (q,) = block.linears(x, layer.width, spec.qkv_bias, q=width)
+    aligned = tuple(head for owner, head in parts.alignment_heads if owner == layer.index) or None
+    parts.cross.append(KvShape(spec.heads, spec.head_dim))
+    out = block.name("attention")
+    y = parts.add(ops.CrossAttention(out, q, index, spec.heads, spec.head_dim, spec.scale, aligned))
+    return block.linears(y, width, spec.out_bias, out=layer.width)[0]
+
+
+def give_cross_kv(layer: Layer, x: str, spec: AttentionSpec) -> None:
+    """`layer` is the decoder's, but the ops join the encoder, whose rows are `x`."""
+    block, width = layer.within("cross", layer.names.cross.projections), spec.heads * spec.head_dim
+    (k,) = block.linears(x, layer.width, spec.qkv_bias and spec.k_bias, k=width)
+    (v,) = block.linears(x, layer.width, spec.qkv_bias, v=width)
+    layer.parts.add(ops.GiveKv(block.name("kv"), k, v, spec.heads, spec.head_dim))
+
+
 def _project(layer: Layer, x: str, spec: AttentionSpec) -> dict[str, str]:
     sizes = {"q": spec.heads * spec.head_dim}
     if spec.kv_from is None:
         sizes |= dict.fromkeys("k" if spec.v_from_k else "kv", spec.kv_heads * spec.head_dim)
     if spec.output_gate == "column":
         sizes["output_gate"] = sizes["q"]
-    given = dict(zip(sizes, layer.linears(x, layer.width, spec.qkv_bias, **sizes), strict=True))
+    biased = [part for part in sizes if spec.qkv_bias and (spec.k_bias or part != "k")]
+    given = dict(zip(sizes, layer.linears(x, layer.width, biased, **sizes), strict=True))
     if spec.qkv_clip is not None:
         bounds = -spec.qkv_clip, spec.qkv_clip
         for part, value in given.items():

@@ -1,7 +1,7 @@
 """Joins a layer's branches to the residual stream."""
 
 from qiln.graph import ops
-from qiln.graph.assemble.attention import add_attention
+from qiln.graph.assemble.attention import add_attention, add_cross_attention
 from qiln.graph.assemble.layer_input import add_layer_input
 from qiln.graph.assemble.mlp import add_experts, add_mlp, add_parallel_experts
 from qiln.graph.assemble.parts import Layer
@@ -24,6 +24,11 @@ def add_layer(layer: Layer, x: str, spec: LayerSpec, embedded: str = "") -> str:
         total = join("attention", x, add_attention(layer, normed, spec.attention), norms, names)
     elif spec.recurrent is not None:
         total = join("attention", x, add_recurrent(layer, normed, spec.recurrent), norms, names)
+
+    if spec.cross is not None:
+        names = layer.names.cross.norms
+        asking = layer.norm("cross_norm", total, norms.on_input, names.on_input)
+        total = join("cross", total, add_cross_attention(layer, asking, spec.cross), norms, names)
 
     if spec.mlp is not None:
         norms, names = spec.mlp_norms, layer.names.mlp_norms

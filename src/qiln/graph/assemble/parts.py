@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import replace
 from math import inf
 
+from qiln.adapters.fingerprint import fingerprint
 from qiln.errors import CheckpointError
 from qiln.graph import ops
 from qiln.graph.ops.recurrent import Recurrent
@@ -12,7 +13,7 @@ from qiln.graph.weights import Rows, Weights, pick_rows, transposed
 from qiln.info import Input, KvShape
 from qiln.lora import NormSite, Site
 from qiln.models import Translation
-from qiln.models.names import Fused
+from qiln.models.names import Fused, WeightNames
 from qiln.models.spec import NormSpec
 from qiln.tensor import Tensor
 
@@ -32,6 +33,10 @@ class Parts:
         self.sites: list[Site] = []
         self.norms: list[NormSite] = []
         self.kv: dict[int, KvShape] = {}  # by the index of the layer that writes it
+        self.cross: list[KvShape] = []
+        self.alignment_heads = (
+            translation.encoder.source.alignment_heads if translation.encoder else ()
+        )
         self.states: list[tuple[int, ...]] = []
         self.distance_biases: Tensor | None = None  # shared by all layers
         self._clamped: dict[tuple[str, float, float], str] = {}
@@ -78,6 +83,23 @@ class Parts:
             self.norms.append(NormSite(out, module, size, spec.gain_offset, self.graph))
         return self.add(ops.Norm(out, x, spec.kind, size, spec.eps, gain, bias, spec.gain_offset))
 
+    def embed(self, table: Tensor, table_print: str = "") -> str:
+        out, (vocab, width) = f"{self.prefix}embed", table.shape
+        module = self.under_root(self.names.embedding)
+        site = Site(out, module, vocab, width, ((0, width),), embedding=True, graph=self.graph)
+        self.sites.append(replace(site, fingerprint=table_print or fingerprint(table)))
+        return self.add(ops.Embed(out, out, table, self.spec.embedding.scale))
+
+    def add_positions(self, x: str) -> str:
+        embedding, out = self.spec.embedding, f"{self.prefix}positions"
+        if embedding.positions is None:
+            return x
+        shape = embedding.positions + embedding.position_offset, self.spec.width
+        table = self.weights.take(f"{self.under_root(self.names.positions)}.weight", shape)
+        table = replace(table, name=f"{out}.weight")
+        offset, padding = embedding.position_offset, embedding.padding_id
+        return self.add(ops.AddPositions(out, x, table, offset, padding))
+
     def clamp(self, out: str, x: str, key: str) -> str:
         """Between the tensors `key`_min and _max. Projections that share an input run as one."""
         low, high = (
@@ -111,9 +133,9 @@ class Parts:
 class Layer:
     """Names the ops, and finds the weights, of one layer."""
 
-    def __init__(self, parts: Parts, index: int) -> None:
+    def __init__(self, parts: Parts, index: int, names: WeightNames | None = None) -> None:
         self.parts, self.index = parts, index
-        self.names, self.width = parts.names, parts.width
+        self.names, self.width = names or parts.names, parts.width
         self.module = parts.under_root(f"{self.names.layers}.{index}")
         self._prefix, self._fused = f"{parts.prefix}layers.{index}", self.names.fused
 
@@ -136,11 +158,18 @@ class Layer:
         return self.parts.norm(self.name(part), x, spec, module, size or self.width)
 
     def linears(
-        self, x: str, inputs: int, bias: bool, sensitive: Container[str] = (), /, **outputs: int
+        self,
+        x: str,
+        inputs: int,
+        bias: bool | Container[str],
+        sensitive: Container[str] = (),
+        /,
+        **outputs: int,
     ) -> list[str]:
         """Adds projections of one input. They are named as in WeightNames, and may be fused.
 
-        The `sensitive` ones are narrow gates, which cost little to keep unrounded, as routers are.
+        `bias` may name those that have one. The `sensitive` ones are narrow gates, which cost
+        little to keep unrounded, as routers are.
         """
         values = []
         for part, count in outputs.items():
@@ -154,7 +183,8 @@ class Layer:
             before = sum(outputs[p] for p in fused.parts[: fused.parts.index(part)])
             starts = range(before // fused.groups, total, total // fused.groups)
             rows = tuple((start, start + count // fused.groups) for start in starts)
-            projection = self.parts.projection(self.name(part), module, weight, bias, rows)
+            biased = bias if isinstance(bias, bool) else part in bias
+            projection = self.parts.projection(self.name(part), module, weight, biased, rows)
             given = self._clamp(part, x, module, "input")
             linear = ops.Linear(
                 projection.site, given, projection, "router" if part in sensitive else "body"

@@ -15,8 +15,6 @@ from qiln.models.spec import AttentionSpec, DenseSpec, PoolingSpec
 from qiln.progress import notice
 from qiln.tensor import Tensor
 
-_FARTHEST = 128  # distances from here on share the last bucket
-
 
 def without_other_heads(
     tensors: Mapping[str, Tensor], translation: Translation
@@ -49,9 +47,8 @@ def finish_embedding(parts: Parts, x: str) -> str:
         table = parts.weights.take(f"{parts.under_root(names.token_types)}.weight", (count, width))
         table = derived(table, (2, width), lambda rows: rows[[0, min(1, count - 1)]])
         x = parts.add(ops.AddTokenTypes("typed", x, replace(table, name="token_types.weight")))
-    return parts.norm(
-        "embed_norm", x, embedding.norm, parts.under_root(names.embedding_norm), width
-    )
+    module = parts.under_root(names.embedding_norm)
+    return parts.norm(f"{parts.prefix}embed_norm", x, embedding.norm, module, width)
 
 
 def distance_biases(parts: Parts, spec: AttentionSpec) -> Tensor:
@@ -59,14 +56,15 @@ def distance_biases(parts: Parts, spec: AttentionSpec) -> Tensor:
     if parts.distance_biases is None:
         key = f"{parts.under_root(parts.names.distance_biases)}.weight"
         table = parts.weights.take(key, (spec.distance_buckets, spec.heads))
-        half = spec.distance_buckets // 2
-        exact, ahead = half // 2, np.arange(-_FARTHEST, _FARTHEST + 1)
+        # Causal attention spends all its buckets on the keys behind.
+        half, farthest = spec.distance_buckets // (1 if spec.causal else 2), spec.farthest_bucket
+        exact, ahead = half // 2, np.arange(-farthest, farthest + 1)
         size = np.abs(ahead)
-        share = np.log2(np.maximum(size, exact) / exact) / np.log2(_FARTHEST / exact)
+        share = np.log2(np.maximum(size, exact) / exact) / np.log2(farthest / exact)
         wide = np.minimum(exact + (share * (half - exact)).astype(int), half - 1)
-        buckets = np.where(size < exact, size, wide) + half * (ahead > 0)
+        buckets = np.where(size < exact, size, wide) + half * (ahead > 0) * (not spec.causal)
         spread = derived(table, (spec.heads, len(ahead)), lambda rows: rows[buckets].T.copy())
-        parts.distance_biases = replace(spread, name="distance_biases.weight")
+        parts.distance_biases = replace(spread, name=f"{parts.prefix}distance_biases.weight")
     return parts.distance_biases
 
 
@@ -95,7 +93,7 @@ def described(info: ModelInfo, parts: Parts) -> ModelInfo:
     width = len(spec.info.labels) or [parts.spec.embedding.width, *widths][-1]
     graph = replace(
         info.main,
-        name="encoder",
+        name=info.main.name if info.source else "encoder",
         inputs=tuple(name for name, taken in inputs.items() if taken),
         outputs={"hidden" if spec.kind == "none" else "pooled": width},
         whole_inputs=looks_ahead or spec.kind not in ("last", "none"),

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from qiln.graph.ops.attention import Attention
 from qiln.graph.ops.base import BlockGraph, BlockModel, Op
+from qiln.graph.ops.cross import CrossAttention, GiveKv, Unfold
 from qiln.graph.ops.edges import JoinColumns, SideOutput, TakeRows
 from qiln.graph.ops.encoder import AddTokenTypes, Pool, Tanh, UnitLength
 from qiln.graph.ops.experts import Clamp, Expert, Experts

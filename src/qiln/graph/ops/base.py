@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from qiln.errors import UnsupportedError
 from qiln.graph.dialect import Body, Context
-from qiln.info import GraphInfo, Input, ModelInfo, Output
+from qiln.info import GraphInfo, Input, KvShape, ModelInfo, Output
 from qiln.tensor import Tensor
 
 Value = Annotated[str, "names the `out` of an earlier op"]
@@ -43,7 +43,8 @@ class Claims:
         own = (site for site in info.sites if (site.graph or info.main.name) == graph.name)
         self.free_sites = {site.name: site for site in own}
         self.unread = set(graph.inputs)
-        self.side_outputs: list[tuple[Output, int]] = []
+        self.side_outputs: dict[Output, int] = {}  # their widths so far
+        self.cross: list[KvShape] = []  # the layers of a source, as given or as read
         self.windows: list[int | None] = []  # of each KV layer so far
         self.states = 0
         self.row_columns = 0  # of the input "rows", that ops have taken so far
@@ -52,6 +53,9 @@ class Claims:
         """Notes that an op takes this input if the graph has it, and returns whether it does."""
         self.unread.discard(name)
         return name in self.graph.inputs
+
+    def give(self, name: Output, columns: int) -> None:
+        self.side_outputs[name] = self.side_outputs.get(name, 0) + columns
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,11 @@ class Op:
     def retained(self) -> tuple[str, ...]:
         """The graph inputs that it changes, in the forms that keep caches and states."""
         return ()
+
+    @property
+    def side_output(self) -> Output | None:
+        """The graph's output that gets the last value of `emit` as its next columns."""
+        return None
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
         """The op's value in standard ONNX ops, and after it whatever it retains."""

@@ -68,8 +68,13 @@ class SideOutput(Op):
     x: Value
     name: Output
 
+    @property
+    def side_output(self) -> Output:
+        return self.name
+
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
-        claims.side_outputs.append((self.name, inputs[0]))
+        need(self.name not in claims.side_outputs, "repeats an output")
+        claims.give(self.name, inputs[0])
         return inputs[0]
 
     def emit(self, body: Body) -> Sequence[ir.Value]:

@@ -28,7 +28,7 @@ class AddPositions(Op):
     padding_id: int | None = None  # this token is not counted, and takes the row of its own id
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
-        rows, limit = matrix_shape(self.table)[0], claims.info.max_context
+        rows, limit = matrix_shape(self.table)[0], claims.graph.length or claims.info.max_context
         need_shape(self.table, rows, inputs[0])
         need(limit and 0 <= self.offset <= rows - limit, "does not cover the context")
         if self.padding_id is not None:
@@ -227,10 +227,12 @@ class SelectRows(Op):
         return context.pick("position_ids")
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
-        b = body.b
-        positions = b.op("Cast", body["position_ids"], to=int(ir.DataType.INT32))
-        last = b.unsqueeze(b.op("ArgMax", positions, axis=1), 2)
-        return [b.op("GatherND", body["x"], last, batch_dims=1)]
+        return [last_rows(body.b, body["x"], body["position_ids"])]
+
+
+def last_rows(b: Builder, x: ir.Value, positions: ir.Value) -> ir.Value:
+    last = b.op("ArgMax", b.op("Cast", positions, to=int(ir.DataType.INT32)), axis=1)
+    return b.op("GatherND", x, b.unsqueeze(last, 2), batch_dims=1)
 
 
 def soft_cap(b: Builder, x: ir.Value, cap: float | None) -> ir.Value:

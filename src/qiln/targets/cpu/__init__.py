@@ -56,11 +56,13 @@ class CpuTarget:
         weights = options.weights
         if weights == "checkpoint" and not info.packed_bits:
             weights = "exact"  # which keeps the values of a float checkpoint
+        # Decoding speech is bound by reading the source's keys and values, again for each token.
+        rounds_source = info.speech and info.source and weights != "exact"
         return replace(
             options,
             weights=weights,
             calibration_digest=_calibration_digest(options, weights or _first_default(info)),
-            kv=options.kv or "float16",
+            kv=options.kv or ("q8" if rounds_source else "float16"),
             max_batch=options.max_batch or DEFAULT_BATCH,
             prefill_chunk=options.prefill_chunk or DEFAULT_CHUNK,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-_PARTS = {"dense": "outside the experts", "tower": "in the tower"}
+_PARTS = {"dense": "outside the experts", "tower": "in the tower", "encoder": "in the encoder"}
 _MEASURES = {"kl": "KL", "cosine_distance": "cosine distance"}
 
 

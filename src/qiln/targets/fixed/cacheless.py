@@ -7,7 +7,7 @@ import numpy as np
 
 from qiln.errors import RequestError
 from qiln.info import GraphInfo, ModelInfo, Output
-from qiln.runner import Chunk
+from qiln.runner import Chunk, SourceKv, StepResult
 from qiln.targets.fixed.runner import FixedRunner, Outputs, SessionRunner
 from qiln.targets.fixed.session import Session
 from qiln.targets.fixed.signature import Array
@@ -73,6 +73,8 @@ class WholeInputRunner(CachelessRunner):
         inputs["attention_mask"][:, 0] = 1  # an idle row is one token long
         for row, chunk in enumerate(chunks):
             self._put(inputs, row, 0, chunk)
+            if chunk.source:
+                self._put_source(inputs, row, chunk.source)
         for name, result in self._call(inputs).items():
             if result.ndim == 2:
                 outputs[name][:] = result[: len(chunks)]
@@ -83,7 +85,23 @@ class WholeInputRunner(CachelessRunner):
             outputs[name][:] = np.concatenate([x[len(x) - chunk.wanted :] for x, chunk in pairs])
 
 
+class EncoderRunner(WholeInputRunner):
+    """Its "memory" has a row for every token, however few are wanted of its result."""
+
+    def step(self, chunks: Sequence[Chunk]) -> StepResult:
+        self._check(chunks)
+        outputs = super().step([replace(x, wanted=len(x.tokens)) for x in chunks]).outputs
+        ends = np.cumsum([len(chunk.tokens) for chunk in chunks])
+        rows = [
+            outputs["hidden"][end - x.wanted : end] for x, end in zip(chunks, ends, strict=True)
+        ]
+        sources = [SourceKv(len(part), part) for part in np.split(outputs["memory"], ends[:-1])]
+        return StepResult({"hidden": np.concatenate(rows)}, [None] * len(chunks), sources)
+
+
 def runner_for(session: Session, info: ModelInfo, graph: GraphInfo) -> SessionRunner:
     if graph.form != "cacheless":
         return FixedRunner(session, info, graph)
+    if "memory" in graph.outputs:
+        return EncoderRunner(session, info, graph)
     return (WindowRunner if graph.generates else WholeInputRunner)(session, info, graph)

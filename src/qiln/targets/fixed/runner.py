@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qiln.errors import AdapterError, RequestError, UnsupportedError
-from qiln.graph.interface import cache_names, state_name
+from qiln.graph.interface import cache_names, cross_names, state_name
 from qiln.info import GraphInfo, ModelInfo, Output
 from qiln.lora import Adapter
-from qiln.runner import Chunk, Floats, Limits, MemoryKind, StepResult, require_declared
+from qiln.runner import Chunk, Floats, Limits, MemoryKind, SourceKv, StepResult, require_declared
 from qiln.targets.fixed.session import Session
 from qiln.targets.fixed.signature import PADDING, RETAINED, Array
 
@@ -84,16 +85,38 @@ class SessionRunner(ABC):
             "input_ids": chunk.tokens,
             "attention_mask": np.ones(count),
             "lora_ids": [chunk.adapter],
+            "source_length": [chunk.source.length if chunk.source else 0],
             **dict.fromkeys(_POSITIONS, np.arange(count) + chunk.start),
         }
         for name, values in (*given.items(), *chunk.inputs.items()):
             if name in inputs:
-                first = 0 if name in ("lora_ids", "pool_from") else column
+                first = 0 if name in ("lora_ids", "pool_from", "source_length") else column
                 # Transposed, so that one position of a token serves all its axes.
                 inputs[name][row, first : first + len(values)].T[:] = np.transpose(values)
 
+    def _put_source(self, tensors: Mapping[str, Array], row: int, source: SourceKv) -> None:
+        """Its data are the encoder's rows of "memory"."""
+        first = 0
+        for layer, shape in enumerate(self._graph.cross):
+            for name in cross_names(layer, self._graph.form):
+                part = source.data[:, first : first + shape.heads * shape.head_dim]
+                tensors[name][row, :, : source.length] = np.stack(np.hsplit(part, shape.heads))
+                tensors[name][row, :, source.length :] = 0
+                first += part.shape[1]
+
+    def _check_source(self, source: SourceKv | None) -> None:
+        layers = self._graph.cross
+        if not layers and source is None:
+            return
+        width = sum(2 * shape.heads * shape.head_dim for shape in layers)
+        if source is None or source.data.shape != (source.length, width):
+            raise RequestError("a chunk lacks a source that fits the model")
+        if source.length > self.session.signature.dims(cross_names(0, self._graph.form)[0])[2]:
+            raise RequestError(f"a source of {source.length} tokens is too long for this package")
+
     def _check(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
+            self._check_source(chunk.source)
             count, end = len(chunk.tokens), chunk.start + len(chunk.tokens)
             if not count or not 0 <= chunk.wanted <= count:
                 raise RequestError(f"a chunk of {count} tokens cannot give {chunk.wanted} rows")
@@ -158,6 +181,13 @@ class FixedRunner(SessionRunner):
         # A recurrent state belongs to its slot, and is good for one position: this one.
         self._recurrent = state_name(0) in signature.states
         self._state_positions: dict[int, int] = {}
+        # A session takes a retained tensor only whole, so every slot's source is kept here too.
+        names = (
+            name for layer in range(len(graph.cross)) for name in cross_names(layer, graph.form)
+        )
+        self._cross = {x: np.zeros(signature.dims(x), signature.binding(x).dtype) for x in names}
+        self._sources: WeakValueDictionary[int, SourceKv] = WeakValueDictionary()  # by slot
+        self._unsent: Mapping[str, Array] = {}
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         super()._check(chunks)
@@ -174,6 +204,10 @@ class FixedRunner(SessionRunner):
             if chunk.start == 0 and chunk.pages[0] in self._overflowed:
                 self.session.clear_slot(chunk.pages[0])
                 self._overflowed.remove(chunk.pages[0])
+                self._unsent = self._cross
+            if chunk.source and chunk.source is not self._sources.get(chunk.pages[0]):
+                self._put_source(self._cross, chunk.pages[0], chunk.source)
+                self._sources[chunk.pages[0]], self._unsent = chunk.source, self._cross
             self._state_positions.pop(chunk.pages[0], None)  # unknown, if the step fails
             plans.append(list(self._cut(chunk, first_row)))
             first_row += chunk.wanted
@@ -213,7 +247,8 @@ class FixedRunner(SessionRunner):
         places = [piece.chunk.pages[0] if whole else 0 for piece in pieces]
         for row, piece in zip(places, pieces, strict=True):
             self._put(inputs, row, 0, piece.chunk)
-        results = self._call(inputs)
+        results = self._call({**inputs, **self._unsent})
+        self._unsent = {}
         for row, piece in zip(places, pieces, strict=True):
             if not np.isfinite(results["logits"][row].flat[0]):
                 self._overflowed.add(piece.chunk.pages[0])

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qiln.errors import TargetError
+from qiln.graph.interface import is_cross
 from qiln.options import Options
 from qiln.progress import notice
 from qiln.store.manifest import manifest_name
@@ -81,7 +82,9 @@ def _write_configuration(job: Job, folder: Path) -> None:
     write_json(NAMED_SHAPES, {"specializations": [{"name": n, "symbols": s} for n, s in named]})
     if job.states and job.custom_io is None:
         names = [*job.states, *(name + RETAINED for name in job.states)]
-        entries = (f"- IOName: {name}\n  Precision: {job.options.kv}\n" for name in names)
+        # The host writes a source's keys and values, and cannot do so in MXINT8.
+        formats = {name: "float16" if is_cross(name) else job.options.kv for name in names}
+        entries = (f"- IOName: {name}\n  Precision: {kv}\n" for name, kv in formats.items())
         (folder / CUSTOM_IO).write_text("".join(entries))
     if count := sliced_over(job.options):
         ids = list(range(count))  # real ids are chosen when the program is loaded

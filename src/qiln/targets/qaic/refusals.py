@@ -12,7 +12,7 @@ LOWERED = {
     "Activate", "AddPositions", "AddResidual", "Adjust", "Attention", "Embed", "Experts", "Gate",
     "Linear", "Multiply", "Norm", "Rope", "Scale", "SelectRows",
     "AddTokenTypes", "Pool", "SideOutput", "TakeRows", "Tanh", "UnitLength",
-    "AddTableRows", "JoinColumns", "MergeRows",
+    "AddTableRows", "JoinColumns", "MergeRows", "CrossAttention", "GiveKv", "Unfold",
 }  # fmt: skip
 # Shapes are static, and float16 is too coarse for angles.
 _BEYOND_THE_CARD = {"If", "Loop", "Scan", "NonZero", "Compress", "Unique", "Cos", "Sin"}

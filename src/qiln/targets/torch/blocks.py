@@ -73,7 +73,7 @@ class SideOutput(nn.Module):
         self.name = op.name
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
-        step.side_outputs[self.name] = x.to(torch.float32, copy=True)
+        step.give(self.name, x)
         return x
 
 

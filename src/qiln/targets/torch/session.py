@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qiln.errors import CapacityError, OptionError, TargetError
-from qiln.graph.interface import cache_names, state_name
+from qiln.graph.interface import cache_names, is_cross, state_name
 from qiln.graph.ops import BlockGraph
 from qiln.info import Output
 from qiln.options import Options
@@ -41,12 +41,12 @@ class TorchSession(Session):
                 name: self._zeros(name, torch.float32 if name in states else kv_type)
                 for name in self.signature.states
             }
-        layers = range((len(self._caches) - len(states)) // 2)
+        layers = range(len(declared.kv) if self._caches else 0)
         self._states = [self._caches[name] for name in states]
         self._pairs = [[self._caches[name] for name in cache_names(layer)] for layer in layers]
         # None runs op by op. Recording runs a step twice, which a recurrent state does not allow.
         # And a recording has one tensor out.
-        recordable = not declared.states and len(declared.outputs) == 1
+        recordable = not (declared.states or declared.cross) and len(declared.outputs) == 1
         self.replayer = Replayer(self.device) if on_cuda and recordable else None
 
     def _zeros(self, name: str, dtype: torch.dtype) -> Tensor:
@@ -119,7 +119,10 @@ class TorchSession(Session):
         further: dict[str, Tensor] = {
             name: torch.from_numpy(inputs[name][rows, :length]).to(self.device) for name in unusual
         }
-        side_outputs: dict[Output, Tensor] = {}
+        if declared.cross:
+            lengths = torch.from_numpy(inputs["source_length"][rows]).to(self.device)
+            further |= {**self._caches, "source_length": lengths}
+        side_outputs: dict[Output, list[Tensor]] = {}
 
         def work(given: Tensor) -> Tensor:
             step = Step(
@@ -141,7 +144,7 @@ class TorchSession(Session):
             result = work(packed.to(self.device))
         else:
             result = replayer.run((packed.shape, span, in_order, adapted), work, packed)
-        for name, values in {declared.result: result, **side_outputs}.items():
+        for name, values in {declared.result: result, **_joined(side_outputs)}.items():
             outputs[name][rows] = values.cpu().numpy()
         return outputs
 
@@ -149,7 +152,8 @@ class TorchSession(Session):
         """Computes only the columns that hold tokens."""
         length = int(np.nonzero(inputs["attention_mask"])[1].max(initial=0)) + 1
         length += -length % self.module.declared.merge
-        given = {name: torch.tensor(x[:, :length]).to(self.device) for name, x in inputs.items()}
+        cut = {name: x if is_cross(name) else x[:, :length] for name, x in inputs.items()}
+        given = {name: torch.tensor(x).to(self.device) for name, x in cut.items()}
         mask = given["attention_mask"]
         step = Step(
             tokens=given.get("input_ids", torch.zeros_like(mask)),
@@ -163,7 +167,7 @@ class TorchSession(Session):
             inputs=given,
         )
         result = self.module.declared.result
-        outputs = {result: self.module.run(step), **step.side_outputs}
+        outputs = {result: self.module.run(step), **_joined(step.side_outputs)}
         if result == "pooled":
             return {name: rows[:, 0].cpu().numpy() for name, rows in outputs.items()}
         padding = (0, 0), (0, (self._ctx_len - length) // self.module.declared.merge), (0, 0)
@@ -178,6 +182,10 @@ class TorchSession(Session):
         del self.module, self._caches, self._pairs, self._states
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def _joined(outputs: Mapping[Output, list[Tensor]]) -> dict[Output, Tensor]:
+    return {name: torch.cat(parts, -1) for name, parts in outputs.items()}
 
 
 def _unusual(names: Collection[str], inputs: Mapping[str, Array], positions: Array) -> list[str]:

@@ -25,8 +25,11 @@ class Step:
     states: Sequence[Tensor] | None = None  # float32 [slots, ...] for each recurrent op
     # The graph's further inputs, by name. One that is left out has its usual value.
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
-    side_outputs: dict[Output, Tensor] = field(default_factory=dict)
+    side_outputs: dict[Output, list[Tensor]] = field(default_factory=dict)  # their columns
     _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def give(self, name: Output, columns: Tensor) -> None:
+        self.side_outputs.setdefault(name, []).append(columns.to(torch.float32, copy=True))
 
     def row_slots(self) -> Tensor:
         if self.slots is not None:

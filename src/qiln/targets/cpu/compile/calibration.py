@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qiln.graph import ops
-from qiln.info import VISION
 from qiln.progress import track
 from qiln.runner import Floats
 from qiln.targets.cpu.compile import balance
 from qiln.targets.cpu.compile.balance import Balance, Multiplier
 from qiln.targets.cpu.compile.samples import Samples
-from qiln.targets.cpu.compile.trial import FloatModel, chunk_of
+from qiln.targets.cpu.compile.trial import FloatModel, TileRows, chunk_of
 from qiln.tensor import Tensor
 
 PRIOR_ROWS = 16  # an input that few tokens reach is told of this many more, of the expected size
@@ -30,14 +29,15 @@ def calibrate(
     """
     main, *others = model.graphs()
     balances: dict[str, Balance] = {}
+    seen: TileRows = {}
     for graph in others:
         observer = _Observer(graph, workers, compensate=True)
-        if graph.declared.name == VISION:
-            floats.trial(observer.multiply).see(samples.tiles)
+        if samples.tiles and graph.declared.name == samples.tiles[0].graph:
+            seen = floats.trial(observer.multiply).see(samples.tiles)
         balances |= observer.finish()
     observer = _Observer(main, workers, compensate)
     chunks = [
-        chunk_of(prompt, {}, len(prompt.tokens) if main.declared.generates else 1)
+        chunk_of(prompt, seen, len(prompt.tokens) if main.declared.generates else 1)
         for prompt in samples.texts
     ]
     with contextlib.suppress(_SeenAllError):

@@ -11,7 +11,7 @@ import msgspec
 from qiln import _native
 from qiln.graph import ops
 from qiln.graph.verify import verify
-from qiln.info import VISION
+from qiln.info import ENCODER
 from qiln.progress import track
 from qiln.targets.cpu import program
 from qiln.targets.cpu.compile import fusion
@@ -52,7 +52,8 @@ class _Lowering:
         self, graph: ops.BlockGraph, buffers: BufferPlan, sink: MatrixSink, file: WeightsFile
     ) -> None:
         self._buffers, self._sink, self._file = buffers, sink, file
-        self._widths, self._is_tower = verify(graph), graph.declared.name == VISION
+        self._info, self._widths = graph.info, verify(graph)
+        self._is_tower = "input_ids" not in graph.declared.inputs
         self._in_chunks = not graph.declared.whole_inputs
         self._gives_states = self._in_chunks and list(graph.declared.outputs) == ["logits"]
         self._matrices: list[program.Fields] = []
@@ -86,6 +87,8 @@ class _Lowering:
             yield {"is": "Project", "x": buffers[op.x], "branches": branches}
         elif isinstance(op, ops.SideOutput):
             yield {"is": "SideOutput", "x": buffers[op.x]}
+        elif isinstance(op, ops.GiveKv):
+            yield {"is": "GiveKv", **self._fields(op), "out": None}
         else:
             width = self._widths.get(op.out) or self._widths[op.inputs[0]]  # fusion may add a copy
             out = buffers.place(op, op.out, width)
@@ -120,6 +123,8 @@ class _Lowering:
                     self._rotation(op),
                     ("long_rotation", "long_beyond", "axes"),
                 )
+            case ops.CrossAttention(aligned=tuple()):
+                rest["source_length"] = self._info.graph(ENCODER).length
             case ops.Attention():
                 rest |= {f"alibi_{k}": v for k, v in (vars(op.alibi) if op.alibi else {}).items()}
                 replaced = ("alibi",) if op.k is None else ("alibi", "layer")

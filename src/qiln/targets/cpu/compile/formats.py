@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from qiln.graph import ops
-from qiln.info import VISION
+from qiln.info import ENCODER, VISION
 from qiln.targets.cpu.run.resources import least_weight_bytes
 
 _FINER = {"q6": "q8", "checkpoint": "q8", "q8": "exact"}
@@ -16,10 +16,14 @@ class Formats:
     # the routers, where they send tokens to other experts.
     dense: str | None = None
     tower: str | None = None
+    encoder: str | None = None  # of an encoder-decoder
 
     @classmethod
     def named(cls, weights: str, model: ops.BlockModel) -> "Formats":
-        return cls(weights, tower=weights if model.info.pictures else None)
+        info = model.info
+        return cls(
+            weights, None, weights if info.pictures else None, weights if info.source else None
+        )
 
     @property
     def parts(self) -> dict[str, str]:
@@ -34,6 +38,8 @@ class Formats:
         return replace(self, weights=finer, dense=None)
 
     def finer_tower(self) -> "Formats | None":
+        if self.encoder in _FINER:
+            return replace(self, encoder=_FINER[self.encoder])
         return replace(self, tower=_FINER[self.tower]) if self.tower in _FINER else None
 
     def exceptions(self, model: ops.BlockModel) -> dict[str, str]:
@@ -41,6 +47,8 @@ class Formats:
         found = dict.fromkeys(_projections(model.graph()), self.dense) if self.dense else {}
         if self.tower:
             found |= dict.fromkeys(_projections(model.graph(VISION)), self.tower)
+        if self.encoder:
+            found |= dict.fromkeys(_projections(model.graph(ENCODER)), self.encoder)
         return found
 
     def least_bytes(self, model: ops.BlockModel) -> int:

@@ -63,12 +63,14 @@ def _fuse_projections(block_ops: tuple[ops.Op, ...]) -> list[Fused]:
     uses = Counter(name for op in block_ops for name in op.inputs)
     groups: dict[str, dict[str, Branch]] = {}
     group_of: dict[str, dict[str, Branch]] = {}
-    order: list[ops.Op | str] = []
+    order: list[ops.Op | tuple[str, dict[str, Branch]]] = []
     for op in block_ops:
+        if isinstance(op, ops.GiveKv):
+            groups = {}  # or the keys and values of every layer would be held at once
         if isinstance(op, ops.Linear):
             if op.x not in groups:
-                order.append(op.x)
-            group = group_of[op.out] = groups.setdefault(op.x, {})
+                order.append((op.x, groups.setdefault(op.x, {})))
+            group = group_of[op.out] = groups[op.x]
             group[op.out] = Branch(op.out, op)
         elif isinstance(op, ops.Activate) and _absorbs(op, group_of, uses):
             group = group_of[op.x]
@@ -77,7 +79,7 @@ def _fuse_projections(block_ops: tuple[ops.Op, ...]) -> list[Fused]:
         else:
             order.append(op)
     return [
-        Project(item, tuple(groups[item].values())) if isinstance(item, str) else item
+        Project(item[0], tuple(item[1].values())) if isinstance(item, tuple) else item
         for item in order
     ]
 
@@ -102,4 +104,6 @@ def _select_early(fused: list[Fused]) -> list[Fused]:
 
 
 def _is_read_by_other_rows(op: Fused) -> bool:
-    return op.k is not None if isinstance(op, ops.Attention) else isinstance(op, Recurrent)
+    if isinstance(op, ops.Attention):
+        return op.k is not None
+    return isinstance(op, Recurrent | ops.GiveKv | ops.Unfold)

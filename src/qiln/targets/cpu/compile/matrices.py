@@ -35,7 +35,7 @@ def _sensitive(graph: ops.BlockGraph) -> set[str]:
     """The weights that make attention's values, and those after the last layer's attention."""
     values = set()
     for op in reversed(graph.ops):
-        if isinstance(op, ops.Attention):
+        if isinstance(op, ops.Attention | ops.GiveKv):
             values.add(op.v)
         elif isinstance(op, ops.Adjust | ops.Norm) and op.out in values:
             values.add(op.x)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -40,20 +40,24 @@ class Errors:
     text: Error | None
     picture: Error | None
     exact_picture: Error | None  # with the float tower's rows, so this is the decoder's part
+    both_halves: Error | None = None  # of an encoder-decoder, whose `text` has the float encoder
 
     @property
     def figures(self) -> dict[str, dict[str, Any]]:
         """As the package records them."""
-        found = {"text": self.text, "pictures": self.picture}
+        found = {"text": self.both_halves or self.text, "pictures": self.picture}
         return {sample: asdict(error) for sample, error in found.items() if error}
 
     @property
     def blame_main(self) -> bool:
+        if self.text and self.both_halves and self.both_halves.too_large:
+            return 2 * self.text.mean > self.both_halves.mean
         return any(each.too_large for each in (self.text, self.exact_picture) if each)
 
     @property
     def blame_tower(self) -> bool:
-        return bool(self.picture and self.picture.too_large) and not self.blame_main
+        whole = self.picture or self.both_halves
+        return bool(whole and whole.too_large) and not self.blame_main
 
 
 class Proof:
@@ -66,11 +70,13 @@ class Proof:
     def measure(self, packed: Trial) -> Errors:
         samples, count, wanted = self._samples, len(self._samples.texts), self._wanted
         rows, measure = packed.see(samples.tiles), _measure_of(self._info)
-        again = [self._chunk(samples.chat, rows)] if samples.chat else []
+        again = [self._chunk(x, rows) for x in samples.prompts if x.source or x is samples.chat]
         found = packed.step(self._info.main, self._chunks + again)
         text = _error(*measure, wanted[:count], found[:count])
+        if self._info.source:
+            return Errors(text, None, None, _error(*measure, wanted, found[count:]))
         if not again:
-            tower = [*self._rows.values()], [*rows.values()]
+            tower = (cast(list[Floats], [*each.values()]) for each in (self._rows, rows))
             return Errors(text, _error("cosine_distance", _cosine_distance, *tower), None)
         exact_picture, picture = (_error(*measure, wanted[-1:], [each]) for each in found[-2:])
         return Errors(text, picture, exact_picture)

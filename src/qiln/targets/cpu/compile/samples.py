@@ -1,4 +1,4 @@
-"""What compiling runs through a model: passages, and a picture if it has a tower."""
+"""What compiling runs through a model: passages, a picture for a tower, and speech for Whisper."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from qiln.info import VISION, ModelInfo, PictureInfo
 from qiln.media.families import Family, family_of
 from qiln.media.tiles import Piece, Rows, Tile
 from qiln.prompt import Prompt, Source, Span
-from qiln.targets.cpu.compile import drawings, passages
+from qiln.targets.cpu.compile import drawings, passages, recordings
 from qiln.tokenizer.opening import opening_ids, with_opening
 from qiln.tokenizer.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ ANSWER_TOKENS = 96
 @dataclass(frozen=True)
 class Samples:
     texts: list[Prompt]
-    tiles: list[Source] = field(default_factory=list)  # the tower's inputs
+    tiles: list[Source] = field(default_factory=list)  # the tower's or the encoder's inputs
     chat: Prompt | None = None  # about the tiles, if the main graph takes their rows
     answer_tokens: int = 0  # at the chat's end
 
@@ -35,6 +35,8 @@ class Samples:
 
 def for_calibration(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> Samples:
     texts = list(map(Prompt, passages.passages(info, tokenizer, text)))
+    if info.source is not None:
+        return _with_sources(info, tokenizer, texts, "calibration")
     if info.pictures is None:
         return Samples(texts)
     tiles = _tiles(_arranged(drawings.FOR_CALIBRATION, info, info.pictures))
@@ -44,6 +46,8 @@ def for_calibration(info: ModelInfo, tokenizer: Tokenizer | None, text: str | No
 
 def held_out(info: ModelInfo, tokenizer: Tokenizer | None) -> Samples:
     texts = list(map(Prompt, passages.held_out(info, tokenizer)))
+    if info.source is not None:
+        return _with_sources(info, tokenizer, texts, "held_out")
     if info.pictures is None:
         return Samples(texts)
     drawing, (family, _) = drawings.HELD_OUT, family_of(info.pictures)
@@ -61,6 +65,20 @@ def held_out(info: ModelInfo, tokenizer: Tokenizer | None) -> Samples:
     tokens = [token % info.vocab_size for token in (*asked.tokens, *answer)]
     chat = replace(asked, tokens=tokens) if len(tokens) <= info.trained_context else None
     return Samples(texts, list(sources.values()), chat, len(answer))
+
+
+def _with_sources(
+    info: ModelInfo, tokenizer: Tokenizer | None, texts: list[Prompt], part: str
+) -> Samples:
+    assert info.source is not None
+    if info.speech is None:  # the decoder repeats what the encoder has read
+        start = info.source.start
+        prompts = [Prompt([*start, *x.tokens[:-1]], source=Source.of_text(x.tokens)) for x in texts]
+    else:
+        prompts = [recordings.spoken(part, info, info.speech, tokenizer)]
+        if part == "calibration" or tokenizer is None:  # one recording has few words
+            prompts += [replace(text, source=prompts[0].source) for text in texts]
+    return Samples(prompts, list(dict.fromkeys(each.source for each in prompts if each.source)))
 
 
 def _around_picture(tokenizer: Tokenizer, family: Family, question: str) -> tuple[str, str]:

@@ -14,10 +14,10 @@ import numpy as np
 
 from qiln import _native
 from qiln.graph import ops
-from qiln.info import VISION, GraphInfo, ModelInfo
+from qiln.info import GraphInfo, ModelInfo
 from qiln.options import Options
-from qiln.prompt import Prompt, Source
-from qiln.runner import Chunk, Floats, Limits
+from qiln.prompt import Made, Prompt, Source
+from qiln.runner import Chunk, Floats, Limits, StepResult
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import program
 from qiln.targets.cpu.compile.compiler import compile_model
@@ -26,7 +26,7 @@ from qiln.targets.cpu.run.runner import CpuRunner
 from qiln.tensor import Tensor
 
 Multiply = Callable[[Tensor, Floats], Floats]  # x @ weight.T
-TileRows = Mapping[Source, Floats]
+TileRows = Mapping[Source, Made]
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,23 @@ class Trial:
     add_matrix: AddMatrix = add_stored_matrix
 
     def see(self, tiles: Sequence[Source]) -> TileRows:
-        """What the tower makes of each."""
+        """What the tower or the encoder makes of each."""
         if not tiles:
             return {}
-        graph = self.info.graph(VISION)
-        counts = [1 if graph.result == "pooled" else each.length // graph.merge for each in tiles]
-        chunks = [
-            Chunk([0] * tile.length, 0, [], wanted=count, inputs=tile.inputs())
-            for tile, count in zip(tiles, counts, strict=True)
-        ]
+        graph = self.info.graph(tiles[0].graph)
+        if "memory" in graph.outputs:
+            made = self._run(graph, [tile.chunk(1) for tile in tiles]).sources
+            return dict(zip(tiles, made, strict=True))
+        pools = graph.result == "pooled"
+        chunks = [tile.chunk(1 if pools else tile.length // graph.merge) for tile in tiles]
         return dict(zip(tiles, self.step(graph, chunks), strict=True))
 
     def step(self, graph: GraphInfo, chunks: Sequence[Chunk]) -> list[Floats]:
         """Each chunk is a whole sequence, and is given its memory here. Returns each one's rows."""
+        rows = self._run(graph, chunks).outputs[graph.result]
+        return np.split(rows, np.cumsum([chunk.wanted for chunk in chunks[:-1]], dtype=int))
+
+    def _run(self, graph: GraphInfo, chunks: Sequence[Chunk]) -> StepResult:
         longest = max(len(chunk.tokens) for chunk in chunks)
         options = Options(
             weights="q8",  # only the matrices' own formats count
@@ -61,13 +65,11 @@ class Trial:
         )
         package = Package(self.folder, "", self.info, options, {})
         with contextlib.closing(CpuRunner(package, graph, options, self.add_matrix)) as runner:
-            rows = runner.step(list(_with_memory(runner.limits, chunks))).outputs[graph.result]
-        return np.split(rows, np.cumsum([chunk.wanted for chunk in chunks[:-1]], dtype=int))
+            return runner.step(list(_with_memory(runner.limits, chunks)))
 
 
 def chunk_of(prompt: Prompt, rows: TileRows, wanted: int) -> Chunk:
-    inputs = prompt.inputs(0, len(prompt.tokens), rows)
-    return Chunk(prompt.tokens, 0, [], wanted=wanted, inputs=inputs)
+    return prompt.complete(Chunk(prompt.tokens, 0, [], wanted=wanted), rows)
 
 
 def _with_memory(limits: Limits, chunks: Sequence[Chunk]) -> Iterator[Chunk]:
@@ -83,7 +85,10 @@ class FloatModel:
     def __init__(self, model: ops.BlockModel, prompts: Iterable[Prompt], folder: Path) -> None:
         lookups = (op for each in model.ops.values() for op in each if isinstance(op, ops.Embed))
         self._tokens = {op.masked_token for op in lookups if op.masked_token is not None}
-        self._tokens |= {token for prompt in prompts for token in prompt.tokens}
+        for prompt in prompts:
+            self._tokens.update(
+                prompt.tokens, prompt.source.chunk(1).tokens if prompt.source else ()
+            )
         self._info, self._folder = model.info, folder
         self._uses: list[tuple[Tensor, str]] = []
         compile_model(model, "norms", folder, lambda *_: self)

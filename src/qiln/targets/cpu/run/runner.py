@@ -10,11 +10,20 @@ from numpy.typing import NDArray
 
 from qiln import _native
 from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
-from qiln.info import GraphInfo, ModelInfo
+from qiln.info import GraphInfo, ModelInfo, Output
 from qiln.lora import Adapter
 from qiln.options import Options
 from qiln.progress import warn
-from qiln.runner import BASE_MODEL, Chunk, Floats, Limits, MemoryKind, StepResult, require_declared
+from qiln.runner import (
+    BASE_MODEL,
+    Chunk,
+    Floats,
+    Limits,
+    MemoryKind,
+    SourceKv,
+    StepResult,
+    require_declared,
+)
 from qiln.store.artifacts import Package
 from qiln.targets.cpu import machine
 from qiln.targets.cpu.program import BakedLora
@@ -27,6 +36,7 @@ _Lora = tuple[int, int, float, str, NDArray[np.uint8], NDArray[np.uint8]]
 # An adapter is held more finely than the weights beside it, but no more: its size costs speed.
 # Beside the formats that are not listed, it is int8.
 ADAPTER_FORMATS: dict[str | None, str | None] = {"exact": None, "int8": "float16", "q8": "float16"}
+CACHE_LINE = 64
 MXINT8_RANGE = 64  # a block's largest value has at least this many steps
 
 
@@ -52,7 +62,7 @@ class CpuRunner:
         self._windows = [window for *_, window in built.kv_layers()]
         plan = resources.plan_pages(options, package.info, graph, len(stored.weights))
         self._width = graph.width
-        self._side_outputs = list(graph.outputs.items())[1:]
+        self._side_outputs = _row_outputs(graph)[1:]
         crowded, kv = resources.is_crowded(threads), options.kv
         with _reading(package), _refusing():
             self._model: _native.Model | None = _native.Model(
@@ -119,6 +129,10 @@ class CpuRunner:
             wanted += chunk.wanted
         if (padding_id := self._stored.program.padding_id) is not None:
             chunks = [_with_position_rows(chunk, padding_id) for chunk in chunks]
+        sources = []
+        if "memory" in self._graph.outputs:
+            sources = [self._blank_source(len(chunk.tokens)) for chunk in chunks]
+            chunks = [replace(x, source=each) for x, each in zip(chunks, sources, strict=True)]
         self._stored.was_touched()
         widths = [self._other_widths.get(chunk.adapter, self._width) for chunk in chunks]
         width = max([self._width, *widths])
@@ -140,7 +154,13 @@ class CpuRunner:
         return StepResult(
             {self._graph.result: result[:, :width], **sides},
             [None if first == _native.MAX_POSITION else first for first in positions],
+            sources,
         )
+
+    def _blank_source(self, length: int) -> SourceKv:
+        size = -(-length // _native.PAGE) * self.model.source_page_bytes()
+        room = np.empty(size + CACHE_LINE, np.uint8)
+        return SourceKv(length, room[-room.ctypes.data % CACHE_LINE :][:size])
 
     def _check_keys(self, chunk: Chunk) -> None:
         """Looks at the first keys, since one that is huge rounds the rest of its block away."""
@@ -199,10 +219,15 @@ def _with_position_rows(chunk: Chunk, padding_id: int) -> Chunk:
     return replace(chunk, inputs={**chunk.inputs, "table_rows": rows, "table_weights": weights})
 
 
+def _row_outputs(graph: GraphInfo) -> list[tuple[Output, int]]:
+    return [(name, width) for name, width in graph.outputs.items() if name != "memory"]
+
+
 def _require_as_declared(model: _native.Model, graph: GraphInfo, vocab_size: int) -> None:
     if model.vocabulary() != (vocab_size if "input_ids" in graph.inputs else 0):
         raise ValueError("its vocabulary is not that of the manifest")
-    if (model.row_width(), model.output_widths()) != (graph.row_width, [*graph.outputs.values()]):
+    widths = [width for _, width in _row_outputs(graph)]
+    if (model.row_width(), model.output_widths()) != (graph.row_width, widths):
         raise ValueError("its rows or outputs are not those of the manifest")
 
 
