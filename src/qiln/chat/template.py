@@ -45,7 +45,7 @@ def render(
     tools: Sequence[Mapping[str, Any]] | None,
     variables: Mapping[str, Any],
 ) -> str:
-    template = _compiled(source)
+    template = compiled(source)
     conversation = _plain_messages(messages)
     names = {"documents": None, **variables, "messages": conversation, "tools": plain_json(tools)}
     pieces, deadline = [], time.thread_time() + _MOST_SECONDS
@@ -71,7 +71,7 @@ def render(
 
 
 @lru_cache(maxsize=16)
-def _compiled(source: str) -> Template:
+def compiled(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
     )

@@ -10,17 +10,21 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from qiln.cli.names import model_hint, spell_out_model, word_hint
 from qiln.cli.streams import open_closed_streams, print_error, require_stdout
-from qiln.errors import OptionError, QilnError
+from qiln.errors import CheckpointError, OptionError, QilnError
 from qiln.version import VERSION
-from qiln.wording import suggestion
 
 COMMANDS = {
     "run": "Generate text for a prompt, or for a file of prompts.",
     "chat": "Talk with a model in the terminal.",
     "embed": "Turn a file of texts into vectors.",
     "transcribe": "Turn recordings into text or subtitles.",
-    "serve": "Serve a model over an OpenAI-compatible HTTP interface.",
+    "serve": "Serve models to OpenAI's, Anthropic's and Ollama's clients.",
+    "pull": "Download and compile a model, so that it is ready to serve.",
+    "list": "List the models on this machine.",
+    "ps": "List the models that a server has loaded.",
+    "rm": "Remove what Qiln has downloaded and compiled for a model.",
     "export": "Write a checkpoint as ONNX.",
     "compile": "Compile a checkpoint or export into a package for one target.",
     "bench": "Measure how fast a model runs on this machine.",
@@ -60,13 +64,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parses a command and its arguments. The result's `command` names the command."""
     command, *rest = argv
     if command not in COMMANDS:
-        hint = suggestion(command, COMMANDS) or f"; choose from {', '.join(COMMANDS)}"
+        hint = word_hint(command, COMMANDS) or f"; choose from {', '.join(COMMANDS)}"
         raise OptionError(f"unknown command {command!r}{hint}")
     parser = build_parser(command)
     args, unknown = _parse_intermixed(parser, rest)
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
         known = [flag for action in parser._actions for flag in action.option_strings]
-        hint = suggestion(flags[0], known) or f"; see `qiln {command} --help`"
+        hint = word_hint(flags[0], known) or f"; see `qiln {command} --help`"
         raise OptionError(f"unknown option {flags[0]}{hint}")
     if unknown:
         raise OptionError(f"unexpected argument {unknown[0]!r}; put quotes around text with spaces")
@@ -148,8 +152,13 @@ def _dispatch(argv: Sequence[str]) -> int:
 
     level = logger.level
     logger.setLevel("WARNING" if args.quiet else level)
+    has_model = isinstance(getattr(args, "model", None), str)
     try:
+        if has_model:
+            spell_out_model(args)
         status: int = import_module(f"qiln.cli.commands.{args.command}").run(args)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}{model_hint(args.model) if has_model else ''}") from None
     finally:
         logger.setLevel(level)
     return status

@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from typing import TYPE_CHECKING, Any
 
 from qiln.errors import OptionError
 from qiln.options import CHOICES, DEFAULT_IMAGE_PIXELS, OPTION_NAMES
+from qiln.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
     from qiln.llm import LLM
@@ -22,12 +22,11 @@ _ENGINE_NAMES = (
     "speculate",
     "draft_tokens",
 )
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def add_model_flags(parser: ArgumentParser, *, several: bool = False) -> None:
     """MODEL, and everything that `LLM` takes."""
-    parser.add_argument("model", metavar="MODEL", nargs="+" if several else None, help=ANY_MODEL)
+    parser.add_argument("model", metavar="MODEL", nargs="*" if several else None, help=ANY_MODEL)
     add_option_flags(parser)
     group = parser.add_argument_group("engine")
     group.add_argument(
@@ -41,7 +40,7 @@ def add_model_flags(parser: ArgumentParser, *, several: bool = False) -> None:
         "--prefix-cache-dir", metavar="FOLDER", help="keep that KV on disk, for later runs"
     )
     group.add_argument(
-        "--prefix-cache-size", type=_size, metavar="SIZE", help="that folder's limit (8GiB)"
+        "--prefix-cache-size", type=size, metavar="SIZE", help="that folder's limit (8GiB)"
     )
     group.add_argument(
         "--chat-template", metavar="FILE|TEXT", help="a Jinja template in place of the model's own"
@@ -108,7 +107,7 @@ def add_option_flags(parser: ArgumentParser, *, emit_only: bool = False) -> None
     add("--devices", type=_numbers, metavar="0,1", help="slice the model over NUMA nodes or cards")
 
     add = parser.add_argument_group("for some targets").add_argument
-    add("--kv-memory", type=_size, metavar="SIZE", help="cpu: the KV cache's budget, as in 2GB")
+    add("--kv-memory", type=size, metavar="SIZE", help="cpu: the KV cache's budget, as in 2GB")
     add(
         "--continuous-batching",
         action=BooleanOptionalAction,
@@ -209,9 +208,15 @@ def _numbers(text: str) -> tuple[int, ...]:
     return tuple(map(int, _names(text)))
 
 
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
-    if match is None:
-        raise ArgumentTypeError(f"write a size such as 500MB or 2GiB, not {text!r}")
-    base: int = 1024 if match[3] else 1000
-    return int(float(match[1]) * base ** _UNITS[match[2] or ""])
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def duration(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None

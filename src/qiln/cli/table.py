@@ -1,11 +1,11 @@
 """Plain tables for the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first column is set to the left, and the figures to the right."""
+def print_table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> None:
+    """Those columns are set to the left, and the others, which hold figures, to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *cells in rows:
-        figures = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True))
-        print("  ".join([name.ljust(widths[0]), *figures]).rstrip())
+    for row in rows:
+        cells = ((str.ljust if n in left else str.rjust)(c, widths[n]) for n, c in enumerate(row))
+        print("  ".join(cells).rstrip())

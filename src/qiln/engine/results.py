@@ -71,6 +71,7 @@ class Stats:
     waiting: int
     free_pages: int  # including those that only the prefix cache holds
     total_pages: int
+    touched_pages: int  # those that have ever been used, and so take memory
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int

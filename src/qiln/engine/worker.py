@@ -78,6 +78,7 @@ class Worker:
             waiting=max(len(self._unfinished) - running, 0),
             free_pages=self._batcher.memory.pages.slots.available,
             total_pages=self._batcher.memory.pages.slots.count,
+            touched_pages=self._batcher.memory.pages.slots.touched,
             preemptions=scheduler.preemptions,
             step_seconds=self._step_seconds,
             stalled_seconds=perf_counter() - began if began else 0.0,

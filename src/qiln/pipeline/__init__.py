@@ -21,10 +21,19 @@ from qiln.pipeline.recipe import Recipe
 from qiln.pipeline.sources import ONNX_NAME
 from qiln.store.artifacts import Package
 from qiln.store.cache import Cache, Kind, StrPath
+from qiln.store.library import Library
 from qiln.store.manifest import claim_name, manifest_name, read_export, read_package
 from qiln.targets import get_target
 
-__all__ = ["compile", "content_key", "export", "prepare", "recipe_for", "stage_of"]
+__all__ = [
+    "cached_package",
+    "compile",
+    "content_key",
+    "export",
+    "prepare",
+    "recipe_for",
+    "stage_of",
+]
 
 
 def export(
@@ -140,7 +149,28 @@ def prepare(
     package, options = Packager(
         origin, options, cache, _folder(out), keep_run_options or out is not None
     ).obtain()
+    is_itself = not (adapters or config_overrides or hub.revision or out) and tokenizer is None
+    if is_itself and isinstance(model, str | os.PathLike):
+        downloads = hub.cache_dir and os.path.abspath(hub.downloads())
+        Library(cache).note(model, package.key, **({"cache_dir": downloads} if downloads else {}))
     return _with_stops_of(tokenizer if stage else None, package), options
+
+
+def cached_package(
+    model: StrPath, options: Options, hub: Hub, config_overrides: Mapping[str, Any] | None = None
+) -> Package | None:
+    """What `prepare` would return, if it would compile nothing."""
+    cache, stage = Cache(), stage_of(model)
+    if stage == "package":
+        return read_package(model)
+    origin: Origin
+    if stage == "export":
+        origin = FinishedExport(read_export(model))
+    else:
+        form = get_target(options.target).graph_form(options)
+        origin = LatestStage(Recipe(model, form, hub, cache, None, config_overrides, None))
+    found = Packager(origin, options, cache, None, False).cached()
+    return found[0] if found else None
 
 
 def content_key(model: StrPath, hub: Hub) -> str:

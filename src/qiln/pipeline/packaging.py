@@ -34,17 +34,22 @@ class Packager:
 
     def obtain(self) -> tuple[Package, Options]:
         """Returns the package, and the options to open it with."""
-        known = self.origin.key_without_download()
-        # The warm start takes no lock, and needs neither the checkpoint nor the export.
-        if known and (found := self._find(known, locked=False)):
+        if found := self.cached():
+            notice(f"starting from the cached package of {found[0].info.name}")
             return found
         from qiln.store.entries import sweep_staging
 
         source_key, options = self.origin.key(), self._resolve(self.origin.info())
         sweep_staging(self.cache)
         with self.cache.lock(source_key):
-            found = self._find(source_key, locked=True)
+            if found := self._find(source_key, locked=True):
+                notice(f"starting from the cached package of {found[0].info.name}")
             return found or _with_options(self._compile(options), options)
+
+    def cached(self) -> tuple[Package, Options] | None:
+        """The warm start takes no lock, and needs neither the checkpoint nor the export."""
+        known = self.origin.key_without_download()
+        return self._find(known, locked=False) if known else None
 
     def _resolve(self, info: ModelInfo) -> Options:
         target = str(self.options.target)
@@ -69,7 +74,6 @@ class Packager:
                 if locked:
                     self._discard(folder, error)
                 continue
-            notice(f"starting from the cached package of {manifest.model}")
             return _with_options(package, options)
         return None
 

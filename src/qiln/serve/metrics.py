@@ -1,6 +1,6 @@
 """Prometheus metrics. The engine's counters are read at a scrape, so a token costs nothing here."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from qiln.engine.results import Result
-from qiln.llm import LLM
+from qiln.serve.models.pool import Pool
 
 _SECONDS = [mantissa * 10.0**power for power in range(-3, 3) for mantissa in (1, 2.5, 5)]
 _GAUGES = {
@@ -32,14 +32,15 @@ _COUNTERS = {
 
 
 class _EngineCollector(Collector):
-    def __init__(self, models: Mapping[str, LLM]) -> None:
+    def __init__(self, models: Pool) -> None:
         self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        labels = ["model"] if len(self._models) > 1 else []
+        loaded = self._models.loaded()
+        labels = ["model"] if self._models.catalogue or len(loaded) > 1 else []
         values = {
-            model: {**asdict(llm.stats()), "adapters": len(llm.adapters)}
-            for model, llm in self._models.items()
+            model.name: {**asdict(model.llm.stats()), "adapters": len(model.adapters)}
+            for model in loaded
         }
         for kind, meanings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, meaning in meanings.items():
@@ -50,7 +51,7 @@ class _EngineCollector(Collector):
 
 
 class Metrics:
-    def __init__(self, models: Mapping[str, LLM]) -> None:
+    def __init__(self, models: Pool) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(models))
         ProcessCollector(registry=self.registry)

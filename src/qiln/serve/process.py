@@ -6,18 +6,16 @@ import math
 import signal
 import socket
 import sys
-from collections.abc import Iterable
 
 import uvicorn
 
 from qiln.errors import OptionError
-from qiln.llm import LLM
 from qiln.progress import notice, warn
 from qiln.serve.app import create_app
 from qiln.serve.connection import impatient_protocol
 from qiln.serve.hosts import is_loopback
 from qiln.serve.log import stamp_log
-from qiln.serve.models.pool import Models, name_models
+from qiln.serve.models.pool import Models, Pool
 from qiln.serve.settings import ServerSettings
 
 # Longer than clients and proxies keep an idle connection, so that they are the ones to close it.
@@ -30,15 +28,14 @@ _SWITCH_SECONDS = 0.0005
 class _DrainingServer(uvicorn.Server):
     """At the deadline, closing the engine ends each reply with an error that a client can read."""
 
-    def __init__(self, config: uvicorn.Config, llms: Iterable[LLM], drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, models: Pool, drain_seconds: float) -> None:
         super().__init__(config)
-        self._llms, self._drain_seconds = llms, drain_seconds
+        self._models, self._drain_seconds = models, drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         notice(f"stopping; requests in progress have {self._drain_seconds:g} s to finish")
         loop = asyncio.get_running_loop()
-        for llm in self._llms:
-            loop.call_later(self._drain_seconds, loop.run_in_executor, None, llm.close)
+        loop.call_later(self._drain_seconds, loop.run_in_executor, None, self._models.close)
         await super().shutdown(sockets)
 
 
@@ -74,12 +71,12 @@ def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
     notice(f"serving {name} at {address}/v1")
 
 
-def run_server(models: Models, settings: ServerSettings, listener: socket.socket) -> None:
+def run_server(models: Models | Pool, settings: ServerSettings, listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests in progress have ended."""
     stamp_log()
-    named = name_models(models, settings)
+    pool = Pool.of(models, settings)
     config = uvicorn.Config(
-        create_app(named, settings),
+        create_app(pool, settings),
         http=impatient_protocol(settings.client_timeout_seconds),
         log_level="warning",
         access_log=False,
@@ -88,7 +85,7 @@ def run_server(models: Models, settings: ServerSettings, listener: socket.socket
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + _LAST_WORD_SECONDS,
     )
-    server = _DrainingServer(config, named.values(), settings.drain_seconds)
+    server = _DrainingServer(config, pool, settings.drain_seconds)
     host, port, *_ = listener.getsockname()
     try:
         listener.listen(config.backlog)
@@ -99,5 +96,6 @@ def run_server(models: Models, settings: ServerSettings, listener: socket.socket
         signal.signal(number, server.handle_exit)
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # a full collection stops every thread, and would spend its time on the libraries
-    announce(", ".join(named), host, port, settings)
+    named = ", ".join(model.name for model in pool.loaded())
+    announce(named or "the models of `qiln list`, on demand,", host, port, settings)
     server.run([listener])

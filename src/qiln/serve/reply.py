@@ -66,8 +66,9 @@ class Reply(Response):
         with ExitStack() as held:
             held.enter_context(model.admit(len(job.prompts) * job.n))
             _check_scores(job)
+            prompts = list(map(job.served.opened, job.prompts))
             self._generations = model.llm.submit_all(
-                job.prompts, job.sampling, job.served.adapter, stream=job.stream, n=job.n
+                prompts, job.sampling, job.served.adapter, stream=job.stream, n=job.n
             )
             for generation in self._generations:
                 held.callback(generation.cancel)

@@ -20,10 +20,10 @@ MOST_PICTURES_HELD = 200
 class Service:
     def __init__(self, models: Pool, settings: ServerSettings) -> None:
         self.models, self.settings = models, settings
-        self.metrics = Metrics({model.name: model.llm for model in models.loaded()})
+        self.metrics = Metrics(models)
         self.lanes = Lanes()
         self.pictures = Budget(MOST_PICTURES_HELD, "pictures")
-        sees = any(model.sees for model in models.loaded())
+        sees = models.catalogue is not None or any(model.sees for model in models.loaded())
         self.picture_bytes = settings.max_picture_bytes if sees else 0  # that a body may have
         self.started = int(time.time())
 

@@ -34,6 +34,10 @@ class ServerSettings:
     max_audio_bytes: int = 512 * 1024 * 1024  # of an upload, which goes to a temporary file
     max_audio_seconds: float = 3 * 3600.0  # of a recording, once it is decoded
     api_keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # by their names
+    # For models on demand.
+    keep_alive: float = 600.0  # seconds for which an idle model stays; inf is for ever
+    max_memory: int | None = None  # for all models together; None: most of the machine's
+    allow_pull: bool = False  # clients may download models from the hub
 
     @property
     def keys(self) -> dict[str, str]:
@@ -61,6 +65,10 @@ class ServerSettings:
                 raise OptionError(
                     f"an allowed origin is * or like https://example.com:8080, not {origin!r}"
                 )
+        if not self.keep_alive >= 0:
+            raise OptionError(f"keep_alive must be 0 or more, not {self.keep_alive}")
+        if self.max_memory is not None and not self.max_memory > 0:
+            raise OptionError(f"max_memory must be more than 0, not {self.max_memory}")
         for name in (
             "max_body_bytes",
             "stall_seconds",

@@ -29,15 +29,16 @@ class Entry:
         return self.manifest.key if self.manifest else self.folder.name
 
 
-def list_entries(cache: Cache) -> list[Entry]:
+def list_entries(cache: Cache, key: str = "") -> list[Entry]:
+    """With the `key` of a recipe, only what the shelves hold of that."""
     found = [
         _entry(kind, folder)
         for kind in KINDS
-        for folder in cache.shelf(kind).glob("*")
+        for folder in cache.shelf(kind).glob(f"{key}*")
         if re.fullmatch(_KEY, folder.name)
     ]
     # QEfficient's classes export to <root>/<class>-<hash>, and compile into that folder.
-    for folder in cache.root.glob("QE*-" + "[0-9a-f]" * KEY_DIGITS):
+    for folder in () if key else cache.root.glob("QE*-" + "[0-9a-f]" * KEY_DIGITS):
         found += [_entry("package", path.parent) for path in folder.rglob(claim_name("package"))]
         found.append(_entry("export", folder))
     return sorted((e for e in found if e.sizes), key=lambda entry: entry.key[:KEY_DIGITS])

@@ -55,8 +55,16 @@ class Repository:
         if self.hub.is_offline():
             raise CheckpointError(_offline_message(f"{missing[0]} of {self.name}", self.hub))
         from qiln.checkpoint.hub.download import download_files
+        from qiln.store.library import Library
 
-        download_files(self.name, self.folder.name, missing, self.hub)
+        try:
+            download_files(self.name, self.folder.name, missing, self.hub)
+        finally:  # `qiln rm` removes these, and nothing else of that cache
+            library, folder = Library(), self.folder.absolute()
+            fetched = {folder / name for name in missing if self.has([name])}
+            if fetched:
+                root = folder.parent.parent
+                library.set_downloads(root, library.downloads(root) | fetched)
 
 
 def locate(name: str | os.PathLike[str], patterns: Sequence[str], hub: Hub | None = None) -> Path:
@@ -87,7 +95,7 @@ def open_repository(name: str | os.PathLike[str], hub: Hub) -> Repository:
             raise
         return replace(downloaded, unreachable=str(error))
     try_write(_listing(name, commit), json.dumps({"files": files}))
-    snapshot = _repository_root(name, hub) / "snapshots" / commit
+    snapshot = repository_root(name, hub) / "snapshots" / commit
     return Repository(name, snapshot, frozenset(files), hub, selection=selection)
 
 
@@ -122,6 +130,11 @@ def as_downloaded(name: str, hub: Hub) -> Repository | None:
     if snapshot is None:
         return None
     return Repository(name, snapshot, _files_in(snapshot), hub, selection=selection)
+
+
+def is_downloaded(name: str, hub: Hub) -> bool:
+    hub_id = split_selection(name)[0]
+    return bool(_HUB_ID.fullmatch(hub_id) and _snapshot(hub_id, hub))
 
 
 def is_local(name: str | os.PathLike[str]) -> bool:
@@ -160,12 +173,12 @@ def _listing(name: str, commit: str) -> Path:
     return Cache().digests / f"hub-{digest_of(['files', name, commit])}"
 
 
-def _repository_root(name: str, hub: Hub) -> Path:
+def repository_root(name: str, hub: Hub) -> Path:
     return hub.downloads() / f"models--{name.replace('/', '--')}"
 
 
 def _snapshot(name: str, hub: Hub) -> Path | None:
-    root, revision = _repository_root(name, hub), hub.revision or "main"
+    root, revision = repository_root(name, hub), hub.revision or "main"
     if ".." in revision or revision.startswith("/"):
         raise OptionError(f"revision {revision!r} is not a branch, tag or commit")
     if not _COMMIT.fullmatch(revision):

@@ -2,18 +2,23 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from qiln.cli.flags import add_model_flags, given, llm_arguments
+from qiln.cli.flags import add_model_flags, duration, given, llm_arguments, size
 from qiln.cli.replies import add_format_flag
 from qiln.errors import OptionError, UnsupportedError
 from qiln.serve.hosts import names_for
 from qiln.serve.settings import ServerSettings
 
+if TYPE_CHECKING:
+    from qiln.serve.models.offer import Offer
+
+_HOST, _PORT = "127.0.0.1", 8000
 # These describe one checkpoint, so among several they are the first one's.
 _FIRST_MODELS_OWN = (
     "adapters",
@@ -28,8 +33,9 @@ _FIRST_MODELS_OWN = (
 def add_arguments(parser: ArgumentParser) -> None:
     default = ServerSettings()
     add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    add("--host", help=f"the address to listen on (default: {_HOST})")
+    add("--port", type=int, help=f"0 picks a free one (default: {_PORT}; Ollama's is 11434)")
+    add("--config", metavar="FILE", help="a qiln.toml, with aliases and each model's settings")
     add("--api-key", metavar="KEY", help="require this key (default: QILN_API_KEY)")
     add("--served-model-name", metavar="NAME", help="the first model's name (default: MODEL)")
     add(
@@ -38,7 +44,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FOLDER",
         help="let clients load and unload adapters, from within this folder only",
     )
-    add("--log-prompts", action="store_true", help="write each request's prompt to the log")
+    add(
+        "--log-prompts",
+        action="store_true",
+        default=None,
+        help="write each request's prompt to the log",
+    )
     add(
         "--allow-origin",
         dest="allowed_origins",
@@ -69,6 +80,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_format_flag(add)
 
+    about = "With no MODEL, all that `qiln list` shows is offered, and loaded when asked for."
+    add = parser.add_argument_group("models on demand", about).add_argument
+    add("--keep-alive", type=duration, metavar="TIME", help="unload after this idle time (10m)")
+    add("--max-memory", type=size, metavar="SIZE", help="for all models (default: 80%% of RAM)")
+    add("--allow-pull", action="store_true", default=None, help="let clients download models")
+
     add = parser.add_argument_group("limits").add_argument
     for name, kind, meaning in (
         ("max_body_bytes", int, "a larger request gets 413"),
@@ -94,35 +111,71 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "python_multipart"))):
         raise UnsupportedError("the server's libraries are missing: pip install 'qiln[serve]'")
-    if not 0 <= args.port <= 65535:
-        raise OptionError(f"--port must be from 0 to 65535, not {args.port}")
-    chosen = given(args, *(field.name for field in fields(ServerSettings)))
-    chosen["allowed_hosts"] = names_for(args.host, args.allowed_hosts or ())
-    settings = ServerSettings(
-        **{"served_model_name": args.model[0], "api_key": os.environ.get("QILN_API_KEY"), **chosen}
-    )
-    if len(set(args.model)) < len(args.model):
-        raise OptionError("a MODEL is named twice; name each once")
-    arguments = [_arguments_for(args, model) for model in args.model]
-    if args.ray is not None:
-        if len(arguments) > 1:
-            raise OptionError("--ray serves one model; name one, or leave --ray out")
-        from qiln.cluster.replicas import serve_until_signalled
+    from qiln.serve.models.catalogue import Catalogue
+    from qiln.serve.models.config import read_config
 
-        serve_until_signalled(
-            args.ray, args.host, args.port, settings, replicas=args.replicas, **arguments[0]
-        )
+    config = read_config(args.config) if args.config else None
+    host, port, settings = _server(args, config.server if config else {})
+    flags = llm_arguments(args)
+    del flags["model"]
+    firsts = {name: flags.pop(name) for name in _FIRST_MODELS_OWN if name in flags}
+    _check_use(args, settings, firsts)
+    catalogue = Catalogue(config, flags)
+    offers = [catalogue.named(model) for model in args.model]
+    offers[:1] = [offer.given(firsts) for offer in offers[:1]]
+    if args.ray is not None:
+        _serve_on_ray(args, host, port, settings, offers)
         return 0
-    if args.replicas is not None:
-        raise OptionError("--replicas needs --ray ADDRESS; on one machine, one engine is fastest")
-    from qiln.serve.loading import open_models
+    from qiln.serve.models.loading import open_models
+    from qiln.serve.models.pool import Pool
     from qiln.serve.process import bind, run_server
 
-    with bind(args.host, args.port) as listener, ExitStack() as opened:
-        run_server(open_models(arguments, opened), settings, listener)
+    with bind(host, port) as listener, ExitStack() as opened:
+        pool = Pool(settings, open_models(offers, flags, opened), None if offers else catalogue)
+        opened.callback(pool.close)
+        run_server(pool, settings, listener)
     return 0
 
 
-def _arguments_for(args: Namespace, model: str) -> dict[str, Any]:
-    others = () if model == args.model[0] else _FIRST_MODELS_OWN
-    return {**{k: v for k, v in llm_arguments(args).items() if k not in others}, "model": model}
+def _server(args: Namespace, configured: Mapping[str, Any]) -> tuple[str, int, ServerSettings]:
+    """A flag wins over the environment, and that over the config file."""
+    chosen = {"host": _HOST, "port": _PORT, **configured}
+    if "QILN_API_KEY" in os.environ:
+        chosen["api_key"] = os.environ["QILN_API_KEY"]
+    chosen |= given(args, "host", "port", *(field.name for field in fields(ServerSettings)))
+    host, port = chosen.pop("host"), chosen.pop("port")
+    if not 0 <= port <= 65535:
+        raise OptionError(f"--port must be from 0 to 65535, not {port}")
+    chosen["allowed_hosts"] = names_for(host, chosen.get("allowed_hosts", ()))
+    return host, port, ServerSettings(**chosen)
+
+
+def _check_use(args: Namespace, settings: ServerSettings, firsts: Mapping[str, Any]) -> None:
+    if len(set(args.model)) < len(args.model):
+        raise OptionError("a MODEL is named twice; name each once")
+    if args.ray is not None and len(args.model) != 1:
+        raise OptionError("--ray serves one model; name one, or leave --ray out")
+    if args.ray is None and args.replicas is not None:
+        raise OptionError("--replicas needs --ray ADDRESS; on one machine, one engine is fastest")
+    if args.model and (idle := given(args, "keep_alive", "max_memory", "allow_pull")):
+        raise OptionError(f"{_flag(min(idle))} is for models on demand; name no MODEL, or drop it")
+    if not args.model and (
+        own := [*firsts, *["served_model_name"] * bool(settings.served_model_name)]
+    ):
+        raise OptionError(f"{_flag(own[0])} is about one model; name it, or use --config")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-").replace("adapters", "adapter").replace("rides", "ride")
+
+
+def _serve_on_ray(
+    args: Namespace, host: str, port: int, settings: ServerSettings, offers: "list[Offer]"
+) -> None:
+    [offer] = offers
+    if offer.ollama or offer.aliases or offer.sampling or offer.system:
+        raise OptionError("--ray takes no aliases, system prompt or sampling, nor Ollama's models")
+    from qiln.cluster.replicas import serve_until_signalled
+
+    settings = replace(settings, served_model_name=settings.served_model_name or offer.name)
+    serve_until_signalled(args.ray, host, port, settings, replicas=args.replicas, **offer.arguments)

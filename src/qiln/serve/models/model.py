@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from qiln.chat.conversation import Chat
+from qiln.engine.requests.intake import PromptLike
 from qiln.llm import LLM
 from qiln.serve.budget import Budget
 from qiln.serve.errors import ApiError
@@ -34,6 +36,7 @@ class Model:
         self.recommended = llm.recommended_settings if wanted else {}
         if llm.tokenizer is not None:
             llm.tokenizer.backend.get_vocab_size()  # loading it later would stop every thread
+        self.added_adapters: set[str] = set()  # by clients
         self._settings = settings
         self._places = Budget(self.capacity, "completions")
 
@@ -80,4 +83,13 @@ class ServedModel:
     def chat_tokens(self, chat: Chat) -> list[int]:
         """However many there are: counting is how a client learns what to leave out."""
         self.need_tokenizer()
-        return self.model.llm.tokenize(chat, self.adapter)
+        return self.model.llm.tokenize(self.opened(chat), self.adapter)
+
+    def opened(self, prompt: PromptLike) -> PromptLike:
+        """A conversation gets the model's system prompt, if it has none, and its examples."""
+        offer = self.model.offer
+        if not isinstance(prompt, Chat) or not (offer.system or offer.examples):
+            return prompt
+        own = list(takewhile(lambda each: each["role"] in ("system", "developer"), prompt.messages))
+        system = own or ([{"role": "system", "content": offer.system}] if offer.system else [])
+        return replace(prompt, messages=[*system, *offer.examples, *prompt.messages[len(own) :]])

@@ -5,10 +5,10 @@ from pathlib import Path
 from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
-from qiln.chat.conversation import can_chat
 from qiln.options import DEFAULT_IMAGE_PIXELS
 from qiln.serve.bodies import JsonObject
-from qiln.serve.service import ServedModel, Service
+from qiln.serve.models.listing import Listed
+from qiln.serve.service import Service
 
 _STATIC = Path(__file__).with_name("static")
 # Not guessed: the system's table can be wrong, and a browser then refuses to run the scripts.
@@ -56,7 +56,7 @@ def page_routes(service: Service) -> APIRouter:
 
     @router.get("/page/models")
     def models() -> JsonObject:
-        return {"models": [_card(served) for served in service.models.served_models()]}
+        return {"models": [_card(each) for each in service.models.listed() if not each.is_alias]}
 
     @router.get("/page/{name}")
     async def asset(name: str) -> Response:
@@ -65,16 +65,17 @@ def page_routes(service: Service) -> APIRouter:
     return router
 
 
-def _card(served: ServedModel) -> JsonObject:
-    if served.model.llm.info.speech:
+def _card(listed: Listed) -> JsonObject:
+    able = listed.abilities
+    if "transcribe" in able.tasks:
         kind = "speech"
-    elif not served.model.generates:
+    elif "generate" not in able.tasks:
         kind = "pooled"
-    elif (tokenizer := served.tokenizer) is None:
-        kind = "tokens"
     else:
-        kind = "chat" if can_chat(tokenizer) else "text"
-    parent = None if served.adapter is None else served.model.name
-    budget = served.model.llm.options.max_image_pixels or DEFAULT_IMAGE_PIXELS
-    pixels = budget if served.model.sees and kind == "chat" else 0
-    return {"name": served.name, "parent": parent, "kind": kind, "pixels": pixels}
+        kind = "chat" if able.chats else "text" if able.tokenizer else "tokens"
+    parent = None if listed.adapter is None else listed.offer.name
+    options = listed.model.llm.options.chosen() if listed.model else listed.offer.arguments
+    budget = options.get("max_image_pixels") or DEFAULT_IMAGE_PIXELS
+    pixels = budget if able.sees and kind == "chat" else 0
+    card = {"name": listed.name, "parent": parent, "kind": kind, "pixels": pixels}
+    return {**card, "state": listed.state if listed.on_demand else "stays"}

@@ -11,6 +11,7 @@ from starlette.responses import PlainTextResponse
 from qiln.serve.bodies import Body
 from qiln.serve.errors import ApiError
 from qiln.serve.holding import with_model
+from qiln.serve.models.listing import Listed
 from qiln.serve.route import Slow, json_router
 from qiln.serve.service import ServedModel, Service
 
@@ -36,33 +37,33 @@ def adapter_routes(service: Service) -> APIRouter:
             raise ApiError(403, message)
         return Path(service.settings.adapter_dir).resolve()
 
-    def named(name: str) -> ServedModel | None:
-        return next(
-            (served for served in service.models.served_models() if served.name == name), None
-        )
+    def named(name: str) -> Listed | None:
+        return next((each for each in service.models.listed() if each.name == name), None)
 
     def load(body: LoadAdapterBody, served: ServedModel) -> Response:
         folder, name = _folder_within(allowed_folder(), body.lora_path), body.lora_name
         model = served.model
         with one_at_a_time:
             taken = named(name)
-            if taken and taken.adapter is None:
+            if name == model.offer.adapter or (taken and taken.adapter is None):
                 raise ApiError(400, f"{name!r} is the base model's name.", param="lora_name")
-            if taken and taken.model is not model:
-                message = f"{name!r} is an adapter of {taken.model.name!r}. Choose another name."
+            if taken and taken.offer.name != model.name:
+                message = f"{name!r} is an adapter of {taken.offer.name!r}. Choose another name."
                 raise ApiError(400, message, param="lora_name")
             if taken and not body.load_inplace:
                 message = f"{name!r} is already loaded. Set load_inplace to replace it."
                 raise ApiError(400, message, param="lora_name")
             model.llm.load_adapter(name, folder)
+            model.added_adapters.add(name)
         return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
 
     def unload(name: str) -> Response:
         allowed_folder()
         with one_at_a_time:
-            if (served := named(name)) is None or served.adapter is None:
+            if (listed := named(name)) is None or listed.adapter is None or listed.model is None:
                 raise ApiError(404, f"No adapter is named {name!r}.", param="lora_name")
-            served.model.llm.unload_adapter(name)
+            listed.model.llm.unload_adapter(name)
+            listed.model.added_adapters.discard(name)
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
     @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)

@@ -123,6 +123,7 @@ function ended(reply) {
   showBusy();
   announce(`${reply.name}: ${reply.error ? explain(reply) : `${reply.state}.`}`);
   if (["invalid_api_key", "model_not_found"].includes(reply.error?.code)) connect();
+  else if (picker.changes && !conversation.isBusy) fetchModels().then(picker.show.bind(picker), () => {});
 }
 
 function showTurns(draft) {

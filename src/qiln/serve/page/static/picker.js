@@ -9,6 +9,7 @@ const LIMITATIONS = {
   speech: "turns speech into text. Drop a recording on this page, or press Add recording.",
   tokens: "has no tokenizer, so it cannot read text. Send token ids to /v1/completions.",
 };
+const STATES = { loaded: "loaded", loading: "loading" };
 const writes = ({ kind }) => kind === "chat" || kind === "text";
 const hears = ({ kind }) => kind === "speech";
 
@@ -22,6 +23,11 @@ export class Picker {
 
   get isEmpty() {
     return !this.#models.length;
+  }
+
+  /** Whether the server loads and unloads them. */
+  get changes() {
+    return this.#models.some(({ state }) => state !== "stays");
   }
 
   get usable() {
@@ -45,7 +51,10 @@ export class Picker {
     if (JSON.stringify(models) === JSON.stringify(this.#models)) return; // keeps the focus
     this.#models = models;
     if (!this.names || !this.chosen.length) {
-      this.names = this.usable.slice(0, CHOSEN_AT_FIRST).map(({ name }) => name);
+      // One message should not load several models that nobody has chosen.
+      const ready = this.usable.filter(({ state }) => state !== "unloaded");
+      const first = ready.length ? ready.slice(0, CHOSEN_AT_FIRST) : this.usable.slice(0, 1);
+      this.names = first.map(({ name }) => name);
     }
     if (this.canHear && !this.listeners.length) this.names.push(models.find(hears).name);
     $("#models").replaceChildren(...models.map((model) => this.#chip(model)));
@@ -66,7 +75,8 @@ export class Picker {
       this.names = this.names.filter((other) => other !== name).concat(box.checked ? [name] : []);
     };
     const tag = box.disabled ? "cannot chat" : parent ? "adapter" : kind === "text" ? "base" : "";
-    const tags = [tag, model.pixels && "sees", hears(model) && "hears"].filter(Boolean).join(", ");
+    const words = [tag, model.pixels && "sees", hears(model) && "hears", STATES[model.state]];
+    const tags = words.filter(Boolean).join(", ");
     const title = `${name} ${LIMITATIONS[kind] ?? (parent ? `is an adapter for ${parent}.` : "")}`;
     const parts = [
       box,
@@ -83,5 +93,5 @@ function introduction(count, canHear) {
   if (count)
     return "Write a message to try this model. To compare, start qiln serve with more models, or with --adapter NAME=PATH.";
   if (canHear) return "Drop a recording here to read what is said in it.";
-  return "No model here can write text. To chat, start qiln serve with an instruct model.";
+  return "No model here can write text. To chat, add an instruct model with qiln pull, or name one to qiln serve.";
 }
