@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from qiln.engine.sampling.settings import Sampling
     from qiln.llm import LLM
     from qiln.llm.classify import Classification
+    from qiln.llm.tag import Entity
     from qiln.llm.transcribe.results import Transcript
     from qiln.pipeline import compile, export
 
@@ -22,6 +23,7 @@ __all__ = [
     "LLM",
     "AdapterTensors",
     "Classification",
+    "Entity",
     "Generation",
     "Piece",
     "QilnError",
@@ -39,6 +41,7 @@ _MODULES = {
     "LLM": "qiln.llm",
     "AdapterTensors": "qiln.adapters.reader",
     "Classification": "qiln.llm.classify",
+    "Entity": "qiln.llm.tag",
     "Generation": "qiln.engine.generation",
     "Piece": "qiln.engine.results",
     "Result": "qiln.engine.results",

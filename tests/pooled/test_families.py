@@ -115,7 +115,7 @@ def test_a_vocabulary_without_tokenizer_json(classifier, tmp_path):
     [
         ({"position_embedding_type": "alibi"}, "position_embedding_type"),
         ({"is_decoder": True}, "is_decoder"),
-        ({"architectures": ["BertForTokenClassification"]}, "architectures"),
+        ({"architectures": ["BertForQuestionAnswering"]}, "architectures"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "remote code"),
         ({"model_type": "nomic_bert", "moe_every_n_layers": 2}, "moe_every_n_layers"),
         ({"model_type": "lfm2", "pooling": "mean", "full_attn_idxs": [1]}, "last token"),

@@ -78,7 +78,7 @@ def test_rerank_gives_raw_scores_and_cuts_the_longer_text(reranker):
 
 
 def test_the_default_is_8_bit_and_the_same_in_any_batch(embedder, monkeypatch):
-    monkeypatch.setattr(pooled, "_BLOCK", 3)
+    monkeypatch.setattr(pooled.PooledJob, "block", 3)
     monkeypatch.setattr(pooled, "_KEPT_BLOCKS", 2)
     with LLM(embedder[0], threads=2) as llm, LLM(embedder[0], max_batch=1, threads=1) as alone:
         assert llm.options.weights == "q8"
@@ -106,7 +106,7 @@ def test_bad_input_is_named(llm, texts, settings, named):
 
 def test_a_wrong_method_names_the_right_one(llm, classifier, tiny_llama):
     for call in (llm.generate, llm.classify, lambda a: llm.chat([{"role": "user", "content": a}])):
-        with pytest.raises(UnsupportedError, match=r"use embed$"):
+        with pytest.raises(UnsupportedError, match=r"use embed($|, or name the labels)"):
             call("a")
     with LLM(classifier, **EXACT) as other, pytest.raises(UnsupportedError, match="use classify"):
         other.rerank("a", TEXTS)

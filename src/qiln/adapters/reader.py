@@ -16,7 +16,13 @@ from qiln.adapters.fit import fit_adapter
 from qiln.adapters.places import Places
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, locate, open_repository
-from qiln.checkpoint.layout import CONFIG, GENERATION_CONFIG, pooling_files, tokenizer_files
+from qiln.checkpoint.layout import (
+    CONFIG,
+    GENERATION_CONFIG,
+    is_head,
+    pooling_files,
+    tokenizer_files,
+)
 from qiln.checkpoint.weights import read_safetensors
 from qiln.errors import AdapterError, CheckpointError, QilnError, UnsupportedError
 from qiln.info import ModelInfo
@@ -108,6 +114,10 @@ def adapter_folder(source: AdapterSource, hub: Hub) -> Path | None:
 
 def adapter_content_key(source: str, hub: Hub, with_text: bool = True) -> str:
     """The hash of an adapter's files, for callers that have no model to fit it to."""
+    if is_head(source):
+        from qiln.adapters.head import read_head
+
+        return read_head(source).digest()
     try:
         folder, digest_cache = _find_folder(source, hub), Cache().digests
         offered = open_repository(folder, _DEFAULT_HUB).files if with_text else ()
@@ -181,6 +191,8 @@ def read_config(path: Path) -> dict[str, Any]:
     if not path.is_file():
         inner = sorted(path.parent.glob(f"*/{CONFIG_FILE}"))
         advice = f"try {inner[-1].parent}" if inner else "name the folder that PEFT saved"
+        if is_head(path.parent):
+            advice = "it is a trained head, so export or compile it as the model"
         raise AdapterError(f"it has no {CONFIG_FILE}; {advice}")
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise AdapterError(f"{CONFIG_FILE} is over the limit of {MAX_CONFIG_BYTES} bytes")

@@ -1,7 +1,9 @@
 """The names of a checkpoint's small files. Only these, and the weights, are ever downloaded."""
 
+import os
 import re
 from collections.abc import Collection
+from typing import TypeGuard
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -11,6 +13,7 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 IMAGE_PROCESSOR = "image_processor"
 # Where GPTQ's and AWQ's own tools keep their settings, which config.json may lack.
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
+HEAD_FILE = "qiln-head.json"  # marks a classifier that `qiln train` fitted to an embedder
 NAMED_TEMPLATES = "additional_chat_templates"
 TOKEN_INDEX = "tokenizer.index"
 # What an export or package keeps of its tokenizer.
@@ -52,3 +55,8 @@ def pooling_files(offered: Collection[str]) -> list[str]:
     """What sentence-transformers keeps beside a model: its settings, and its further modules."""
     modules = filter(_OF_A_MODULE.fullmatch, offered) if "modules.json" in offered else ()
     return sorted({*filter(_POOLING.fullmatch, offered), *modules})
+
+
+def is_head(source: object) -> "TypeGuard[str | os.PathLike[str]]":
+    is_path = isinstance(source, str | os.PathLike) and bool(os.fspath(source))
+    return is_path and os.path.isfile(os.path.join(os.path.expanduser(str(source)), HEAD_FILE))

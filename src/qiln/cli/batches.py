@@ -1,15 +1,16 @@
-"""What `run` and `embed` share for a file of prompts: the flags, and printing the results."""
+"""What the commands share for a file of prompts: the flags, and printing the results."""
 
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import fields
+from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from qiln.cli.flags import given, llm_arguments
-from qiln.cli.replies import utf8
+from qiln.cli.flags import given, llm_arguments, put_base_in_place
+from qiln.cli.replies import utf8, write_utf8
 from qiln.cli.streams import print_error
 from qiln.engine.sampling.settings import SAMPLING_NAMES
 from qiln.errors import OptionError, QilnError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from qiln.batch.entry import Item
     from qiln.batch.records import Outcome
     from qiln.batch.running import Answer, Outcomes
+    from qiln.batch.tables.results import ResultFields
 
 # In an OpenAI batch, these flags fill in what a body leaves out. The others have no such field.
 _GENERATING = (
@@ -35,7 +37,7 @@ _NOT_FOR_OPENAI = (
 _FORMATS = ("text", "jsonl", "csv", "tsv", "xlsx", "parquet", "openai")
 
 
-def add_file_flags(add: Callable[..., object]) -> None:
+def add_input_flags(add: Callable[..., object]) -> None:
     add(
         "--prompts-file",
         metavar="FILE",
@@ -48,14 +50,18 @@ def add_file_flags(add: Callable[..., object]) -> None:
         metavar="TEXT",
         help="made from a row's columns, as in 'Classify: {body}' (default: {prompt})",
     )
+    add("--sheet", type=utf8, metavar="NAME", help="of a workbook (default: the first that suits)")
+    add("--encoding", metavar="NAME", help="of the input (default: detected)")
+
+
+def add_file_flags(add: Callable[..., object]) -> None:
+    add_input_flags(add)
     add(
         "--adapter-column",
         type=utf8,
         metavar="NAME",
         help="the column that names each row's --adapter (default: adapter)",
     )
-    add("--sheet", type=utf8, metavar="NAME", help="of a workbook (default: the first that suits)")
-    add("--encoding", metavar="NAME", help="of the input (default: detected)")
     add(
         "--output",
         metavar="FILE",
@@ -123,6 +129,30 @@ class Printer:
     @property
     def status(self) -> int:
         return 2 if self.failed else 0
+
+
+def label_file(
+    args: Namespace,
+    kind: "ResultFields",
+    label: Callable[..., "Outcomes"],
+    settings: dict[str, Any],
+) -> int:
+    """All that `classify` and `tag` do. `label` is an `Answer` once it has the settings."""
+    from qiln.batch.labelling import remaining_rows
+
+    if args.prompts_file is None:
+        raise OptionError("give the texts with --prompts-file FILE, or - for standard input")
+    write_utf8()
+    put_base_in_place(args)
+    with open_batch(args) as batch:
+        if batch.file.format == "openai":
+            raise OptionError("an OpenAI batch file holds whole requests; give it to `qiln run`")
+        items = remaining_rows(batch, kind, settings)
+        printer = Printer(batch, on_ray=bool(args.ray))
+        outcomes = answer_items(batch, items, partial(label, settings=settings), args.ray)
+        done = sum(1 for _ in printer.results(outcomes, "texts"))
+        notice(f"{done} labelled, {printer.failed} failed, in {printer.seconds:.1f} s")
+        return printer.status
 
 
 def run_openai_batch(args: Namespace, batch: "Batch") -> int:

@@ -54,14 +54,18 @@ def add_reply_flags(parser: ArgumentParser) -> None:
 
 def add_conversation_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the chat template and the model's defaults").add_argument
-    add("--reasoning-effort", choices=EFFORTS, help="none switches thinking off")
-    add("--template-kwargs", type=_json_object, metavar="JSON", help="the template's variables")
+    add_template_flags(add)
     add_format_flag(add)
     add(
         "--recommended-sampling",
         action="store_true",
         help="take the sampling that is not given here from the model's generation_config.json",
     )
+
+
+def add_template_flags(add: Callable[..., object]) -> None:
+    add("--reasoning-effort", choices=EFFORTS, help="none switches thinking off")
+    add("--template-kwargs", type=_json_object, metavar="JSON", help="the template's variables")
 
 
 def add_format_flag(add: Callable[..., object]) -> None:

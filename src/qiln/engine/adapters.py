@@ -59,6 +59,10 @@ class AdapterTable:
         weakref.finalize(loaded, self._worker.post, partial(self._free, loaded.id)).atexit = False
         self._live[name] = loaded
 
+    def add(self, name: str, adapter: LoadedAdapter) -> None:
+        """For one that needs nothing of the runner."""
+        self._live[name] = adapter
+
     def unload(self, name: str) -> None:
         if self._live.pop(name, None):
             return

@@ -18,6 +18,7 @@ class Classification:
     logits: Floats  # a raw score for each of `labels`
     labels: tuple[str, ...]
     probs: Floats  # what transformers' pipeline makes of the logits
+    problem_type: str = ""  # as in config.json, which decides that
 
 
 class ClassifyJob(PooledJob):
@@ -27,7 +28,11 @@ class ClassifyJob(PooledJob):
         poolings = map(self._pooler.pooling_of, self._adapters)
         return [
             Classification(
-                own.labels[int(row.argmax())], row, own.labels, probabilities(row, own.problem_type)
+                own.labels[int(row.argmax())],
+                row,
+                own.labels,
+                probabilities(row, own.problem_type),
+                own.problem_type,
             )
             for row, own in zip(rows, poolings, strict=True)
         ]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from qiln import _native
 from qiln.checkpoint.hub import Hub
+from qiln.checkpoint.layout import is_head
 from qiln.engine.batcher import Batcher
 from qiln.engine.scheduling.prefill_cost import PrefillCost
 from qiln.errors import CheckpointError, OptionError, UnsuitedOption
@@ -96,6 +97,12 @@ def prepare_model(
     """The package, the options to open it with, and the adapters that are left to load live."""
     from qiln.pipeline import prepare, stage_of
 
+    if heads := {name: source for name, source in adapters.items() if is_head(source)}:
+        others = {name: source for name, source in adapters.items() if name not in heads}
+        package, resolved, left = prepare_model(
+            model, options, hub, others, config_overrides, tokenizer
+        )
+        return package, resolved, {**left, **heads}  # on every target
     live = options.target == "cpu"
     package, resolved = prepare(
         model,

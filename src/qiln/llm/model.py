@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.hub import Hub
+from qiln.checkpoint.layout import is_head
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
 from qiln.engine.requests.intake import Intake, Messages, PromptLike, Sight
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from qiln.adapters.reader import AdapterSource
     from qiln.llm.classify import Classification
     from qiln.llm.pooled import Pooler
+    from qiln.llm.tag import Entity
     from qiln.llm.texts import Text
     from qiln.llm.transcribe.results import Transcript
     from qiln.llm.transcribe.transcriber import Transcriber
@@ -283,11 +285,23 @@ class LLM:
     def classify(
         self, texts: "Iterable[Text] | Text", adapters: AdapterNames = None, **settings: Any
     ) -> "list[Classification]":
-        """A label and its rivals' scores for each text, or for each pair of texts."""
-        from qiln.llm.classify import ClassifyJob
+        """A label and its rivals' scores for each text, or for each pair of texts.
 
-        job = ClassifyJob(self.pooler, texts, adapters, **settings)
+        With `labels`, an entailment model, an embedder or a chat model chooses among those.
+        """
+        from qiln.llm.zero_shot import classify_job
+
+        job = classify_job(self.pooler, texts, adapters, **settings)
         return job.classified(job.run(self))
+
+    def tag(
+        self, texts: Iterable[str] | str, adapters: AdapterNames = None, **settings: Any
+    ) -> "list[list[Entity]]":
+        """The entities in each text, of any length. The settings are `aggregation` and `stride`."""
+        from qiln.llm.tag import TagJob
+
+        job = TagJob(self.pooler, texts, adapters, **settings)
+        return job.tagged(job.run(self))
 
     def transcribe(
         self,
@@ -381,10 +395,14 @@ class LLM:
     def load_adapter(
         self, name: str, source: "AdapterSource", *, drop_missing_layers: bool = False
     ) -> None:
-        """Adds or replaces a PEFT adapter. Requests already made finish on the weights they had."""
+        """Adds or replaces a PEFT adapter or a head. Requests already made keep their weights."""
         self._worker.check_alive()
         if not isinstance(name, str) or not name:
             raise AdapterError(f"an adapter's name must be a text that is not empty, not {name!r}")
+        if is_head(source):
+            from qiln.llm.heads import load_head
+
+            return self._adapters.add(name, load_head(source, self.pooler, self))
         if not self.limits.live_adapters:
             raise UnsupportedError(
                 f"the {self.options.target} target cannot load adapters while it runs; "

@@ -1,8 +1,9 @@
-"""What the tasks share that make one row of each text: embedding, classifying and reranking."""
+"""What the tasks share that make rows of texts: embedding, classifying, reranking and tagging."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
 from reprlib import repr as brief
@@ -25,9 +26,9 @@ from qiln.prompt import Prompt, Source
 from qiln.runner import Floats
 from qiln.series import as_list
 
-Task = Literal["embed", "rerank", "classify"]
+Task = Literal["embed", "rerank", "classify", "tag"]
 
-_BLOCK = 256  # texts that are tokenised in one call
+BLOCK = 256  # texts that are tokenised in one call
 _KEPT_BLOCKS = 16  # later ones are tokenised again when their turn comes, to keep memory flat
 
 
@@ -36,6 +37,8 @@ def tasks_of(info: ModelInfo, adapter: LoadedAdapter | None) -> tuple[str, ...]:
     if info.speech:
         return ("transcribe",)
     labels = (adapter and adapter.labels) or len(info.pooling.labels)
+    if labels and info.pooling.kind == "none":
+        return ("tag",)
     if labels:
         return ("rerank", "classify") if labels == 1 else ("classify",)
     return ("generate", "chat") if info.generates else ("embed",)
@@ -47,6 +50,7 @@ class PooledJob:
     task: ClassVar[Task]
     takes_pairs = True
     argument = "texts"  # what errors call them
+    block = BLOCK
 
     def __init__(
         self,
@@ -69,7 +73,7 @@ class PooledJob:
         self._pooler, self._truncate, task = pooler, truncate, self.task
         self.texts, adapters = list_texts(texts), as_list(adapters)
         names = one_each("adapters", adapters, len(self.texts))
-        found = {name: pooler.adapter_for(task, name) for name in _distinct(adapters, names)}
+        found = {name: self._adapter_named(name) for name in _distinct(adapters, names)}
         self._adapters = [found[name] for name in names]
         askers = list(found.values())
         if not self.texts and adapters is None:  # a trial of the settings, for whoever has them
@@ -78,10 +82,12 @@ class PooledJob:
         if dimensions is not None:
             raise RequestError(f"dimensions is for embed, not for {task}; leave it out")
         self._kept: list[list[PooledInput]] = []
-        self.tokens = 0
-        for first in range(0, len(self.texts), _BLOCK):
+        self.tokens = self.filling = 0  # the latter counts texts that fill the context
+        for first in range(0, len(self.texts), self.block):
             block = self._block(first)
             self.tokens += sum(len(each.prompt.tokens) for each in block)
+            limit = pooler.requests.intake_for(None).ctx_len
+            self.filling += sum(len(each.prompt.tokens) == limit for each in block)
             if len(self._kept) < _KEPT_BLOCKS:
                 self._kept.append(block)
 
@@ -89,7 +95,7 @@ class PooledJob:
         return len(self.texts)
 
     def run(self, owner: object) -> Iterator[Floats]:
-        """A row for each text, in order."""
+        """A row for each request, in order. Most tasks have one request for each text."""
         with closing(self._pooler.requests.feed(self._inputs(), owner)) as generations:
             yield from (self.row(each.result()) for each in generations)
 
@@ -107,28 +113,34 @@ class PooledJob:
             raise EngineError("the request was cancelled")
         return vector
 
+    def _adapter_named(self, name: str | None) -> LoadedAdapter | None:
+        return self._pooler.adapter_for(self.task, name)
+
+    def _read(self, texts: list[Any], adapter: LoadedAdapter | None) -> Iterator[list[PooledInput]]:
+        """The requests of each text in turn."""
+        reader, before = self._pooler.reader(adapter).within(self._longest), self._prompts[adapter]
+        prompts = reader.read(texts, before, self._truncate, self.takes_pairs)
+        return ([self._input(prompt, adapter)] for prompt in prompts)
+
     def _input(self, prompt: Prompt, adapter: LoadedAdapter | None) -> PooledInput:
         return self._pooler.input_of(prompt, adapter)
 
     def _inputs(self) -> Iterator[PooledInput]:
-        later = map(self._block, range(len(self._kept) * _BLOCK, len(self), _BLOCK))
+        later = map(self._block, range(len(self._kept) * self.block, len(self), self.block))
         return chain.from_iterable(chain(self._kept, later))
 
     def _block(self, first: int) -> list[PooledInput]:
-        inputs: list[PooledInput] = []
-        indices = range(first, min(first + _BLOCK, len(self)))
+        inputs: list[list[PooledInput]] = []
+        indices = range(first, min(first + self.block, len(self)))
         for adapter, run in groupby(indices, self._adapters.__getitem__):
             texts = [self.texts[index] for index in run]
-            reader, before = self._pooler.reader(adapter), self._prompts[adapter]
-            reader = reader.within(self._longest)
             try:
-                for prompt in reader.read(texts, before, self._truncate, self.takes_pairs):
-                    inputs.append(self._input(prompt, adapter))
+                inputs.extend(self._read(texts, adapter))
             except RequestError as error:
                 if len(self) == 1:
                     raise
                 raise type(error)(f"{self.argument}[{first + len(inputs)}]: {error}") from None
-        return inputs
+        return list(chain.from_iterable(inputs))
 
 
 class Pooler:
@@ -137,6 +149,8 @@ class Pooler:
     def __init__(self, info: ModelInfo, requests: Requests) -> None:
         self.info, self.requests = info, requests
         self._readers: WeakKeyDictionary[object, TextReader] = WeakKeyDictionary()
+        # By adapter: the last zero-shot question, and its scorer.
+        self.scorers: WeakKeyDictionary[object, tuple[Any, Any]] = WeakKeyDictionary()
 
     def adapter_for(self, task: Task, name: str | None) -> LoadedAdapter | None:
         info, adapter = self.info, self.requests.adapters.get(name)
@@ -146,10 +160,12 @@ class Pooler:
             advice = ""
             if task == "rerank" and "classify" in works:
                 advice = " on (query, document) pairs, since it has several labels"
+            elif task == "classify" and ("embed" in works or "chat" in works):
+                advice = ", or name the labels to choose from (labels)"
             elif task == "embed" and "generate" in works:
                 advice = ", or load it with config_overrides={'pooling': 'lasttoken'}"
             raise UnsupportedError(f"{who} cannot {task}; use {' or '.join(works)}{advice}")
-        if info.pooling.kind == "none":
+        if info.pooling.kind == "none" and task != "tag":
             raise UnsupportedError(f"{info.name} was exported with no pooling; choose one")
         if info.pooling.untrained and not (adapter and adapter.labels):
             raise RequestError(
@@ -176,6 +192,9 @@ class Pooler:
 
     def input_of(self, prompt: Prompt, adapter: LoadedAdapter | None) -> PooledInput:
         """What the graph leaves undone of the pooling is done with its rows."""
+        if adapter and (head := adapter.head):
+            plain = self.input_of(prompt, None)
+            return replace(plain, finish=lambda rows: head(plain.finish(rows)))
         own, width = self.pooling_of(adapter), (adapter and adapter.labels) or self.info.main.width
         if source := self.info.source:  # the decoder reads the text again, one token behind
             tokens = [*source.start, *prompt.tokens[:-1]]
@@ -183,7 +202,8 @@ class Pooler:
         if self.info.main.result == "hidden":
             skipped = sum(span.end - span.start for span in prompt.spans if not span.pooled)
             finish = partial(_pooled, own, skipped)
-            return PooledInput(Prompt(prompt.tokens), width, adapter, finish, own.kind != "last")
+            first_row = None if own.kind == "last" else 0
+            return PooledInput(Prompt(prompt.tokens), width, adapter, finish, first_row)
         if own.normalized and not self.info.pooling.normalized:
             return PooledInput(prompt, width, adapter, partial(_pooled, own, 0))
         return PooledInput(prompt, width, adapter)

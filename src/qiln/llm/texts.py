@@ -37,6 +37,7 @@ def list_texts(texts: Any, name: str = "texts") -> list[Text]:
 class TextReader:
     def __init__(self, intake: Intake, info: ModelInfo, pooling: PoolingInfo) -> None:
         self._intake, self._info, self._pooling = intake, info, pooling
+        self.limit = intake.ctx_len  # in tokens
         self._side = "left" if pooling.cuts_start else "right"
         self._lower: TextReader | None = None
 
@@ -58,7 +59,7 @@ class TextReader:
         # A long prompt or query would be read again with each text, and all held at once.
         if None not in given and len(given) > 1 and _repeated(given, prompt) <= _MOST_REPEATED:
             with suppress(RequestError):  # one by one, the text at fault is found
-                encodings = self._encode(self._whole, given)
+                encodings = self._encode(self.backend, given)
         skipped, first_of = self._skipped(prompt), lru_cache(1)(self._first)
         for text, parts, encoding in zip(texts, given, encodings, strict=True):
             if isinstance(text, Prompt):
@@ -73,12 +74,12 @@ class TextReader:
                 if encoding is None or len(encoding) > self._intake.ctx_len:
                     encoding = self._cut_pair(*first_of(parts[0]), parts[1])
             elif encoding is None:
-                (encoding,) = self._encode(self._whole, [parts])
+                (encoding,) = self._encode(self.backend, [parts])
             if not truncate:
                 self._require_fit(len(encoding), text)
             elif len(encoding) > self._intake.ctx_len:
                 (encoding,) = self._encode(self._cutting, [parts])
-            ids, types = self._checked(encoding.ids), encoding.type_ids
+            ids, types = self.checked(encoding.ids), encoding.type_ids
             if skipped >= len(ids):
                 raise RequestError("nothing is left to pool after the prompt; give a longer text")
             second = types.index(1) if self._pooling.token_types and 1 in types else len(ids)
@@ -89,7 +90,7 @@ class TextReader:
         limit = self._intake.ctx_len
         if prompt and (
             len(prompt) > limit * _MOST_CHARACTERS
-            or len(self._encode(self._whole, [prompt])[0]) > limit
+            or len(self._encode(self.backend, [prompt])[0]) > limit
         ):
             raise PromptTooLong(
                 f"the prompt alone is longer than the {limit} tokens that {self._info.name} "
@@ -98,7 +99,7 @@ class TextReader:
 
     def _first(self, text: str) -> tuple[Any, int]:
         """The start of a pair's first text, and its whole length."""
-        (encoding,) = self._encode(self._whole, [text], add_special=False)
+        (encoding,) = self._encode(self.backend, [text], add_special=False)
         length = len(encoding)
         _keep(encoding, self._intake.ctx_len + 1, self._side)
         return encoding, length
@@ -108,7 +109,7 @@ class TextReader:
 
         That is quadratic, so it gets only their starts, of which the longer is still the longer.
         """
-        (second,) = self._encode(self._whole, [("", text)], add_special=False)
+        (second,) = self._encode(self.backend, [("", text)], add_special=False)
         _keep(second, self._intake.ctx_len + (len(second) >= first_length), self._side)
         with reported_as(RequestError, "ctx_len leaves no room for a text; raise it"):
             return self._cutting.post_process(first, second)
@@ -130,12 +131,12 @@ class TextReader:
             raise RequestError("token ids cannot take a prompt; give texts, or pass prompt=''")
         if not truncate:
             self._require_fit(len(ids), "")
-        return self._checked(ids[self._kept(self._intake.ctx_len)])
+        return self.checked(ids[self._kept(self._intake.ctx_len)])
 
     def _kept(self, count: int) -> slice:
         return slice(-count, None) if self._pooling.cuts_start else slice(count)
 
-    def _checked(self, ids: Sequence[int]) -> list[int]:
+    def checked(self, ids: Sequence[int]) -> list[int]:
         checked = self._intake.read_ids(ids)
         while len(checked) > 1 and checked[-1] == self._pooling.pad_id:
             checked.pop()
@@ -199,7 +200,7 @@ class TextReader:
                 f"{self._info.name} would pool the first token after the prompt (cls pooling "
                 "without include_prompt), which is not supported; pass prompt=''"
             )
-        ids = self._encode(self._whole, [prompt])[0].ids
+        ids = self._encode(self.backend, [prompt])[0].ids
         special = self._intake.tokenizer_for("a prompt").special_ids.values()
         return len(ids) - (bool(ids) and ids[-1] in special)
 
@@ -211,7 +212,7 @@ class TextReader:
             return list(backend.encode_batch_fast(given, add_special_tokens=add_special))
 
     @cached_property
-    def _whole(self) -> tokenizers.Tokenizer:
+    def backend(self) -> tokenizers.Tokenizer:
         backend = self._intake.tokenizer_for("a text").backend
         if self._pooling.lower_case:
             backend = _copy(backend)
@@ -222,7 +223,7 @@ class TextReader:
     @cached_property
     def _cutting(self) -> tokenizers.Tokenizer:
         """Drops one end of a text, or of the longer of two, and keeps the special tokens."""
-        backend = _copy(self._whole)
+        backend = _copy(self.backend)
         with reported_as(RequestError, "ctx_len leaves no room for a text; raise it"):
             backend.enable_truncation(self._intake.ctx_len, direction=self._side)
         return backend

@@ -37,6 +37,12 @@ def classifies(config: Config) -> bool:
     return _is_saved_classifier(config) or config.get("labels") is not None
 
 
+def tags(config: Config) -> bool:
+    classes = config.sequence("architectures") or ()
+    is_saved = any(str(name).endswith("ForTokenClassification") for name in classes)
+    return is_saved and not embeds(config)
+
+
 def embeds(config: Config) -> bool:
     folder = config.mapping("sentence_transformers")
     return "pooling" in folder or config.get("pooling") is not None
@@ -47,7 +53,9 @@ def with_task(config: Config, described: Described) -> Described:
     spec, names = described
     looks_ahead = any(layer.attention and not layer.attention.causal for layer in spec.layers)
     folder = config.section("sentence_transformers")
-    if config.get("labels") is not None or (classifies(config) and not embeds(config)):
+    if tags(config) and spec.pooling is not None:
+        names, spec = replace(names, head="classifier"), _tagger(config, folder, spec)
+    elif config.get("labels") is not None or (classifies(config) and not embeds(config)):
         config.require("pooling")
         if spec.pooling is None:
             names = replace(names, head="score", other_heads=(names.head, "lm_head"))
@@ -84,6 +92,17 @@ def _classifier(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
         spec,
         pooling=replace(pooling, info=info, from_adapters=not _is_saved_classifier(config)),
         head=HeadSpec(tied=False, bias=spec.pooling is not None),
+        trained_context=_longest(folder, spec),
+    )
+
+
+def _tagger(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
+    assert spec.pooling is not None
+    info = replace(text_settings(folder, "none"), labels=_labels(config))
+    return replace(
+        spec,
+        pooling=PoolingSpec("none", spec.pooling.steps * spec.pooling.steps_tag, info),
+        head=HeadSpec(tied=False, bias=True),
         trained_context=_longest(folder, spec),
     )
 

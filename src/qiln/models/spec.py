@@ -221,6 +221,7 @@ class PoolingSpec:
     steps: tuple[DenseSpec | Literal["normalize"], ...] = ()
     info: PoolingInfo = field(default_factory=PoolingInfo)
     from_adapters: bool = False  # the checkpoint need not have the steps or the head
+    steps_tag: bool = False  # the family's token classifier has the steps too
 
 
 @dataclass(frozen=True)

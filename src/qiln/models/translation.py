@@ -202,7 +202,7 @@ def _refuse_other_tasks(config: Config, family: str) -> None:
     if family in ENCODER_DECODERS:
         tasks = ("ForConditionalGeneration",)
     if family in ENCODERS:
-        tasks = "ForMaskedLM", "ForPreTraining"
+        tasks = "ForMaskedLM", "ForPreTraining", "ForTokenClassification"
     classes = [str(name) for name in config.sequence("architectures") or ()]
     others = [name for name in classes if "For" in name and not any(t in name for t in tasks)]
     if classes and others == classes:

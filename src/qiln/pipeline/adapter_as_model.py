@@ -3,6 +3,7 @@
 import os
 
 from qiln.checkpoint.hub import Hub, Repository, known_repository, open_repository
+from qiln.checkpoint.layout import is_head
 from qiln.errors import CheckpointError
 from qiln.pipeline import recipe_for
 
@@ -11,6 +12,10 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 def adapter_and_base(model: str, hub: Hub) -> tuple[str, str, str | None] | None:
     """The adapter's source, its base model and that one's revision. None: it is no adapter."""
+    if is_head(model) and hub.revision is None:
+        from qiln.adapters.head import read_head
+
+        return model, *read_head(model).encoder(hub)
     repository = _repository(model, hub)
     if repository is None or _ADAPTER_CONFIG not in repository.files:
         return None

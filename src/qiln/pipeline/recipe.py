@@ -17,7 +17,7 @@ from qiln.checkpoint.hub import (
     open_repository,
     split_selection,
 )
-from qiln.checkpoint.layout import CONFIG, GENERATION
+from qiln.checkpoint.layout import CONFIG, GENERATION, is_head
 from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides, overridden
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import AdapterError, CheckpointError, OptionError, QilnError
@@ -27,6 +27,7 @@ from qiln.store.digests import digest_of
 from qiln.store.disk import read_or_empty, try_write
 
 if TYPE_CHECKING:
+    from qiln.adapters.head import Head
     from qiln.graph.ops import BlockModel
     from qiln.tokenizer.tokenizer import Tokenizer
 
@@ -52,9 +53,14 @@ class Recipe:
             self._own_tokenizer = wrap_tokenizer(tokenizer)
         self._source = model
         self._in_memory: Checkpoint | None = None
+        self._head: Head | None = None  # then the source is its encoder
         if isinstance(model, str | os.PathLike):
             path = os.path.expanduser(model)
             self.name = os.path.basename(os.path.abspath(path)) if is_local(path) else path
+            if is_head(path) and hub.revision is None:
+                from qiln.pipeline.trained_head import head_and_encoder
+
+                self._head, self._source, self.hub = head_and_encoder(path, hub)
             return
         if hub.revision is not None:
             raise OptionError("revision applies to hub ids, but this model is in memory")
@@ -84,6 +90,9 @@ class Recipe:
 
     def source_key(self) -> str:
         """Of the checkpoint alone: the hash of a folder's files, or a hub id's commit."""
+        return self._stored_key() + (self._head.digest() if self._head else "")
+
+    def _stored_key(self) -> str:
         selection = split_selection(os.fspath(self._source))[1]
         chosen = f":{selection}" if selection else ""  # one commit has many GGUF files
         try:
@@ -125,6 +134,11 @@ class Recipe:
             form=self.form,
             drop_extra_layers=shortened,
         )
+        if self._head:
+            from qiln.pipeline.trained_head import assemble_with, require_same_encoder
+
+            require_same_encoder(self._head, self.name, self._stored_key)
+            build = partial(assemble_with, self._head, build, self.checkpoint.tensors)
         try:
             translation = vetted_translation(config, self._overrides)
             report_idle_overrides(translation, config, self._overrides)
@@ -165,6 +179,13 @@ class Recipe:
         return bake_adapters(model, adapters)
 
     @property
+    def generates(self) -> bool:
+        """Known from the config, without assembling the model."""
+        from qiln.pipeline.vetting import vetted_translation
+
+        return vetted_translation(self._stored.config, self._overrides).spec.pooling is None
+
+    @property
     def folder(self) -> Path:
         return self._files[0].folder
 
@@ -181,6 +202,7 @@ class Recipe:
     def _key_for(self, digest: str) -> str:
         tokenizer = self._own_tokenizer and self._own_tokenizer.as_files()
         baked = [[a.name, a.digest] for a in self.model.info.adapters] if self._adapters else []
+        baked += [[self._head.digest()]] if self._head else []
         return cache_key([self.name, digest, self.form, self._overrides, tokenizer, baked])
 
     @cached_property

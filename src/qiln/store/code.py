@@ -9,7 +9,7 @@ from qiln.store.disk import read_or_empty, try_write
 
 PACKAGE = Path(__file__).parent.parent
 # These only use what was compiled. A folder that is added later counts until it is listed.
-_LEFT_OUT = {"batch", "cli", "cluster", "engine", "llm", "measure", "serve"}
+_LEFT_OUT = {"batch", "cli", "cluster", "engine", "llm", "measure", "serve", "training"}
 _found: dict[Path, str] = {}  # a process keeps the code that it started with
 
 

@@ -42,7 +42,7 @@ class TablePrompts:
         self.table = self._open(file, [*self._template.names, *filter(None, [image_column])])
         self._are_requests = self._may_have_messages and isinstance(self.table, LinesTable)
         self.unit = "line" if isinstance(self.table, LinesTable) else "row"
-        self._columns: list[str] = []
+        self.columns: list[str] = []  # those that the template names
         self._adapter_column: str | None = None
         self._image_column: str | None = None
         self._messages_column: str | None = None
@@ -74,18 +74,18 @@ class TablePrompts:
 
     def _open(self, file: PromptsFile, names: list[str]) -> Table:
         try:
-            return _open_table(file, names)
+            return open_table(file, names)
         except RequestError as error:
             if not self._may_have_messages or file.format not in ("csv", "tsv", "xlsx"):
                 raise
             try:
-                return _open_table(file, ["messages"])
+                return open_table(file, ["messages"])
             except RequestError:
                 raise error from None
 
     def _used(self) -> set[str]:
         others = self._adapter_column, self._image_column, self._messages_column, self._tools_column
-        return {*self._columns, *filter(None, others)}
+        return {*self.columns, *filter(None, others)}
 
     def _choose_columns(
         self, adapter_column: str | None, has_adapters: bool, image_column: str | None
@@ -94,7 +94,7 @@ class TablePrompts:
         if self._may_have_messages and (messages := find_column(table, "messages")):
             self._messages_column, self._tools_column = messages, find_column(table, "tools")
             names = names if find_column(table, "prompt") else []
-        self._columns = [self._column(name) for name in names]
+        self.columns = [self._column(name) for name in names]
         if image_column is not None:
             self._image_column = self._column(image_column)
         if adapter_column is not None:
@@ -133,15 +133,15 @@ class TablePrompts:
         """A row's `prompt` comes first, if it has one."""
         if self._messages_column not in cells:
             return False
-        has_prompt = any(cell_text(cells.get(column)).strip() for column in self._columns)
-        return not self._columns or (not has_prompt and bool(cells[self._messages_column]))
+        has_prompt = any(cell_text(cells.get(column)).strip() for column in self.columns)
+        return not self.columns or (not has_prompt and bool(cells[self._messages_column]))
 
     def _prompt(self, cells: Cells) -> str | list[Any]:
         # JSON Lines leaves out a key where other tables have an empty cell.
-        for column in self._columns:
+        for column in self.columns:
             if column not in cells and not isinstance(self.table, LinesTable):
                 raise RequestError(f"it has no cell for {column!r}; add one, even if it is empty")
-        values = [normalised(cells.get(column)) for column in self._columns]
+        values = [normalised(cells.get(column)) for column in self.columns]
         if self._may_have_messages and values and isinstance(values[0], list):
             return values[0]  # token ids or messages
         texts = list(map(_prompt_text, values))
@@ -149,12 +149,12 @@ class TablePrompts:
             pictures = _pictures(cells.get(self._image_column), self._image_column)
             return [user_message(self._template.fill(texts), pictures)]
         if not any(map(str.strip, texts)):
-            empty = " and ".join(map(repr, dict.fromkeys(self._columns or ["messages"])))
+            empty = " and ".join(map(repr, dict.fromkeys(self.columns or ["messages"])))
             raise RequestError(f"there is nothing in {empty} to make a prompt of")
         return self._template.fill(texts)
 
 
-def _open_table(file: PromptsFile, names: list[str]) -> Table:
+def open_table(file: PromptsFile, names: list[str]) -> Table:
     if file.format == "parquet":
         from qiln.batch.tables.parquet import ParquetTable
 

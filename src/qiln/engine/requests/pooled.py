@@ -25,7 +25,7 @@ class PooledInput:
     width: int  # of the vector; a step's rows are as wide as its widest adapter's
     adapter: LoadedAdapter | None = None
     finish: Callable[[Floats], Floats] = _last_row  # makes the vector of the graph's rows
-    every_row: bool = False  # the graph gives one for each token, and they are all wanted
+    first_row: int | None = None  # a row is wanted for each token from this one on, not just one
 
     def start(self, streamed: bool) -> Request:
         return _PooledRequest(self)
@@ -57,16 +57,16 @@ class _PooledRequest(Request):
         self._input = given
         self._vector: Floats | None = None
         self._rows: Floats | None = None
-        if given.every_row:
-            self.wants_logits_from = 0
+        if given.first_row is not None:
+            self.wants_logits_from = given.first_row
 
     def record(self, chunk: Chunk, rows: Floats) -> int:
         end = chunk.start + len(chunk.tokens)
         given = self._input
-        if given.every_row:
+        if (first := given.first_row) is not None and len(rows):
             if self._rows is None:
-                self._rows = np.empty((len(self.tokens), given.width), np.float32)
-            self._rows[end - len(rows) : end] = rows[:, : given.width]
+                self._rows = np.empty((len(self.tokens) - first, given.width), np.float32)
+            self._rows[end - first - len(rows) : end - first] = rows[:, : given.width]
         if end == len(self.tokens):
             rows, self._rows = rows[-1:, : given.width] if self._rows is None else self._rows, None
             vector = given.finish(rows)

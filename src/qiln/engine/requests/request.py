@@ -44,6 +44,7 @@ class LoadedAdapter:
     pooling: PoolingInfo | None = None  # in place of the model's, for its labels or its prompts
     # What it has for the model's other graphs, by name. None: it is in the package, under `id`.
     parts: Mapping[str, Adapter] | None = None
+    head: Callable[[Floats], Floats] | None = None  # makes its labels' scores of the base's vector
 
 
 class Request(SequenceState):

@@ -209,7 +209,8 @@ def modernbert(config: Config) -> Described:
         norm=norm,
     )
     mean = config.choice("classifier_pooling", {"cls": False, "mean": True})
-    spec = _encoder(config, layers, norm, PoolingSpec("mean" if mean else "first", (dense,)))
+    pooling = PoolingSpec("mean" if mean else "first", (dense,), steps_tag=True)
+    spec = _encoder(config, layers, norm, pooling)
     names = WeightNames(
         head="classifier",
         embedding="embeddings.tok_embeddings",

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from qiln.serve.bodies import Body, Listed, Salted, expected
 
 MAX_INPUTS = 2048
+MAX_SCORED = 2**14  # texts times labels
 MAX_REPEATED = 2**22  # characters of the prompt and the query, counted once for each text
 
 Inputs = Annotated[
@@ -71,3 +72,14 @@ class ClassifyBody(PooledBody):
         str | Listed[str | Pair] | Listed[int] | Listed[Listed[int]],
         expected("a text, a list of token ids, or a list of texts, pairs of texts or token ids"),
     ]
+    labels: Listed[str] | None = None
+    hypothesis_template: str | None = None
+    multi_label: bool = False
+
+
+class TagBody(Body):
+    model: str | None = None
+    user: str = ""
+    input: Annotated[str | Listed[str], expected("a text, or a list of texts")]
+    aggregation: str | None = None
+    stride: int | None = None

@@ -45,9 +45,9 @@ class PooledReply(Response):
 
     async def _answer(self, outlet: Outlet) -> None:
         rows = await self._job.arun(self._target.model.llm)
-        size = sum(map(len, rows)) * _BYTES_PER_NUMBER
+        size = sum(row.size for row in rows) * _BYTES_PER_NUMBER
         await send_json(outlet, self._service.lanes, size, lambda: self._portions(rows))
-        self._outcome = f"{len(rows)} texts, {self._job.tokens} tokens"
+        self._outcome = f"{len(self._job)} texts, {self._job.tokens} tokens"
 
     def _portions(self, rows: list[Floats]) -> Iterator[str]:
         if isinstance(answer := self._write(rows), list):

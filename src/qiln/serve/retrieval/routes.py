@@ -1,14 +1,18 @@
-"""/v1/embeddings, /v1/rerank and /classify."""
+"""/v1/embeddings, /v1/rerank, /classify and /tag."""
 
 from base64 import b64encode
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Response
 
-from qiln.llm.classify import ClassifyJob, RerankJob, paired, probabilities
+from qiln.llm.classify import RerankJob, paired, probabilities
 from qiln.llm.embed import EmbedJob
 from qiln.llm.pooled import PooledJob
+from qiln.llm.tag import TagJob
 from qiln.llm.texts import list_texts
+from qiln.llm.zero_shot import classify_job
 from qiln.runner import Floats
 from qiln.serve.bodies import JsonObject
 from qiln.serve.errors import ApiError
@@ -16,10 +20,12 @@ from qiln.serve.holding import uses_model
 from qiln.serve.retrieval.bodies import (
     MAX_INPUTS,
     MAX_REPEATED,
+    MAX_SCORED,
     ClassifyBody,
     EmbeddingsBody,
     PooledBody,
     RerankBody,
+    TagBody,
 )
 from qiln.serve.retrieval.reply import PooledReply
 from qiln.serve.route import json_router
@@ -33,13 +39,10 @@ def retrieval_routes(service: Service) -> APIRouter:
     router = json_router(service)
 
     def check(
-        kind: type[Job], body: PooledBody, served: ServedModel, given: Any, **settings: Any
+        kind: Callable[..., Job], body: PooledBody, served: ServedModel, given: Any, **settings: Any
     ) -> Job:
-        task = kind.task
-        texts, field = list_texts(given), "documents" if task == "rerank" else "input"
-        if not 1 <= len(texts) <= MAX_INPUTS:
-            message = f"{field} has {len(texts)} texts; give from 1 to {MAX_INPUTS}."
-            raise ApiError(400, message, param=field)
+        field = "documents" if isinstance(body, RerankBody) else "input"
+        texts = _counted(given, field)
         # Of a query, each document gets at most the context.
         query = min(len(getattr(body, "query", "")), served.model.llm.ctx_len)
         if (len(body.prompt or "") + query) * len(texts) > MAX_REPEATED:
@@ -115,7 +118,10 @@ def retrieval_routes(service: Service) -> APIRouter:
     @router.post("/classify")
     @uses_model(service, "classify")
     def classify(body: ClassifyBody, served: ServedModel) -> Response:
-        job = check(ClassifyJob, body, served, body.input)
+        if body.labels:
+            _limit_labels(body, len(body.labels))
+        asked = body.model_dump(include={"labels", "hypothesis_template", "multi_label"})
+        job = check(classify_job, body, served, body.input, **asked)
 
         def write(rows: list[Floats]) -> JsonObject:
             data = (
@@ -133,6 +139,25 @@ def retrieval_routes(service: Service) -> APIRouter:
 
         return PooledReply(service, served, job, write)
 
+    @router.post("/tag")
+    @uses_model(service, "tag")
+    def tag(body: TagBody, served: ServedModel) -> Response:
+        texts = _counted(body.input, "input")
+        if sum(map(len, texts)) > MAX_REPEATED:
+            message = f"input has over {MAX_REPEATED} characters; send less at a time."
+            raise ApiError(400, message, param="input")
+        settings = body.model_dump(include={"aggregation", "stride"})
+        job = TagJob(served.model.llm.pooler, texts, served.adapter, **settings)
+
+        def write(rows: list[Floats]) -> JsonObject:
+            data = (
+                {"index": index, "entities": list(map(asdict, entities))}
+                for index, entities in enumerate(job.tagged(rows))
+            )
+            return {"object": "list", "data": data}
+
+        return PooledReply(service, served, job, write)
+
     return router
 
 
@@ -143,3 +168,24 @@ def _starts_of(texts: list[str], most: int, tokenizer: Tokenizer) -> list[str]:
         text[: encoding.offsets[most - 1][1]] if len(encoding) > most else text
         for text, encoding in zip(texts, encodings, strict=True)
     ]
+
+
+def _counted(given: Any, field: str) -> list[Any]:
+    texts = list_texts(given)
+    if not 1 <= len(texts) <= MAX_INPUTS:
+        message = f"{field} has {len(texts)} texts; give from 1 to {MAX_INPUTS}."
+        raise ApiError(400, message, param=field)
+    return texts
+
+
+def _limit_labels(body: ClassifyBody, count: int) -> None:
+    """Most models read each text, and a chat model all the labels too, once for every label."""
+    texts = list_texts(body.input)
+    beside = len(body.prompt or "") + sum(map(len, body.labels or ()))
+    characters = count * sum(len(text) + beside for text in texts if isinstance(text, str))
+    if count * len(texts) > MAX_SCORED or characters > 4 * MAX_REPEATED:
+        message = (
+            f"{len(texts)} texts with {count} labels are over the limit of {MAX_SCORED} pairs, or "
+            f"of {4 * MAX_REPEATED} characters. Send fewer at a time."
+        )
+        raise ApiError(400, message, param="labels")

@@ -1,0 +1,1 @@
+"""Fitting classifiers' heads and LoRA adapters. Only `lora` imports torch."""
