@@ -44,6 +44,14 @@ class ProcessorOutputError(RequestError, RuntimeError):
     """A processor's arrays are missing, or do not fit the model or each other."""
 
 
+class DatasetConfigError(QilnError, RuntimeError):
+    """A custom data set's config is missing, or names no function."""
+
+
+class NeedsAcceleratorError(UnsupportedError, AssertionError):
+    """What was asked for cannot be done on the CPU."""
+
+
 class MissingLibraryError(QilnError, ImportError):
     """An optional library is not installed."""
 

@@ -1,9 +1,9 @@
-"""The flags of the four commands, and what running one as a program involves."""
+"""The flags of the commands, and what running one as a program involves."""
 
 import argparse
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from QEfficient._target import refuse_never_offered
@@ -61,10 +61,16 @@ class _Parser(argparse.ArgumentParser):
 
 class Command:
     def __init__(
-        self, name: str, main: Callable[..., object], flags: str, passes_on_unknown: bool = False
+        self,
+        name: str,
+        main: Callable[..., object],
+        flags: str | Mapping[str, Any],
+        passes_on_unknown: bool = False,
     ) -> None:
         self._main, self._passes_on_unknown = main, passes_on_unknown
-        self._names = [*flags.split(), "target"]
+        if isinstance(flags, str):  # the names of those that the commands share
+            flags = {name: FLAGS[name] for name in (*flags.split(), "target")}
+        self._names = list(flags)
         summary = (main.__doc__ or "").partition("\n")[0]
         self._parser = _Parser(
             f"python -m QEfficient.cloud.{name}", description=summary, allow_abbrev=False
@@ -72,7 +78,7 @@ class Command:
         for flag in self._names:
             spellings = filter(None, (f"--{flag}", _ALIASES.get(flag)))
             both = (s for each in spellings for s in (each, each.replace("_", "-")))
-            self._parser.add_argument(*dict.fromkeys(both), dest=flag, **FLAGS[flag])
+            self._parser.add_argument(*dict.fromkeys(both), dest=flag, **flags[flag])
 
     def parse(self, argv: Sequence[str]) -> dict[str, Any]:
         # zsh users are told to quote this flag together with its value.

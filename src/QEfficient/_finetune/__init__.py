@@ -1,0 +1,1 @@
+"""Upstream's fine-tuning, on the code of `qiln train`."""
