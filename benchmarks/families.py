@@ -55,7 +55,9 @@ SHAPES = {
 }
 
 
-def write_checkpoint(folder: Path, shape: str, layers: int, **changes: int) -> None:
+def write_checkpoint(
+    folder: Path, shape: str, layers: int, draft_head: bool = False, **changes: int
+) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -74,6 +76,12 @@ def write_checkpoint(folder: Path, shape: str, layers: int, **changes: int) -> N
     shapes = {name: tuple(values.shape) for name, values in model.state_dict().items()}
     if config.tie_word_embeddings:
         del shapes["lm_head.weight"]
+    if draft_head:  # Qwen's, whose layer is like the first with full attention
+        layer, width = "model.layers.3.", config.hidden_size
+        shapes |= {k.replace(layer, "mtp.layers.0."): v for k, v in shapes.items() if layer in k}
+        shapes["mtp.fc.weight"] = width, 2 * width
+        for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            shapes[f"mtp.{norm}.weight"] = (width,)
     described = config.to_dict() | {"architectures": [type(model).__name__]}
     write_random_checkpoint(folder, described, shapes)
 

@@ -117,6 +117,7 @@ class TokenRules:
     stop_strings: tuple[str, ...] = ()
 
 
+DRAFT = "draft"  # the graph of a draft head, which guesses tokens from the last states of another
 VISION = "vision"  # the graph that makes rows of a picture
 
 
@@ -169,6 +170,7 @@ class GraphInfo:
     table_taps: int = 0
     merge: int = 1  # so many neighbouring tokens give one row; any left at the end give none
     cross: tuple[KvShape, ...] = ()  # one per layer that attends to the encoder's "memory"
+    borrows_kv: bool = False  # it only reads `kv`, which the model that it serves writes
 
     def entry_shape(self, name: Input) -> tuple[int, ...]:
         """Of what one token has of that input."""
@@ -220,6 +222,17 @@ class ModelInfo:
     @property
     def generates(self) -> bool:
         return self.main.generates
+
+    @property
+    def has_draft_head(self) -> bool:
+        return any(graph.name == DRAFT for graph in self.graphs)
+
+    def require_whole_model(self) -> None:
+        if self.main.name == DRAFT:
+            raise UnsupportedError(
+                f"{self.name} is a draft head, which cannot run alone; load the model that it "
+                f"was made for on the cpu target, and give this as speculate"
+            )
 
     def graph(self, name: str | None = None) -> GraphInfo:
         """Without a name, the main one."""

@@ -129,6 +129,22 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
+class DraftHead(Protocol):
+    """Runs the graph of a draft head, over the page numbers of the model that it serves."""
+
+    graph: GraphInfo
+    block: int  # so many neighbouring tokens are scored together, or not at all
+    # In one-row steps of the model:
+    layers_cost: float
+    vocabulary_cost: float
+
+    def step(self, chunks: Sequence[Chunk], blocks: NDArray[np.int32] | None = None) -> StepResult:
+        """A chunk's "rows" are the states before its tokens. "hidden" gives the states after them.
+
+        With `blocks`, which ascend from 0, the logits of all other blocks are unspecified.
+        """
+
+
 def require_declared(chunk: Chunk, graph: GraphInfo) -> None:
     for name in chunk.inputs:
         if name not in graph.inputs:

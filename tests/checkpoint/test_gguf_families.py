@@ -8,9 +8,11 @@ import pytest
 import qiln
 from qiln.checkpoint.gguf.reading import ARCHITECTURES, read_gguf
 from qiln.cli import main
+from tests.fixtures.make_draft_fixtures import HEADS
 from tests.fixtures.make_gguf_fixtures import MODELS
 from tests.fixtures.make_mmproj_fixtures import MODELS as SEEING_MODELS
 from tests.support.gguf_files import (
+    DRAFT_ARCHIVE,
     PROMPT,
     SCORED,
     archived,
@@ -32,6 +34,7 @@ def test_a_converted_model_has_the_logits_of_its_original(tmp_path, name):
 def test_every_architecture_has_a_converted_model(tmp_path):
     paths = [converted(name, tmp_path) for name in MODELS]
     paths += [converted_pair(name, tmp_path)[0] for name in SEEING_MODELS]
+    paths += [converted(name, tmp_path, DRAFT_ARCHIVE) for name in HEADS]
     files = (read_gguf([path]) for path in paths)
     assert {file.metadata["general.architecture"] for file in files} == set(ARCHITECTURES)
 

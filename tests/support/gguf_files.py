@@ -8,6 +8,7 @@ import numpy as np
 
 ARCHIVE = Path(__file__).parent.parent / "fixtures" / "gguf.tar.xz"
 SEEING_ARCHIVE = ARCHIVE.with_name("mmproj.tar.xz")
+DRAFT_ARCHIVE = ARCHIVE.with_name("drafts.tar.xz")
 PROMPT = [(7 * n * n + 3 * n) % 297 for n in range(40)]
 SCORED = [1, 39]  # the positions whose logits are recorded
 
@@ -18,9 +19,9 @@ def archived(path=ARCHIVE):
         return {member.name: archive.extractfile(member).read() for member in archive}
 
 
-def converted(name, folder):
+def converted(name, folder, archive=ARCHIVE):
     path = folder / f"{name}.gguf"
-    path.write_bytes(archived()[path.name])
+    path.write_bytes(archived(archive)[path.name])
     return path
 
 

@@ -29,7 +29,7 @@ from qiln.checkpoint.weights import (
     weight_files,
 )
 from qiln.errors import CheckpointError, QilnError, UnsupportedError
-from qiln.progress import warn
+from qiln.progress import notice, warn
 from qiln.store.cache import Cache, cache_key
 from qiln.store.digests import bytes_digest, digest_of, file_digest
 from qiln.store.disk import read_or_empty, try_write
@@ -37,8 +37,16 @@ from qiln.store.disk import read_or_empty, try_write
 if TYPE_CHECKING:
     from qiln.tensor import Tensor
 
-# Refuses a config, or returns a test for the names of the tensors that its model does not use.
-Vet = Callable[[dict[str, Any]], Callable[[str], bool]]
+
+@dataclass(eq=False, repr=False)
+class TensorUse:
+    """Tests for the names of tensors."""
+
+    spare: Callable[[str], bool]  # the model runs without it
+    optional: Callable[[str], bool]  # it is spare, but is used if it can be had and read
+
+
+Vet = Callable[[dict[str, Any]], TensorUse]  # or it refuses the config
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,16 +160,25 @@ def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -
     from qiln.checkpoint.quantised.settings import float_config
     from qiln.checkpoint.sentence import read_modules
 
-    config, unused = _read_config(folder), _vetted(folder, vet)
+    config, use = _read_config(folder), _vetted(folder, vet)
     shards = [file for file in weight_files(folder, files, name) if file in files]
     arrays = {
         key: replace(array, name=key)
         for key, array in tidied(read_shards(folder, shards), name).items()
     }
+    optional = {key: arrays.pop(key) for key in list(arrays) if use.optional(key)}
     # Assembling reports the unused ones, whose values and so whose types do not matter.
-    spare = {key: replace(arrays.pop(key), dtype="float32") for key in list(arrays) if unused(key)}
+    spare = {
+        key: replace(arrays.pop(key), dtype="float32") for key in list(arrays) if use.spare(key)
+    }
     weights, rest = unpack(config, arrays, str(folder))
     tensors = {**weights, **float_tensors({**rest, **spare}, str(folder))}
+    try:
+        if optional:
+            weights, rest = unpack(config, optional, str(folder))
+            tensors |= {**weights, **float_tensors(rest, str(folder))}
+    except (CheckpointError, UnsupportedError) as error:
+        notice(f"This model will go without its draft head: {error}.")
     if modules := pooling_files(files):
         config["sentence_transformers"], dense = read_modules(folder, modules)
         config |= config["sentence_transformers"].pop("config_args", {})
@@ -189,7 +206,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _vetted(folder: Path, vet: Vet) -> Callable[[str], bool]:
+def _vetted(folder: Path, vet: Vet) -> TensorUse:
     from qiln.checkpoint.quantised.settings import float_config
 
     return vet(float_config(_read_config(folder)))
@@ -213,21 +230,25 @@ def _needed(repository: Repository, vet: Vet) -> list[str]:
             raise CheckpointError(repository.unreachable) from error
         raise
     if _index(repository) and not repository.has(weights):
-        weights = _shards_in_use(repository.folder, vet)
+        weights = _shards_in_use(repository.folder, offered, vet)
     generation = [GENERATION_CONFIG] if GENERATION_CONFIG in offered else []
     small = [*generation, *tokenizer_files(offered), *pooling_files(offered)]
     small += _beside_config(repository)
     return [CONFIG, *small, *_index(repository), *weights]
 
 
-def _shards_in_use(folder: Path, vet: Vet) -> list[str]:
+def _shards_in_use(folder: Path, offered: Collection[str], vet: Vet) -> list[str]:
     """Leaves out those whose modules are all passed over. It is cached, for warm starts."""
     index = read_index(folder)
-    saved = Cache().digests / f"hub-{cache_key([_read_config(folder), index])}"
+    there = sorted({file for file in index.values() if file in offered})
+    saved = Cache().digests / f"hub-{cache_key([_read_config(folder), index, there])}"
     if shards := read_or_empty(saved).splitlines():
         return shards
-    unused = _vetted(folder, vet)
-    shards = sorted({file for name, file in index.items() if not unused(name)})
+    use = _vetted(folder, vet)
+    needed = {file for name, file in index.items() if not use.spare(name)}
+    shards = sorted(
+        needed | {file for name, file in index.items() if use.optional(name) and file in there}
+    )
     try_write(saved, "\n".join(shards))
     return shards
 

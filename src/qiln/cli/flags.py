@@ -47,8 +47,9 @@ def add_model_flags(parser: ArgumentParser, *, several: bool = False) -> None:
     )
     group.add_argument(
         "--speculate",
-        metavar="lookup|MODEL",
-        help="guess tokens ahead, from the prompt or with a draft model; the output is unchanged",
+        metavar="lookup|MODEL|off",
+        help="guess tokens ahead, from the prompt or with a draft model or head; the output is "
+        "unchanged (default: with the model's own draft head, if it has one)",
     )
     group.add_argument("--draft-tokens", type=int, metavar="N", help="the longest such guess")
     add_checkpoint_flags(parser, "load a PEFT LoRA adapter from a folder or hub id")

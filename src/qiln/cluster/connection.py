@@ -104,7 +104,7 @@ def for_other_nodes(model: Any, layout: Layout, arguments: Mapping[str, Any]) ->
     """The keywords for `LLM` in a worker, whose working folder is not ours."""
     portable = {**arguments, "model": model}
     for name, value in portable.items():
-        if name in _PATH_OR_NAME and (name, value) != ("speculate", "lookup"):
+        if name in _PATH_OR_NAME and not (name == "speculate" and value in ("lookup", "off")):
             portable[name] = _absolute(value)
         elif name in _FOLDERS and value is not None:
             portable[name] = os.path.abspath(os.path.expanduser(value))

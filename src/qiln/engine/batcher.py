@@ -110,6 +110,8 @@ class Batcher:
         events: Events = []
         if step:
             self.counts.steps += 1
+            if speculator:
+                speculator.prepare(step)
             if speculator and rows and whole:
                 began = perf_counter()
                 events = self._run(step)
@@ -179,6 +181,8 @@ class Batcher:
                 if non_finite is not None and non_finite < cached:
                     self.memory.note_non_finite(request, non_finite)
                 self.memory.advance(request, cached, end, chunk.settled)
+                if self._speculator:
+                    self._speculator.observe(request, chunk, cached)
                 self.counts.generated_tokens += len(request.tokens) - known
                 if (drafted := end - known) > 0:
                     self.counts.drafted_tokens += drafted

@@ -53,6 +53,8 @@ class _Model(Context):
             for output, name in info.output_tensors(declared).items()
         ]
         pasts = [value for name, value in self.inputs.items() if name.startswith("past_")]
+        if self.graph.declared.borrows_kv:
+            pasts = []
         caches = [self.values[str(past.name)] for past in pasts]
         caches = [self.main.op("Identity", x) if x in pasts else x for x in caches]
         for cache, past in zip(caches, pasts, strict=True):

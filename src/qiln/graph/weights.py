@@ -63,6 +63,11 @@ class Weights:
         self._duplicates.add(stored)
         return True
 
+    def account_for(self, other: "Weights") -> None:
+        """For what another graph has taken, which is no part of this one's size."""
+        self._passed_over -= other._taken.keys()
+        self._duplicates |= other._taken.keys()
+
     def check_all_taken(self, layer_count: int, drop_extra_layers: bool) -> None:
         buffers = tuple(f".{name}" for name in self._names.buffers)
         known = self._taken.keys() | self._duplicates | self._passed_over
@@ -81,11 +86,9 @@ class Weights:
                 f"the checkpoint has tensors that its config.json has no place for: {listed}; "
                 "it is a modified architecture, or config.json belongs to another model"
             )
-        if self._passed_over:
-            owners = ", ".join(sorted(set(map(self._owner_of, self._passed_over))))
-            notice(
-                f"Passing over {len(self._passed_over)} tensors that Qiln does not use: {owners}."
-            )
+        if unused := self._passed_over - self._taken.keys():
+            owners = ", ".join(sorted(set(map(self._owner_of, unused))))
+            notice(f"Passing over {len(unused)} tensors that Qiln does not use: {owners}.")
 
     def parameters_by_type(self) -> Counter[str]:
         counts: Counter[str] = Counter()

@@ -12,8 +12,9 @@ from qiln import _native
 from qiln.checkpoint.hub import Hub
 from qiln.checkpoint.layout import is_head
 from qiln.engine.batcher import Batcher
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.scheduling.prefill_cost import PrefillCost
-from qiln.errors import CheckpointError, OptionError, UnsuitedOption
+from qiln.errors import OptionError, UnsuitedOption
 from qiln.inputs import whole_number
 from qiln.llm.classifier_adapters import AS_CLASSIFIER, needs_classifier
 from qiln.llm.embedder_adapters import pooling_overrides
@@ -29,13 +30,11 @@ from qiln.wording import suggestion
 if TYPE_CHECKING:
     from qiln.engine.memory.prefix_folder import PrefixFolder
     from qiln.engine.span_rows import SpanRows
-    from qiln.engine.speculation.speculator import Drafter
 
 _DEFAULT_DRAFT_TOKENS = 15
 _MAX_DRAFT_TOKENS = 64
 _MIN_PREFIX_TOKENS = 8192
 _DEFAULT_DISK_BYTES = 8 * 2**30
-_DRAFT_OVERHEAD = 1.15  # a small model's step costs more than its share of the parameters
 _OTHER_KEYWORDS = ("adapters", "tokenizer", "config_overrides", "chat_template")
 
 
@@ -44,7 +43,7 @@ class EngineOptions:
     """The options that never change a result, and so have no part in the package."""
 
     prefix_cache: bool | None = None  # None: on, where the target can
-    speculate: Any = None  # "lookup", or a draft model
+    speculate: Any = None  # "lookup", a draft model, or False; None: the model's head, if any
     draft_tokens: int | None = None
     prefix_cache_dir: str | os.PathLike[str] | None = None
     prefix_cache_size: int | None = None  # the most bytes in that folder
@@ -53,14 +52,12 @@ class EngineOptions:
         if not isinstance(self.prefix_cache, bool | None):
             raise OptionError(f"prefix_cache must be True or False, not {self.prefix_cache!r}")
         self._check_folder()
-        if isinstance(self.speculate, bool):
-            object.__setattr__(self, "speculate", "lookup" if self.speculate else None)
-        if isinstance(self.speculate, int | float):
+        if self.speculate is True or self.speculate == "off":
+            object.__setattr__(self, "speculate", self.speculate is True and "lookup")
+        if isinstance(self.speculate, int | float) and self.speculate is not False:
             raise OptionError('speculate is "lookup" or a draft model; the number is draft_tokens')
         if self.draft_tokens is None:
             return
-        if self.speculate is None:
-            raise OptionError('draft_tokens needs speculate="lookup", or a draft model')
         count = whole_number("draft_tokens", self.draft_tokens, OptionError, 1, _MAX_DRAFT_TOKENS)
         object.__setattr__(self, "draft_tokens", count)
 
@@ -112,6 +109,7 @@ def prepare_model(
         config_overrides=config_overrides,
         tokenizer=tokenizer,
     )
+    package.info.require_whole_model()
     if not stage_of(model) and needs_classifier(package.info, adapters, hub):
         overrides = {**(config_overrides or {}), **AS_CLASSIFIER}
         return prepare_model(model, options, hub, adapters, overrides, tokenizer)
@@ -145,7 +143,7 @@ def build_batcher(
     for name, asked, able in (
         ("prefix_cache", engine.prefix_cache, limits.shares_pages),
         ("prefix_cache_dir", engine.prefix_cache_dir, limits.shares_pages),
-        ("speculate", engine.speculate is not None, limits.ragged),
+        ("speculate", engine.speculate not in (None, False), limits.ragged),
     ):
         if asked and (limits.whole_inputs or (name == "speculate" and not package.info.generates)):
             raise UnsuitedOption(f"{name} is for models that generate text; leave it out", name)
@@ -154,36 +152,41 @@ def build_batcher(
                 f"the {options.target} target has fixed shapes, so it cannot honour {name}; "
                 "leave it out, or use the cpu target"
             )
+    has_head = package.info.has_draft_head and limits.state_width > 0
+    guesses = has_head if engine.speculate is None else engine.speculate is not False
+    if engine.draft_tokens and not guesses:
+        advice = 'draft_tokens needs a draft head, speculate="lookup", or a draft model'
+        raise UnsuitedOption(advice, "draft_tokens")
     caches = limits.shares_pages and engine.prefix_cache is not False
     disk = _prefix_folder(package, options, engine, limits)
     spans = _span_rows(package, options, caches, disk, opened)
     if not limits.ragged:
         repeatable = not package.info.main.states or limits.state_slots > 0
         return Batcher(runner, spans=spans, repeatable=repeatable)
-    speculator = None
-    if engine.speculate is not None:
-        from qiln.engine.speculation.lookup import LookupDrafter
-        from qiln.engine.speculation.speculator import Speculator
-
-        drafter: Drafter = LookupDrafter()
-        if engine.speculate != "lookup":
-            drafter = _open_draft(engine.speculate, package, options, tokenizer, hub, opened)
-        speculator = Speculator(drafter, limits, engine.draft_tokens or _DEFAULT_DRAFT_TOKENS)
     # Unless the caller has granted memory, a long job must not grow to the whole budget.
     kept = max(_MIN_PREFIX_TOKENS, 2 * (options.ctx_len or 0))
     if options.kv_memory:
         kept = limits.page_count * limits.page_size
-    memory = None
+    memory: MemoryManager
     if disk:
         from qiln.engine.memory.disk import DiskBackedManager
 
         memory = DiskBackedManager(limits, kept, *disk, runner)
         opened.callback(memory.close)
+    else:
+        memory = MemoryManager(limits, kept if caches else 0)
+    speculator = None
+    if guesses:
+        from qiln.engine.speculation.speculator import Speculator
+        from qiln.llm.drafting import Served, open_drafter
+
+        served = Served(package, runner, options, tokenizer, memory.pages)
+        drafter = open_drafter(engine.speculate, served, hub, opened)
+        speculator = Speculator(drafter, limits, engine.draft_tokens or _DEFAULT_DRAFT_TOKENS)
     return Batcher(
         runner,
         prefill_chunk=options.prefill_chunk,
         prefill_cost=PrefillCost.of(package.info),
-        prefix_tokens=kept if caches else 0,
         memory=memory,
         speculator=speculator,
         spans=spans,
@@ -197,7 +200,7 @@ def _span_rows(
     disk: "tuple[PrefixFolder, str] | None",
     opened: ExitStack,
 ) -> "SpanRows | None":
-    if len(package.info.graphs) == 1:
+    if len(package.info.graphs) == 1 + package.info.has_draft_head:
         return None
     from qiln.engine.source_runner import KEPT_BYTES, SourceRunner
     from qiln.engine.span_rows import SpanRows
@@ -221,45 +224,3 @@ def _prefix_folder(
     # RoPE's frequencies can depend on ctx_len, and another build's kernels may round otherwise.
     kernels = bytes_digest([Path(_native.__file__).read_bytes()])
     return folder, cache_key([package.key, options.kv, limits.ctx_len, limits.page_size, kernels])
-
-
-def _open_draft(
-    model: Any,
-    main: Package,
-    options: Options,
-    tokenizer: Tokenizer | None,
-    hub: Hub,
-    opened: ExitStack,
-) -> "Drafter":
-    from qiln.engine.speculation.draft import ModelDrafter
-    from qiln.pipeline import prepare
-
-    shared = Options.parse(
-        max_batch=options.max_batch, threads=options.threads, devices=options.devices
-    )
-    try:
-        package, draft_options = prepare(model, shared, hub=hub)
-    except CheckpointError as error:
-        raise CheckpointError(f'speculate is "lookup" or a draft model: {error}') from error
-    if draft_options.target != options.target:
-        raise OptionError(f"the draft model must be compiled for the {options.target} target")
-    if package.info.source:
-        raise OptionError(
-            f'{package.info.name} has an encoder, so it cannot draft; use speculate="lookup"'
-        )
-    draft_tokenizer = load_tokenizer(package.folder)
-    if tokenizer and draft_tokenizer and not _same_vocabulary(tokenizer, draft_tokenizer):
-        raise OptionError(
-            f"the draft model {package.info.name} has another vocabulary than {main.info.name}; "
-            'choose one of the same family, or speculate="lookup".'
-        )
-    runner = get_target(draft_options.target).open(package, draft_options)
-    opened.callback(runner.close)
-    cost = _DRAFT_OVERHEAD * package.info.parameters / main.info.parameters
-    return ModelDrafter(runner, cost, main.info.vocab_size)
-
-
-def _same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
-    """Relatives often differ in their special tokens, which costs only a few guesses."""
-    ours, theirs = one.backend.get_vocab(), other.backend.get_vocab()
-    return len(ours.items() & theirs.items()) > 0.9 * min(len(ours), len(theirs))

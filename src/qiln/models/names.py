@@ -76,6 +76,20 @@ class LayerInputNames:
 
 
 @dataclass(frozen=True)
+class DraftNames:
+    """Under the root. A head's layers name their parts as the model's do."""
+
+    owner: str = ""  # the entry of `ModuleNames.passed_over` that holds it, beside a model
+    embedding_norm: str = ""
+    state_norm: str = ""
+    project_in: str = ""
+    layers: str = "layers"
+    first_layer: int = 0
+    final_norm: str = "norm"
+    project_out: str = ""
+
+
+@dataclass(frozen=True)
 class WeightNames:
     """Module paths, without the ".weight" or ".bias" that ends a tensor's name."""
 
@@ -97,6 +111,7 @@ class WeightNames:
     project_out: str = ""
     final_norm: str = "norm"
     layers: str = "layers"
+    draft: DraftNames = DraftNames()
 
     # Under each layer:
     attention_norms: NormNames = NormNames("input_layernorm")

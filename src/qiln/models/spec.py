@@ -232,6 +232,19 @@ class FramesSpec:
 
 
 @dataclass(frozen=True)
+class DraftSpec:
+    """A draft head. It projects [a token's embedding, the model's state before that token], runs
+    its layers, and scores the token after. Its own last state serves the next guess."""
+
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    input_norm: NormSpec | None = None  # of each half
+    served_width: int | None = None  # of the model's states, if the head has a width of its own
+    # Attention reads the model's last KV of its own shape. `kv_from` is the first layer like it.
+    borrows_kv: bool = False
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
     width: int
@@ -243,6 +256,7 @@ class ModelSpec:
     pooling: PoolingSpec | None = None  # None: the model generates text
     deepstack: int = 0  # after each of so many first layers, a further part of a row is added
     frames: FramesSpec | None = None  # an encoder that takes these, and not tokens
+    draft: DraftSpec | None = None  # without `layers`, it is all that the checkpoint holds
 
     @property
     def max_context(self) -> int | None:

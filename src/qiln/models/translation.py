@@ -11,7 +11,7 @@ from qiln.errors import CheckpointError, UnsupportedError
 from qiln.models.config import Config
 from qiln.models.dual_encoders import DUAL_ENCODERS, TOWERS, picture_half, text_half
 from qiln.models.encoder_decoders import ENCODER_DECODERS, EncoderSpec
-from qiln.models.families import ENCODERS, FAMILIES, INNER_FAMILIES
+from qiln.models.families import DRAFT_HEADS, ENCODERS, FAMILIES, INNER_FAMILIES
 from qiln.models.names import WeightNames
 from qiln.models.parts import Described
 from qiln.models.pooling import classifies, embeds, with_task
@@ -59,12 +59,21 @@ class Translation:
     no_pictures: str = ""  # why a multimodal checkpoint has no `tower`
     encoder: EncoderSpec | None = None  # of an encoder-decoder, whose decoder is `spec`
 
+    def is_of_draft_head(self, tensor: str) -> bool:
+        """One that comes with a model, which can do without it."""
+        if self.spec.draft is None or self.spec.pooling is not None:
+            return False
+        return self.names.modules.passed_over_around(tensor) == self.names.draft.owner
+
 
 def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translation:
     """Give `no_pictures`, a reason, for the text model alone."""
     if not isinstance(config, Mapping):
         raise CheckpointError("config.json must hold a JSON object")
     settings = Config(config)
+    if head := DRAFT_HEADS.get(str(settings.get("model_type"))):
+        _refuse_quantised(settings)
+        return Translation(*head(settings), frozenset(settings.keys_read))
     known = [*FAMILIES, *WRAPPERS, *ENCODERS, *DUAL_ENCODERS, *ENCODER_DECODERS]
     family = _family_name(settings, sorted(known))
     _refuse_remote_code(settings, family)

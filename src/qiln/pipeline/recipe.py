@@ -1,7 +1,7 @@
 """Everything that a model is made from. Its key is cheap; the rest is read only when needed."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -224,10 +224,11 @@ class Recipe:
     def is_gguf(self) -> bool:
         return not self._in_memory and source.is_gguf(self._files[0])
 
-    def _vet(self, config: dict[str, Any]) -> Callable[[str], bool]:
+    def _vet(self, config: dict[str, Any]) -> source.TensorUse:
         from qiln.pipeline.vetting import vetted_translation
 
-        return vetted_translation(config, self._overrides).names.modules.passes_over
+        translation = vetted_translation(config, self._overrides)
+        return source.TensorUse(translation.names.modules.passes_over, translation.is_of_draft_head)
 
     @cached_property
     def _digest(self) -> str:

@@ -41,13 +41,24 @@ class Conversion:
         self._unread = set(self._settings)
         self.converted: dict[str, Tensor] = {}  # a tensor moves here when it is renamed
         blocks = self.get(self.block_count, int)
-        self.layers = blocks - self.get("nextn_predict_layers", int, 0)
+        # The last blocks may be a draft head's. If all of them are, they count as the layers.
+        self.layers = self._blocks = blocks - self.get("nextn_predict_layers", int, 0) or blocks
         if not self.fewest_layers <= self.layers <= blocks <= MOST_LAYERS:
             self.reject(f"its block_count is not from {self.fewest_layers} to {MOST_LAYERS}")
         drafting = tuple(f"blk.{index}." for index in range(self.layers, blocks))
         self.tensors = {k: t for k, t in container.tensors.items() if not k.startswith(drafting)}
-        if left_out := len(container.tensors) - len(self.tensors):
-            notice(f"passing over {left_out} tensors of layers that only draft tokens")
+        self._drafting = {k: t for k, t in container.tensors.items() if k not in self.tensors}
+
+    def include_draft_block(self) -> None:
+        """The first of them is converted like one more layer, but may have tensors to spare."""
+        self._blocks = self.layers + 1
+        own = [key for key in self._drafting if key.startswith(f"blk.{self.layers}.")]
+        self.tensors |= {key: self._drafting.pop(key) for key in own}
+
+    def move(self, old: str, new: str) -> None:
+        """Gives another beginning to names that have been converted."""
+        for key in [key for key in self.converted if key.startswith(old)]:
+            self.put(new + key.removeprefix(old), self.converted.pop(key))
 
     def states(self, key: str) -> bool:
         return key in self._settings
@@ -181,9 +192,13 @@ class Conversion:
     def check_all_used(self) -> None:
         if self._unread:
             self.refuse(min(self._unread))
-        if self.tensors:
+        included = tuple(f"blk.{index}." for index in range(self.layers, self._blocks))
+        unknown = [key for key in self.tensors if not key.startswith(included)]
+        if left_out := len(self._drafting) + len(self.tensors) - len(unknown):
+            notice(f"passing over {left_out} tensors of layers that only draft tokens")
+        if unknown:
             raise UnsupportedError(
-                f"{self.path} has the tensor {brief(min(self.tensors))}, for which its "
+                f"{self.path} has the tensor {brief(min(unknown))}, for which its "
                 "architecture has no place in Qiln; use the model's safetensors release"
             )
 
@@ -201,7 +216,7 @@ class Conversion:
         return isinstance(self._settings.get(key), list)
 
     def _matching(self, name: str) -> list[str]:
-        places = "", *(f"blk.{index}." for index in range(self.layers))
+        places = "", *(f"blk.{index}." for index in range(self._blocks))
         keys = (place + name + ending for place in places for ending in ("", ".weight", ".bias"))
         return [key for key in keys if key in self.tensors]
 

@@ -23,6 +23,11 @@ _GEMMA4_NAMES = {
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
 }
+_ASSISTANT_NAMES = {
+    "nextn.pre_projection": "pre_projection",
+    "nextn.post_projection": "post_projection",
+    "masked_embd_centroids": "masked_embedding.centroids",
+}
 
 
 def gemma(file: Conversion) -> Config:
@@ -93,6 +98,15 @@ def gemma4(file: Conversion) -> Config:
     file.ignore("expert_count", "expert_used_count", "expert_feed_forward_length")
     file.rename(LAYERS, _GEMMA4_NAMES)
     return config
+
+
+def gemma4_assistant(file: Conversion) -> Config:
+    file.rename(LAYERS, _ASSISTANT_NAMES)
+    return {
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": file.size("embedding_length_out"),
+        "text_config": gemma4(file),
+    }
 
 
 def _sandwiched(file: Conversion, family: str, period: int) -> Config:

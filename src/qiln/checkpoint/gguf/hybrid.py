@@ -34,6 +34,12 @@ _QWEN35_NAMES = {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
 }
+_QWEN35_DRAFT_NAMES = {
+    "nextn.enorm": "nextn.pre_fc_norm_embedding",
+    "nextn.hnorm": "nextn.pre_fc_norm_hidden",
+    "nextn.eh_proj": "nextn.fc",
+    "nextn.shared_head_norm": "nextn.norm",
+}
 _LFM2_NAMES = {
     **LLAMA_NAMES,
     "token_embd_norm": "model.embedding_norm",
@@ -94,6 +100,8 @@ _as_logarithm = mapped(lambda decay: np.log(-decay))  # the converter stores -ex
 
 
 def qwen35(file: Conversion) -> Config:
+    file.include_draft_block()
+    only_drafts = file.has("nextn.eh_proj") and not file.has("blk.0.attn_norm")
     sparse = file.has("ffn_gate_inp")
     file.ignore("rope.dimension_sections")  # text has the same position in every section
     period = file.size("full_attention_interval", 4)
@@ -121,8 +129,10 @@ def qwen35(file: Conversion) -> Config:
         config["intermediate_size"] = file.size("feed_forward_length")
     _restore_delta_rule(file)
     common.lower_norm_gains(file, but="ssm_norm")
-    file.rename(LAYERS, _QWEN35_NAMES)
-    return config
+    file.rename(LAYERS, _QWEN35_NAMES | _QWEN35_DRAFT_NAMES)
+    file.move(f"{LAYERS}.{file.layers}.nextn.", "mtp.")
+    file.move(f"{LAYERS}.{file.layers}.", "mtp.layers.0.")
+    return {"model_type": "qwen3_5_mtp", "text_config": config} if only_drafts else config
 
 
 def _restore_delta_rule(file: Conversion) -> None:

@@ -24,6 +24,8 @@ class Pairing:
 
 def mmproj_for(model: str, offered: Collection[str], *, published: bool) -> Pairing | None:
     """`published`: the files are a repository's, which somebody put together on purpose."""
+    if PurePosixPath(model).name.lower().startswith("mtp-"):  # a draft head sees no pictures
+        return None
     place, own = PurePosixPath(model).parent, name_words(model)
     beside = [file for file in offered if PurePosixPath(file).parent == place]
     files = beside if any(map(_is_mmproj, beside)) else offered

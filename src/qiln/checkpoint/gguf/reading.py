@@ -18,6 +18,7 @@ ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
+    "gemma4-assistant": gemma.gemma4_assistant,
     "gpt-oss": llama.gpt_oss,
     "gpt2": layer_norm.gpt2,
     "gptneox": layer_norm.gpt_neox,

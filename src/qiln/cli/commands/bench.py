@@ -30,7 +30,7 @@ def run(args: Namespace) -> int:
     for name, value in sizes.items():
         if value < 1:
             raise OptionError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
-    if args.adapter or args.speculate:
+    if args.adapter or args.speculate not in (None, "off"):
         raise OptionError(
             "bench feeds random tokens to the base model: no --adapter or --speculate"
         )

@@ -43,7 +43,9 @@ def _check_source(source: Source, rows: int, info: ModelInfo, where: str) -> Non
     able = {
         graph.name: graph
         for graph in info.graphs
-        if "input_ids" not in graph.inputs and graph.outputs.get("hidden") == info.main.row_width
+        if "input_ids" not in graph.inputs
+        and not graph.generates
+        and graph.outputs.get("hidden") == info.main.row_width
     }
     if source.graph not in able:
         raise RequestError(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.requests.request import Request
 from qiln.engine.sequence import SequenceState
-from qiln.engine.speculation.speculator import HitRate
+from qiln.engine.speculation.speculator import Drafter, HitRate
 from qiln.engine.speculation.step_cost import TYPICAL_ROW_COST
 from qiln.errors import RequestError
 from qiln.prompt import Prompt
@@ -38,16 +38,20 @@ class _DraftSequence(SequenceState):
         return min(self.cached + min(right, len(guesses) - 1), len(self.tokens) - 1)
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """A request whose guesses stop paying is not guessed for again."""
 
     def __init__(self, runner: Runner, cost: float, vocab_size: int) -> None:
-        self.cost = cost
+        self._cost = cost
         self._runner = runner
         self._limits = runner.limits
         self._vocab_size = min(vocab_size, self._limits.vocab_size)  # their padding may differ
         self._memory = MemoryManager(self._limits)
         self._sequences: dict[Request, _DraftSequence] = {}
+
+    @property
+    def cost(self) -> float:
+        return self._cost
 
     def chances(self, request: Request, most: int) -> list[float]:
         if request not in self._sequences:

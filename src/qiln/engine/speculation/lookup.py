@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from qiln.engine.requests.request import Request
-from qiln.engine.speculation.speculator import HitRate
+from qiln.engine.speculation.speculator import Drafter, HitRate
 
 _LONGEST_KEY = 3
 _READ_AT_ONCE = 2048
@@ -63,7 +63,7 @@ def _match_length(tokens: list[int], source: int, end: int) -> int:
     return next((n for n in range(most) if tokens[source - 1 - n] != tokens[end - 1 - n]), most)
 
 
-class LookupDrafter:
+class LookupDrafter(Drafter):
     cost = 0.0
 
     def __init__(self) -> None:

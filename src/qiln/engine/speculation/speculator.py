@@ -18,7 +18,17 @@ _LONGEST_REPLAY = 6
 
 
 class Drafter(Protocol):
-    cost: float  # of one round of guesses, in one-row steps of the main model
+    @property
+    def cost(self) -> float:
+        """Of one round of guesses, in one-row steps of the main model."""
+
+    def prepare(self, step: dict[Request, Chunk]) -> None:
+        """May ask more of any step that is about to run."""
+        return
+
+    def observe(self, request: Request, chunk: Chunk, right: int) -> None:
+        """The chunk has been recorded, and was right up to there."""
+        return
 
     def chances(self, request: Request, most: int) -> list[float]:
         """For up to `most` guesses, the chance that each is right if those before it are."""
@@ -35,7 +45,7 @@ class Speculator:
         self._max_rows = limits.max_tokens
         self._draft_tokens = draft_tokens
         self.cost = StepCost()
-        self.forget = drafter.forget
+        self.prepare, self.observe, self.forget = drafter.prepare, drafter.observe, drafter.forget
 
     def add_drafts(self, step: dict[Request, Chunk], memory: MemoryManager) -> int:
         """Lengthens the chunks of a step that only decodes, and returns its rows.

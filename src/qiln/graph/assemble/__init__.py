@@ -6,7 +6,7 @@ from dataclasses import replace
 from qiln.adapters.fingerprint import fingerprint
 from qiln.errors import UnsupportedError
 from qiln.graph import ops
-from qiln.graph.assemble import pooled
+from qiln.graph.assemble import draft, pooled
 from qiln.graph.assemble.encoder import Encoder, under_usual_names
 from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
@@ -34,6 +34,8 @@ def assemble(
         if form == "cacheless" and spec.pooling is None:
             raise UnsupportedError(f"{name} has an encoder, so it needs its KV cache; export one")
         tensors = under_usual_names(tensors, translation)
+    if spec.draft and not spec.layers:
+        return draft.separate_head(translation, tensors, name, form)
     if spec.pooling is not None:
         tensors = pooled.without_other_heads(tensors, translation)
     weights = Weights(tensors, translation.names)
@@ -61,6 +63,7 @@ def assemble(
     if encoder is not None:
         half = Encoder(translation, encoder, weights)
         graphs.append((half.build(table), half))
+    graphs += draft.own_head(translation, tensors, model, form)
     weights.check_all_taken(len(spec.layers), drop_extra_layers)
     parameters = weights.parameters_by_type()
     info = ModelInfo(

@@ -81,6 +81,10 @@ class Attention(Op):
 
     def _claim_cache(self, claims: Claims) -> None:
         caches, windows = claims.graph.kv, claims.windows
+        if claims.graph.borrows_kv:
+            need(self.k is None, "writes a cache that the graph only borrows")
+            if self.layer == len(windows) < len(caches):
+                windows.append(self.window)
         if self.k is None:
             need(0 <= self.layer < len(windows), "reads a cache that nothing has written")
             need(windows[self.layer] == self.window, "has another window than its cache")

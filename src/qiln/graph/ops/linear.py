@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
 from qiln.graph.settings import LoraBank
+from qiln.info import DRAFT
 from qiln.tensor import Tensor
 
 
@@ -92,6 +93,8 @@ class Embed(Op):
 
 
 def _claim_site(claims: Claims, owner: Projection | Embed, inputs: int, outputs: int) -> None:
+    if claims.graph.name == DRAFT:
+        return need(owner.lora is None, "has adapters, which a draft head does not take")
     site = claims.free_sites.pop(owner.site, None)
     if site is None:
         raise ValueError(f"has the unknown or repeated site {owner.site!r}")

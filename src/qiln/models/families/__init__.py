@@ -83,3 +83,10 @@ ENCODERS: dict[str, Family] = {
     "roberta": bert.roberta,
     "xlm-roberta": bert.xlm_roberta,
 }
+
+# Checkpoints that hold only a draft head, for a model of another checkpoint.
+DRAFT_HEADS: dict[str, Family] = {
+    "gemma4_assistant": gemma4.gemma4_assistant,
+    "gemma4_unified_assistant": gemma4.gemma4_unified_assistant,
+    "qwen3_5_mtp": qwen3_5.qwen3_5_mtp,
+}

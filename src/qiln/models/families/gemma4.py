@@ -6,6 +6,7 @@ from qiln.info import ModuleNames
 from qiln.models import parts
 from qiln.models.config import Config
 from qiln.models.names import (
+    DraftNames,
     ExpertNames,
     LayerInputNames,
     NormNames,
@@ -18,6 +19,7 @@ from qiln.models.rope import read_typed_rope, set_default_rope
 from qiln.models.spec import (
     AttentionSpec,
     BranchNorms,
+    DraftSpec,
     LayerInputSpec,
     LayerSpec,
     MlpSpec,
@@ -49,20 +51,44 @@ _NAMES = WeightNames(
 
 def gemma4_text(config: Config) -> Described:
     _set_defaults(config)
-    return _decoder(config)
+    return _decoder(config, _sharing_kv(config))
 
 
 def gemma4_unified_text(config: Config) -> Described:
     """It has neither experts nor per-layer embeddings."""
-    _set_defaults(config)
-    config.set_defaults(max_position_embeddings=262144, sliding_window=1024)
-    config.set_defaults(hidden_size_per_layer_input=0)
-    config.require("hidden_size_per_layer_input", 0)
-    config.require("enable_moe_block", False)
-    return _decoder(config)
+    _set_unified_defaults(config)
+    return _decoder(config, _sharing_kv(config))
 
 
-def _decoder(config: Config) -> Described:
+def gemma4_assistant(config: Config) -> Described:
+    text = config.section("text_config")
+    _set_defaults(text)
+    config.set_defaults(backbone_hidden_size=1536)
+    return _assistant(config, text)
+
+
+def gemma4_unified_assistant(config: Config) -> Described:
+    text = config.section("text_config")
+    _set_unified_defaults(text)
+    config.set_defaults(backbone_hidden_size=3840)
+    return _assistant(config, text)
+
+
+def _assistant(config: Config, text: Config) -> Described:
+    """A draft head. Its clusters of tokens only save work, which the engine does in its own way."""
+    text.require("hidden_size_per_layer_input", 0)
+    attentions = _attentions(text)
+    spec, names = _decoder(text, [replace(a, kv_from=attentions.index(a)) for a in attentions])
+    served = config.size("backbone_hidden_size")
+    draft = DraftSpec(spec.layers, parts.rms_norm(text), served_width=served, borrows_kv=True)
+    return replace(spec, layers=(), draft=draft), replace(
+        names,
+        draft=DraftNames(project_in="pre_projection", project_out="post_projection"),
+        modules=ModuleNames(passed_over=("masked_embedding",)),
+    )
+
+
+def _decoder(config: Config, attentions: list[AttentionSpec]) -> Described:
     config.require("use_bidirectional_attention", "vision")  # which is only among an image's tokens
     norm, layer_input = parts.rms_norm(config), _layer_input(config)
     norms = BranchNorms(norm, on_output=norm)
@@ -75,7 +101,7 @@ def _decoder(config: Config) -> Described:
             layer_input=layer_input,
             output_scale=True,
         )
-        for attention in _attentions(config)
+        for attention in attentions
     ]
     spec = parts.decoder(config, layers, norm)
     head = replace(spec.head, soft_cap=config.optional_number("final_logit_softcapping"))
@@ -95,17 +121,23 @@ def _set_defaults(config: Config) -> None:
     set_default_rope(config, full_attention=far, sliding_attention={"rope_theta": 1e4})
 
 
+def _set_unified_defaults(config: Config) -> None:
+    _set_defaults(config)
+    config.set_defaults(max_position_embeddings=262144, sliding_window=1024)
+    config.set_defaults(hidden_size_per_layer_input=0)
+    config.require("hidden_size_per_layer_input", 0)
+    config.require("enable_moe_block", False)
+
+
 def _attentions(config: Config) -> list[AttentionSpec]:
     kinds = parts.layer_types(
         config, {FULL: FULL, SLIDING: SLIDING}, lambda index: SLIDING if (index + 1) % 6 else FULL
     )
     kinds[-1] = FULL  # whatever the config says, as in transformers
-    unshared = len(kinds) - config.size("num_kv_shared_layers", least=0, most=len(kinds) - 1)
     norm = parts.rms_norm(config)
     plain = parts.grouped_heads(config, bias=config.flag("attention_bias"))
     plain = replace(plain, scale=1.0, qk_norm=norm, v_norm=replace(norm, gain=False))
     attentions: list[AttentionSpec] = []
-    last_of_kind: dict[str, int] = {}
     for index, kind in enumerate(kinds):
         attention = _with_head_sizes(config, plain, index, kind)
         attention = replace(
@@ -114,13 +146,21 @@ def _attentions(config: Config) -> list[AttentionSpec]:
             window=config.size("sliding_window") if kind == SLIDING else None,
             v_from_k=config.flag("attention_k_eq_v") and kind == FULL,
         )
-        if index < unshared:
-            last_of_kind[kind] = index
-        elif kind in last_of_kind and attentions[last_of_kind[kind]] == attention:
-            attention = replace(attention, kv_from=last_of_kind[kind])
-        else:
-            config.reject("num_kv_shared_layers", "small enough to leave a layer of each kind")
         attentions.append(attention)
+    return attentions
+
+
+def _sharing_kv(config: Config) -> list[AttentionSpec]:
+    """Each of the last layers reads the KV of the last one of its kind that has any."""
+    attentions = _attentions(config)
+    count = len(attentions)
+    unshared = count - config.size("num_kv_shared_layers", least=0, most=count - 1)
+    last_of_kind = {each.window: index for index, each in enumerate(attentions[:unshared])}
+    for index, attention in enumerate(attentions[unshared:], unshared):
+        owner = last_of_kind.get(attention.window)
+        if owner is None or attentions[owner] != attention:
+            config.reject("num_kv_shared_layers", "small enough to leave a layer of each kind")
+        attentions[index] = replace(attention, kv_from=owner)
     return attentions
 
 

@@ -5,10 +5,17 @@ from dataclasses import replace
 from qiln.info import ModuleNames
 from qiln.models import parts
 from qiln.models.config import Config
-from qiln.models.names import ExpertNames, Fused, RecurrentNames, WeightNames, separate
+from qiln.models.names import DraftNames, ExpertNames, Fused, RecurrentNames, WeightNames, separate
 from qiln.models.parts import Described
 from qiln.models.rope import MROPE_KEYS, read_rope
-from qiln.models.spec import AttentionSpec, DeltaRuleSpec, ExpertsSpec, MlpSpec, RecurrentSpec
+from qiln.models.spec import (
+    AttentionSpec,
+    DeltaRuleSpec,
+    DraftSpec,
+    ExpertsSpec,
+    MlpSpec,
+    RecurrentSpec,
+)
 from qiln.models.wrappers import WRAPPED
 
 _RECURRENT = RecurrentNames(
@@ -23,6 +30,14 @@ _SHARED_EXPERT = separate(
     up="mlp.shared_expert.up_proj",
     down="mlp.shared_expert.down_proj",
     scale="mlp.shared_expert_gate",
+)
+_DRAFT = DraftNames(
+    owner="mtp",
+    embedding_norm="mtp.pre_fc_norm_embedding",
+    state_norm="mtp.pre_fc_norm_hidden",
+    project_in="mtp.fc",
+    layers="mtp.layers",
+    final_norm="mtp.norm",
 )
 
 
@@ -43,6 +58,16 @@ def qwen3_5_moe_text(config: Config) -> Described:
     return _hybrid(config, replace(experts, shared=shared, shared_gate=True))
 
 
+def qwen3_5_mtp(config: Config) -> Described:
+    """The draft head alone, with a copy of the vocabulary's weights."""
+    text = config.section("text_config")
+    spec, names = (qwen3_5_moe_text if text.get("num_experts") else qwen3_5_text)(text)
+    if spec.draft is None:
+        text.reject("mtp_num_hidden_layers", "1 or more in a draft head")
+    modules = replace(names.modules, passed_over=("mtp", "norm"))
+    return replace(spec, layers=()), replace(names, modules=modules)
+
+
 def _set_defaults(config: Config) -> None:
     parts.set_sizes(config, vocab=248320, width=4096, layers=32, heads=16, context=32768)
     config.set_defaults(intermediate_size=12288, num_key_value_heads=4, head_dim=256)
@@ -58,8 +83,9 @@ def _hybrid(config: Config, mlp: MlpSpec | ExpertsSpec) -> Described:
     norm = replace(parts.rms_norm(config), gain_offset=1.0)
     attention = parts.grouped_heads(config, bias=config.flag("attention_bias"))
     rope = read_rope(config, attention.head_dim, partial=True, own_keys=MROPE_KEYS)
+    attention = replace(attention, qk_norm=norm, rope=rope, output_gate="column")
     kinds: dict[str, AttentionSpec | RecurrentSpec] = {
-        parts.FULL: replace(attention, qk_norm=norm, rope=rope, output_gate="column"),
+        parts.FULL: attention,
         "linear_attention": _delta_rule(config),
     }
     period = config.size("full_attention_interval")
@@ -69,11 +95,17 @@ def _hybrid(config: Config, mlp: MlpSpec | ExpertsSpec) -> Described:
     names = WeightNames(
         fused=(Fused("self_attn.q_proj", ("q", "output_gate"), groups=attention.heads),),
         recurrent=_RECURRENT,
+        draft=_DRAFT,
         experts=ExpertNames(shared=_SHARED_EXPERT),
         modules=ModuleNames(WRAPPED, passed_over=("visual", "mtp")),
     )
     layers = [parts.serial_layer(first, mlp, norm) for first in firsts]
-    return parts.decoder(config, layers, norm), names
+    spec = parts.decoder(config, layers, norm)
+    config.set_defaults(mtp_num_hidden_layers=1)
+    if config.get("mtp_num_hidden_layers") and not config.get("mtp_use_dedicated_embeddings"):
+        draft = DraftSpec((parts.serial_layer(attention, mlp, norm),), norm, input_norm=norm)
+        spec = replace(spec, draft=draft)
+    return spec, names
 
 
 def _delta_rule(config: Config) -> DeltaRuleSpec:

@@ -199,4 +199,5 @@ def _with_mrope(
         axes = mrope_axes(own, len(rope.frequencies), default, in_turn=in_turn)
         return parts.with_attention(layer, rope=replace(rope, axes=axes))
 
-    return replace(text, layers=tuple(map(turned, text.layers)))
+    draft = text.draft and replace(text.draft, layers=tuple(map(turned, text.draft.layers)))
+    return replace(text, layers=tuple(map(turned, text.layers)), draft=draft)

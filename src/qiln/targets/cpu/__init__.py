@@ -7,7 +7,7 @@ from typing import Any
 
 from qiln import _native
 from qiln.errors import OptionError, UnsuitedOption
-from qiln.info import GraphForm, ModelInfo
+from qiln.info import DRAFT, GraphForm, ModelInfo
 from qiln.options import ROTATED, Options
 from qiln.progress import notice, warn
 from qiln.runner import Runner
@@ -105,6 +105,8 @@ class CpuTarget:
 
 def _first_default(info: ModelInfo) -> str:
     """Compiling takes more bits if it measures too large an error with this."""
+    if info.main.name == DRAFT and not info.packed_bits:
+        return "q8"  # a separate head is small, and cannot be measured alone
     return (
         "checkpoint" if info.packed_bits else DEFAULT_WEIGHTS if info.generates else POOLED_WEIGHTS
     )

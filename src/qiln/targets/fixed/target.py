@@ -33,6 +33,7 @@ class FixedTarget:
         return "slots" if slots else "plain"
 
     def resolve(self, options: Options, info: ModelInfo) -> Options:
+        info.require_whole_model()
         self.refuse_foreign_options(options)
         slots = info.main.form == "slots"
         if options.continuous_batching not in (None, slots):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qiln.errors import OptionError, TargetError
-from qiln.info import GraphInfo, ModelInfo
+from qiln.info import DRAFT, GraphInfo, ModelInfo
 from qiln.options import Options
 from qiln.runner import Runner
 from qiln.store.artifacts import Package
@@ -43,7 +43,7 @@ class QaicTarget(FixedTarget):
     ) -> Mapping[str, Any]:
         from qiln.targets.qaic.refusals import require_lowerable
 
-        graphs = list(source.block_model().graphs())
+        graphs = [each for each in source.block_model().graphs() if each.declared.name != DRAFT]
         for graph in graphs:
             require_lowerable(graph)
         details = [

@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from qiln.graph import ops
+from qiln.info import DRAFT
 from qiln.progress import track
 from qiln.runner import Floats
 from qiln.targets.cpu.compile import balance
@@ -31,6 +32,9 @@ def calibrate(
     balances: dict[str, Balance] = {}
     seen: TileRows = {}
     for graph in others:
+        if graph.declared.name == DRAFT:  # it ends in the main graph's head
+            balances |= uncalibrated(replace(graph, ops=graph.ops[:-1]), workers)
+            continue
         observer = _Observer(graph, workers, compensate=True)
         if samples.tiles and graph.declared.name == samples.tiles[0].graph:
             seen = floats.trial(observer.multiply).see(samples.tiles)
@@ -43,6 +47,11 @@ def calibrate(
     with contextlib.suppress(_SeenAllError):
         floats.trial(observer.multiply).step(main.declared, chunks)
     return balances | observer.finish()
+
+
+def uncalibrated(graph: ops.BlockGraph, workers: Executor) -> dict[str, Balance]:
+    """By its weights alone. That will do for a draft head, whose errors change no result."""
+    return _Observer(graph, workers, compensate=False).finish()
 
 
 class _SeenAllError(Exception):

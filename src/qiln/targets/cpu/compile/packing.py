@@ -9,13 +9,14 @@ from typing import Any
 
 from qiln.errors import OptionError
 from qiln.graph.ops import BlockModel
+from qiln.info import DRAFT
 from qiln.options import ROTATED, Options
 from qiln.progress import notice
 from qiln.targets.cpu import machine
 from qiln.targets.cpu.accuracy import describe_errors, describe_formats
 from qiln.targets.cpu.compile import samples
 from qiln.targets.cpu.compile.balance import Balance, Multiplier
-from qiln.targets.cpu.compile.calibration import calibrate
+from qiln.targets.cpu.compile.calibration import calibrate, uncalibrated
 from qiln.targets.cpu.compile.compiler import compile_model
 from qiln.targets.cpu.compile.formats import Formats
 from qiln.targets.cpu.compile.matrices import Matrices
@@ -37,6 +38,11 @@ def pack_model(
     formats = Formats.named(first, model)
     if first == "exact":
         compile_model(model, first, folder)
+        return {"formats": formats.parts}
+    if model.info.main.name == DRAFT:  # which cannot run without its model
+        with ThreadPoolExecutor(machine.allowed_threads()) as workers:
+            balances = uncalibrated(model.graph(), workers) if first in ROTATED else {}
+        compile_model(model, first, folder, partial(Matrices, balances=balances))
         return {"formats": formats.parts}
     tokenizer = load_tokenizer(tokenizer_folder)
     seen = samples.for_calibration(model.info, tokenizer, _own_text(options))

@@ -7,7 +7,7 @@ from math import prod
 
 from qiln import _native
 from qiln.errors import CapacityError, OptionError
-from qiln.info import GraphInfo, ModelInfo
+from qiln.info import DRAFT, GraphInfo, ModelInfo
 from qiln.options import LARGEST, Options
 from qiln.targets.cpu import machine
 from qiln.wording import size_text
@@ -71,18 +71,20 @@ def default_context(
     longest = min(*limits, *(each for each in long_beyond if each >= LEAST_CONTEXT))
     budget = options.kv_memory or (machine.total_memory() - weight_bytes) // 2
     lengths = range(LEAST_CONTEXT, longest + _CONTEXT_STEP, _CONTEXT_STEP)
-    fitting = bisect_right(lengths, budget, key=_Sizes(options, info.main).needed)
+    fitting = bisect_right(lengths, budget, key=_Sizes(options, info, info.main).needed)
     return min(longest, lengths[fitting - 1] if fitting else LEAST_CONTEXT)
 
 
 class _Sizes:
     """Of one sequence's memory."""
 
-    def __init__(self, options: Options, graph: GraphInfo) -> None:
+    def __init__(self, options: Options, info: ModelInfo, graph: GraphInfo) -> None:
         assert options.kv and options.prefill_chunk
         self._chunk = options.prefill_chunk
         self._page_bytes = self._window_bytes = self.window = 0
-        for layer in graph.kv:
+        # A draft head has a page for each of its model's.
+        serves = info.has_draft_head and graph.name == info.main.name != DRAFT
+        for layer in (*graph.kv, *(info.graph(DRAFT).kv if serves else ())):
             size = layer.heads * _native.kv_head_bytes(options.kv, layer.head_dim)
             if layer.window and layer.window < _native.MAX_POSITION:
                 self._window_bytes += size
@@ -107,7 +109,7 @@ def plan_pages(
 ) -> MemoryPlan:
     """A full context for every sequence, as far as the budget allows. None of it is touched yet."""
     assert options.max_batch
-    sizes, ctx_len = _Sizes(options, graph), options.ctx_len
+    sizes, ctx_len = _Sizes(options, info, graph), options.ctx_len
     ctx_len = ctx_len or default_context(options, info, weight_bytes)
     (pages, window_pages), needed = sizes.pages(ctx_len), sizes.needed(ctx_len)
     window, state_bytes = sizes.window, sizes.state_bytes

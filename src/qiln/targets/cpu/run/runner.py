@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from qiln import _native
 from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
-from qiln.info import GraphInfo, ModelInfo, Output
+from qiln.info import DRAFT, GraphInfo, ModelInfo, Output
 from qiln.lora import Adapter
 from qiln.options import Options
 from qiln.progress import warn
@@ -47,8 +47,9 @@ class CpuRunner:
         graph: GraphInfo,
         options: Options,
         add_matrix: AddMatrix = add_stored_matrix,
+        plan: resources.MemoryPlan | None = None,
     ) -> None:
-        self._info, self._graph = package.info, graph
+        self._info, self.graph = package.info, graph
         self._narrow = ADAPTER_FORMATS.get(options.weights, "int8")
         self.instruction_set = machine.instruction_set()
         threads = resources.plan_threads(options)
@@ -60,7 +61,7 @@ class CpuRunner:
         options = replace(options, ctx_len=ctx_len)
         assert options.kv and options.max_batch and options.prefill_chunk
         self._windows = [window for *_, window in built.kv_layers()]
-        plan = resources.plan_pages(options, package.info, graph, len(stored.weights))
+        plan = plan or resources.plan_pages(options, package.info, graph, len(stored.weights))
         self._width = graph.width
         self._side_outputs = _row_outputs(graph)[1:]
         crowded, kv = resources.is_crowded(threads), options.kv
@@ -84,6 +85,7 @@ class CpuRunner:
                 )
         if len(threads) > 1:
             stored.drop_pages()
+        self.options, self.program = options, stored.program
         self.bytes_per_token = built.bytes_per_token()
         self._sites = {name: site for site, name in enumerate(stored.program.sites)}
         self._adapter_ids = itertools.count(len(self._adapters))
@@ -105,7 +107,7 @@ class CpuRunner:
             whole_inputs=whole_inputs,
             state_width=self._model.state_width(),
         )
-        self._keys_unchecked = options.kv == "mxint8"
+        self._keys_unchecked = options.kv == "mxint8" and graph.name != DRAFT
 
     @property
     def model(self) -> _native.Model:
@@ -124,13 +126,13 @@ class CpuRunner:
                     f"{chunk.wanted} are wanted, do not fit ctx_len={self.limits.ctx_len}"
                 )
             if chunk.inputs:
-                require_declared(chunk, self._graph)
+                require_declared(chunk, self.graph)
             adapters.append(self._adapters[chunk.adapter])
             wanted += chunk.wanted
         if (padding_id := self._stored.program.padding_id) is not None:
             chunks = [_with_position_rows(chunk, padding_id) for chunk in chunks]
         sources = []
-        if "memory" in self._graph.outputs:
+        if "memory" in self.graph.outputs:
             sources = [self._blank_source(len(chunk.tokens)) for chunk in chunks]
             chunks = [replace(x, source=each) for x, each in zip(chunks, sources, strict=True)]
         self._stored.was_touched()
@@ -152,7 +154,7 @@ class CpuRunner:
 
             blank_missing_outputs(result, zip((c.wanted for c in chunks), widths, strict=True))
         return StepResult(
-            {self._graph.result: result[:, :width], **sides},
+            {self.graph.result: result[:, :width], **sides},
             [None if first == _native.MAX_POSITION else first for first in positions],
             sources,
         )
@@ -197,7 +199,7 @@ class CpuRunner:
 
     def read_kv(self, layer: int, pages: Sequence[int], length: int) -> tuple[Floats, Floats]:
         with _refusing(RequestError):
-            shape = self._graph.kv[layer]
+            shape = self.graph.kv[layer]
             keys, values = np.empty((2, shape.heads, length, shape.head_dim), np.float32)
             self.model.read_kv(layer, pages, keys, values)
         return keys, values
