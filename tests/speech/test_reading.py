@@ -67,8 +67,10 @@ def test_a_browsers_live_recording_has_no_length_and_is_whole():
 
 
 def test_joined_files_may_change_their_rate():
-    parts = [encoded(bursts(2, rate=rate), "adts", "aac", rate) for rate in (44100, 22050)]
-    assert len(read_samples(b"".join(parts))) == pytest.approx(4 * RATE, rel=0.05)
+    parts = [encoded(bursts(2, rate=rate), "mp3", "libmp3lame", rate) for rate in (44100, 22050)]
+    recording = Recording(b"".join(parts))
+    assert sum(map(len, recording.blocks())) == pytest.approx(4 * RATE, rel=0.05)
+    assert recording.damage is None
 
 
 @pytest.mark.parametrize("kind", ["wav", "surround", "mp3", "webm", "ogg"])

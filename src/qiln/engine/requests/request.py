@@ -23,7 +23,7 @@ from qiln.runner import BASE_MODEL, Chunk, Floats
 if TYPE_CHECKING:
     from qiln.engine.requests.reply_reader import ReplyReader
     from qiln.engine.requests.taps import Taps
-    from qiln.engine.sampling.grammar import Constraint
+    from qiln.engine.sampling.grammar import Guide
     from qiln.engine.sampling.rules import Rulebook
     from qiln.tokenizer.tokenizer import Tokenizer
 
@@ -60,7 +60,7 @@ class Request(SequenceState):
         rulebook: "Rulebook | None" = None,
         adapter: LoadedAdapter | None = None,
         tokenizer: "Tokenizer | None" = None,
-        constraint: "Constraint | None" = None,
+        constraint: "Guide | None" = None,
         reader: "ReplyReader | None" = None,
         streamed: bool = False,
         logits_out: Floats | None = None,

@@ -1,6 +1,7 @@
 """A request between its checks and its start."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from qiln.engine.requests.intake import Intake
 from qiln.engine.requests.request import LoadedAdapter, Request
@@ -8,6 +9,9 @@ from qiln.engine.requests.taps import Taps
 from qiln.engine.sampling.settings import Sampling
 from qiln.prompt import Prompt
 from qiln.runner import Floats
+
+if TYPE_CHECKING:
+    from qiln.engine.sampling.grammar import Guide
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -20,6 +24,7 @@ class ValidatedRequest:
     intake: Intake
     logits_out: Floats | None = None
     taps: Taps | None = None
+    guide: "Guide | None" = None  # a task's own rules, in place of a grammar
 
     def start(self, streamed: bool) -> Request:
         intake = self.intake
@@ -34,7 +39,7 @@ class ValidatedRequest:
             rulebook=intake.rulebook,
             adapter=self.adapter,
             tokenizer=intake.tokenizer,
-            constraint=intake.constraint(sampling, self.prompt),
+            constraint=self.guide or intake.constraint(sampling, self.prompt),
             reader=intake.reader(sampling, self.prompt),
             streamed=streamed,
             logits_out=self.logits_out,

@@ -12,11 +12,16 @@ from qiln.wording import clock_text
 
 # FFmpeg also knows playlists, which would make it open other files and URLs.
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,amr,asf,au,avi,mpeg,mpegts,wv,ac3"
-_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-_OPTIONS["max_size"] = "65536"  # bytes of a WAV file at a time; each packet costs Python calls
+_OPTIONS = {
+    "format_whitelist": _CONTAINERS,
+    "protocol_whitelist": "none",
+    "max_size": "65536",  # bytes of a WAV file at a time; each packet costs Python calls
+    "max_probe_packets": "1",  # or it searches a WAV file's samples for other formats, for 50 ms
+}
 _KINDS = "WAV, FLAC, MP3, Ogg, M4A, MP4 or WebM"
 _SLACK_SECONDS = 0.25  # encoders pad, so a whole file can be a little short of its header
 _MOST_FAULTS = 1000  # in a row; after that the rest is not sound
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")  # which stand between MP3 files that were joined
 _HEAD_BYTES = 4096
 _OGG_HEADER, _OGG_PAGE = 27, 65307  # bytes; the latter at most
 _UNKNOWN_SIZE = 0x7FFF0000  # a WAV file that was written to a pipe claims this much or more
@@ -117,6 +122,8 @@ class Decoder:
                 try:
                     frames = self._stream.decode(packet)
                 except av.FFmpegError:
+                    if bytes(packet).startswith(_TAGS):
+                        continue
                     self._faults, in_a_row = self._faults + 1, in_a_row + 1
                     if in_a_row > _MOST_FAULTS:
                         return
