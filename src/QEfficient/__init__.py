@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         QEFFAutoModelForCausalLM,
         QEFFAutoModelForImageTextToText,
         QEFFAutoModelForSequenceClassification,
+        QEFFAutoModelForSpeechSeq2Seq,
     )
     from QEfficient.transformers.transform import transform
 
@@ -26,6 +27,7 @@ __all__ = [
     "QEFFAutoModelForCausalLM",
     "QEFFAutoModelForImageTextToText",
     "QEFFAutoModelForSequenceClassification",
+    "QEFFAutoModelForSpeechSeq2Seq",
     "QEFFCommonLoader",
     "QEffAutoPeftModelForCausalLM",
     "cloud_ai_100_exec_kv",
@@ -41,6 +43,7 @@ _MODULES = {
     "QEFFAutoModelForSequenceClassification": "transformers.models.modeling_auto",
     "QEFFAutoModelForCausalLM": "transformers.models.modeling_auto",
     "QEFFAutoModelForImageTextToText": "transformers.models.modeling_auto",
+    "QEFFAutoModelForSpeechSeq2Seq": "transformers.models.modeling_auto",
     "QEFFCommonLoader": "base.common",
     "QEffAutoPeftModelForCausalLM": "peft.auto",
     "cloud_ai_100_exec_kv": "generation.text_generation_inference",

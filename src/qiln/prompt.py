@@ -25,19 +25,17 @@ class Source:
     length: int  # in that graph's tokens
     digest: str  # of all that decides its inputs
     inputs: Callable[[], Mapping[Input, NDArray[Any]]]  # called only when the graph is to run
+    tokens: Sequence[int] = ()  # for an encoder that reads text
 
     @classmethod
     def of_text(cls, tokens: Sequence[int]) -> "Source":
-        """For an encoder that reads tokens."""
         from hashlib import sha256
 
-        ids = np.array(tokens, np.int64)
-        return cls(ENCODER, len(ids), sha256(ids.data).hexdigest(), lambda: {"input_ids": ids})
+        digest = sha256(np.array(tokens, np.int64).data).hexdigest()
+        return cls(ENCODER, len(tokens), digest, dict, list(tokens))
 
     def chunk(self, wanted: int, adapter: int = BASE_MODEL) -> Chunk:
-        inputs = dict(self.inputs())
-        tokens = inputs.pop("input_ids", np.zeros(self.length, np.int64)).tolist()
-        return Chunk(tokens, 0, [], adapter, wanted, inputs=inputs)
+        return Chunk(self.tokens or [0] * self.length, 0, [], adapter, wanted, inputs=self.inputs())
 
 
 Made = Floats | SourceKv  # of a source: a span's rows, or an encoder's memory
@@ -117,6 +115,11 @@ class Prompt:
     def is_plain(self) -> bool:
         """Whether it is nothing but tokens."""
         return not self.spans and self.source is None
+
+    @property
+    def text_ids(self) -> Sequence[int]:
+        """The tokens of the caller's text, which an encoder reads if there is one."""
+        return (self.source.tokens if self.source else ()) or self.tokens
 
     @property
     def continued(self) -> Sequence[int]:

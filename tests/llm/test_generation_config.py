@@ -147,4 +147,4 @@ def test_a_way_of_searching_is_passed_over_with_a_notice(folder, capsys):
     edit_json(folder / "generation_config.json", num_beams=4, typical_p=1.0, guidance_scale=1.0)
     with LLM(folder) as llm:
         assert llm.info.token_rules is None
-    assert "Passing over num_beams of generation_config.json" in capsys.readouterr().err
+    assert "Beam search is not used" in capsys.readouterr().err

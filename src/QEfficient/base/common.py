@@ -8,6 +8,7 @@ from QEfficient.transformers.models._origin import take_hub
 from QEfficient.transformers.models.modeling_auto import (
     QEFFAutoModelForCausalLM,
     QEFFAutoModelForImageTextToText,
+    QEFFAutoModelForSpeechSeq2Seq,
 )
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import open_repository
@@ -23,7 +24,7 @@ class QEFFCommonLoader:
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: PathLike, **kwargs: Any) -> Any:
-        """The image class if the model has a tower that Qiln runs, and else the causal one."""
+        """The image or the speech class if the model is for those, and else the causal one."""
         name = kwargs.pop("local_model_dir", None) or pretrained_model_name_or_path
         if kwargs.pop("full_batch_size", None):
             kwargs["continuous_batching"] = True
@@ -34,6 +35,8 @@ class QEFFCommonLoader:
         family = str(read_json(repository.folder / CONFIG).get("model_type"))
         if family in WRAPPERS and WRAPPERS[family].vision:
             return QEFFAutoModelForImageTextToText.from_pretrained(name, **kwargs)
+        if family == "whisper":
+            return QEFFAutoModelForSpeechSeq2Seq.from_pretrained(name, **kwargs)
         if family in WRAPPERS or family in FAMILIES:
             return QEFFAutoModelForCausalLM.from_pretrained(name, **kwargs)
         raise NoClassError(

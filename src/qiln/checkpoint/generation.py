@@ -33,6 +33,11 @@ _PASSED_OVER: dict[str, Any] = {
     "eta_cutoff": 0,
     "forced_eos_token_id": [],
 }
+# Translators read these.
+_OF_ENCODER_DECODERS = (
+    "decoder_start_token_id", "alignment_heads", "is_multilingual", "lang_to_id", "task_to_id",
+    "max_initial_timestamp_index", "no_timestamps_token_id", "prev_sot_token_id",
+)  # fmt: skip
 # config_overrides can change these, as it does the settings of config.json.
 OVERRIDABLE = frozenset({"eos_token_id", *_RULES, *_REFUSED})
 _LARGEST = 1e9  # of a bias; with the other limits, it keeps every logit finite in float32
@@ -43,7 +48,7 @@ def generation_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a checkpoint from before generation_config.json, or of a model in memory."""
     inner = config.get("text_config")
     parts = (inner if isinstance(inner, Mapping) else {}), config
-    known = (*SAMPLING_SETTINGS, *_RULES, *_REFUSED, *_PASSED_OVER)
+    known = (*SAMPLING_SETTINGS, *_RULES, *_REFUSED, *_PASSED_OVER, *_OF_ENCODER_DECODERS)
     found = {key: part[key] for part in parts for key in known if part.get(key) is not None}
     if isinstance(biases := found.get("sequence_bias"), Mapping):  # with tuples as its keys
         found["sequence_bias"] = list(biases.items())
@@ -57,7 +62,9 @@ def token_rules(given: Mapping[str, Any], eos_ids: tuple[int, ...]) -> TokenRule
             f"generation_config.json has {key} = {brief(given[key])}, which is not supported; "
             f"to answer without it, pass config_overrides={{{key!r}: None}}"
         )
-    if unused := _turned_on(given, _PASSED_OVER):
+    if given.get("num_beams") not in (None, 1):
+        notice("Beam search is not used, though generation_config.json asks for it (num_beams).")
+    if unused := [key for key in _turned_on(given, _PASSED_OVER) if key != "num_beams"]:
         notice(f"Passing over {', '.join(unused)} of generation_config.json, which Qiln lacks.")
     stated = {key: given[key] for key in _RULES if given.get(key) is not None}
     if isinstance(stated.get("stop_strings"), str):

@@ -122,7 +122,7 @@ class Batcher:
 
     def _note_arrival(self, request: Request) -> None:
         request.started, request.reused = perf_counter(), request.cached
-        self.counts.prompt_tokens += request.prompt_length
+        self.counts.prompt_tokens += len(request.prompt.text_ids)
         self.counts.cached_tokens += request.cached
 
     def _take_ready(self, spans: "SpanRows") -> Events:

@@ -59,7 +59,7 @@ class Worker:
         self.check_alive()
         generations = {
             request: Generation(
-                request.prompt.tokens, partial(self.post, partial(self._cancel, request)), owner
+                request.prompt.text_ids, partial(self.post, partial(self._cancel, request)), owner
             )
             for request in requests
         }

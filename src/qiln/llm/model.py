@@ -355,7 +355,7 @@ class LLM:
         self, prompt: PromptLike, sampling: Sampling | None = None, adapter: str | None = None
     ) -> list[int]:
         """Raises whatever `submit` would, runs nothing, and returns the prompt's token ids."""
-        return list(self._prompts.check(prompt, sampling, adapter).prompt.tokens)
+        return list(self._prompts.check(prompt, sampling, adapter).prompt.text_ids)
 
     def tokenize(self, prompt: PromptLike, adapter: str | None = None) -> list[int]:
         """The token ids that the model would get, even if they do not fit its context."""

@@ -239,6 +239,8 @@ def _t5_names(half: str, mlp_place: int, mlp: MlpSpec) -> WeightNames:
 def _text_source(config: Config, decoder: ModelSpec) -> SourceInfo:
     key = "decoder_start_token_id"
     generation = Config(config.mapping(GENERATION), file="generation_config.json")
+    generation.require("encoder_no_repeat_ngram_size", 0)
+    generation.require("encoder_repetition_penalty", 1)
     holder = config if decoder.pooling or generation.get(key) is None else generation
     return SourceInfo(start=(_token(holder, key, decoder),))
 

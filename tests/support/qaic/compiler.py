@@ -71,7 +71,8 @@ def read_precisions(flags, states):
     require(all(each.keys() == {"IOName", "Precision"} for each in entries), "custom-IO keys")
     precisions = {each["IOName"]: each["Precision"] for each in entries}
     require(list(precisions) == states + [name + RETAINED for name in states], "custom-IO names")
-    require(set(precisions.values()) in ({"float16"}, {"mxint8"}), "custom-IO precision")
+    own = {kind for name, kind in precisions.items() if "_cross." not in name or kind != "float16"}
+    require(own in ({"float16"}, {"mxint8"}), "custom-IO precision")
     return precisions
 
 

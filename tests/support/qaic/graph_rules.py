@@ -93,10 +93,15 @@ def _check_interface(graph):
     inputs, outputs = (
         {each.name: form(each) for each in side} for side in (graph.input, graph.output)
     )
+    rows = "full_batch_size" if "batch_index" in inputs else "batch_size"
+    for name in [name for name in inputs if re.fullmatch(r"(past_)?(key|value)_cross\.\d+", name)]:
+        kind, dims = inputs.pop(name)
+        require((kind, dims[0], len(dims)) == (TensorProto.FLOAT, rows, 4), f"{name}'s form")
+        if name.startswith("past_"):
+            require(outputs.pop(name + RETAINED, None) == (kind, dims), f"{name} is not retained")
     states = [name for name in inputs if name.startswith("past_")]
     layers = range(len(states) // 2)
     require(states == [f"past_{x}.{i}" for i in layers for x in ("key", "value")], "cache names")
-    rows = "full_batch_size" if "batch_index" in inputs else "batch_size"
     for name in states:
         kind, dims = inputs.pop(name)
         require((kind, dims[::2]) == (TensorProto.FLOAT, [rows, "ctx_len"]), f"{name}'s form")
@@ -115,14 +120,18 @@ def _check_interface(graph):
     for name in ("token_type_ids", "row_mask", "visible_until", "segment_ids"):
         require(inputs.pop(name, per_token) == per_token, f"{name}'s form")
     for name, found in inputs.items():
-        require(name in ("batch_index", "lora_ids", "pool_from"), f"unknown input {name}")
+        known = "batch_index", "lora_ids", "pool_from", "source_length"
+        require(name in known, f"unknown input {name}")
         require(found == (TensorProto.INT64, ["batch_size", 1]), f"{name}'s form")
+    if list(outputs) == ["output", "memory"]:  # an encoder's
+        require(outputs.pop("memory")[1][:2] == outputs["output"][1][:2], "memory's form")
     if not states and len(outputs) == 1:  # an embedder's vectors, or a classifier's scores
         ((name, (kind, dims)),) = outputs.items()
         if name == "output" or (name == "logits" and len(dims) == 2):
             require((kind, dims[0]) == (TensorProto.FLOAT, "batch_size"), f"{name}'s form")
             return
-    require(list(outputs) in (["logits"], ["logits", "hidden"]), "the other output is logits")
+    known = ["logits"], ["logits", "hidden"], ["logits", "alignment"]
+    require(list(outputs) in known, "the other output is logits")
     kind, dims = outputs["logits"]
     require(
         (kind, dims[:2]) == (TensorProto.FLOAT, ["batch_size", KEEP if keep else 1]), "logits' form"

@@ -24,7 +24,7 @@ from QEfficient._target import (
 )
 from QEfficient.transformers.models._origin import Origin, onnx_path_for
 from QEfficient.transformers.models._seeing_origin import seeing_origin, take_seeing_origin
-from QEfficient.transformers.models._wrapper import Generator
+from QEfficient.transformers.models._wrapper import Generator, ModelView
 from qiln import Sampling
 from qiln.errors import OptionError, UnsupportedError
 from qiln.info import VISION
@@ -50,19 +50,6 @@ class Part:
 
     onnx_path: Path | None = None
     qpc_path: Path | None = None
-
-
-@dataclass(frozen=True)
-class ModelView:
-    """What scripts read of `.model`. It holds no weights."""
-
-    config: Any
-
-    def prepare_inputs_for_generation(
-        self, inputs: Any, prefill_seq_len: int | None = None, batch_size: int | None = None
-    ) -> Any:
-        """Upstream adds positions here. `generate` works them out, so the inputs are ready."""
-        return inputs
 
 
 class QEFFAutoModelForImageTextToText(Generator):

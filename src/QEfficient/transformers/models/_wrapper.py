@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,19 @@ if TYPE_CHECKING:
     from QEfficient.generation.cloud_infer import QAICInferenceSession
 
 _NOT_IN_CONFIG_JSON = (IMAGE_PROCESSOR, "pictures", "sentence_transformers")
+
+
+@dataclass(frozen=True)
+class ModelView:
+    """What scripts read of `.model`. It holds no weights."""
+
+    config: Any
+
+    def prepare_inputs_for_generation(
+        self, inputs: Any, prefill_seq_len: int | None = None, batch_size: int | None = None
+    ) -> Any:
+        """Upstream adds positions here. `generate` works them out, so the inputs are ready."""
+        return inputs
 
 
 class Wrapper:
@@ -102,6 +115,8 @@ class Wrapper:
 class Generator(Wrapper):
     """A model that generates text. It keeps its package loaded between calls."""
 
+    has_encoder = False
+
     def __init__(self, origin: Origin, settings: Mapping[str, Any], name: PathLike | None) -> None:
         super().__init__(origin, settings)
         if not self._info.generates:
@@ -109,6 +124,9 @@ class Generator(Wrapper):
                 f"{self._info.name} gives vectors or scores, not text; "
                 "use QEFFAutoModel or QEFFAutoModelForSequenceClassification"
             )
+        if self._info.source and not self.has_encoder:
+            advice = "QEFFAutoModelForSpeechSeq2Seq" if self._info.speech else "qiln.LLM"
+            raise UsageError(f"{self._info.name} is an encoder-decoder; use {advice}")
         self._name = name
         self.qpc_path: Path | None = None
         self._export_dir: PathLike | None = None

@@ -6,10 +6,12 @@ from QEfficient.transformers.models._pooled import (
     QEFFAutoModel,
     QEFFAutoModelForSequenceClassification,
 )
+from QEfficient.transformers.models._speech import QEFFAutoModelForSpeechSeq2Seq
 
 __all__ = [
     "QEFFAutoModel",
     "QEFFAutoModelForCausalLM",
     "QEFFAutoModelForImageTextToText",
     "QEFFAutoModelForSequenceClassification",
+    "QEFFAutoModelForSpeechSeq2Seq",
 ]

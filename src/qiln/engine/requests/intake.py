@@ -126,6 +126,8 @@ class Intake:
         """`prompt` comes from `read_prompt`."""
         if not isinstance(sampling, Sampling):
             raise RequestError(f"settings must be a Sampling(...), not {brief(sampling)}")
+        if sampling.prompt_logprobs is not None and prompt.source and len(prompt.tokens) == 1:
+            raise RequestError("an encoder does not score its input; leave prompt_logprobs out")
         if sampling.logit_bias:
             self._check_ids("logit_bias", LogitBias.parse(sampling.logit_bias).largest)
         self._check_ids("stop_token_ids", StopTokens.parse(sampling.stop_token_ids).largest)

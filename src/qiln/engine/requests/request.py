@@ -219,7 +219,7 @@ class Request(SequenceState):
             token_ids,
             reason,
             self._stop_token,
-            self.prompt_length,
+            len(self.prompt.text_ids) if self.prompt.source else self.prompt_length,
             self.reused,
             self._timings(),
             _kept(self._logprobs, self._scores_output),

@@ -13,6 +13,8 @@ def with_source(prompt: Prompt, info: ModelInfo, ctx_len: int) -> Prompt:
     if source is None:
         if "input_ids" not in graph.inputs:
             raise UnsupportedError(f"{info.name} takes recordings, not texts; use transcribe")
+        if prompt.starts_reply:
+            raise UnsupportedError(f"{info.name} takes a text, not a conversation; use generate")
         return Prompt(info.source.start, prompt.spans, True, Source.of_text(prompt.tokens))
     if source.graph != graph.name or not 0 < source.length <= (graph.length or ctx_len):
         raise RequestError(

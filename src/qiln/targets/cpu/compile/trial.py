@@ -86,9 +86,7 @@ class FloatModel:
         lookups = (op for each in model.ops.values() for op in each if isinstance(op, ops.Embed))
         self._tokens = {op.masked_token for op in lookups if op.masked_token is not None}
         for prompt in prompts:
-            self._tokens.update(
-                prompt.tokens, prompt.source.chunk(1).tokens if prompt.source else ()
-            )
+            self._tokens.update(prompt.tokens, prompt.text_ids)
         self._info, self._folder = model.info, folder
         self._uses: list[tuple[Tensor, str]] = []
         compile_model(model, "norms", folder, lambda *_: self)
