@@ -155,16 +155,19 @@ def test_only_its_own_files_are_replaced(qiln, encoder):
 
 
 def test_the_server_has_heads_labels_and_tags(encoder, teams, tagger, entailer, tmp_path):
-    models = encoder, tagger, entailer, f"--adapter=teams={teams}"
+    copy = shutil.copytree(teams, tmp_path / "copy")
+    models = teams, tagger, entailer, copy
     asked = {"labels": ["cat", "dog"], "multi_label": True}
     with server_process(tmp_path / "log", *models, "--weights=exact") as server:
 
         def post(route, **body):
             return server.http.post(route, json={"input": TEXTS, **body}).json()
 
-        by_head, tagged = post("/classify", model="teams"), post("/tag")
+        by_head, tagged = post("/classify"), post("/tag")
+        assert post("/classify", model=str(copy))["data"] == by_head["data"]
         named = post("/classify", model=str(entailer), **asked)
         many = post("/classify", input=TEXTS * 9, labels=list(map(str, range(500))))
+    assert (tmp_path / "log").read_text().count(f" of {encoder.name}\n") == 1  # it is loaded once
     assert "over the limit" in many["error"]["message"]
     for model, reply, settings in ((teams, by_head, {}), (entailer, named, asked)):
         with LLM(model, weights="exact", threads=1) as llm:
@@ -173,6 +176,15 @@ def test_the_server_has_heads_labels_and_tags(encoder, teams, tagger, entailer, 
     with LLM(tagger, weights="exact", threads=1) as llm:
         want = [list(map(vars, each)) for each in llm.tag(TEXTS)]
     assert [each["entities"] for each in tagged["data"]] == want
+
+
+def test_heads_join_their_encoder_if_the_server_names_it(encoder, teams):
+    from qiln.serve.models.heads import sharing_encoders
+    from qiln.serve.models.offer import Offer
+
+    named = {"a": teams, "base": encoder, "b": teams}
+    (offer,) = sharing_encoders([Offer(name, {"model": str(x)}) for name, x in named.items()])
+    assert (offer.name, offer.adapter, offer.adapters) == ("base", None, ("a", "b"))
 
 
 @pytest.mark.slow

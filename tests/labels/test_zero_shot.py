@@ -127,6 +127,13 @@ def test_a_table_gets_labels_and_carries_on(qiln, entailer):
     assert list(first["scores"].values()) == pytest.approx(want[0], abs=1e-4)
 
 
+def test_a_label_that_is_a_number_stays_one_in_csv(qiln, encoder):
+    write_csv("in.csv", [("-1",), ("=a",)], ["prompt"])
+    flags = "--labels=-1,=a", "--weights=exact", "--output=out.csv"
+    assert qiln("classify", encoder, "--prompts-file=in.csv", *flags)[0] == 0
+    assert list(pd.read_csv("out.csv", dtype=str).label) == ["-1", "'=a"]
+
+
 @pytest.mark.slow
 def test_bart_large_mnli():
     model, labels = "facebook/bart-large-mnli", ["travel", "cooking", "dancing"]

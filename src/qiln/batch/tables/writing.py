@@ -17,6 +17,7 @@ from qiln.batch.tables.table import Table, cell_text
 # What a spreadsheet would run as a formula: these signs, also at full width or after white space.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _FORMULA_IF_SPLIT = re.compile(r"[,;\t] *[-=+@]")  # some programs split at any of the three
+_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")  # such as the label -1
 _UNUSED_ESCAPE = "\udbff"  # Python 3.10 cannot write NUL without an escape character
 
 
@@ -75,4 +76,5 @@ def _write_delimited(
 
 def _inert(value: Any) -> str:
     """A leading apostrophe makes a spreadsheet take a cell as text. Numbers stay numbers."""
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else cell_text(value)
+    is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    return f"'{value}" if is_formula else cell_text(value)
