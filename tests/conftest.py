@@ -13,6 +13,7 @@ def qiln_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("qiln-home")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QILN_HOME", str(home))
+        patch.setenv("OLLAMA_MODELS", str(home / "no-ollama"))
         yield home
 
 

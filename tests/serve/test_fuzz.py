@@ -39,6 +39,11 @@ def fuzzed(tiny_llama, tmp_path_factory):
             properties = document["components"]["schemas"][f"{name}Body"]["properties"]
             properties.update({field: LIKELY[field] for field in LIKELY if field in properties})
         bodies = document["components"]["schemas"]
+        for name in bodies:
+            if "keep_alive" in (properties := bodies[name].get("properties", {})):  # Ollama's
+                properties.update(model=LIKELY["model"], name=LIKELY["model"])
+                properties["options"] = {"const": {"num_predict": 4}}
+                bodies[name]["required"] = ["options"]
         bodies["ResponseBody"]["required"] = ["input"]
         plain = {"properties": {"prompt": {"type": "string"}}, "additionalProperties": False}
         plain["required"] = ["prompt"]
@@ -67,6 +72,8 @@ def fuzzed(tiny_llama, tmp_path_factory):
         ("POST", "/v1/load_lora_adapter"),
         ("POST", "/v1/unload_lora_adapter"),
         ("GET", "/v1/models/{name}"),
+        ("POST", "/api/chat"),
+        ("POST", "/api/generate"),
     ],
 )
 def test_no_generated_request_gets_a_server_error(fuzzed, method, path, examples):

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+import qiln
 from qiln.cli import parse
 from qiln.media.pictures import open_picture
 from qiln.serve.app import create_app
@@ -19,7 +20,7 @@ from tests.support.audio import encoded
 from tests.support.browser import PATIENCE_MS, chromium
 from tests.support.fake_runner import FakeRunner, fake_llm
 from tests.support.listener import Listener, spoken
-from tests.support.serving import app_thread
+from tests.support.serving import app_thread, on_demand
 from tests.support.talker import PAUSE, Talker
 from tests.vision.kits import picture
 
@@ -443,3 +444,17 @@ def test_pictures_go_to_the_models_that_see(page, seeing, tiny_llama, tmp_path):
     expect(button(page, "Add picture")).to_be_hidden()
     button(page, "Send").click()
     expect(page.get_by_role("alert")).to_contain_text("None of the ticked models can see")
+
+
+def test_the_list_shows_what_is_loaded(page, tiny_llama, tiny_gpt2, tmp_path, monkeypatch):
+    monkeypatch.setenv("QILN_HOME", str(tmp_path))
+    for model in (tiny_llama, tiny_gpt2):
+        qiln.compile(model, weights="exact")
+    with on_demand(flags={"weights": "exact", "ctx_len": 64}) as server:
+        page.goto(server.url)
+        chips = page.locator("#models label")
+        expect(chips).to_have_text(["tiny-gpt2", "tiny-llama"])
+        expect(page.locator("#models input:checked")).to_have_count(1)
+        page.locator("#message").fill("Hi")
+        page.locator("#send").click()
+        expect(chips).to_have_text(["tiny-gpt2 loaded", "tiny-llama"])

@@ -7,15 +7,19 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import anthropic
 import httpx
+import ollama
 import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from qiln.serve.app import create_app
+from qiln.serve.models.catalogue import Catalogue
+from qiln.serve.models.config import read_config
+from qiln.serve.models.pool import Pool
 from qiln.serve.process import bind
 from qiln.serve.settings import ServerSettings
 
@@ -49,6 +53,7 @@ class Endpoint:
             max_retries=0,
             http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
+        self.ollama = ollama.Client(self.url, headers={"x-api-key": key}, trust_env=False)
 
     def metric(self, name, **labels):
         for family in text_string_to_metric_families(self.http.get("/metrics").text):
@@ -71,6 +76,7 @@ class Endpoint:
         self.http.close()
         self.client.close()
         self.anthropic.close()
+        self.ollama.close()
 
 
 def request_bytes(body):
@@ -144,3 +150,17 @@ def server_thread(llm, **settings):
             if getattr(llm.runner, "gate", None):
                 llm.runner.allow()
             endpoint.close()
+
+
+@contextmanager
+def on_demand(config=None, flags=None, **settings):
+    """The app in a thread, over the models of this test's QILN_HOME."""
+    settings = ServerSettings(**settings)
+    catalogue = Catalogue(config and read_config(config), {"threads": 1, **(flags or {})})
+    with (
+        closing(Pool(settings, catalogue=catalogue)) as pool,
+        app_thread(create_app(pool, settings)) as (port, _),
+        closing(Endpoint(port)) as endpoint,
+    ):
+        endpoint.pool = pool
+        yield endpoint

@@ -14,6 +14,7 @@ from qiln.serve.messages.routes import message_routes
 from qiln.serve.middleware import Middleware
 from qiln.serve.model_list import model_routes
 from qiln.serve.models.pool import Models, Pool
+from qiln.serve.ollama.routes import OLLAMA_ROUTES
 from qiln.serve.page.routes import page_routes
 from qiln.serve.responses.routes import response_routes
 from qiln.serve.responses.store import Store
@@ -25,6 +26,7 @@ from qiln.serve.vllm.tokens import token_routes
 from qiln.version import VERSION
 
 _PROTOCOLS = (
+    *OLLAMA_ROUTES,
     model_routes,
     completion_routes,
     message_routes,

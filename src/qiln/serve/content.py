@@ -117,6 +117,13 @@ def _source(value: Any, info: ValidationInfo) -> Parts:
     return [_picture({"type": "image", "source": value}, info)]
 
 
+def _base64(value: Any, info: ValidationInfo) -> Parts:
+    if not isinstance(value, str):
+        raise ValueError("must be a picture in base64")
+    url = value if value[:5].lower() == "data:" else f"data:;base64,{value}"
+    return [_picture({"type": "image_url", "image_url": url}, info)]
+
+
 _AnyPart = _TextPart | _ChatPicture | _ResponsesPicture | _MessagesPicture
 # Hints in parts, about caching or a picture's detail, mean nothing here.
 Text = Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[_TextPart])]
@@ -124,6 +131,7 @@ Content = Annotated[Any, PlainValidator(_content, json_schema_input_type=str | l
 ToolOutput = Annotated[
     Any, PlainValidator(_tool_output, json_schema_input_type=str | list[_AnyPart])
 ]
+Base64Picture = Annotated[Any, PlainValidator(_base64, json_schema_input_type=str)]
 PictureSource = Annotated[Any, PlainValidator(_source, json_schema_input_type=_Source)]
 
 

@@ -69,6 +69,10 @@ def route_of(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
+def is_ollama(scope: Scope) -> bool:
+    return route_of(scope).startswith("/api/")
+
+
 def is_anthropic(scope: Scope) -> bool:
     headers = (name for name, _ in scope["headers"])
     return route_of(scope).startswith("/v1/messages") or b"anthropic-version" in headers
@@ -80,6 +84,8 @@ def refusal(scope: Scope, error: Exception) -> JSONResponse:
     path, message = scope["path"][:_LONGEST_LOGGED], str(refused)[:_LONGEST_LOGGED]
     notice(f"refused {scope['method']} {path!r} with {refused.status}: {message!r}")
     body = refused.anthropic_body() if is_anthropic(scope) else refused.openai_body()
+    if is_ollama(scope):
+        body = {"error": str(refused)}
     return JSONResponse(body, refused.status, refused.headers)
 
 

@@ -20,6 +20,7 @@ class Job:
     sampling: Sampling
     stream: bool
     n: int = 1
+    media_type: str = "text/event-stream; charset=utf-8"  # of a stream
 
 
 class Writer(Protocol):

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from qiln.engine.tenant import Tenant, acting_for
 from qiln.serve.audio.upload import UPLOAD_PATHS
 from qiln.serve.budget import Budget
-from qiln.serve.errors import ApiError, is_anthropic, refusal, route_of, too_large
+from qiln.serve.errors import ApiError, is_anthropic, is_ollama, refusal, route_of, too_large
 from qiln.serve.hosts import answers_to, is_loopback
 from qiln.serve.outlet import SLICE_BYTES
 from qiln.serve.page.routes import PUBLIC_PATHS
@@ -19,7 +19,10 @@ from qiln.serve.service import Service
 from qiln.serve.threads import LARGE_BYTES
 
 _OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers seldom carry a key
-_CONVERSATIONS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
+_CONVERSATIONS = (
+    *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize"),
+    *("/api/chat", "/api/generate"),
+)
 LARGEST_BODIES_HELD = 32
 LARGEST_PICTURES_HELD = 4
 
@@ -100,7 +103,9 @@ class Middleware:
                 break
         # A web page can post any other type to a local server without the browser asking first.
         kind = headers.get("content-type", "").partition(";")[0].strip().lower()
-        if body and scope["method"] == "POST" and kind != "application/json":
+        # Ollama's clients send any type. A browser's post always has an Origin.
+        is_json = kind == "application/json" or (is_ollama(scope) and "origin" not in headers)
+        if body and scope["method"] == "POST" and not is_json:
             raise ApiError(415, "Send the body with 'Content-Type: application/json'.")
         return [{"type": "http.request", "body": bytes(body)}]
 

@@ -99,7 +99,8 @@ class Reply(Response):
         await send_json(outlet, self._service.lanes, sum(map(self._size, ends)), portions)
 
     async def _stream(self, outlet: Outlet) -> None:
-        await outlet.begin(STREAM_HEADERS)
+        headers = {**dict(STREAM_HEADERS), b"content-type": self._job.media_type.encode()}
+        await outlet.begin(list(headers.items()))
         await outlet.write(self._opening)
         choices = range(len(self._generations))
         relays = [asyncio.ensure_future(self._relay(index, outlet)) for index in choices]

@@ -25,7 +25,7 @@ from qiln.serve.threads import LARGE_BYTES, run_in
 # Each costs the parser some 30 times its bytes, in one call that no other thread can interrupt.
 MAX_CONTAINERS = 100_000
 # To the end of a string that may be a picture. That costs the parser only its bytes.
-_BASE64 = re.compile(rb'(?:;base64,|"data"\s*:\s*")[^"]*', re.IGNORECASE)
+_BASE64 = re.compile(rb'(?:;base64,|"data"\s*:\s*")[^"]*|"images"\s*:\s*\[[^]]*', re.IGNORECASE)
 _ESCAPED = 1.125  # some encoders write base64's + and / with backslashes
 
 

@@ -70,6 +70,11 @@ class Catalogue:
         aliases = tuple(alias for alias in known[0].aliases if alias != name)
         return replace(self._downloadable(known[0]), name=name, aliases=aliases)
 
+    def for_pull(self, source: str) -> dict[str, Any]:
+        """The arguments with which a client's pull fetches it."""
+        taken = ("token", "cache_dir", "offline", "weights")
+        return {"model": source, **{k: v for k, v in self._flags.items() if k in taken}}
+
     def _read(self, *, strict: bool) -> list[Offer]:
         config, found = self._config, on_this_machine()
         offers: dict[str, Offer] = {}

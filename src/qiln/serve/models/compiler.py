@@ -16,7 +16,7 @@ from qiln.errors import EngineError, QilnError
 from qiln.progress import logger
 from qiln.serve.models.offer import Offer
 
-_NICENESS = 15  # the models that are loaded get the cores first
+_NICENESS = 5  # loaded models get most of the cores, and yet a busy server ends a compile
 
 
 class Compiler:

@@ -20,6 +20,7 @@ from qiln.store.cache import Cache
 from qiln.store.disk import read_or_empty, try_write
 from qiln.store.library import Library, Record
 from qiln.store.manifest import as_package, manifest_name, read_manifest
+from qiln.tokenizer.infill import markers_among, markers_of
 from qiln.tokenizer.settings import given_templates, read_settings, read_templates
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Abilities:
     template: bool = True
     thinks: bool = False
     sees: bool = False
+    infills: bool = False
 
     @property
     def chats(self) -> bool:
@@ -46,8 +48,9 @@ class Abilities:
     def words(self) -> list[str]:
         """What clients are told."""
         extras = {"chat": self.chats, "tools": self.chats, "thinking": self.chats and self.thinks}
+        extras |= {"pictures": self.sees, "insert": self.infills and "generate" in self.tasks}
         tasks = [task for task in self.tasks if task != "chat"]
-        return tasks + [word for word, has in {**extras, "pictures": self.sees}.items() if has]
+        return tasks + [word for word, has in extras.items() if has]
 
     def with_templates(self, templates: Mapping[str, str]) -> "Abilities":
         thinks = any(word in text for text in templates.values() for word in _THINKING)
@@ -75,7 +78,8 @@ def abilities(offer: Offer, llm: "LLM | None" = None, adapter: str | None = None
         tokenizer = llm.tokenizer_for(adapter)
         tasks = tasks_of(llm.info, llm.pooler.requests.adapters.get(adapter))
         own = replace(_of_info(llm.info), context=llm.ctx_len, tokenizer=tokenizer is not None)
-        return replace(own, tasks=tasks).with_templates(tokenizer.templates if tokenizer else {})
+        own = replace(own, tasks=tasks, infills=markers_of(tokenizer) is not None)
+        return own.with_templates(tokenizer.templates if tokenizer else {})
     found = Abilities()
     with suppress(QilnError, OSError):  # loading it will say what is wrong
         if package := _package_of(offer):
@@ -114,7 +118,10 @@ def _package_of(offer: Offer, folder: Path | None = None) -> tuple[Abilities, Su
 def _of_package(folder: Path, modified: float) -> tuple[Abilities, Summary]:
     manifest = read_manifest(folder, "package")
     package = as_package(manifest)
-    able = replace(_of_info(package.info), tokenizer=(folder / "tokenizer.json").exists())
+    vocabulary = folder / "tokenizer.json"  # searched, as loading it would stop every thread
+    spelt = vocabulary.read_bytes() if vocabulary.exists() else b""
+    markers = markers_among(lambda token: f'"{token}"'.encode() in spelt)
+    able = replace(_of_info(package.info), tokenizer=bool(spelt), infills=markers is not None)
     count = package.info.parameters
     return able.with_templates(read_templates(folder, read_settings(folder))), Summary(
         sum(record.size for record in manifest.files),
@@ -146,6 +153,7 @@ def _of_header(model: OllamaModel) -> Abilities:
         ("embed",) if f"{family}.pooling_type" in metadata else ("generate", "chat"),
         context if isinstance(context, int) else None,
         sees=model.projector is not None,
+        infills=markers_among(metadata.get("tokenizer.ggml.tokens", ()).__contains__) is not None,
     ).with_templates({"default": str(metadata[template])} if template in metadata else {})
     try_write(note, msgspec.json.encode(found).decode())
     return found

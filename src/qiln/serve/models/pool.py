@@ -209,6 +209,11 @@ class Pool:
                 if slot.model and not slot.holds:
                     self._retire(slot)
 
+    def review(self) -> None:
+        """For when a model may have lost its reason to stay."""
+        with self._changed:
+            self._changed.notify_all()
+
     def close(self) -> None:
         """Requests in progress fail."""
         with self._changed:

@@ -64,6 +64,7 @@ def adapter_routes(service: Service) -> APIRouter:
                 raise ApiError(404, f"No adapter is named {name!r}.", param="lora_name")
             listed.model.llm.unload_adapter(name)
             listed.model.added_adapters.discard(name)
+            service.models.review()
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
     @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
