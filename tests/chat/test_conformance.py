@@ -11,6 +11,7 @@ from canitoolcall.results import Observation, ParsedToolCall, ParseResult, Statu
 from qiln.chat import parse_reply
 
 FORMATS = ("qwen3-hermes", "qwen3-xml", "gemma4", "gpt-oss", "llama", "mistral")
+FORMATS += ("deepseek", "glm", "kimi")
 MISSES = {
     # The model never closes its reasoning. A call in there may be one that it quotes and rejects.
     "qwen3-xml/llamacpp-q35-call-inside-think",
@@ -22,8 +23,15 @@ def fixtures_of(name):
     return [fixture for fixture in load_fixtures() if fixture.family == name]
 
 
+@cache
+def usual_prompts():
+    models = (model for family in load_families().values() for model in family.reference_models)
+    return {model.repo: model.default_generation_prompt for model in models}
+
+
 def parsed(fixture, pieces):
-    reply = parse_reply(pieces, fixture.family, fixture.tools, fixture.generation_prompt or "")
+    prompt = fixture.generation_prompt or usual_prompts().get(fixture.models[0]) or ""
+    reply = parse_reply(pieces, fixture.family, fixture.tools, prompt)
     calls = tuple(ParsedToolCall(c.name, json.dumps(c.arguments)) for c in reply.tool_calls)
     return ParseResult(content=reply.content, reasoning_content=reply.reasoning, tool_calls=calls)
 

@@ -17,6 +17,8 @@ SPECIAL = [
     *("<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>", "<|call|>"),
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|python_tag|>"),
     *("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call_start|>", "<|tool_call_end|>"),
+    *("<|eom|>", "<|open|>", "<|close|>", "<|sep|>", "\uff5cDSML\uff5c", "<|tool_call_begin|>"),
+    *("<|tool_calls_section_begin|>", "<\uff5ctool\u2581sep\uff5c>", "</arg_value>"),
 ]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 SHORT = {"type": "string", "maxLength": 3}
@@ -49,7 +51,7 @@ DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 def model(request, tmp_path_factory):
     """Markers are tokens of their own in some vocabularies, and plain text in others."""
     tokens = {"special": SPECIAL, "added": ADDED} if request.param == "tokens" else {}
-    shown = "{# </think> [/THINK] <channel|> <|end|> #}"
+    shown = "{# </think> [/THINK] <channel|> <|end|> <|eom|> #}"
     reciter = Reciter(tmp_path_factory.mktemp("model"), PLAIN + shown, **tokens)
     with reciter.llm:
         yield reciter
@@ -96,6 +98,19 @@ def test_a_strict_tool_is_held_to_its_schema_where_the_model_chooses_to_call(mod
     jsonschema.validate(result.tool_calls[0].arguments, PARAMETERS)
 
 
+@pytest.mark.parametrize(("name", "index"), [("deepseek", 2), ("deepseek", 3), ("kimi", 0)])
+def test_other_dialects_pass_a_sound_call_and_mend_an_unsound_one(model, monkeypatch, name, index):
+    dialect = syntax_named(name).family[index]
+    monkeypatch.setattr(syntax_named(name), "dialect_for", lambda template: dialect)
+    for choice in ("auto", "required"):
+        options = {"tools": STRICT, "tool_choice": choice, "format": name}
+        for code in ("AB", "a1"):
+            sent = ToolCall("f", {"unit": 3, "code": code, "note": "</", "path": [{"x": 1}]})
+            result = model.say(dialect.write([sent])).chat(ASK, Sampling(max_tokens=600), **options)
+            jsonschema.validate(result.tool_calls[0].arguments, PARAMETERS)
+            assert (result.tool_calls == [sent]) == (code == "AB")
+
+
 @pytest.mark.parametrize("name", ["qwen3-hermes", "qwen3-xml", "gemma4", "lfm2"])
 def test_a_loose_tool_is_enforced_as_far_as_it_can_be_and_a_strict_one_refused(model, name):
     for awkward in (
@@ -114,9 +129,10 @@ def test_a_loose_tool_is_enforced_as_far_as_it_can_be_and_a_strict_one_refused(m
             model.llm.check(Chat(ASK, [{**tools[0], "strict": True}], **options))
 
 
-@pytest.mark.parametrize("name", ["qwen3-hermes", "gemma4", "gpt-oss", "mistral"])
+@pytest.mark.parametrize("name", ["qwen3-hermes", "gemma4", "gpt-oss", "mistral", "muse-glimmer"])
 def test_a_format_governs_only_the_answer(model, name):
-    header = "<|channel|>final<|message|>" if name == "gpt-oss" else ""
+    headers = {"gpt-oss": "<|channel|>final<|message|>", "muse-glimmer": " to=user<|message|>"}
+    header = headers.get(name, "")
     text = after_reasoning(name, "Well, {x}.", header + "Seven")
     result = model.say(text).chat(ASK, Sampling(json_schema=DIGIT, max_tokens=200), format=name)
     assert result.reasoning == "Well, {x}." and json.loads(result.content) in range(10)
@@ -144,7 +160,7 @@ def test_a_budget_ends_the_reasoning(thinker, budget, reasoning):
         thinker.llm.check("Hi", sampling)
 
 
-@pytest.mark.parametrize("name", ["qwen3-hermes", "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3-hermes", "gpt-oss", "muse-glimmer"])
 def test_reasoning_is_switched_off_even_where_the_template_has_no_switch(model, name):
     text = after_reasoning(name, "123456789", "")
     result = model.say(text).chat(

@@ -7,7 +7,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from qiln import Sampling
-from qiln.chat import Chat, parse_reply
+from qiln.chat import Chat, ToolCall, parse_reply
 from qiln.chat.conversation import EFFORTS, prepare_turn
 from qiln.errors import RequestError
 from qiln.tokenizer.tokenizer import Tokenizer
@@ -17,7 +17,11 @@ PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
 # These have a place for tools, calls and results.
 WITH_TOOLS = {
     "gemma4": "gemma4",
+    "deepseekv4_1_flash": "deepseek",
+    "glm4moe": "glm",
+    "glm4_7": "glm",
     "gptoss": "gpt-oss",
+    "muse_glimmer": "muse-glimmer",
     "lfm2_2_5_v2": "lfm2",
     "llama3_1": "llama",
     "llama3_2": "llama",
@@ -201,8 +205,36 @@ def test_the_syntax_is_what_the_template_renders(backend, template, want):
 
 
 def test_calls_that_no_parser_reads_get_a_warning(backend, capsys):
-    turn_for(backend, "glm4moe", OPENING, tools=TOOLS)
+    written = (
+        "{% for c in m.tool_calls %}{{ c.function.name }} of {{ c.function.arguments }}{% endfor %}"
+    )
+    turn_for(backend, {"default": LISTING + TURNS.replace("CALLS", written)}, OPENING, tools=TOOLS)
     assert "cannot read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseekv3", "deepseekv3_v4", "deepseekv4_1_flash", "glm4_7", "muse_glimmer"]
+)
+def test_calls_are_written_and_enforced_in_the_templates_own_dialect(backend, name):
+    turn = turn_for(backend, name, OPENING + exchange("Paris"), tools=TOOLS)
+    asking, result = exchange("Paris")
+    if name.startswith("deepseekv3"):
+        asking["tool_calls"][0]["function"]["arguments"] = '{"city": "Paris"}'
+    own = transformers_prompt(source(name), [*OPENING, asking, result], TOOLS)
+    written = turn.syntax.write([ToolCall("get_weather", {"city": "Paris"})])
+    assert written in own and turn.prompt.endswith(own[own.index(written) :])
+
+
+def test_a_template_that_writes_only_ids_gets_the_names_in_them(backend):
+    calls = (
+        "{% for c in m.tool_calls %}<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}"
+        "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>"
+        "<|tool_calls_section_end|>{% endfor %}{{ m.tool_call_id }}"
+    )
+    template = {"default": LISTING + TURNS.replace("CALLS", calls)}
+    turn = turn_for(backend, template, OPENING + exchange("Paris") * 2, tools=TOOLS)
+    assert turn.syntax.name == "kimi"
+    assert [turn.prompt.count(f"functions.get_weather:{n}") for n in range(3)] == [2, 2, 0]
 
 
 def test_a_plain_chat_renders_once(backend, monkeypatch):

@@ -104,6 +104,7 @@ def prepare_turn(chat: Chat, tokenizer: HasTemplates, picture_words: Sequence[st
 
         for_tools = tokenizer.templates.get("tool_use") or source
         syntax = call_syntax(template_of(for_tools, tokens, True, *picture_words[:1]), syntax)
+    syntax = syntax.dialect_for(sources)
     template = template_of(source, tokens, bool(shown), *picture_words[:1])
     if picture_words:
         turns, shown = (with_typed_words_hidden(each, picture_words) for each in (turns, shown))

@@ -24,6 +24,7 @@ _ASKED_FOR = {
     "nemotron": r"<TOOLCALL>",
     "lfm2": r"<\|tool_(call|list)_start\|>|List of tools: \[",
     "olmo3": r"<function(s|_calls)>",
+    "glm": r"<arg_key>",
     "qwen3-hermes": r"<tool_call>",
     "granite": r"<\|tool_call\|>",
     "llama": r"""<\|python_(tag|start)\|>|["']name["'](?![^{}]*probe_)[^{}]*["']parameters["']""",

@@ -1,7 +1,7 @@
 """Rewrites a conversation for a template that would refuse it, or drop part of it in silence."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import count, groupby
 
 from qiln.chat.reply import JsonObject, ToolCall
 from qiln.chat.syntax import Syntax
@@ -115,6 +115,34 @@ def plain_ids(turns: Turns) -> Turns:
         return {**turn, "tool_calls": calls} if calls else turn
 
     return list(map(changed, turns))
+
+
+def names_in_ids(turns: Turns) -> Turns:
+    """Kimi's templates write a call's id, from which its model knows the function."""
+    ids: dict[str, str] = {}
+    numbers = count()
+
+    def named(call: JsonObject) -> JsonObject:
+        own = ids[str(call.get("id"))] = f"functions.{call['function']['name']}:{next(numbers)}"
+        return {**call, "id": own}
+
+    def changed(turn: JsonObject) -> JsonObject:
+        if turn["role"] == "tool":
+            given = str(turn.get("tool_call_id"))
+            return {**turn, "tool_call_id": ids.get(given, given)}
+        return {**turn, "tool_calls": list(map(named, _calls(turn)))} if _calls(turn) else turn
+
+    return list(map(changed, turns))
+
+
+def arguments_as_text(turns: Turns) -> Turns:
+    """DeepSeek's templates take them as OpenAI has them."""
+
+    def spelt(call: JsonObject) -> JsonObject:
+        function = call["function"]
+        return {**call, "function": {**function, "arguments": to_json(function["arguments"])}}
+
+    return [{**t, "tool_calls": list(map(spelt, _calls(t)))} if _calls(t) else t for t in turns]
 
 
 def opening_length(turns: Turns) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 
 from qiln.chat import fitting
@@ -76,6 +77,11 @@ class Template:
         return turns
 
     def _render(self, turns: Turns, tools: Turns, variables: JsonObject) -> str:
+        if any("tool_calls" in turn for turn in turns):
+            turns = self._call_form(turns)
+        return self._render_as_given(turns, tools, variables)
+
+    def _render_as_given(self, turns: Turns, tools: Turns, variables: JsonObject) -> str:
         def rendered(turns: Turns) -> str:
             if self._wants_parts:
                 turns = list(map(_in_parts, turns))
@@ -135,6 +141,17 @@ class Template:
                 return False
 
         return "text" in self.words and not shows(_QUESTION) and shows(_in_parts(_QUESTION))
+
+    @cached_property
+    def _call_form(self) -> Callable[[Turns], Turns]:
+        """The first in which it writes a call's name."""
+        tools = _PROBE_TOOLS if self._with_tools else []
+        for form in (list, fitting.arguments_as_text, fitting.names_in_ids):
+            with suppress(RequestError):
+                turns = form([_QUESTION, *_exchange(1)])
+                if "probe_call0" in self._render_as_given(turns, tools, {}):
+                    return form
+        return list
 
     @cached_property
     def _shows_tools(self) -> bool:

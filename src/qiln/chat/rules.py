@@ -87,6 +87,8 @@ class Rules:
         """Any text, up to and including the marker."""
         if marker in self._markers:
             return f"TEXT <[{self._markers[marker]}]>"
+        if self._splitter.search(marker):
+            return self._closed("TEXT", marker)
         return self.define(f"TEXT {to_json(marker)}", "r{}[lazy]")
 
     def text_without(self, markers: Iterable[str], *limits: str) -> str:
@@ -127,9 +129,14 @@ class Rules:
                 texts.append(self.literal(branch["const"] + closer))
             else:
                 text = self.text_without(banned, *map(self.regex, _limits(branch, tool)))
-                head = "r{}" if closer in self._markers else "T{}"
-                texts.append(self.define(f"{text} {self.literal(closer)}", head))
+                texts.append(self._closed(text, closer))
         return texts, others
+
+    def _closed(self, text: str, closer: str) -> str:
+        """A text would swallow the closer's letters, so they are one terminal, up to any marker."""
+        letters = self._splitter.split(closer)[0]
+        terminal = self.define(f"{text} {self.literal(letters)}", "T{}") if letters else text
+        return f"{terminal} {self.literal(closer[len(letters) :])}".strip()
 
     def items(self, schema: JsonObject, tool: Tool, value: Callable[[Any], str]) -> str:
         check_keywords(schema, "array", tool)

@@ -52,6 +52,10 @@ class Syntax:
         calls = (self.opener, self.closer, *self.other_openers, *self.inner)
         return "\0".join([*reasoning, *calls, *self.ignored])
 
+    def dialect_for(self, template: str) -> "Syntax":
+        """Where a family's releases differ, the syntax of the one that has this template."""
+        return self
+
     def read(self, scan: Scanner, out: Output, expected: Expectation) -> Steps[None]:
         space = yield from scan.run(SPACE)
         known = {each.opener: each for each in self.reasonings if expected.may_reason}

@@ -14,7 +14,7 @@ DEFAULT = "qwen3-hermes"
 # Where several parsers read a call, the first counts.
 NAMES = (
     *("gpt-oss", "gemma4", "functiongemma", "qwen3-xml", "mistral", "nemotron", "lfm2", "olmo3"),
-    *(DEFAULT, "granite", "llama"),
+    *(DEFAULT, "granite", "llama", "deepseek", "glm", "kimi", "muse-glimmer"),
 )
 # Without tools, a syntax matters only for what surrounds reasoning and the answer. These differ
 # from the default in that, and a template names their tokens.
@@ -22,6 +22,8 @@ _PLAIN_MARKERS = {
     "gpt-oss": ("<|channel|>",),
     "gemma4": ("<|channel>", "<|tool_call>"),
     "mistral": ("[THINK]", "[TOOL_CALLS]"),
+    "kimi": ("<|open|>",),
+    "muse-glimmer": ("to=self",),
     "granite": ("<response>",),
 }
 

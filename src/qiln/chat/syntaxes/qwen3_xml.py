@@ -4,14 +4,15 @@ Qwen3-Coder, Qwen3.5, Nemotron 3 and LFM3. Values are bare text, so the tool's s
 """
 
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from qiln.chat.output import Output
 from qiln.chat.reply import ToolCall
-from qiln.chat.scanner import CutShort, Malformed, Scanner, Sink, Steps
+from qiln.chat.scanner import CutShort, Scanner, Sink, Steps
 from qiln.chat.syntax import OneCallEach
-from qiln.chat.tools import JSON_TYPES, Tool
-from qiln.chat.values import escaping, load_word, to_json
+from qiln.chat.tagged import Arguments, bare
+from qiln.chat.tools import Tool
 
 if TYPE_CHECKING:
     from qiln.chat.rules import Rules
@@ -31,35 +32,15 @@ class QwenXml(OneCallEach):
     def read_calls(self, scan: Scanner, out: Output) -> Steps[None]:
         yield from scan.take(self.opener)
         yield from scan.expect("<function=")
-        tool = out.begin_call((yield from _name(scan)))
-        out.arguments("{")
-        separator = ""
+        arguments = Arguments(out, (yield from _name(scan)))
         while (yield from scan.expect("<parameter=", "</function>")) == "<parameter=":
-            key = yield from _name(scan)
-            label, types = f"{separator}{to_json(key)}: ", tool.types_of(key)
-            if types == {"string"}:
-                out.arguments(f'{label}"')
-                yield from _value(scan, escaping(out.arguments))
-                out.arguments('"')
-            else:
-                pieces: list[str] = []
-                yield from _value(scan, pieces.append)
-                text = "".join(pieces)
-                if text.strip() or not types or "string" in types:
-                    out.arguments(label + to_json(_typed(text, types)))
-                elif "null" in types:
-                    out.arguments(f"{label}null")
-                else:
-                    continue  # an empty tag is how a model leaves a parameter out
-            separator = ", "
-        out.arguments("}")
-        out.end_call()
+            yield from arguments.read((yield from _name(scan)), partial(_value, scan))
+        arguments.end()
         yield from scan.close(self.closer)
 
     def write_call(self, call: ToolCall) -> str:
         parameters = "".join(
-            f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}\n{_END}\n"
-            for key, value in call.arguments.items()
+            f"<parameter={key}>\n{bare(value)}\n{_END}\n" for key, value in call.arguments.items()
         )
         return f"\n<function={call.name}>\n{parameters}</function>\n"
 
@@ -95,15 +76,6 @@ def _value(scan: Scanner, sink: Sink) -> Steps[None]:
         raise CutShort
     if _END in end:
         scan.advance(len(end))
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    try:
-        value = load_word(text)
-    except Malformed:
-        return text
-    fits = JSON_TYPES[type(value)] in types or "string" not in types
-    return value if fits and not isinstance(value, str) else text
 
 
 SYNTAX = QwenXml()

@@ -1,5 +1,6 @@
 """Holds a reply to its grammar once its reasoning is over, and ends that reasoning on budget."""
 
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -38,7 +39,7 @@ class Steering:
         self._gaps: list[int] = []
         self._gaps_left = 0
         self._reopener: list[int] = []
-        self._last = -1
+        self._latest: deque[int] = deque(maxlen=0)  # as many as come before the reopener's last
 
     @property
     def finished(self) -> bool:
@@ -50,8 +51,8 @@ class Steering:
             logits.fill(-np.inf)
             logits[self._forced[0]] = 0
         elif self._answer is None:
-            if self._reopener[:1] == [self._last]:
-                logits[self._reopener[1:2]] = -np.inf
+            if self._reopener and list(self._latest) == self._reopener[:-1]:
+                logits[self._reopener[-1]] = -np.inf
         elif self._thinking:
             logits[self._grammars.stop_ids] = -np.inf  # the answer is yet to come
         else:
@@ -64,7 +65,7 @@ class Steering:
             logits[others] = kept
 
     def accept(self, token: int) -> None:
-        self._last = token
+        self._latest.append(token)
         if self._forced:
             del self._forced[0]
         elif self._thinking:
@@ -88,8 +89,11 @@ class Steering:
                 self._opener, self._fits = [], True
             if self._budget == 0 and not self._forced:
                 self._forced = self._spell(reasoning.closer)
-                # Where reasoning is a message like any other, the model could begin another.
-                self._reopener = self._spell(reasoning.opener) if reasoning.resume else []
+                # Where reasoning is a message like any other, the model could begin another. It
+                # is stopped at the word that would make it one, before the header's last marker.
+                if reasoning.resume:
+                    self._reopener = self._spell(reasoning.opener.rpartition("<|")[0])
+                    self._latest = deque(maxlen=max(len(self._reopener) - 1, 0))
         elif was_thinking and self._answer is not None:
             self._forced += self._spell(self._reasoning.resume)
             if begun := self._parser.since_reasoning():  # in the token that closed it
