@@ -2,9 +2,10 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -46,7 +47,10 @@ def shows_bars() -> bool:
 def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
     """Yields the items, with a progress bar on a terminal, or else a line now and then."""
     if not shows_bars():
-        yield from _with_lines(items, label, len(items) if isinstance(items, Sized) else total)
+        lines, total = Lines(), len(items) if isinstance(items, Sized) else total
+        for done, item in enumerate(items, 1):
+            yield item
+            lines.note(f"{label}: {done} of {total}" if total else f"{label}: {done}")
         return
     from tqdm import tqdm
 
@@ -54,10 +58,29 @@ def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[
         yield from bar
 
 
-def _with_lines(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
-    began = said = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        if (now := time.monotonic()) - said >= LINE_SECONDS:
-            said, whole = now, f" of {total}" if total else ""
-            notice(f"{label}: {done}{whole} after {now - began:.0f} s")
+class Lines:
+    """Says now and then how far long work has come, where no bar does."""
+
+    def __init__(self) -> None:
+        self._began = self._said = time.monotonic()
+
+    def note(self, text: str) -> None:
+        if (now := time.monotonic()) - self._said >= LINE_SECONDS and not shows_bars():
+            self._said = now
+            notice(f"{text} after {now - self._began:.0f} s")
+
+
+@contextmanager
+def still(doing: str) -> Iterator[None]:
+    """For one long call, which cannot say how far it has come."""
+    lines, over = Lines(), threading.Event()
+
+    def report() -> None:
+        while not over.wait(LINE_SECONDS):
+            lines.note(f"still {doing}")
+
+    threading.Thread(target=report, name="qiln-progress", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()

@@ -19,7 +19,7 @@ from qiln.serve.log import stamp_log
 from qiln.serve.responses.store import History, Store, Stored
 from qiln.serve.settings import ServerSettings
 from tests.support.fake_runner import FakeRunner, fake_llm
-from tests.support.serving import server_thread
+from tests.support.serving import server_process, server_thread, wait_until
 
 KEYS = {"alice": "key-a", "bob": "key-b"}
 ASK = [{"role": "user", "content": "Hi there"}]
@@ -151,3 +151,20 @@ def test_long_work_logs_its_progress_without_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(progress, "LINE_SECONDS", 0)
     list(progress.track("ab", "packing"))
     assert "packing: 1 of 2 after" in capsys.readouterr().err
+    monkeypatch.setattr(progress, "LINE_SECONDS", 0.01)
+    with progress.still("downloading"):
+        wait_until(lambda: "still downloading after" in capsys.readouterr().err)
+
+
+def test_keys_come_from_flags_and_from_the_config_file(tiny_llama, tmp_path):
+    (config := tmp_path / "qiln.toml").write_text('[api_keys]\nalice = "key-a"\n')
+    flags = ["--config", config, "--key", "bob=key=b", "--weights", "exact"]
+    with server_process(tmp_path / "log", tiny_llama, *flags) as server:
+        path, body = "/v1/completions", {"prompt": [5] * 40, "max_tokens": 1}
+        assert [cached(server, path, key, body) for key in ("key-a", "key=b", "key-a")] == [
+            0,
+            0,
+            32,
+        ]
+        assert server.http.get("/v1/models").status_code == 401
+    assert re.findall(r"\[(\w+)\] cmpl", server.log.read_text()) == ["alice", "bob", "alice"]

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from qiln.engine.tenant import current_tenant
 from tests.support.audio import RATE, encoded
 from tests.support.listener import WORDS, Listener, spoken
 from tests.support.serving import server_thread, wait_until
@@ -108,6 +109,15 @@ def test_refusals_name_their_cause(server):
     assert server.http.post(PATH, content=b"nonsense", headers=form).status_code == 400
     unsized = iter([start, *[bytes(2**20)] * 4])
     assert server.http.post(PATH, content=unsized, headers=form).status_code == 413
+
+
+def test_a_recording_is_heard_for_its_key(tiny_llama):
+    listener, names = Listener(), set()
+    listener.before_each = lambda window: names.add(current_tenant().name)
+    with server_thread(listener.llm(tiny_llama), api_keys={"alice": "a"}) as server:
+        assert server.http.post(PATH, files={"file": TALK}).status_code == 401
+        server.http.post(PATH, files={"file": TALK}, headers={"x-api-key": "a"})
+    assert names == {"alice"}
 
 
 def test_only_allowed_pages_may_post(server):

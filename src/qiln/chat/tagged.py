@@ -100,6 +100,7 @@ class Tags:
     gap: str = "\n"  # between tags
     typed: Callable[[str], str] = lambda kind: ""  # the attribute for a value of this JSON type
     numbered: bool = False  # a call has an index
+    escapes: bool = False  # & and quotes in names are entities
 
     def read_call(self, scan: Scanner, out: Output) -> Steps[None]:
         """From just after `call`."""
@@ -114,10 +115,11 @@ class Tags:
 
     def write_call(self, call: ToolCall, number: int) -> str:
         index = f' index="{number + 1}"' if self.numbered else ""
-        lines = [f'{call.name}"{index}{self.tag_end}']
+        lines = [f'{self._spelt(call.name)}"{index}{self.tag_end}']
         for key, value in call.arguments.items():
             kind = JSON_TYPES[type(value)].replace("integer", "number")
-            lines.append(f"{self.key}{key}{self._after_key(kind)}{bare(value)}{self.value_end}")
+            head = self.key + self._spelt(key) + self._after_key(kind)
+            lines.append(head + bare(value) + self.value_end)
         return self.gap.join([*lines, self.call_end])
 
     def call_rule(self, rules: "Rules", tool: Tool) -> str:
@@ -133,7 +135,7 @@ class Tags:
         quote = '"'
         index = f"{text(' index=' + quote)} /[0-9]{{1,3}}/ {text(quote)}" if self.numbered else ""
         members = rules.members(tool.parameters, tool, parameter, "")
-        head = f"{text(tool.name + quote)} {index} {text(self.tag_end + self.gap)}"
+        head = f"{text(self._spelt(tool.name) + quote)} {index} {text(self.tag_end + self.gap)}"
         return f"{head} {members} {text(self.call_end)}"
 
     def _after_key(self, kind: str) -> str:
@@ -144,7 +146,12 @@ class Tags:
         yield from scan.expect('"')
         attributes = yield from scan.word(_ATTRIBUTES)
         yield from scan.expect(self.tag_end)
+        if self.escapes:
+            name = name.replace("&quot;", '"').replace("&amp;", "&")
         return name, attributes
+
+    def _spelt(self, name: str) -> str:
+        return name.replace("&", "&amp;").replace('"', "&quot;") if self.escapes else name
 
     def _value(self, scan: Scanner, sink: Sink) -> Steps[None]:
         while (yield from scan.until((self.value_end,), sink)):

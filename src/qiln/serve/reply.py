@@ -6,7 +6,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from starlette.responses import Response
@@ -34,6 +34,7 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+SSE_COMMENT = ": waiting\n\n"
 
 encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -53,6 +54,23 @@ async def send_json(
     while not last:
         data, last = await lanes.run(size, next_slice)
         await outlet.write(data, last)
+
+
+@contextmanager
+def keeping_alive(outlet: Outlet, heartbeat: Callable[[], str]) -> Iterator[None]:
+    async def beat() -> None:
+        while True:
+            before = outlet.last_written
+            await asyncio.sleep(before + HEARTBEAT_SECONDS - time.monotonic())
+            if outlet.last_written == before:
+                await outlet.write(heartbeat().encode())
+                outlet.last_written = time.monotonic()
+
+    beating = asyncio.ensure_future(beat())
+    try:
+        yield
+    finally:
+        beating.cancel()
 
 
 class Reply(Response):
@@ -104,26 +122,18 @@ class Reply(Response):
         await outlet.write(self._opening)
         choices = range(len(self._generations))
         relays = [asyncio.ensure_future(self._relay(index, outlet)) for index in choices]
-        beating = asyncio.ensure_future(self._beat(outlet))
         try:
-            await asyncio.gather(*relays)
+            with keeping_alive(outlet, self._writer.heartbeat):
+                await asyncio.gather(*relays)
             ending = partial(self._writer.closing, [self._ends[index] for index in choices])
         except Exception as error:  # the status has been sent, so the error travels as an event
             if not isinstance(error, QilnError):
                 logging.getLogger("qiln").exception("%s failed", self._writer.id)
             ending = partial(self._writer.failure, as_api_error(error))
         finally:
-            for task in (*relays, beating):
-                task.cancel()
+            for relay in relays:
+                relay.cancel()
         await outlet.write(await self._service.lanes.run(0, lambda: ending().encode()), last=True)
-
-    async def _beat(self, outlet: Outlet) -> None:
-        while True:
-            before = outlet.last_written
-            await asyncio.sleep(before + HEARTBEAT_SECONDS - time.monotonic())
-            if outlet.last_written == before:
-                await outlet.write(self._writer.heartbeat().encode())
-                outlet.last_written = time.monotonic()
 
     async def _relay(self, index: int, outlet: Outlet) -> None:
         # This loop runs for every token, and competes with the kernels for a core.

@@ -32,7 +32,6 @@ class Json(Section):
     opener, closer = _marker("tool calls begin"), _marker("tool calls end")
     call_opener = _marker("tool call begin")
     inner: tuple[str, ...] = (call_opener, _SEPARATOR, _END)
-    trims = False
 
     def read_call(self, scan: Scanner, out: Output) -> Steps[None]:
         name = yield from scan.word(_NAME)

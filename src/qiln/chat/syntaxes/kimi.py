@@ -102,5 +102,6 @@ _K3_TAGS = Tags(
     gap="",
     typed=lambda kind: f' type="{kind}"',
     numbered=True,
+    escapes=True,
 )
 SYNTAX = family(K3(*_element("tools"), _K3_TAGS), K2())

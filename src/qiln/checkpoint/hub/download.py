@@ -17,7 +17,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from qiln.checkpoint.hub.settings import Hub
 from qiln.errors import CheckpointError, QilnError, StorageError
-from qiln.progress import notice
+from qiln.progress import notice, still
 from qiln.store.disk import UNWRITABLE
 from qiln.wording import first_line
 
@@ -67,8 +67,10 @@ def download_files(name: str, commit: str, files: Sequence[str], hub: Hub) -> No
         list(pool.map(download, (file for file in files if file not in weights)))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    for file in weights:  # after Ctrl-C, the process would wait for a pool's thread to finish
-        download(file)
+    # After Ctrl-C, the process would wait for a pool's thread to finish.
+    for number, file in enumerate(weights, 1):
+        with still(f"downloading {file} ({number} of {len(weights)})"):
+            download(file)
 
 
 @contextmanager

@@ -37,6 +37,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--port", type=int, help=f"0 picks a free one (default: {_PORT}; Ollama's is 11434)")
     add("--config", metavar="FILE", help="a qiln.toml, with aliases and each model's settings")
     add("--api-key", metavar="KEY", help="require this key (default: QILN_API_KEY)")
+    add(
+        "--key",
+        action="append",
+        metavar="NAME=KEY",
+        help="accept this key too, with a cache, a store and a share of its own; repeatable",
+    )
     add("--served-model-name", metavar="NAME", help="the first model's name (default: MODEL)")
     add(
         "--adapter-dir",
@@ -145,6 +151,11 @@ def _server(args: Namespace, configured: Mapping[str, Any]) -> tuple[str, int, S
     if "QILN_API_KEY" in os.environ:
         chosen["api_key"] = os.environ["QILN_API_KEY"]
     chosen |= given(args, "host", "port", *(field.name for field in fields(ServerSettings)))
+    if args.key:
+        named = dict(each.partition("=")[::2] for each in args.key)
+        if len(named) < len(args.key) or not all(named.values()):  # quoting one might show a key
+            raise OptionError("--key takes NAME=KEY, with another name each time")
+        chosen["api_keys"] = {**chosen.get("api_keys", {}), **named}
     host, port = chosen.pop("host"), chosen.pop("port")
     if not 0 <= port <= 65535:
         raise OptionError(f"--port must be from 0 to 65535, not {port}")

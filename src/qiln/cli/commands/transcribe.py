@@ -13,7 +13,7 @@ from qiln.cli.replies import utf8, write_utf8
 from qiln.cli.streams import print_error
 from qiln.cli.terminal import print_text
 from qiln.errors import OptionError, QilnError
-from qiln.progress import BAR_DELAY_SECONDS, notice, shows_bars, warn
+from qiln.progress import BAR_DELAY_SECONDS, Lines, notice, shows_bars, warn
 from qiln.wording import clock_text
 
 if TYPE_CHECKING:
@@ -100,6 +100,7 @@ class _Printer:
         self._reached: dict[AudioFile, float] = {}
         self._printed: dict[AudioFile, int] = {}
         self._began, self._seconds = perf_counter(), 0.0
+        self._lines = Lines()
         self.done = self.kept = self.failed = 0
 
     def expect(self, lengths: "Mapping[AudioFile, float | None]") -> None:
@@ -155,6 +156,7 @@ class _Printer:
             seconds = min(seconds, self._lengths.get(file, 0.0))
         more = max(seconds - self._reached.get(file, 0.0), 0.0)
         self._reached[file] = self._reached.get(file, 0.0) + more
+        self._lines.note(f"transcribed {clock_text(sum(self._reached.values()))}{self._total}")
         if not self._bar.disable:
             self._bar.set_description_str(clock_text(self._bar.n + more) + self._total, False)
             self._bar.update(min(more, (self._bar.total or float("inf")) - self._bar.n))

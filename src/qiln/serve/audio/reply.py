@@ -21,7 +21,7 @@ from qiln.serve.audio.form import Asked
 from qiln.serve.audio.writer import TranscriptWriter
 from qiln.serve.errors import as_api_error
 from qiln.serve.outlet import Outlet
-from qiln.serve.reply import STREAM_HEADERS, encode
+from qiln.serve.reply import SSE_COMMENT, STREAM_HEADERS, encode, keeping_alive
 from qiln.serve.service import ServedModel, Service
 from qiln.serve.threads import run_in
 from qiln.wording import clock_text
@@ -77,12 +77,13 @@ class TranscriptReply(Response):
         await outlet.begin(STREAM_HEADERS)
         await outlet.write(self._writer.opening().encode())
         try:
-            async with aclosing(self._progress()) as steps:
-                async for step in steps:
-                    if isinstance(step, Progress):
-                        await outlet.write(self._writer.events(step.segments).encode())
-                    else:
-                        transcript = step
+            with keeping_alive(outlet, lambda: SSE_COMMENT):
+                async with aclosing(self._progress()) as steps:
+                    async for step in steps:
+                        if isinstance(step, Progress):
+                            await outlet.write(self._writer.events(step.segments).encode())
+                        else:
+                            transcript = step
             ending = await self._service.lanes.run(
                 self._size(transcript), lambda: self._writer.closing(transcript)
             )

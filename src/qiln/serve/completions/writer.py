@@ -10,7 +10,7 @@ from qiln.engine.results import Piece
 from qiln.serve.bodies import JsonObject
 from qiln.serve.completions.bodies import ChoicesBody
 from qiln.serve.errors import ApiError
-from qiln.serve.reply import encode
+from qiln.serve.reply import SSE_COMMENT, encode
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 _DONE = "data: [DONE]\n\n"
@@ -64,7 +64,7 @@ class ChoicesWriter:
         return "".join([f"data: {self._head}{encode(part)}{tail}\n\n" for part in parts])
 
     def heartbeat(self) -> str:
-        return ": waiting\n\n"
+        return SSE_COMMENT
 
     def closing(self, ends: Sequence[Piece]) -> str:
         if not self._with_usage:
