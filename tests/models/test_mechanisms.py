@@ -57,6 +57,7 @@ SETTINGS = [
     case("qwen3_5_text", rms_norm_eps=0.1),
     case("qwen3_5_text", attention_bias=True, tie_word_embeddings=True),
     case("qwen3_5_moe_text", num_experts_per_tok=1),
+    case("qwen3_next", norm_topk_prob=False, mlp_only_layers=[1]),
     case("gemma4_text", num_kv_shared_layers=0),
     case("gemma4_text", hidden_size_per_layer_input=0),
     case("gemma4_text", use_double_wide_mlp=True),

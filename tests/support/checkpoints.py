@@ -153,6 +153,7 @@ TINY_CONFIGS = {
     "qwen3_5_moe_text": {**_QWEN3_5, **_FEW_EXPERTS, "shared_expert_intermediate_size": 32},
     "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": {**_GROUPED, **_FEW_EXPERTS},
+    "qwen3_next": {**_QWEN3_5, **_FEW_EXPERTS, "shared_expert_intermediate_size": 32},
     "qwen3_vl_moe_text": {**_GROUPED, **_FEW_EXPERTS},
     "qwen3_vl_text": {**_UNTIED, "head_dim": 32},
     "smollm3": {**_GROUPED, "no_rope_layer_interval": 2},

@@ -62,6 +62,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe_text": qwen3_5.qwen3_5_moe_text,
     "qwen3_5_text": qwen3_5.qwen3_5_text,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen3_5.qwen3_next,
     "smollm3": llama.smollm3,
     "starcoder2": starcoder2.starcoder2,
 }

@@ -103,16 +103,22 @@ def _qwen3_vl_attention(config: Config) -> AttentionSpec:
 def _sparse(config: Config, attention: AttentionSpec, *, renormalize: bool) -> ModelSpec:
     config.set_spellings(num_experts=("num_local_experts", "num_experts"))
     norm = parts.rms_norm(config)
-    dense = sparse = parts.serial_layer(attention, parts.mlp(config), norm)
+    layer = parts.serial_layer(attention, parts.mlp(config), norm)
     if config.size("num_experts", least=0):
         experts = parts.experts(config, "moe_intermediate_size", renormalize=renormalize)
-        sparse = replace(dense, mlp=experts)
+        layer = replace(layer, mlp=experts)
+    return with_dense_layers(config, parts.decoder(config, layer, norm))
+
+
+def with_dense_layers(config: Config, spec: ModelSpec) -> ModelSpec:
+    """Puts a plain MLP into the layers that the config leaves without experts."""
     step, dense_only = config.size("decoder_sparse_step"), config.sequence("mlp_only_layers") or ()
-    layers = [
-        dense if (index + 1) % step or index in dense_only else sparse
-        for index in range(parts.layer_count(config))
-    ]
-    return parts.decoder(config, layers, norm)
+    dense = parts.mlp(config)
+    layers = (
+        replace(layer, mlp=dense) if (index + 1) % step or index in dense_only else layer
+        for index, layer in enumerate(spec.layers)
+    )
+    return replace(spec, layers=tuple(layers))
 
 
 def _set_defaults(config: Config) -> None:

@@ -1,10 +1,11 @@
-"""Qwen 3.5 and later: three layers of the gated delta rule to each one of gated attention."""
+"""Qwen3-Next and Qwen 3.5: three layers of the gated delta rule to one of gated attention."""
 
 from dataclasses import replace
 
 from qiln.info import ModuleNames
 from qiln.models import parts
 from qiln.models.config import Config
+from qiln.models.families.qwen import with_dense_layers
 from qiln.models.names import DraftNames, ExpertNames, Fused, RecurrentNames, WeightNames, separate
 from qiln.models.parts import Described
 from qiln.models.rope import MROPE_KEYS, read_rope
@@ -53,9 +54,27 @@ def qwen3_5_moe_text(config: Config) -> Described:
     config.set_defaults(num_experts=256, num_experts_per_tok=8)
     config.require("mlp_only_layers", [])
     config.require("norm_topk_prob", True)
-    experts = parts.experts(config, "moe_intermediate_size", renormalize=True)
-    shared = MlpSpec(config.size("shared_expert_intermediate_size"), experts.activation, gated=True)
-    return _hybrid(config, replace(experts, shared=shared, shared_gate=True))
+    return _hybrid(config, _experts(config, renormalize=True))
+
+
+def qwen3_next(config: Config) -> Described:
+    _set_defaults(config)
+    config.set_defaults(vocab_size=151936, hidden_size=2048, num_hidden_layers=48)
+    config.set_defaults(intermediate_size=5632, num_key_value_heads=2, decoder_sparse_step=1)
+    config.set_defaults(moe_intermediate_size=512, shared_expert_intermediate_size=512)
+    config.set_defaults(num_experts=512, num_experts_per_tok=10, norm_topk_prob=True)
+    mlp: MlpSpec | ExpertsSpec = parts.mlp(config)
+    if config.size("num_experts", least=0):
+        mlp = _experts(config, renormalize=config.flag("norm_topk_prob"))
+    spec, names = _hybrid(config, mlp)
+    heads = config.size("linear_num_key_heads")
+    projections = (
+        Fused("in_proj_qkvz", ("q", "k", "v", "z"), groups=heads),
+        Fused("in_proj_ba", ("b", "a"), groups=heads),
+        *separate(out="out_proj"),
+    )
+    names = replace(names, recurrent=replace(_RECURRENT, projections=projections))
+    return with_dense_layers(config, spec), names
 
 
 def qwen3_5_mtp(config: Config) -> Described:
@@ -66,6 +85,12 @@ def qwen3_5_mtp(config: Config) -> Described:
         text.reject("mtp_num_hidden_layers", "1 or more in a draft head")
     modules = replace(names.modules, passed_over=("mtp", "norm"))
     return replace(spec, layers=()), replace(names, modules=modules)
+
+
+def _experts(config: Config, *, renormalize: bool) -> ExpertsSpec:
+    experts = parts.experts(config, "moe_intermediate_size", renormalize=renormalize)
+    shared = MlpSpec(config.size("shared_expert_intermediate_size"), experts.activation, gated=True)
+    return replace(experts, shared=shared, shared_gate=True)
 
 
 def _set_defaults(config: Config) -> None:
