@@ -9,6 +9,7 @@ import pytest
 
 from qiln.engine.tenant import current_tenant
 from tests.support.audio import RATE, encoded
+from tests.support.fake_runner import fake_llm
 from tests.support.listener import WORDS, Listener, spoken
 from tests.support.serving import server_thread, wait_until
 
@@ -118,6 +119,11 @@ def test_a_recording_is_heard_for_its_key(tiny_llama):
         assert server.http.post(PATH, files={"file": TALK}).status_code == 401
         server.http.post(PATH, files={"file": TALK}, headers={"x-api-key": "a"})
     assert names == {"alice"}
+
+
+def test_a_server_that_cannot_hear_says_so(tiny_llama):
+    with server_thread(fake_llm(tiny_llama)) as deaf:
+        assert "No model here recognises speech" in deaf.http.post(PATH, files={"file": TALK}).text
 
 
 def test_only_allowed_pages_may_post(server):

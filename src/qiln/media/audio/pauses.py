@@ -19,7 +19,7 @@ _FLOOR = 1e-9
 
 _EARLIEST_CUT = 0.6  # of the longest window
 _PAUSE_FRAMES = 7, 15, 31  # a pause scores by its quietness over each of these lengths
-_DECIBELS_A_SECOND = 0.4  # the cost of cutting early, which makes more windows
+_DECIBELS_A_SECOND = 0.8  # the cost of cutting early, which makes more windows
 
 _INAUDIBLE = 1e-4  # three steps of a 16-bit sample
 _SYLLABLE_FRAMES = 10

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from qiln.media.audio.reading import Recording
+from qiln.media.audio.reading import Recording, require_decoder
 from qiln.serve.audio.form import Asked, read_form
 from qiln.serve.audio.reply import TranscriptReply
 from qiln.serve.audio.upload import UPLOAD_PATHS, Uploads
@@ -48,6 +48,10 @@ def audio_routes(service: Service) -> APIRouter:
             self._task = task
 
         async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+            if not service.models.may_offer("transcribe"):
+                message = "No model here recognises speech. Serve one, such as openai/whisper-base."
+                raise ApiError(400, message, param="model")
+            require_decoder()
             async with AsyncExitStack() as at_end:
                 with suppress(ClientDisconnect):
                     asked = read_form(await uploads.read(scope, receive, at_end), self._task)

@@ -34,6 +34,7 @@ _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _LEAST_LOGPROB = -1.0
 _MOST_COMPRESSION = 2.4
 _NO_SPEECH = 0.6
+_FEW_TOKENS, _DOUBT, _SOME_DOUBT = 8, 1.5, 0.3
 _SHORTEST_REST = RATE // 4
 _MULTILINGUAL_TOKENS = 51865
 _LEAST_CONTEXT = 16
@@ -137,7 +138,11 @@ class _Attempt:
 
     @property
     def is_no_speech(self) -> bool:
-        return self.no_speech_prob > _NO_SPEECH and self.avg_logprob < _LEAST_LOGPROB
+        if self.no_speech_prob > _NO_SPEECH and (self.avg_logprob < _LEAST_LOGPROB or self.repeats):
+            return True
+        # OpenAI's rule lets a "Thank you." through. So a few words need more confidence.
+        doubted = self.no_speech_prob > max(_DOUBT * math.exp(self.avg_logprob), _SOME_DOUBT)
+        return doubted and len(self.tokens) <= _FEW_TOKENS
 
 
 class _Pass:
@@ -157,7 +162,8 @@ class _Pass:
         language = self._window.language() or self._detect_language()
         prefix = self._prefix(language)
         attempt = self._best_attempt(prefix)
-        if self._settings.skip_silence and attempt.is_no_speech:
+        has_words = any(map(str.isalnum, self._text(attempt.tokens)))
+        if self._settings.skip_silence and (attempt.is_no_speech or not has_words):
             return [], len(self._samples)
         self._window.found_language(language)
         spans, used = self._spans(attempt)
