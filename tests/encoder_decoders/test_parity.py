@@ -11,7 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 from qiln import LLM, Sampling
 from qiln.engine.requests.taps import Taps
-from qiln.errors import AdapterError, CheckpointError, UnsupportedError
+from qiln.errors import AdapterError, CheckpointError, OptionError, RequestError, UnsupportedError
+from qiln.measure.formats import score_formats
 from qiln.pipeline import export
 from qiln.prompt import Prompt
 from tests.support.checkpoints import BOS, EOS, PAD
@@ -125,6 +126,10 @@ def test_a_text_is_the_encoders_input(family, request):
         ids = llm.tokenize("the rain in the north")
         (result,) = llm.generate("the rain in the north", Sampling(max_tokens=8))
         assert llm.check("the rain in the north") == ids
+        with pytest.raises(UnsupportedError, match="not a conversation"):
+            llm.chat([{"role": "user", "content": "hello"}])
+        with pytest.raises(RequestError, match="prompt_logprobs"):
+            llm.generate("hello", Sampling(prompt_logprobs=0))
     settings = {"max_new_tokens": 8, "forced_eos_token_id": None, "use_cache": False}
     want = reference(folder).generate(torch.tensor([ids]), **settings)[0, 1:].tolist()
     assert result.token_ids == [token for token in want if token != EOS]
@@ -150,6 +155,17 @@ def test_a_model_in_memory(whisper, t5):
             assert list(llm.info.source.alignment_heads) == heads
 
 
+def test_a_distilled_whisper_in_float16_passes_over_its_teachers_heads(whisper, tmp_path):
+    model = reference.__wrapped__(whisper).half()
+    model.generation_config.alignment_heads = [[1, 1], [7, 0]]
+    model.save_pretrained(tmp_path)
+    with CPU.open(tmp_path) as llm:
+        got = llm.logits(Prompt(TOKENS, source=source_of(features())))
+        assert llm.info.source.alignment_heads == ((1, 0), (1, 1), (1, 2), (1, 3))
+    given = torch.tensor(features())[None], None, torch.tensor([TOKENS])
+    assert_logits_match(got, model.float()(*given, use_cache=False).logits[0].detach())
+
+
 def test_a_tensor_with_no_place_is_named(bart, tmp_path):
     folder = shutil.copytree(bart, tmp_path / "bart")
     tensors = load_file(folder / "model.safetensors")
@@ -157,6 +173,11 @@ def test_a_tensor_with_no_place_is_named(bart, tmp_path):
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"encoder\.layer_norm"):
         CPU.open(folder)
+
+
+def test_formats_are_not_checked_on_a_text(t5):
+    with pytest.raises(OptionError, match="encoder-decoder"):
+        score_formats({"model": t5, "ctx_len": 32}, ["q6"], "some text", 8)
 
 
 def test_beam_search_is_said_to_be_unused(t5, tmp_path, caplog):

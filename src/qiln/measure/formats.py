@@ -27,6 +27,11 @@ def score_formats(
             return opened.enter_context(LLM(**{**llm_arguments, **changes}))
 
         exact = open_model("exact", kv="float32")
+        if exact.info.source is not None:
+            raise OptionError(
+                f"{exact.info.name} is an encoder-decoder, so it cannot be checked on a text; "
+                "`qiln compile` measures the format that it packs"
+            )
         if exact.tokenizer is None:
             model = llm_arguments["model"]
             raise OptionError(f"{model} has no tokenizer, so it cannot be checked on a text")

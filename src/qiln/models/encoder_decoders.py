@@ -52,7 +52,7 @@ def whisper(config: Config) -> tuple[Described, EncoderSpec]:
     config.set_defaults(decoder_start_token_id=50257, median_filter_width=7)
     norms, frames = BranchNorms(on_input=_LAYER_NORM), FramesSpec(config.size("num_mel_bins"))
     encoder, decoder = (
-        replace(_bart_half(config, half, key, norms, k_bias=False), final_norm=_LAYER_NORM)
+        replace(_bart_half(config, half, key, norms, unbiased_keys=True), final_norm=_LAYER_NORM)
         for half, key in (("encoder", "max_source_positions"), ("decoder", "max_target_positions"))
     )
     generation = Config(config.mapping(GENERATION), file="generation_config.json")
@@ -123,14 +123,13 @@ def _set_bart_sizes(config: Config, *, vocab: int, width: int, layers: int, head
 
 
 def _bart_half(
-    config: Config, half: str, context: str, norms: BranchNorms, k_bias: bool = True
+    config: Config, half: str, context: str, norms: BranchNorms, unbiased_keys: bool = False
 ) -> ModelSpec:
     width, positions = config.size("d_model"), config.size(context)
     heads = config.divisor(f"{half}_attention_heads", width, "columns")
     size, decodes = width // heads, half == "decoder"
-    attention = AttentionSpec(
-        heads, heads, size, size**-0.5, qkv_bias=True, out_bias=True, k_bias=k_bias, causal=decodes
-    )
+    attention = AttentionSpec(heads, heads, size, size**-0.5, qkv_bias=True, out_bias=True)
+    attention = replace(attention, unbiased_keys=unbiased_keys, causal=decodes)
     activation = config.choice("activation_function", parts.ACTIVATIONS)
     mlp = MlpSpec(config.size(f"{half}_ffn_dim"), activation, gated=False, bias=True)
     layer = LayerSpec(attention, mlp, norms, norms, cross=attention if decodes else None)
@@ -202,7 +201,7 @@ def t5(config: Config) -> tuple[Described, EncoderSpec]:
             embedding=EmbeddingSpec(width),
             layers=(layer,) * config.size(count, most=parts.MAX_LAYERS),
             final_norm=norm,
-            head=HeadSpec(tied=True, scale=scale),  # a stored head that differs is still used
+            head=HeadSpec(tied=config.flag("tie_word_embeddings"), scale=scale),
         )
 
     encoder = half(parts.with_attention(layer, causal=False), "num_layers")

@@ -46,7 +46,7 @@ class AttentionSpec:
     scale: float
     qkv_bias: bool = False
     out_bias: bool = False
-    k_bias: bool = True  # False leaves the keys out of `qkv_bias`
+    unbiased_keys: bool = False  # whatever `qkv_bias` says
     qkv_clip: float | None = None
     qk_norm: NormSpec | None = None
     qk_norm_per_head: bool = True  # else over all heads at once
@@ -62,7 +62,7 @@ class AttentionSpec:
     query_growth: tuple[float, int] | None = None  # `beta` and `period` of ops.ScaleByPosition
     causal: bool = True  # if not, a window reaches as far ahead as back
     distance_buckets: int = 0  # learned biases by distance, which all layers share
-    farthest_bucket: int = 128  # distances from here on share the last one
+    farthest_bucket: int = 0  # distances from here on share the last one
     two_way_spans: bool = False  # though causal, it attends both ways within a picture
     within_segments: bool = False  # a patch sees only those of its own part of the picture
 

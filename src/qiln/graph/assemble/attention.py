@@ -65,7 +65,7 @@ def add_cross_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
 def give_cross_kv(layer: Layer, x: str, spec: AttentionSpec) -> None:
     """`layer` is the decoder's, but the ops join the encoder, whose rows are `x`."""
     block, width = layer.within("cross", layer.names.cross.projections), spec.heads * spec.head_dim
-    (k,) = block.linears(x, layer.width, spec.qkv_bias and spec.k_bias, k=width)
+    (k,) = block.linears(x, layer.width, spec.qkv_bias and not spec.unbiased_keys, k=width)
     (v,) = block.linears(x, layer.width, spec.qkv_bias, v=width)
     layer.parts.add(ops.GiveKv(block.name("kv"), k, v, spec.heads, spec.head_dim))
 
@@ -76,7 +76,7 @@ def _project(layer: Layer, x: str, spec: AttentionSpec) -> dict[str, str]:
         sizes |= dict.fromkeys("k" if spec.v_from_k else "kv", spec.kv_heads * spec.head_dim)
     if spec.output_gate == "column":
         sizes["output_gate"] = sizes["q"]
-    biased = [part for part in sizes if spec.qkv_bias and (spec.k_bias or part != "k")]
+    biased = [part for part in sizes if spec.qkv_bias and not (spec.unbiased_keys and part == "k")]
     given = dict(zip(sizes, layer.linears(x, layer.width, biased, **sizes), strict=True))
     if spec.qkv_clip is not None:
         bounds = -spec.qkv_clip, spec.qkv_clip

@@ -70,7 +70,8 @@ def mpnet(config: Config) -> Described:
     config.require("relative_attention_num_buckets", _MPNET_BUCKETS)
     config.size("max_position_embeddings", least=_MPNET_PADDING + 2)
     spec = _bert(config, "classifier.dense", token_types=False)
-    layers = (parts.with_attention(each, distance_buckets=_MPNET_BUCKETS) for each in spec.layers)
+    buckets = {"distance_buckets": _MPNET_BUCKETS, "farthest_bucket": 128}
+    layers = (parts.with_attention(each, **buckets) for each in spec.layers)
     names = replace(
         _BERT_NAMES,
         root="mpnet",
