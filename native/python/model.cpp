@@ -73,6 +73,7 @@ Chunk chunk_of(nb::handle given, const Adapter* adapter, const Program& program,
     else if (name == "rotary_positions") chunk.rotary_positions = std::move(numbers);
     else if (name == "visible_until") chunk.visible_until = std::move(numbers);
     else if (name == "segment_ids") chunk.segment_ids = std::move(numbers);
+    else if (name == "row_padding") chunk.row_padding = std::move(numbers);
     else if (name == "table_rows") chunk.table_rows = std::move(numbers);
     else if (name == "pool_from" && numbers.size() == 1) chunk.pool_from = numbers[0];
     else require(false, "a chunk has an input that is unknown");

@@ -157,15 +157,17 @@ void Model::check_inputs(const Chunk& chunk) const {
     return input.empty() || input.size() == count * each;
   };
   require(fits(chunk.token_types, 1) && fits(chunk.row_mask, 1) && fits(chunk.visible_until, 1) &&
-              fits(chunk.segment_ids, 1) && fits(chunk.rotary_positions, program_->rotary_axes),
+              fits(chunk.segment_ids, 1) && fits(chunk.row_padding, 1) &&
+              fits(chunk.rotary_positions, program_->rotary_axes),
           "an input lacks an entry for each token");
   require(chunk.table_rows.size() == count * program_->table_taps &&
               !chunk.table_weights == !program_->table_taps,
           "table rows and their weights do not fit the model");
   for (int32_t row : chunk.table_rows)
     require(within(row, 0, program_->table_size - 1), "a table row is out of range");
-  require(size_t(chunk.wanted) <= count / program_->merge,
-          "the tokens do not merge into that many rows");
+  const int64_t kept = int64_t(count) - program_->skipped;
+  require(kept > chunk.pool_from || !program_->skipped, "an input is too short");
+  require(chunk.wanted <= kept / program_->merge, "the tokens do not merge into that many rows");
   require(program_->vocabulary ? !chunk.rows == chunk.row_mask.empty()
                                : chunk.rows && chunk.row_mask.empty(),
           "rows come with a mask beside tokens, and without one in their place");

@@ -15,7 +15,8 @@ const OpKinds& Program::kinds() {
         {"Rotation", [](Program& p, const Field& f) { p.add_rotation(f); }},
         {"Project", [](Program& p, const Field& f) { p.add_project(f); }}};
     for (const OpKinds* more :
-         {&kRowOps, &kAttentionOps, &kExpertOps, &kRecurrentOps, &kSelectionOps, &kSourceOps})
+         {&kRowOps, &kAttentionOps, &kExpertOps, &kRecurrentOps, &kSelectionOps, &kSourceOps,
+          &kConvolutionOps, &kRelativeAttentionOps})
       kinds.insert(more->begin(), more->end());
     return kinds;
   }();

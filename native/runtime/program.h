@@ -96,7 +96,8 @@ class Program {
   int row_width = 0;              // of the rows that a caller may give; 0 if it takes none
   int state_width = 0;            // of the head's input, if a caller may have that
   int rotary_axes = 1, table_taps = 0, table_size = 0;
-  int merge = 1;  // tokens for each row of output
+  int merge = 1;        // tokens for each row of output
+  int64_t skipped = 0;  // tokens of each chunk that leave the step, and give no row
   int vocabulary = 0, max_positions = 1 << 24;
   size_t bytes_per_token = 0;  // of the weights that decoding multiplies
   size_t state_floats = 0;

@@ -18,7 +18,7 @@ struct Chunk {
   int state_in = -1, state_out = -1;
   // Each of these has its entries for each token, or none.
   std::vector<int32_t> token_types{}, row_mask{}, rotary_positions{}, visible_until{};
-  std::vector<int32_t> segment_ids{};
+  std::vector<int32_t> segment_ids{}, row_padding{};
   const float* rows = nullptr;  // [tokens][Program::row_width]
   std::vector<int32_t> table_rows{};
   const float* table_weights = nullptr;  // both [tokens][Program::table_taps]

@@ -55,5 +55,6 @@ void add_op(Program& program, const Field& fields) {
 // One table for each file of ops/.
 extern const OpKinds kRowOps, kAttentionOps, kExpertOps, kRecurrentOps, kSelectionOps;
 extern const OpKinds kSourceOps;
+extern const OpKinds kConvolutionOps, kRelativeAttentionOps;
 
 }  // namespace qiln

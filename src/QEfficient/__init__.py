@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from QEfficient.transformers.models.modeling_auto import (
         QEFFAutoModel,
         QEFFAutoModelForCausalLM,
+        QEFFAutoModelForCTC,
         QEFFAutoModelForImageTextToText,
         QEFFAutoModelForSequenceClassification,
         QEFFAutoModelForSpeechSeq2Seq,
@@ -24,6 +25,7 @@ __version__ = VERSION
 
 __all__ = [
     "QEFFAutoModel",
+    "QEFFAutoModelForCTC",
     "QEFFAutoModelForCausalLM",
     "QEFFAutoModelForImageTextToText",
     "QEFFAutoModelForSequenceClassification",
@@ -41,6 +43,7 @@ __all__ = [
 _MODULES = {
     "QEFFAutoModel": "transformers.models.modeling_auto",
     "QEFFAutoModelForSequenceClassification": "transformers.models.modeling_auto",
+    "QEFFAutoModelForCTC": "transformers.models.modeling_auto",
     "QEFFAutoModelForCausalLM": "transformers.models.modeling_auto",
     "QEFFAutoModelForImageTextToText": "transformers.models.modeling_auto",
     "QEFFAutoModelForSpeechSeq2Seq": "transformers.models.modeling_auto",

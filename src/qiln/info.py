@@ -22,6 +22,7 @@ Input = Literal[
     "table_weights",  # each times its float32 weight
     "visible_until",  # the last position that the token sees, if not its own
     "segment_ids",  # in some layers, a token sees only those that have its number
+    "row_padding",  # where a row holds several steps of a signal, how many of the last are absent
 ]
 # "logits" and "hidden" have a row for each token that is wanted, and "pooled" one for a whole text.
 # An encoder's "memory" is the keys and values that its decoder attends to, layer by layer.
@@ -142,7 +143,7 @@ class SpeechInfo:
     settings: dict[str, Any]  # that module's own
 
 
-ENCODER = "encoder"  # the graph that reads an encoder-decoder's source
+ENCODER = "encoder"  # the graph that reads an encoder-decoder's source, or a recogniser's sound
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ class GraphInfo:
     rotary_axes: int = 1
     table_taps: int = 0
     merge: int = 1  # so many neighbouring tokens give one row; any left at the end give none
+    skip: int = 0  # so many of the first tokens give no row
     cross: tuple[KvShape, ...] = ()  # one per layer that attends to the encoder's "memory"
     borrows_kv: bool = False  # it only reads `kv`, which the model that it serves writes
 
@@ -244,7 +246,9 @@ class ModelInfo:
 
     def output_tensors(self, graph: GraphInfo) -> dict[Output, str]:
         """The outputs' names in ONNX, where the result has the name that QEfficient gives it."""
-        scores = graph.generates or (graph.name == self.main.name and self.pooling.labels)
+        scores = graph.generates or (
+            graph.name == self.main.name and (self.pooling.labels or self.speech)
+        )
         return {name: name for name in graph.outputs} | {
             graph.result: "logits" if scores else "output"
         }

@@ -1,7 +1,7 @@
 """A prompt: tokens, and the spans of them that are more than plain text."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, cast
@@ -33,6 +33,14 @@ class Source:
 
         digest = sha256(np.array(tokens, np.int64).data).hexdigest()
         return cls(ENCODER, len(tokens), digest, dict, list(tokens))
+
+    @classmethod
+    def of_rows(cls, inputs: Mapping[Input, NDArray[Any]]) -> "Source":
+        """For an encoder whose rows are at hand."""
+        from xxhash import xxh3_128_hexdigest
+
+        digests = [xxh3_128_hexdigest(np.ascontiguousarray(x).data) for x in inputs.values()]
+        return cls(ENCODER, len(inputs["rows"]), "".join(digests), lambda: inputs)
 
     def chunk(self, wanted: int, adapter: int = BASE_MODEL) -> Chunk:
         return Chunk(self.tokens or [0] * self.length, 0, [], adapter, wanted, inputs=self.inputs())
@@ -206,3 +214,25 @@ class Prompt:
             facts = span.start, span.end, source, positions, seen, span.token_type, span.pooled
             digests.append((span.start, sha256(repr(facts).encode()).hexdigest()))
         return digests
+
+
+@dataclass(frozen=True, eq=False)
+class GivenRows(Prompt):
+    """For a graph that takes whole inputs and caches nothing, with rows that the caller has."""
+
+    given: Mapping[Input, NDArray[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, given: Mapping[Input, NDArray[Any]]) -> "GivenRows":
+        return cls([0] * len(given["rows"]), given=given)
+
+    @classmethod
+    def of_token(cls, token: int, row: Floats) -> "GivenRows":
+        return cls([token], given={"rows": row[None], "row_mask": np.ones(1)})
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    def inputs(self, start: int, end: int, made: object) -> dict[Input, NDArray[Any]]:
+        return {name: values[start:end] for name, values in self.given.items()}

@@ -17,6 +17,15 @@ _IDS = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
 _DECODER = {"num_key_value_heads": 2, "head_dim": 8}
 _OWN = {
     "distilbert": {"hidden_dim": 48},
+    "deberta-v2": {
+        "relative_attention": True,
+        "pos_att_type": "p2c|c2p",
+        "share_att_key": True,
+        "position_buckets": 8,
+        "max_relative_positions": 20,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+    },
     "roberta": {"type_vocab_size": 1},
     "modernbert": {"local_attention": 8, "cls_token_id": 2, "sep_token_id": 3},
     "qwen3": _DECODER,

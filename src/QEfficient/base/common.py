@@ -41,5 +41,6 @@ class QEFFCommonLoader:
             return QEFFAutoModelForCausalLM.from_pretrained(name, **kwargs)
         raise NoClassError(
             f"{name} is a {family!r}, which is no family of Qiln's that generates text; for an "
-            "encoder, use QEFFAutoModel or QEFFAutoModelForSequenceClassification"
+            "encoder, use QEFFAutoModel, QEFFAutoModelForSequenceClassification or "
+            "QEFFAutoModelForCTC"
         )

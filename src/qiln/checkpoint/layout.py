@@ -11,6 +11,7 @@ GENERATION = "generation_config"  # a translator finds that file's settings unde
 # A multimodal checkpoint's settings for pictures. The config gets them under IMAGE_PROCESSOR.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 IMAGE_PROCESSOR = "image_processor"
+FEATURE_EXTRACTOR = "feature_extractor"  # likewise, processor_config.json's settings for sound
 # Where GPTQ's and AWQ's own tools keep their settings, which config.json may lack.
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
 HEAD_FILE = "qiln-head.json"  # marks a classifier that `qiln train` fitted to an embedder

@@ -11,6 +11,7 @@ from qiln.checkpoint.gguf.pairing import Pairing, mmproj_for
 from qiln.checkpoint.hub import Repository
 from qiln.checkpoint.layout import (
     CONFIG,
+    FEATURE_EXTRACTOR,
     GENERATION_CONFIG,
     IMAGE_PROCESSOR,
     PROCESSOR_FILES,
@@ -197,6 +198,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
     """As in transformers, processor_config.json's part for pictures wins over the other file."""
     config = read_json(folder / CONFIG)
     alone, whole = (read_json(folder / name, optional=True) for name in PROCESSOR_FILES)
+    if isinstance(sound := whole.get(FEATURE_EXTRACTOR), dict):
+        config[FEATURE_EXTRACTOR] = sound
     if isinstance(pictures := whole.pop(IMAGE_PROCESSOR, None) or alone or None, dict):
         config[IMAGE_PROCESSOR] = whole | pictures
     if files := [folder / name for name in QUANTISATION_FILES if (folder / name).exists()]:

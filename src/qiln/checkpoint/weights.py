@@ -35,7 +35,7 @@ _TYPES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 # Older checkpoints saved these constants, which are not weights, as booleans or integers.
-_CONSTANT = re.compile(r"(attn|attention)\.(bias|causal_mask)$|position_ids$")
+_CONSTANT = re.compile(r"(attn|attention)\.(bias|causal_mask)$|(position_ids|num_batches_tracked)$")
 
 
 @dataclass(eq=False, repr=False)

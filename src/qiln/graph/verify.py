@@ -35,6 +35,8 @@ def verify(graph: ops.BlockGraph) -> dict[str, int]:
     need(selected, "there is no SelectRows")
     last, pools = graph.ops[-1], [op.kind for op in graph.ops if isinstance(op, ops.Pool)]
     result = "hidden" if merges or pools == ["none"] else "pooled" if pools else "logits"
+    skips = sum(op.skip for op in graph.ops if isinstance(op, ops.Convolutions))
+    need(skips == declared.skip, "it does not skip the rows that it declares")
     need(merges or declared.merge == 1, "it merges no rows")
     outputs = [(result, widths[last.out]), *claims.side_outputs.items()]
     need(not isinstance(last, ops.SideOutput), "it does not end in its result")

@@ -10,7 +10,7 @@ import numpy as np
 from qiln.engine.generation import Generation
 from qiln.engine.requests.intake import one_each
 from qiln.engine.requests.pictures import source_of
-from qiln.engine.requests.pooled import PooledPicture, PooledResult
+from qiln.engine.requests.pooled import PooledResult, PooledSource
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.results import Result
 from qiln.errors import EngineError, RequestError, UnsupportedError
@@ -59,7 +59,7 @@ class PictureEmbedder:
             return vector
         return unit_length(vector[: self._width])
 
-    def _inputs(self, images: Any, adapters: Any) -> Iterator[PooledPicture]:
+    def _inputs(self, images: Any, adapters: Any) -> Iterator[PooledSource]:
         alone = str | bytes | bytearray | memoryview
         if isinstance(images, alone) or not isinstance(images, Iterable):
             images = [images]
@@ -78,8 +78,8 @@ class PictureEmbedder:
                 raise RequestError(f"images[{index}]: {error}") from None
             yield given
 
-    def _input(self, image: Any, adapter: LoadedAdapter | None) -> PooledPicture:
+    def _input(self, image: Any, adapter: LoadedAdapter | None) -> PooledSource:
         sight = self._pooler.requests.intake_for(None).sight
         (rows,) = self._family.arrange(open_picture(image), self._settings, sight.most_pixels)
         assert isinstance(rows, Rows)
-        return PooledPicture(source_of(rows.tile), adapter)
+        return PooledSource(source_of(rows.tile), adapter)

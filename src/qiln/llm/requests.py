@@ -12,9 +12,9 @@ from qiln.engine.tenant import current_tenant
 from qiln.engine.worker import Worker
 
 if TYPE_CHECKING:
-    from qiln.engine.requests.pooled import PooledInput, PooledPicture
+    from qiln.engine.requests.pooled import PooledInput, PooledSource
 
-    _Checked = ValidatedRequest | PooledInput | PooledPicture
+    _Checked = ValidatedRequest | PooledInput | PooledSource
 
 AdapterNames = str | Sequence[str | None] | None
 

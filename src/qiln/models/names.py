@@ -90,6 +90,18 @@ class DraftNames:
 
 
 @dataclass(frozen=True)
+class RelativeNames:
+    # Under the root:
+    table: str = ""
+    table_norm: str = ""
+    # Under each layer:
+    keys: str = ""
+    queries: str = ""
+    content_bias: str = ""  # a tensor
+    position_bias: str = ""  # a tensor
+
+
+@dataclass(frozen=True)
 class WeightNames:
     """Module paths, without the ".weight" or ".bias" that ends a tensor's name."""
 
@@ -124,6 +136,7 @@ class WeightNames:
     k_norm: str = "self_attn.k_norm"
     sinks: str = "self_attn.sinks"  # a tensor
     cross: CrossNames = CrossNames()
+    relative: RelativeNames = RelativeNames()
     recurrent: RecurrentNames = RecurrentNames()
     mlp_norms: NormNames = NormNames("post_attention_layernorm")
     gate: str = "mlp.gate_proj"

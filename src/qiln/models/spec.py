@@ -39,6 +39,21 @@ class AlibiSpec:
 
 
 @dataclass(frozen=True)
+class RelativeSpec:
+    """A table has a row for each distance. ops.RelativeAttention explains what scores gain."""
+
+    reach: int  # the longest distance that it tells apart
+    rows: int | None = None  # of a learned table; None: sines and cosines
+    buckets: tuple[int, ...] | None = None
+    norm: NormSpec | None = None  # of the table's rows
+    keys: bool = True
+    queries: bool = False
+    shared: bool = False  # the layer's own k and q projections make those two
+    bias: bool = False  # of other projections
+    query_biases: bool = False
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     heads: int
     kv_heads: int
@@ -63,6 +78,7 @@ class AttentionSpec:
     causal: bool = True  # if not, a window reaches as far ahead as back
     distance_buckets: int = 0  # learned biases by distance, which all layers share
     farthest_bucket: int = 0  # distances from here on share the last one
+    relative: RelativeSpec | None = None
     two_way_spans: bool = False  # though causal, it attends both ways within a picture
     within_segments: bool = False  # a patch sees only those of its own part of the picture
 

@@ -16,6 +16,8 @@ from qiln.models.names import WeightNames
 from qiln.models.parts import Described
 from qiln.models.pooling import classifies, embeds, with_task
 from qiln.models.spec import ModelSpec
+from qiln.models.speech import RECOGNISERS
+from qiln.models.speech.spec import AudioSpec
 from qiln.models.towers.spec import TowerSpec
 from qiln.models.wrappers import WRAPPERS, Wrapper, with_tower
 
@@ -58,6 +60,7 @@ class Translation:
     tower: TowerSpec | None = None
     no_pictures: str = ""  # why a multimodal checkpoint has no `tower`
     encoder: EncoderSpec | None = None  # of an encoder-decoder, whose decoder is `spec`
+    audio: AudioSpec | None = None
 
     def is_of_draft_head(self, tensor: str) -> bool:
         """One that comes with a model, which can do without it."""
@@ -74,10 +77,12 @@ def translate(config: Mapping[str, Any], *, no_pictures: str = "") -> Translatio
     if head := DRAFT_HEADS.get(str(settings.get("model_type"))):
         _refuse_quantised(settings)
         return Translation(*head(settings), frozenset(settings.keys_read))
-    known = [*FAMILIES, *WRAPPERS, *ENCODERS, *DUAL_ENCODERS, *ENCODER_DECODERS]
+    known = [*FAMILIES, *WRAPPERS, *ENCODERS, *DUAL_ENCODERS, *ENCODER_DECODERS, *RECOGNISERS]
     family = _family_name(settings, sorted(known))
     _refuse_remote_code(settings, family)
     _refuse_quantised(settings)
+    if family in RECOGNISERS:
+        return _recogniser(settings, family)
     _refuse_other_tasks(settings, family)
     settings.set_defaults(pictures=True)  # Qiln's own, for config_overrides
     if not settings.flag("pictures"):
@@ -140,6 +145,17 @@ def _encoder_decoder(config: Config, family: str) -> Translation:
         info = replace(spec.pooling.info, pad_id=None)
         spec = replace(spec, pooling=replace(spec.pooling, info=info))
     return Translation(spec, names, frozenset(config.keys_read), encoder=encoder)
+
+
+def _recogniser(config: Config, family: str) -> Translation:
+    tasks = "ForCTC", "ForTDT", "ForConditionalGeneration"
+    classes = [str(name) for name in config.sequence("architectures") or ()]
+    if classes and not any(name.endswith(tasks) for name in classes):
+        config.refuse("architectures", "use a checkpoint that was trained to transcribe")
+    if embeds(config) or classifies(config):
+        raise UnsupportedError(f"a {family} model cannot embed or classify; use it to transcribe")
+    spec, names, audio = RECOGNISERS[family](config)
+    return Translation(spec, names, frozenset(config.keys_read), audio=audio)
 
 
 def _hindrance(config: Config, wrapper: Wrapper, text: ModelSpec) -> str:

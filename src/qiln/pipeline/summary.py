@@ -8,16 +8,17 @@ from typing import Any
 from qiln.checkpoint.source import Checkpoint
 from qiln.models import translate
 
-_LONG_LISTS = ("frequencies", "long_frequencies", "slopes")
+_LONG_LISTS = ("frequencies", "long_frequencies", "slopes", "buckets")
 
 
 def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     """Layers that are alike are given once, with their count."""
-    spec = translate(checkpoint.config).spec
+    translation = translate(checkpoint.config)
+    spec, audio = translation.spec, translation.audio
     facts = asdict(spec, dict_factory=_short)
     facts["layers"] = [
         {"count": count, **asdict(layer, dict_factory=_short)}
-        for layer, count in Counter(spec.layers).items()
+        for layer, count in Counter(spec.layers or (audio.layers if audio else ())).items()
     ]
     return {"family": checkpoint.config["model_type"], **facts}
 

@@ -23,6 +23,7 @@ from qiln.checkpoint.files import read_bytes, read_json
 from qiln.checkpoint.layout import CONFIG
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.tokenizer.encoders import encoder_tokenizer
+from qiln.tokenizer.letters import has_letters, letter_tokenizer
 from qiln.tokenizer.older_files import read_merged
 from qiln.tokenizer.siglip import is_siglip
 
@@ -46,6 +47,8 @@ def convert(folder: Path, config: Config) -> tuple[Tokenizer, Config] | None:
     if is_siglip(config) and (folder / "spiece.model").exists():
         usual = {"add_bos_token": False, "add_eos_token": True, "pad_token": "</s>"}
         return _from_sentencepiece(folder / "spiece.model", usual | config)
+    if has_letters(folder, config):
+        return letter_tokenizer(folder, config)
     if encoder := encoder_tokenizer(folder, config):
         return encoder
     if (folder / "vocab.json").exists() or (folder / "merges.txt").exists():

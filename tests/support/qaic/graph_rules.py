@@ -117,7 +117,7 @@ def _check_interface(graph):
     require(inputs.pop(name, None) == per_token, f"{name}'s form")
     keep = inputs.pop(KEEP, None)
     require(keep in (None, (TensorProto.INT64, [KEEP, 1])), f"{KEEP}'s form")
-    for name in ("token_type_ids", "row_mask", "visible_until", "segment_ids"):
+    for name in ("token_type_ids", "row_mask", "visible_until", "segment_ids", "row_padding"):
         require(inputs.pop(name, per_token) == per_token, f"{name}'s form")
     for name, found in inputs.items():
         known = "batch_index", "lora_ids", "pool_from", "source_length"
@@ -125,9 +125,9 @@ def _check_interface(graph):
         require(found == (TensorProto.INT64, ["batch_size", 1]), f"{name}'s form")
     if list(outputs) == ["output", "memory"]:  # an encoder's
         require(outputs.pop("memory")[1][:2] == outputs["output"][1][:2], "memory's form")
-    if not states and len(outputs) == 1:  # an embedder's vectors, or a classifier's scores
+    if not states and len(outputs) == 1:  # an embedder's vectors, or a classifier's or CTC's scores
         ((name, (kind, dims)),) = outputs.items()
-        if name == "output" or (name == "logits" and len(dims) == 2):
+        if name == "output" or (name == "logits" and (len(dims) == 2 or given_rows)):
             require((kind, dims[0]) == (TensorProto.FLOAT, "batch_size"), f"{name}'s form")
             return
     known = ["logits"], ["logits", "hidden"], ["logits", "alignment"]

@@ -37,17 +37,22 @@ if TYPE_CHECKING:
 _POOLINGS = {"mean": "mean", "avg": "mean", "max": "max", "cls": "cls"}
 
 
-class _WholeTextModel(Wrapper):
+class WholeInputModel(Wrapper):
     _auto_class: ClassVar[str]
 
-    def __init__(self, model: Any, settings: dict[str, Any], unused: dict[str, Any]) -> None:
-        """`settings` take the place of those in a sentence-transformers folder."""
+    def __init__(self, model: Any, settings: dict[str, Any] | None, unused: dict[str, Any]) -> None:
+        """`settings` take the place of those in a sentence-transformers folder. None: no texts."""
         pass_over_remote_code(unused)
         sift_all(type(self).__name__, unused, "pretrained_model_name_or_path")
         origin = model if isinstance(model, Origin) else Origin(model)
-        super().__init__(origin, {"sentence_transformers": settings | {"token_type_ids": True}})
+
+        def overrides(typed: bool) -> dict[str, Any]:
+            own = None if settings is None else settings | {"token_type_ids": typed}
+            return {"sentence_transformers": own} if own else {}
+
+        super().__init__(origin, overrides(True))
         # Scripts feed the ONNX file just ids and a mask. The package is given token types too.
-        self._in_onnx = {"sentence_transformers": settings | {"token_type_ids": False}}
+        self._in_onnx = overrides(False)
         self.onnx_path: Path | None = None
         self.qpc_path: Path | None = None
         self._exported: Path | None = None
@@ -117,7 +122,8 @@ class _WholeTextModel(Wrapper):
                 )
             else:
                 package, _ = pipeline.prepare(onnx, options, out=out)
-        if package.info.pooling.kind != self._info.pooling.kind or package.info.generates:
+        made, own = ((x.pooling.kind, x.speech, x.generates) for x in (package.info, self._info))
+        if made != own or package.info.generates:
             raise UsageError(f"{onnx} was not exported with this class and pooling; export again")
         self._write_qconfig(package.folder, onnx, settings, target)
         self.qpc_path, self._lengths, self._target = package.folder, lengths, target
@@ -170,7 +176,7 @@ class _WholeTextModel(Wrapper):
         return rows, np.pad(mask, ((0, 0), (0, length - ids.shape[1])))
 
 
-class QEFFAutoModel(_WholeTextModel):
+class QEFFAutoModel(WholeInputModel):
     _auto_class = "AutoModel"
 
     def __init__(
@@ -241,7 +247,7 @@ class QEFFAutoModel(_WholeTextModel):
         return states.masked_fill(padding, 0).sum(1) / mask.sum(1, keepdim=True)
 
 
-class QEFFAutoModelForSequenceClassification(_WholeTextModel):
+class QEFFAutoModelForSequenceClassification(WholeInputModel):
     _auto_class = "AutoModelForSequenceClassification"
 
     def __init__(self, model: Any, **unused: Any) -> None:

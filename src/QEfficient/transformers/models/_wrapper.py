@@ -13,7 +13,7 @@ from QEfficient._target import CompileSettings, PathLike
 from QEfficient.transformers.models._origin import Origin
 from QEfficient.utils._utils import find_hf_tokenizer
 from qiln import pipeline
-from qiln.checkpoint.layout import IMAGE_PROCESSOR
+from qiln.checkpoint.layout import FEATURE_EXTRACTOR, IMAGE_PROCESSOR
 from qiln.pipeline.recipe import Recipe
 from qiln.store.cache import cache_key
 from qiln.store.disk import write_atomically, writing_to
@@ -21,7 +21,7 @@ from qiln.store.disk import write_atomically, writing_to
 if TYPE_CHECKING:
     from QEfficient.generation.cloud_infer import QAICInferenceSession
 
-_NOT_IN_CONFIG_JSON = (IMAGE_PROCESSOR, "pictures", "sentence_transformers")
+_NOT_IN_CONFIG_JSON = (FEATURE_EXTRACTOR, IMAGE_PROCESSOR, "pictures", "sentence_transformers")
 
 
 @dataclass(frozen=True)

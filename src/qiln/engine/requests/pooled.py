@@ -32,15 +32,16 @@ class PooledInput:
 
 
 @dataclass(frozen=True, slots=True)
-class PooledPicture:
+class PooledSource:
     """The source's graph makes the vector, so it never joins a step."""
 
     source: Source
     adapter: LoadedAdapter | None = None
+    finish: Callable[[Floats], Floats] = _last_row
 
     def start(self, streamed: bool) -> Request:
         prompt = Prompt([0], [Span(0, 1, self.source)])
-        return _PictureRequest(PooledInput(prompt, 0, self.adapter))
+        return _SourceRequest(PooledInput(prompt, 0, self.adapter, self.finish))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,8 +81,8 @@ class _PooledRequest(Request):
         return PooledResult(**shared, vector=self._vector)
 
 
-class _PictureRequest(_PooledRequest):
+class _SourceRequest(_PooledRequest):
     def take_rows(self, rows: Mapping[Source, Made]) -> None:
-        ((source, (vector,)),) = cast(Mapping[Source, Floats], rows).items()
+        ((source, made),) = cast(Mapping[Source, Floats], rows).items()
         self.prompt_length = source.length
-        self._vector, self.finish_reason = vector.copy(), "stop"
+        self._vector, self.finish_reason = self._input.finish(made), "stop"

@@ -62,7 +62,7 @@ class TimestampRules:
             self._earliest = token + (not self._just_closed())
         if len(self.tokens) % _LOOP_CHECK_EVERY == 0:
             places = [at for at, each in enumerate(self.tokens) if each < self._vocabulary.end]
-            if (start := _repeats_from([self.tokens[at] for at in places])) is not None:
+            if (start := repeats_from([self.tokens[at] for at in places])) is not None:
                 self.loops_from = places[start]
 
     def _just_closed(self) -> bool:
@@ -85,7 +85,7 @@ class TimestampRules:
             others[:] = -np.inf
 
 
-def _repeats_from(tokens: Sequence[int]) -> int | None:
+def repeats_from(tokens: Sequence[int]) -> int | None:
     """If the tokens end in a loop, where its second round begins."""
     for period in range(1, len(tokens) // _LOOP_REPEATS + 1):
         start = len(tokens)

@@ -7,14 +7,17 @@ from qiln.adapters.fingerprint import fingerprint
 from qiln.errors import UnsupportedError
 from qiln.graph import ops
 from qiln.graph.assemble import draft, pooled
+from qiln.graph.assemble.audio import AudioEncoder
 from qiln.graph.assemble.encoder import Encoder, under_usual_names
 from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.parts import Layer, Parts
 from qiln.graph.assemble.tower import Tower
+from qiln.graph.assemble.transducer import Transducer
 from qiln.graph.fields import with_float32_settings
 from qiln.graph.weights import Weights
 from qiln.info import GraphForm, GraphInfo, ModelInfo, Output
 from qiln.models import Translation
+from qiln.models.speech.spec import TransducerSpec
 from qiln.progress import notice
 from qiln.tensor import Tensor
 
@@ -39,8 +42,50 @@ def assemble(
     if spec.pooling is not None:
         tensors = pooled.without_other_heads(tensors, translation)
     weights = Weights(tensors, translation.names)
+    audio, graphs = translation.audio, list[tuple[GraphInfo, Parts]]()
+    if audio is None or audio.reader == "text":
+        graphs = _with_text(translation, tensors, weights, form)
+    elif isinstance(audio.reader, TransducerSpec):
+        transducer = Transducer(translation, weights)
+        graphs.append((transducer.build(audio.reader), transducer))
+    if audio is not None:
+        hearing = AudioEncoder(translation, audio, weights)
+        graphs.append((hearing.build(), hearing))
+    weights.check_all_taken(len(spec.layers or (audio.layers if audio else ())), drop_extra_layers)
+    parameters = weights.parameters_by_type()
+    info = ModelInfo(
+        name=name,
+        vocab_size=spec.vocab_size,
+        trained_context=spec.trained_context,
+        max_context=spec.max_context,
+        graphs=tuple(declared for declared, _ in graphs),
+        module_names=replace(translation.names.modules, transposed=translation.names.transposed),
+        norms=tuple(norm for _, parts in graphs for norm in parts.norms),
+        sites=tuple(site for _, parts in graphs for site in parts.sites),
+        parameters=parameters.total(),
+        weight_type=parameters.most_common(1)[0][0],
+        packed_bits=weights.packed_bits(),
+        stop_ids=tuple(stop_ids),
+        pictures=translation.tower.pictures if translation.tower else None,
+        no_pictures=translation.no_pictures,
+        source=encoder.source if encoder else None,
+        speech=encoder.speech if encoder else audio.speech if audio else None,
+    )
+    if spec.pooling is not None:
+        info = pooled.described(info, graphs[0][1])
+    rounded = (tuple(map(with_float32_settings, parts.ops)) for _, parts in graphs)
+    return ops.BlockModel(
+        info, dict(zip((each.name for each in info.graphs), rounded, strict=True))
+    )
+
+
+def _with_text(
+    translation: Translation, tensors: Mapping[str, Tensor], weights: Weights, form: GraphForm
+) -> list[tuple[GraphInfo, Parts]]:
+    """The graph that reads tokens, and its tower, encoder or draft head."""
+    spec, encoder = translation.spec, translation.encoder
     model = _Model(translation, weights)
-    takes_rows = translation.tower is not None and spec.pooling is None
+    takes_rows = bool(translation.tower or translation.audio) and spec.pooling is None
     table = model.build(takes_rows)
     outputs: dict[Output, int] = {"logits": spec.vocab_size}
     if encoder is not None and model.alignment_heads:
@@ -63,33 +108,7 @@ def assemble(
     if encoder is not None:
         half = Encoder(translation, encoder, weights)
         graphs.append((half.build(table), half))
-    graphs += draft.own_head(translation, tensors, model, form)
-    weights.check_all_taken(len(spec.layers), drop_extra_layers)
-    parameters = weights.parameters_by_type()
-    info = ModelInfo(
-        name=name,
-        vocab_size=spec.vocab_size,
-        trained_context=spec.trained_context,
-        max_context=spec.max_context,
-        graphs=tuple(declared for declared, _ in graphs),
-        module_names=replace(translation.names.modules, transposed=translation.names.transposed),
-        norms=tuple(norm for _, parts in graphs for norm in parts.norms),
-        sites=tuple(site for _, parts in graphs for site in parts.sites),
-        parameters=parameters.total(),
-        weight_type=parameters.most_common(1)[0][0],
-        packed_bits=weights.packed_bits(),
-        stop_ids=tuple(stop_ids),
-        pictures=translation.tower.pictures if translation.tower else None,
-        no_pictures=translation.no_pictures,
-        source=encoder.source if encoder else None,
-        speech=encoder.speech if encoder else None,
-    )
-    if spec.pooling is not None:
-        info = pooled.described(info, model)
-    rounded = (tuple(map(with_float32_settings, parts.ops)) for _, parts in graphs)
-    return ops.BlockModel(
-        info, dict(zip((each.name for each in info.graphs), rounded, strict=True))
-    )
+    return [*graphs, *draft.own_head(translation, tensors, model, form)]
 
 
 class _Model(Parts):

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from qiln.graph import ops
 from qiln.graph.assemble.parts import Layer
 from qiln.graph.assemble.pooled import distance_biases
+from qiln.graph.assemble.relative import add_relative_attention
 from qiln.info import KvShape
 from qiln.models.spec import AttentionSpec, RopeSpec
 
@@ -13,6 +14,9 @@ def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
     add, names, q_width = layer.parts.add, layer.names, spec.heads * spec.head_dim
     given = _project(layer, x, spec)
     q, k, v = given["q"], given.get("k"), given.get("k" if spec.v_from_k else "v")
+    if spec.relative is not None:
+        y = add_relative_attention(layer, q, given["k"], given["v"], spec, spec.relative)
+        return layer.linears(y, q_width, spec.out_bias, out=layer.width)[0]
     q = _positioned(layer, "q", q, spec, spec.heads)
     if spec.query_growth is not None:
         q = add(ops.ScaleByPosition(layer.name("q_scaled"), q, *spec.query_growth))

@@ -59,6 +59,7 @@ class Parts:
             "table_rows": ops.AddTableRows in kinds,
             "table_weights": ops.AddTableRows in kinds,
             "visible_until": any(op.two_way_spans for op in attention),
+            "row_padding": any(isinstance(x, ops.Convolutions) and x.steps > 1 for x in self.ops),
             "segment_ids": any(op.within_segments for op in attention),
         }
         return tuple(name for name, is_needed in needed.items() if is_needed)

@@ -84,7 +84,7 @@ def described(info: ModelInfo, parts: Parts) -> ModelInfo:
     assert spec is not None
     widths = [step.width for step in spec.steps if isinstance(step, DenseSpec)]
     weights = ((site, parts.weights.find(f"{site.module}.weight")) for site in _after_pool(parts))
-    looks_ahead = any(isinstance(op, ops.Attention) and not op.causal for op in parts.ops)
+    looks_ahead = any(x.attention and not x.attention.causal for x in parts.spec.layers)
     inputs: dict[Input, bool] = {
         "input_ids": True,
         "token_type_ids": spec.info.token_types,

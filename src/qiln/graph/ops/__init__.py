@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from qiln.graph.ops.attention import Attention
 from qiln.graph.ops.base import BlockGraph, BlockModel, Op
+from qiln.graph.ops.convolutions import Convolution, Convolutions
 from qiln.graph.ops.cross import CrossAttention, GiveKv, Unfold
 from qiln.graph.ops.edges import JoinColumns, SideOutput, TakeRows
 from qiln.graph.ops.encoder import AddTokenTypes, Pool, Tanh, UnitLength
@@ -10,6 +11,7 @@ from qiln.graph.ops.experts import Clamp, Expert, Experts
 from qiln.graph.ops.linear import Embed, Linear, Projection
 from qiln.graph.ops.patches import AddTableRows, MergeRows
 from qiln.graph.ops.recurrent import Convolve, DeltaRule, Mamba2
+from qiln.graph.ops.relative_attention import RelativeAttention
 from qiln.graph.ops.rope import Rope
 from qiln.graph.ops.rowwise import (
     Activate,

@@ -32,7 +32,7 @@ def timed_words(
         piece = tokenizer.decode(tokens[first : place + 1])
         if piece.endswith("\ufffd") and place + 1 < len(tokens) and place - first < 8:
             continue  # a character goes on in the next token
-        if not texts or _starts_word(texts[-1], piece):
+        if not texts or starts_word(texts[-1], piece):
             starts.append(first)
             texts.append("")
         texts[-1] += piece
@@ -44,7 +44,7 @@ def timed_words(
     )
 
 
-def _starts_word(before: str, piece: str) -> bool:
+def starts_word(before: str, piece: str) -> bool:
     if not before.strip().strip(_OPENING) or not piece:
         return False
     unspaced = is_unspaced(piece[0]) or is_unspaced(before[-1])

@@ -20,7 +20,17 @@ def log_mel(samples: Samples, filters: int = 80, frames: int = 3000) -> NDArray[
     padded = np.zeros(heard * HOP, np.float32)
     padded[: len(samples)] = samples[: len(padded)]
     power = np.zeros((frames, filters), np.float32)
-    power[:heard] = mel_power(np.pad(padded, _FFT // 2, "reflect"), _HANN, HOP, filters)[:heard]
+    power[:heard] = centred_power(padded, filters)
+    return scaled_logs(power)
+
+
+def centred_power(samples: Samples, filters: int) -> NDArray[np.float32]:
+    """A frame for each whole hop."""
+    return mel_power(np.pad(samples, _FFT // 2, "reflect"), _HANN, HOP, filters)[:-1]
+
+
+def scaled_logs(power: NDArray[np.float32]) -> NDArray[np.float32]:
+    """It overwrites the power."""
     logs = np.log10(np.maximum(power, _LEAST_POWER, out=power), out=power)
     features: NDArray[np.float32] = (np.maximum(logs, logs.max() - _DECADES) + 4) / 4
     return features

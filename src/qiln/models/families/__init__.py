@@ -2,6 +2,7 @@
 
 from qiln.models.families import (
     bert,
+    deberta,
     falcon,
     gemma,
     gemma4,
@@ -77,6 +78,7 @@ INNER_FAMILIES: dict[str, Family] = {
 # These embed or classify, and cannot generate.
 ENCODERS: dict[str, Family] = {
     "bert": bert.bert,
+    "deberta-v2": deberta.deberta_v2,
     "distilbert": bert.distilbert,
     "modernbert": bert.modernbert,
     "mpnet": bert.mpnet,

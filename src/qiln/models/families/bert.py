@@ -22,7 +22,7 @@ from qiln.models.spec import (
 
 _MPNET_BUCKETS, _MPNET_PADDING = 32, 1  # transformers fixes both, whatever the config says
 
-_BERT_NAMES = WeightNames(
+BERT_NAMES = WeightNames(
     root="bert",
     head="classifier",
     embedding="embeddings.word_embeddings",
@@ -48,7 +48,7 @@ _BERT_NAMES = WeightNames(
 
 def bert(config: Config) -> Described:
     _set_defaults(config, vocab=30522)
-    return _with_learned_positions(_bert(config, "bert.pooler.dense")), _BERT_NAMES
+    return with_learned_positions(_bert(config, "bert.pooler.dense")), BERT_NAMES
 
 
 def roberta(config: Config) -> Described:
@@ -56,8 +56,8 @@ def roberta(config: Config) -> Described:
     config.set_defaults(pad_token_id=1)
     spec = _bert(config, "classifier.dense")
     padding = config.size("pad_token_id", least=0, most=spec.trained_context - 2)
-    names = replace(_BERT_NAMES, root="roberta", head="classifier.out_proj")
-    return _with_learned_positions(spec, padding), names
+    names = replace(BERT_NAMES, root="roberta", head="classifier.out_proj")
+    return with_learned_positions(spec, padding), names
 
 
 def xlm_roberta(config: Config) -> Described:
@@ -73,7 +73,7 @@ def mpnet(config: Config) -> Described:
     buckets = {"distance_buckets": _MPNET_BUCKETS, "farthest_bucket": 128}
     layers = (parts.with_attention(each, **buckets) for each in spec.layers)
     names = replace(
-        _BERT_NAMES,
+        BERT_NAMES,
         root="mpnet",
         head="classifier.out_proj",
         distance_biases="encoder.relative_attention_bias",
@@ -83,7 +83,7 @@ def mpnet(config: Config) -> Described:
         v="attention.attn.v",
         out="attention.attn.o",
     )
-    return _with_learned_positions(replace(spec, layers=tuple(layers)), _MPNET_PADDING), names
+    return with_learned_positions(replace(spec, layers=tuple(layers)), _MPNET_PADDING), names
 
 
 def distilbert(config: Config) -> Described:
@@ -97,11 +97,11 @@ def distilbert(config: Config) -> Described:
         hidden_act=("activation",),
     )
     norm, mlp = NormSpec("layer", 1e-12, bias=True), parts.mlp(config, gated=False, bias=True)
-    layer = _post_norm_layer(parts.even_heads(config, bias=True), mlp, norm)
+    layer = post_norm_layer(parts.even_heads(config, bias=True), mlp, norm)
     dense = DenseSpec("pre_classifier", config.size("hidden_size"), activation="relu")
-    spec = _encoder(config, layer, norm, PoolingSpec("first", (dense,)))
+    spec = encoder(config, layer, norm, PoolingSpec("first", (dense,)))
     names = replace(
-        _BERT_NAMES,
+        BERT_NAMES,
         root="distilbert",
         layers="transformer.layer",
         attention_norms=NormNames(on_sum="sa_layer_norm"),
@@ -117,7 +117,7 @@ def distilbert(config: Config) -> Described:
             *("pre_classifier", "classifier"),
         ),
     )
-    return _with_learned_positions(spec), names
+    return with_learned_positions(spec), names
 
 
 def nomic_bert(config: Config) -> Described:
@@ -145,10 +145,10 @@ def nomic_bert(config: Config) -> Described:
         rope = replace(rope, max_context=config.optional_size("max_trained_positions") or 2048)
     attention = replace(attention, rope=rope)
     norm = parts.layer_norm(config, "layer_norm_eps")
-    layer = _post_norm_layer(attention, parts.mlp(config), norm)
+    layer = post_norm_layer(attention, parts.mlp(config), norm)
     pooling = _tanh_pooler(config, "nomic_bert.pooler.dense")
     names = replace(
-        _BERT_NAMES,
+        BERT_NAMES,
         root="nomic_bert",
         embedding_norm="emb_ln",
         layers="encoder.layers",
@@ -161,7 +161,7 @@ def nomic_bert(config: Config) -> Described:
         down="mlp.fc2",
         modules=ModuleNames(_NOMIC_RENAMES),
     )
-    return _encoder(config, layer, norm, pooling, config.size("type_vocab_size")), names
+    return encoder(config, layer, norm, pooling, config.size("type_vocab_size")), names
 
 
 # From transformers' names in memory, which adapters have, to those on disk.
@@ -211,7 +211,7 @@ def modernbert(config: Config) -> Described:
     )
     mean = config.choice("classifier_pooling", {"cls": False, "mean": True})
     pooling = PoolingSpec("mean" if mean else "first", (dense,), steps_tag=True)
-    spec = _encoder(config, layers, norm, pooling)
+    spec = encoder(config, layers, norm, pooling)
     names = WeightNames(
         head="classifier",
         embedding="embeddings.tok_embeddings",
@@ -239,21 +239,21 @@ def _bert(config: Config, pooler: str, token_types: bool = True) -> ModelSpec:
     config.require("position_embedding_type", "absolute")
     norm = parts.layer_norm(config, "layer_norm_eps")
     mlp = parts.mlp(config, gated=False, bias=True)
-    layer = _post_norm_layer(parts.even_heads(config, bias=True), mlp, norm)
+    layer = post_norm_layer(parts.even_heads(config, bias=True), mlp, norm)
     types = config.size("type_vocab_size") if token_types else 0
-    return _encoder(config, layer, norm, _tanh_pooler(config, pooler), types)
+    return encoder(config, layer, norm, _tanh_pooler(config, pooler), types)
 
 
 def _tanh_pooler(config: Config, module: str) -> PoolingSpec:
     return PoolingSpec("first", (DenseSpec(module, config.size("hidden_size"), True, "tanh"),))
 
 
-def _post_norm_layer(attention: AttentionSpec, mlp: MlpSpec, norm: NormSpec) -> LayerSpec:
+def post_norm_layer(attention: AttentionSpec, mlp: MlpSpec, norm: NormSpec) -> LayerSpec:
     norms = BranchNorms(on_sum=norm)
     return LayerSpec(replace(attention, causal=False), mlp, norms, norms)
 
 
-def _encoder(
+def encoder(
     config: Config,
     layers: LayerSpec | Iterable[LayerSpec],
     norm: NormSpec,
@@ -266,7 +266,7 @@ def _encoder(
     return replace(spec, embedding=embedding, pooling=pooling)
 
 
-def _with_learned_positions(spec: ModelSpec, padding: int | None = None) -> ModelSpec:
+def with_learned_positions(spec: ModelSpec, padding: int | None = None) -> ModelSpec:
     offset = 0 if padding is None else padding + 1
     positions = spec.trained_context - offset
     embedding = replace(

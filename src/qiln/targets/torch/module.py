@@ -8,14 +8,23 @@ from torch import Tensor, nn
 
 from qiln.errors import RequestError
 from qiln.graph import ops
-from qiln.targets.torch import attention, blocks, cross, encoder, experts, recurrent
+from qiln.targets.torch import (
+    attention,
+    blocks,
+    convolutions,
+    cross,
+    encoder,
+    experts,
+    recurrent,
+    relative,
+)
 from qiln.targets.torch.step import Step
 from qiln.targets.torch.weights import Weights
 
 # A block has the name of its op.
 BLOCKS: dict[str, Callable[[Any, Weights], nn.Module]] = {
     name: block
-    for module in (blocks, attention, cross, encoder, experts, recurrent)
+    for module in (blocks, attention, convolutions, cross, encoder, experts, recurrent, relative)
     for name, block in vars(module).items()
     if getattr(block, "__module__", None) == module.__name__
 }

@@ -40,8 +40,9 @@ def calibrate(
             seen = floats.trial(observer.multiply).see(samples.tiles)
         balances |= observer.finish()
     observer = _Observer(main, workers, compensate)
+    every_row = main.declared.generates or model.info.speech
     chunks = [
-        chunk_of(prompt, seen, len(prompt.tokens) if main.declared.generates else 1)
+        chunk_of(prompt, seen, len(prompt.tokens) - main.declared.skip if every_row else 1)
         for prompt in samples.texts
     ]
     with contextlib.suppress(_SeenAllError):
@@ -138,6 +139,11 @@ def _inputs_of(graph: ops.BlockGraph) -> Iterator[_Input]:
     for op in graph.ops:
         if isinstance(op, ops.Linear) and op.role != "router":
             dense.setdefault(op.x, {})[op.projection.weight.name] = op.projection.weight
+        elif isinstance(op, ops.RelativeAttention):
+            # Weights that the layer's own projections share are balanced for those.
+            shared = {name for readers in dense.values() for name in readers}
+            own = [x.weight for x in (op.keys, op.queries) if x and x.weight.name not in shared]
+            dense |= {weight.name: {weight.name: weight} for weight in own}
         elif isinstance(op, ops.Experts):
             pairs = [tuple(p.weight for p in (each.gate, each.up) if p) for each in op.experts]
             yield _Input([tensor for pair in pairs for tensor in pair], routed=True)

@@ -16,6 +16,7 @@ from qiln.progress import track
 from qiln.targets.cpu import program
 from qiln.targets.cpu.compile import fusion
 from qiln.targets.cpu.compile.buffers import BufferPlan
+from qiln.targets.cpu.compile.convolutions import layer_fields
 from qiln.targets.cpu.compile.matrices import Matrices, MatrixSink
 from qiln.targets.cpu.compile.weights_file import WeightsFile
 from qiln.targets.cpu.machine import allowed_threads
@@ -126,6 +127,14 @@ class _Lowering:
                 )
             case ops.CrossAttention(aligned=tuple()):
                 rest["source_length"] = self._info.graph(ENCODER).length
+            case ops.Convolutions():
+                rest["layers"] = [
+                    {name: self._value(value, role) for name, value in layer.items()}
+                    for layer, role in layer_fields(op)
+                ]
+                replaced = ("channels",)
+            case ops.RelativeAttention():
+                rest["table"] = self._matrix(op.table, "positions")
             case ops.Attention():
                 rest |= {f"alibi_{k}": v for k, v in (vars(op.alibi) if op.alibi else {}).items()}
                 replaced = ("alibi",) if op.k is None else ("alibi", "layer")
@@ -150,7 +159,7 @@ class _Lowering:
             return {"matrix": matrix, "site": site, "bias": self._value(value.bias)}
         if is_dataclass(value):
             return {name: self._value(each) for name, each in vars(value).items()}
-        return [self._value(each) for each in value] if isinstance(value, tuple) else value
+        return [self._value(each, role) for each in value] if isinstance(value, tuple) else value
 
     def _matrix(self, tensor: Tensor, role: str) -> int:
         fields = self._sink.pack(tensor, role)

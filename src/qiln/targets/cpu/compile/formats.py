@@ -16,14 +16,13 @@ class Formats:
     # the routers, where they send tokens to other experts.
     dense: str | None = None
     tower: str | None = None
-    encoder: str | None = None  # of an encoder-decoder
+    encoder: str | None = None  # beside a decoder
 
     @classmethod
     def named(cls, weights: str, model: ops.BlockModel) -> "Formats":
         info = model.info
-        return cls(
-            weights, None, weights if info.pictures else None, weights if info.source else None
-        )
+        encodes = any(graph.name == ENCODER for graph in info.graphs[1:])
+        return cls(weights, None, weights if info.pictures else None, weights if encodes else None)
 
     @property
     def parts(self) -> dict[str, str]:

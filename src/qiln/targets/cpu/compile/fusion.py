@@ -106,4 +106,5 @@ def _select_early(fused: list[Fused]) -> list[Fused]:
 def _is_read_by_other_rows(op: Fused) -> bool:
     if isinstance(op, ops.Attention):
         return op.k is not None
-    return isinstance(op, Recurrent | ops.GiveKv | ops.Unfold)
+    both_ways = ops.Unfold | ops.Convolutions | ops.RelativeAttention
+    return isinstance(op, Recurrent | ops.GiveKv | both_ways)

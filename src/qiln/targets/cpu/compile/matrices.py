@@ -35,7 +35,7 @@ def _sensitive(graph: ops.BlockGraph) -> set[str]:
     """The weights that make attention's values, and those after the last layer's attention."""
     values = set()
     for op in reversed(graph.ops):
-        if isinstance(op, ops.Attention | ops.GiveKv):
+        if isinstance(op, ops.Attention | ops.RelativeAttention | ops.GiveKv):
             values.add(op.v)
         elif isinstance(op, ops.Adjust | ops.Norm) and op.out in values:
             values.add(op.x)
@@ -85,6 +85,8 @@ class Matrices:
         weights = self._exceptions.get(tensor.name, self._weights)
         if weights == "exact" or role in ("router", "positions"):
             return self._file.add_matrix(tensor, tensor.dtype)
+        if role == "convolution":  # its input comes in pieces, which calibration cannot balance
+            return self._file.add_matrix(tensor, "int8")
         if weights == "checkpoint":
             if fields := self._file.add_own_values(tensor, terms=2 if role == "head" else 1):
                 return fields

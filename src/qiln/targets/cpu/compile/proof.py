@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -41,11 +41,12 @@ class Errors:
     picture: Error | None
     exact_picture: Error | None  # with the float tower's rows, so this is the decoder's part
     both_halves: Error | None = None  # of an encoder-decoder, whose `text` has the float encoder
+    samples: tuple[str, str] = ("text", "pictures")  # what `text` and `picture` are measured on
 
     @property
     def figures(self) -> dict[str, dict[str, Any]]:
         """As the package records them."""
-        found = {"text": self.both_halves or self.text, "pictures": self.picture}
+        found = dict(zip(self.samples, (self.both_halves or self.text, self.picture), strict=True))
         return {sample: asdict(error) for sample, error in found.items() if error}
 
     @property
@@ -68,6 +69,14 @@ class Proof:
         self._wanted = floats.step(self._info.main, self._chunks)
 
     def measure(self, packed: Trial) -> Errors:
+        info, errors = self._info, self._measure(packed)
+        if info.speech is None or info.source:
+            return errors
+        if len(info.graphs) == 1:
+            return replace(errors, samples=("speech", ""))
+        return replace(errors, samples=("text" if info.generates else "decoding", "speech"))
+
+    def _measure(self, packed: Trial) -> Errors:
         samples, count, wanted = self._samples, len(self._samples.texts), self._wanted
         rows, measure = packed.see(samples.tiles), _measure_of(self._info)
         again = [self._chunk(x, rows) for x in samples.prompts if x.source or x is samples.chat]
@@ -83,7 +92,7 @@ class Proof:
 
     def _chunk(self, prompt: Prompt, rows: TileRows) -> Chunk:
         main = self._info.main
-        scored = self._samples.answer_tokens if prompt.spans else len(prompt.tokens)
+        scored = self._samples.answer_tokens if prompt.spans else len(prompt.tokens) - main.skip
         most = max(MOST_LOGITS // main.width // len(self._samples.prompts), 1)
         return chunk_of(prompt, rows, 1 if main.result == "pooled" else min(scored, most))
 
@@ -92,7 +101,7 @@ ByRow = Callable[[Floats, Floats], Doubles]
 
 
 def _measure_of(info: ModelInfo) -> tuple[str, ByRow]:
-    if info.generates:
+    if info.generates or (info.speech and len(info.graphs) == 1):  # those are CTC's scores
         return "kl", _token_kl
     return ("kl", _label_kl) if info.pooling.labels else ("cosine_distance", _cosine_distance)
 

@@ -6,22 +6,29 @@ import numpy as np
 
 from qiln.info import ENCODER, ModelInfo, SpeechInfo
 from qiln.prompt import Prompt, Source
+from qiln.runner import Floats
 from qiln.tokenizer.tokenizer import Tokenizer
 
 FILE = "recordings.npz"
 LEVELS = 16  # that are stored for each unit of a feature
 
 
-def spoken(part: str, info: ModelInfo, speech: SpeechInfo, tokenizer: Tokenizer | None) -> Prompt:
-    """`part` is "calibration" or "held_out". The prompt holds the transcript."""
+def features(part: str, mels: int) -> tuple[Floats, str]:
+    """[frames, mels], and their words."""
     with files(__package__).joinpath(FILE).open("rb") as file, np.load(file) as stored:
         levels, text = stored[part], str(stored[f"{part}_text"])
+    nearest = (2 * np.arange(mels) + 1) * levels.shape[1] // (2 * mels)
+    return np.ascontiguousarray(levels[:, nearest] / LEVELS, np.float32), text
+
+
+def spoken(part: str, info: ModelInfo, speech: SpeechInfo, tokenizer: Tokenizer | None) -> Prompt:
+    """`part` is "calibration" or "held_out". The prompt holds the transcript."""
     settings = speech.settings
-    frames, mels, known = settings["frames"], settings["mels"], levels.shape[1]
-    nearest = (2 * np.arange(mels) + 1) * known // (2 * mels)
-    window = np.full((frames, mels), levels.min(), np.float32)
-    window[: len(levels)] = levels[:frames, nearest]
-    rows = window.reshape(frames // 2, 2 * mels) / LEVELS
+    frames, mels = settings["frames"], settings["mels"]
+    heard, text = features(part, mels)
+    window = np.full((frames, mels), heard.min(), np.float32)
+    window[: len(heard)] = heard[:frames]
+    rows = window.reshape(frames // 2, 2 * mels)
     opening = settings["languages"].get("en"), settings.get("tasks", {}).get("transcribe")
     words = tokenizer.encode(f" {text}", add_special=False) if tokenizer else []
     given = settings["start"], *opening, settings.get("no_timestamps"), *words

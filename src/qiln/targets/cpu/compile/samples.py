@@ -1,4 +1,4 @@
-"""What compiling runs through a model: passages, a picture for a tower, and speech for Whisper."""
+"""What compiling runs through a model: passages, and a picture or speech if it takes those."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from qiln.errors import QilnError
-from qiln.info import VISION, ModelInfo, PictureInfo
+from qiln.errors import OptionError, QilnError
+from qiln.info import VISION, ModelInfo, PictureInfo, SpeechInfo
 from qiln.media.families import Family, family_of
 from qiln.media.tiles import Piece, Rows, Tile
-from qiln.prompt import Prompt, Source, Span
-from qiln.targets.cpu.compile import drawings, passages, recordings
+from qiln.prompt import GivenRows, Prompt, Source, Span
+from qiln.targets.cpu.compile import drawings, passages, recordings, sounds
 from qiln.tokenizer.opening import opening_ids, with_opening
 from qiln.tokenizer.tokenizer import Tokenizer
 
@@ -34,7 +34,14 @@ class Samples:
 
 
 def for_calibration(info: ModelInfo, tokenizer: Tokenizer | None, text: str | None) -> Samples:
+    if info.speech and not info.generates:
+        if text is not None:
+            raise OptionError(f"{info.name} reads no text to calibrate on; leave calibration out")
+        return _of_speech(info, info.speech, "calibration")
     texts = list(map(Prompt, passages.passages(info, tokenizer, text)))
+    if info.speech and not info.source:
+        chat, blocks, _ = sounds.chat("calibration", info, info.speech, tokenizer)
+        return Samples([*texts, chat], blocks)
     if info.source is not None:
         return _with_sources(info, tokenizer, texts, "calibration")
     if info.pictures is None:
@@ -45,7 +52,12 @@ def for_calibration(info: ModelInfo, tokenizer: Tokenizer | None, text: str | No
 
 
 def held_out(info: ModelInfo, tokenizer: Tokenizer | None) -> Samples:
+    if info.speech and not info.generates:
+        return _of_speech(info, info.speech, "held_out")
     texts = list(map(Prompt, passages.held_out(info, tokenizer)))
+    if info.speech and not info.source:
+        heard, blocks, reply = sounds.chat("held_out", info, info.speech, tokenizer)
+        return Samples(texts, blocks, heard, reply)
     if info.source is not None:
         return _with_sources(info, tokenizer, texts, "held_out")
     if info.pictures is None:
@@ -65,6 +77,13 @@ def held_out(info: ModelInfo, tokenizer: Tokenizer | None) -> Samples:
     tokens = [token % info.vocab_size for token in (*asked.tokens, *answer)]
     chat = replace(asked, tokens=tokens) if len(tokens) <= info.trained_context else None
     return Samples(texts, list(sources.values()), chat, len(answer))
+
+
+def _of_speech(info: ModelInfo, speech: SpeechInfo, part: str) -> Samples:
+    inputs = sounds.encoder_inputs(part, info, speech)
+    if len(info.graphs) == 1:
+        return Samples([GivenRows.of(inputs)])
+    return Samples(sounds.transducer_steps(part, info), [Source.of_rows(inputs)])
 
 
 def _with_sources(
