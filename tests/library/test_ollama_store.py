@@ -47,9 +47,9 @@ def store(tmp_path, monkeypatch):
     return add
 
 
-def base_adapter_and_merged(family, folder):
+def base_adapter_and_merged(model, folder):
     """llama.cpp adds alpha / rank * b @ a to each matrix as the file has it."""
-    metadata, tensors = read_parts(converted(family, folder))
+    metadata, tensors = read_parts(model)
     metadata["tokenizer.chat_template"] = TEMPLATE
     random, factors, merged = np.random.default_rng(0), {}, dict(tensors)
     for number, module in enumerate(MODULES):
@@ -69,7 +69,7 @@ def base_adapter_and_merged(family, folder):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2"])
 def test_an_adapter_equals_the_merged_file(family, tmp_path):
-    base, adapter, merged = base_adapter_and_merged(family, tmp_path)
+    base, adapter, merged = base_adapter_and_merged(converted(family, tmp_path), tmp_path)
     adapters = {"a": AdapterTensors(*read_lora(adapter, base))}
     with qiln.LLM(base, adapters=adapters, **EXACT) as llm, qiln.LLM(merged, **EXACT) as whole:
         want = whole.logits(PROMPT)
@@ -81,7 +81,9 @@ def test_an_adapter_equals_the_merged_file(family, tmp_path):
 
 
 def test_a_model_is_served_with_its_layers(store, tmp_path, home, capsys):
-    base, adapter, merged = base_adapter_and_merged("llama", tmp_path)
+    model, projector = converted_pair("idefics3", tmp_path)  # a Llama that has a tokenizer
+    projector.unlink()
+    base, adapter, merged = base_adapter_and_merged(model, tmp_path)
     params = {"temperature": 0, "num_predict": 6, "num_ctx": 128, "repeat_penalty": 1.3}
     examples = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     layers = {"params": params, "system": b"Be brief.", "messages": examples}

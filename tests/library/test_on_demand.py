@@ -151,9 +151,11 @@ def test_a_model_stays_while_it_has_a_clients_adapter(pair, sources, tmp_path):
         ("--served-model-name x", "--served-model-name is about one model"),
         ("m --keep-alive 1m", "--keep-alive is for models on demand"),
         ("--keep-alive soon", "a time such as 10m"),
+        ("--ctx-len 0", "ctx_len"),
         ("--ray auto", "--ray serves one model"),
     ],
 )
-def test_flags_that_would_do_nothing_are_refused(flags, words, capsys):
+def test_flags_are_checked_at_the_start(flags, words, capsys, monkeypatch):
+    monkeypatch.setattr("qiln.serve.process.bind", None)
     assert qiln.cli.main(["serve", "--port", "0", *flags.split()]) == 2
     assert words in capsys.readouterr().err

@@ -6,6 +6,7 @@ import math
 import signal
 import socket
 import sys
+from importlib import import_module
 
 import uvicorn
 
@@ -94,6 +95,8 @@ def run_server(models: Models | Pool, settings: ServerSettings, listener: socket
     # uvicorn raises the signal again when it has drained, which by default would kill the process.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
+    for module in ("parser", "prompts", "template"):  # or the first conversation waits for them
+        import_module(f"qiln.chat.{module}")
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # a full collection stops every thread, and would spend its time on the libraries
     named = ", ".join(model.name for model in pool.loaded())

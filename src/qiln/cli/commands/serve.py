@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from qiln.cli.flags import add_model_flags, duration, given, llm_arguments, size
 from qiln.cli.replies import add_format_flag
 from qiln.errors import OptionError, UnsupportedError
+from qiln.progress import notice
 from qiln.serve.hosts import names_for
 from qiln.serve.settings import ServerSettings
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from qiln.serve.models.offer import Offer
 
 _HOST, _PORT = "127.0.0.1", 8000
+_ON_DEMAND = ("keep_alive", "max_memory", "allow_pull")
 # These describe one checkpoint, so among several they are the first one's.
 _FIRST_MODELS_OWN = (
     "adapters",
@@ -118,7 +120,7 @@ def run(args: Namespace) -> int:
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "python_multipart"))):
         raise UnsupportedError("the server's libraries are missing: pip install 'qiln[serve]'")
     from qiln.serve.models.catalogue import Catalogue
-    from qiln.serve.models.config import read_config
+    from qiln.serve.models.config import check_arguments, read_config
 
     config = read_config(args.config) if args.config else None
     host, port, settings = _server(args, config.server if config else {})
@@ -126,6 +128,9 @@ def run(args: Namespace) -> int:
     del flags["model"]
     firsts = {name: flags.pop(name) for name in _FIRST_MODELS_OWN if name in flags}
     _check_use(args, settings, firsts)
+    if config and args.model and (idle := [name for name in _ON_DEMAND if name in config.server]):
+        notice(f"the models that are named stay loaded, so server.{idle[0]} has no effect")
+    check_arguments(flags)
     catalogue = Catalogue(config, flags)
     offers = [catalogue.named(model) for model in args.model]
     offers[:1] = [offer.given(firsts) for offer in offers[:1]]
@@ -170,7 +175,7 @@ def _check_use(args: Namespace, settings: ServerSettings, firsts: Mapping[str, A
         raise OptionError("--ray serves one model; name one, or leave --ray out")
     if args.ray is None and args.replicas is not None:
         raise OptionError("--replicas needs --ray ADDRESS; on one machine, one engine is fastest")
-    if args.model and (idle := given(args, "keep_alive", "max_memory", "allow_pull")):
+    if args.model and (idle := given(args, *_ON_DEMAND)):
         raise OptionError(f"{_flag(min(idle))} is for models on demand; name no MODEL, or drop it")
     if not args.model and (
         own := [*firsts, *["served_model_name"] * bool(settings.served_model_name)]

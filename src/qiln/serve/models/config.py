@@ -16,6 +16,7 @@ from qiln.checkpoint.files import read_text
 from qiln.checkpoint.hub import Hub, is_local, known_repository
 from qiln.engine.sampling.settings import Sampling
 from qiln.errors import OptionError, QilnError
+from qiln.llm.loading import EngineOptions
 from qiln.options import OPTION_NAMES, Options
 from qiln.pipeline.library import from_url
 from qiln.serve.settings import ServerSettings
@@ -138,7 +139,7 @@ class _Reader:
         key, kinds = ("models", name), {**dict.fromkeys(OPTION_NAMES, Any), **_ARGUMENTS, **_OWN}
         with self._at(*key):
             given = self.table(key, _typed(table, dict[str, Any]), kinds, _check_option)
-            _check_engine(given)
+            check_arguments(given)
         sampling = self.table(
             (*key, "sampling"),
             given.pop("sampling", {}),
@@ -149,7 +150,7 @@ class _Reader:
             with self._at(*key, "adapters", adapter):
                 given["adapters"][adapter] = self._source(_typed(source, str))
         for option in ("model", "speculate"):
-            if given.get(option, "lookup") != "lookup":
+            if given.get(option, "off") not in ("lookup", "off"):
                 with self._at(*key, option):
                     source, revision = from_url(given[option])
                     given[option] = self._source(source)
@@ -207,12 +208,12 @@ def _check_setting(name: str, value: Any) -> None:
         ServerSettings(**{name: value})
 
 
+def check_arguments(given: Mapping[str, Any]) -> None:
+    """As far as `LLM`'s can be checked without their model."""
+    Options.parse(**{k: v for k, v in given.items() if k in OPTION_NAMES})
+    EngineOptions(**{k: v for k, v in given.items() if k in EngineOptions.__dataclass_fields__})
+
+
 def _check_option(name: str, value: Any) -> None:
     if name in OPTION_NAMES:
         Options.parse(**{name: value})
-
-
-def _check_engine(given: Mapping[str, Any]) -> None:
-    from qiln.llm.loading import EngineOptions
-
-    EngineOptions(**{k: v for k, v in given.items() if k in EngineOptions.__dataclass_fields__})

@@ -34,6 +34,7 @@ from qiln.wording import size_text
 Models = LLM | Sequence[LLM] | Mapping[str, LLM]
 
 _MEMORY_SHARE = 0.8
+_NO_DRAFT_MODEL = (None, "lookup", "off")
 # A load waits this long for a busy model to fall idle. Then that one's new requests wait instead.
 _PATIENCE_SECONDS = 2.0
 _TIDY_SECONDS = 0.5  # after an unload, by when its last request has let go of the model too
@@ -267,7 +268,7 @@ class Pool:
         is_known = earlier == offer
         arguments = dict(arguments if is_known else offer.arguments)
         # An adapter or a draft model can need a package of its own.
-        is_plain = not arguments.get("adapters") and arguments.get("speculate") in (None, "lookup")
+        is_plain = not arguments.get("adapters") and arguments.get("speculate") in _NO_DRAFT_MODEL
         if (is_known or is_plain) and (package := compiled(arguments)):
             return package, arguments
         folder, arguments = self.compiler.compile(offer)
