@@ -39,7 +39,8 @@ def tokenizer():
 class Scripted:
     """In place of the engine. Each attempt takes the next reply: texts, and seconds between."""
 
-    def __init__(self, tokenizer, *replies, multilingual=True):
+    def __init__(self, tokenizer, *replies, multilingual=True, english=-30):
+        self._english = english
         self.replies, self.attempts, self.sources = list(replies), [], set()
         self.intake = Intake(tokenizer, 448, VOCAB, [END])
         self.adapters = SimpleNamespace(get=lambda name: None)
@@ -62,7 +63,7 @@ class Scripted:
     def _run(self, request):
         self.sources.add(request.prompt.source.digest)
         request.taps.logits = logits = np.full(VOCAB, -30, np.float32)
-        logits[GERMAN] = 0
+        logits[GERMAN], logits[ENGLISH] = 0, self._english
         if request.guide is None:
             return SimpleNamespace(finish_reason="length")
         self.attempts.append(request)
@@ -168,6 +169,15 @@ def test_a_failed_window_is_tried_hotter_on_the_same_source(tokenizer):
     assert all(each.sampling.seed is not None for each in model.attempts)
     fixed = Scripted(tokenizer, *replies[1:])
     assert fixed.transcribe(temperature=0).text == "Unsure"
+
+
+def test_a_doubtful_language_gives_way_to_the_next_if_its_text_fails(tokenizer):
+    for english, expected in ((-1, "en"), (-5, "de")):
+        replies = reply(0, "Unsinn und Quatsch", 5, confidence=0.2), reply(0, "Sense", 5)
+        model = Scripted(tokenizer, *replies, english=english)
+        heard = model.transcribe(40)
+        assert (heard.language, heard.text) == (expected, "Sense Sense")
+        assert model.attempts[-1].prompt.tokens[1] == {"en": ENGLISH, "de": GERMAN}[expected]
 
 
 def test_a_loop_never_fills_a_transcript(tokenizer):

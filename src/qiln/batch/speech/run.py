@@ -25,6 +25,9 @@ class Watcher(Protocol):
     def expect(self, lengths: Mapping[AudioFile, float | None]) -> None:
         """The seconds of each file that can be read, where its header has them."""
 
+    def begin(self) -> None:
+        """The model is loaded."""
+
     def advance(self, file: AudioFile, window: Progress) -> None: ...
 
     def end(self, file: AudioFile, outcome: Transcript | QilnError | None) -> None:
@@ -57,6 +60,7 @@ class SpeechRun:
             jobs = self._jobs(destinations)
             if (first := next(jobs, None)) is None:
                 return
+            self._watcher.begin()
             with closing(self._llm.transcriber.run(chain([first], jobs), self._llm)) as run:
                 for job, step in run:
                     running = self._running[job]

@@ -2,18 +2,19 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from importlib import import_module
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qiln.cli.flags import add_model_flags, given, llm_arguments, put_base_in_place
 from qiln.cli.replies import utf8, write_utf8
 from qiln.cli.streams import print_error
 from qiln.cli.terminal import print_text
 from qiln.errors import OptionError, QilnError
-from qiln.progress import BAR_DELAY_SECONDS, Lines, notice, shows_bars, warn
+from qiln.progress import Lines, notice, shows_bars, warn
 from qiln.wording import clock_text
 
 if TYPE_CHECKING:
@@ -99,25 +100,25 @@ class _Printer:
         self._format, self._opened = format, opened
         self._reached: dict[AudioFile, float] = {}
         self._printed: dict[AudioFile, int] = {}
-        self._began, self._seconds = perf_counter(), 0.0
+        self._began, self._seconds, self._at = perf_counter(), 0.0, 0.0
+        self._bar: Any = None
+        self._languages: Counter[str] = Counter()
         self._lines = Lines()
         self.done = self.kept = self.failed = 0
 
     def expect(self, lengths: "Mapping[AudioFile, float | None]") -> None:
+        self._lengths = {file: seconds or 0.0 for file, seconds in lengths.items()}
+        self._total = sum(self._lengths.values()) if all(lengths.values()) else 0.0
+
+    def begin(self) -> None:
+        if not shows_bars():
+            return
         from tqdm import tqdm
 
-        self._lengths = {file: seconds or 0.0 for file, seconds in lengths.items()}
-        total = sum(self._lengths.values()) if all(lengths.values()) else None
-        self._total = f" of {clock_text(total)}" if total else ""
-        bar = tqdm(
-            total=total,
-            leave=False,
-            delay=BAR_DELAY_SECONDS,
-            disable=not shows_bars(),
-            bar_format=_BAR if total else "{desc} [{elapsed}]",
-            smoothing=0,
-        )
+        shape = _BAR if self._total else "{desc} [{elapsed}]"
+        bar = tqdm(total=self._total or None, initial=self._at, leave=False, bar_format=shape)
         self._bar = self._opened.enter_context(bar)
+        self._draw()
 
     def advance(self, file: "AudioFile", window: "Progress") -> None:
         if self._format:
@@ -128,7 +129,7 @@ class _Printer:
         self._reach(file, window.seconds)
 
     def end(self, file: "AudioFile", outcome: "Transcript | QilnError | None") -> None:
-        self._bar.clear()
+        self._clear()
         if outcome is None:
             self.kept += 1
         elif isinstance(outcome, QilnError):
@@ -136,6 +137,7 @@ class _Printer:
             print_error(str(outcome))
         else:
             self.done, self._seconds = self.done + 1, self._seconds + outcome.duration
+            self._languages.update(filter(None, [outcome.language]))
             if self._format:
                 self._print(self._format.closing(file.name, outcome))
             if outcome.notice:
@@ -146,21 +148,28 @@ class _Printer:
 
     def sum_up(self) -> None:
         kept = f", {self.kept} kept from before" if self.kept else ""
+        spoken = ", ".join(code for code, _ in self._languages.most_common())
+        sound = f"{clock_text(self._seconds)} of sound{f' in {spoken}' if spoken else ''}"
         notice(
-            f"{self.done} transcribed ({clock_text(self._seconds)} of sound){kept}, "
+            f"{self.done} transcribed ({sound}){kept}, "
             f"{self.failed} failed, in {perf_counter() - self._began:.1f} s"
         )
 
     def _reach(self, file: "AudioFile", seconds: float) -> None:
-        if self._total:  # a header's length can be a little short
-            seconds = min(seconds, self._lengths.get(file, 0.0))
         more = max(seconds - self._reached.get(file, 0.0), 0.0)
-        self._reached[file] = self._reached.get(file, 0.0) + more
-        self._lines.note(f"transcribed {clock_text(sum(self._reached.values()))}{self._total}")
-        if not self._bar.disable:
-            self._bar.set_description_str(clock_text(self._bar.n + more) + self._total, False)
-            self._bar.update(min(more, (self._bar.total or float("inf")) - self._bar.n))
+        self._reached[file], self._at = self._reached.get(file, 0.0) + more, self._at + more
+        self._draw()
+
+    def _draw(self) -> None:
+        if self._bar is not None:
+            self._bar.n = min(self._at, self._total or self._at)  # a header can be a little short
+            whole = f" of {clock_text(self._total)}" if self._total else ""
+            self._bar.set_description_str(clock_text(self._bar.n) + whole)
+
+    def _clear(self) -> None:
+        if self._bar is not None:
+            self._bar.clear()
 
     def _print(self, text: str) -> None:
-        self._bar.clear()
+        self._clear()
         print_text(text.encode("utf-8", "backslashreplace").decode(), sys.stdout)

@@ -43,10 +43,10 @@ class Window:
         return result
 
     def language(self) -> str | None:
-        """The one that was asked for, or found by an earlier window. It waits for those."""
+        """The one that was asked for, or has been found. It waits for the earlier windows."""
         if language := self.language_before.result():
             self.found_language(language)
-        return language
+        return self.language_after.result() if self.language_after.done() else None
 
     def found_language(self, language: str | None) -> None:
         """For the recording's later windows, which may be waiting. The first call counts."""

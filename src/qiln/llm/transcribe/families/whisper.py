@@ -29,7 +29,8 @@ from qiln.prompt import Prompt, Source
 from qiln.runner import Floats
 
 _STEP = 2 * HOP  # the samples of one timestamp, and of one row of the encoder
-_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+_HOTTER = (0.2, 0.4, 0.6, 0.8, 1.0)
+_FAIR_CHANCE = 0.1  # of a language, against the likeliest
 # OpenAI's thresholds.
 _LEAST_LOGPROB = -1.0
 _MOST_COMPRESSION = 2.4
@@ -124,6 +125,7 @@ class Recogniser:
 
 @dataclass(frozen=True, eq=False)
 class _Attempt:
+    language: str
     tokens: list[int]  # without the end, and with only the first round of a loop
     logprobs: list[float]
     is_whole: bool  # it came to its end
@@ -159,15 +161,14 @@ class _Pass:
 
     def segments(self) -> tuple[list[Segment], int]:
         """With how many of the samples they cover."""
-        language = self._window.language() or self._detect_language()
-        prefix = self._prefix(language)
-        attempt = self._best_attempt(prefix)
+        known = self._window.language()
+        attempt = self._best_attempt([known] if known else self._likely_languages())
         has_words = any(map(str.isalnum, self._text(attempt.tokens)))
         if self._settings.skip_silence and (attempt.is_no_speech or not has_words):
             return [], len(self._samples)
-        self._window.found_language(language)
+        self._window.found_language(attempt.language)
         spans, used = self._spans(attempt)
-        times = self._token_times(prefix, attempt) if self._settings.timestamps == "word" else []
+        times = self._token_times(attempt) if self._settings.timestamps == "word" else []
         return [self._segment(attempt, times, *span) for span in spans], used
 
     def _request(
@@ -178,15 +179,19 @@ class _Pass:
             prompt, sampling, window.adapter, window.intake, taps=taps, guide=rules
         )
 
-    def _detect_language(self) -> str:
-        taps, languages = Taps(logits_at=0), self._model.languages
+    def _likely_languages(self) -> list[str]:
+        """The likeliest, and the next if that has a fair chance too."""
+        taps, codes = Taps(logits_at=0), list(self._model.languages)
         self._window.run(self._request([self._model.config.start], _NO_TOKENS, taps))
-        logits = taps.logits
-        assert logits is not None
-        language = max(languages, key=lambda code: logits[languages[code]])
-        if self._no_speech(logits) <= _NO_SPEECH:  # later windows need not wait for this one's text
-            self._window.found_language(language)
-        return language
+        assert taps.logits is not None
+        logits = taps.logits[list(self._model.languages.values())]
+        order = np.argsort(-logits, kind="stable")[:2]
+        likely = [codes[n] for n in order if logits[n] - logits[order[0]] > math.log(_FAIR_CHANCE)]
+        if len(likely) == 1 and self._no_speech(taps.logits) <= _NO_SPEECH:
+            self._window.found_language(
+                likely[0]
+            )  # later windows need not wait for this one's text
+        return likely
 
     def _no_speech(self, logits: Floats) -> float:
         return math.exp(logits[self._model.no_timestamps - 1] - _native.log_sum_exp(logits))
@@ -199,18 +204,23 @@ class _Pass:
             prefix += model.languages[language], model.tasks[self._settings.task]
         return prefix if self._settings.timestamps else [*prefix, model.no_timestamps]
 
-    def _best_attempt(self, prefix: list[int]) -> _Attempt:
-        fixed, failed = self._settings.temperature, []
-        for temperature in _TEMPERATURES if fixed is None else [fixed]:
-            attempt = self._attempt(prefix, temperature)
-            if attempt.is_no_speech or not (
-                attempt.repeats or attempt.avg_logprob < _LEAST_LOGPROB
-            ):
+    def _best_attempt(self, languages: list[str]) -> _Attempt:
+        """An accent can pass for another language, so the next one is tried before any heat."""
+        tries = [(languages[0], self._settings.temperature or 0.0)]
+        if self._settings.temperature is None:
+            tries += [(each, 0.0) for each in languages[1:]]
+            tries += [(languages[0], each) for each in _HOTTER]
+        failed = []
+        for language, temperature in tries:
+            attempt = self._attempt(language, temperature)
+            is_good = not attempt.repeats and attempt.avg_logprob >= _LEAST_LOGPROB
+            if is_good or attempt.is_no_speech:
                 return attempt
             failed.append(attempt)
         return max(failed, key=lambda each: (not each.repeats, each.avg_logprob))
 
-    def _attempt(self, prefix: list[int], temperature: float) -> _Attempt:
+    def _attempt(self, language: str, temperature: float) -> _Attempt:
+        prefix = self._prefix(language)
         rules = TimestampRules(self._words, self._settings.timestamps is not None)
         taps = Taps(logits_at=prefix.index(self._model.config.start))
         # With a seed, a recording has the same transcript in every run.
@@ -220,6 +230,7 @@ class _Pass:
         tokens = result.token_ids[: rules.loops_from]
         text = self._text(result.token_ids).encode()
         return _Attempt(
+            language,
             tokens,
             rules.logprobs[: len(tokens)],
             result.stop_token is not None and rules.loops_from is None,
@@ -247,11 +258,11 @@ class _Pass:
         # Whatever starts after the sound has ended is made up.
         return [span for span in spans if span[1] < whole or span is spans[0]], whole
 
-    def _token_times(self, prefix: list[int], attempt: _Attempt) -> list[float]:
+    def _token_times(self, attempt: _Attempt) -> list[float]:
         """When each token begins, and then when the last one ends."""
         if not attempt.tokens:
             return [0.0]
-        taps = Taps(alignment=True)
+        taps, prefix = Taps(alignment=True), self._prefix(attempt.language)
         self._window.run(self._request(prefix + attempt.tokens, _NO_TOKENS, taps))
         assert taps.weights is not None
         frames = max(-(-len(self._samples) // HOP) // 2, 1)
