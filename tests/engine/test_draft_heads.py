@@ -26,7 +26,14 @@ from tests.engine.test_on_cpu import EXACT
 from tests.fixtures.make_draft_fixtures import HEADS
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.draft_heads import Watch, add_mtp, assistant_oracle, mtp_oracle, tiny_assistant
+from tests.support.draft_heads import (
+    Watch,
+    add_last_layer_head,
+    add_mtp,
+    assistant_oracle,
+    mtp_oracle,
+    tiny_assistant,
+)
 from tests.support.gguf_files import ARCHIVE, DRAFT_ARCHIVE, PROMPT, archived, converted
 from tests.support.oracle import TOLERANCE, logit_error
 from tests.vision.kits import asking, picture, seeing_checkpoint
@@ -75,6 +82,11 @@ def test_qwen_guesses_as_in_transformers(monkeypatch, qwen):
 def test_sparse_qwen_guesses_as_in_transformers(monkeypatch, tmp_path):
     family = "qwen3_5_moe_text"
     model = add_mtp(tiny_checkpoint(tmp_path / "model", family), family)
+    check_guesses(monkeypatch, model, mtp_oracle(model))
+
+
+def test_glm_guesses_as_in_transformers(monkeypatch, tmp_path):
+    model = add_last_layer_head(tiny_checkpoint(tmp_path / "model", "glm4_moe"), "glm4_moe")
     check_guesses(monkeypatch, model, mtp_oracle(model))
 
 

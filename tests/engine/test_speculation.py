@@ -6,12 +6,13 @@ from qiln import Sampling
 from qiln.engine.batcher import Batcher
 from qiln.engine.requests.request import Request
 from qiln.engine.speculation.draft import ModelDrafter
+from qiln.engine.speculation.lookup import LookupDrafter
 from qiln.engine.speculation.speculator import Speculator, choose_lengths
 from qiln.engine.speculation.step_cost import StepCost
 from qiln.errors import OptionError
 from qiln.prompt import Prompt
 from tests.support.checkpoints import EOS, VOCAB
-from tests.support.fake_runner import FakeRunner, noise, reciting
+from tests.support.fake_runner import HYBRID, FakeRunner, noise, reciting
 
 LONG = {"ctx_len": 256, "max_tokens": 64}
 TEXT = random.Random(0).sample(range(256), 100)
@@ -39,6 +40,16 @@ def test_lookup_backs_off_where_nothing_repeats(make_llm):
     llm = make_llm(FakeRunner(**LONG), speculate="lookup")
     llm.generate([TEXT])
     assert llm.stats().drafted_tokens < 0.2 * llm.stats().generated_tokens
+
+
+def test_recurrent_layers_do_not_run_a_known_token_again_after_a_wrong_guess(make_llm, monkeypatch):
+    monkeypatch.setattr(LookupDrafter, "chances", lambda self, request, most: [1.0] * min(most, 1))
+    monkeypatch.setattr(LookupDrafter, "guess", lambda self, n: {request: [299] for request in n})
+    runner = FakeRunner(reciting(TEXT), **HYBRID)
+    make_llm(runner, speculate="lookup", prefix_cache=False).generate(
+        [[1]], Sampling(max_tokens=20)
+    )
+    assert runner.steps.count([2]) > 15 and max(runner.steps) == [2]
 
 
 def run_with_draft(draft_model, sampling, prompt=(1, 2, 3)):
@@ -75,6 +86,14 @@ def test_the_cost_of_a_row_is_learnt_from_noisy_steps(untimed_speculation, row_c
         untimed_speculation(learnt, rows, 0.01 * true(rows) * rng.uniform(0.9, 1.1) * hiccup)
     assert learnt.row_cost == pytest.approx(row_cost, rel=0.3)
     assert choose_lengths([[0.3] * 8], learnt, 0, 256) == [2 if row_cost < 0.1 else 0]
+
+
+def test_one_plain_step_shows_what_the_rows_of_equal_steps_cost(untimed_speculation):
+    true, learnt = StepCost(), StepCost()
+    true.row_cost = 0.3
+    for rows in [4, 4, 1, *[4] * 10]:
+        untimed_speculation(learnt, rows, 0.01 * true(rows))
+    assert learnt.row_cost > 0.16
 
 
 def test_a_fuller_batch_gets_shorter_drafts():

@@ -30,6 +30,20 @@ def add_mtp(folder, family="qwen3_5_text", change=lambda tensors: tensors):
     return folder
 
 
+def add_last_layer_head(folder, family):
+    """GLM's and DeepSeek's way: the head is stored as one more layer."""
+    from safetensors.numpy import load_file, save_file
+
+    tensors = load_file(add_mtp(folder, family) / "model.safetensors")
+    names = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "fc": "eh_proj"}
+    for key in [key for key in tensors if key.startswith("mtp.")]:
+        module, _, kind = key.removeprefix("mtp.").removeprefix("layers.0.").rpartition(".")
+        module = (names | {"norm": "shared_head.norm"}).get(module, module)
+        tensors[f"model.layers.2.{module}.{kind}"] = tensors.pop(key)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def tiny_assistant(family="gemma4", **settings):
     """For the tiny model of that family."""
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -56,6 +70,8 @@ def mtp_oracle(folder):
     from transformers.modeling_layers import MtpModel
 
     model = _loaded(folder)
+    if model.config.model_type == "glm4_moe":  # transformers looks only at the published depths
+        model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
     head = MtpModel.from_pretrained(model)
 
     @torch.no_grad()

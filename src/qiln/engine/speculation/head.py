@@ -6,7 +6,6 @@ Rows wait until a guess needs them or their page is full, so an idle head costs 
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -122,11 +121,14 @@ class HeadDrafter(Drafter):
             step = {}
             for (request, chunk), logits, state in rows:
                 draft = drafts[request]
-                with suppress(RequestError):  # the head's logits are not finite
-                    position = len(request.tokens) + len(draft) - 1
+                position = len(request.tokens) + len(draft) - 1
+                try:
                     draft.append(self._pick(request, logits, tokens, position))
-                    if len(draft) < lengths[request] and self._pages.grow(request, position + 2):
-                        step[request] = self._going_on(request, chunk, draft[-1], state)
+                except RequestError:  # the head's logits are not finite
+                    self._requests[request].rate.note(False)
+                    continue
+                if len(draft) < lengths[request] and self._pages.grow(request, position + 2):
+                    step[request] = self._going_on(request, chunk, draft[-1], state)
         return drafts
 
     def forget(self, request: Request) -> None:

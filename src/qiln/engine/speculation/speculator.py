@@ -15,6 +15,8 @@ from qiln.runner import Chunk, Limits
 # After a wrong guess, a memory that cannot be cut back runs the right ones again. With more than
 # this many to run again, a step goes without guesses, so that they are not run a third time.
 _LONGEST_REPLAY = 6
+# Steps of one width cannot show what a row costs, so now and then one goes without guesses.
+_PLAIN_EVERY = 64
 
 
 class Drafter(Protocol):
@@ -45,6 +47,7 @@ class Speculator:
         self._max_rows = limits.max_tokens
         self._draft_tokens = draft_tokens
         self.cost = StepCost()
+        self._until_plain = 2
         self.prepare, self.observe, self.forget = drafter.prepare, drafter.observe, drafter.forget
 
     def add_drafts(self, step: dict[Request, Chunk], memory: MemoryManager) -> int:
@@ -60,7 +63,9 @@ class Speculator:
                 return 0
             room = request.max_length - len(request.tokens) - 1 if count <= _LONGEST_REPLAY else 0
             chances[request] = self._drafter.chances(request, min(room, self._draft_tokens))
-        if not any(chances.values()):
+        self._until_plain -= 1
+        if self._until_plain < 0 or not any(chances.values()):
+            self._until_plain = _PLAIN_EVERY
             return len(step)
         max_rows = self._max_rows - sum(len(chunk.tokens) - 1 for chunk in step.values())
         lengths = choose_lengths(list(chances.values()), self.cost, self._drafter.cost, max_rows)

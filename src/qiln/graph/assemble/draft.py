@@ -45,11 +45,10 @@ def separate_head(
     spec, names = translation.spec, translation.names
     weights = Weights(tensors, names)
     head = _Head(translation, weights, DRAFT)
-    table = head.under_root(names.embedding)
-    scoring = names.head if weights.find(f"{names.head}.weight") else table
-    scores = weights.take(f"{scoring}.weight", (spec.vocab_size, spec.width))
-    if scoring != table:
-        weights.pass_over(table)
+    shape, untied = (spec.vocab_size, spec.width), f"{names.head}.weight"
+    scores = weights.take(f"{head.under_root(names.embedding)}.weight", shape)
+    if weights.find(untied):
+        scores = weights.take(untied, shape)
     graph = head.build(replace(scores, name="head.weight"), form)
     weights.check_all_taken(0, drop_extra_layers=False)
     parameters = weights.parameters_by_type()

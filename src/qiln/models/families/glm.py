@@ -5,9 +5,9 @@ from dataclasses import replace
 from qiln.info import ModuleNames
 from qiln.models import parts, routing
 from qiln.models.config import Config
-from qiln.models.names import Fused, WeightNames
+from qiln.models.names import DraftNames, Fused, WeightNames
 from qiln.models.parts import Described
-from qiln.models.spec import ExpertsSpec
+from qiln.models.spec import DraftSpec, ExpertsSpec
 
 
 def glm4_moe(config: Config) -> Described:
@@ -28,8 +28,22 @@ def glm4_moe(config: Config) -> Described:
     ]
     heads = range(config.size("num_mtp_layers", least=0, most=parts.MAX_LAYERS))
     modules = ModuleNames(passed_over=tuple(f"model.layers.{count + head}" for head in heads))
-    names = WeightNames(experts=routing.EXPERT_NAMES, modules=modules)
-    return parts.decoder(config, layers, norm), names
+    names = WeightNames(experts=routing.EXPERT_NAMES, modules=modules, draft=_after_layers(count))
+    draft = DraftSpec((parts.serial_layer(attention, experts, norm),), norm, input_norm=norm)
+    return replace(parts.decoder(config, layers, norm), draft=draft if heads else None), names
+
+
+def _after_layers(count: int) -> DraftNames:
+    """DeepSeek's names for a draft head, which is stored as one more layer."""
+    layer = f"layers.{count}"
+    return DraftNames(
+        owner=f"model.{layer}",
+        embedding_norm=f"{layer}.enorm",
+        state_norm=f"{layer}.hnorm",
+        project_in=f"{layer}.eh_proj",
+        first_layer=count,
+        final_norm=f"{layer}.shared_head.norm",
+    )
 
 
 def minicpm5_moe(config: Config) -> Described:
