@@ -149,8 +149,10 @@ def test_any_schedule_gives_each_request_its_solo_logits(monkeypatch, request, t
         drafter = HeadDrafter(CpuDraftHead(runner, head or llm.package), memory.pages)
         speculator = Speculator(drafter, limits, 4)
         batcher = Batcher(runner, prefill_chunk=17, memory=memory, speculator=speculator)
-        for _cold_then_warm in range(2):
-            assert_same(run_schedule(batcher, jobs, 256, rng, cancel_chance=0.003), solo)
+        assert_same(run_schedule(batcher, jobs, 256, rng, cancel_chance=0.003), solo)
+        for job, trace in list(zip(jobs, solo, strict=True))[:3]:  # the second finds it cached
+            for _ in range(2):
+                assert_same(run_schedule(batcher, [job], 256, rng), [trace])
     counts = batcher.counts
     assert 100 < counts.accepted_tokens < counts.drafted_tokens
     assert counts.cached_tokens and batcher.scheduler.preemptions

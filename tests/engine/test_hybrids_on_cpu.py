@@ -52,8 +52,10 @@ def check_schedules(model, rng, adapter=None, overflows=None, **options):
                 prefix_tokens=1000,
                 speculator=Speculator(drafter, limits, 8),
             )
-            for _cold_then_warm in range(2):
+            for warm in range(5):  # so few pages may have lost every prefix by its next turn
                 assert_same(run_schedule(batcher, jobs, CONTEXT, rng, cancel_chance=0.003), solo)
+                if warm and batcher.counts.cached_tokens:
+                    break
             assert not any(overflows in tokens for _, tokens in batcher.memory.pages.slots)
             counts.append(
                 Counter(asdict(batcher.counts), preemptions=batcher.scheduler.preemptions)

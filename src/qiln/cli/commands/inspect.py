@@ -119,6 +119,7 @@ def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) ->
         "chat_template": tokenizer is not None and tokenizer.has_chat_template,
         "kv_bytes_per_token": {name: round(kv_values * size) for name, size in _KV_BYTES.items()},
         **states,
+        **({"draft_head": True} if info.has_draft_head else {}),
         "spec": spec,
     }
 
