@@ -135,6 +135,8 @@ class Scheduler(Generic[T]):
     def _arrivals(self) -> Iterator[T]:
         while self.waiting and len(self.running) < self._limits.max_chunks:
             seq = self.waiting.next_up(Shares(self.running))
+            if self._is_being_read(seq):
+                return
             if self._admit(seq):
                 yield seq
                 continue
@@ -143,6 +145,23 @@ class Scheduler(Generic[T]):
                 return
             seq.passed += 1
             yield shorter[0]
+
+    def _is_being_read(self, seq: T) -> bool:
+        """Whether a sibling is on the next page that it needs, which the cache will then supply."""
+        memory = self.memory
+        siblings = [
+            other
+            for other in self.running
+            if other.client is seq.client and other.adapter == seq.adapter
+            if other.cached < other.prompt_length
+            and not (other.prompt.spans or other.prompt.source)
+        ]
+        if not (siblings and memory.keeps_prefixes and memory.resumes_anywhere):
+            return False
+        end = (memory.find(seq)[1] + 1) * memory.size
+        return end <= seq.wants_logits_from and any(
+            other.cached < end and other.tokens[:end] == seq.tokens[:end] for other in siblings
+        )
 
     def _shorter(self, than: T, running: list[T]) -> list[T]:
         has_place = len(self.running) < self._limits.max_chunks
