@@ -10,6 +10,12 @@ from tests.support.encoders import TEXTS, assert_close, scores, tiny_pooled
 
 LABELS = ["cat", "cat food", "old town"]
 LONG = "the cat ran to a dog. " * 20
+BART = {
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 48,
+    "decoder_ffn_dim": 48,
+}
 EXACT = {"weights": "exact", "threads": 1}
 
 
@@ -41,11 +47,12 @@ def test_entailment_is_the_pipelines(entailer, labels, settings):
     assert [each.label for each in got] == [labels[n] for n in probs(got).argmax(axis=1)]
 
 
-@pytest.mark.parametrize("family", ["roberta"])
+@pytest.mark.parametrize("family", ["roberta", "bart"])
 def test_entailment_as_the_first_of_two_labels(tmp_path, family):
     names = {"id2label": {0: "entailment", 1: "no"}, "label2id": {"entailment": 0, "no": 1}}
-    model = tiny_pooled(tmp_path, family, "ForSequenceClassification", **names)
-    with LLM(model, **EXACT) as llm:
+    own = BART if family == "bart" else {}
+    model = tiny_pooled(tmp_path, family, "ForSequenceClassification", **names, **own)
+    with LLM(model, kv="float32", **EXACT) as llm:
         got = llm.classify(TEXTS, labels=LABELS, multi_label=True)
     assert_close(probs(got), pipeline_probs(model, TEXTS, LABELS, multi_label=True))
 
@@ -70,9 +77,10 @@ def test_a_chat_model_scores_each_whole_reply(tiny_llama):
 
     tokenizer.chat_template = TEMPLATE
 
-    def log_probability(text, label, stops):
-        turns = [{"role": "user", "content": before + text}]
+    def log_probability(question, label, stops, opening=""):
+        turns = [{"role": "user", "content": question}]
         asked = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        asked += opening
         start = len(tokenizer.encode(asked, add_special_tokens=False))
         ids = tokenizer.encode(asked + label, add_special_tokens=False)
         with torch.no_grad():
@@ -82,12 +90,30 @@ def test_a_chat_model_scores_each_whole_reply(tiny_llama):
 
     with LLM(tiny_llama, kv="float32", prefill_chunk=16, chat_template=TEMPLATE, **EXACT) as llm:
         got = llm.classify(TEXTS, labels=LABELS, prompt=before)
-        want = [[log_probability(t, label, llm.info.stop_ids) for label in LABELS] for t in TEXTS]
+        stops = llm.info.stop_ids
+        want = [[log_probability(before + t, label, stops) for label in LABELS] for t in TEXTS]
         assert_close(scores(got), np.array(want))
         assert llm.stats().cached_tokens > llm.stats().prompt_tokens / 3
+        usual = f"Which of these is the message about: {', '.join(LABELS)}? Answer with just that."
+        ends = {*stops, *(tokenizer.encode(f"a{end}")[-1] for end in ('"', '".', '",'))}
+        questions = [f"{usual}\n\nMessage: {text}" for text in (TEXTS[1], "N/A", "")]
+        opening = 'The message is about "'
+        rows = torch.tensor(
+            [[log_probability(q, x, ends, opening) for x in LABELS] for q in questions]
+        )
+        asked, empty = rows[0], rows[1:].mean(dim=0)
+        want = asked - (0.98 * empty.softmax(0) + 0.02 / 3).log()
+        assert_close(llm.classify(TEXTS[1], labels=LABELS)[0].logits, want.numpy())
         with pytest.raises(QilnError, match="truncate"):
             llm.classify(LONG * 50, labels=LABELS)
         assert llm.classify(LONG * 50, labels=LABELS, truncate=True)[0].label in LABELS
+
+
+def test_the_labels_of_a_text_read_its_prompt_once(tiny_llama):
+    with LLM(tiny_llama, **EXACT) as llm:
+        llm.classify("a", labels=LABELS, prompt="cat " * 16)
+        stats, page = llm.stats(), llm.limits.page_size
+    assert stats.prompt_tokens <= 256 and stats.cached_tokens >= 2 * page  # all fit in one step
 
 
 @pytest.mark.parametrize(

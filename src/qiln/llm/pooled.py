@@ -107,7 +107,8 @@ class PooledJob:
         """Starts every text at once, for a caller that keeps its own count."""
         return self._pooler.requests.submit(self._inputs(), owner, [])
 
-    def row(self, result: Result) -> Floats:
+    @staticmethod
+    def row(result: Result) -> Floats:
         vector = cast(PooledResult, result).vector
         if vector is None:
             raise EngineError("the request was cancelled")
