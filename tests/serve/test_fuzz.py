@@ -22,7 +22,8 @@ LIKELY = {
     "previous_response_id": {"type": "null"},
     "min_tokens": {"enum": [0, 1]},
     "choices": {"enum": [None, None, ["a", "é"]]},
-    "guided_choice": {"type": "null"},
+    **{f"guided_{name}": {"type": "null"} for name in ("choice", "json", "regex")},
+    "structured_outputs": {"enum": [{}, {}, {"json_object": True}]},
     "chat_template_kwargs": {"enum": [{}, {"enable_thinking": False}]},
     "include": {"enum": [[], ["reasoning.encrypted_content"]]},
 }
@@ -35,7 +36,8 @@ def fuzzed(tiny_llama, tmp_path_factory):
     flags = ["--adapter-dir", folder, "--max-queue", 8]
     with server_process(folder / "log", tiny_llama, *flags) as server:
         document = server.http.get("/openapi.json").json()
-        for name in ("Completion", "Chat", "Response", "Message", "Count", "Tokenize"):
+        chat = "qiln__serve__completions__bodies__Chat"  # Ollama's has the same short name
+        for name in ("Completion", chat, "Response", "Message", "Count", "Tokenize"):
             properties = document["components"]["schemas"][f"{name}Body"]["properties"]
             properties.update({field: LIKELY[field] for field in LIKELY if field in properties})
         bodies = document["components"]["schemas"]

@@ -1,6 +1,5 @@
 """Named keys share nothing but the model."""
 
-import logging
 import re
 
 import openai
@@ -15,7 +14,7 @@ from qiln.errors import OptionError
 from qiln.prompt import Prompt
 from qiln.serve.budget import Budget
 from qiln.serve.errors import ApiError
-from qiln.serve.log import stamp_log
+from qiln.serve.log import stamped_log
 from qiln.serve.responses.store import History, Store, Stored
 from qiln.serve.settings import ServerSettings
 from tests.support.fake_runner import FakeRunner, fake_llm
@@ -136,11 +135,9 @@ def test_a_bad_key_is_refused_at_the_start(keys, complaint):
         ServerSettings(api_keys=keys)
 
 
-def test_log_lines_have_a_time_and_the_keys_name(keyed, capsys, monkeypatch):
-    for handler in progress.logger.handlers:
-        monkeypatch.setattr(handler, "formatter", logging.Formatter())
-    stamp_log()
-    keyed.http.post("/v1/completions", json={}, headers={"x-api-key": "key-b"})
+def test_log_lines_have_a_time_and_the_keys_name(keyed, capsys):
+    with stamped_log():
+        keyed.http.post("/v1/completions", json={}, headers={"x-api-key": "key-b"})
     log = capsys.readouterr().err
     assert re.search(r"^qiln: \d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\S+ \[bob\] refused", log, re.M)
     assert "key-b" not in log

@@ -34,7 +34,9 @@ MAX_UNKNOWN_FIELDS = 64  # in one object
 _LONGEST_NAME = 64
 _NEUTRAL: tuple[object, ...] = (False, "", [], {})
 _OF_HOSTED_TOOLS = re.compile(r"_(call|call_output|tool_use|tool_result)$")
-_SAYS_SOMETHING = frozenset({"content", "text", "source", "data", "image_url", "file_data"})
+_SAYS_SOMETHING = frozenset(
+    {"content", "text", "source", "data", "url", "image_url", "file_id", "file_url", "file_data"}
+)
 
 _T = TypeVar("_T")
 JsonObject = dict[str, Any]
@@ -146,15 +148,19 @@ class TypedItem(EchoedBody):
 
     needed: ClassVar[Mapping[str, tuple[str, ...]]]
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")  # so that it still sees the unknown fields
     @classmethod
-    def _whole_and_of_a_known_type(cls, data: Any) -> Any:
+    def _whole_and_of_a_known_type(cls, data: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        return handler(cls._checked(data))
+
+    @classmethod
+    def _checked(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         if not isinstance(kind := data.get("type") or cls.model_fields["type"].default, str):
             return data
         if kind not in cls.needed:
-            if data.keys() & _SAYS_SOMETHING and not _OF_HOSTED_TOOLS.search(kind):
+            if data.keys() & {*_SAYS_SOMETHING, kind} and not _OF_HOSTED_TOOLS.search(kind):
                 raise ValueError(
                     f"type {kind!r} is not supported; only text, pictures and tool calls are"
                 )

@@ -1,6 +1,8 @@
 """The server's log: each line has a time, and the name of the key whose request wrote it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 
 from qiln.engine.tenant import current_tenant
@@ -18,10 +20,17 @@ class _Stamped(logging.Formatter):
         return f"{time} {f'[{name}] ' if name else ''}{super().format(record)}"
 
 
-def stamp_log() -> None:
+@contextmanager
+def stamped_log() -> Iterator[None]:
     """For a process that is a server. A program that mounts the app keeps its own format."""
-    for handler in logger.handlers:
+    before = {handler: handler.formatter for handler in logger.handlers}
+    for handler in before:
         handler.setFormatter(_Stamped())
+    try:
+        yield
+    finally:
+        for handler, formatter in before.items():
+            handler.setFormatter(formatter)
 
 
 def passing_over(what: str, name: str) -> None:

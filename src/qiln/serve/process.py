@@ -15,7 +15,7 @@ from qiln.progress import notice, warn
 from qiln.serve.app import create_app
 from qiln.serve.connection import impatient_protocol
 from qiln.serve.hosts import is_loopback
-from qiln.serve.log import stamp_log
+from qiln.serve.log import stamped_log
 from qiln.serve.models.pool import Models, Pool
 from qiln.serve.settings import ServerSettings
 
@@ -72,9 +72,9 @@ def announce(name: str, host: str, port: int, settings: ServerSettings) -> None:
     notice(f"serving {name} at {address}/v1")
 
 
+@stamped_log()
 def run_server(models: Models | Pool, settings: ServerSettings, listener: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests in progress have ended."""
-    stamp_log()
     pool = Pool.of(models, settings)
     config = uvicorn.Config(
         create_app(pool, settings),
