@@ -95,21 +95,21 @@ class GenerateBody(Generating):
     images: Listed[Base64Picture] = []
 
 
-class Function(EchoedBody):
+class OllamaFunction(EchoedBody):
     name: str
     arguments: Annotated[AnyObject | str, expected("an object")] = {}
 
 
 class Call(EchoedBody):
     id: str = ""
-    function: Function
+    function: OllamaFunction
 
 
 def _lower(role: Any) -> Any:
     return role.lower() if isinstance(role, str) else role
 
 
-class Message(EchoedBody):
+class OllamaMessage(EchoedBody):
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: str = ""
     thinking: str = ""
@@ -119,6 +119,6 @@ class Message(EchoedBody):
     tool_call_id: str = ""
 
 
-class ChatBody(Generating):
-    messages: Listed[Message] = Field([], max_length=MAX_MESSAGES)
+class OllamaChatBody(Generating):
+    messages: Listed[OllamaMessage] = Field([], max_length=MAX_MESSAGES)
     tools: Annotated[Listed[AnyObject], Field(max_length=MAX_TOOLS), only_tools("function")] = []

@@ -21,7 +21,7 @@ from qiln.serve.infill import infill_prompt, infill_stops
 from qiln.serve.job import Job
 from qiln.serve.log import passing_over
 from qiln.serve.models.ollama_options import sampling_of
-from qiln.serve.ollama.bodies import ChatBody, GenerateBody, Generating, Message
+from qiln.serve.ollama.bodies import GenerateBody, Generating, OllamaChatBody, OllamaMessage
 from qiln.serve.ollama.writer import MEDIA_TYPE, OllamaWriter, said
 from qiln.serve.reply import Reply
 from qiln.serve.route import Slow, json_response, json_router
@@ -37,7 +37,7 @@ def generation_routes(service: Service) -> APIRouter:
     router = json_router(service)
 
     @router.post("/api/chat")
-    def chat(body: ChatBody) -> Response:
+    def chat(body: OllamaChatBody) -> Response:
         return _Request(service, body).answer(_chat if body.messages else None)
 
     @router.post("/api/generate")
@@ -50,7 +50,7 @@ def generation_routes(service: Service) -> APIRouter:
 class _Request:
     def __init__(self, service: Service, body: Generating) -> None:
         self.service, self._body, self._asked_at = service, body, time.monotonic()
-        self._is_chat, self._asked = isinstance(body, ChatBody), sampling_of(body.options)
+        self._is_chat, self._asked = isinstance(body, OllamaChatBody), sampling_of(body.options)
         if body.format:
             self._asked["json_schema"] = (
                 {"type": "object"} if body.format == "json" else body.format
@@ -99,7 +99,7 @@ class _Request:
         return Reply(self.service, job, writer)
 
 
-def _chat(request: _Request, body: ChatBody, served: ServedModel) -> Response:
+def _chat(request: _Request, body: OllamaChatBody, served: ServedModel) -> Response:
     chat = request.chat(_messages(body.messages), body.tools)
 
     def start() -> Response:
@@ -113,7 +113,7 @@ def _chat(request: _Request, body: ChatBody, served: ServedModel) -> Response:
     return read_in_turn(request.service, served, chat, start)
 
 
-def _messages(given: Sequence[Message]) -> list[JsonObject]:
+def _messages(given: Sequence[OllamaMessage]) -> list[JsonObject]:
     """A result names its tool, at most, where templates want the id of its call."""
     messages: list[JsonObject] = []
     unanswered: list[JsonObject] = []
