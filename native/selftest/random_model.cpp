@@ -205,12 +205,52 @@ RandomModel::RandomModel(const Kernels& kernels, uint32_t seed, Format format, K
   else build_decoder();
 }
 
+// A row's steps and bins are halved by a dense layer, and then go through a depthwise one.
+int RandomModel::convolutions(int x) {
+  const int bins = dice_.between(1, 6), groups = dice_.between(1, 2), each = dice_.between(1, 40);
+  const int taps = dice_.between(1, 5), bin_taps = dice_.flip() ? 3 : 1, channels = groups * each;
+  const int signal = buffer(2 * bins * 6), width = (bins + 1) / 2 * channels;
+  project(x, {branch(signal, width_)});
+  Field::Items matrices;
+  while (int(matrices.size()) < groups)
+    matrices.push_back(projection("", each, taps * bin_taps * 6 / groups));
+  const Field::Items shape{whole("taps", taps), whole("bin_taps", bin_taps), {"eps", 1e-5},
+      whole("before", taps / 2), whole("after", (taps - 1) / 2), activation()};
+  Field::Items dense{whole("stride", 2), record("groups", matrices), {"over_time", dice_.flip()},
+      list("gain", dice_.floats(channels, 2)), list("shift", dice_.floats(channels, 1))};
+  Field::Items depthwise{whole("stride", 1),
+      list("by_channel", dice_.floats((taps * bin_taps + 1) * channels, 0.5f))};
+  for (Field::Items* layer : {&dense, &depthwise})
+    layer->insert(layer->end(), shape.begin(), shape.end());
+  const int made = add("Convolutions", buffer(width), {whole("x", signal), whole("steps", 2),
+      whole("bins", bins), whole("skip", 0),
+      record("layers", {record("", dense), record("", depthwise)})});
+  const int out = buffer(width_);
+  project(made, {branch(out, width)});
+  return out;
+}
+
+int RandomModel::relative_attention(int x) {
+  const int heads = dice_.between(1, 3), width = heads * dice_.between(1, 40);
+  const int rows = 2 * dice_.between(0, 60) + 1, q = buffer(width), k = buffer(width);
+  project(x, {branch(q, width_), branch(k, width_)});
+  const int mixed = buffer(width), out = buffer(width_);
+  add("RelativeAttention", mixed, {whole("q", q), whole("k", k), whole("v", q), {"scale", 0.2},
+      whole("heads", heads), whole("table", matrix(rows, 20, Format::float32)),
+      projection("keys", width, 20), projection("queries", width, 20),
+      list("position_bias", dice_.floats(width, 1))});
+  project(mixed, {branch(out, width)});
+  return out;
+}
+
 void RandomModel::build_tower() {
   const int size = dice_.between(1, 100), patches = buffer(size), x = buffer(width_);
   add("TakeRows", patches, {whole("size", size)});
   project(patches, {branch(x, size)});
   add("AddTableRows", x, {whole("x", x), whole("matrix", matrix(50, width_, Format::bfloat16)),
       whole("taps", dice_.between(1, 4))});
+  join(x, convolutions(x));
+  join(x, relative_attention(norm(x, width_)));
   const bool segments_in_shorts = dice_.flip();
   for (bool segments : {false, true})
     join(x, attention(norm(x, width_), 2, {{"causal", false}, {"within_segments", segments},

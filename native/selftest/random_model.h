@@ -49,6 +49,8 @@ class RandomModel {
   int norm(int x, int size);
   int attention(int x, int axes, Field::Items rules = {});  // no rules: random causal ones
   int recurrent(int x);
+  int convolutions(int x);
+  int relative_attention(int x);
   int mlp(int x);
   int experts(int x);
   void join(int x, int branch, double scale = 1);

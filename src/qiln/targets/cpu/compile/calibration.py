@@ -13,6 +13,7 @@ from qiln.progress import track
 from qiln.runner import Floats
 from qiln.targets.cpu.compile import balance
 from qiln.targets.cpu.compile.balance import Balance, Multiplier
+from qiln.targets.cpu.compile.convolutions import calibrated_matrices
 from qiln.targets.cpu.compile.samples import Samples
 from qiln.targets.cpu.compile.trial import FloatModel, TileRows, chunk_of
 from qiln.tensor import Tensor
@@ -139,6 +140,8 @@ def _inputs_of(graph: ops.BlockGraph) -> Iterator[_Input]:
     for op in graph.ops:
         if isinstance(op, ops.Linear) and op.role != "router":
             dense.setdefault(op.x, {})[op.projection.weight.name] = op.projection.weight
+        elif isinstance(op, ops.Convolutions):  # which are balanced for their first tile
+            yield from (_Input([weight]) for weight in calibrated_matrices(op))
         elif isinstance(op, ops.RelativeAttention):
             # Weights that the layer's own projections share are balanced for those.
             shared = {name for readers in dense.values() for name in readers}

@@ -25,7 +25,13 @@ def layer_fields(op: ops.Convolutions) -> Iterator[tuple[dict[str, Any], str]]:
             fields["by_channel"] = _by_channel(layer)
         else:
             fields["groups"] = tuple(_projections(layer, groups))
-        yield fields, "convolution" if inputs * taps * bin_taps >= _LEAST_ROUNDED else "router"
+        role = "convolution" if groups == 1 else "grouped"
+        yield fields, role if inputs * taps * bin_taps >= _LEAST_ROUNDED else "router"
+
+
+def calibrated_matrices(op: ops.Convolutions) -> list[Tensor]:
+    """Groups have few outputs, so rotating their inputs would cost as much as the products."""
+    return [x["groups"][0].weight for x, role in layer_fields(op) if role == "convolution"]
 
 
 def _by_channel(layer: ops.Convolution) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from qiln.graph import ops
 from qiln.info import ENCODER, VISION
+from qiln.targets.cpu.compile.convolutions import calibrated_matrices
 from qiln.targets.cpu.run.resources import least_weight_bytes
 
 _FINER = {"q6": "q8", "checkpoint": "q8", "q8": "exact"}
@@ -55,4 +56,6 @@ class Formats:
 
 
 def _projections(graph: ops.BlockGraph) -> list[str]:
-    return [op.projection.weight.name for op in graph.ops if isinstance(op, ops.Linear)]
+    stacks = (op for op in graph.ops if isinstance(op, ops.Convolutions))
+    names = [weight.name for op in stacks for weight in calibrated_matrices(op)]
+    return names + [op.projection.weight.name for op in graph.ops if isinstance(op, ops.Linear)]

@@ -85,7 +85,9 @@ class Matrices:
         weights = self._exceptions.get(tensor.name, self._weights)
         if weights == "exact" or role in ("router", "positions"):
             return self._file.add_matrix(tensor, tensor.dtype)
-        if role == "convolution":  # its input comes in pieces, which calibration cannot balance
+        if role == "convolution" and weights in ROTATED:  # it is small, and all else rests on it
+            return self._rotated.add(tensor, "q8")
+        if role in ("convolution", "grouped"):
             return self._file.add_matrix(tensor, "int8")
         if weights == "checkpoint":
             if fields := self._file.add_own_values(tensor, terms=2 if role == "head" else 1):
