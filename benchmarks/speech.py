@@ -57,12 +57,35 @@ def openvino_worker(model: str, fallback: bool):
     pipeline = openvino_genai.WhisperPipeline(model, "CPU", INFERENCE_NUM_THREADS=THREADS)
 
     def transcribe(path: str) -> str:
-        with wave.open(path) as file:
-            samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(2**15)
         settings = {"language": "<|en|>", "task": "transcribe", "return_timestamps": True}
-        return pipeline.generate(samples, **settings).texts[0]
+        return pipeline.generate(_samples(path), **settings).texts[0]
 
     return transcribe
+
+
+def transformers_worker(model: str):
+    """For benchmarks.recognisers: one window, in float32."""
+    import torch
+    import transformers
+
+    torch.set_num_threads(THREADS)
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(model).architectures[0])
+    loaded = kind.from_pretrained(model, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(model)
+
+    @torch.inference_mode()
+    def transcribe(path: str) -> str:
+        inputs = processor(_samples(path), sampling_rate=16000, return_tensors="pt")
+        if kind.__name__.endswith("CTC"):
+            return processor.batch_decode(loaded(**inputs).logits.argmax(-1))[0]
+        return processor.batch_decode(loaded.generate(**inputs).sequences)[0]
+
+    return transcribe
+
+
+def _samples(path: str) -> np.ndarray:
+    with wave.open(path) as file:
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(2**15)
 
 
 def serve(worker: str, arguments: str) -> None:

@@ -1,17 +1,21 @@
 """DeBERTa's distances, against transformers."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, DebertaV2Tokenizer
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
 from qiln import LLM
 from qiln.errors import UnsupportedError
 from qiln.models import translate
+from qiln.tokenizer.tokenizer import load_tokenizer
 from tests.support.encoders import PAIRS, assert_close, reference_scores, scores, tiny_pooled
 from tests.support.oracle import mean_kl
 from tests.support.qaic import stand_in_sdk
+from tests.support.sentencepiece import train_sentencepiece
 
 
 def classifier(folder, **config):
@@ -65,3 +69,14 @@ def test_the_default_format_is_the_same_in_any_company(tmp_path):
         together = scores(llm.classify(PAIRS))
         assert (together == scores([llm.classify([pair])[0] for pair in PAIRS])).all()
     assert mean_kl(reference_scores(tmp_path, PAIRS), together) < 0.002
+
+
+def test_a_checkpoint_with_only_a_sentencepiece_model(tmp_path):
+    pieces = {"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]"}
+    ids = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "unk_piece": "[UNK]"}
+    _, lines = train_sentencepiece(tmp_path, **pieces, **ids, byte_fallback=False)
+    (tmp_path / "tokenizer.model").rename(tmp_path / "spm.model")
+    ours, theirs = load_tokenizer(tmp_path).backend, DebertaV2Tokenizer.from_pretrained(tmp_path)
+    for pair in pairwise([*lines[:30], "Two  spaces,\na line and \ufb01 \u2603 "]):
+        got, want = ours.encode(*pair), theirs(*pair)
+        assert (got.ids, got.type_ids) == (want["input_ids"], want["token_type_ids"])

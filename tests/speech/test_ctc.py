@@ -5,8 +5,10 @@ from itertools import product
 
 import numpy as np
 import pytest
+from transformers import AutoModelForCTC, AutoProcessor
 
 import qiln
+from benchmarks.spoken import say, talk, word_error_rate
 from QEfficient import QEFFAutoModelForCTC
 from qiln import LLM
 from qiln.errors import RequestError, UnsupportedError
@@ -18,7 +20,7 @@ from tests.support.audio import RATE
 from tests.support.encoders import edit_json
 from tests.support.oracle import assert_logits_differ, assert_logits_match, mean_kl
 from tests.support.qaic import stand_in_sdk
-from tests.support.recognisers import sound, tiny_parakeet, tiny_wav2vec2
+from tests.support.recognisers import Checkpoint, sound, tiny_parakeet, tiny_wav2vec2
 
 LARGE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer", "conv_bias": True}
 MAKERS = {
@@ -28,6 +30,7 @@ MAKERS = {
 }
 # Ends at each kind of place in a row; and more rows than the convolutions take at once.
 CLIPS = [sound(count / RATE + 1e-6, count) for count in (400, 1359, 1360, 9777, 23456, 340000)]
+REAL = "facebook/wav2vec2-base-960h"
 ANY = {"skip_silence": False}
 
 
@@ -184,3 +187,24 @@ def test_qefficient_pads_and_decodes_as_upstream_does(checkpoints, tmp_path, mon
     assert "only the first 24000" in caplog.text
     with pytest.raises(TypeError, match="no wav2vec2"):
         QEFFAutoModelForCTC(checkpoints["parakeet"].model)
+
+
+@pytest.mark.slow
+def test_the_real_wav2vec2_matches():
+    real = Checkpoint(
+        REAL, AutoModelForCTC.from_pretrained(REAL), AutoProcessor.from_pretrained(REAL)
+    )
+    samples = say("The first potters dug it from the bank.")
+    with LLM(REAL, weights="exact") as llm:
+        assert_logits_match(scores(llm, [samples])[0], real.scores(samples))
+        heard, silence = llm.transcribe([samples, np.zeros(RATE, np.float32)])
+    assert heard.text == text_of(real, samples) and "FIRST" in heard.text and silence.text == ""
+
+
+@pytest.mark.slow
+def test_the_real_default_format_is_as_accurate_as_float32():
+    (samples, said), rates = talk(610), {}
+    for weights in (None, "exact"):
+        with LLM(REAL, weights=weights) as llm:
+            rates[llm.options.weights] = word_error_rate(said, llm.transcribe(samples)[0].text)
+    assert rates["q8"] < rates["exact"] + 0.005

@@ -38,7 +38,8 @@ _TOKENIZER_SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_OLDER_VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
+_PIECE_MODELS = ("tokenizer.model", "spiece.model", "spm.model")
+_OLDER_VOCABULARIES = (*_PIECE_MODELS, "vocab.json", "merges.txt", "vocab.txt")
 _POOLING = re.compile(
     r"(modules|sentence_[\w-]+_config|config_sentence_transformers|\d+_Pooling/config)\.json"
 )

@@ -25,6 +25,7 @@ from qiln.errors import CheckpointError, UnsupportedError
 from qiln.tokenizer.encoders import encoder_tokenizer
 from qiln.tokenizer.letters import has_letters, letter_tokenizer
 from qiln.tokenizer.older_files import read_merged
+from qiln.tokenizer.settings import special_tokens_in
 from qiln.tokenizer.siglip import is_siglip
 
 Config = dict[str, Any]
@@ -47,6 +48,8 @@ def convert(folder: Path, config: Config) -> tuple[Tokenizer, Config] | None:
     if is_siglip(config) and (folder / "spiece.model").exists():
         usual = {"add_bos_token": False, "add_eos_token": True, "pad_token": "</s>"}
         return _from_sentencepiece(folder / "spiece.model", usual | config)
+    if (folder / "spm.model").exists():
+        return _for_deberta(folder / "spm.model", config)
     if has_letters(folder, config):
         return letter_tokenizer(folder, config)
     if encoder := encoder_tokenizer(folder, config):
@@ -132,6 +135,18 @@ def _from_sentencepiece(path: Path, config: Config) -> tuple[Tokenizer, Config]:
     ids = {role: getattr(trainer, f"{role}_id") for role in ("bos", "eos", "unk", "pad")}
     usual = {f"{role}_token": pieces[i].piece for role, i in ids.items() if 0 <= i < len(pieces)}
     return backend, {"add_bos_token": True, **usual, **config}
+
+
+def _for_deberta(path: Path, config: Config) -> tuple[Tokenizer, Config]:
+    roles = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "unk", "pad", "mask")}
+    backend, config = _from_sentencepiece(path, roles | config | {"add_bos_token": False})
+    lower = [normalizers.Lowercase()] if config.get("do_lower_case") else []
+    backend.normalizer = normalizers.Sequence([*lower, backend.normalizer])
+    split = [pre_tokenizers.Punctuation("isolated")] if config.get("split_by_punct") else []
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*split, pre_tokenizers.Metaspace(SPACE)])
+    ends = (special_tokens_in(config)[role] for role in ("sep_token", "cls_token"))
+    backend.post_processor = processors.BertProcessing(*((x, backend.token_to_id(x)) for x in ends))
+    return backend, config
 
 
 def _read_proto(path: Path) -> Any:
