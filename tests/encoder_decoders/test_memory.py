@@ -46,10 +46,12 @@ def test_cached_pages_serve_only_their_own_source(llm):
     assert first.logprobs == again.logprobs != other.logprobs
 
 
-def test_results_do_not_depend_on_company(llm, whisper):
+def test_results_do_not_depend_on_company_or_instruction_set(llm, whisper, monkeypatch):
     prompts = [Prompt(random_ids(1 + 11 * n), source=source_of(features(n))) for n in range(7)]
     together = llm.generate(prompts, FEW)
+    monkeypatch.setenv("QILN_ISA", "portable")
     with LLM(whisper, threads=1, prefill_chunk=5, speculate="lookup") as other:
+        assert other.runner.instruction_set == "portable"
         alone = [other.generate([prompt], FEW)[0] for prompt in prompts]
     assert [x.logprobs for x in together] == [x.logprobs for x in alone]
 

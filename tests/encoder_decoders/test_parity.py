@@ -89,7 +89,8 @@ def test_an_export_compiles_to_a_faithful_default(family, request, tmp_path):
     with LLM(export(folder, tmp_path / "export"), threads=1) as llm:
         got = llm.logits(Prompt(TOKENS, source=source_of(given)))
         assert llm.package.details["formats"]["encoder"] != "exact"
-        assert llm.package.details["accuracy"]["text"]["mean"] > 0
+        sample = "speech" if family == "whisper" else "text"
+        assert llm.package.details["accuracy"][sample]["mean"] > 0
     assert 0 < mean_kl(reference_logits(folder, given, TOKENS), got) < 0.02
 
 

@@ -19,6 +19,12 @@ TASKS = [
 ]
 
 
+def test_whisper_tiny_takes_more_bits_in_its_encoder():
+    with LLM("openai/whisper-tiny") as llm:
+        assert llm.package.details["formats"] == {"weights": "q6", "encoder": "q8"}
+        assert llm.package.details["within_limit"]
+
+
 def test_flan_t5_answers_as_transformers_does():
     name = "google/flan-t5-small"
     tokenizer = AutoTokenizer.from_pretrained(name)

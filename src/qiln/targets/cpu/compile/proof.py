@@ -15,7 +15,8 @@ from qiln.runner import Chunk, Floats
 from qiln.targets.cpu.compile.samples import Samples
 from qiln.targets.cpu.compile.trial import TileRows, Trial, chunk_of
 
-LIMITS = {"kl": 0.02, "cosine_distance": 0.002}
+# A transcript is wrong wherever one token is, so it has half the room that a reply has.
+LIMITS = {"kl": 0.02, "transcript_kl": 0.01, "cosine_distance": 0.002}
 MOST_LOGITS = 2**25  # with a large vocabulary, only the last rows of each passage are scored
 WORST = 100.0  # counts for a row that is not finite
 _ROWS_AT_ONCE = 4  # so that they stay in the processor's cache
@@ -70,9 +71,9 @@ class Proof:
 
     def measure(self, packed: Trial) -> Errors:
         info, errors = self._info, self._measure(packed)
-        if info.speech is None or info.source:
+        if info.speech is None:
             return errors
-        if len(info.graphs) == 1:
+        if info.source or len(info.graphs) == 1:
             return replace(errors, samples=("speech", ""))
         return replace(errors, samples=("text" if info.generates else "decoding", "speech"))
 
@@ -101,6 +102,8 @@ ByRow = Callable[[Floats, Floats], Doubles]
 
 
 def _measure_of(info: ModelInfo) -> tuple[str, ByRow]:
+    if info.speech and info.source:
+        return "transcript_kl", _token_kl
     if info.generates or (info.speech and len(info.graphs) == 1):  # those are CTC's scores
         return "kl", _token_kl
     return ("kl", _label_kl) if info.pooling.labels else ("cosine_distance", _cosine_distance)
