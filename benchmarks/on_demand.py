@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
 
@@ -22,6 +22,7 @@ import httpx
 import psutil
 
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
+MANY_WORDS = " ".join(map("".join, product("abcdefghijklmn", repeat=3)))
 STORY = {"prompt": "Once upon a time", "temperature": 0, "ignore_eos": True, "stream": True}
 
 
@@ -104,6 +105,7 @@ def churn(server, writers, embedder, loads):
             short = {"model": model, "messages": QUESTION, "max_tokens": 2}
             try:
                 if kind == "chat":
+                    server.post("/tokenize", model=model, prompt=MANY_WORDS)
                     list(server.arrivals("/v1/chat/completions", **short, stream=True))
                 elif kind == "format":
                     own = {"format": "json", "options": {"num_predict": 2}, "keep_alive": 0}

@@ -70,6 +70,13 @@ def compiled(arguments: Mapping[str, Any]) -> Package | None:
     return None
 
 
+def keep_no_words(llm: LLM) -> None:
+    """The tokenizer's library caches words in each thread, and keeps them after it has gone."""
+    for tokenizer in filter(None, map(llm.tokenizer_for, (None, *llm.adapters))):
+        if resize := getattr(tokenizer.backend.model, "_resize_cache", None):  # WordPiece has none
+            resize(0)
+
+
 def pull(model: str, **arguments: Any) -> Stored:
     """Downloads and compiles it, and proves that it opens."""
     with LLM(model, **arguments) as llm:
