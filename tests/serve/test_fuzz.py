@@ -36,8 +36,7 @@ def fuzzed(tiny_llama, tmp_path_factory):
     flags = ["--adapter-dir", folder, "--max-queue", 8]
     with server_process(folder / "log", tiny_llama, *flags) as server:
         document = server.http.get("/openapi.json").json()
-        chat = "qiln__serve__completions__bodies__Chat"  # Ollama's has the same short name
-        for name in ("Completion", chat, "Response", "Message", "Count", "Tokenize"):
+        for name in ("Completion", "Chat", "Response", "Message", "Count", "Tokenize"):
             properties = document["components"]["schemas"][f"{name}Body"]["properties"]
             properties.update({field: LIKELY[field] for field in LIKELY if field in properties})
         bodies = document["components"]["schemas"]
