@@ -139,7 +139,8 @@ class Convolver {
 
   void find_present() {
     present_[0].assign(chunk_->tokens.size() * op_->steps, true);
-    for (size_t row = 0; op_->steps > 1 && row < chunk_->row_padding.size(); ++row) {
+    const size_t padded = std::min(chunk_->row_padding.size(), chunk_->tokens.size());
+    for (size_t row = 0; op_->steps > 1 && row < padded; ++row) {
       const int missing = std::clamp(chunk_->row_padding[row], 0, op_->steps);
       std::fill_n(present_[0].begin() + (row + 1) * op_->steps - missing, missing, false);
     }

@@ -110,10 +110,11 @@ class RelativeAttender {
   // The vectors of the distances up to `reach`, for each head.
   void project(const Adapter* adapter, int reach) {
     const Matrix& table = s_.program.matrices[op_->table];
-    if (std::exchange(decoded_matrix_, op_->table) != op_->table) {  // all layers share theirs
+    if (decoded_matrix_ != op_->table) {  // all layers share theirs
       table_ = reserve_rows(table_memory_, table.outputs, table.inputs);
       s_.pool.run(table.outputs,
                   [&](size_t row, int) { table.read_row(s_.kernels, row, table_.row(row)); });
+      decoded_matrix_ = op_->table;
     }
     lowest_ = op_->bucket(-reach), count_ = op_->bucket(reach) - lowest_ + 1;
     rows_.assign(count_, Row{0, 0, adapter});

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,14 +10,16 @@ from QEfficient._errors import NotOfferedError, UsageError, optional_library
 from QEfficient._target import PathLike
 from QEfficient.transformers.models._origin import take_origin
 from QEfficient.transformers.models._pooled import WholeInputModel
-from qiln.engine.requests.pooled import PooledInput
 from qiln.errors import OptionError
 from qiln.inputs import whole_number
 from qiln.llm.transcribe.recogniser import speech_settings
 from qiln.media.audio import wav2vec2
 from qiln.media.audio.reading import RATE
 from qiln.progress import warn
-from qiln.prompt import GivenRows
+from qiln.runner import Chunk, Floats
+
+if TYPE_CHECKING:
+    from qiln.llm import LLM
 
 _SEQ_LEN = 30 * RATE
 
@@ -73,11 +75,18 @@ class QEFFAutoModelForCTC(WholeInputModel):
             with torch.no_grad():
                 scores = list(self.model(torch.from_numpy(values)).logits.numpy())
         else:
-            width, skip = llm.info.main.width, self._settings.skip
-            given = (GivenRows.of(wav2vec2.as_rows(each, self._settings)) for each in values)
-            requests = (PooledInput(each, width, None, np.asarray, skip) for each in given)
-            scores = [x.result().vector for x in llm.transcriber.requests.feed(requests, llm)]  # type: ignore[attr-defined]
+            size = llm.limits.max_chunks
+            batches = (values[first : first + size] for first in range(0, len(values), size))
+            scores = [each for batch in batches for each in self._scores(llm, batch)]
         return list(processor.batch_decode([each.argmax(1).tolist() for each in scores]))
+
+    def _scores(self, llm: "LLM", batch: Any) -> list[Floats]:
+        """The engine has no work here, so the runner is free."""
+        count = self._settings.rows_for(batch.shape[1])
+        given = (wav2vec2.as_rows(each, self._settings) for each in batch)
+        wanted = count - self._settings.skip
+        chunks = [Chunk([0] * count, 0, [], wanted=wanted, inputs=each) for each in given]
+        return np.split(llm.runner.step(chunks).outputs["hidden"], len(batch))
 
     def _padded(self, processor: Any, inputs: Any) -> Any:
         waves = [inputs] if len(inputs) and np.ndim(inputs[0]) == 0 else list(inputs)
