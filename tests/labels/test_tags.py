@@ -36,7 +36,13 @@ def test_entities_are_the_pipelines(tagger, aggregation):
 
 
 @pytest.mark.parametrize(
-    ("family", "target"), [("roberta", "cpu"), ("distilbert", "onnxruntime"), ("modernbert", "cpu")]
+    ("family", "target"),
+    [
+        ("roberta", "cpu"),
+        ("distilbert", "onnxruntime"),
+        ("modernbert", "cpu"),
+        ("deberta-v2", "cpu"),
+    ],
 )
 def test_other_families_and_the_defaults(tmp_path, family, target):
     model = tiny_tagger(tmp_path, family)
@@ -90,7 +96,7 @@ def test_a_table_gets_a_column_of_entities(qiln, tagger):
 def test_bert_base_ner():
     model = "dslim/bert-base-NER"
     short = "Wolfgang Müller of Siemens AG flew from Düsseldorf to São Paulo for the World Cup."
-    long = " ".join(f"{short} On day {n}, Angela Merkel met the UN in New York." for n in range(16))
+    long = " ".join(f"{short} On day {n}, Angela Merkel met the UN in New York." for n in range(20))
     oracle = reference(model)
     with LLM(model, weights="exact") as llm:
         for aggregation in AGGREGATIONS:

@@ -154,6 +154,6 @@ def test_smollm2_learns_what_it_could_not_do(qiln):
             return np.mean([x.text == want for x, (_, want) in zip(results, rows, strict=False)])
 
         before, after = max(accuracy(chats, None), accuracy(asking, None)), accuracy(chats, "dates")
-    Path("report.txt").write_text(f"{err}{out}right before: {before}, after: {after}")
+    print(f"{out}right before: {before}, after: {after}")
     assert before < 0.2 and after > 0.85, (before, after)
     assert_served_as_peft(base, "out", chats[0])

@@ -47,7 +47,7 @@ def test_entailment_is_the_pipelines(entailer, labels, settings):
     assert [each.label for each in got] == [labels[n] for n in probs(got).argmax(axis=1)]
 
 
-@pytest.mark.parametrize("family", ["roberta", "bart"])
+@pytest.mark.parametrize("family", ["roberta", "bart", "deberta-v2"])
 def test_entailment_as_the_first_of_two_labels(tmp_path, family):
     names = {"id2label": {0: "entailment", 1: "no"}, "label2id": {"entailment": 0, "no": 1}}
     own = BART if family == "bart" else {}
