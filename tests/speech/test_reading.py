@@ -3,6 +3,7 @@ import os
 import threading
 import tracemalloc
 import wave
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -64,6 +65,14 @@ def test_a_browsers_live_recording_has_no_length_and_is_whole():
     recording = Recording(file_of("webm", live="1"))
     assert sum(map(len, recording.blocks())) == pytest.approx(3 * RATE, abs=400)
     assert recording.damage is None
+
+
+def test_a_gap_in_a_track_becomes_silence():
+    recording = Recording(file_of("webm", 2, gap=3))
+    samples = np.concatenate(list(recording.blocks()))
+    assert "3.0 s of it count as silence" in recording.damage
+    assert len(samples) == pytest.approx(5 * RATE, abs=400)
+    assert not samples[int(1.1 * RATE) : int(3.9 * RATE)].any() and samples[-RATE:].any()
 
 
 def test_joined_files_may_change_their_rate():
@@ -164,3 +173,15 @@ def test_steady_sounds_are_silence_and_faint_syllables_are_not():
     one_syllable = noise.copy()
     one_syllable[RATE : RATE + RATE // 2] += bursts(0.5) / 4
     assert not any(map(is_silent, (bursts(5) / 500, one_syllable, bursts(0.5))))
+
+
+@pytest.mark.parametrize("kind", ["wav", "surround", "mp3", "ogg", "m4a", "webm"])
+def test_damaged_files_are_read_or_refused(kind):
+    rng, whole, read = np.random.default_rng(0), np.frombuffer(file_of(kind, 1.2), np.uint8), 0
+    for _ in range(20):
+        data = whole.copy()
+        places = rng.integers(0, rng.choice([100, len(data)]), rng.integers(1, 6))
+        data[places * rng.choice([1, -1])] = rng.integers(0, 256, len(places))
+        with suppress(RequestError):
+            read += sum(map(len, Recording(data.tobytes(), most_seconds=60).blocks())) > 0
+    assert read

@@ -1,7 +1,7 @@
 """Decodes and resamples one file with FFmpeg's libraries, and notices if it is cut or damaged."""
 
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import av
 import numpy as np
@@ -22,6 +22,7 @@ _KINDS = "WAV, FLAC, MP3, Ogg, M4A, MP4 or WebM"
 _SLACK_SECONDS = 0.25  # encoders pad, so a whole file can be a little short of its header
 _MOST_FAULTS = 1000  # in a row; after that the rest is not sound
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")  # which stand between MP3 files that were joined
+_LEAST_GAP, _LONGEST_GAP = 0.2, 600  # seconds; a longer one is a clock that jumped
 _HEAD_BYTES = 4096
 _OGG_HEADER, _OGG_PAGE = 27, 65307  # bytes; the latter at most
 _UNKNOWN_SIZE = 0x7FFF0000  # a WAV file that was written to a pipe claims this much or more
@@ -39,7 +40,7 @@ class _Unnamed:
 class Decoder:
     def __init__(self, file: IO[bytes], name: str, rate: int) -> None:
         self._name, self._rate = name, rate
-        self._count = self._faults = 0
+        self._count = self._missing = self._faults = 0
         head = _head_of(file)
         if head == b"":
             raise RequestError(f"{name} is empty; check the file")
@@ -68,15 +69,15 @@ class Decoder:
         self.promised = self._promised(head or b"")  # the same, unless that is only a guess
 
     def blocks(self, size: int) -> Iterator[NDArray[np.float32]]:
-        waiting, count = list[NDArray[Any]](), 0
-        for frame in self._resampled():
-            waiting.append(frame.to_ndarray().reshape(frame.samples, -1))
-            count += frame.samples
-            if count >= size:
-                yield self._mono(waiting)
-                waiting, count = [], 0
-        if count:
-            yield self._mono(waiting)
+        waiting, before = [], 0
+        for part in self._parts():
+            waiting.append(part)
+            self._count += len(part)
+            if self._count - before >= size:
+                yield np.concatenate(waiting)
+                waiting, before = [], self._count
+        if waiting:
+            yield np.concatenate(waiting)
 
     def damage(self) -> str | None:
         """Once it has been read."""
@@ -86,6 +87,9 @@ class Decoder:
                 f"{self._name} is cut short or damaged: {clock_text(seconds)} of its "
                 f"{clock_text(self.promised)} could be read"
             )
+        if self._missing:
+            lost = clock_text(self._missing / self._rate)
+            return f"{self._name} has gaps or is damaged: {lost} of it count as silence"
         if self._faults:
             return f"{self._name} is cut short or damaged: {clock_text(seconds)} could be read"
         return None
@@ -93,27 +97,29 @@ class Decoder:
     def close(self) -> None:
         self._container.close()
 
-    def _mono(self, parts: list[NDArray[np.float32]]) -> NDArray[np.float32]:
-        block = np.concatenate([sum(part.T[1:], part.T[0]) / part.shape[1] for part in parts])
-        self._count += len(block)
-        return block
-
-    def _resampled(self) -> Iterator[av.AudioFrame]:
-        """Files that were joined can change their rate or channels on the way."""
+    def _parts(self) -> Iterator[NDArray[np.float32]]:
+        """Joined files can change their rate or channels, and a track can have gaps."""
         resampler, form = None, None
+        expected = (self._container.start_time or 0) / av.time_base
         for frame in self._frames():
-            if form != (new := (frame.format.name, frame.layout.name, frame.sample_rate)):
-                yield from resampler.resample(None) if resampler else ()
-                resampler = av.AudioResampler("flt", rate=self._rate, frame_size=self._rate)
-                form = new
-            assert resampler is not None
+            start = expected if frame.time is None else frame.time
+            gap = start - expected if _LEAST_GAP < start - expected < _LONGEST_GAP else 0
+            expected = start + frame.samples / frame.sample_rate
+            new = frame.format.name, frame.layout.name, frame.sample_rate
+            if resampler is None or gap or form != new:
+                yield from _mono(resampler, None)
+                resampler, form = av.AudioResampler("flt", None, self._rate, self._rate), new
+            missing = round(gap * self._rate)  # silence keeps the later times in step with a video
+            self._missing += missing
+            for first in range(0, missing, self._rate):
+                yield np.zeros(min(self._rate, missing - first), np.float32)
             frame.pts = None
             try:
-                yield from resampler.resample(frame)
+                yield from _mono(resampler, frame)
             except (av.FFmpegError, ValueError):
                 self._faults += 1
                 return
-        yield from resampler.resample(None) if resampler else ()
+        yield from _mono(resampler, None)
 
     def _frames(self) -> Iterator[av.AudioFrame]:
         in_a_row = 0
@@ -151,6 +157,15 @@ class Decoder:
         if kind == "matroska":  # the length is that of its longest track
             return self.expected if len(self._container.streams) == 1 else None
         return self.expected if kind in ("flac", "mov", "aiff") else None
+
+
+def _mono(
+    resampler: av.AudioResampler | None, frame: av.AudioFrame | None
+) -> Iterator[NDArray[np.float32]]:
+    """Without a frame, what the resampler still holds."""
+    for each in resampler.resample(frame) if resampler else ():
+        channels = each.to_ndarray().reshape(each.samples, -1).T
+        yield sum(channels[1:], channels[0]) / len(channels)
 
 
 def _seeks(file: IO[bytes]) -> bool:
