@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 _PARTS = {"dense": "outside the experts", "tower": "in the tower", "encoder": "in the encoder"}
-_MEASURES = {"kl": "KL", "transcript_kl": "KL", "cosine_distance": "cosine distance"}
+_MEASURES = {
+    "kl": "KL",
+    "frame_kl": "KL",
+    "transcript_kl": "KL",
+    "cosine_distance": "cosine distance",
+}
 
 
 def describe_formats(formats: Mapping[str, str]) -> str:

@@ -16,7 +16,9 @@ from qiln.targets.cpu.compile.samples import Samples
 from qiln.targets.cpu.compile.trial import TileRows, Trial, chunk_of
 
 # A transcript is wrong wherever one token is, so it has half the room that a reply has.
-LIMITS = {"kl": 0.02, "transcript_kl": 0.01, "cosine_distance": 0.002}
+# A few frames, at which CTC is torn between two letters, hold nearly all of its KL. So the doubt
+# about a short recording's mean is as large as the mean, and its limit leaves room for that.
+LIMITS = {"kl": 0.02, "frame_kl": 0.05, "transcript_kl": 0.01, "cosine_distance": 0.002}
 MOST_LOGITS = 2**25  # with a large vocabulary, only the last rows of each passage are scored
 WORST = 100.0  # counts for a row that is not finite
 _ROWS_AT_ONCE = 4  # so that they stay in the processor's cache
@@ -104,8 +106,10 @@ ByRow = Callable[[Floats, Floats], Doubles]
 def _measure_of(info: ModelInfo) -> tuple[str, ByRow]:
     if info.speech and info.source:
         return "transcript_kl", _token_kl
-    if info.generates or (info.speech and len(info.graphs) == 1):  # those are CTC's scores
+    if info.generates:
         return "kl", _token_kl
+    if info.speech and len(info.graphs) == 1:
+        return "frame_kl", _token_kl
     return ("kl", _label_kl) if info.pooling.labels else ("cosine_distance", _cosine_distance)
 
 
