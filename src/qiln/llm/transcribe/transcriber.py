@@ -133,6 +133,7 @@ class Run:
     def __init__(self, transcriber: Transcriber, jobs: Iterable[Job], owner: object) -> None:
         self._recogniser, self._requests = transcriber.recogniser, transcriber.requests
         self._batch, self._owner = transcriber.batch, owner
+        self._client = object()  # the engine remembers it, so it must not keep the owner alive
         self._threads = ThreadPoolExecutor(self._batch, "qiln-window")
         self._generations: WeakSet[Generation] = WeakSet()
         self._lock, self._cancelled = Lock(), False
@@ -204,7 +205,7 @@ class Run:
         with self._lock:
             self._check_wanted()
             started = self._requests.submit(
-                [request], self._owner, list[Generation](), stream, self
+                [request], self._owner, list[Generation](), stream, self._client
             )
             self._generations.add(started[0])
         return started[0]
