@@ -3,6 +3,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Why is the sky blue?
 export MODEL PROMPT
+# Modules are compiled when they are first used, and that must be kept for the next process.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find native -type f)
 SOURCE := $(shell find src -type f -name '*.py')
@@ -24,8 +26,8 @@ demo: .venv-demo/installed
 # torch comes first, or the other packages would pull in the newest, with gigabytes of CUDA.
 .venv/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv
-	$(DEV)/pip install --quiet torch==2.13.0
-	$(DEV)/pip install --quiet --editable '.[dev]'
+	$(DEV)/pip install --quiet --no-compile torch==2.13.0
+	$(DEV)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 
 lint: .venv/installed
