@@ -18,12 +18,13 @@ constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, toge
 #define QILN_FLOAT_FORMATS(X) X(float32) X(float16) X(bfloat16)
 // Block formats have a scale for each block. Qiln fits floats to the first three, and the others
 // hold a quantised checkpoint's values as they are.
-#define QILN_BLOCK_FORMATS(X)                                                                  \
-  X(int8)                                                                                      \
-  X(mxfp6)                                                                                     \
-  X(int4) X(q4_0) X(q5_0) X(q4_1) X(q5_1) X(q4_k) X(q5_k) X(q6_k) X(q8_0) X(zero32) X(zero128) \
-      X(mxfp4)
-#define QILN_ROTATED_FORMATS(X) X(q8) X(q6) X(q5) X(q4)  // see kernels/rotated/layout.h
+#define QILN_BLOCK_FORMATS(X) \
+  X(int8)                     \
+  X(mxfp6)                    \
+  X(int4)                     \
+  X(q4_0) X(q5_0) X(q4_1) X(q5_1) X(q4_k) X(q5_k) X(q6_k) X(q8_0) X(zero32) X(zero128) X(mxfp4)
+// See kernels/rotated/layout.h.
+#define QILN_ROTATED_FORMATS(X) X(q8) X(q6) X(q5) X(q4) X(q8_bounded) X(q6_bounded) X(q8_split)
 #define QILN_FORMATS(X) QILN_FLOAT_FORMATS(X) QILN_BLOCK_FORMATS(X) QILN_ROTATED_FORMATS(X)
 #define QILN_ACTIVATIONS(X) X(silu) X(gelu) X(gelu_tanh) X(quick_gelu) X(relu) X(relu2)
 
@@ -72,7 +73,8 @@ static constexpr bool has_signed_weights(Operands operands) {
   return operands <= Operands::int8_by_int16;
 }
 static constexpr int rotated_bits(Format format) {
-  return format == Format::q8 ? 8 : format == Format::q6 ? 6 : format == Format::q5 ? 5 : 4;
+  if (format == Format::q6 || format == Format::q6_bounded) return 6;
+  return format == Format::q5 ? 5 : format == Format::q4 ? 4 : 8;
 }
 static constexpr size_t element_bytes(Format format) {
   return format == Format::float32 ? 4 : is_quantized(format) ? 1 : 2;
@@ -161,7 +163,7 @@ static constexpr size_t bytes_of_blocks(size_t blocks) {
 
 static inline Operands operands_of(Format format) {
   if (is_rotated(format))
-    return format == Format::q8 ? Operands::int8_by_int8 : Operands::int7_by_int8;
+    return rotated_bits(format) == 8 ? Operands::int8_by_int8 : Operands::int7_by_int8;
   return with_block_format(format, [](auto layout) { return layout.kOperands; });
 }
 
@@ -172,8 +174,16 @@ static constexpr Operands refined(Operands operands) {
                                                : operands;
 }
 
+// In q8_split, from one output's low halves to the next one's. At a multiple of 256 bytes they
+// would fight over a few cache sets.
+static constexpr size_t split_stride(size_t tiles) { return (tiles + !(tiles % 16)) * kBlock / 2; }
+constexpr size_t kSplitPadding = 64;  // so that a vector may be read from any of a group's bytes
+
 static inline size_t group_bytes(Format format, size_t inputs) {
   if (!is_quantized(format)) return inputs * kGroup * element_bytes(format);
+  if (format == Format::q8_split)
+    return kSplitPadding + kGroup * (2 * sizeof(float) + round_up(inputs, kBlock) / 2 +
+                                     split_stride(steps_in(inputs, kBlock)));
   if (is_rotated(format))
     return kGroup * (sizeof(float) + round_up(inputs, kBlock) * rotated_bits(format) / 8);
   return with_block_format(format, [&](auto layout) {

@@ -120,7 +120,12 @@ int sample(const Kernels& kernels, const float* logits, int count, const Samplin
       if (logits[i] >= bound) tokens.push_back(i), candidates.push_back(logits[i]);
   }
   const float least = kth_largest(candidates, k);
-  for (float& logit : candidates) logit = logit < least ? -INFINITY : logit;
+  // The others are taken out, or they would decide where the sums' blocks end.
+  tokens.erase(
+      std::remove_if(tokens.begin(), tokens.end(), [&](int i) { return logits[i] < least; }),
+      tokens.end());
+  candidates.clear();
+  for (int token : tokens) candidates.push_back(logits[token]);
   return tokens[draw_from_nucleus(
       {kernels, candidates.data(), int(tokens.size()), peak, bounded.temperature}, rules, seed)];
 }

@@ -13,7 +13,15 @@
 namespace qiln {
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512,
-    kernels_avx512vbmi, kernels_neon;
+    kernels_avx512vbmi, kernels_neon, kernels_i8mm;
+
+#if defined(__aarch64__) && defined(__APPLE__)
+static bool has_feature(const char* name) {
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname(name, &present, &size, nullptr, 0) == 0 && present;
+}
+#endif
 
 static std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
@@ -37,11 +45,14 @@ static std::vector<const Kernels*> detect() {
 #endif
 #ifdef QILN_WITH_neon
 #ifdef __APPLE__
-  int dot_product = 0;
-  size_t size = sizeof dot_product;
-  sysctlbyname("hw.optional.arm.FEAT_DotProd", &dot_product, &size, nullptr, 0);
+  const bool dot_product = has_feature("hw.optional.arm.FEAT_DotProd");
+  [[maybe_unused]] const bool i8mm = has_feature("hw.optional.arm.FEAT_I8MM");
 #else
   const bool dot_product = getauxval(AT_HWCAP) >> 20 & 1;
+  [[maybe_unused]] const bool i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
+#endif
+#ifdef QILN_WITH_i8mm
+  if (dot_product && i8mm) found.push_back(&kernels_i8mm);
 #endif
   if (dot_product) found.push_back(&kernels_neon);
 #endif

@@ -2,19 +2,19 @@
 // are the only coarse step, and each product is one exact sum.
 #pragma once
 
+#include "kernels/rowwise.h"
 #include "kernels/scores.h"
 #include "vector/shorts.h"
 
 namespace qiln {
 namespace {
 
-constexpr int kPairRows = kLanes == 8 ? 4 : 6, kPairVectors = 2;  // as many as the registers hold
+constexpr int kPairRows = 6;  // as many as the registers hold
 
 // Calls put(first column, levels) along a row, and returns the size of one level.
 template <class Read, class Put>
-QILN_INLINE float quantize_to(float top, int count, Read read, Put put, float largest = -1) {
-  const float peak = max(1e-30f, largest < 0 ? peak_size(count, read) : largest),
-              inverse = top / peak;
+QILN_INLINE float quantize_to(float top, int count, Read read, Put put) {
+  const float peak = max(1e-30f, peak_size(count, read)), inverse = top / peak;
   const bool finite = peak < kInfinity;
   for (int i = 0; i < count; i += kLanes)
     put(i, finite ? round_to_ints(read(i) * inverse) : Ints{});
@@ -43,41 +43,66 @@ bool store_q8(const KvHead& head, int position, const float* key, const float* v
   return page.key_scales[slot] + page.value_scales[slot] < kInfinity;
 }
 
-// Multiplies rows of `x` by `runs` of [pairs][kGroup][2] bytes, and calls put(row, column, sums).
-// Each run has a twin that is prefetched at the pace at which it is read.
-template <int kRows = kPairRows, class Put>
-QILN_INLINE void multiply_pairs(const int8_t* const* runs, const uintptr_t* twins, int count,
-                                int pairs, const int16_t* x, size_t stride, int rows, Put put,
-                                int row = 0) {
+// Multiplies rows of `x` by `count` runs of [pairs][kGroup][2] numbers, and calls put(row, column,
+// sums). Bytes have twins, which are prefetched at the pace at which they are read.
+template <int kRows, class Number, class Put>
+QILN_INLINE void multiply_runs(const Number* const* runs, const uintptr_t* twins, int count,
+                               int pairs, const int16_t* x, size_t stride, int rows, Put put,
+                               int row = 0) {
+  constexpr int kAll = kGroup / kLanes, kVectors = kRows * kAll <= 8 ? kAll : 2;
   for (; row + kRows <= rows; row += kRows)
-    for (int column = 0; column < kGroup; column += kPairVectors * kLanes) {
-      Ints sums[kRows][kPairVectors] = {};
+    for (int column = 0; column < kGroup; column += kVectors * kLanes) {
+      Ints sums[kRows][kVectors] = {};
       const int16_t* inputs = x + row * stride;
       for (int run = 0; run < count; ++run) {
-        const uintptr_t ahead = twins[run] + 2 * column * pairs;
-        _Pragma("GCC unroll 2") for (int pair = 0; pair < pairs; ++pair, inputs += 2) {
-          prefetch(ahead + 2 * kPairVectors * kLanes * pair, 1);
-          ShortPairs bytes[kPairVectors];
+        const Number* at = runs[run] + 2 * column;
+        uintptr_t ahead = twins[run] + 2 * column * pairs;
+        for (int pair = 0; pair < pairs; pair += 2, ahead += 4 * kVectors * kLanes) {
+          if constexpr (sizeof(Number) == 1) prefetch(ahead, 4 * kVectors * kLanes);
           QILN_UNROLL
-          for (int v = 0; v < kPairVectors; ++v)
-            bytes[v] = load_pairs(runs[run] + 2 * (pair * kGroup + column + v * kLanes));
-          QILN_UNROLL
-          for (int r = 0; r < kRows; ++r) {
+          for (int i = 0; i < 2; ++i, inputs += 2, at += 2 * kGroup) {
+            ShortPairs numbers[kVectors];
             QILN_UNROLL
-            for (int v = 0; v < kPairVectors; ++v)
-              sums[r][v] = dot_pairs(sums[r][v], bytes[v], inputs + r * stride);
+            for (int v = 0; v < kVectors; ++v) numbers[v] = load_pairs(at + 2 * v * kLanes);
+            QILN_UNROLL
+            for (int r = 0; r < kRows; ++r) {
+              QILN_UNROLL
+              for (int v = 0; v < kVectors; ++v)
+                sums[r][v] = dot_pairs(sums[r][v], numbers[v], inputs + r * stride);
+            }
           }
         }
       }
       QILN_UNROLL
       for (int r = 0; r < kRows; ++r) {
         QILN_UNROLL
-        for (int v = 0; v < kPairVectors; ++v)
-          put(row + r, column + v * kLanes, to_floats(sums[r][v]));
+        for (int v = 0; v < kVectors; ++v) put(row + r, column + v * kLanes, to_floats(sums[r][v]));
       }
     }
   if constexpr (kRows > 1)
-    if (row < rows) multiply_pairs<kRows - 1>(runs, twins, count, pairs, x, stride, rows, put, row);
+    if (row < rows)
+      multiply_runs<(kRows > 4 ? 4 : kRows - 1)>(runs, twins, count, pairs, x, stride, rows, put,
+                                                 row);
+}
+
+// The same for runs of bytes. If many rows meet them, they are widened only once.
+template <class Put>
+QILN_INLINE void multiply_pairs(const int8_t* const* runs, const uintptr_t* twins, int count,
+                                int pairs, const int16_t* x, size_t stride, int rows, Put put) {
+  constexpr int kMostPairs = 128;
+  if (rows < 2 * kPairRows || count * pairs > kMostPairs)
+    return multiply_runs<4>(runs, twins, count, pairs, x, stride, rows, put);
+  alignas(64) int16_t widened[kMostPairs * kGroup * 2];
+  int16_t* to = widened;
+  for (int run = 0; run < count; ++run)
+    for (int at = 0; at < pairs * kGroup * 2; at += kGroup * 2) {
+      prefetch(twins[run] + at, kGroup * 2);
+      QILN_UNROLL
+      for (int i = 0; i < 2 * kGroup; i += 2 * kLanes, to += 2 * kLanes)
+        store(to, load_pairs(runs[run] + at + i));
+    }
+  const int16_t* whole = widened;
+  multiply_runs<kPairRows>(&whole, twins, 1, count * pairs, x, stride, rows, put);
 }
 
 // Writes each row as round_up(head_dim, kBlock) integers, and then the size of one.
@@ -101,6 +126,9 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
   alignas(64) int16_t weights[kMaxQueryRows][kRange];
   const int8_t* values[kRange / kPage];
   uintptr_t twins[kRange / kPage];
+  float query_steps[kMaxQueryRows];
+  for (int row = 0; row < rows; ++row)
+    query_steps[row] = load_as<float>(queries.levels + row * query_stride + padded);
 
   for (int p = 0; p < pages; ++p) {
     uint8_t* memory = page_at(head, extent.start + p * kPage);
@@ -114,37 +142,53 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
     float origins[kMaxQueryRows];
     for (int row = 0; row < rows; ++row) {
       const float* query = queries.values + row * dim;
-      origins[row] = sum_over(
-          padded, [&](int i) { return load_first(query + i, dim - i) * load(page.origin + i); });
+      const auto whole = [&](int i) { return load(query + i) * load(page.origin + i); };
+      origins[row] = dim == padded ? sum_over(dim, whole) : dot(query, page.origin, dim);
     }
     const int8_t* keys = page.keys;
-    multiply_pairs(&keys, &keys_twin, 1, padded / 2, queries.levels, query_stride, rows,
-                   [&](int row, int column, Floats sums) {
-                     const float step =
-                         load_as<float>(queries.levels + row * query_stride + padded);
-                     store(scores[row] + p * kPage + column,
-                           fma(sums * step, load(page.key_scales + column), splat(origins[row])));
-                   });
+    multiply_pairs(
+        &keys, &keys_twin, 1, padded / 2, queries.levels, query_stride, rows,
+        [&](int row, int column, Floats sums) QILN_INLINE_LAMBDA {
+          store(scores[row] + p * kPage + column,
+                fma(sums * query_steps[row], load(page.key_scales + column), splat(origins[row])));
+        });
   }
 
-  for (int token = 0, row = 0; token < queries.tokens; ++token)
-    for (int h = 0; h < queries.heads; ++h, ++row) {
-      float* shares = scores[row];
-      weigh_scores(rules, queries, token, h, extent, shares, partials + row * stride + padded);
-      // A position that the query does not see may hold any scale, even NaN.
-      const float largest = peak_size(extent.count, [&](int i) {
-        const Floats share = load(shares + i);
-        const Floats scaled = share == 0.0f ? Floats{} : share * load(value_scales + i);
-        return store(shares + i, scaled), scaled;
-      });
-      steps[row] = quantize_to(
-          INT16_MAX, extent.count, [&](int i) { return load(shares + i); },
-          [&](int i, Ints levels) { store_shorts(weights[row] + i, levels); }, largest);
+  // A weight takes in its value's scale, as a share of the greatest that the query sees. A position
+  // that it does not see may hold any scale, even NaN.
+  constexpr float kTopWeight = 32000;
+  alignas(64) float shares[kRange];
+  float step = 0;
+  bool covered = false;
+  for (int token = 0, row = 0; token < queries.tokens; ++token) {
+    const Sight sight(rules, queries, token);
+    if (!covered || !sight.covers(extent)) {
+      const auto seen = [&](int i) {
+        return sight.sees(lane_numbers() + (extent.start + i)) ? load(value_scales + i) : Floats{};
+      };
+      const float peak = max(1e-30f, peak_size(extent.count, seen)), gain = kTopWeight / peak;
+      for (int i = 0; i < extent.count; i += kLanes) store(shares + i, seen(i) * gain);
+      step = peak / kTopWeight, covered = sight.covers(extent);
     }
+    for (int h = 0; h < queries.heads; ++h, ++row) {
+      float* tail = partials + row * stride + padded;
+      const float peak = finish_scores(rules, queries, sight, h, extent, scores[row]);
+      steps[row] = step, tail[0] = peak;
+      tail[1] = sum_over(extent.count, [&](int i) {
+        const CoarsePower parts =
+            coarse_power(max(splat(-88), load(scores[row] + i) - peak), splat(1.44269504f));
+        const Floats weight = parts.series * parts.power;
+        store_shorts(
+            weights[row] + i,
+            (Ints)((Words)fma(weight, load(shares + i), splat(kRounder)) - (Words)splat(kRounder)));
+        return weight;
+      });
+    }
+  }
 
   for (int first = 0; first < padded; first += kGroup) {
     multiply_pairs(values, twins, pages, kPage / 2, weights[0], kRange, rows,
-                   [&](int row, int column, Floats sums) {
+                   [&](int row, int column, Floats sums) QILN_INLINE_LAMBDA {
                      store(partials + row * stride + first + column, sums * steps[row]);
                    });
     for (int p = 0; p < pages; ++p) values[p] += kGroup * kPage, twins[p] += kGroup * kPage;

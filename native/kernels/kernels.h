@@ -117,6 +117,7 @@ struct Kernels : ProductKernels {
                  float* out);
   void (*multiply)(const float* x, const float* factor, int count, float* out);
   void (*gate)(const float* x, const float* gates, int columns_each, int count, float* out);
+  float (*dot)(const float* a, const float* b, int count);
   float (*peak_of)(const float* x, int count);  // the largest size; NaN if any is NaN
 
   // Recurrent layers. `weights` is [count][width] and then the bias. A state is
@@ -147,7 +148,7 @@ struct Kernels : ProductKernels {
 #define QILN_KERNELS(X) \
   QILN_PRODUCT_KERNELS(X) \
   X(normalize) X(rotate) X(activate) X(add_scaled) X(adjust) X(multiply) X(gate) X(peak_of) \
-  X(convolve) X(recur) X(quantize_queries) \
+  X(dot) X(convolve) X(recur) X(quantize_queries) \
   X(store_kv) X(attend_range) X(merge_partials) X(finish_partial) \
   X(store_shorts_range) X(attend_shorts) \
   X(block_peaks) X(softmax_weights) X(block_sums_above)

@@ -22,6 +22,34 @@ constexpr size_t kPrefetchDistance = 8192;
 
 constexpr int kMaxStreams = 8;
 
+// Groups of a rotated matrix, which are read side by side, and a band of rows.
+struct RotatedProduct {
+  const uint8_t* const* groups;
+  int count, inputs;
+  const uint8_t* band;
+  int rows;
+  size_t lookahead;  // the bytes that are prefetched ahead, over all the groups
+};
+
+// How a thread reads weights that few rows meet. Processors differ in the fastest way.
+struct Reading {
+  int streams;
+  size_t lookahead;
+};
+
+// One row of a step, while its logits are screened.
+struct ScreenedRow {
+  float* logits;
+  uint32_t* known;   // by output: its integer sum, but for the low halves
+  float* peaks;      // by group: the greatest bound
+  int32_t* guesses;  // by group: the greatest estimate, in order, with its output in the low bits
+  int8_t* levels;    // of the even quads, and then of the odd ones
+  float offset, scale = 0, length = 0;
+};
+static constexpr size_t screened_half_bytes(int width) {
+  return round_up(round_up(width, kBlock) / 2, kSplitPadding);
+}
+
 // `streams` runs of `bytes`, `stride` apart, read side by side.
 struct MemoryRead {
   const uint8_t* from;
@@ -31,6 +59,8 @@ struct MemoryRead {
 };
 
 struct ProductKernels {
+  Reading usual_reading;
+
   // Matrix products. A float one takes int8 weights as plain bytes.
   // `x` of a block format's is [blocks][rows], and `totals` is [rows][kGroup].
   void (*float_product)(Format, const FloatProduct&);
@@ -51,17 +81,23 @@ struct ProductKernels {
   // The rotated formats. Rotated rows are padded to whole blocks. A `band` has rotated_row_bytes
   // for each of its `rows`.
   void (*rotate_row)(const float* x, const float* column_scales, int width, float* rotated);
-  void (*quantize_rotated)(Operands, const float* rotated, int width, uint8_t* band, int row,
+  void (*quantize_rotated)(Format, const float* rotated, int width, uint8_t* band, int row,
                            int rows);
-  size_t (*rotated_row_bytes)(Operands, int width);
-  // Reads the groups side by side, if they are no more than rotated_streams(rows). `totals` is
-  // [count][rows][kGroup].
-  void (*rotated_product)(Format, const uint8_t* const* groups, int count, int inputs,
-                          const uint8_t* band, int rows, float* totals);
-  int (*rotated_streams)(int rows);
+  size_t (*rotated_row_bytes)(Format, int width);
+  // `totals` is [count][rows][kGroup]. Several groups are of use only up to direct_rows().
+  void (*rotated_product)(Format, const RotatedProduct&, float* totals);
+  int (*direct_rows)();
   void (*round_rotated)(Format, const float (*weights)[kGroup], int inputs, const Compensation&,
                         uint8_t* group);
   void (*unpack_rotated_row)(Format, const uint8_t* group, int output, int inputs, float* out);
+
+  // Screening a q8_split head. The first fills in a row's levels, scale and length. `numbers` are
+  // those of the groups, and `bias` may be null.
+  void (*begin_screening)(const uint8_t* band, int rows, int width, int row, ScreenedRow&);
+  void (*bound_logits)(const RotatedProduct&, const size_t* numbers, int outputs, const float* bias,
+                       const ScreenedRow* rows);
+  uint32_t (*low_product)(const uint8_t* halves, const int8_t* levels, int width,
+                          const uint8_t* prefetched);
 
   // Reads memory and does nothing else, to measure what decoding is up against.
   uint32_t (*read_memory)(const MemoryRead&);
@@ -72,7 +108,7 @@ struct ProductKernels {
   X(float_product) X(block_product) X(quantize_row) X(block_bytes) X(lora_shrink) \
   X(pack_tile) X(unpack_row) X(read_memory) \
   X(rotate_row) X(quantize_rotated) X(rotated_row_bytes) X(rotated_product) X(round_rotated) \
-  X(rotated_streams) X(unpack_rotated_row)
+  X(direct_rows) X(unpack_rotated_row) X(begin_screening) X(bound_logits) X(low_product)
 // clang-format on
 
 }  // namespace qiln

@@ -105,6 +105,11 @@ void multiply(const float* x, const float* factor, int count, float* out) {
   map_row(count, out, [&](auto read) { return read(x) * read(factor); });
 }
 
+float dot(const float* a, const float* b, int count) {
+  return sum_over(
+      count, [&](int i) { return load_first(a + i, count - i) * load_first(b + i, count - i); });
+}
+
 void gate(const float* x, const float* gates, int columns_each, int count, float* out) {
   if (columns_each == 1)
     return map_row(count, out, [&](auto read) { return times_sigmoid(read(x), read(gates)); });

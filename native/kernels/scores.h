@@ -32,18 +32,33 @@ QILN_INLINE Floats round_to_bfloat(Floats values) {
   return (Floats)((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u);
 }
 
-// Works in place, and writes the peak and the sum to `tail`.
-QILN_INLINE void weigh_scores(const ScoreRules& rules, const Queries& queries, int token, int head,
-                              const Extent& extent, float* scores, float* tail) {
-  const int query = queries.first_position + token, start = extent.start, count = extent.count;
-  const int oldest = query - min(rules.window - 1, query);
-  const int newest = queries.visible_until ? queries.visible_until[token]
-                     : rules.causal        ? query
-                                           : min(query + rules.window, queries.length) - 1;
+// The first and the last position that a query sees.
+struct Sight {
+  int query, oldest, newest;
+
+  QILN_INLINE Sight(const ScoreRules& rules, const Queries& queries, int token)
+      : query(queries.first_position + token),
+        oldest(query - min(rules.window - 1, query)),
+        newest(queries.visible_until ? queries.visible_until[token]
+               : rules.causal        ? query
+                                     : min(query + rules.window, queries.length) - 1) {}
+
+  QILN_INLINE bool covers(const Extent& extent) const {
+    return oldest <= extent.start && extent.start + extent.count - 1 <= newest;
+  }
+  QILN_INLINE Ints sees(Ints keys) const {
+    return (Words)(keys - oldest) <= uint32_t(newest - oldest);
+  }
+};
+
+// Caps, biases and masks the scores in place, and returns their peak.
+QILN_INLINE float finish_scores(const ScoreRules& rules, const Queries& queries, const Sight& sight,
+                                int head, const Extent& extent, float* scores) {
+  const int query = sight.query, start = extent.start, count = extent.count;
   const float* slope = queries.slopes ? queries.slopes + head : nullptr;
   const bool plain = !slope && !queries.biases && rules.soft_cap == 0;
   Floats peaks = splat(-kInfinity);
-  if (plain && oldest <= start && start + count - 1 <= newest) {
+  if (plain && sight.covers(extent)) {
     Floats others = peaks;  // two chains, so that neither waits for the other
     for (int i = 0; i < count; i += 2 * kLanes)
       peaks = max(load(scores + i), peaks), others = max(load(scores + i + kLanes), others);
@@ -62,14 +77,20 @@ QILN_INLINE void weigh_scores(const ScoreRules& rules, const Queries& queries, i
         score += load(queries.biases + head * bias_floats(rules.bias_reach) + before +
                       min(max(start + i - query, -before), rules.bias_reach));
       }
-      score = (Words)(keys - oldest) <= uint32_t(newest - oldest) ? score : splat(-kInfinity);
+      score = sight.sees(keys) ? score : splat(-kInfinity);
       store(scores + i, score);
       peaks = max(score, peaks);
     }
   }
-  const float peak = max(largest<float>(peaks), -3e38f);
+  return max(largest<float>(peaks), -3e38f);
+}
+
+// Works in place, and writes the peak and the sum to `tail`.
+QILN_INLINE void weigh_scores(const ScoreRules& rules, const Queries& queries, int token, int head,
+                              const Extent& extent, float* scores, float* tail) {
+  const float peak = finish_scores(rules, queries, {rules, queries, token}, head, extent, scores);
   tail[0] = peak;
-  tail[1] = sum_over(count, [&](int i) {
+  tail[1] = sum_over(extent.count, [&](int i) {
     const Floats weights = softmax_weight(load(scores + i) - peak);
     store(scores + i, weights);
     return weights;

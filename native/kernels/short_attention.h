@@ -17,9 +17,10 @@ static_assert(kMaxQueryRows % kStrip == 0);
 
 // Every sum fits 32 bits. Queries and keys are scaled to this Euclidean length;
 constexpr float kShortLength = 32000;
-// a range's greatest weight is kTopWeight, and the sizes of one dimension of its values add up to
-// at most kValueTotal.
-constexpr float kTopWeight = 16384, kValueTotal = 130000;
+// a range's greatest weight is 2^kWeightBits, and the sizes of one dimension of its values add up
+// to at most kValueTotal.
+constexpr int kWeightBits = 14;
+constexpr float kValueTotal = 130000;
 
 template <class Float>
 struct ShortRange {
@@ -109,16 +110,10 @@ QILN_INLINE void multiply_strip(const float* strip, int pairs, const float* x, s
                                                   put, row);
 }
 
-// kRounder plus the whole number nearest to kTopWeight * 2^(x * gain), for an exponent from -20 to
-// 0. The series is good to one part in 10,000.
+// kRounder plus the whole number nearest to 2^(x * gain + kWeightBits), for x * gain from -20 to 0.
 QILN_INLINE Floats short_weight(Floats x, Floats gain) {
-  constexpr float kBiased = kRounder + 127;
-  const Floats shifted = fma(x, gain, splat(kBiased)), rest = fma(x, gain, kBiased - shifted);
-  Floats series = splat(0.05517167f * kTopWeight);
-  constexpr float kTerms[] = {0.24261112f, 0.69326099f, 0.99992807f};
-  QILN_UNROLL
-  for (float term : kTerms) series = fma(series, rest, splat(term * kTopWeight));
-  return fma(series, (Floats)((Words)shifted << 23), splat(kRounder));
+  const CoarsePower weight = coarse_power<kWeightBits>(x, gain);
+  return fma(weight.series, weight.power, splat(kRounder));
 }
 
 // The attention of kStrip queries so far. A score is in units of its query's step.

@@ -2,15 +2,15 @@
 // with external linkage (so no standard containers): the linker could hand it to other callers.
 #include "kernels/attention.h"
 #include "kernels/blocks/fitting.h"
-#include "kernels/rotated/product.h"
 #include "kernels/rotated/rounding.h"
+#include "kernels/rotated/screening.h"
 #include "kernels/short_attention.h"
 #include "kernels/vocabulary.h"
 
 namespace qiln {
 
 extern constexpr Kernels QILN_ISA_TABLE = [] {
-  Kernels table{{}, QILN_ISA_NAME};
+  Kernels table{{{kStreams, kTileLookahead * 3 / 2}}, QILN_ISA_NAME};
 #define QILN_FILL(name) table.name = name;
   QILN_KERNELS(QILN_FILL)
   return table;

@@ -162,6 +162,7 @@ struct Norm : SameWidth {
   void apply(const Step& s, size_t row) const override {
     const Adapter* adapter = s.rows[row].adapter;
     const NormWeights used = adapter ? adapter->norm(site, norm) : norm;
+    if (row == 0) fetch({used.gain, norm.size * sizeof(float)});  // while the squares are summed
     for (int first = 0; first < width; first += norm.size)
       s.kernels.normalize(used, s.row(x, row) + first, s.row(out, row) + first);
   }
@@ -245,6 +246,12 @@ struct Adjust : SameWidth {
     const Adapter* adapter = x == out && out == s.program.result ? s.rows[row].adapter : nullptr;
     const int count = adapter ? adapter->adjusted_outputs() : width;
     s.kernels.adjust(s.row(x, row), scale, bounds[0], bounds[1], cap, count, s.row(out, row));
+  }
+
+  float rising_reach(int from, int to) const override {
+    if (x != from || out != to || !(scale > 1e-9f) || bounds[0] > -INFINITY || bounds[1] < INFINITY)
+      return 0;
+    return cap > 0 ? 3 * cap / scale : INFINITY;
   }
 };
 

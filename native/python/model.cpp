@@ -37,6 +37,7 @@ Chunk chunk_of(nb::handle given, const Adapter* adapter, const Program& program,
       converted<int>(given.attr("wanted")),     converted<Numbers>(given.attr("window_pages"))};
   if (const nb::object states = given.attr("states"); !states.is_none())
     std::tie(chunk.state_in, chunk.state_out) = converted<std::pair<int, int>>(states);
+  chunk.top_k = converted<int>(given.attr("top_k"));
   chunk.settled = converted<int>(given.attr("settled"));
   if (const nb::object states = given.attr("last_states"); !states.is_none()) {
     Array<float, 2> rows;
@@ -143,6 +144,10 @@ void bind_model(nb::module_& module) {
            [](LoadedModel& self, const std::string& kind, int index) {
              const auto [data, size] = self.model.cache().item(named<MemoryKind>(kind), index);
              return nb::ndarray<nb::numpy, uint8_t>(data, {size}, nb::find(self));
+           })
+      .def("set_reading",
+           [](LoadedModel& self, int streams, size_t lookahead) {
+             self.exclusively([&] { self.model.set_reading({streams, lookahead}); });
            })
       .def("row_width", [](const LoadedModel& self) { return self.model.program()->row_width; })
       .def("state_width", [](const LoadedModel& self) { return self.model.program()->state_width; })

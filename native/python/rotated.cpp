@@ -2,8 +2,10 @@
 #include "python/rotated.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "rotated_packing.h"
+#include "runtime/projector.h"
 
 namespace qiln {
 namespace {
@@ -56,6 +58,43 @@ void rotate(const std::string& isa, FloatMatrix x, FloatVector scales, Array<flo
   const Kernels& kernels = kernels_named(isa);
   for (size_t row = 0; row < x.shape(0); ++row)
     kernels.rotate_row(&x(row, 0), scales.data(), width, &out(row, 0));
+}
+
+// The seconds in which one row meets `bytes` of the weights, read in each way in turn. They are
+// taken for a matrix in the usual format, whatever they are: its values do not change its speed.
+std::vector<double> time_readings(const std::string& isa, RawBytes weights, int threads,
+                                  size_t bytes, const std::vector<std::pair<int, size_t>>& ways) {
+  constexpr Format kFormat = Format::q6_bounded;
+  constexpr int kInputs = 2048;
+  const size_t each = group_bytes(kFormat, kInputs), groups = bytes / each;
+  require(groups > 0 && bytes <= weights.size() &&
+              reinterpret_cast<uintptr_t>(weights.data()) % sizeof(float) == 0,
+          "the weights are too few to time");
+  for (const auto& way : ways) require(within(way.first, 1, kMaxStreams), "too many streams");
+  const Kernels& kernels = kernels_named(isa);
+  const Memory band(kernels.rotated_row_bytes(kFormat, kInputs));
+  nb::gil_scoped_release released;
+  ThreadPool pool({{threads, {}}}, false);
+  const ThreadPool::Visit visit(pool);
+  std::vector<double> seconds;
+  for (const auto& way : ways) {
+    const uint8_t* part =
+        weights.data() + seconds.size() % (weights.size() / bytes) * groups * each;
+    const TaskGroups first = TaskGroups::first({0, groups, part}, way.first);
+    const auto start = std::chrono::steady_clock::now();
+    pool.run(first.step, [&](size_t index, int) {
+      const TaskGroups task = first.after(index);
+      const uint8_t* streams[kMaxStreams];
+      float totals[kMaxStreams * kGroup];
+      for (size_t i = 0; i < task.count(); ++i) streams[i] = part + task[i] * each;
+      kernels.rotated_product(
+          kFormat, {streams, int(task.count()), kInputs, band.as<uint8_t>(), 1, way.second},
+          totals);
+    });
+    seconds.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return seconds;
 }
 
 // Products are a Python function's. Rows are looked up on any thread, so they are given beforehand.
@@ -119,6 +158,11 @@ void bind_rotated(nb::module_& module) {
       [](Array<float, 2> rows) { orthonormalize(rows.data(), rows.shape(0), rows.shape(1)); },
       "rows"_a.noconvert());
   module.def("add_proxy", add_proxy);
+  module.def("time_readings", time_readings);
+  module.def("usual_reading", [](const std::string& isa) {
+    const Reading usual = kernels_named(isa).usual_reading;
+    return std::pair(usual.streams, usual.lookahead);
+  });
 }
 
 }  // namespace qiln

@@ -54,10 +54,13 @@ Matrix::Matrix(const Field& f, Weights weights)
   if (is_rotated(format)) {
     require(inputs <= kMaxRotatedInputs, "a matrix is too wide for a rotated format");
     require(!scales.empty() && order.empty(), "a rotated matrix has column scales, and no order");
-    form = {operands_of(format), scales, {}, true};
+    form = {operands_of(format), scales, {}, input_format(format)};
   } else if (is_quantized(format)) {
     form = {operands_of(format), scales, order};
   }
+  mean_row = weights.floats(f, "mean_row");
+  require(mean_row.empty() || (format == Format::q8_split && mean_row.size() == size_t(inputs)),
+          "a mean row does not fit its matrix");
   const int terms = f.get("terms", 1);  // bytes per activation: 2 for the sensitive head
   const bool refines = form && !form->rotated && refined(form->operands) != form->operands;
   require(within(terms, 1, refines ? 2 : 1) && (form || (scales.empty() && order.empty())),
@@ -95,6 +98,11 @@ void Matrix::read_row(const Kernels& kernels, int output, float* out) const {
     stored[i] *= form->column_scales[i];
   for (int i = 0; stored != out && i < inputs; ++i)
     out[ordered ? form->column_order[i] : i] = stored[i];
+  for (size_t i = 0; i < mean_row.size(); ++i) out[i] += mean_row[i];
+}
+
+float Matrix::offset(const Kernels& kernels, const float* x) const {
+  return kernels.dot(x, mean_row.data(), mean_row.size());
 }
 
 bool SharedInput::quantizes_by_block() const {

@@ -23,7 +23,7 @@ struct InputForm {
   Operands operands;
   std::vector<float> column_scales;  // if any, the stored weights were divided by them
   std::vector<int> column_order{};   // if any, stored column j meets input column_order[j]
-  bool rotated = false;              // with one scale for the row
+  std::optional<Format> rotated{};   // with one scale for the row, as this format wants
 
   bool operator==(const InputForm& other) const {
     return operands == other.operands && column_scales == other.column_scales &&
@@ -48,6 +48,7 @@ struct Matrix {
   const uint8_t* data;
   std::optional<InputForm> form;       // a float matrix reads floats
   std::shared_ptr<const Proxy> proxy;  // if any, there is no data
+  std::vector<float> mean_row;         // if any, it was taken from every row that is stored
 
   // Where each device keeps its groups.
   struct Slice {
@@ -64,6 +65,8 @@ struct Matrix {
   size_t bytes() const { return groups() * group_bytes(format, inputs); }
   const uint8_t* group(size_t index) const;
   void read_row(const Kernels& kernels, int output, float* out) const;
+  // What the mean row adds to every output of `x`.
+  float offset(const Kernels& kernels, const float* x) const;
 };
 
 // An input that several projections read. It is quantised once for each form that they need.

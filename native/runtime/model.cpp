@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "runtime/check.h"
+#include "runtime/screen.h"
 
 namespace qiln {
 namespace {
@@ -59,6 +60,14 @@ Model::Model(const Kernels& kernels, Program program, std::vector<Device> device
       angle_memory_(program_->rotations.size()) {
   step_.buffers.resize(buffer_memory_.size()), step_.angles.resize(angle_memory_.size());
   if (pool_.devices() > 1) place_slices();
+  plan_prefetches();
+}
+
+void Model::set_reading(Reading reading) {
+  require(within(reading.streams, 1, kMaxStreams) && reading.lookahead <= 1 << 20,
+          "that is no way to read weights");
+  require(step_.chunks.empty(), "the way to read weights is chosen before the first step");
+  projector_.reading = reading;
   plan_prefetches();
 }
 
@@ -239,6 +248,11 @@ void Model::run_row_ops(const Stage& stage, const ProjectionInput* input) {
   // Sixteen rows of quantised blocks fill whole cache lines.
   const size_t size = std::min<size_t>(16, steps_in(step_.rows.size(), pool_.threads()));
   pool_.run(steps_in(step_.rows.size(), size), [&](size_t task, int) {
+    // The weights have driven these out of every cache since the last step.
+    for (size_t form = 0; input && size < 16 && form < input->shared->forms.size(); ++form) {
+      const std::vector<float>& scales = input->shared->forms[form].column_scales;
+      fetch({scales.data(), scales.size() * sizeof(float)});
+    }
     for (size_t row = task * size; row < std::min(step_.rows.size(), (task + 1) * size); ++row) {
       if (first_stage) compute_angles(row);
       for (const auto& op : stage.row_ops) op->apply(step_, row);
@@ -273,7 +287,8 @@ std::vector<int> Model::step(std::vector<Chunk> chunks, Buffer result,
     if (!std::exchange(quantized_already, false)) run_row_ops(stage, input ? &*input : nullptr);
     stopwatch.charge([] { return "row ops"; });
     pool_.prefetch(next_plans_[index]);
-    if (const std::optional<Project>& project = stage.project) {
+    const std::optional<Project>& project = stage.project;
+    if (project && !(index + 2 == stages.size() && step_.workspace<HeadScreen>().run(*input))) {
       const std::optional<ProjectionInput> next = input_of(index + 1);
       for (const Branch& branch : project->branches) {
         const bool feeds = next && feeds_directly(branch, stages[index + 1]);

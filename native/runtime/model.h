@@ -22,6 +22,8 @@ class Model {
   // Later steps leave the result's other groups as they find them. None means all.
   void set_shortlist(std::vector<int32_t> groups);
 
+  void set_reading(Reading reading);
+
   // Checks the chunks, and returns how many rows of output they want.
   size_t check(const std::vector<Chunk>& chunks) const;
   // Each output has that many rows, and the result's hold whole groups. Returns each chunk's

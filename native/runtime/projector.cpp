@@ -13,9 +13,9 @@ constexpr int kShrinkRows = 16;               // rows of one LoRA task
 constexpr int kLeastTasks = 3;                // for each thread, before tasks take several groups
 
 size_t row_bytes(const Kernels& kernels, const SharedInput& shared, size_t form) {
-  const Operands operands = shared.forms[form].operands;
-  if (shared.forms[form].rotated) return kernels.rotated_row_bytes(operands, shared.width);
-  return steps_in(shared.width, kBlock) * kernels.block_bytes(operands);
+  const InputForm& own = shared.forms[form];
+  if (own.rotated) return kernels.rotated_row_bytes(*own.rotated, shared.width);
+  return steps_in(shared.width, kBlock) * kernels.block_bytes(own.operands);
 }
 
 void add_bias(const float* __restrict bias, int rows, float* __restrict totals) {
@@ -49,7 +49,7 @@ void ProjectionInput::quantize(const Kernels& kernels, int row) const {
     float* const scratch = rotated || !order.empty() ? scratch_row(width) : nullptr;
     if (rotated) {
       kernels.rotate_row(x.row(row), scales.data(), width, scratch);
-      kernels.quantize_rotated(operands, scratch, width, start, row - first_row, rows);
+      kernels.quantize_rotated(*rotated, scratch, width, start, row - first_row, rows);
       continue;
     }
     for (size_t i = 0; i < order.size(); ++i) scratch[i] = x.row(row)[order[i]];
@@ -71,7 +71,8 @@ void ProjectionInput::quantize_block(const Kernels& kernels, const float* values
 }
 
 Projector::Projector(const Kernels& kernels, const Program& program, ThreadPool& pool)
-    : kernels_(kernels),
+    : reading(kernels.usual_reading),
+      kernels_(kernels),
       program_(program),
       pool_(pool),
       cursors_(pool.threads()),
@@ -79,10 +80,13 @@ Projector::Projector(const Kernels& kernels, const Program& program, ThreadPool&
 
 int Projector::streams_for(const Projection& first, const Projection* second, int rows,
                            size_t groups) const {
-  for (const Projection* projection : {&first, second})
-    if (projection && !is_rotated(program_.matrices[projection->matrix].format)) return 1;
-  return std::clamp<size_t>(groups / (kLeastTasks * pool_.threads()), 1,
-                            kernels_.rotated_streams(rows));
+  if (rows > kernels_.direct_rows()) return 1;
+  for (const Projection* projection : {&first, second}) {
+    if (!projection) continue;
+    const Format format = program_.matrices[projection->matrix].format;
+    if (!is_rotated(format) || format == Format::q8_split) return 1;  // that is two streams itself
+  }
+  return std::clamp<size_t>(groups / (kLeastTasks * pool_.threads()), 1, reading.streams);
 }
 
 PrefetchPlan Projector::prefetch_plan(const std::vector<Branch>& branches) const {
@@ -131,10 +135,14 @@ Projector::Product Projector::plan(const ProjectionInput& input, const Projectio
     runs_.push_back({&lora, input.x, row, end - row, input.shared->width, hidden_size_});
     hidden_size_ += round_up((end - row) * round_up(lora.rank, kRankStep), 16);
   }
-  const Proxy* proxy = projection ? program_.matrices[projection->matrix].proxy.get() : nullptr;
-  return {
-      projection, first_run, runs_.size(),
-      proxy ? proxy->multiply(input.x.data, input.x.stride, input.count) : std::vector<float>()};
+  Product product{projection, first_run, runs_.size()};
+  if (!projection) return product;
+  const Matrix& matrix = program_.matrices[projection->matrix];
+  if (matrix.proxy)
+    product.from_proxy = matrix.proxy->multiply(input.x.data, input.x.stride, input.count);
+  for (int row = 0; !matrix.mean_row.empty() && row < input.count; ++row)
+    product.offsets.push_back(matrix.offset(kernels_, input.x.row(row)));
+  return product;
 }
 
 void Projector::queue(const ProjectionInput& input, const Branch& branch, Buffer out,
@@ -169,9 +177,14 @@ void Projector::multiply_base(const Job& job, const Product& product, TaskGroups
   if (is_rotated(matrix.format)) {
     const uint8_t* groups[kMaxStreams];
     for (size_t i = 0; i < task.count(); ++i) groups[i] = matrix.group(task[i]);
-    kernels_.rotated_product(matrix.format, groups, task.count(), matrix.inputs,
-                             job.input.band(kernels_, product.projection->form, first_row), rows,
-                             totals);
+    const uint8_t* band = job.input.band(kernels_, product.projection->form, first_row);
+    kernels_.rotated_product(
+        matrix.format, {groups, int(task.count()), matrix.inputs, band, rows, reading.lookahead},
+        totals);
+    for (int row = 0; !product.offsets.empty() && row < rows; ++row, totals += kGroup)
+      for (float offset = product.offsets[first_row + row], *at = totals; at < totals + kGroup;
+           ++at)
+        *at += offset;
   } else if (matrix.proxy) {
     const size_t outputs = matrix.outputs, first = group * kGroup;
     std::fill_n(totals, rows * kGroup, 0.0f);
@@ -241,7 +254,7 @@ void Projector::compute(const Job& job, TaskGroups task, int first_row, Cursor& 
   }
   cursor = {&job, task[0]};
   // The rows of a long input's result have left the cache since they were last written.
-  for (int row = 0; job.input.count > int(kPanelBands) * kBand && row < rows; ++row)
+  for (int row = 0; job.input.count > kBand / 2 && row < rows; ++row)
     fetch({job.out.row(first_row + row) + task[0] * kGroup, sizeof(float) * kGroup});
   multiply(job, job.first, task, first_row, rows, first);
   if (job.second.projection) multiply(job, job.second, task, first_row, rows, second);

@@ -52,6 +52,7 @@ class Projector {
   // Forgets what is queued, as a step that ran out of memory may have left it.
   void discard() { jobs_.clear(), runs_.clear(), hidden_size_ = 0; }
 
+  Reading reading;
   // If not empty, the only groups of the program's result that are worked out.
   std::vector<int32_t> shortlist;
 
@@ -69,7 +70,7 @@ class Projector {
   struct Product {
     const Projection* projection;
     size_t first_run, end_run;
-    std::vector<float> from_proxy;
+    std::vector<float> from_proxy{}, offsets{};  // the second by row, for a mean row
   };
   struct Job {
     ProjectionInput input;

@@ -27,6 +27,7 @@ struct Chunk {
   int source_length = 0;
   bool aligned = false;
   int pool_from = 0;
+  int top_k = 0;                 // if not 0, only so many greatest logits of a row need be exact
   int settled = 0;               // so many first tokens move the state on in `state_in`
   float* last_states = nullptr;  // [states_wanted][Program::state_width]
   int states_wanted = 0;

@@ -38,6 +38,9 @@ struct Step {
 struct RowOp {
   virtual ~RowOp() = default;
   virtual void apply(const Step& step, size_t row) const = 0;
+  // If it only takes each value of `from` through one rising function to `to`: up to what size of
+  // value that rises steeply enough to tell values apart. Otherwise 0.
+  virtual float rising_reach(int /* from */, int /* to */) const { return 0; }
 };
 
 // Needs whole rows from every thread before it starts, and shares its own work out.

@@ -1,6 +1,7 @@
 // Runs random models on every instruction set, under random schedules, threads and devices, and
 // checks that all give the same bits. It prints a digest of them, to compare across machines.
 // It needs no Python, so that it can run under sanitizers and emulators. Usage: selftest [MODELS]
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -17,7 +18,7 @@ extern const Kernels emulated_avxvnni, emulated_avx512;
 
 namespace {
 
-constexpr int kSequences = 3, kPagesEach = RandomModel::kPositions / kPage;
+constexpr int kTopLogits = 2, kSequences = 3, kPagesEach = RandomModel::kPositions / kPage;
 
 int count_formats() {
   int count = 0;
@@ -47,6 +48,15 @@ void record(const Kernels& kernels, const float* logits, int count, Digest& dige
                     digest.value));
 }
 
+// Of a row that may have been screened, only the greatest logits count.
+void record_top(const float* logits, int count, Digest& digest) {
+  std::vector<std::pair<float, int>> ranked;
+  for (int i = 0; i < count; ++i) ranked.push_back({-logits[i], i});
+  std::partial_sort(ranked.begin(), ranked.begin() + kTopLogits, ranked.end());
+  for (int i = 0; i < kTopLogits; ++i)
+    digest.add(reinterpret<uint32_t>(ranked[i].first)), digest.add(ranked[i].second);
+}
+
 Model open(const Kernels& kernels, const RandomModel& source, uint32_t seed, Dice& schedule) {
   std::vector<Device> devices(schedule.between(1, 2));
   for (Device& device : devices) device.threads = schedule.between(1, 3);
@@ -59,6 +69,8 @@ uint64_t run_decoder(const Kernels& kernels, uint32_t seed, Format format, Dice&
   Model model = open(kernels, source, seed, schedule);
   const int vocabulary = source.program().vocabulary;
 
+  const bool screens = format == Format::q8_split;
+
   Dice dice(seed);
   Sequence sequences[kSequences];
   size_t left = 0;
@@ -70,7 +82,7 @@ uint64_t run_decoder(const Kernels& kernels, uint32_t seed, Format format, Dice&
     sequences[s].span_begin = dice.between(0, length);
     sequences[s].span_end = dice.between(sequences[s].span_begin, length);
     sequences[s].slot = 2 * s;
-    if (s > 0) sequences[s].adapter = source.adapter(model, seed + s);
+    if (s > int(screens)) sequences[s].adapter = source.adapter(model, seed + s);
   }
   while (left > 0) {
     std::vector<Chunk> chunks;
@@ -90,6 +102,7 @@ uint64_t run_decoder(const Kernels& kernels, uint32_t seed, Format format, Dice&
       if (sequence.done < sequence.span_end && end > sequence.span_begin)
         for (int at = sequence.done; at < end; ++at)
           chunks.back().visible_until.push_back(in_span(at) ? sequence.span_end - 1 : at);
+      if (screens && schedule.between(0, 3)) chunks.back().top_k = kTopLogits;
       chunks.back().state_in = sequence.slot;
       chunks.back().state_out = sequence.slot ^= schedule.flip();
       owners.insert(owners.end(), count, &sequence);
@@ -99,7 +112,8 @@ uint64_t run_decoder(const Kernels& kernels, uint32_t seed, Format format, Dice&
     const Buffer logits = reserve_rows(memory, model.check(chunks), vocabulary);
     model.step(chunks, logits);
     for (size_t row = 0; row < owners.size(); ++row)
-      record(kernels, logits.row(row), vocabulary, owners[row]->digest);
+      if (screens) record_top(logits.row(row), vocabulary, owners[row]->digest);
+      else record(kernels, logits.row(row), vocabulary, owners[row]->digest);
   }
   Digest all;
   for (const Sequence& sequence : sequences) all.add(sequence.digest.value);

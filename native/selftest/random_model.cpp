@@ -68,10 +68,11 @@ int RandomModel::matrix(int outputs, int inputs, Format format, int terms) {
     order[i] = i;
     std::swap(order[i], order[dice_.between(0, i)]);
   }
+  const std::vector<float> mean_row = dice_.floats(format == Format::q8_split ? inputs : 0, 0.1f);
   program_.add("Matrix", record("", {whole("offset", offset), whole("outputs", outputs),
       whole("inputs", inputs), whole("terms", terms),
       {"format", std::string(names_of(format)[int(format)])},
-      list("column_order", order),
+      list("column_order", order), list("mean_row", mean_row),
       list("column_scales", dice_.floats(terms == 2 || is_rotated(format) ? inputs : 0, 2))}));
   return program_.matrices.size() - 1;
 }
@@ -266,7 +267,8 @@ void RandomModel::build_tower() {
 }
 
 void RandomModel::build_decoder() {
-  const int vocabulary = dice_.between(2, 400), tokens = buffer(width_), x = buffer(width_);
+  const int vocabulary = dice_.between(format_ == Format::q8_split ? 200 : 2, 400);
+  const int tokens = buffer(width_), x = buffer(width_);
   const Field table =
       whole("matrix", is_quantized(format_) && !is_rotated(format_)
                           ? matrix(vocabulary, width_, Format::int8, 2)

@@ -47,7 +47,7 @@ QILN_INLINE Words lookup16(Words table, Words indices) {
 
 #ifdef __AVXVNNI__
 constexpr int kDotTileRows = 4, kDotTileVectors = 1, kDotOffset = 128;
-constexpr int kRowDotRows = 6, kRowDotVectors = 2;
+constexpr int kRowDotRows = 6, kRowDotVectors = 2, kRowDotDirectRows = 4;
 
 QILN_INLINE Words dot_bytes(Words sums, Words weights, Words inputs) {
   return (Words)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)inputs);

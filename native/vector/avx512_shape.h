@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kFloatTileRows = 8, kFloatTileVectors = 2;
 constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 128;
-constexpr int kRowDotRows = 8, kRowDotVectors = 2;
+constexpr int kRowDotRows = 8, kRowDotVectors = 2, kRowDotDirectRows = 8;
 constexpr size_t kTileLookahead = 8192;  // the fastest on Zen 4
 constexpr int kStreams = 8;              // the fastest in plain reads on Ice Lake
 

@@ -1,4 +1,4 @@
-// 64-bit Arm with the dot product extension.
+// 64-bit Arm with the dot product extension, and i8mm where the build enables it.
 #pragma once
 
 #include <arm_neon.h>
@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kFloatTileRows = 5, kFloatTileVectors = 4;
 constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 0;
-constexpr int kRowDotRows = 4, kRowDotVectors = 4;
+constexpr int kRowDotRows = 4, kRowDotVectors = 4, kRowDotDirectRows = 2;
 constexpr size_t kTileLookahead = 4096;
 constexpr int kStreams = 4;
 
@@ -52,6 +52,15 @@ QILN_INLINE Words lookup16(Words table, Words indices) {
 QILN_INLINE Words dot_bytes(Words sums, Words weights, Words inputs) {
   return (Words)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
 }
+
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define QILN_HAS_BYTE_MATRICES
+
+// Both operands are two rows of eight bytes. Lane 2 * i + j gains row i of `a` times row j of `b`.
+QILN_INLINE Words multiply_byte_matrices(Words sums, Words a, Words b) {
+  return (Words)vmmlaq_s32((int32x4_t)sums, (int8x16_t)a, (int8x16_t)b);
+}
+#endif
 
 }  // namespace
 }  // namespace qiln

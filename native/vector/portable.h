@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kFloatTileRows = 4, kFloatTileVectors = 2;
 constexpr int kDotTileRows = 1, kDotTileVectors = 1, kDotOffset = 0;
-constexpr int kRowDotRows = 2, kRowDotVectors = 1;
+constexpr int kRowDotRows = 2, kRowDotVectors = 1, kRowDotDirectRows = 1;
 constexpr size_t kTileLookahead = 4096;
 constexpr int kStreams = 4;
 

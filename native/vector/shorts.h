@@ -15,9 +15,11 @@ QILN_INLINE ShortPairs load_pairs(const int8_t* from) {
 #elif defined(__AVXVNNI__) || defined(QILN_LACKS_DOT_BYTES)
   return (ShortPairs)_mm256_cvtepi8_epi16(load_as<__m128i>(from));
 #else
-  return __builtin_convertvector(load_as<Vector<int8_t, 2 * kLanes>>(from), ShortPairs);
+  return __builtin_convertvector(load_as<Vector<int8_t, 2 * kLanes> >(from), ShortPairs);
 #endif
 }
+
+QILN_INLINE ShortPairs load_pairs(const int16_t* from) { return load_as<ShortPairs>(from); }
 
 // Adds to each lane the products of its pair with the two numbers at `pair`.
 QILN_INLINE Ints dot_pairs(Ints sums, ShortPairs pairs, const int16_t* pair) {

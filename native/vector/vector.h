@@ -4,7 +4,8 @@
 //   kStreams, the places in memory that one core should read side by side;
 //   fma, conversions from and to narrow types, and lookup16 (a 16-byte table, repeated);
 //   dot_bytes, which adds four byte products to each lane, of weights that have kDotOffset added;
-//   or, with QILN_LACKS_DOT_BYTES, the multiplications that kernels/blocks/short_dots.h uses.
+//   or, with QILN_LACKS_DOT_BYTES, the multiplications that kernels/blocks/short_dots.h uses;
+//   with QILN_HAS_BYTE_MATRICES, multiply_byte_matrices too.
 // Everything here follows from those, by steps that round alike on every instruction set.
 #pragma once
 
@@ -129,6 +130,22 @@ QILN_INLINE Floats exp(Floats x) {
 // A softmax weight. Those too small to matter are zero, which keeps slow subnormals out of sums.
 QILN_INLINE Floats softmax_weight(Floats below_peak) {
   return below_peak < -64.0f ? Floats{} : exp(below_peak);
+}
+
+// 2^(x * gain + kShift) is series * power, to one part in 10,000: enough for a 16-bit weight. The
+// exponent must be from -127, which gives zero, to 127.
+struct CoarsePower {
+  Floats series, power;
+};
+template <int kShift = 0>
+QILN_INLINE CoarsePower coarse_power(Floats x, Floats gain) {
+  constexpr float kBiased = kRounder + 127 + kShift;
+  const Floats shifted = fma(x, gain, splat(kBiased)), rest = fma(x, gain, kBiased - shifted);
+  Floats series = splat(0.05517167f);
+  constexpr float kTerms[] = {0.24261112f, 0.69326099f, 0.99992807f};
+  QILN_UNROLL
+  for (float term : kTerms) series = fma(series, rest, splat(term));
+  return {series, (Floats)((Words)shifted << 23)};
 }
 
 QILN_INLINE Floats soft_cap(Floats x, float cap) {

@@ -48,6 +48,19 @@ def rotate(
     isa: str, x: NDArray[np.float32], column_scales: NDArray[np.float32], out: NDArray[np.float32]
 ) -> None: ...
 def orthonormalize(rows: NDArray[np.float32]) -> None: ...
+def usual_reading(isa: str, /) -> tuple[int, int]:
+    """How many streams a thread reads side by side, and the bytes that it prefetches over all."""
+
+def time_readings(
+    isa: str,
+    weights: NDArray[np.uint8],
+    threads: int,
+    part_bytes: int,
+    ways: Sequence[tuple[int, int]],
+    /,
+) -> list[float]:
+    """The seconds in which one row meets a part of the weights, for each way in turn."""
+
 def add_proxy(
     program: Program,
     outputs: int,
@@ -115,6 +128,8 @@ class Model:
     ) -> list[int]:
         """For each chunk, the first position whose KV or state is not finite, or MAX_POSITION."""
     def memory(self, kind: str, index: int, /) -> _Bytes: ...
+    def set_reading(self, streams: int, lookahead: int, /) -> None:
+        """Before the first step."""
     def row_width(self) -> int: ...
     def state_width(self) -> int:
         """Of `Chunk.last_states`; 0 if the program gives none."""

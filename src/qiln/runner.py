@@ -52,6 +52,8 @@ class Chunk:
     # runner has a `state_width`.
     last_states: Floats | None = None
     source: SourceKv | None = None  # what an encoder-decoder's decoder attends across to
+    # If not 0, only so many greatest logits of a row need be exact. The others stay below them.
+    top_k: int = 0
     aligned: bool = False  # if not, its rows of the output "alignment" may hold anything
 
     def part(self, first: int, stop: int) -> "Chunk":

@@ -33,7 +33,7 @@ def test_check_agrees_with_transformers(tiny_llama, tmp_path, capsys, encoding):
 def test_check_prints_a_table_for_the_built_in_text(tiny_gpt2, capsys):
     assert main(["check", str(tiny_gpt2), "--weights", "int8"]) == 0
     header, row = capsys.readouterr().out.splitlines()
-    assert header.split() == ["weights", "size", "KL", "top-1", "perplexity"]
+    assert header.split() == ["weights", "kv", "size", "KL", "top-1", "perplexity"]
     assert row.startswith("int8")
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import qiln
 from qiln.runner import Chunk
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import mean_kl, reference_logits
@@ -56,6 +57,28 @@ def test_q8_is_close_to_transformers(tmp_path, open_runner, family, config):
     folder = tiny_checkpoint(tmp_path / "model", family, **config)
     got = logits_of(open_runner(folder, weights="exact", kv="q8"))
     assert mean_kl(reference_logits(folder, TOKENS), got) < 0.001
+
+
+def test_q8_is_the_default_only_where_it_was_measured_to_be_harmless(tmp_path):
+    mild = tiny_checkpoint(tmp_path / "mild", "llama", **SIZES)
+    harsh = tiny_checkpoint(tmp_path / "harsh", "llama", **SIZES)
+    for folder, gain in (mild, 0.25), (harsh, 4):
+        file = folder / "model.safetensors"
+        tensors = load_file(file)
+        save_file({k: v * gain if "k_proj" in k else v for k, v in tensors.items()}, file)
+
+    def kv_of(model, **options):
+        with qiln.LLM(model, threads=1, **options) as llm:
+            return llm.options.kv
+
+    # The package that is made first serves the others.
+    assert kv_of(mild, weights="q8", kv="float32") == "float32"
+    assert kv_of(mild, weights="q8") == "q8"
+    assert kv_of(qiln.compile(mild, tmp_path / "package", weights="q8")) == "q8"
+    assert kv_of(tmp_path / "package", kv="float16") == "float16"
+    assert kv_of(harsh, weights="q8") == "float16"
+    assert kv_of(harsh, weights="q8", kv="q8") == "q8"
+    assert kv_of(mild, weights="exact") == "float16"
 
 
 def test_q8_reads_back_within_half_a_step(odd_llama, open_runner):

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from qiln import _native
-from qiln.options import ROTATED
-from tests.cpu.native import ISAS, every_isa, linear, pack, stored
+from tests.cpu.native import ISAS, ROTATED, every_isa, linear, pack, stored
 
 every_format = pytest.mark.parametrize("format", ROTATED)
 # Of a Gaussian, in its variance. Lloyd's unconstrained levels give 0.00064, 0.0025 and 0.0095.
 SQUARED_ERRORS = {"q8": 0.00008, "q6": 0.00078, "q5": 0.0027, "q4": 0.0098}
+SQUARED_ERRORS |= {"q8_bounded": 0.00008, "q8_split": 0.00008, "q6_bounded": 0.00078}
+# A run's inputs, a lane's greatest length, and what rounding may add to it.
+LANES = {"q8_bounded": (16, 181, 2), "q8_split": (16, 181, 2), "q6_bounded": (64, 255, 3)}
 
 
 def rotation(width):
@@ -37,18 +39,20 @@ def rotated(x, isa=ISAS[0]):
     return out
 
 
-def as_multiplied(x):
+def as_multiplied(x, format):
+    run, limit, slack = LANES.get(format, (32, 234, 2))
     turned = rotated(x)
     gain = np.float32(127) / np.abs(turned).max(axis=1, keepdims=True)
-    squares = (np.round(turned * gain) ** 2).reshape(len(x), -1, 8, 2, 2).sum(axis=(2, 4))
+    levels = np.pad(np.round(turned * gain), ((0, 0), (0, -turned.shape[1] % run)))
+    squares = (levels**2).reshape(len(x), -1, run // 4, 2, 2).sum(axis=(2, 4))
     longest = np.sqrt(squares.max(axis=(1, 2)))[:, None]
-    gain = np.where(longest > 234, gain * (231 / (longest + 2)), gain)
+    gain = np.where(longest > limit, gain * ((limit - slack - 1) / (longest + slack)), gain)
     return np.round(turned * gain) / gain @ rotation(x.shape[1]).T
 
 
 def assert_product(x, weights, format, isa):
     got = linear(x, weights, format, isa)
-    left, right = as_multiplied(x), stored(weights, format).astype(np.float64)
+    left, right = as_multiplied(x, format), stored(weights, format).astype(np.float64)
     reach = np.outer(np.linalg.norm(left, axis=1), np.linalg.norm(right, axis=1))
     assert (np.abs(got - left @ right.T) <= 1e-6 * reach).all()
 
@@ -74,8 +78,9 @@ def test_rounding_is_near_the_best_whatever_the_weights_are_like(format):
 def test_the_formats_never_change():
     weights = (np.arange(40 * 200).reshape(40, 200) ** 2 % 1009 - 504).astype("f4")
     for isa in ISAS:
-        packed = b"".join(pack(weights, format, isa).tobytes() for format in ROTATED)
-        assert hashlib.sha256(packed).hexdigest()[:16] == "f5b33fd13dc019d3"
+        for formats, digest in (ROTATED[:4], "f5b33fd13dc019d3"), (ROTATED[4:], "8e2d34bd581d4078"):
+            packed = b"".join(pack(weights, format, isa).tobytes() for format in formats)
+            assert hashlib.sha256(packed).hexdigest()[:16] == digest
 
 
 @every_isa
@@ -103,7 +108,7 @@ def test_any_number_of_rows_and_any_width_give_the_same_bits(format, isa):
 @every_format
 def test_rows_that_the_rotation_concentrates_do_not_overflow(format, isa):
     turned = np.zeros((4, 512))
-    turned[0], turned[1, :32], turned[2, :16], turned[3, 64:96:4] = 1, -1, 1, 1
+    turned[0], turned[1, :64], turned[2, :16], turned[3, 64:96:4] = 1, -1, 1, 1
     rows = (turned @ rotation(512).T).astype("f4")
     assert_product(rows, rows, format, isa)
     assert_product(rows[1:2], rows, format, isa)

@@ -1,4 +1,4 @@
-"""A tower's attention in 16-bit integers, against NumPy in float64."""
+"""An encoder's attention in 16-bit integers, against NumPy in float64."""
 
 import numpy as np
 import pytest

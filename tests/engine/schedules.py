@@ -142,7 +142,8 @@ def _traced(request):
     trace, pick = Trace(), request.sampler.pick
 
     def recording_pick(logits, position):
-        trace.logits.append(logits.tobytes())
+        least = np.sort(logits)[-request.top_k] if request.top_k else -np.inf
+        trace.logits.append(np.maximum(logits, least).tobytes())  # the others may be unfinished
         return pick(logits, position)
 
     request.sampler.pick = recording_pick

@@ -166,8 +166,10 @@ def test_the_default_formats_guess_nearly_alike(monkeypatch, qwen, gemma):
     ):
         with LLM(model, speculate=speculate) as llm:
             llm.generate([PROMPT], sampling)
-        known, guesses, logits = watch.seen[-1]
-        assert np.corrcoef(logits, oracle(known, guesses))[0, 1] > 0.97
+        # A tiny random model magnifies any rounding at a few positions, so no single one decides.
+        alike = [np.corrcoef(logits, oracle(*tokens))[0, 1] for *tokens, logits in watch.seen]
+        assert np.median(alike) > 0.97
+        watch.seen.clear()
 
 
 def test_a_shortlist_has_the_same_logits_and_grows_with_the_text(monkeypatch, qwen):

@@ -1,141 +1,108 @@
-// Integer dot products that run over whole rows, and the activations that they read.
+// Integer dot products that run over whole rows.
 #pragma once
 
-#include "kernels/rotated/rotation.h"
+#include "kernels/rotated/activations.h"
 
 namespace qiln {
 namespace {
 
 constexpr int kGroupVectors = kGroup / kLanes;
 
-// In both kinds of RowDots, `add` takes a span of up to kSpanTiles tiles: weights(tile, quad, v) is
-// a vector of levels with kOffset added, and row r's blocks begin at x + r * kSpanTiles. It calls
-// each_tile() as it goes, and adds its sums to totals[r][v].
+// In every kind of RowDots, `add` takes up to kSpanTiles tiles: weights(tile, quad, v) is a vector
+// of levels with kOffset added, and row r's inputs are those of x[r] from tile `first` on. It adds
+// its sums to totals[r][v]. `add_arranged` does the same for
+// weights whose tiles have been through `arrange`.
+//
+// A decoder's kRunInputs are those over which AVX2 may sum in 16 bits, and its kOffset is what
+// AVX2 needs added to its levels.
 
 #ifdef QILN_LACKS_DOT_BYTES
 
-constexpr int kSpanTiles = 1;
+constexpr int kDirectRows = 4;
+// How many tiles a stream reads in its turn.
+constexpr int turn_tiles(int rows) { return rows <= 2 ? 1 : kSpanTiles; }
 
-struct InputBlock {
-  int8_t values[kBlock];
-  uint16_t corrections[2];  // by lane: cancel the narrow weights' offset
+template <int kRunInputs, int kUnsigned>
+struct PlainDots {
+  static constexpr int kOffset = kUnsigned;
+  static constexpr int kRowOffset =
+      kRunInputs == kQuad ? kOffset : 0;  // what the spans do not cancel
+  static constexpr int kTileRows = 4, kTileVectors = 2;
 
-  QILN_INLINE void correct(int lane, int sum) { corrections[lane] = -64 * sum; }
-};
-
-template <bool kNarrow>
-struct RowDots {
-  static constexpr int kOffset = kNarrow ? 64 : 128;
-  static constexpr int kRowOffset = kNarrow ? 0 : kOffset;  // what the blocks do not cancel
-  static constexpr int kTileRows = 2, kTileVectors = 4;
-  static constexpr int kDirectRows = 2, kDirectVectors = kNarrow ? 1 : 4;
-
-  template <int kRows, int kVectors, class Weights, class EachTile>
-  static QILN_INLINE void add(Weights weights, int, const InputBlock* x, EachTile each_tile,
+  template <int kRows, int kVectors, int kMostTiles, class Weights>
+  static QILN_INLINE void add(Weights weights, int first, int tiles, const InputSpan* x,
                               uint32_t* totals) {
     using Shorts = Vector<uint16_t, 2 * kLanes>;
+    constexpr int kRun =
+        (kRunInputs < kMostTiles * kBlock ? kRunInputs : kMostTiles * kBlock) / kQuad;
     const Words ones = 0x00010001 + Words{};
     Words sums[kRows][kVectors];
-    each_tile();
-    QILN_UNROLL
-    for (int q = 0; q < kQuads; ++q) {
-      Words inputs[kRows];
+    const auto each_sum = [&](auto visit) QILN_INLINE_LAMBDA {
       QILN_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        inputs[r] = load_as<uint32_t>(x[r].values + kQuad * q) + Words{};
+      for (int r = 0; r < kRows; ++r) {
+        QILN_UNROLL
+        for (int v = 0; v < kVectors; ++v) visit(sums[r][v], r, totals + r * kGroup + v * kLanes);
+      }
+    };
+    const auto begin_run = [&](int run) QILN_INLINE_LAMBDA {
+      each_sum([&](Words& sum, int r, uint32_t* total) QILN_INLINE_LAMBDA {
+        if constexpr (kRun == 1) sum = load_as<Words>(total);
+        else sum = (kOffset ? load_as<uint32_t>(x[r].corrections[run]) : 0) + Words{};
+      });
+    };
+    const auto end_run = [&]() QILN_INLINE_LAMBDA {
+      each_sum([&](Words sum, int, uint32_t* total) QILN_INLINE_LAMBDA {
+        store(total, kRun == 1 ? sum : load_as<Words>(total) + multiply_shorts(sum, ones));
+      });
+      // Or the compiler would keep the totals too in registers, which it does not have.
+      if (kRows * kVectors > 4) asm volatile("" ::: "memory");
+    };
+    constexpr bool kRunsInTile = kRun > 1 && kRun <= kQuads;
+    if (!kRunsInTile) begin_run(kWholeSpan);
+    _Pragma("GCC unroll 2") for (int tile = 0; tile < tiles; ++tile) {
+      const int at = (first + tile) * kQuads;
       QILN_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Words quad = weights(0, q, v);
+      for (int q = 0; q < kQuads; ++q) {
+        if (kRunsInTile && q % kRun == 0) begin_run((at + q) / kRun);
+        Words quads[kVectors];
+        QILN_UNROLL
+        for (int v = 0; v < kVectors; ++v) quads[v] = weights(tile, q, v);
         QILN_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          Words& sum = sums[r][v];
-          if constexpr (kNarrow) {
+          const Words inputs = load_as<uint32_t>(x[r].values + kQuad * (at + q)) + Words{};
+          QILN_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            const Words products = multiply_bytes(quads[v], inputs);
             // A lane's sum wraps around on the way, but its true value fits 16 bits.
-            if (q == 0) sum = load_as<uint32_t>(x[r].corrections) + Words{};
-            sum = (Words)settled((Shorts)sum + (Shorts)multiply_bytes(quad, inputs[r]));
-          } else {
-            if (q == 0) sum = load_as<Words>(totals + r * kGroup + v * kLanes);
-            sum = settled(sum + multiply_shorts(multiply_bytes(quad, inputs[r]), ones));
+            sums[r][v] = settled(kRun == 1 ? sums[r][v] + multiply_shorts(products, ones)
+                                           : (Words)((Shorts)sums[r][v] + (Shorts)products));
           }
         }
+        if (kRunsInTile && (q + 1) % kRun == 0) end_run();
       }
     }
-    QILN_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      QILN_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        uint32_t* to = totals + r * kGroup + v * kLanes;
-        store(to, kNarrow ? load_as<Words>(to) + multiply_shorts(sums[r][v], ones) : sums[r][v]);
-      }
-    }
+    if (!kRunsInTile) end_run();
   }
 };
-
-// AVX2 adds each two neighbouring products in 16 bits. Beside 8-bit weights that saturates if their
-// inputs add up to more than 128 in size, which a few pairs in a hundred do. The second input of
-// such a pair is spilled: moved to a list, which is multiplied afterwards. A row's list is a
-// count, and then each input's column << 8 | its byte.
-constexpr size_t spill_words(int tiles) { return 1 + tiles * kBlock / 2; }
-
-void spill(InputBlock* blocks, int rows, int tiles, uint32_t* list) {
-  using Shorts = Vector<int16_t, 2 * kLanes>;
-  uint32_t count = 0;
-  for (int tile = 0; tile < tiles; ++tile) {
-    int8_t* values = blocks[tile * rows].values;
-    const Shorts sums = (Shorts)multiply_bytes(0x01010101 + Words{}, load_as<Words>(values));
-    uint32_t found = top_bits((Words)((sums > 128) | (sums < -128))) & 0xaaaaaaaa;
-    for (; found; found &= found - 1) {
-      const int i = __builtin_ctz(found);
-      list[++count] = (tile * kBlock + i) << 8 | uint8_t(values[i]);
-      values[i] = 0;
-    }
-  }
-  list[0] = count;
-}
-
-QILN_INLINE void add_spilled(const RotatedTile<8>* tiles, const uint32_t* list, uint32_t* totals) {
-  for (uint32_t i = 1; i <= list[0]; ++i) {
-    const uint32_t column = list[i] >> 8;
-    const Words input = ((list[i] & 0xff) << 8 * (column % kQuad)) + Words{};
-    const uint8_t* plane = tiles[column / kBlock].planes[column % kBlock / kQuad];
-    QILN_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v) {
-      const Words pairs =
-          multiply_bytes(load_as<Words>(plane + v * sizeof pairs) ^ 0x80808080, input);
-      uint32_t* to = totals + v * kLanes;
-      store(to, load_as<Words>(to) + multiply_shorts(pairs, 0x00010001 + Words{}));
-    }
-  }
-}
 
 #else
 
-constexpr int kSpanTiles = 8;
+constexpr int kDirectRows = kRowDotDirectRows;
+// Each turn ends by adding the sums to memory, so more rows take longer turns.
+constexpr int turn_tiles(int rows) { return rows <= 2 ? 1 : rows <= 4 ? 2 : 4; }
 
-constexpr size_t spill_words(int) { return 0; }
-QILN_INLINE void spill(void*, int, int, uint32_t*) {}
-QILN_INLINE void add_spilled(const RotatedTile<8>*, const uint32_t*, uint32_t*) {}
-
-struct InputBlock {
-  int8_t values[kBlock];
-
-  QILN_INLINE void correct(int, int) {}
-};
-
-template <bool kNarrow>
-struct RowDots {
-  static constexpr int kOffset = kDotOffset, kRowOffset = kOffset;
+template <int kRunInputs, int kUnsigned>
+struct PlainDots {
+  static constexpr int kOffset = kUnsigned ? kDotOffset : 0, kRowOffset = kOffset;
   static constexpr int kTileRows = kRowDotRows, kTileVectors = kRowDotVectors;
-  static constexpr int kDirectRows = kTileRows / 2, kDirectVectors = 2;
 
-  template <int kRows, int kVectors, class Weights, class EachTile>
-  static QILN_INLINE void add(Weights weights, int tiles, const InputBlock* x, EachTile each_tile,
+  template <int kRows, int kVectors, int kMostTiles, class Weights>
+  static QILN_INLINE void add(Weights weights, int first, int tiles, const InputSpan* x,
                               uint32_t* totals) {
     // Few sums would wait on the dot instruction's latency, so each gets two chains.
     constexpr int kChains = kRows * kVectors <= 4 ? 2 : 1;
     Words sums[kRows][kVectors][kChains] = {};
     for (int tile = 0; tile < tiles; ++tile) {
-      each_tile();
       QILN_UNROLL
       for (int q = 0; q < kQuads; ++q) {
         Words quads[kVectors];
@@ -144,7 +111,7 @@ struct RowDots {
         QILN_UNROLL
         for (int r = 0; r < kRows; ++r) {
           const Words inputs =
-              load_as<uint32_t>(x[r * kSpanTiles + tile].values + kQuad * q) + Words{};
+              load_as<uint32_t>(x[r].values + (first + tile) * kBlock + kQuad * q) + Words{};
           QILN_UNROLL
           for (int v = 0; v < kVectors; ++v)
             sums[r][v][q % kChains] = dot_bytes(sums[r][v][q % kChains], quads[v], inputs);
@@ -165,78 +132,68 @@ struct RowDots {
 
 #endif
 
-// A band of rows is a header for each, their blocks as [span][row][kSpanTiles], and for 8-bit
-// weights each one's list of spilled inputs.
-struct RowHeader {
-  float scale;
-  uint32_t sum;  // of its levels, by which the weights' offset is cancelled
+template <int kRunInputs, int kUnsigned>
+struct RowDots : PlainDots<kRunInputs, kUnsigned> {
+#ifdef QILN_HAS_BYTE_MATRICES
+  // Each two quads of four outputs become two matrices, of two outputs by eight inputs.
+  static QILN_INLINE void arrange(Words* quads) {
+    constexpr std::make_integer_sequence<int, kLanes> kAll;
+    QILN_UNROLL
+    for (int q = 0; q < kQuads; q += 2) {
+      const Words a = quads[q], b = quads[q + 1];
+      quads[q] = interleave<1, 0>(a, b, kAll), quads[q + 1] = interleave<1, 1>(a, b, kAll);
+    }
+  }
+
+  template <int kRows, int kVectors, class Weights>
+  static QILN_INLINE void add_arranged(Weights weights, int tiles, const InputSpan* x,
+                                       uint32_t* totals) {
+    constexpr std::make_integer_sequence<int, kLanes> kAll;
+    constexpr int kPairs = (kRows + 1) / 2;
+    Words sums[kPairs][kVectors][2] = {};
+    for (int tile = 0; tile < tiles; ++tile) {
+      QILN_UNROLL
+      for (int q = 0; q < kQuads; q += 2) {
+        Words inputs[kPairs];
+        QILN_UNROLL
+        for (int pair = 0; pair < kPairs; ++pair) {
+          const int at = tile * kBlock + q / 4 * sizeof(Words);
+          const Words a = load_as<Words>(x[2 * pair].values + at),
+                      b = load_as<Words>(x[min(2 * pair + 1, kRows - 1)].values + at);
+          inputs[pair] = q % 4 ? interleave<2, 1>(a, b, kAll) : interleave<2, 0>(a, b, kAll);
+        }
+        QILN_UNROLL
+        for (int i = 0; i < 2 * kVectors; ++i) {
+          const Words matrix = weights(tile, q + i % 2, i / 2);
+          QILN_UNROLL
+          for (int pair = 0; pair < kPairs; ++pair) {
+            Words& sum = sums[pair][i / 2][i % 2];
+            sum = multiply_byte_matrices(sum, inputs[pair], matrix);
+          }
+        }
+      }
+    }
+    QILN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      QILN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Words a = sums[r / 2][v][0], b = sums[r / 2][v][1];
+        uint32_t* to = totals + r * kGroup + v * kLanes;
+        store(to, load_as<Words>(to) +
+                      (r % 2 ? interleave<2, 1>(a, b, kAll) : interleave<2, 0>(a, b, kAll)));
+      }
+    }
+  }
+#else
+  static QILN_INLINE void arrange(Words*) {}
+
+  template <int kRows, int kVectors, class Weights>
+  static QILN_INLINE void add_arranged(Weights weights, int tiles, const InputSpan* x,
+                                       uint32_t* totals) {
+    RowDots::template add<kRows, kVectors, kSpanTiles>(weights, 0, tiles, x, totals);
+  }
+#endif
 };
-
-QILN_INLINE size_t row_bytes_before_list(int tiles) {
-  return sizeof(RowHeader) + round_up(tiles, kSpanTiles) * sizeof(InputBlock);
-}
-
-QILN_INLINE size_t list_offset(int tiles, int row, int rows) {
-  return rows * row_bytes_before_list(tiles) + row * spill_words(tiles) * sizeof(uint32_t);
-}
-
-size_t rotated_row_bytes(Operands operands, int width) {
-  const int tiles = steps_in(width, kBlock);
-  return list_offset(tiles, operands == Operands::int8_by_int8, 1);
-}
-
-// Returns the greatest squared length of a lane.
-uint32_t round_inputs(const float* x, int size, float gain, RowHeader& header, InputBlock* blocks,
-                      int rows) {
-  constexpr int kSquaresShift = 13, kSumBias = 127 * kBlock / 2;
-  uint32_t longest = 0, row_sum = 0;
-  for (int tile = 0; tile < size / kBlock; ++tile, x += kBlock) {
-    InputBlock& block = blocks[tile / kSpanTiles * rows * kSpanTiles + tile % kSpanTiles];
-    Words both = {};  // the sum of the levels in the low bits, and of their squares above
-    QILN_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      const Ints levels = round_to_ints(load(x + v * kLanes) * gain);
-      store_bytes(block.values + v * kLanes, levels);
-      both += (Words)levels * (((Words)levels << kSquaresShift) + 1);
-    }
-    Vector<uint32_t, kQuad> quads[kLanes / kQuad];
-    std::memcpy(quads, &both, sizeof both);
-    QILN_UNROLL
-    for (int i = 1; i < kLanes / kQuad; ++i) quads[0] += quads[i];
-    QILN_UNROLL
-    for (int lane = 0; lane < 2; ++lane) {
-      const uint32_t packed = quads[0][2 * lane] + quads[0][2 * lane + 1] + kSumBias;
-      const int sum = int(packed & ((1 << kSquaresShift) - 1)) - kSumBias;
-      block.correct(lane, sum);
-      row_sum += sum, longest = max(longest, packed >> kSquaresShift);
-    }
-  }
-  header = {1 / gain, row_sum};
-  return longest;
-}
-
-// Compared as integers, so that a NaN wins and reaches the result instead of vanishing.
-QILN_INLINE float row_peak(const float* x, int size) {
-  Ints peaks = {};
-  for (int i = 0; i < size; i += kLanes) peaks = max(peaks, (Ints)abs(load(x + i)));
-  return reinterpret<float>(largest<int32_t>(peaks));
-}
-
-void quantize_rotated(Operands operands, const float* rotated, int width, uint8_t* band, int row,
-                      int rows) {
-  const int size = round_up(width, kBlock), tiles = size / kBlock;
-  RowHeader* headers = reinterpret_cast<RowHeader*>(band);
-  InputBlock* blocks = reinterpret_cast<InputBlock*>(headers + rows) + row * kSpanTiles;
-  const float gain = 127 / max(1e-20f, row_peak(rotated, size));
-  const uint32_t longest = round_inputs(rotated, size, gain, headers[row], blocks, rows);
-  if (longest > kInputLaneLength * kInputLaneLength) {
-    // Rounding changes a lane's length by at most 2, then and now.
-    const float shrink = (kInputLaneLength - 3) / (__builtin_sqrtf(longest) + 2);
-    round_inputs(rotated, size, gain * shrink, headers[row], blocks, rows);
-  }
-  if (operands == Operands::int8_by_int8)
-    spill(blocks, rows, tiles, reinterpret_cast<uint32_t*>(band + list_offset(tiles, row, rows)));
-}
 
 }  // namespace
 }  // namespace qiln

@@ -3,183 +3,159 @@
 #pragma once
 
 #include "kernels/product_kernels.h"
-#include "kernels/rotated/dots.h"
+#include "kernels/rotated/decoders.h"
 
 namespace qiln {
 namespace {
 
-struct ShuffleTable {
-  uint8_t entries[64];
-};
-
-template <class Entry>
-constexpr ShuffleTable shuffle_table(Entry entry) {
-  ShuffleTable table{};
-  for (int i = 0; i < 64; ++i) table.entries[i] = uint8_t(entry(i));
-  return table;
-}
-
-template <int kBits>
-struct Decoder {
-  using Dot = RowDots<kBits != 8>;
-  static constexpr int kHighBits = kBits - 4;
-
-  static constexpr int stored(int code) {
-    return level_of<kBits>(code % (1 << kBits)) + Dot::kOffset;
-  }
-  // What the high bits flip, for the `field`th code whose high bits lie in a nibble.
-  static constexpr ShuffleTable flips(int field) {
-    return shuffle_table(
-        [=](int i) { return stored(0) ^ stored(i % 16 >> field * kHighBits << 4); });
-  }
-
-  // One quad of the kLanes outputs from `column` on.
-  static QILN_INLINE Words quad(const RotatedTile<kBits>& tile, int q, int column) {
-    const auto plane = [&](int i) { return load_as<Words>(tile.planes[i] + kQuad * column); };
-    if constexpr (kBits == 8) {
-      return plane(q) ^ (Dot::kOffset * 0x01010101u);
-    } else {
-      constexpr uint32_t kNibbles = 0x0f0f0f0f;
-      const int high_plane = 4 + q * kHighBits / 8, high_shift = q * kHighBits % 8;
-      const Words low = plane(q / 2) >> 4 * (q % 2);
-#ifdef QILN_HAS_LOOKUP64
-      static constexpr ShuffleTable kLevels = shuffle_table(stored);
-      if constexpr (kBits == 4) return lookup64(load_as<Table64>(&kLevels), low);
-      const Words high = high_shift < 4 ? plane(high_plane) << (4 - high_shift)
-                                        : plane(high_plane) >> (high_shift - 4);
-      return lookup64(load_as<Table64>(&kLevels), high ^ ((low ^ high) & kNibbles));
-#else
-      static constexpr ShuffleTable kBase = shuffle_table([](int i) { return stored(i % 16); });
-      static constexpr ShuffleTable kFlips[] = {flips(0), flips(1), flips(2), flips(3)};
-      const Words base = lookup16(load_as<Words>(&kBase), low & kNibbles);
-      if constexpr (kBits == 4) return base;
-      else
-        return base ^ lookup16(load_as<Words>(&kFlips[high_shift % 4 / kHighBits]),
-                               plane(high_plane) >> (high_shift & 4) & kNibbles);
-#endif
-    }
-  }
-};
-
-template <int kBits>
-QILN_INLINE const RotatedTile<kBits>* tiles_of(const uint8_t* group) {
-  return reinterpret_cast<const RotatedTile<kBits>*>(group + kGroup * sizeof(float));
-}
-
 // Few rows: the weights are decoded into registers, and memory sets the pace. It is faster when
 // several distant groups take turns, because the processor prefetches each stream only so far.
-template <int kBits, int kRows>
-void multiply_directly(const uint8_t* const* groups, int streams, int tiles,
-                       const InputBlock* __restrict blocks, int rows, uint32_t* __restrict totals) {
-  using Dot = typename Decoder<kBits>::Dot;
+template <class Decoder, int kRows>
+void multiply_directly(const RotatedProduct& p, const InputSpan* __restrict spans,
+                       uint32_t* __restrict totals) {
   if constexpr (kRows > 1)
-    if (rows < kRows)
-      return multiply_directly<kBits, kRows - 1>(groups, streams, tiles, blocks, rows, totals);
-  constexpr int kColumns = Dot::kDirectVectors * kLanes;
-  constexpr size_t kStripBytes = sizeof(RotatedTile<kBits>) * kColumns / kGroup;
-  const size_t lookahead = kTileLookahead * 3 / 2 / streams;
-  for (int index = 0; index < tiles; ++index) {
-    const InputBlock* x = blocks + index / kSpanTiles * kRows * kSpanTiles + index % kSpanTiles;
+    if (p.rows < kRows) return multiply_directly<Decoder, kRows - 1>(p, spans, totals);
+  constexpr int kVectors = 2, kTurn = turn_tiles(kRows);
+  constexpr int kStripLines = Decoder::kTileBytes / 64 * kVectors / kGroupVectors;
+  const int tiles = steps_in(p.inputs, kBlock), streams = p.count;
+  const size_t lookahead = p.lookahead / streams;
+  for (int first = 0; first < tiles; first += kTurn) {
+    const InputSpan* x = spans + first / kSpanTiles * kRows;
+    const int size = kTurn == 1 ? 1 : min(kTurn, tiles - first);
     for (int stream = 0; stream < streams; ++stream) {
-      const RotatedTile<kBits>& tile = tiles_of<kBits>(groups[stream])[index];
-      uintptr_t ahead = reinterpret_cast<uintptr_t>(&tile) + lookahead;
-      for (int column = 0; column < kGroup; column += kColumns, ahead += kStripBytes)
-        Dot::template add<kRows, Dot::kDirectVectors>(
-            [&](int, int q, int v)
-                QILN_INLINE_LAMBDA { return Decoder<kBits>::quad(tile, q, column + v * kLanes); },
-            1, x, [&] { prefetch(ahead, kStripBytes); }, totals + stream * kRows * kGroup + column);
+      const Decoder decoder(p.groups[stream], tiles);
+      size_t at = first * Decoder::kTileBytes;
+      for (int column = 0; column < kGroup; column += kVectors * kLanes)
+        Decoder::Dot::template add<kRows, kVectors, kTurn>(
+            [&](int tile, int q, int v) QILN_INLINE_LAMBDA {
+              // Prefetches are spread over the quads, since a burst of them would stall.
+              const int lines =
+                  steps_in((q + 1) * kStripLines, kQuads) - steps_in(q * kStripLines, kQuads);
+              if (v == 0 && lines) decoder.fetch(at, lookahead, 64 * lines), at += 64 * lines;
+              return decoder.quad(first + tile, q, column + v * kLanes);
+            },
+            first % kSpanTiles, size, x, totals + stream * kRows * kGroup + column);
     }
   }
 }
 
 using DecodedSpan = Words[kSpanTiles][kQuads][kGroupVectors];
 
-// Spreads the fetching of the next weights over the arithmetic, which a burst would stall.
-struct Fetcher {
-  uintptr_t next, end;
-  int lines;  // at each call
-
-  QILN_INLINE void operator()() {
-    for (int i = 0; i < lines && next < end; ++i, next += 64) prefetch(next, 64);
-  }
-};
-
-template <class Dot, int kRows = Dot::kTileRows>
-QILN_INLINE void multiply_span(const DecodedSpan& span, int tiles, const InputBlock* x, int rows,
-                               Fetcher& fetcher, uint32_t* totals) {
-  for (; rows >= kRows; rows -= kRows, x += kRows * kSpanTiles, totals += kRows * kGroup)
+template <class Dot, int kRows = Dot::kTileRows, class Fetch>
+QILN_INLINE void multiply_span(const DecodedSpan& span, int tiles, const InputSpan* x, int rows,
+                               Fetch fetch, uint32_t* totals) {
+  for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kGroup)
     for (int first = 0; first < kGroupVectors; first += Dot::kTileVectors) {
       // Or the compiler would copy the span to registers that it does not have.
       asm volatile("" ::"r"(&span) : "memory");
-      Dot::template add<kRows, Dot::kTileVectors>(
-          [&](int tile, int q, int v) { return span[tile][q][first + v]; }, tiles, x,
-          [&] { fetcher(); }, totals + first * kLanes);
+      Dot::template add_arranged<kRows, Dot::kTileVectors>(
+          [&](int tile, int q, int v) QILN_INLINE_LAMBDA {
+            if (q == 0 && v == 0 && tile % 2 == 0) fetch();
+            return span[tile][q][first + v];
+          },
+          tiles, x, totals + first * kLanes);
     }
   if constexpr (kRows > 1)
-    if (rows > 0) multiply_span<Dot, kRows / 2>(span, tiles, x, rows, fetcher, totals);
+    if (rows > 0) multiply_span<Dot, kRows / 2>(span, tiles, x, rows, fetch, totals);
 }
 
-// Many rows: a span of tiles is decoded into the first-level cache, and then meets them all.
-template <int kBits>
-void multiply_by_spans(const RotatedTile<kBits>* tiles, int count, const InputBlock* x, int rows,
+// Many rows: a span of tiles is decoded into the first-level cache, and then meets them all. The
+// fetching of the next weights is spread over the arithmetic, which a burst would stall.
+template <class Decoder>
+void multiply_by_spans(const uint8_t* group, int tiles, const InputSpan* x, int rows,
                        uint32_t* totals) {
-  using Dot = typename Decoder<kBits>::Dot;
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(tiles) + kTileLookahead;
-  Fetcher fetcher{ahead, ahead, int(steps_in(sizeof *tiles / 64, steps_in(rows, Dot::kTileRows)))};
+  using Dot = typename Decoder::Dot;
+  const Decoder decoder(group, tiles);
+  const int calls = max(1, rows / Dot::kTileRows) * (kGroupVectors / Dot::kTileVectors);
+  const size_t burst = round_up(steps_in(2 * Decoder::kTileBytes, calls), 64);
+  size_t at = 0;
   DecodedSpan span;
-  for (int first = 0; first < count; first += kSpanTiles, x += rows * kSpanTiles) {
-    const int size = min(kSpanTiles, count - first);
+  for (int first = 0; first < tiles; first += kSpanTiles, x += rows) {
+    const int size = min(kSpanTiles, tiles - first);
+    const size_t end = (first + size) * Decoder::kTileBytes;
+    const auto fetch = [&]() QILN_INLINE_LAMBDA {
+      if (at >= end) return;
+      for (const size_t stop = at + burst; at < stop; at += 64)
+        decoder.fetch(at, kTileLookahead, 64);
+    };
     for (int tile = 0; tile < size; ++tile)
       for (int v = 0; v < kGroupVectors; ++v) {
         Words quads[kQuads];
         QILN_UNROLL
-        for (int q = 0; q < kQuads; ++q)
-          quads[q] = Decoder<kBits>::quad(tiles[first + tile], q, v * kLanes);
+        for (int q = 0; q < kQuads; ++q) quads[q] = decoder.quad(first + tile, q, v * kLanes);
+        Dot::arrange(quads);
         QILN_UNROLL
         for (int q = 0; q < kQuads; ++q) span[tile][q][v] = quads[q];
       }
-    fetcher.end += size * sizeof *tiles;
-    multiply_span<Dot>(span, size, x, rows, fetcher, totals);
+    if (kSpanTiles == 2 && size == 2) multiply_span<Dot>(span, 2, x, rows, fetch, totals);
+    else multiply_span<Dot>(span, size, x, rows, fetch, totals);
   }
 }
 
-constexpr int kDirectRows = RowDots<true>::kDirectRows;
-
-int rotated_streams(int rows) { return rows <= kDirectRows ? kStreams : 1; }
-
-void rotated_product(Format format, const uint8_t* const* groups, int count, int inputs,
-                     const uint8_t* band, int rows, float* totals) {
-  const auto* headers = reinterpret_cast<const RowHeader*>(band);
-  const auto* x = reinterpret_cast<const InputBlock*>(headers + rows);
-  auto* sums = reinterpret_cast<uint32_t*>(totals);
-  const auto each_vector = [&](auto visit) {
-    for (int group = 0, at = 0; group < count; ++group)
-      for (int row = 0; row < rows; ++row)
-        for (int column = 0; column < kGroup; column += kLanes, at += kLanes)
-          visit(at, headers[row], reinterpret_cast<const float*>(groups[group]) + column);
-  };
-  with_rotated(format, [&](auto bits) {
-    constexpr int kBits = bits.kValue;
-    const int tiles = steps_in(inputs, kBlock);
-    each_vector([&](int at, RowHeader row, auto) {
-      store(sums + at, -Decoder<kBits>::Dot::kRowOffset * row.sum + Words{});
-    });
-    if (rows <= kDirectRows)
-      multiply_directly<kBits, kDirectRows>(groups, count, tiles, x, rows, sums);
-    for (int i = 0; i < count; ++i) {
-      const RotatedTile<kBits>* weights = tiles_of<kBits>(groups[i]);
-      uint32_t* own = sums + i * rows * kGroup;
-      if (rows > kDirectRows) multiply_by_spans<kBits>(weights, tiles, x, rows, own);
-      if constexpr (kBits == 8)
-        for (int row = 0; row < rows; ++row)
-          add_spilled(weights,
-                      reinterpret_cast<const uint32_t*>(band + list_offset(tiles, row, rows)),
-                      own + row * kGroup);
+template <class Decoder>
+QILN_INLINE void add_spilled(const Decoder& decoder, const uint32_t* list, uint32_t* totals) {
+#ifdef QILN_LACKS_DOT_BYTES
+  using Dot = typename Decoder::Dot;
+  Words sums[kGroupVectors] = {};
+  uint32_t offset = 0;  // the spans' corrections leave out what was spilled
+  for (uint32_t i = 1, count = list[0]; i <= count; ++i) {
+    const uint32_t column = list[i] >> 8;
+    offset += (Dot::kOffset - Dot::kRowOffset) * int8_t(list[i]);
+    const Words input = ((list[i] & 0xff) << 8 * (column % kQuad)) + Words{};
+    QILN_UNROLL
+    for (int v = 0; v < kGroupVectors; ++v) {
+      const Words quad = decoder.quad(column / kBlock, column % kBlock / kQuad, v * kLanes);
+      sums[v] += multiply_shorts(multiply_bytes(quad, input), 0x00010001 + Words{});
     }
+  }
+  QILN_UNROLL
+  for (int v = 0; v < kGroupVectors; ++v)
+    store(totals + v * kLanes, load_as<Words>(totals + v * kLanes) + sums[v] - offset);
+#endif
+}
+
+// `sums` is [count][rows][kGroup].
+template <class Decoder>
+void integer_product(const RotatedProduct& p, uint32_t* sums) {
+  const Band band(p.band, p.rows, p.inputs);
+  const int rows = p.rows, count = p.count;
+  for (int group = 0, at = 0; group < count; ++group)
+    for (int row = 0; row < rows; ++row, at += kGroup) {
+      const Words start = -Decoder::Dot::kRowOffset * band.headers[row].sum + Words{};
+      QILN_UNROLL
+      for (int v = 0; v < kGroupVectors; ++v) store(sums + at + v * kLanes, start);
+    }
+  const bool directly = Decoder::kFitsRegisters && rows <= kDirectRows;
+  if constexpr (Decoder::kFitsRegisters)
+    if (directly) multiply_directly<Decoder, kDirectRows>(p, band.spans, sums);
+  for (int i = 0; i < count; ++i, sums += rows * kGroup) {
+    if (!directly) multiply_by_spans<Decoder>(p.groups[i], band.tiles, band.spans, rows, sums);
+    if constexpr (Decoder::kSpilled)
+      for (int row = 0; row < rows; ++row)
+        add_spilled(Decoder(p.groups[i], band.tiles), band.spilled(row), sums + row * kGroup);
+  }
+}
+
+int direct_rows() { return kDirectRows; }
+
+void rotated_product(Format format, const RotatedProduct& p, float* totals) {
+  auto* sums = reinterpret_cast<uint32_t*>(totals);
+  with_rotated(format, [&](auto layout) {
+    if constexpr (layout.kFormat == Format::q8_split) integer_product<SplitDecoder>(p, sums);
+    else integer_product<TileDecoder<layout.kBits, kSummedInputs<decltype(layout)>>>(p, sums);
   });
-  each_vector([&](int at, RowHeader row, const float* scales) {
-    store(totals + at, to_floats(load_as<Ints>(sums + at)) * (load(scales) * row.scale));
-  });
+  const RowHeader* headers = Band(p.band, p.rows, p.inputs).headers;
+  for (int group = 0, rows = p.rows; group < p.count; ++group) {
+    Floats scales[kGroupVectors];
+    std::memcpy(scales, p.groups[group], sizeof scales);
+    for (int row = 0; row < rows; ++row, totals += kGroup) {
+      const float scale = headers[row].scale;
+      QILN_UNROLL
+      for (int v = 0; v < kGroupVectors; ++v)
+        store(totals + v * kLanes,
+              to_floats(load_as<Ints>(totals + v * kLanes)) * (scales[v] * scale));
+    }
+  }
 }
 
 }  // namespace

@@ -15,30 +15,45 @@ namespace qiln {
 namespace {
 
 // The top bit of a multiple of the square: a sequence without a period that a row could match.
-QILN_INLINE Floats with_random_signs(Floats values, uint32_t first) {
-  const Words index = (Words)lane_numbers() + first;
-  return (Floats)((Words)values ^ (index * index * 0x9e3779b1u & 0x80000000u));
-}
+class RandomSigns {
+ public:
+  QILN_INLINE explicit RandomSigns(uint32_t first) {
+    const Words index = (Words)lane_numbers() + first;
+    squares_ = index * index * kFactor, steps_ = (2 * index + kLanes) * (kLanes * kFactor);
+  }
+
+  // Each call takes the next kLanes signs.
+  QILN_INLINE Floats operator()(Floats values) {
+    const Words signs = squares_ & 0x80000000u;
+    squares_ += steps_, steps_ += 2 * kLanes * kLanes * kFactor;
+    return (Floats)((Words)values ^ signs);
+  }
+
+ private:
+  static constexpr uint32_t kFactor = 0x9e3779b1;
+  Words squares_, steps_;
+};
 
 template <int kDistance, int... kLane>
 QILN_INLINE Floats lane_butterflies(Floats x, std::integer_sequence<int, kLane...> lanes) {
   if constexpr (kDistance == kLanes) {
     return x;
   } else {
-    const Words signs = {(kLane & kDistance ? 0x80000000u : 0)...};
-    return lane_butterflies<2 * kDistance>(
-        Floats{x[kLane ^ kDistance]...} + (Floats)((Words)x ^ signs), lanes);
+    const Floats signs = {(kLane & kDistance ? -1.0f : 1.0f)...}, other = {x[kLane ^ kDistance]...};
+    // The product is exact, so both give the same bits. The narrowest set may have to emulate fma.
+    return lane_butterflies<2 * kDistance>(kLanes > 4 ? fma(x, signs, other) : x * signs + other,
+                                           lanes);
   }
 }
 
-// The stages from `distance` up that kCount vectors can take in registers.
-template <int kCount, class Prepare>
-QILN_INLINE void butterflies(float* x, int size, int distance, Prepare prepare) {
+// The stages from `distance` up that kCount vectors can take in registers. read(i) gives x[i] on.
+template <int kCount, class Read>
+QILN_INLINE void butterflies(float* x, int size, int distance, Read read) {
   for (int run = 0; run < size; run += kCount * distance)
     for (int at = run; at < run + distance; at += kLanes) {
       Floats v[kCount];
       QILN_UNROLL
-      for (int i = 0; i < kCount; ++i) v[i] = prepare(load(x + at + i * distance));
+      for (int i = 0; i < kCount; ++i) v[i] = read(at + i * distance);
       QILN_UNROLL
       for (int step = 1; step < kCount; step *= 2) {
         QILN_UNROLL
@@ -53,52 +68,67 @@ QILN_INLINE void butterflies(float* x, int size, int distance, Prepare prepare) 
     }
 }
 
-// Distances ascend from 1 at every vector width, so the bits are the same.
-void hadamard(float* x, int size) {
-  const float gain = 1 / __builtin_sqrtf(size);
-  butterflies<kBlockVectors>(x, size, kLanes, [&](Floats v) {
-    return lane_butterflies<1>(v * gain, std::make_integer_sequence<int, kLanes>{});
-  });
-  const auto same = [](Floats v) { return v; };
-  int distance = kBlock;
-  for (; 8 * distance <= size; distance *= 8) butterflies<8>(x, size, distance, same);
-  if (4 * distance == size) butterflies<4>(x, size, distance, same);
-  if (2 * distance == size) butterflies<2>(x, size, distance, same);
+void wide_butterflies(float* x, int size, int distance) {
+  const auto read = [x](int i) { return load(x + i); };
+  for (; 8 * distance <= size; distance *= 8) butterflies<8>(x, size, distance, read);
+  if (4 * distance == size) butterflies<4>(x, size, distance, read);
+  if (2 * distance == size) butterflies<2>(x, size, distance, read);
 }
 
-void flip_signs(float* x, int size, uint32_t first) {
-  for (int i = 0; i < size; i += kLanes) store(x + i, with_random_signs(load(x + i), first + i));
+// Of what `read` gives, which is asked once for each vector, in order. Distances ascend from 1 at
+// every vector width, so the bits are the same.
+template <class Read>
+QILN_INLINE void hadamard(float* x, int size, Read read) {
+  const float gain = 1 / __builtin_sqrtf(size);
+  const auto within_lanes = [&](int i) QILN_INLINE_LAMBDA {
+    return lane_butterflies<1>(read(i) * gain, std::make_integer_sequence<int, kLanes>{});
+  };
+  const bool is_long = size >= 8 * kLanes;
+  if (is_long) butterflies<8>(x, size, kLanes, within_lanes);
+  else butterflies<1>(x, size, kLanes, within_lanes);
+  wide_butterflies(x, size, is_long ? 8 * kLanes : kLanes);
 }
 
 void mix_halves(float* x, int size) {
-  butterflies<2>(x, size, size / 2, [](Floats v) { return v * 0.70710678f; });
+  butterflies<2>(x, size, size / 2, [x](int i) { return load(x + i) * 0.70710678f; });
 }
 
 QILN_INLINE int longest_run(int size) { return 1 << (31 - __builtin_clz(size)); }
 
 // `out` is padded to whole blocks, and may be `x`.
 void rotate_row(const float* x, const float* column_scales, int width, float* out) {
+  constexpr size_t kAhead = 2048;  // the rows of a long input have left the nearest caches
   const int size = round_up(width, kBlock), run = longest_run(size);
-  for (int i = 0; i < size; i += kLanes) {
-    const Floats scaled = load_first(x + i, width - i) * load_first(column_scales + i, width - i);
-    store(out + i, with_random_signs(scaled, i));
+  if (width < size) {
+    for (int i = 0; i < size; i += kLanes)
+      store(out + i, load_first(x + i, width - i) * load_first(column_scales + i, width - i));
+    x = out, column_scales = nullptr;
   }
-  hadamard(out, run);
+  RandomSigns signs(0);
+  const auto read = [&](int i) QILN_INLINE_LAMBDA {
+    prefetch(reinterpret_cast<uintptr_t>(x + i) + kAhead, 1);
+    return signs(column_scales ? load(x + i) * load(column_scales + i) : load(x + i));
+  };
+  hadamard(out, run, read);
   if (run == size) return;
-  flip_signs(out + size - run, run, size);
-  hadamard(out + size - run, run);
+  for (int i = run; i < size; i += kLanes) store(out + i, read(i));
+  float* back = out + size - run;
+  signs = RandomSigns(size);
+  hadamard(back, run, [&](int i) QILN_INLINE_LAMBDA { return signs(load(back + i)); });
   mix_halves(out, size);
+}
+
+// Undoes signs that begin at `first`, and a Hadamard transform of the first `run` values.
+void turn_back(float* x, int run, int size, uint32_t first) {
+  hadamard(x, run, [x](int i) { return load(x + i); });
+  RandomSigns signs(first);
+  for (int i = 0; i < size; i += kLanes) store(x + i, signs(load(x + i)));
 }
 
 void rotate_back(float* x, int size) {
   const int run = longest_run(size);
-  if (run < size) {
-    mix_halves(x, size);
-    hadamard(x + size - run, run);
-    flip_signs(x + size - run, run, size);
-  }
-  hadamard(x, run);
-  flip_signs(x, size, 0);
+  if (run < size) mix_halves(x, size), turn_back(x + size - run, run, run, size);
+  turn_back(x, run, size, 0);
 }
 
 }  // namespace

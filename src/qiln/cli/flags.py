@@ -89,7 +89,11 @@ def add_option_flags(parser: ArgumentParser, *, emit_only: bool = False) -> None
         help="the weights' format (on cpu: q6; q8 for encoders; a quantised checkpoint's own)",
     )
     add("--calibration", metavar="FILE", help="q8 to q4: text to calibrate on (default: built in)")
-    add("--kv", choices=CHOICES["kv"], help="the KV cache's format (on cpu: float16)")
+    add(
+        "--kv",
+        choices=CHOICES["kv"],
+        help="the KV cache's format (on cpu: q8 if it suits the model, else float16)",
+    )
     add(
         "--ctx-len",
         type=int,

@@ -24,6 +24,7 @@ class SequenceState:
         self.adapter_digest = adapter_digest  # the start of its prefix key
         self.cache_salt = ""  # sequences share nothing that is cached unless theirs are equal
         self.wants_logits_from = 0 if all_logits else self.prompt_length - 1
+        self.top_k = 0  # as `Chunk.top_k`
         self.cached = 0  # the tokens that its memory holds
         self.repeatable = False  # no step may overwrite what it reads, so each can be run again
 

@@ -16,8 +16,8 @@ from qiln.tokenizer.opening import opening_ids, with_opening
 
 def score_formats(
     llm_arguments: Mapping[str, Any], formats: Sequence[str] | None, text: str, most_tokens: int
-) -> dict[str, tuple[Fidelity, int]]:
-    """Each format's fidelity on the text, and its weights' bytes. None is every format."""
+) -> dict[str, tuple[Fidelity, int, str | None]]:
+    """Each format's fidelity on the text, its weights' bytes, and its KV. None is every format."""
     with ExitStack() as opened:
 
         def open_model(weights: str, **changes: Any) -> LLM:
@@ -43,7 +43,7 @@ def score_formats(
         scores = {name: Fidelity() for name in formats or usual}
         models = {name: open_model(name) for name in scores}
         window = min(SCORED_WINDOW, exact.ctx_len)
-        notice(f"scoring {len(tokens)} tokens, {window} at a time, with {llm_arguments['kv']} KV")
+        notice(f"scoring {len(tokens)} tokens, {window} at a time")
         stride = max(window - len(opening), 1)
         for first in track(range(len(opening), len(tokens), stride), "scoring"):
             ids = opening + tokens[first : first + stride]
@@ -51,6 +51,6 @@ def score_formats(
             for name, llm in models.items():
                 scores[name].add(ids, reference, llm.logits(ids))
         return {
-            name: (scores[name], (llm.package.folder / WEIGHTS_FILE).stat().st_size)
+            name: (scores[name], (llm.package.folder / WEIGHTS_FILE).stat().st_size, llm.options.kv)
             for name, llm in models.items()
         }

@@ -121,7 +121,7 @@ def _with_options(package: Package, options: Options) -> tuple[Package, Options]
     """Adds what compiling chose."""
     asked = package.asked.chosen()
     chosen = {name: value for name, value in package.options.chosen().items() if name not in asked}
-    return package, replace(options, **chosen)
+    return package, replace(options, **{**package.defaults, **chosen, **options.chosen()})
 
 
 def _package_key(source_key: str, options: Mapping[str, Any]) -> str:

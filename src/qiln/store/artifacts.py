@@ -29,6 +29,12 @@ class Package:
     generation_config: Mapping[str, Any] | None = None  # its export's
 
     @property
+    def defaults(self) -> Mapping[str, Any]:
+        """What compiling found for run options, whether or not they were left to it."""
+        defaults = self.details.get("defaults")
+        return defaults if isinstance(defaults, dict) else {}
+
+    @property
     def asked(self) -> Options:
         """Without those that compiling chose."""
         chosen = self.details.get("chosen")

@@ -65,7 +65,8 @@ class Target(Protocol):
     ) -> Mapping[str, Any]:
         """Fills the package's staging folder, and returns JSON for `Package.details`.
 
-        The model's tokenizer is in the folder already. Options that it settles go under "chosen".
+        The model's tokenizer is in the folder already. Options that it settles go under "chosen",
+        and what it found for run options, even those that were given, under "defaults".
         """
 
     def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:

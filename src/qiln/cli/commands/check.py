@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a format to measure; repeat it for more (default: all)",
     )
     add("--calibration", metavar="FILE", help="q8 to q4: text to calibrate on (default: built in)")
-    add("--kv", choices=CHOICES["kv"], default="float16", help="the KV format beside it (float16)")
+    add("--kv", choices=CHOICES["kv"], help="the KV format beside it (default: as when it runs)")
     add("--threads", type=int, metavar="N", help="default: the physical cores that are allowed")
     add("--json", action="store_true", help="print one object for each format")
     add_checkpoint_flags(parser, None)
@@ -53,13 +53,13 @@ def run(args: Namespace) -> int:
     text = read_text(args.text) if args.text else builtin_text()
     scores = score_formats(llm_arguments(args), args.formats, text, args.tokens)
 
-    rows = [("weights", "size", "KL", "top-1", "perplexity")]
-    for name, (score, size) in scores.items():
+    rows = [("weights", "kv", "size", "KL", "top-1", "perplexity")]
+    for name, (score, size, kv) in scores.items():
         figures = {"kl": score.kl, "top1": score.top1, "perplexity": score.perplexity}
         if args.json:
-            print(json.dumps({"weights": name, "kv": args.kv, "bytes": size, **figures}))
+            print(json.dumps({"weights": name, "kv": kv, "bytes": size, **figures}))
         cells = (f"{score.kl:.4f}", f"{score.top1:.1%}", f"{score.perplexity:.2f}")
-        rows.append((name, size_text(size), *cells))
+        rows.append((name, str(kv), size_text(size), *cells))
     if not args.json:
         print_table(rows)
     return 0

@@ -169,7 +169,8 @@ class MemoryManager:
         for kind in self.others:
             slots[kind.chunk_field] = kind.prepare(seq, start, end, guess)
         wanted = end - seq.wants_logits_from if end > seq.wants_logits_from else 0
-        return Chunk(tokens, start, self.pages.held[seq].pages, seq.adapter, wanted, **slots)
+        pages = self.pages.held[seq].pages
+        return Chunk(tokens, start, pages, seq.adapter, wanted, top_k=seq.top_k, **slots)
 
     def _publish(self, seq: SequenceState, count: int) -> None:
         self.pages.publish(seq, count)

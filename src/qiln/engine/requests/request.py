@@ -110,6 +110,8 @@ class Request(SequenceState):
         self._prompt_alternatives = sampling.prompt_logprobs or 0
         self._scores_output = sampling.logprobs is not None or self._alternatives > 0
         self._scores_prompt = sampling.prompt_logprobs is not None
+        if not (self._scores_output or self._scores_prompt or taps) and logits_out is None:
+            self.top_k = self.sampler.logits_needed
         self._logprobs: list[float] = []
         self._top: list[Alternatives] = []
         self._prompt_logprobs: list[float | None] = [None]

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,11 @@ class Rulebook:
         self.bans = _Continuations(((ids, 0.0) for ids in words), vocab_size)
         self.not_first = known(rules.begin_suppress_tokens)
         self.forced_first = known([rules.forced_bos_token_id])
+        others = replace(
+            rules, suppress_tokens=(), begin_suppress_tokens=(), bad_words_ids=(), stop_strings=()
+        )
+        # For one token. None if the rules do more than ban those that they list.
+        self.most_banned = len(words) + len(self.not_first) if others == TokenRules() else None
 
     def reply_to(self, prompt: Sequence[int], stop_ids: Collection[int]) -> "RuledReply":
         return RuledReply(self, prompt, stop_ids)

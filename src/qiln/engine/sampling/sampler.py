@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from qiln.engine.sampling.rules import Rulebook, RuledReply
 
 _GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow float32
+_MOST_NEEDED = 1024  # a runner gains nothing from knowing of more
 _NOT_FINITE = (
     "no token can be chosen: the logits are not finite, or every token is banned; "
     "check logit_bias, and the model's or adapter's weights"
@@ -72,9 +73,17 @@ class Sampler:
         self._penalties = _TokenValues(()) if counting else None
         self._bias = LogitBias.parse(sampling.logit_bias).arrays if sampling.logit_bias else None
         repeats = sampling.repetition_penalty != 1
-        self.adjusts = bool(
-            self._bias or counting or constraint or repeats or sampling.min_tokens or rulebook
-        )
+        self._reorders = bool(self._bias or counting or constraint or repeats)
+        self.adjusts = bool(self._reorders or sampling.min_tokens or rulebook)
+
+    @property
+    def logits_needed(self) -> int:
+        """How many of the greatest logits decide a token; 0 if any may."""
+        count = 1 if self._greedy else self._sampling.top_k
+        banned = self._rulebook.most_banned if self._rulebook else 0
+        if self._reorders or banned is None or not 0 < count <= _MOST_NEEDED:
+            return 0
+        return count + banned + (len(self._stops) if self._sampling.min_tokens else 0)
 
     # These three are made at the first token, so that a waiting request holds little.
     @cached_property

@@ -22,6 +22,7 @@ class _DraftSequence(SequenceState):
     def __init__(self, request: Request, ctx_len: int) -> None:
         super().__init__(Prompt(request.tokens), min(request.max_length, ctx_len))
         self.tokens = request.tokens  # the same list, which the request adds to
+        self.top_k = request.top_k
         self.admitted = False
         self.guesses: list[int] = []
         self.rate = HitRate(_PRIOR)

@@ -56,13 +56,11 @@ class CpuTarget:
         weights = options.weights
         if weights == "checkpoint" and not info.packed_bits:
             weights = "exact"  # which keeps the values of a float checkpoint
-        # Decoding speech is bound by reading the source's keys and values, again for each token.
-        rounds_source = info.speech and info.source and weights != "exact"
         return replace(
             options,
             weights=weights,
             calibration_digest=_calibration_digest(options, weights or _first_default(info)),
-            kv=options.kv or ("q8" if rounds_source else "float16"),
+            kv=options.kv or _unmeasured_kv(info, weights),
             max_batch=options.max_batch or DEFAULT_BATCH,
             prefill_chunk=options.prefill_chunk or DEFAULT_CHUNK,
         )
@@ -75,7 +73,9 @@ class CpuTarget:
         machine.instruction_set()
         # What could never run is refused before the packing, not after it.
         least = resources.least_weight_bytes(info, first)
-        resources.plan_pages(replace(options, weights=first), info, info.main, least)
+        resources.plan_pages(
+            replace(options, weights=first, kv=options.kv or "q8"), info, info.main, least
+        )
 
         def pack(part: Path) -> Mapping[str, Any]:
             from qiln.targets.cpu.compile.packing import pack_model
@@ -85,8 +85,11 @@ class CpuTarget:
         text = {"calibration": options.calibration_digest} if options.calibration_digest else {}
         details = link_part({"weights": options.weights or "default", **text}, pack)
         _report(details, info, is_named=options.weights is not None)
-        chosen = {} if options.weights else {"chosen": {"weights": details["formats"]["weights"]}}
-        return {**details, **chosen}
+        rounds_kv = details.get("q8_kv", {}).get("within_limit")
+        kv = _unmeasured_kv(info, options.weights) or ("q8" if rounds_kv else "float16")
+        settled = {"weights": details["formats"]["weights"], "kv": kv}
+        chosen = {name: value for name, value in settled.items() if not getattr(options, name)}
+        return {**details, "defaults": {"kv": kv}, **({"chosen": chosen} if chosen else {})}
 
     def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:
         from qiln.targets.cpu.run.runner import CpuRunner
@@ -101,6 +104,15 @@ class CpuTarget:
             chunk = max(options.prefill_chunk or 1, longest_picture(package.info, options))
             options = replace(options, prefill_chunk=chunk)
         return CpuRunner(package, declared, options_for(package.info, declared, options))
+
+
+def _unmeasured_kv(info: ModelInfo, weights: str | None) -> str | None:
+    """The default, unless compiling chooses it."""
+    if weights == "exact" or not info.generates:
+        return "float16"
+    if info.source:  # decoding speech is bound by reading the source's KV, again for each token
+        return "q8" if info.speech else "float16"
+    return None
 
 
 def _first_default(info: ModelInfo) -> str:

@@ -25,6 +25,16 @@ def instruction_set() -> str:
     return chosen
 
 
+def processor() -> str:
+    """What tells one kind from another, where the system says."""
+    try:
+        with open(PROC / "cpuinfo", encoding="ascii", errors="replace") as file:
+            first = file.read(2048).partition("\n\n")[0]  # all of it is slow on many cores
+    except OSError:
+        return ""
+    return ";".join(re.findall(r"^(?:vendor_id|cpu family|model|CPU (?:impl|part)).*", first, re.M))
+
+
 def allowed_cpus() -> tuple[int, ...]:
     if hasattr(os, "sched_getaffinity"):
         return tuple(sorted(os.sched_getaffinity(0)))

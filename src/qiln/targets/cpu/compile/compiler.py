@@ -54,7 +54,6 @@ class _Lowering:
     ) -> None:
         self._buffers, self._sink, self._file = buffers, sink, file
         self._info, self._widths = graph.info, verify(graph)
-        self._is_tower = "input_ids" not in graph.declared.inputs
         self._borrows_kv = graph.declared.borrows_kv
         self._in_chunks = not graph.declared.whole_inputs
         self._gives_states = self._in_chunks and list(graph.declared.outputs) == ["logits"]
@@ -140,7 +139,7 @@ class _Lowering:
                 replaced = ("alibi",) if op.k is None else ("alibi", "layer")
                 if self._borrows_kv:
                     rest["borrowed"] = True
-                if self._is_tower and op.is_plain and self._has_rounded_weights():
+                if op.is_plain and self._has_rounded_weights():
                     rest["in_shorts"] = True
         return {name: self._value(value) for name, value in rest.items() if name not in replaced}
 

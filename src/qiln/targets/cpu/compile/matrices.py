@@ -10,11 +10,12 @@ from qiln.options import ROTATED
 from qiln.runner import Floats
 from qiln.targets.cpu import program
 from qiln.targets.cpu.compile.balance import Balance
-from qiln.targets.cpu.compile.rotated import RotatedWriter
+from qiln.targets.cpu.compile.rotated import SPLIT_HEAD, STORED, RotatedWriter
 from qiln.targets.cpu.compile.weights_file import WeightsFile
 from qiln.tensor import Tensor
 
 # What the sensitive matrices get. It lowers the error by more than the same bytes would elsewhere.
+# These are stored formats that read the same rounded input as their neighbours.
 FINER = {"q4": "q5", "q5": "q6"}
 
 
@@ -95,10 +96,21 @@ class Matrices:
             if role == "body":  # the checkpoint's maker chose to spare it
                 return self._file.add_matrix(tensor, "int8")
         if weights in ROTATED and role != "embedding":
-            finer = FINER if tensor.name in self._sensitive else {}
-            format = "q8" if role == "head" else finer.get(weights, weights)
-            return self._rotated.add(tensor, format)
+            return self._rotated.add(tensor, self._rotated_format(tensor, role, weights))
         if role == "head":
             gains = _head_gains(*self._heads[tensor.name])
             return self._file.add_matrix(tensor, "int8", gains, terms=2)
         return self._file.add_matrix(tensor, "int8" if role == "embedding" else weights)
+
+    def _rotated_format(self, tensor: Tensor, role: str, weights: str) -> str:
+        if role == "head":
+            graph = self._heads[tensor.name][0]
+            # The rules of speech look at every logit, so nothing would be left unread.
+            return (
+                SPLIT_HEAD if graph.declared.generates and not graph.info.speech else STORED["q8"]
+            )
+        return (
+            FINER.get(weights, STORED[weights])
+            if tensor.name in self._sensitive
+            else STORED[weights]
+        )

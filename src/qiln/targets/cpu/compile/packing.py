@@ -1,7 +1,7 @@
 """From block ops to weights and a step program: calibrates, packs, and measures the result."""
 
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,7 +21,7 @@ from qiln.targets.cpu.compile.compiler import compile_model
 from qiln.targets.cpu.compile.formats import Formats
 from qiln.targets.cpu.compile.matrices import Matrices
 from qiln.targets.cpu.compile.passages import read_calibration
-from qiln.targets.cpu.compile.proof import Errors, Proof
+from qiln.targets.cpu.compile.proof import KV_LIMIT, Errors, Proof
 from qiln.targets.cpu.compile.trial import FloatModel, Trial
 from qiln.tokenizer.tokenizer import load_tokenizer
 
@@ -62,8 +62,12 @@ def pack_model(
                 f"({describe_errors(errors.figures)}); taking more bits"
             )
             formats, errors = finer, packer.pack(finer)
+        kv = packer.proof.q8_kv_error()
     too_coarse = errors.blame_main or errors.blame_tower
-    return {"formats": formats.parts, "accuracy": errors.figures, "within_limit": not too_coarse}
+    details = {"formats": formats.parts, "accuracy": errors.figures, "within_limit": not too_coarse}
+    return (
+        {**details, "q8_kv": {**asdict(kv), "within_limit": kv.mean <= KV_LIMIT}} if kv else details
+    )
 
 
 def _finer(model: BlockModel, formats: Formats, errors: Errors) -> Formats | None:
@@ -76,7 +80,7 @@ def _finer(model: BlockModel, formats: Formats, errors: Errors) -> Formats | Non
 
 @dataclass(eq=False)
 class _Packer:
-    """The float model runs at most twice, however many formats are tried."""
+    """The float model does not run again for each format that is tried."""
 
     model: BlockModel
     floats: FloatModel
@@ -90,14 +94,14 @@ class _Packer:
         balances = self._balances if set(formats.parts.values()) & set(ROTATED) else {}
         matrices = partial(Matrices, balances=balances, exceptions=formats.exceptions(self.model))
         compile_model(self.model, formats.weights, self.folder, matrices)
-        return self._proof.measure(Trial(self.folder, self.model.info, machine.allowed_threads()))
+        return self.proof.measure(Trial(self.folder, self.model.info, machine.allowed_threads()))
 
     @cached_property
     def _balances(self) -> dict[str, Balance]:
         return calibrate(self.model, self.floats, self.seen, self.workers, self.compensate)
 
     @cached_property
-    def _proof(self) -> Proof:
+    def proof(self) -> Proof:
         floats = self.floats.trial(lambda w, x: Multiplier(x).times_tensor(w, self.workers)[0])
         return Proof(floats, self.unseen)
 

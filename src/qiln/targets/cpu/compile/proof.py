@@ -19,6 +19,8 @@ from qiln.targets.cpu.compile.trial import TileRows, Trial, chunk_of
 # A few frames, at which CTC is torn between two letters, hold nearly all of its KL. So the doubt
 # about a short recording's mean is as large as the mean, and its limit leaves room for that.
 LIMITS = {"kl": 0.02, "frame_kl": 0.05, "transcript_kl": 0.01, "cosine_distance": 0.002}
+KV_LIMIT = 0.0004  # the KL that q8 KV may add, to be the default
+KV_PASSAGES = 2
 MOST_LOGITS = 2**25  # with a large vocabulary, only the last rows of each passage are scored
 WORST = 100.0  # counts for a row that is not finite
 _ROWS_AT_ONCE = 4  # so that they stay in the processor's cache
@@ -66,7 +68,7 @@ class Errors:
 
 class Proof:
     def __init__(self, floats: Trial, samples: Samples) -> None:
-        self._info, self._samples = floats.info, samples
+        self._info, self._samples, self._floats = floats.info, samples, floats
         self._rows = floats.see(samples.tiles)
         self._chunks = [self._chunk(prompt, self._rows) for prompt in samples.prompts]
         self._wanted = floats.step(self._info.main, self._chunks)
@@ -78,6 +80,15 @@ class Proof:
         if info.source or len(info.graphs) == 1:
             return replace(errors, samples=("speech", ""))
         return replace(errors, samples=("text" if info.generates else "decoding", "speech"))
+
+    def q8_kv_error(self) -> Error | None:
+        """In the float model, where no other rounding blurs it. None if it does not apply."""
+        info = self._info
+        if not (info.generates and info.main.kv) or info.source:
+            return None
+        count = min(KV_PASSAGES, len(self._samples.texts))
+        found = replace(self._floats, kv="q8").step(info.main, self._chunks[:count])
+        return _error("kl", _token_kl, self._wanted[:count], found)
 
     def _measure(self, packed: Trial) -> Errors:
         samples, count, wanted = self._samples, len(self._samples.texts), self._wanted

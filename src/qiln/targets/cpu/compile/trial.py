@@ -35,6 +35,7 @@ class Trial:
     info: ModelInfo
     threads: int
     add_matrix: AddMatrix = add_stored_matrix
+    kv: str = "float32"
 
     def see(self, tiles: Sequence[Source]) -> TileRows:
         """What the tower or the encoder makes of each."""
@@ -57,7 +58,7 @@ class Trial:
         longest = max(len(chunk.tokens) for chunk in chunks)
         options = Options(
             weights="q8",  # only the matrices' own formats count
-            kv="float32",
+            kv=self.kv,
             ctx_len=longest,
             max_batch=len(chunks),
             prefill_chunk=len(chunks) * longest,

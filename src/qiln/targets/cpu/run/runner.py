@@ -12,7 +12,7 @@ from qiln import _native
 from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
 from qiln.info import DRAFT, GraphInfo, ModelInfo, Output
 from qiln.lora import Adapter
-from qiln.options import Options
+from qiln.options import ROTATED, Options
 from qiln.progress import warn
 from qiln.runner import (
     BASE_MODEL,
@@ -29,6 +29,7 @@ from qiln.targets.cpu import machine
 from qiln.targets.cpu.program import BakedLora
 from qiln.targets.cpu.run import resources
 from qiln.targets.cpu.run.loader import AddMatrix, StoredProgram, add_stored_matrix
+from qiln.targets.cpu.run.reading import fastest_reading
 from qiln.wording import first_line
 
 _Lora = tuple[int, int, float, str, NDArray[np.uint8], NDArray[np.uint8]]
@@ -85,6 +86,10 @@ class CpuRunner:
                 )
         if len(threads) > 1:
             stored.drop_pages()
+        elif graph.generates and not crowded and options.weights in ROTATED:
+            self._model.set_reading(
+                *fastest_reading(self.instruction_set, stored.weights, self.threads)
+            )
         self.options, self.program = options, stored.program
         self.bytes_per_token = built.bytes_per_token()
         self._sites = {name: site for site, name in enumerate(stored.program.sites)}

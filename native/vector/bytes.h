@@ -1,0 +1,63 @@
+// Moves of bytes that are slow unless an instruction set's own shuffles do them.
+#pragma once
+
+#include <utility>
+
+#include "vector/vector.h"
+
+namespace qiln {
+namespace {
+
+// Stores kBlock values, which must fit a byte each.
+QILN_INLINE void store_block(int8_t* to, const Ints* values) {
+#if defined(__AVXVNNI__) || defined(QILN_LACKS_DOT_BYTES)
+  const __m256i mixed =
+      _mm256_packs_epi16(_mm256_packs_epi32((__m256i)values[0], (__m256i)values[1]),
+                         _mm256_packs_epi32((__m256i)values[2], (__m256i)values[3]));
+  store(to, _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+#else
+  QILN_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v) store_bytes(to + v * kLanes, values[v]);
+#endif
+}
+
+// Sixteen bytes from each of kLanes / 4 places.
+QILN_INLINE Words load_pieces(const uint8_t* from, size_t stride) {
+#if defined(__AVX512F__)
+  const auto half = [stride](const uint8_t* at) {
+    return _mm256_set_m128i(load_as<__m128i>(at + stride), load_as<__m128i>(at));
+  };
+  return (Words)_mm512_inserti64x4(_mm512_castsi256_si512(half(from)), half(from + 2 * stride), 1);
+#elif defined(__AVXVNNI__) || defined(QILN_LACKS_DOT_BYTES)
+  return (Words)_mm256_set_m128i(load_as<__m128i>(from + stride), load_as<__m128i>(from));
+#else
+  uint8_t bytes[sizeof(Words)];
+  for (int i = 0; i < kLanes / 4; ++i) std::memcpy(bytes + 16 * i, from + i * stride, 16);
+  return load_as<Words>(bytes);
+#endif
+}
+
+// Within each four lanes: the first or last two of `a` and of `b`, kUnit lanes at a time.
+template <int kUnit, int kHalf, int... kLane>
+QILN_INLINE Words interleave(Words a, Words b, std::integer_sequence<int, kLane...>) {
+  return Words{(kLane / kUnit % 2
+                    ? b
+                    : a)[kLane / 4 * 4 + 2 * kHalf + (kUnit == 1 ? kLane % 4 / 2 : kLane % 2)]...};
+}
+
+// Lane i is the `word`th of the four words at from + i * stride.
+QILN_INLINE Words load_column(const uint8_t* from, size_t stride, int word) {
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+  Words pairs[2];
+  QILN_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const Words a = load_pieces(from + 2 * i * stride, 4 * stride),
+                b = load_pieces(from + (2 * i + 1) * stride, 4 * stride);
+    pairs[i] = word < 2 ? interleave<1, 0>(a, b, kAll) : interleave<1, 1>(a, b, kAll);
+  }
+  return word % 2 ? interleave<2, 1>(pairs[0], pairs[1], kAll)
+                  : interleave<2, 0>(pairs[0], pairs[1], kAll);
+}
+
+}  // namespace
+}  // namespace qiln
