@@ -9,6 +9,7 @@ import random
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -120,6 +121,12 @@ class CTranslate2(Peer):
 
 
 class OpenVino(Peer):
+    def __init__(self, *arguments):
+        # It reports from the moment that it is imported, in the converter too, if it has this.
+        if find_spec("openvino_telemetry"):
+            raise SystemExit(f"first run: {sys.executable} -m pip uninstall openvino-telemetry")
+        super().__init__(*arguments)
+
     def convert(self, out: Path) -> None:
         command = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino"]
         options = ["--task", "text-generation-with-past", "--weight-format", self.format]
