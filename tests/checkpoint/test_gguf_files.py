@@ -16,6 +16,7 @@ from qiln.checkpoint.gguf.reading import read_gguf
 from qiln.checkpoint.hub import Hub
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.pipeline import content_key
+from tests.fixtures.make_gguf_fixtures import YARN, coarsen
 from tests.support.checkpoints import tiny_model
 from tests.support.gguf_files import PROMPT, converted, read_parts, write_gguf
 from tests.support.oracle import TOLERANCE, logit_error, model_logits
@@ -64,6 +65,39 @@ def test_a_selection_names_one_model(selection, places):
 def test_any_other_selection_gets_the_choices(selection):
     with pytest.raises(CheckpointError, match=r"write o/m:CHOICE, with one of .*Q4_K_M"):
         chosen_files(OFFERED, selection, "o/m")
+
+
+@pytest.mark.parametrize(
+    "sidecar",
+    ["dflash-m-Q8_0", "eagle3-m-Q8_0", "mtp-m-Q8_0", "MTP/m-MTP-Q8_0", "m-f16.imatrix", "._m-Q8_0"],
+)
+def test_a_sidecar_is_never_taken_for_the_model(sidecar):
+    offered = ["m-Q4_K_M.gguf", f"{sidecar}.gguf"]
+    assert chosen_files(offered, None, "o/m") == offered[:1]
+    assert chosen_files(offered, offered[1], "o/m") == offered[1:]
+    with pytest.raises(CheckpointError, match=r"no GGUF file for Q8_0; .* one of Q4_K_M$"):
+        chosen_files(offered, "Q8_0", "o/m")
+
+
+@pytest.mark.parametrize("name", ["m-imatrix-Q4_K_M", "m-MTP-Q4_K_M", "Eagle3-7B-Q4_K_M"])
+def test_no_model_is_hidden_for_its_name(name):
+    offered = [f"{name}.gguf", "imatrix.gguf", "mmproj-Q4_K_M.gguf"]
+    assert (
+        chosen_files(offered, "Q4_K_M", "o/m") == chosen_files(offered, None, "o/m") == offered[:1]
+    )
+
+
+@pytest.mark.parametrize("kind", ["yarn", "linear", "none"])
+def test_attn_factor_multiplies_the_scale_of_rope(tmp_path, kind):
+    """As in llama.cpp, it comes on top of YaRN's own."""
+    metadata, tensors = read_parts(converted("qwen2", tmp_path))
+    metadata |= {"qwen2.rope.scaling.type": kind, "qwen2.rope.scaling.attn_factor": 1.5}
+    rope = {**YARN, "rope_type": kind} if kind != "none" else {"rope_theta": YARN["rope_theta"]}
+    coarsen(model := tiny_model("qwen2", rope_parameters=rope))
+    without = model_logits(model, PROMPT)
+    model.model.rotary_emb.attention_scaling *= 1.5
+    got = logits_of(write_gguf(tmp_path / "m.gguf", metadata, tensors))
+    assert logit_error(got, model_logits(model, PROMPT)) <= TOLERANCE < logit_error(got, without)
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q8_0"])

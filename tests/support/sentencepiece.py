@@ -15,11 +15,10 @@ def train_sentencepiece(folder, **settings):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines),
         model_writer=model,
-        vocab_size=700,
         hard_vocab_limit=False,
         minloglevel=2,
         num_threads=1,
-        **{"byte_fallback": True, **settings},
+        **{"vocab_size": 700, "byte_fallback": True, **settings},
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()), lines

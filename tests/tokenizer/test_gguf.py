@@ -18,7 +18,10 @@ from tests.support.sentencepiece import AS_IS, train_sentencepiece
 
 # llama.cpp's models/ folder, or any other with its vocabularies and their expected ids.
 VOCABULARIES = Path(os.environ.get("QILN_GGUF_VOCABULARIES", "gguf-vocab"))
-NAMES = "gpt-2 llama-spm phi-3 starcoder llama-bpe qwen2 qwen35 gemma-4 falcon mpt deepseek-coder"
+NAMES = (
+    "gpt-2 llama-spm phi-3 starcoder llama-bpe qwen2 qwen35 gemma-4 falcon mpt deepseek-coder "
+    "deepseek-llm command-r refact"
+)
 TEXTS = [
     "Hello, world! It's 2024; they'LL pay $1234567.",
     "  two  spaces\n\n\tdef f(x):\r\n    return x  \n",

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from qiln import LLM
+from qiln.checkpoint.gguf.container import read_container
 from qiln.checkpoint.gguf.mmproj.reading import PROJECTORS, with_mmproj
 from qiln.checkpoint.gguf.reading import read_gguf
 from tests.fixtures.make_mmproj_fixtures import LAST, MODELS, messages_for
@@ -84,7 +85,9 @@ def test_packed_weights_stay_packed_and_are_rearranged_as_floats_are(tmp_path, n
             packed[key], floats[key] = (blocks, kind), gguf.dequantize(blocks, kind)
     text = read_gguf([model])
     got, want = (
-        with_mmproj(text, write_gguf(tmp_path / file, metadata, tensors), certain=True).tensors
+        with_mmproj(
+            text, read_container([write_gguf(tmp_path / file, metadata, tensors)]), certain=True
+        ).tensors
         for file, tensors in (("packed", packed), ("floats", floats))
     )
     for key in got.keys() - text.tensors.keys():

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from qiln.checkpoint.gguf.container import read_container
 from qiln.checkpoint.gguf.mmproj.reading import with_mmproj
 from qiln.checkpoint.gguf.reading import GgufModel, read_gguf
 from qiln.checkpoint.hub import Repository
@@ -23,19 +24,24 @@ def gguf_checkpoint(
     model = read_gguf([folder / file for file in files if not mmproj or file != mmproj.file])
     tokenizer = tokenizer or gguf_tokenizer(model.metadata, str(folder / files[0]))
     text = Checkpoint(name, model.config, model.tensors, model.generation_config, tokenizer)
-    if mmproj is None:
-        return text
-    if mmproj.file not in files:
-        return replace(text, no_pictures=f"{mmproj.file} could not be downloaded")
     try:
-        seeing = with_mmproj(model, folder / mmproj.file, certain=mmproj.certain)
+        if model.towers:
+            tower, certain = model.towers.as_mmproj(), True
+        elif mmproj is None:
+            return text
+        elif mmproj.file in files:
+            tower, certain = read_container([folder / mmproj.file]), mmproj.certain
+        else:
+            return replace(text, no_pictures=f"{mmproj.file} could not be downloaded")
+        seeing = with_mmproj(model, tower, certain=certain)
     except (CheckpointError, UnsupportedError) as error:
         return replace(text, no_pictures=str(error))
     if fault := _fault_of_tower(model, seeing):
         for file in (PROCESSOR_FILES[0], CONFIG):
             fault = fault.replace(file, "header")
-        return replace(text, no_pictures=f"{folder / mmproj.file} cannot be used: {fault}")
-    notice(f"Pictures go through {mmproj.file}.")
+        return replace(text, no_pictures=f"{tower.path} cannot be used: {fault}")
+    if mmproj and not model.towers:
+        notice(f"Pictures go through {mmproj.file}.")
     return replace(text, config=seeing.config, tensors=seeing.tensors)
 
 

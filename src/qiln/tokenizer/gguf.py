@@ -1,7 +1,6 @@
 """Builds the tokenizer that a GGUF file's metadata describes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import Any
 
@@ -11,50 +10,11 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from qiln.errors import CheckpointError, QilnError, UnsupportedError
 from qiln.tokenizer import vocabularies
+from qiln.tokenizer.splittings import SPLITTINGS
 from qiln.tokenizer.tokenizer import Tokenizer, reported_as
-from qiln.tokenizer.vocabularies import QWEN_WORDS, SPACE
+from qiln.tokenizer.vocabularies import SPACE
 
 _ADVICE = "convert the model again with a recent llama.cpp, or pass its own tokenizer="
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_QWEN35_WORDS = QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
-
-
-def _cased_words(ending: str, number: str) -> str:
-    """Words end where lower case turns to upper."""
-    lead, upper = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    rest = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    return f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{number}|{rest}"
-
-
-@dataclass(frozen=True)
-class _Splitting:
-    """What `tokenizer.ggml.pre` stands for."""
-
-    patterns: tuple[str, ...]  # each splits the pieces of the one before
-    whole_words: bool = False  # a piece that is a token is taken as it is
-    bos: bool = False  # unless the file says
-    nfc: bool = False  # likewise
-
-
-_NAMED_SPLITTINGS = {
-    "gpt-2 phi-2 granite-docling": _Splitting((_GPT2_WORDS,)),
-    "mpt olmo": _Splitting((_GPT2_WORDS,), nfc=True),
-    "starcoder refact smollm codeshell command-r minerva-7b": _Splitting((r"\p{N}", _GPT2_WORDS)),
-    "falcon": _Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2_WORDS, "[0-9]{3}")),
-    "deepseek-coder": _Splitting(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
-    ),
-    "llama3 llama-v3 llama-bpe falcon3 lfm2": _Splitting((_LLAMA3_WORDS,), True, bos=True),
-    "dbrx smaug-bpe": _Splitting((_LLAMA3_WORDS,)),
-    "qwen2 deepseek-r1-qwen": _Splitting((QWEN_WORDS,), nfc=True),
-    "qwen35": _Splitting((_QWEN35_WORDS,), nfc=True),
-    "tekken pixtral": _Splitting((_cased_words("", r"\p{N}"),), True, bos=True),
-    "gpt-4o": _Splitting((_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
-}
-_SPLITTINGS = {name: way for names, way in _NAMED_SPLITTINGS.items() for name in names.split()}
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
@@ -113,7 +73,7 @@ def _backend(
             f"{name} has a tokenizer of the kind {brief(stated['model'])}, which Qiln lacks; "
             "pass its own tokenizer="
         )
-    if (splitting := _SPLITTINGS.get(stated.get("pre", ""))) is None:
+    if (splitting := SPLITTINGS.get(stated.get("pre", ""))) is None:
         raise UnsupportedError(
             f"{name} has the pre-tokenizer {brief(stated.get('pre'))}, which Qiln does not know, "
             f"and a guess could give other tokens; {_ADVICE}"

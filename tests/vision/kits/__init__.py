@@ -37,7 +37,6 @@ def every_kit():
 
 
 def seeing_checkpoint(folder, family, kit=None):
-    from tokenizers import Tokenizer
     from transformers import AutoConfig, AutoModelForImageTextToText
     from transformers.utils import logging
 
@@ -50,12 +49,18 @@ def seeing_checkpoint(folder, family, kit=None):
     model = randomised(AutoModelForImageTextToText.from_config(config))
     kit.adjust(model)
     model.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(kit.processor))
+    return save_seeing_tokenizer(folder, kit)
+
+
+def save_seeing_tokenizer(folder, kit):
+    from tokenizers import Tokenizer
+
     save_tiny_tokenizer(folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(list(kit.tokens))
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("PICTURE", kit.in_template))
-    (folder / "preprocessor_config.json").write_text(json.dumps(kit.processor))
     return folder
 
 

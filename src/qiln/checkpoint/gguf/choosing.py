@@ -7,7 +7,10 @@ from pathlib import PurePosixPath
 from qiln.errors import CheckpointError
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
-_COMPANION = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)  # files that are not the model
+# A model that was quantised with an importance matrix may say so, beside its type.
+_NO_MODEL = re.compile(r"mmproj|^(?!.*(?<![a-z\d])([it]?q\d|(mx|nv)fp4)).*imatrix", re.IGNORECASE)
+# Whole models say MTP too, but not at the start, nor as a folder's name.
+_DRAFT = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3)[-/]", re.IGNORECASE)
 _MOST_LISTED = 30
 
 
@@ -21,18 +24,25 @@ def parts_of(file: str) -> list[str]:
 
 
 def is_model(file: str) -> bool:
-    return file.endswith(".gguf") and not _COMPANION.search(PurePosixPath(file).name)
+    return _has_weights(file) and not is_draft(file)
+
+
+def is_draft(file: str) -> bool:
+    return _DRAFT.search(file) is not None
+
+
+def _has_weights(file: str) -> bool:
+    name = PurePosixPath(file).name
+    return name.endswith(".gguf") and not name.startswith("._") and not _NO_MODEL.search(name)
 
 
 def chosen_files(offered: Collection[str], selection: str | None, name: str) -> list[str]:
     """`selection` is a file's name, or how it ends, such as Q4_K_M. One model needs neither."""
     if selection is not None and selection in offered:
         return parts_of(selection)
-    models = {
-        _PART.sub("", file).removesuffix(".gguf"): file
-        for file in sorted(offered)
-        if is_model(file)
-    }
+    # With nothing to draft for, they are what was asked for, or a model that is merely named so.
+    files = list(filter(is_model, offered)) or list(filter(_has_weights, offered))
+    models = {_PART.sub("", file).removesuffix(".gguf"): file for file in sorted(files)}
     if not models:
         raise CheckpointError(f"{name} has no GGUF file of a model")
     ending = re.escape((selection or "").removesuffix(".gguf"))

@@ -1,6 +1,7 @@
 """The settings and names that most architectures share."""
 
 from collections.abc import Iterable
+from math import log
 
 import numpy as np
 from numpy.typing import NDArray
@@ -121,16 +122,19 @@ def rope(file: Conversion, theta: float = 1e4) -> Config:
             **factors,
             **original,
         }
-    file.require("rope.scaling.attn_factor", 1.0)
     file.require("rope.scaling.type", "none", "linear", "yarn")
     scaled = kind != "none" and factor not in (0, 1)
-    if file.has("rope_freqs") and not scaled:
-        # Llama 3's scaling is stored as a divisor for each frequency, which LongRoPE can express.
-        factors = dict.fromkeys(("short_factor", "long_factor"), file.factors("rope_freqs"))
-        return {**settings, "rope_type": "longrope", "attention_factor": 1.0, **factors}
-    if kind == "yarn":
-        return {**settings, "rope_type": kind, "factor": factor or 1.0, **_yarn(file)}
-    return {**settings, "rope_type": "linear", "factor": factor} if scaled else settings
+    if file.has("rope_freqs") and not scaled:  # Llama 3's scaling
+        divisors = file.factors("rope_freqs")
+    elif kind == "yarn":
+        return {**settings, "rope_type": kind, **_yarn(file, factor or 1.0, scale)}
+    elif scale != 1:
+        divisors = [factor if scaled else 1.0] * min(columns // 2, 1024)
+    else:
+        return {**settings, "rope_type": "linear", "factor": factor} if scaled else settings
+    # LongRoPE can express a divisor for each frequency, and a scale.
+    factors = dict.fromkeys(("short_factor", "long_factor"), divisors)
+    return {**settings, "rope_type": "longrope", "attention_factor": scale, **factors}
 
 
 def rope_by_layer_type(file: Conversion, full: Config, sliding_theta: float = 1e4) -> Config:
@@ -157,10 +161,11 @@ def share_of(size: int, columns: int) -> float:
     return columns / size if int(size * (columns / size)) == columns else (columns + 0.5) / size
 
 
-def _yarn(file: Conversion) -> Config:
+def _yarn(file: Conversion, factor: float, scale: float) -> Config:
+    """`scale` multiplies the one that YaRN itself puts on cosines and sines."""
     file.require("rope.scaling.yarn_ext_factor", 1.0)
     original = file.size(ORIGINAL_CONTEXT, file.size("context_length"))
-    settings: Config = {"original_max_position_embeddings": original}
+    settings: Config = {"factor": factor, "original_max_position_embeddings": original}
     for name, key, kind in (
         ("beta_fast", "beta_fast", float),
         ("beta_slow", "beta_slow", float),
@@ -170,6 +175,10 @@ def _yarn(file: Conversion) -> Config:
     ):
         if file.states(f"rope.scaling.yarn_{key}"):
             settings[name] = file.get(f"rope.scaling.yarn_{key}", kind)
+    if scale != 1:
+        growth = 0.1 * log(max(factor, 1))
+        own = (1 + growth) / (1 + growth * max(settings.get("mscale_all_dim", 0), 0))
+        settings["attention_factor"] = scale * settings.get("attention_factor", own)
     return {**settings, "mscale": 1.0} if settings.get("mscale_all_dim") else settings
 
 

@@ -18,7 +18,7 @@ _EXPERT_SETTINGS = (
     "expert_shared_feed_forward_length",
 )
 
-_QWEN35_NAMES = {
+QWEN35_NAMES = {
     **LLAMA_NAMES,
     "post_attention_norm": "post_attention_layernorm",
     "attn_qkv": "linear_attn.in_proj_qkv",
@@ -129,7 +129,7 @@ def qwen35(file: Conversion) -> Config:
         config["intermediate_size"] = file.size("feed_forward_length")
     _restore_delta_rule(file)
     common.lower_norm_gains(file, but="ssm_norm")
-    file.rename(LAYERS, _QWEN35_NAMES | _QWEN35_DRAFT_NAMES)
+    file.rename(LAYERS, QWEN35_NAMES | _QWEN35_DRAFT_NAMES)
     file.move(f"{LAYERS}.{file.layers}.nextn.", "mtp.")
     file.move(f"{LAYERS}.{file.layers}.", "mtp.layers.0.")
     return {"model_type": "qwen3_5_mtp", "text_config": config} if only_drafts else config

@@ -63,6 +63,8 @@ def olmo2(file: Conversion) -> Config:
     if not file.get(WINDOW, int, 0):
         return config
     full = config["rope_parameters"]
+    if file.states("rope.scaling.attn_factor"):  # its converters store YaRN's whole scale here
+        full["attention_factor"] = file.get("rope.scaling.attn_factor", float)
     return {
         **config,
         "model_type": "olmo3",

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from qiln.checkpoint.gguf.choosing import is_model
+from qiln.checkpoint.gguf.choosing import is_draft, is_model
 
 # Qiln rounds the tower itself, so the file that is nearest to the original is the best.
 _BEST_FIRST = ("bf16", "f16", "f32", "q8_0")
@@ -13,7 +13,7 @@ _TYPE = re.compile(
     r"(?<![a-z\d])(b?fp?(16|32)|[it]?q\d(_([01k]|nl|x{0,2}[sml]|\d))*|(mx|nv)fp4(_moe)?)(?![a-z\d])"
 )
 _NO_NAME = re.compile(r"mmproj|(-\d{5}-of-\d{5})?\.gguf$")
-_FILLERS = ("ggml", "gguf", "model", "ud", "i1")
+_FILLERS = ("ggml", "gguf", "model", "ud", "i1", "imatrix")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Pairing:
 
 def mmproj_for(model: str, offered: Collection[str], *, published: bool) -> Pairing | None:
     """`published`: the files are a repository's, which somebody put together on purpose."""
-    if PurePosixPath(model).name.lower().startswith("mtp-"):  # a draft head sees no pictures
+    if is_draft(model) and any(map(is_model, offered)):  # a draft head sees no pictures
         return None
     place, own = PurePosixPath(model).parent, name_words(model)
     beside = [file for file in offered if PurePosixPath(file).parent == place]

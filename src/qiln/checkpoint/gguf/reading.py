@@ -9,6 +9,8 @@ from typing import Any
 from qiln.checkpoint.gguf import gemma, hybrid, layer_norm, llama
 from qiln.checkpoint.gguf.container import Container, read_container
 from qiln.checkpoint.gguf.conversion import Config, Conversion
+from qiln.checkpoint.gguf.ollama.text import restated
+from qiln.checkpoint.gguf.ollama.towers import Towers
 from qiln.errors import UnsupportedError
 from qiln.tensor import Tensor
 
@@ -69,16 +71,19 @@ class GgufModel:
     tensors: dict[str, Tensor]
     generation_config: dict[str, Any]
     metadata: dict[str, Any]  # the tokenizer is in here
+    towers: Towers | None = None  # those in the same file, as Ollama has them
 
 
 def read_gguf(paths: Sequence[Path]) -> GgufModel:
-    container = read_container(paths)
+    blob = restated(read_container(paths))
+    container = blob.container
     architecture = _architecture(container)
     file = Conversion(container, architecture)
     config = ARCHITECTURES[architecture](file)
     file.check_all_used()
     metadata = container.metadata
-    return GgufModel(config, file.converted, _generation_config(metadata), metadata)
+    tensors = file.converted | blob.draft_head
+    return GgufModel(config, tensors, _generation_config(metadata), metadata, blob.towers)
 
 
 def _architecture(container: Container) -> str:
@@ -104,6 +109,8 @@ def _generation_config(metadata: dict[str, Any]) -> dict[str, Any]:
     }
     keys = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
     stops = [metadata[key] for key in keys if key in metadata]
+    if isinstance(listed := metadata.get("tokenizer.ggml.eos_token_ids"), list):  # Ollama's
+        stops += listed
     if isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), list):
         stops += [index for index, token in enumerate(tokens) if token in _END_TOKENS]
     return {**settings, **({"do_sample": True} if settings else {}), "eos_token_id": stops}

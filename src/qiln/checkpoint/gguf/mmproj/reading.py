@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
-from pathlib import Path
 from reprlib import repr as brief
 
 import numpy as np
 
-from qiln.checkpoint.gguf.container import Container, read_container
+from qiln.checkpoint.gguf.container import Container
 from qiln.checkpoint.gguf.conversion import Config
 from qiln.checkpoint.gguf.mmproj import gemma4, pixtral, qwen, vit
 from qiln.checkpoint.gguf.mmproj.conversion import Mmproj
@@ -31,9 +30,8 @@ PROJECTORS: dict[str, Callable[[Mmproj], Config]] = {
 }
 
 
-def with_mmproj(model: GgufModel, path: Path, *, certain: bool) -> GgufModel:
+def with_mmproj(model: GgufModel, container: Container, *, certain: bool) -> GgufModel:
     """Unless the files' names make it `certain` that they are a pair, their headers must."""
-    container = read_container([path])
     convert = PROJECTORS[_projector_type(container)]
     file = Mmproj(container, model.config, model.metadata)
     config = convert(file)
@@ -42,8 +40,8 @@ def with_mmproj(model: GgufModel, path: Path, *, certain: bool) -> GgufModel:
     own, other = ("".join(name_words(name)) for name in names)
     if not certain and not (own and own == other):
         raise CheckpointError(
-            f"{path} may belong to another model; if it is this one's, give it the name of the "
-            "model's file with mmproj- in front"
+            f"{container.path} may belong to another model; if it is this one's, give it the name "
+            "of the model's file with mmproj- in front"
         )
     for name, tensor in container.tensors.items():
         if not name.endswith(("_min", "_max")) and not _is_finite(tensor):  # bounds may be infinite
