@@ -46,7 +46,7 @@ def _word_pieces(folder: Path, config: Config) -> Tokenizer:
     )
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
-    backend.post_processor = processors.BertProcessing(*_ends(backend, config))
+    backend.post_processor = processors.BertProcessing(*text_ends(backend, config))
     return backend
 
 
@@ -55,11 +55,11 @@ def _byte_level(folder: Path, config: Config) -> Tokenizer:
     prefix = bool(config.get("add_prefix_space"))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
     backend.decoder = decoders.ByteLevel()
-    backend.post_processor = processors.RobertaProcessing(*_ends(backend, config))
+    backend.post_processor = processors.RobertaProcessing(*text_ends(backend, config))
     return backend
 
 
-def _ends(backend: Tokenizer, config: Config) -> list[Any]:
+def text_ends(backend: Tokenizer, config: Config) -> list[Any]:
     texts = (_text(config[role]) for role in ("sep_token", "cls_token"))
     return [(text, backend.token_to_id(text)) for text in texts]
 

@@ -22,10 +22,9 @@ from tokenizers import (
 from qiln.checkpoint.files import read_bytes, read_json
 from qiln.checkpoint.layout import CONFIG
 from qiln.errors import CheckpointError, UnsupportedError
-from qiln.tokenizer.encoders import encoder_tokenizer
+from qiln.tokenizer.encoders import encoder_tokenizer, text_ends
 from qiln.tokenizer.letters import has_letters, letter_tokenizer
 from qiln.tokenizer.older_files import read_merged
-from qiln.tokenizer.settings import special_tokens_in
 from qiln.tokenizer.siglip import is_siglip
 
 Config = dict[str, Any]
@@ -144,8 +143,7 @@ def _for_deberta(path: Path, config: Config) -> tuple[Tokenizer, Config]:
     backend.normalizer = normalizers.Sequence([*lower, backend.normalizer])
     split = [pre_tokenizers.Punctuation("isolated")] if config.get("split_by_punct") else []
     backend.pre_tokenizer = pre_tokenizers.Sequence([*split, pre_tokenizers.Metaspace(SPACE)])
-    ends = (special_tokens_in(config)[role] for role in ("sep_token", "cls_token"))
-    backend.post_processor = processors.BertProcessing(*((x, backend.token_to_id(x)) for x in ends))
+    backend.post_processor = processors.BertProcessing(*text_ends(backend, config))
     return backend, config
 
 
