@@ -38,7 +38,11 @@ def audio_routes(service: Service) -> APIRouter:
         except ApiError as error:
             if (asked.model, error.code) != (_OPENAI_MODEL, "model_not_found"):
                 raise
-        return with_model(service, None, "transcribe", reply)
+            try:
+                name = service.models.find(None, "transcribe").name
+            except ApiError:  # there are several to choose from
+                raise error from None
+        return with_model(service, name, "transcribe", reply)
 
     class Upload(Response):
         """Reads the body too, so that its file lasts until the reply has been sent."""
