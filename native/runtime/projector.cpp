@@ -253,8 +253,8 @@ void Projector::compute(const Job& job, TaskGroups task, int first_row, Cursor& 
         fetch({program_.matrices[projection->matrix].group(task[i]), kPrefetchDistance / count});
   }
   cursor = {&job, task[0]};
-  // The rows of a long input's result have left the cache since they were last written.
-  for (int row = 0; job.input.count > kBand / 2 && row < rows; ++row)
+  // The rows of the result have left this core's cache since they were last written.
+  for (int row = 0; job.input.count > kernels_.direct_rows() && row < rows; ++row)
     fetch({job.out.row(first_row + row) + task[0] * kGroup, sizeof(float) * kGroup});
   multiply(job, job.first, task, first_row, rows, first);
   if (job.second.projection) multiply(job, job.second, task, first_row, rows, second);

@@ -6,8 +6,8 @@
 namespace qiln {
 namespace {
 
-constexpr size_t kTaskGroups = 32;   // whose logits one task finishes
-constexpr size_t kFetchedAhead = 4;  // outputs
+constexpr size_t kTaskGroups = 64;   // whose logits one task finishes
+constexpr size_t kFetchedAhead = 6;  // outputs
 
 constexpr float kPayingShare = 0.2f;  // of each further row's logits
 
@@ -92,6 +92,12 @@ void HeadScreen::bound(const ProjectionInput& input) {
     size_t numbers[kMaxStreams];
     const int count = task.count();
     for (int i = 0; i < count; ++i) groups[i] = matrix_->group(numbers[i] = task[i]);
+    // Each row's results lie in places of their own, too many for the processor to follow.
+    for (int i = 0; i < count; ++i)
+      for (const ScreenedRow& row : rows_) {
+        fetch({row.logits + numbers[i] * kGroup, sizeof(float) * kGroup});
+        fetch({row.known + numbers[i] * kGroup, sizeof(uint32_t) * kGroup});
+      }
     step_.kernels.bound_logits(
         {groups, count, matrix_->inputs, input.blocks, input.count, reading.lookahead}, numbers,
         matrix_->outputs, bias.empty() ? nullptr : bias.data(), rows_.data());
@@ -123,24 +129,33 @@ size_t HeadScreen::finish_above_floor(size_t index, size_t first_group, size_t e
   const ScreenedRow& row = rows_[index];
   const float floor = floors_[index];
   const size_t stride = split_stride(steps_in(matrix_->inputs, kBlock));
-  Output outputs[kTaskGroups * kGroup];
+  const size_t first = first_group * kGroup;
+  for (size_t group = first_group; group < end_group; ++group)
+    if (!(row.peaks[group] < floor)) fetch({row.logits + group * kGroup, sizeof(float) * kGroup});
+  Output firsts[kTaskGroups];
+  uint16_t places[kTaskGroups * kGroup];  // from `first`
   size_t count = 0;
   for (size_t group = first_group; group < end_group; ++group) {
     if (row.peaks[group] < floor) continue;
+    firsts[group - first_group] = output_of(group, 0);
     const size_t end = std::min<size_t>((group + 1) * kGroup, matrix_->outputs);
-    for (Output at = output_of(group, 0); at.number < end;
-         ++at.number, ++at.scale, at.low += stride)
-      outputs[count] = at, count += !(row.logits[at.number] < floor);
+    for (size_t at = group * kGroup; at < end; ++at)
+      places[count] = at - first, count += !(row.logits[at] < floor);
   }
+  const auto output_at = [&](size_t i) {
+    const size_t place = places[std::min(i, count - 1)], within = place % kGroup;
+    const Output& base = firsts[place / kGroup];
+    return Output{first + place, base.scale + within, base.low + within * stride};
+  };
   const auto fetch_rest = [&](const Output& output) {
     __builtin_prefetch(output.scale), __builtin_prefetch(row.known + output.number);
   };
   for (size_t i = 0; i < std::min(count, kFetchedAhead); ++i)
-    fetch({outputs[i].low, stride}), fetch_rest(outputs[i]);
+    fetch({output_at(i).low, stride}), fetch_rest(output_at(i));
   for (size_t i = 0; i < count; ++i) {
-    const Output& later = outputs[std::min(i + kFetchedAhead, count - 1)];
+    const Output output = output_at(i), later = output_at(i + kFetchedAhead);
     fetch_rest(later);
-    row.logits[outputs[i].number] = exact(row, outputs[i], later);
+    row.logits[output.number] = exact(row, output, later);
   }
   return count;
 }
