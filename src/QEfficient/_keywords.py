@@ -21,14 +21,11 @@ TUNING = frozenset({
     "skip_kv", "use_onnx_subfunctions",
 })  # fmt: skip
 
-_ON_DEVICE = (
-    "sampling on the device is not offered; use qiln.LLM, or sample from a session's logits"
-)
-_ONE_PROGRAM = "prefill and decode are always in one package"
+SAMPLER_KEYWORDS = "include_sampler", "return_pdfs", "include_guided_decoding", "sampling_params"
+_ON_DEVICE = "only QEFFAutoModelForCausalLM has a sampler, which its qaic_config asks for"
+_ONE_PROGRAM = "only QEFFAutoModelForCausalLM compiles for one stage"
 LACKING = {
-    **dict.fromkeys(
-        ("include_sampler", "return_pdfs", "include_guided_decoding", "sampling_params"), _ON_DEVICE
-    ),
+    **dict.fromkeys(SAMPLER_KEYWORDS, _ON_DEVICE),
     "prefill_only": _ONE_PROGRAM,
     "decode_only": _ONE_PROGRAM,
     "kv_cache_batch_size": "the cache has one slot for each row of the batch",

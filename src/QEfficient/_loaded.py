@@ -3,16 +3,18 @@
 import logging
 import time
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from QEfficient._package import EXPORT_AGAIN, draft_lengths, find_package, is_vision_folder
+from QEfficient._package import EXPORT_AGAIN, Views, find_package, is_vision_folder, read_views
+from QEfficient._sampler import WithSampler
 from QEfficient._target import PathLike, choose_target, fit_to_machine, qeff_home
+from QEfficient._windows import LastWindow, from_rings, spans, windows_of
 from qiln import LLM, progress
 from qiln.errors import AdapterError, OptionError, PackageError, RequestError
 from qiln.info import VISION
@@ -25,7 +27,7 @@ from qiln.targets import get_target
 from qiln.targets.base import options_for
 from qiln.targets.fixed.runner import SessionRunner
 from qiln.targets.fixed.session import Session
-from qiln.targets.fixed.signature import PADDING, Array
+from qiln.targets.fixed.signature import Array
 from qiln.targets.ragged_session import RaggedSession
 from qiln.targets.speculative import ColumnByColumn, WithoutDrafts
 from qiln.tokenizer.tokenizer import Tokenizer
@@ -41,21 +43,28 @@ class Loaded:
         package: Package,
         options: Options,
         runner: Runner | None = None,
-        drafts: tuple[int, ...] = (),
+        views: Views | None = None,
         graph: str | None = None,
     ) -> None:
         self.package, self.options, self.path = package, options, package.folder
-        self.draft_lengths = options.draft_lengths or drafts
+        views = views or Views()
+        self.draft_lengths = options.draft_lengths or views.draft_lengths
+        self.views = replace(views, draft_lengths=self.draft_lengths)
         self.graph = package.info.graph(graph)
         self._runner = runner or get_target(options.target).open(package, options, graph)
         self._opened, self._engine = ExitStack(), ExitStack()
         self._opened.callback(self._runner.close)
         self.close = weakref.finalize(self, self._opened.close)
-        self.program = self._open_program()
+        self.ctx_len = self._runner.limits.ctx_len
+        self.program = self._plain = self._open_program()
+        self._windows = windows_of(self.graph, self.ctx_len)
+        if views.last_window and self._windows:
+            self.program = LastWindow(self.program, self._windows)
+        if views.sampler:
+            self.program = WithSampler(self.program, views.sampler)
         self._opened.callback(self.program.close)
         self._opened.callback(self._engine.close)
         signature = self.program.signature
-        self.ctx_len = self._runner.limits.ctx_len
         slots = "batch_index" in signature.inputs
         self.full_batch_size = signature.dims("input_ids", -1)[0] if slots else None
         self.pad_id, self.stop_ids = 0, package.info.stop_ids
@@ -63,6 +72,7 @@ class Loaded:
         self._tokenizer: Any = None
         self._tokenizer_state: object = None
         self._engine_may_run = False
+        self._runs = 0
         self._has_run = False  # the program, since the engine last generated
         self._overwritten: set[int] = set()  # slots that the engine has taken from the program
 
@@ -104,16 +114,27 @@ class Loaded:
 
     def engine(self, tokenizer: Any) -> LLM:
         """The `llm`, for a caller who will generate, and so overwrite what the program holds."""
-        if isinstance(self.program, RaggedSession):
-            self.program.forget_states()
+        if self.views.sampler:
+            raise OptionError("this call cannot use the package's sampler; compile without one")
+        if isinstance(self._plain, RaggedSession):
+            self._plain.forget_states()
         if self._has_run:
             self._overwritten, self._has_run = set(range(self._runner.limits.max_chunks)), False
         return self.llm(tokenizer)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Between the runs of a generation call, whose KV no other loop may go on from."""
+        runs, self._overwritten = self._runs, set(range(self._runner.limits.max_chunks))
+        yield
+        if self._runs != runs:
+            raise RequestError("the session was used while this stream was paused; start it again")
+        self._overwritten.clear()
+
     def run(self, inputs: Mapping[str, Array], *outputs_and_sizes: Any) -> dict[str, Array]:
         """The program's `run`, unless a row would go on from KV that is no longer its own."""
         program = self.idle_program()
-        starts = self._starts(inputs) if self._overwritten else {}
+        starts = {slot: x.start for slot, x in spans(inputs).items()} if self._overwritten else {}
         if starts and inputs.keys() >= set(program.signature.states):
             self._overwritten.clear()
         if lost := [slot for slot, start in starts.items() if start and slot in self._overwritten]:
@@ -121,6 +142,8 @@ class Loaded:
                 f"a generation call has overwritten the KV of slot {lost[0]}; prefill it again "
                 "from position 0, or generate on another session"
             )
+        inputs = from_rings(inputs, program.signature, self._windows)
+        self._runs += 1
         outputs = program.run(self._with_usual_values(inputs), *outputs_and_sizes)
         self._overwritten -= starts.keys()
         self._has_run = True
@@ -139,13 +162,6 @@ class Loaded:
             if name in ("rotary_positions", "visible_until"):
                 usual[name].T[:] = positions.T
         return {**usual, **inputs}
-
-    def _starts(self, inputs: Mapping[str, Array]) -> dict[int, int]:
-        """The first position of each slot that a run writes to."""
-        positions = np.atleast_2d(inputs.get("position_ids", [[]]))
-        slots = np.ravel(inputs.get("batch_index", range(len(positions)))).tolist()
-        rows = (row[row != PADDING] for row in positions)
-        return {slot: row.min() for slot, row in zip(slots, rows, strict=False) if row.size}
 
     def idle_program(self) -> Session:
         """Waits for the engine, which keeps stepping behind a stream that is paused or dropped."""
@@ -167,7 +183,7 @@ class Loaded:
         return names[int(lora_id)]
 
     def enable_debug_logs(self) -> None:
-        if enable := getattr(self.program, "enable_debug_logs", None):
+        if enable := getattr(self._plain, "enable_debug_logs", None):
             enable()
         else:
             progress.logger.setLevel(logging.DEBUG)
@@ -177,10 +193,10 @@ class Loaded:
         folder = find_package(qpc_path)
         if stage_of(folder) == "package":
             same = read_manifest(folder, "package").key == self.package.key
-            same = same and (
-                self.options.target == "qaic"  # whose key covers them
-                or draft_lengths(folder, self.package.key) == self.draft_lengths
-            )
+            views = read_views(folder, self.package.key)
+            if self.options.target == "qaic":  # whose key covers them
+                views = replace(views, draft_lengths=self.draft_lengths)
+            same = same and views == self.views
         else:
             same = folder.resolve() == self.path.resolve()
         if not same:
@@ -234,4 +250,4 @@ def load_package(
         options = get_target("qaic").resolve(
             replace(options, devices=Options.parse(devices=device_ids).devices), package.info
         )
-    return Loaded(package, options, drafts=draft_lengths(folder, package.key), graph=graph)
+    return Loaded(package, options, views=read_views(folder, package.key), graph=graph)

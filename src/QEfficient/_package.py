@@ -1,16 +1,18 @@
 """A package as QEfficient's scripts see it: where it lies, and the files beside it."""
 
 import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from QEfficient._errors import MissingFileError
+from QEfficient._sampler import SamplerSettings
 from QEfficient._target import CompileSettings, PathLike
 from qiln import progress
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub, open_repository
 from qiln.checkpoint.layout import tokenizer_files
 from qiln.checkpoint.source import is_gguf
-from qiln.errors import CheckpointError, PackageError, UnsupportedError
+from qiln.errors import CheckpointError, OptionError, PackageError, UnsupportedError
 from qiln.info import VISION
 from qiln.options import Options
 from qiln.pipeline import stage_of
@@ -30,6 +32,15 @@ EXPORT_AGAIN = (
     "export the model again with `python -m QEfficient.cloud.export --model_name NAME`, "
     "and compile that file"
 )
+
+
+@dataclass(frozen=True)
+class Views:
+    """What a package's program is wrapped in when it is opened."""
+
+    draft_lengths: tuple[int, ...] = ()
+    sampler: SamplerSettings | None = None
+    last_window: bool = False
 
 
 def find_package(qpc_path: PathLike) -> Path:
@@ -54,6 +65,8 @@ def write_records(package: Package, options: Options, settings: CompileSettings)
         "package": package.key,
         "num_speculative_tokens": max(lengths, default=0),
         "draft_lengths": lengths,
+        "sampler": settings.sampler and asdict(settings.sampler),
+        "last_window": settings.last_window,
         "options_without_effect": settings.idle_options(options.target),
     }
     parent = package.folder.parent
@@ -76,14 +89,19 @@ def is_vision_folder(path: Path) -> bool:
     return path.is_dir() and read_json(path / RECORD, optional=True) == {"graph": VISION}
 
 
-def draft_lengths(folder: Path, key: str) -> tuple[int, ...]:
+def read_views(folder: Path, key: str) -> Views:
     record = read_json(folder / RECORD, optional=True)
     if record.get("package") != key:
-        return ()
+        return Views()
     lengths = current_qefficient_record(record)["draft_lengths"]
+    damaged = PackageError(f"{folder / RECORD} is damaged; compile the package again")
     if type(lengths) is not list or any(type(k) is not int or k < 0 for k in lengths):
-        raise PackageError(f"{folder / RECORD} is damaged; compile the package again")
-    return tuple(lengths)
+        raise damaged
+    try:
+        sampler = SamplerSettings(**record["sampler"]) if record.get("sampler") else None
+    except (TypeError, OptionError):
+        raise damaged from None
+    return Views(tuple(lengths), sampler, bool(record.get("last_window")))
 
 
 def get_compilation_dims(qpc_path: PathLike) -> tuple[int, int]:

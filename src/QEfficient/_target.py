@@ -9,6 +9,7 @@ from typing import Any
 
 from QEfficient._errors import NotOfferedError
 from QEfficient._keywords import sift
+from QEfficient._sampler import SamplerSettings
 from qiln.errors import OptionError, UnsupportedError
 from qiln.inputs import whole_number
 from qiln.options import Options
@@ -79,6 +80,8 @@ class CompileSettings:
     num_speculative_tokens: int | Sequence[int] | None = None
     card_options: Mapping[str, Any] = field(default_factory=dict)  # mos and the like
     max_image_pixels: int | None = None
+    sampler: SamplerSettings | None = None
+    last_window: bool = False  # windowed layers hand over only their window
 
     def __post_init__(self) -> None:
         refuse_never_offered(self.card_options)
@@ -90,6 +93,10 @@ class CompileSettings:
             raise OptionError(
                 f"num_speculative_tokens={longest} needs a prefill_seq_len of {longest + 1} or "
                 f"more, not {self.prompt_len}"
+            )
+        if self.sampler and self.draft_lengths:
+            raise NotOfferedError(
+                "include_sampler is refused for a speculation target; sample from its logits"
             )
         if self.full_batch_size is not None and self.batch_size != 1:
             raise OptionError(
@@ -151,10 +158,10 @@ class CompileSettings:
 
 
 def device_group_of(device_group: Sequence[int] | None, num_devices: int) -> Sequence[int] | None:
-    whole_number("num_devices", num_devices, OptionError, 1, 1024)
+    whole_number("num_devices", num_devices, OptionError, 0, 1024)  # scripts give 0 for any
     if device_group is None:
         return list(range(num_devices)) if num_devices > 1 else None
-    if num_devices not in (1, len(device_group)):
+    if num_devices not in (0, 1, len(device_group)):
         raise OptionError(f"num_devices={num_devices} disagrees with device_group={device_group}")
     return device_group
 

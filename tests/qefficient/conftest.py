@@ -1,9 +1,11 @@
 import functools
 import logging
+from dataclasses import replace
 
 import pytest
 
 import QEfficient
+from QEfficient._target import CompileSettings
 from QEfficient.utils import load_hf_tokenizer
 from tests.support.qefficient import CHUNK, CONTEXT, expected_ids
 
@@ -23,6 +25,17 @@ def usual_log_levels():
     yield
     for logger, level in zip(loggers, levels, strict=True):
         logger.setLevel(level)
+
+
+@pytest.fixture(scope="module")
+def float32_kv():
+    """For comparisons that rounding would upset. The classes have no keyword for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "QEfficient.transformers.models._causal.CompileSettings",
+            lambda *args, **kwargs: replace(CompileSettings(*args, **kwargs), kv="float32"),
+        )
+        yield
 
 
 @pytest.fixture

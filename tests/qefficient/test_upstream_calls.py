@@ -72,7 +72,7 @@ def test_generates_keywords(tiny_llama, tokenizer, expected, tmp_path, capsys):
         assert_generated(info, expected(PROMPTS, 3))
         printed = capsys.readouterr().out
         assert printed.startswith("input=") and "Completion" not in printed
-        with refused(NotImplementedError, "include_sampler"):
+        with refused(ValueError, "has no sampler"):
             model.generate(tokenizer, PROMPTS, include_sampler=True)
         with refused(TypeError, "does not take colour"):
             model.generate(tokenizer, PROMPTS, colour=1)
@@ -89,8 +89,8 @@ def test_tuning_gets_a_notice_and_never_reaches_the_vendors_compiler(tiny_llama,
     with stand_in_sdk(tmp_path) as sdk:  # which refuses a flag that it does not know
         model.compile(full_batch_size=5, target="qaic", **tuning, **SMALL)
     assert "-aic-hw-version=ai200" in sdk.compiles[0]
-    with refused(NotImplementedError, "prefill_only"):
-        model.compile(full_batch_size=2, prefill_only=True)
+    with refused(NotImplementedError, "kv_cache_prefix"):
+        model.compile(full_batch_size=2, kv_cache_prefix="cache")
 
 
 @pytest.mark.parametrize(("folder", "wanted"), [(True, "{}/m.gguf"), (False, "owner/repo:m.gguf")])

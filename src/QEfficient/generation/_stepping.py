@@ -1,10 +1,12 @@
-"""Greedy prefill and decode through a package's named tensors, one run at a time."""
+"""Prefill and decode through a package's named tensors, one run at a time."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from QEfficient._loaded import Loaded
+from QEfficient._sampler import ACCEPTED, PROBS, TOKENS
 from QEfficient.generation._exec_info import padded
 from qiln.errors import EngineError, RequestError
 from qiln.targets.fixed.signature import PADDING, Array
@@ -21,14 +23,25 @@ def greedy(logits: Array) -> Array:
     return best
 
 
+def _chosen(outputs: Tensors, rows: Array) -> Array:
+    return outputs[TOKENS][rows, 0, 0] if TOKENS in outputs else greedy(outputs["logits"][rows, 0])
+
+
 class Stepper:
     """Remembers, for each cache slot, the token that comes next and its position."""
 
     def __init__(
-        self, loaded: Loaded, pad_id: int, stop_ids: Collection[int], ctx_len: int
+        self,
+        loaded: Loaded,
+        pad_id: int,
+        stop_ids: Collection[int],
+        ctx_len: int,
+        sampling_params: Mapping[str, Any],
     ) -> None:
         self._loaded, self._signature = loaded, loaded.program.signature
         self._ctx_len, self._pad_id, self._stop_ids = ctx_len, pad_id, list(stop_ids)
+        self._sampling_params = sampling_params
+        self._outputs = [x for x in ("logits", TOKENS, PROBS) if x in self._signature.outputs]
         self._slots, width = self._signature.dims("input_ids", -1)
         self._next = {
             "input_ids": np.full((self._slots, width), pad_id, np.int64),
@@ -45,7 +58,7 @@ class Stepper:
     def prefill(
         self, prompts: Sequence[Sequence[int]], first_slot: int, lora_ids: Sequence[int]
     ) -> Tensors:
-        """Each row's logits are those of its own last token, in whichever chunk that lies."""
+        """Each row's outputs are those of its own last token, in whichever chunk that lies."""
         rows, width = self._signature.dims("input_ids")
         if not 1 <= len(prompts) <= rows:
             raise RequestError(f"a prefill takes 1 to {rows} prompts, not {len(prompts)}")
@@ -66,24 +79,28 @@ class Stepper:
         if KEEP in inputs:
             inputs[KEEP] = np.zeros((1, 1), np.int64)
         self.prefilled = inputs.get("batch_index")
-        logits = np.zeros(self._signature.dims("logits"), np.float32)
+        bindings = map(self._signature.binding, self._outputs)
+        outputs = {each.name: np.zeros(each.dims, each.dtype) for each in bindings}
+        if ACCEPTED in inputs:
+            inputs[ACCEPTED] = np.full((rows, width), PADDING)
         for start in range(0, span, width):
             inputs["input_ids"] = tokens[:, start : start + width]
             inputs["position_ids"] = positions[:, start : start + width]
             reached = lengths > start
-            logits[reached] = self.run(inputs)[reached]
-        first_tokens = np.where(lengths > 0, greedy(logits[:, 0]), self._pad_id)
+            for name, array in self.run(inputs).items():
+                outputs[name][reached] = array[reached]
+        first_tokens = np.where(lengths > 0, _chosen(outputs, np.arange(rows)), self._pad_id)
         self._next["input_ids"][slots, 0] = first_tokens
         self._next["position_ids"][slots, 0] = np.where(lengths > 0, lengths, PADDING)
         self._prompt_lengths[slots] = np.where(lengths > 0, lengths, self._ctx_len)
         self.generated_ids[slots] = self._pad_id
         self.generated_ids[slots, 0] = first_tokens
-        return {"logits": logits}
+        return outputs
 
     def decode_inputs(self) -> Tensors:
-        return {
-            name: self._next[name].copy() for name in self._signature.feeds if name in self._next
-        }
+        known = {**self._next, ACCEPTED: self._next["input_ids"], **self._sampling_params}
+        bindings = (self._signature.binding(x) for x in self._signature.feeds if x in known)
+        return {each.name: np.array(known[each.name], each.dtype) for each in bindings}
 
     def next_column(self, name: str) -> Array:
         """A view, so that a caller's changes count."""
@@ -106,14 +123,16 @@ class Stepper:
         while (live := self.live(inputs, generation_len)).any() and steps != most_steps:
             held = positions - self._prompt_lengths + 1
             places = np.where(live[:, None], inputs["position_ids"], PADDING)
-            chosen = greedy(self.run({**inputs, "position_ids": places})[live, 0])
+            if ACCEPTED in inputs:
+                inputs[ACCEPTED] = inputs["input_ids"].copy()
+            chosen = _chosen(self.run({**inputs, "position_ids": places}), live)
             steps += 1
             tokens[live] = self.generated_ids[live, held[live]] = chosen
             positions[live] += 1
         self._next.update({name: array.copy() for name, array in inputs.items()})
         return steps
 
-    def run(self, inputs: Tensors) -> Array:
-        outputs = self._loaded.run(inputs)
+    def run(self, inputs: Tensors) -> Tensors:
+        outputs = self._loaded.run(inputs, self._outputs)
         self.last_run = (dict(inputs), outputs)
-        return outputs["logits"]
+        return outputs

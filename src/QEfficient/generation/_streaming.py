@@ -1,21 +1,28 @@
 """Shows an answer while it is being made."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from qiln import LLM, Generation, Result, Sampling
+from qiln import LLM, Result, Sampling
 from qiln.engine.generation import cancelling
 from qiln.engine.requests.intake import PromptLike
+from qiln.engine.results import Piece
 
 
-def print_as_it_goes(prompt: str, generation: Generation) -> Result:
+def print_as_it_goes(prompt: str, pieces: Iterable[Piece]) -> Result:
     print(f"\nPrompt : {prompt}\nCompletion :", end="", flush=True)
-    for piece in generation:
+    for piece in pieces:
         print(piece.text, end="", flush=True)
     print()
-    return generation.result()
+    return result_of([piece])
+
+
+def result_of(pieces: Iterable[Piece]) -> Result:
+    *_, last = pieces
+    assert last.result is not None
+    return last.result
 
 
 def generate_with_streamer(

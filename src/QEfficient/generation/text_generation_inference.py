@@ -1,7 +1,7 @@
-"""Greedy generation on a compiled package."""
+"""Generation on a compiled package."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -13,9 +13,10 @@ import numpy as np
 
 from QEfficient._active_adapter import active_lora_id
 from QEfficient._errors import AdapterMappingError, EmptyRequestError, optional_library
-from QEfficient._keywords import sift_all
+from QEfficient._keywords import SAMPLER_KEYWORDS, sift_all
 from QEfficient._package import get_compilation_dims
 from QEfficient._padding import padding_check_and_fix
+from QEfficient._sampler import checked_params
 from QEfficient._target import PathLike
 from QEfficient.generation._bertstyle import latency_stats_bertstyle
 from QEfficient.generation._exec_info import (
@@ -35,11 +36,13 @@ from QEfficient.generation._prompts import (
     read_prompts_txt_file,
 )
 from QEfficient.generation._queue import SlotQueue
+from QEfficient.generation._sampled import sampled_streams
 from QEfficient.generation._stepping import Stepper, Tensors
-from QEfficient.generation._streaming import print_as_it_goes
+from QEfficient.generation._streaming import print_as_it_goes, result_of
 from QEfficient.generation.cloud_infer import QAICInferenceSession, session_for
 from qiln import LLM, Sampling
 from qiln.engine.generation import cancelling
+from qiln.engine.results import Piece, Result
 from qiln.errors import OptionError, RequestError
 from qiln.inputs import whole_number
 from qiln.targets.fixed.signature import is_state
@@ -78,6 +81,7 @@ def cloud_ai_100_exec_kv(
     **unused: Any,
 ) -> CloudAI100ExecInfo:
     """One completion per prompt, in order. `session` saves loading the package again."""
+    for_sampler = {name: unused.pop(name) for name in SAMPLER_KEYWORDS if name in unused}
     sift_all("cloud_ai_100_exec_kv", unused)
     prompts = get_input_prompts(prompt, prompts_txt_file_path)
     generator = TextGeneration(
@@ -90,6 +94,7 @@ def cloud_ai_100_exec_kv(
         write_io_dir=write_io_dir,
         is_tlm=is_tlm,
         session=session,
+        **for_sampler,
     )
     exec_info = generator.generate(prompts, generation_len, stream, prompt_to_lora_id_mapping)
     print_latency_stats_kv(prompts, exec_info, automation)
@@ -120,6 +125,7 @@ class TextGeneration:
         session: QAICInferenceSession | None = None,
         **unused: Any,
     ) -> None:
+        for_sampler = {name: unused.pop(name) for name in SAMPLER_KEYWORDS if name in unused}
         sift_all("TextGeneration", unused)
         self.tokenizer, self.qpc_path, self.prompt = tokenizer, qpc_path, prompt
         self.generation_len, self.device_id = checked_length(generation_len), device_id
@@ -149,6 +155,7 @@ class TextGeneration:
                 f"{max(loaded.draft_lengths, default=None)}; "
                 f"pass is_tlm={not is_tlm}, or compile again"
             )
+        self._sampling_params = checked_params(loaded.views.sampler, signature, **for_sampler)
         self.session.skip_buffers(filter(is_state, self.session.binding_index_map))
         self.set_tokenizer_params()
         self.generated_ids: list[Ids] | Ids | None = None
@@ -239,17 +246,36 @@ class TextGeneration:
         adapters = [self._loaded.adapter_name(lora_id) for lora_id in lora_ids]
         if self.write_io_dir is not None and prompts:
             self._dump_first_runs(self.write_io_dir, prompts, lora_ids)
-        llm, samplings = self._loaded.engine(self.tokenizer), self._fitted(sampling, prompts)
-        if stream:
-            with cancelling() as runs:
-                runs.extend(llm.submit_all(prompts, samplings, adapters, stream=True))
-                results = list(map(print_as_it_goes, prompts, runs))
+        results: list[Result]
+        if stream or self._sampling_params:
+            with self._streams(prompts, sampling, lora_ids) as runs:
+                results = list(
+                    map(print_as_it_goes, prompts, runs) if stream else map(result_of, runs)
+                )
         else:
-            results = llm.generate(prompts, samplings, adapters)
+            llm = self._loaded.engine(self.tokenizer)
+            results = llm.generate(prompts, self._fitted(sampling, prompts), adapters)
         seconds = perf_counter() - start
         info = measured_info(self.batch_size, results, self.ctx_len, self._pad_id, seconds)
         self.generated_ids = info.generated_ids
         return info
+
+    @contextmanager
+    def _streams(
+        self, prompts: list[str], sampling: Sampling, lora_ids: list[int]
+    ) -> Iterator[Sequence[Iterable[Piece]]]:
+        loaded = self._loaded
+        if self._sampling_params:
+            ids, tokenizer = [self._llm.check(text) for text in prompts], self._llm.tokenizer
+            assert tokenizer is not None  # it has just encoded the prompts
+            limit = sampling.max_tokens or self.ctx_len
+            yield sampled_streams(loaded, self._new_stepper(), tokenizer, ids, lora_ids, limit)
+            return
+        llm, samplings = loaded.engine(self.tokenizer), self._fitted(sampling, prompts)
+        adapters = [loaded.adapter_name(lora_id) for lora_id in lora_ids]
+        with cancelling() as runs:
+            runs.extend(llm.submit_all(prompts, samplings, adapters, stream=True))
+            yield runs
 
     def _fitted(self, sampling: Sampling, prompts: list[str]) -> Sampling | list[Sampling]:
         """The engine knows only the package's `ctx_len`, so a smaller one shortens each budget."""
@@ -266,11 +292,7 @@ class TextGeneration:
     ) -> Iterator[list[str]]:
         """Yields, step by step, each prompt's new text; "" for one that has finished."""
         prompts, sampling = self._prompts(prompt), self._sampling(generation_len)
-        with cancelling() as runs:
-            llm = self._loaded.engine(self.tokenizer)
-            adapter = self._loaded.adapter_name(active_lora_id(self._loaded.path))
-            samplings = self._fitted(sampling, prompts)
-            runs.extend(llm.submit_all(prompts, samplings, adapter, stream=True))
+        with self._streams(prompts, sampling, self._lora_ids(None, len(prompts))) as runs:
             for pieces in zip_longest(*runs):
                 yield [piece.text if piece else "" for piece in pieces]
 
@@ -330,7 +352,9 @@ class TextGeneration:
             self.batch_index_prefill = self._stepper.prefilled
 
     def _new_stepper(self) -> Stepper:
-        return Stepper(self._loaded, self._pad_id, self._stop_ids, self.ctx_len)
+        return Stepper(
+            self._loaded, self._pad_id, self._stop_ids, self.ctx_len, self._sampling_params
+        )
 
     def _start_stepping(self) -> None:
         self._stepper = self._new_stepper()

@@ -3,6 +3,7 @@
 Padding is dropped rather than computed, so a hand-written loop runs as fast as the engine.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -43,6 +44,8 @@ class RaggedSession(Session):
         self._reached = [0] * self._slot_count  # the position that each slot's state stands at
         self._furthest = [0] * self._slot_count  # the end of all that was written since position 0
         self._windows = [layer.window for layer in graph.kv]
+        # By slot and layer: keys and values for a ring, until a position says which of them count.
+        self._pending: dict[int, dict[int, tuple[Floats, Floats]]] = defaultdict(dict)
 
     def _run(
         self, specialisation: int, inputs: Mapping[str, Array], outputs: Collection[str]
@@ -63,6 +66,7 @@ class RaggedSession(Session):
         for layer in {self._layers[name] for name in inputs if name in self._layers}:
             self._replace_caches(layer, inputs, starts)
         for slot, start in starts.items():
+            self._fill_rings(slot, start)
             self._require_window(slot, start)
         scored = [self._runner.step(step) for step in self._steps([c for _, _, c in chunks])]
         for _, _, chunk in chunks:
@@ -79,14 +83,16 @@ class RaggedSession(Session):
     def forget_states(self) -> None:
         """Another user of the runner is about to overwrite them."""
         self._reached = [0] * self._slot_count
+        self._pending.clear()
 
     def _states(self, slot: int, start: int) -> tuple[int, int] | None:
         if not self._limits.state_slots:
             return None
         if start not in (0, self._reached[slot]):
             raise RequestError(
-                f"this model has recurrent state, which cannot skip or go back: slot {slot} can "
-                f"go on from position {self._reached[slot]} or begin at 0, but not at {start}"
+                f"this model has recurrent state, which cannot skip or go back, nor move to "
+                f"another session: slot {slot} can go on from position {self._reached[slot]} or "
+                f"begin at 0, but not at {start}"
             )
         return slot, slot
 
@@ -181,7 +187,8 @@ class RaggedSession(Session):
 
     def _read_layer(self, layer: int) -> dict[str, Floats]:
         slots = [
-            self._runner.read_kv(layer, self._layer_pages(layer, slot), self._limits.ctx_len)
+            self._pending[slot].get(layer)
+            or self._runner.read_kv(layer, self._layer_pages(layer, slot), self._limits.ctx_len)
             for slot in range(self._slot_count)
         ]
         return {
@@ -189,16 +196,26 @@ class RaggedSession(Session):
         }
 
     def _replace_caches(
-        self, layer: int, inputs: Mapping[str, Array], starts: Mapping[int, int]
+        self, layer: int, inputs: Mapping[str, Array], running: Collection[int]
     ) -> None:
         names = cache_names(layer)
         if not all(name in inputs for name in names):
             inputs = {**self._read_layer(layer), **inputs}
         for slot in range(self._slot_count):
-            pages, end = self._layer_pages(layer, slot), self._limits.ctx_len
-            if len(set(pages)) < len(pages):  # a ring keeps what was written last
-                end = self._furthest[slot] = starts.get(slot, self._reached[slot])
-            self._runner.write_kv(layer, pages, *(inputs[name][slot, :, :end] for name in names))
+            pages = self._layer_pages(layer, slot)
+            keys, values = (inputs[name][slot] for name in names)
+            if len(set(pages)) == len(pages):
+                self._runner.write_kv(layer, pages, keys, values)
+            elif slot in running:
+                self._pending[slot][layer] = keys, values
+            else:
+                self._pending[slot][layer] = keys.copy(), values.copy()
+
+    def _fill_rings(self, slot: int, start: int) -> None:
+        """A ring keeps what was written last, which must be the positions just before `start`."""
+        for layer, caches in self._pending.pop(slot, {}).items():
+            pages, self._furthest[slot] = self._layer_pages(layer, slot), start
+            self._runner.write_kv(layer, pages, *(cache[:, :start] for cache in caches))
 
     def _caches(self, outputs: Collection[str]) -> dict[str, Array]:
         wanted = [name.removesuffix(RETAINED) for name in outputs if name.endswith(RETAINED)]

@@ -11,7 +11,7 @@ from typing import get_args
 import numpy as np
 
 from qiln.info import Input
-from qiln.targets.fixed.session import Session
+from qiln.targets.fixed.session import Session, View
 from qiln.targets.fixed.signature import PADDING, Array, Binding, Signature
 
 KEEP = "num_logits_to_keep"
@@ -42,30 +42,7 @@ def target_signature(plain: Signature, lengths: Sequence[int]) -> Signature:
     return replace(plain, bindings=(*plain.bindings, keep), allowed_shapes=tuple(allowed))
 
 
-class _View(Session):
-    """Another signature over a session, whose state and activation it shares."""
-
-    def __init__(self, inner: Session, signature: Signature) -> None:
-        super().__init__(signature)
-        self.inner = inner
-
-    def activate(self) -> None:
-        self.inner.activate()
-
-    def deactivate(self) -> None:
-        self.inner.deactivate()
-
-    def require_active(self) -> None:
-        self.inner.require_active()
-
-    def clear_slot(self, slot: int) -> None:
-        self.inner.clear_slot(slot)
-
-    def _release(self) -> None:
-        self.inner.close()
-
-
-class ColumnByColumn(_View):
+class ColumnByColumn(View):
     """A target over a graph that scores one token a row, so it takes a run for each column."""
 
     def __init__(self, inner: Session, lengths: Sequence[int]) -> None:
@@ -88,7 +65,7 @@ class ColumnByColumn(_View):
         return {name: logits if name == "logits" else results[name] for name in outputs}
 
 
-class WithoutDrafts(_View):
+class WithoutDrafts(View):
     """A compiled target as the engine wants it, with a decode step of one token."""
 
     def __init__(self, inner: Session) -> None:

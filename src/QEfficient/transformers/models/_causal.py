@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from QEfficient._active_adapter import write_active_adapter
 from QEfficient._errors import NotOfferedError, UsageError, optional_library
 from QEfficient._keywords import also_named, asks_for_target, sift_all
+from QEfficient._sampler import SamplerSettings, take_sampler
 from QEfficient._target import (
     TEXT_ALONE,
     CompileSettings,
@@ -61,7 +62,9 @@ class QEFFAutoModelForCausalLM(Generator):
                     "wrap a model from transformers' AutoModelForCausalLM"
                 )
         self.continuous_batching = bool(continuous_batching or full_batch_size)
-        self._full_batch_size, self.is_tlm = full_batch_size, asks_for_target(qaic_config) or is_tlm
+        self._full_batch_size, self.is_tlm = full_batch_size, is_tlm
+        self._sampler: SamplerSettings | None = None
+        self._configure(qaic_config)
         self.onnx_path: Path | None = None
         self._module_digest: str | None = None
         origin = model if isinstance(model, Origin) else Origin(model)
@@ -79,8 +82,15 @@ class QEFFAutoModelForCausalLM(Generator):
         """Further keywords are the hub's options, and settings that replace the config's."""
         names = ("full_batch_size", "is_tlm", "model_card_name")
         own = {name: kwargs.pop(name) for name in names if name in kwargs}
-        own["is_tlm"] = asks_for_target(qaic_config) or own.get("is_tlm", False)
-        return cls(take_origin(pretrained_model_name_or_path, kwargs), continuous_batching, **own)
+        origin = take_origin(pretrained_model_name_or_path, kwargs)
+        return cls(origin, continuous_batching, qaic_config=qaic_config, **own)
+
+    def _configure(self, qaic_config: Mapping[str, Any] | None) -> None:
+        """What an earlier `qaic_config` asked for stays, unless this one names it."""
+        settings = dict(qaic_config or {})
+        is_named, sampler = "include_sampler" in settings, take_sampler(settings)
+        self.is_tlm = asks_for_target(settings) or self.is_tlm
+        self._sampler = sampler if is_named else self._sampler
 
     @cached_property
     def model(self) -> Any:
@@ -97,6 +107,8 @@ class QEFFAutoModelForCausalLM(Generator):
         return f"{type(self).__name__}\n{self.model!r}"
 
     def export(self, export_dir: PathLike | None = None, **unused: Any) -> Path:
+        for stage in ("prefill_only", "decode_only"):  # one file serves both
+            unused.pop(stage, None)
         sift_all("export", unused, "prefill_seq_len", "num_cores")
         out = onnx_path_for(export_dir, self.model_name, self.model_hash)
         self.onnx_path = self._write_onnx(out, self.continuous_batching)
@@ -155,7 +167,8 @@ class QEFFAutoModelForCausalLM(Generator):
         if full_batch_size is not None and batch_size != 1:
             notice(f"batch_size={batch_size} has no effect beside full_batch_size")
             batch_size = 1
-        self.is_tlm = asks_for_target(compiler_options.pop("qaic_config", None)) or self.is_tlm
+        self._configure(compiler_options.pop("qaic_config", None))
+        last_window = self._hands_over_last_window(compiler_options)
         settings = CompileSettings(
             num_cores,
             device_group_of(compiler_options.pop("device_group", None), num_devices),
@@ -167,9 +180,21 @@ class QEFFAutoModelForCausalLM(Generator):
             "mxint8" if given["mxint8_kv_cache"] else "float16",
             self._draft_lengths(num_speculative_tokens),
             compiler_options,
+            sampler=self._sampler,
+            last_window=last_window,
         )
         onnx = self.export(self._export_dir) if onnx_path is None else Path(onnx_path).absolute()
         return self._compile(onnx, compile_dir, settings, target)
+
+    def _hands_over_last_window(self, options: dict[str, Any]) -> bool:
+        """Takes `prefill_only`. Scripts for GPT-OSS turn its unchunked windows into rings."""
+        prefill_only = options.pop("prefill_only", None)
+        if prefill_only is not None and not isinstance(prefill_only, bool):
+            raise UsageError(f"prefill_only must be True, False or None, not {prefill_only!r}")
+        if not prefill_only:
+            return False
+        whole = [options.pop(name, None) for name in ("enable_chunking", "retain_full_kv")]
+        return self._config.get("model_type") == "gpt_oss" and not any(whole)
 
     def export_and_compile(
         self, num_cores: int = 16, device_group: Sequence[int] | None = None, **options: Any
@@ -183,7 +208,7 @@ class QEFFAutoModelForCausalLM(Generator):
 
     def transform(self, **tuning: Any) -> None:
         """The graph has its final form from the start, so there is nothing to do."""
-        self.is_tlm = asks_for_target(tuning.pop("qaic_config", None)) or self.is_tlm
+        self._configure(tuning.pop("qaic_config", None))
         sift_all("transform", tuning, "ctx_len", "seq_len", "bs", "batch_size", "num_devices")
 
     @also_named(prompt="prompts", device_ids="device_id")

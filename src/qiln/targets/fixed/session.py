@@ -63,3 +63,26 @@ class Session(ABC):
 
     @abstractmethod
     def _release(self) -> None: ...
+
+
+class View(Session):
+    """Another signature over a session, whose state and activation it shares."""
+
+    def __init__(self, inner: Session, signature: Signature) -> None:
+        super().__init__(signature)
+        self.inner = inner
+
+    def activate(self) -> None:
+        self.inner.activate()
+
+    def deactivate(self) -> None:
+        self.inner.deactivate()
+
+    def require_active(self) -> None:
+        self.inner.require_active()
+
+    def clear_slot(self, slot: int) -> None:
+        self.inner.clear_slot(slot)
+
+    def _release(self) -> None:
+        self.inner.close()
