@@ -44,8 +44,8 @@ def test_weight_formats_stay_within_their_bounds(model, weights, bound):
 
 
 def test_mxint8_kv_adds_little():
-    added = divergence(SMOL, weights="int8", kv="mxint8") - divergence(SMOL, weights="int8")
-    assert 0 < added <= 0.002
+    narrow, wide = (divergence(SMOL, weights="int8", kv=kv) for kv in ("mxint8", "float16"))
+    assert 0 < narrow - wide <= 0.002
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def test_bad_device_lists_are_refused(system, monkeypatch, text):
     ("memory", "options", "words"),
     [
         (10**4, {}, r"needs \d+.\d kB for q6 weights.* there is 10.0 kB of memory"),
-        (10**8, {"ctx_len": 2**22}, r"ctx_len=4194304 needs \d.\d GB of float16 KV"),
+        (10**8, {"ctx_len": 2**22}, r"ctx_len=4194304 needs \d.\d GB of q8 KV"),
         (10**8, {"kv_memory": 1000}, r"kv_memory is 1.0 kB, but ctx_len=256 needs"),
         (10**8, {"kv_memory": 10**9}, r"kv_memory is 1.0 GB, .* leave 99.\d MB"),
     ],
