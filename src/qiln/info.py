@@ -98,6 +98,9 @@ class PoolingInfo:
     dense: tuple[str, ...] = ()  # an embedder's steps before any last normalising, in words
     longest: int | None = None  # the most tokens of a text, where an adapter has its own limit
     counts_padding: bool = False  # its graph gives the padding token a position, and should not
+    # How texts go into the chat template: "flat", "structured", "auto" or "none"; "" if unsaid.
+    message_form: str = ""
+    template_settings: str = ""  # its variables, and its name as chat_template, in JSON
 
 
 @dataclass(frozen=True)

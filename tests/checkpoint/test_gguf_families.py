@@ -11,8 +11,10 @@ from qiln.cli import main
 from tests.fixtures.make_draft_fixtures import HEADS
 from tests.fixtures.make_gguf_fixtures import MODELS
 from tests.fixtures.make_mmproj_fixtures import MODELS as SEEING_MODELS
+from tests.fixtures.make_pooled_gguf_fixtures import POOLED, T5
 from tests.support.gguf_files import (
     DRAFT_ARCHIVE,
+    POOLED_ARCHIVE,
     PROMPT,
     SCORED,
     archived,
@@ -35,6 +37,7 @@ def test_every_architecture_has_a_converted_model(tmp_path):
     paths = [converted(name, tmp_path) for name in MODELS]
     paths += [converted_pair(name, tmp_path)[0] for name in SEEING_MODELS]
     paths += [converted(name, tmp_path, DRAFT_ARCHIVE) for name in HEADS]
+    paths += [converted(name, tmp_path, POOLED_ARCHIVE) for name in (*POOLED, *T5)]
     files = (read_gguf([path]) for path in paths)
     assert {file.metadata["general.architecture"] for file in files} == set(ARCHITECTURES)
 

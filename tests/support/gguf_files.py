@@ -9,6 +9,7 @@ import numpy as np
 ARCHIVE = Path(__file__).parent.parent / "fixtures" / "gguf.tar.xz"
 SEEING_ARCHIVE = ARCHIVE.with_name("mmproj.tar.xz")
 DRAFT_ARCHIVE = ARCHIVE.with_name("drafts.tar.xz")
+POOLED_ARCHIVE = ARCHIVE.with_name("pooled.tar.xz")
 OLLAMA_ARCHIVE = ARCHIVE.with_name("ollama.tar.xz")
 PROMPT = [(7 * n * n + 3 * n) % 297 for n in range(40)]
 SCORED = [1, 39]  # the positions whose logits are recorded

@@ -37,6 +37,7 @@ _HARMLESS = {
     "model": ("dtype", "torch_dtype", "attn_implementation", "device_map", "add_pooling_layer"),
     "tokenizer": ("padding_side", "use_fast", "model_max_length", "truncation_side"),
 }
+_AFTER_POOLING = re.compile(r"(Dense |Normalize )*(Dense LayerNorm (Dense |Normalize )*)?")
 _NO_LIMIT = 10**9  # tokenizers state a far larger number when they have none
 
 
@@ -52,27 +53,40 @@ def read_modules(
         return {"unlisted": min(files), **({"pooling": None} if pools else {})}, {}
     modules = _listed(folder)
     kinds = [kind for kind, _ in modules]
-    pooled = kinds[:2] == ["Transformer", "Pooling"] and {*kinds[2:]} <= {"Dense", "Normalize"}
-    if not (pooled or kinds == ["Transformer"]) or modules[0][1]:
+    pooled = kinds[:2] == ["Transformer", "Pooling"] and _AFTER_POOLING.fullmatch(
+        "".join(f"{kind} " for kind in kinds[2:])
+    )
+    if not (pooled or kinds in (["Transformer"], ["Transformer", "LogitScore"])) or modules[0][1]:
         _refuse(
             folder / "modules.json",
             f"the modules {', '.join(kinds)}",
-            "Qiln runs a Transformer in the top folder, then Pooling, then Dense and Normalize",
+            "Qiln runs a Transformer in the top folder, then LogitScore, or else Pooling, then "
+            "Dense and Normalize, with one LayerNorm after a Dense",
         )
-    settings = _text_settings(folder, pooled)
+    last = read_json(folder / modules[-1][1] / "config.json", optional=True) if modules[1:] else {}
+    scores = kinds[-1] == "Dense" and last.get("module_output_name") == "scores"
+    settings = _text_settings(folder, bool(pooled), embeds=bool(pooled) and not scores)
     tensors: dict[str, Tensor] = {}
+    if kinds[-1] == "LogitScore":
+        settings["logit_score"] = last
     if not pooled:  # a cross-encoder, whose head is in the model
         return settings, tensors
     settings |= _pooling(folder / modules[1][1] / "config.json")
-    settings["steps"] = []
+    settings |= {"steps": [], **({"scores": True} if scores else {})}
     for kind, path in modules[2:]:
         file = folder / path / "config.json"
         config = read_json(file, optional=kind == "Normalize") if path else {}
         for key in ("module_input_name", "module_output_name"):
-            if config.get(key) not in (None, "sentence_embedding"):
+            is_score = scores and path == modules[-1][1] and key == "module_output_name"
+            if config.get(key) not in (None, "sentence_embedding") and not is_score:
                 _refuse(file, f"{key} = {config[key]!r}", "it must be 'sentence_embedding'")
-        settings["steps"].append({**config, "path": path} if kind == "Dense" else "normalize")
-        if kind == "Dense":
+        if kind == "LayerNorm":
+            if settings["steps"][-1].get("use_residual"):
+                _refuse(file, "a Dense with use_residual before it", "Qiln would add that later")
+            settings["norm"], settings["steps"][-1]["norm"] = path, True
+        else:
+            settings["steps"].append({**config, "path": path} if kind == "Dense" else "normalize")
+        if kind != "Normalize":
             tensors |= {f"{path}.{name}": each for name, each in _weights(folder / path).items()}
     return settings, tensors
 
@@ -92,14 +106,16 @@ def _listed(folder: Path) -> list[tuple[str, str]]:
         ) from error
 
 
-def _text_settings(folder: Path, pooled: bool) -> dict[str, Any]:
+def _text_settings(folder: Path, pooled: bool, embeds: bool) -> dict[str, Any]:
     paths = [folder / name for name in _OWN_FILES]
     file = next(filter(Path.exists, paths), paths[0])
     own = read_json(file, optional=True)
+    messages = {} if embeds else _message_settings(file, own)
     for key in _MUST_BE_EMPTY:
         if own.get(key):
             _refuse(file, key, "Qiln gives the tokenizer each text as it is")
-    if isinstance(own.get("modality_config"), dict) and "message" in own["modality_config"]:
+    modalities = own.get("modality_config")
+    if embeds and isinstance(modalities, dict) and "message" in modalities:
         _refuse(file, "the message modality", "Qiln does not put texts to embed in a chat template")
     if pooled:
         _require_last_hidden_state(file, own)
@@ -112,12 +128,28 @@ def _text_settings(folder: Path, pooled: bool) -> dict[str, Any]:
         own["max_seq_length"] = limit
     changes = _arguments(file, own, "config")
     return {
+        **messages,
         **({"config_args": changes} if changes else {}),
         "truncation_side": tokenizer.get("truncation_side"),
         **{key: own.get(key) for key in ("max_seq_length", "do_lower_case")},
         **{key: shared.get(key) for key in ("prompts", "default_prompt_name", "truncate_dim")},
         "model_max_length": limit if isinstance(limit, int) and limit < _NO_LIMIT else None,
     }
+
+
+def _message_settings(file: Path, own: dict[str, Any]) -> dict[str, Any]:
+    """Whether a cross-encoder's pairs go into its chat template. Takes that template's settings."""
+    modalities, given = own.get("modality_config"), own.get("processing_kwargs")
+    variables = given.pop("chat_template", {}) if isinstance(given, dict) else {}
+    if not isinstance(variables, dict) or not isinstance(variables.get("chat_template", ""), str):
+        raise CheckpointError(f"processing_kwargs in {file} is damaged; mend it or fetch it again")
+    if sizes := variables.keys() & {"max_length", "truncation", "padding", "restore_suffix"}:
+        _refuse(file, f"chat_template.{min(sizes)}", "ctx_len and truncate decide the length")
+    form = ""
+    if isinstance(modalities, dict):
+        message = modalities.get("message")
+        form = message.get("format", "auto") if isinstance(message, dict) else "none"
+    return {"message_form": form, "template_settings": variables}
 
 
 def _require_last_hidden_state(file: Path, own: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from qiln.engine.generation import Generation
-from qiln.engine.requests.intake import one_each
+from qiln.engine.requests.intake import Intake, one_each
 from qiln.engine.requests.pooled import PooledInput, PooledResult
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.results import Result
@@ -174,8 +174,11 @@ class Pooler:
             )
         return adapter
 
+    def intake_of(self, adapter: LoadedAdapter | None) -> Intake:
+        return (adapter and adapter.intake) or self.requests.intake_for(None)
+
     def reader(self, adapter: LoadedAdapter | None) -> TextReader:
-        intake = (adapter and adapter.intake) or self.requests.intake_for(None)
+        intake = self.intake_of(adapter)
         key, pooling = adapter if adapter and adapter.pooling else intake, self.pooling_of(adapter)
         if key not in self._readers:
             intake = copy(intake)  # or the entry would keep its own key alive

@@ -6,7 +6,7 @@ from copy import copy
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from reprlib import repr as brief
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 from tokenizers import normalizers
@@ -17,6 +17,9 @@ from qiln.info import ModelInfo, PoolingInfo
 from qiln.prompt import Prompt, Span
 from qiln.series import as_inputs
 from qiln.tokenizer.tokenizer import reported_as
+
+if TYPE_CHECKING:
+    from qiln.llm.pair_template import PairTemplate
 
 Text = str | tuple[str, str] | Sequence[int] | Prompt
 
@@ -84,6 +87,25 @@ class TextReader:
                 raise RequestError("nothing is left to pool after the prompt; give a longer text")
             second = types.index(1) if self._pooling.token_types and 1 in types else len(ids)
             yield Prompt(ids, _spans(skipped, min(second, len(ids)), len(ids)))
+
+    def read_messages(
+        self, texts: list[Any], prompt: str, truncate: bool, template: "PairTemplate"
+    ) -> Iterator[Prompt]:
+        """As `read`, for a model whose chat template holds its texts and its prompt."""
+        self._require_room(prompt)
+        for text in texts:
+            if (parts := self._prompted(text, "")) is None:
+                yield from self.read([text], prompt, truncate, True)
+                continue
+            ids = template.ids(parts, prompt)
+            if not truncate:
+                self._require_fit(len(ids), text)
+            elif len(ids) > self.limit:
+                ending = template.ending(prompt, not isinstance(parts, str))
+                if len(template.ids(("", ""), prompt)) >= self.limit:
+                    raise PromptTooLong("the template leaves no room for a text; raise ctx_len")
+                ids = ids[self._kept(self.limit)][: self.limit - len(ending)] + ending
+            yield Prompt(self.checked(ids))
 
     def _require_room(self, prompt: str) -> None:
         """Truncation would otherwise drop every text whole, and give them all one result."""

@@ -5,15 +5,25 @@
 for config_overrides. With the last, the graph gives every token's row, and each request pools them.
 """
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal, cast
 
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.info import PoolingInfo, PoolKind
 from qiln.models.config import Config
+from qiln.models.names import WeightNames
 from qiln.models.parts import Described
-from qiln.models.spec import Activation, DenseSpec, HeadSpec, ModelSpec, PoolingSpec
+from qiln.models.spec import (
+    Activation,
+    DenseSpec,
+    HeadSpec,
+    LogitScore,
+    ModelSpec,
+    NormSpec,
+    PoolingSpec,
+)
 
 MAX_LABELS = 2**20
 _KINDS: dict[str, PoolKind] = {
@@ -34,7 +44,8 @@ _ACTIVATIONS: dict[str, Activation | Literal["tanh"] | None] = {
 
 
 def classifies(config: Config) -> bool:
-    return _is_saved_classifier(config) or config.get("labels") is not None
+    scores = "logit_score" in config.mapping("sentence_transformers")
+    return scores or _is_saved_classifier(config) or config.get("labels") is not None
 
 
 def tags(config: Config) -> bool:
@@ -55,6 +66,8 @@ def with_task(config: Config, described: Described) -> Described:
     folder = config.section("sentence_transformers")
     if tags(config) and spec.pooling is not None:
         names, spec = replace(names, head="classifier"), _tagger(config, folder, spec)
+    elif "logit_score" in config.mapping("sentence_transformers"):
+        spec, names = _logit_scorer(folder, spec, names)
     elif config.get("labels") is not None or (classifies(config) and not embeds(config)):
         config.require("pooling")
         if spec.pooling is None:
@@ -63,6 +76,7 @@ def with_task(config: Config, described: Described) -> Described:
     elif looks_ahead or embeds(config):
         heads = names.other_heads or (names.head, "lm_head", "score")
         spec, names = _embedder(config, folder, spec), replace(names, other_heads=heads)
+        spec, names = _with_scores(folder, spec, names)
     else:
         return described
     # Adapters, like checkpoints, may come from the model with its head or from the bare one.
@@ -94,6 +108,45 @@ def _classifier(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
         head=HeadSpec(tied=False, bias=spec.pooling is not None),
         trained_context=_longest(folder, spec),
     )
+
+
+def _logit_scorer(folder: Config, spec: ModelSpec, names: WeightNames) -> Described:
+    """A language model that answers yes or no is a classifier with one label."""
+    given, last = folder.section("logit_score"), spec.vocab_size - 1
+    keys = ["true_token_id", *["false_token_id"] * (given.get("false_token_id") is not None)]
+    tokens = tuple(given.size(key, least=0, most=last) for key in keys)
+    score, head = LogitScore(tokens, names.head, spec.head), spec.head
+    if spec.pooling is not None:
+        folder.refuse("logit_score", "an encoder has no next token")
+    steps = (DenseSpec(score.capped, len(tokens), head.bias, "tanh"),) if head.soft_cap else ()
+    info = replace(text_settings(folder, "last"), labels=("LABEL_0",))
+    spec = replace(
+        spec,
+        pooling=PoolingSpec("last", steps, info, logit_score=score),
+        head=HeadSpec(tied=False, bias=head.bias and not steps),
+        trained_context=_longest(folder, spec),
+    )
+    return spec, replace(names, head="score", other_heads=(names.head, "lm_head"))
+
+
+def _with_scores(folder: Config, spec: ModelSpec, names: WeightNames) -> Described:
+    """A cross-encoder may be saved as an embedder, whose last dense layer gives the scores."""
+    if norm := folder.get("norm"):
+        names = replace(names, dense_norm=f"{norm}.norm")
+    if not folder.flag("scores") or spec.pooling is None:
+        return spec, names
+    *steps, last = spec.pooling.steps or ["normalize"]
+    if not isinstance(last, DenseSpec) or last.activation or last.residual or last.norm:
+        folder.refuse("scores", "the last module must be a Dense with no activation or residual")
+    folder.set_defaults(token_type_ids=True)
+    info = replace(
+        text_settings(folder, spec.pooling.kind),
+        labels=tuple(f"LABEL_{number}" for number in range(min(last.width, MAX_LABELS))),
+        token_types=spec.embedding.token_types > 1 and folder.flag("token_type_ids"),
+    )
+    pooling = PoolingSpec(spec.pooling.kind, cast(Any, tuple(steps)), info)
+    head = HeadSpec(tied=False, bias=last.bias)
+    return replace(spec, pooling=pooling, head=head), replace(names, head=last.module)
 
 
 def _tagger(config: Config, folder: Config, spec: ModelSpec) -> ModelSpec:
@@ -173,7 +226,7 @@ def _in_words(step: DenseSpec | Literal["normalize"]) -> str:
     if step == "normalize":
         return step
     parts = step.module, step.width, step.bias and "bias", step.activation, step.residual
-    return " ".join(str(part) for part in parts if part)
+    return " ".join(str(part) for part in (*parts, step.norm and "norm") if part)
 
 
 def _step(given: object) -> DenseSpec | Literal["normalize"]:
@@ -186,6 +239,7 @@ def _step(given: object) -> DenseSpec | Literal["normalize"]:
         dense.size("out_features"),
         dense.flag("bias"),
         dense.choice("activation_function", _ACTIVATIONS),
+        norm=NormSpec("layer", 1e-5, bias=True) if dense.flag("norm") else None,
         residual=f"{dense.get('path')}.residual" if dense.flag("use_residual") else None,
     )
 
@@ -198,6 +252,7 @@ def text_settings(folder: Config, kind: PoolKind) -> PoolingInfo:
     if default is not None and default not in list(prompts):
         folder.reject("default_prompt_name", "the name of one of the prompts")
     folder.set_defaults(include_prompt=True)
+    variables = dict(folder.mapping("template_settings"))
     return PoolingInfo(
         kind,
         prompts=tuple((name, str(text or "")) for name, text in prompts.items()),
@@ -205,6 +260,8 @@ def text_settings(folder: Config, kind: PoolKind) -> PoolingInfo:
         skips_prompt=not folder.flag("include_prompt"),
         lower_case=folder.flag("do_lower_case"),
         cuts_start=folder.get("truncation_side") == "left",
+        message_form=str(folder.get("message_form") or ""),
+        template_settings=json.dumps(variables) if variables else "",
     )
 
 

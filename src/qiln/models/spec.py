@@ -230,6 +230,16 @@ class DenseSpec:
 
 
 @dataclass(frozen=True)
+class LogitScore:
+    """A language model's logit for the first token, less that for any second."""
+
+    tokens: tuple[int, ...]
+    module: str
+    head: HeadSpec
+    capped: str = "capped_logits"  # the dense layer that a soft cap needs
+
+
+@dataclass(frozen=True)
 class PoolingSpec:
     """One vector for a text. If there are labels, the head then scores them."""
 
@@ -238,6 +248,7 @@ class PoolingSpec:
     info: PoolingInfo = field(default_factory=PoolingInfo)
     from_adapters: bool = False  # the checkpoint need not have the steps or the head
     steps_tag: bool = False  # the family's token classifier has the steps too
+    logit_score: LogitScore | None = None  # what the head is made of
 
 
 @dataclass(frozen=True)

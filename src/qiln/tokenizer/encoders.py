@@ -39,15 +39,20 @@ def _word_pieces(folder: Path, config: Config) -> Tokenizer:
     older = read_json(folder / "added_tokens.json", optional=True)
     ids = read_word_pieces(folder, len(config.get("added_tokens_decoder") or older))
     backend = Tokenizer(models.WordPiece(ids, unk_token=_text(config["unk_token"])))
-    backend.normalizer = normalizers.BertNormalizer(
+    normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=config.get("tokenize_chinese_chars", True),
         strip_accents=config.get("strip_accents"),
         lowercase=config.get("do_lower_case", True),
     )
+    as_bert(backend, config, normalizer)
+    return backend
+
+
+def as_bert(backend: Tokenizer, config: Config, normalizer: normalizers.Normalizer) -> None:
+    backend.normalizer = normalizer
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.decoder = decoders.WordPiece()
     backend.post_processor = processors.BertProcessing(*text_ends(backend, config))
-    return backend
 
 
 def _byte_level(folder: Path, config: Config) -> Tokenizer:

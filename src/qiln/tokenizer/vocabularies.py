@@ -119,7 +119,8 @@ def _from_sentencepiece(path: Path, config: Config) -> tuple[Tokenizer, Config]:
     prefix = proto.normalizer_spec.add_dummy_prefix if prefix is None else prefix
 
     backend = Tokenizer(_piece_model(proto, path))
-    backend.normalizer = _piece_normalizer(proto.normalizer_spec)
+    spec = proto.normalizer_spec
+    backend.normalizer = piece_normalizer(spec.precompiled_charsmap, spec.remove_extra_whitespaces)
     # "legacy" also puts the dummy space after each special token, as SentencePiece users did.
     scheme = "never" if not prefix else "always" if config.get("legacy") else "first"
     backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
@@ -182,10 +183,10 @@ def _piece_model(proto: Any, path: Path) -> Any:
     )
 
 
-def _piece_normalizer(spec: Any) -> Any:
+def piece_normalizer(table: bytes, trims: bool | None) -> Any:
     steps: list[Any] = []
-    if spec.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
-    if spec.remove_extra_whitespaces:
+    if table:
+        steps.append(normalizers.Precompiled(table))
+    if trims:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
     return normalizers.Sequence(steps)

@@ -43,8 +43,6 @@ LAYERS = "model.layers"
 
 def sizes(file: Conversion, family: str) -> Config:
     file.ignore("vocab_size", "tensor_data_layout")
-    file.require("attention.causal", True)
-    file.require("pooling_type", 0)
     return {
         "model_type": family,
         "vocab_size": file.shape("token_embd")[0],

@@ -6,7 +6,7 @@ from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
-from qiln.checkpoint.gguf import gemma, hybrid, layer_norm, llama
+from qiln.checkpoint.gguf import gemma, hybrid, layer_norm, llama, pooled, t5
 from qiln.checkpoint.gguf.container import Container, read_container
 from qiln.checkpoint.gguf.conversion import Config, Conversion
 from qiln.checkpoint.gguf.ollama.text import restated
@@ -15,8 +15,10 @@ from qiln.errors import UnsupportedError
 from qiln.tensor import Tensor
 
 ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
+    "bert": pooled.bert,
     "falcon": layer_norm.falcon,
     "gemma": gemma.gemma,
+    "gemma-embedding": pooled.gemma_embedding,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
@@ -35,6 +37,7 @@ ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "mpt": layer_norm.mpt,
     "nemotron_h": hybrid.nemotron_h,
     "nemotron_h_moe": hybrid.nemotron_h,
+    "nomic-bert": pooled.nomic_bert,
     "olmo2": llama.olmo2,
     "phi2": layer_norm.phi2,
     "phi3": llama.phi3,
@@ -49,6 +52,7 @@ ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "smollm3": llama.smollm3,
     "starcoder": layer_norm.starcoder,
     "starcoder2": layer_norm.starcoder2,
+    "t5": t5.t5,
 }
 
 _SAMPLING = {
@@ -80,6 +84,7 @@ def read_gguf(paths: Sequence[Path]) -> GgufModel:
     architecture = _architecture(container)
     file = Conversion(container, architecture)
     config = ARCHITECTURES[architecture](file)
+    config |= pooled.task_of(file, config)
     file.check_all_used()
     metadata = container.metadata
     tensors = file.converted | blob.draft_head

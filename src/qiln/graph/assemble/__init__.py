@@ -10,6 +10,7 @@ from qiln.graph.assemble import draft, pooled
 from qiln.graph.assemble.audio import AudioEncoder
 from qiln.graph.assemble.encoder import Encoder, under_usual_names
 from qiln.graph.assemble.layer import add_layer
+from qiln.graph.assemble.logit_score import with_logit_score
 from qiln.graph.assemble.parts import Layer, Parts
 from qiln.graph.assemble.tower import Tower
 from qiln.graph.assemble.transducer import Transducer
@@ -40,6 +41,8 @@ def assemble(
     if spec.draft and not spec.layers:
         return draft.separate_head(translation, tensors, name, form)
     if spec.pooling is not None:
+        if score := spec.pooling.logit_score:
+            tensors = with_logit_score(tensors, translation, score)
         tensors = pooled.without_other_heads(tensors, translation)
     weights = Weights(tensors, translation.names)
     audio, graphs = translation.audio, list[tuple[GraphInfo, Parts]]()

@@ -25,13 +25,13 @@ def without_other_heads(
     canonical = names.modules.canonical
     dense = [step for step in pooling.steps if isinstance(step, DenseSpec)]
     used = [module for step in dense for module in (step.module, step.residual) if module]
-    if pooling.info.labels:
-        used += [names.head, names.dense_norm]
+    used += [names.head] * bool(pooling.info.labels)
+    used += [names.dense_norm] * any(step.norm for step in dense)
     kept, spare = {}, set()
     for key, tensor in tensors.items():
         path = canonical(key)
         owner = path.partition(".")[0]
-        is_head = owner in names.other_heads or owner.endswith("_Dense")
+        is_head = owner in names.other_heads or owner.endswith(("_Dense", "_LayerNorm"))
         if is_head and path.rpartition(".")[0] not in map(canonical, used):
             spare.add(owner)
         else:
