@@ -84,6 +84,8 @@ def test_a_value_that_no_model_can_have_is_named(family, settings, message):
     ("family", "target"),
     [
         ("phi3", "modeling_phi3.Phi3ForCausalLM"),
+        ("qwen2", "modeling_qwen.Qwen2ForCausalLM"),
+        ("gpt2", "modeling.GPT2LMHeadModel"),
         ("mpt", "modeling_mpt.MPTForCausalLM"),
         ("falcon", "tiiuae/falcon-7b--modeling_falcon.FalconForCausalLM"),
     ],

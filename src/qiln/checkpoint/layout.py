@@ -12,8 +12,8 @@ GENERATION = "generation_config"  # a translator finds that file's settings unde
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 IMAGE_PROCESSOR = "image_processor"
 FEATURE_EXTRACTOR = "feature_extractor"  # likewise, processor_config.json's settings for sound
-# Where GPTQ's and AWQ's own tools keep their settings, which config.json may lack.
-QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
+# Where GPTQ's, AWQ's and modelopt's own tools keep their settings, which config.json may lack.
+QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 HEAD_FILE = "qiln-head.json"  # marks a classifier that `qiln train` fitted to an embedder
 NAMED_TEMPLATES = "additional_chat_templates"
 TOKEN_INDEX = "tokenizer.index"

@@ -158,6 +158,7 @@ def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -
     """Reads a folder of safetensors, but not its tokenizer."""
     from qiln.checkpoint.generation import generation_settings
     from qiln.checkpoint.quantised import unpack
+    from qiln.checkpoint.quantised.mlx import as_transformers
     from qiln.checkpoint.quantised.settings import float_config
     from qiln.checkpoint.sentence import read_modules
 
@@ -173,7 +174,7 @@ def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -
         key: replace(arrays.pop(key), dtype="float32") for key in list(arrays) if use.spare(key)
     }
     weights, rest = unpack(config, arrays, str(folder))
-    tensors = {**weights, **float_tensors({**rest, **spare}, str(folder))}
+    tensors = as_transformers(config, weights | float_tensors(rest | spare, str(folder)))
     try:
         if optional:
             weights, rest = unpack(config, optional, str(folder))

@@ -13,10 +13,14 @@ T = TypeVar("T")
 TRAINING_WRAPPER = re.compile(r"^(_orig_mod\.|module\.)+|(?<![^.])_(orig_mod|\w+_wrapped_module)\.")
 # TRL's value head, and Transformer Engine's bookkeeping.
 _LEFTOVER = re.compile(r"^(v_head|value_head)\.|\._extra_state$")
+# Some releases of transformers nest a wrapper's tower, and its text model again, in the latter.
+_NESTED = re.compile(
+    r"^model\.(language_model\.)+(?=language_model\.|visual\.|vision_tower\.|multi_modal_projector\.)"
+)
 
 
 def tidied(tensors: Mapping[str, T], holder: str) -> dict[str, T]:
-    renamed = {TRAINING_WRAPPER.sub("", name): tensor for name, tensor in tensors.items()}
+    renamed = {_NESTED.sub("model.", TRAINING_WRAPPER.sub("", k)): t for k, t in tensors.items()}
     if len(renamed) < len(tensors):
         raise CheckpointError(f"{holder} holds a tensor both with a wrapper's prefix and without")
     if wrapped := next(filter(None, map(TRAINING_WRAPPER.search, tensors)), None):

@@ -1,6 +1,7 @@
 """From `config.json` to a ModelSpec. Needs no weights, so it can refuse before they are fetched."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,15 +22,7 @@ from qiln.models.speech.spec import AudioSpec
 from qiln.models.towers.spec import TowerSpec
 from qiln.models.wrappers import WRAPPERS, Wrapper, with_tower
 
-# These families began as code in their checkpoints, which still point to it.
-_FORMERLY_REMOTE = {
-    "falcon": "FalconForCausalLM",
-    "mpt": "MPTForCausalLM",
-    "nemotron_h": "NemotronHForCausalLM",
-    "nomic_bert": "NomicBertModel",
-    "phi": "PhiForCausalLM",
-    "phi3": "Phi3ForCausalLM",
-}
+_TASK = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
 
 # Near relatives that spelling does not reveal.
 _RELATIVES = {
@@ -197,13 +190,24 @@ def _family_name(config: Config, known: list[str]) -> str:
     raise UnsupportedError(f"the model_type {reprlib.repr(name)} {cause}; {advice}")
 
 
-def _refuse_remote_code(config: Config, family: str) -> None:
+def remote_code(config: Config) -> str | None:
+    """The class in the checkpoint's own code that would run the model."""
+    family, targets = config.get("model_type"), config.mapping("auto_map")
     pooled = family in (*ENCODERS, *DUAL_ENCODERS) or embeds(config) or classifies(config)
-    targets = config.mapping("auto_map")
     target = targets.get("AutoModelForCausalLM") or (targets.get("AutoModel") if pooled else None)
-    if target is not None and str(target).rpartition(".")[2] != _FORMERLY_REMOTE.get(family):
+    return None if target is None else str(target)[:200]
+
+
+def _refuse_remote_code(config: Config, family: str) -> None:
+    """Many families began as code in their checkpoints. A derivative has another class's name."""
+    if (target := remote_code(config)) is None:
+        return
+    named = _TASK.sub("", target.rpartition(".")[2]).lower()
+    same = named == re.sub(r"_text$|[-_]", "", family)
+    # The code beside a decoder that embeds keeps the name, and often makes it attend both ways.
+    if not same or (embeds(config) and family not in ENCODERS):
         raise UnsupportedError(
-            f"config.json points to remote code (auto_map: {str(target)[:100]!r}), which Qiln "
+            f"config.json points to remote code (auto_map: {target!r}), which Qiln "
             f"never runs; if the model is a plain {family}, remove auto_map from config.json"
         )
 
@@ -215,8 +219,8 @@ def _refuse_quantised(config: Config) -> None:
             named = f"{key}: {reprlib.repr(method)}" if method else key
             raise UnsupportedError(
                 f"the checkpoint is already quantised ({named}), and such weights are not read; "
-                "Qiln reads gptq, awq, fp8, compressed-tensors and mxfp4 checkpoints and GGUF "
-                "files, and quantises a float checkpoint itself"
+                "Qiln reads gptq, awq, fp8, compressed-tensors, mxfp4, MLX, modelopt and "
+                "auto-round checkpoints and GGUF files, and quantises a float checkpoint itself"
             )
 
 

@@ -9,6 +9,8 @@ from qiln.checkpoint.overrides import overridden, own_names
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import CheckpointError, OptionError, QilnError, UnsupportedError
 from qiln.models import Translation, translate
+from qiln.models.config import Config
+from qiln.models.translation import remote_code
 from qiln.progress import notice, warn
 from qiln.wording import suggestion
 
@@ -46,6 +48,8 @@ def assembled(
         if translation.tower is None:
             raise
         model = assemble(translate(checkpoint.config, no_pictures=str(error)))
+    if target := remote_code(Config(checkpoint.config)):
+        notice(f"Running the family of that name, and not the checkpoint's own code for {target}.")
     if model.info.no_pictures:
         notice(f"This model will take no pictures: {model.info.no_pictures}.")
     return model

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from qiln.checkpoint.quantised import compressed, floats, gptq
+from qiln.checkpoint.quantised import compressed, floats, gptq, mlx
 from qiln.checkpoint.quantised.settings import Scheme, read_scheme
 from qiln.checkpoint.quantised.unpacking import Unpacker
 from qiln.checkpoint.weights import Stored
@@ -17,6 +17,8 @@ _READERS: dict[str, tuple[Callable[[Unpacker], list[Tensor]], ...]] = {
     "awq": (gptq.read_awq,),
     "fp8": (floats.read_bytes,),
     "mxfp4": (floats.read_mxfp4,),
+    "mlx": (mlx.read_mlx,),
+    "modelopt": (compressed.read_modelopt, floats.read_bytes),
     "compressed-tensors": (compressed.read_packed, floats.read_bytes),
 }
 _FOR_ACTIVATIONS = re.compile(

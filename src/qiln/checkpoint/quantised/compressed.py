@@ -1,4 +1,4 @@
-"""The formats of compressed-tensors that pack several codes into a word or a byte."""
+"""The formats of compressed-tensors and modelopt that pack several codes into a word or a byte."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from qiln.checkpoint.quantised.unpacking import (
     integer_packing,
     scale_part,
 )
+from qiln.checkpoint.weights import Stored
 from qiln.tensor import E2M1, Packing, Part, Tensor, mxfp4, packed
 
 
@@ -19,6 +20,17 @@ def read_packed(source: Unpacker) -> list[Tensor]:
         (_fp4 if source.arrays[f"{name}_packed"].dtype == "uint8" else _integers)(source, name)
         for name in source.stems("_packed")
     ]
+
+
+def read_modelopt(source: Unpacker) -> list[Tensor]:
+    weights = []
+    for name in source.stems("_scale_2"):
+        pairs = source.take(name, ("uint8",), None, None)
+        factor = source.take(f"{name}_scale_2", FLOATS)
+        if factor.shape not in ((), (1,)):
+            source.reject(factor.name, f"has the shape {list(factor.shape)}")
+        weights.append(_nvfp4(source, name, pairs, factor, divides=False))
+    return weights
 
 
 def _integers(source: Unpacker, name: str) -> Tensor:
@@ -61,17 +73,24 @@ def _zeros(source: Unpacker, name: str, bits: int, grid: tuple[int, int]) -> Row
 
 def _fp4(source: Unpacker, name: str) -> Tensor:
     pairs = source.take(f"{name}_packed", ("uint8",), None, None)
+    if f"{name}_global_scale" in source.arrays:
+        divisor = source.take(f"{name}_global_scale", FLOATS, 1)
+        return _nvfp4(source, name, pairs, divisor, divides=True)
     outputs, inputs = pairs.shape[0], 2 * pairs.shape[1]
-    nvfp4 = f"{name}_global_scale" in source.arrays
-    span, kind = (16, "float8_e4m3fn") if nvfp4 else (32, "uint8")
-    scales = source.take(f"{name}_scale", (kind,), outputs, -1 if inputs % span else inputs // span)
-    if not nvfp4:
-        return mxfp4(name, (outputs, inputs), pairs.read, scales.read)
-    divisor = source.take(f"{name}_global_scale", FLOATS, 1)
+    scales = source.take(f"{name}_scale", ("uint8",), outputs, -1 if inputs % 32 else inputs // 32)
+    return mxfp4(name, (outputs, inputs), pairs.read, scales.read)
+
+
+def _nvfp4(source: Unpacker, name: str, pairs: Stored, whole: Stored, divides: bool) -> Tensor:
+    """`whole` is the one scale of all the matrix."""
+    outputs, inputs, span = pairs.shape[0], 2 * pairs.shape[1], 16
+    groups = -1 if inputs % span else inputs // span
+    scales = source.take(f"{name}_scale", ("float8_e4m3fn",), outputs, groups)
 
     def overall(rows: slice) -> NDArray[np.float32]:
+        value = whole.read().astype(np.float32)
         with np.errstate(all="ignore"):  # compiling reports damaged scales by name
-            return np.full((outputs, 1), 1 / divisor.read().astype(np.float32), np.float32)[rows]
+            return np.full((outputs, 1), 1 / value if divides else value, np.float32)[rows]
 
     parts = (
         Part("float32", inputs, overall),

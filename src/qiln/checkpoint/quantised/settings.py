@@ -3,21 +3,21 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from reprlib import repr as brief
 from typing import Any, Literal
 
 import msgspec
 
-from qiln.errors import CheckpointError, UnsupportedError
+from qiln.checkpoint.quantised.dialects import require, restated
+from qiln.errors import CheckpointError
 
-_KEYS = ("quantization_config", "compression_config")
+_KEYS = ("quantization_config", "compression_config", "quantization")  # the last is MLX's
 _SYNONYMS = {
     "method": "quant_method",
     "w_bit": "bits",
     "wbits": "bits",
     "q_group_size": "group_size",
 }
-METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4")
+METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "mlx", "modelopt", "auto-round")
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",
@@ -44,6 +44,7 @@ class Scheme:
     gptqmodel: tuple[int, ...]  # the release of GPTQModel that saved it, if one did
     needs_order: bool  # each module with several groups has a `g_idx`
     needs_zeros: bool
+    by_module: Mapping[str, tuple[int, int]]  # MLX's bits and group sizes; "" has the usual ones
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,18 @@ class _Stated:
     static_groups: bool | None = None
     dynamic: Any = None  # GPTQModel's settings for single modules
     meta: Any = None
+    by_module: dict[str, tuple[int, int]] | None = None
 
 
 def with_own_settings(config: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """Adds what only the quantiser's own file says. As in transformers, config.json wins."""
     given = _given(config) or {}
+    if not given and isinstance(inner := own.get("quantization"), Mapping):  # modelopt's
+        return (
+            {**config, _KEYS[0]: {"quant_method": "modelopt", **inner}}
+            if inner.get("quant_algo")
+            else config
+        )
     if not isinstance(given, Mapping) or given.get("quant_method") not in (None, "gptq", "awq"):
         return config
     own = {_SYNONYMS.get(key, key): value for key, value in own.items()}
@@ -98,33 +106,33 @@ def with_own_settings(config: dict[str, Any], own: Mapping[str, Any]) -> dict[st
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     """None for a float checkpoint."""
-    given = _given(config)
+    given = restated(_given(config))
     if given is None:
         return None
     method = given.get("quant_method") if isinstance(given, Mapping) else None
-    _require("quant_method", method, *METHODS)
+    require("quant_method", method, *METHODS)
     try:
         stated = msgspec.convert(given, _Stated)
     except ValueError as error:
         raise CheckpointError(f"config.json has a damaged quantization_config: {error}") from error
     for key in ("transform_config", "rotation", "adapter", "is_marlin_format"):
-        _require(key, given.get(key) or None, None)
+        require(key, given.get(key) or None, None)
     layout = (stated.checkpoint_format or stated.format or "").lower()
     groups = [g for g in (stated.config_groups or {}).values() if isinstance(g, _Group)]
     weights = [group.weights for group in groups if group.weights]
     if method == "gptq":
-        _require("checkpoint_format", layout or "gptq", "gptq", "gptq_v2")
-        _require("bits", stated.bits, 2, 3, 4, 8)
+        require("checkpoint_format", layout or "gptq", "gptq", "gptq_v2")
+        require("bits", stated.bits, 2, 3, 4, 8)
     elif method == "awq":
-        _require("version", (stated.version or layout or "gemm").lower(), "gemm")
-        _require("backend", "llm-awq" if stated.backend == "llm-awq" else None, None)
-        _require("bits", stated.bits, 4)
+        require("version", (stated.version or layout or "gemm").lower(), "gemm")
+        require("backend", "llm-awq" if stated.backend == "llm-awq" else None, None)
+        require("bits", stated.bits, 4)
     elif method == "compressed-tensors":
         for name in (layout, *(group.format for group in groups)):
-            _require("format", name or "dense", *_COMPRESSED_FORMATS)
-        _require("sparsity_config", (stated.sparsity_config or {}).get("format", "dense"), "dense")
+            require("format", name or "dense", *_COMPRESSED_FORMATS)
+        require("sparsity_config", (stated.sparsity_config or {}).get("format", "dense"), "dense")
         for each in weights:
-            _require("sub_block_structure", each.sub_block_structure, None)
+            require("sub_block_structure", each.sub_block_structure, None)
     blocks = [stated.weight_block_size, *(each.block_structure for each in weights)]
     blocks += [(1, size or 0) for size in (stated.group_size, *(w.group_size for w in weights))]
     return Scheme(
@@ -137,10 +145,13 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
         gptqmodel=_gptqmodel_release(stated.meta),
         needs_order=_needs_order(stated, weights),
         needs_zeros=bool(weights) and all(each.symmetric is False for each in weights),
+        by_module=stated.by_module or {},
     )
 
 
 def _given(config: Mapping[str, Any]) -> Any:
+    if isinstance(own := config.get("quantization"), Mapping) and "group_size" in own:
+        return {**own, "quant_method": "mlx"}  # the other key may still be its source's
     return next((part[key] for part in _parts(config) for key in _KEYS if part.get(key)), None)
 
 
@@ -167,12 +178,3 @@ def float_config(config: Mapping[str, Any]) -> dict[str, Any]:
 def _parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     inner = config.get("text_config")
     return [config, inner] if isinstance(inner, Mapping) else [config]
-
-
-def _require(key: str, value: Any, *supported: Any) -> None:
-    if value not in supported:
-        others = f" (supported: {', '.join(map(str, supported))})" if supported[0] else ""
-        raise UnsupportedError(
-            f"the checkpoint is quantised with {key} = {brief(value)}, which Qiln does not read"
-            f"{others}; use the model's float checkpoint, or a GGUF file"
-        )
