@@ -189,7 +189,7 @@ def test_a_source_of_the_wrong_width_fails_when_it_is_run(load):
 def test_a_draft_model_does_not_guess_for_rows_that_it_cannot_see(load, checkpoint):
     sampling = Sampling(max_tokens=40, ignore_eos=True)
     with load(speculate=checkpoint) as llm:
-        llm._batcher._speculator._drafter.cost = 0.01
+        llm._batcher._speculator._drafter._cost = 0.01
         llm.generate(Prompt(TOKENS[:9], [picture(2, 8)]), sampling)
         assert llm.stats().drafted_tokens == 0
         llm.generate(Prompt(TOKENS[:9]), sampling)

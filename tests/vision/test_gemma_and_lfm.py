@@ -162,11 +162,9 @@ def test_text_alone_has_the_same_bits_as_without_a_tower(made, family, tmp_path)
     shutil.copytree(made(family), tmp_path, dirs_exist_ok=True)
     (tmp_path / "preprocessor_config.json").unlink()
     text = "Nothing to see here, though this is longer than a window."
-    with (
-        LLM(made(family), **SIZES) as seeing,
-        # Its answers about pictures may have earned the decoder more bits.
-        LLM(tmp_path, weights=seeing.options.weights, **SIZES) as blind,
-    ):
+    # Left to choose, a model may take more bits for the sake of its answers about pictures.
+    options = {**SIZES, "weights": "q6"}
+    with LLM(made(family), **options) as seeing, LLM(tmp_path, **options) as blind:
         assert seeing.info.pictures and not blind.info.pictures
         np.testing.assert_array_equal(seeing.logits(text), blind.logits(text))
 
