@@ -106,9 +106,11 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
   }
 
   for (int token = 0, row = 0; token < queries.tokens; ++token)
-    for (int h = 0; h < queries.heads; ++h, ++row)
+    for (int h = 0; h < queries.heads; ++h, ++row) {
+      hide_unchosen(queries, token, extent, scores[row]);
       weigh_scores(rules, queries, token, h, extent, scores[row],
                    partials + row * stride + tiles * kGroup);
+    }
 
   // Positions outside [begin, end) are left out: their memory may hold anything, even NaN.
   for (int page = start; page < end; page += kPage) {

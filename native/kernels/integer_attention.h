@@ -172,6 +172,7 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
     }
     for (int h = 0; h < queries.heads; ++h, ++row) {
       float* tail = partials + row * stride + padded;
+      hide_unchosen(queries, token, extent, scores[row]);
       const float peak = finish_scores(rules, queries, sight, h, extent, scores[row]);
       steps[row] = step, tail[0] = peak;
       tail[1] = sum_over(extent.count, [&](int i) {

@@ -47,6 +47,7 @@ struct Queries {
   int length;                // of the text, if attention is not causal
   const int16_t* levels;     // [rows][query_shorts], for q8 pages
   const int* visible_until;  // [tokens]: the last key that each sees; null if that is its own
+  const uint8_t* hidden;  // [tokens][kRange]: the keys of the range that were not chosen; or null
 
   // The position after the last key that any of them sees.
   __attribute__((always_inline)) int end(const ScoreRules& rules) const {

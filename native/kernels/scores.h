@@ -97,6 +97,14 @@ QILN_INLINE void weigh_scores(const ScoreRules& rules, const Queries& queries, i
   });
 }
 
+QILN_INLINE void hide_unchosen(const Queries& queries, int token, const Extent& extent,
+                               float* scores) {
+  if (!queries.hidden) return;
+  const uint8_t* hidden = queries.hidden + token * kRange + extent.start % kRange;
+  for (int i = 0; i < extent.count; i += kLanes)
+    store(scores + i, load_words(hidden + i) == 0 ? load(scores + i) : splat(-kInfinity));
+}
+
 // Compared as integers, so that a NaN wins.
 template <class Read>
 QILN_INLINE float peak_size(int count, Read read) {

@@ -10,6 +10,7 @@ namespace {
 
 struct Attention : WideOp {
   int out, q, k, v, heads, kv_heads, head_dim, layer = -1;  // without k and v, it only reads
+  int chosen = -1, chosen_count = 0, group = 0;  // a query sees these groups, and its own
   float scale;
   bool two_way_spans, within_segments, in_shorts;
   ScoreRules rules;
@@ -39,12 +40,17 @@ struct Attention : WideOp {
     require(!within_segments || !by_distance, "segments are for attention that knows no distances");
     require(!in_shorts || (!by_distance && rules.soft_cap == 0 && sinks.empty()),
             "16-bit integers are for attention with plain scores, in which every key is seen");
+    if (f.find("chosen")) {
+      chosen = f.get<int>("chosen"), chosen_count = p.read(chosen), group = f.get<int>("group");
+      require(within(group, 1, kMaxPosition) && rules.causal && rules.soft_cap == 0,
+              "attention cannot be limited to these groups");
+    }
     if (f.get("borrowed", false) && f.get<int>("layer") == int(p.kv_layers.size()))
       declare_cache(p);
     if (writes()) claim_cache(p);
     else share_cache(p, f.get<int>("layer"));
     out = p.write(f, p.read(q));
-    require(out != q && out != k && out != v, "attention overwrites its input");
+    require(out != q && out != k && out != v && out != chosen, "attention overwrites its input");
   }
 
   bool writes() const { return k != -1 || v != -1 || !rules.causal; }
@@ -132,7 +138,8 @@ class Attender {
   void store(const Stretch& stretch) const;
   Queries gather(const Tile& tile, float* values) const;
   NextPages pages_of(const Tile& tile, int range) const;
-  void attend(const Tile& tile, const Queries& queries, int range, int thread, float* partials);
+  const uint8_t* unchosen(const Tile& tile, int range, uint8_t* hidden) const;
+  void attend(const Tile& tile, Queries queries, int range, int thread, float* partials);
   void attend_one_by_one(const KvHead& head, Queries queries, int range, const NextPages& next,
                          float* partials) const;
   void scatter(const Tile& tile, float* partials) const;
@@ -291,8 +298,29 @@ NextPages Attender::pages_of(const Tile& tile, int range) const {
   return found;
 }
 
-void Attender::attend(const Tile& tile, const Queries& queries, int range, int thread,
-                      float* partials) {
+// A row of `chosen` ascends, and is full once there are more groups than it holds.
+const uint8_t* Attender::unchosen(const Tile& tile, int range, uint8_t* hidden) const {
+  const int group = op_->group, first = tile.chunk->start + tile.first_token;
+  if (!group || (first + tile.tokens) / group <= op_->chosen_count) return nullptr;
+  for (int token = 0; token < tile.tokens; ++token) {
+    const int groups = (first + token + 1) / group, begin = range * kRange;
+    const float* chosen = row_of(op_->chosen, tile.chunk->first_row + tile.first_token + token);
+    const float* end = chosen + std::min(groups, op_->chosen_count);
+    chosen = std::lower_bound(chosen, end, float(begin / group));
+    for (int i = 0, own = begin / group; i < kRange; ++own) {
+      const bool taken = chosen < end && *chosen == own;
+      const int stop = std::min(kRange, (own + 1) * group - begin);
+      std::fill(hidden + token * kRange + i, hidden + token * kRange + stop,
+                !taken && own < groups);
+      chosen += taken, i = stop;
+    }
+  }
+  return hidden;
+}
+
+void Attender::attend(const Tile& tile, Queries queries, int range, int thread, float* partials) {
+  uint8_t hidden[kTileRows * kRange];
+  queries.hidden = unchosen(tile, range, hidden);
   const NextPages own = pages_of(tile, range);
   const NextPages next = range + 1 < tile.end_range ? pages_of(tile, range + 1)
                          : &tile != &tiles_.back()  ? pages_of((&tile)[1], (&tile)[1].first_range)
@@ -329,6 +357,7 @@ void Attender::attend_one_by_one(const KvHead& head, Queries queries, int range,
     else kernels_.attend_range(format_, head, op_->rules, queries, range, next, partials);
     ++queries.first_position, queries.values += queries.heads * op_->head_dim;
     if (queries.visible_until) ++queries.visible_until;
+    if (queries.hidden) queries.hidden += kRange;
   }
 }
 

@@ -235,7 +235,7 @@ void Model::compute_angles(size_t row) {
       const int position = given.empty()
                                ? token.position
                                : given[token.index * program_->rotary_axes + rotation.axes[pair]];
-      const double angle = float(position) * rotation.frequencies[pair];
+      const double angle = float(position + rotation.shift) * rotation.frequencies[pair];
       out[pair] = std::cos(angle) * rotation.scale,
       out[pairs + pair] = std::sin(angle) * rotation.scale;
     }

@@ -15,8 +15,8 @@ const OpKinds& Program::kinds() {
         {"Rotation", [](Program& p, const Field& f) { p.add_rotation(f); }},
         {"Project", [](Program& p, const Field& f) { p.add_project(f); }}};
     for (const OpKinds* more :
-         {&kRowOps, &kAttentionOps, &kExpertOps, &kRecurrentOps, &kSelectionOps, &kSourceOps,
-          &kConvolutionOps, &kRelativeAttentionOps})
+         {&kRowOps, &kStreamOps, &kIndexerOps, &kAttentionOps, &kExpertOps, &kRecurrentOps,
+          &kSelectionOps, &kSourceOps, &kConvolutionOps, &kRelativeAttentionOps})
       kinds.insert(more->begin(), more->end());
     return kinds;
   }();
@@ -43,6 +43,8 @@ void Program::add_rotation(const Field& f) {
   Rotation rotation{floats(f, "frequencies"), f.get<float>("scale")};
   require(within<size_t>(rotation.frequencies.size(), 1, kMaxWidth),
           "a rotation has no frequencies");
+  rotation.shift = f.get("shift", 0);
+  require(within(rotation.shift, -kMaxPosition, kMaxPosition), "a rotation is shifted too far");
   if (const Field* axes = f.find("axes"))
     for (const Field& axis : axes->items()) rotation.axes.push_back(axis.as<int>());
   if (rotation.axes.empty()) rotation.axes.resize(rotation.frequencies.size());

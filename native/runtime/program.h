@@ -40,6 +40,7 @@ struct Rotation {
   std::vector<float> frequencies;
   float scale;
   std::vector<int> axes{};  // by frequency: which of a token's rotary positions it turns by
+  int shift = 0;            // added to each position
 };
 struct Site {
   int inputs, outputs;

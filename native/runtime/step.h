@@ -59,5 +59,6 @@ void add_op(Program& program, const Field& fields) {
 extern const OpKinds kRowOps, kAttentionOps, kExpertOps, kRecurrentOps, kSelectionOps;
 extern const OpKinds kSourceOps;
 extern const OpKinds kConvolutionOps, kRelativeAttentionOps;
+extern const OpKinds kIndexerOps, kStreamOps;
 
 }  // namespace qiln

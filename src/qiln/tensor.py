@@ -14,6 +14,7 @@ PartType = FloatType | Literal["uint8", "int8", "float8_e8m0fnu"]
 # What the four-bit codes of MXFP4 stand for.
 E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 _SLAB_WEIGHTS = 2**20
+DIGITS = 4  # of 16 bits each, in which floats hold a 64-bit integer exactly
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,16 @@ class Tensor:
 
 def raw_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def as_digits(name: str, integers: ArrayLike) -> Tensor:
+    """A few 64-bit constants, so that they can travel among the weights."""
+    digits = np.array(integers, "<i8").reshape(-1, 1).view("<u2").astype(np.float32)
+    return Tensor(name, digits.shape, "float32", digits.copy)
+
+
+def from_digits(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(tensor.as_float32().astype("<u2").view("<u8").ravel().tolist())
 
 
 def integer_levels(bits: int, zero: int = 0) -> tuple[float, ...]:

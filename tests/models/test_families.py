@@ -83,7 +83,11 @@ def test_mxint8_kv_is_transformers_with_its_cache_so_rounded(folder, want, monke
     def update(self, keys, values, *args, plain=Cache.update, **more):
         return plain(self, rounded(keys), rounded(values), *args, **more)
 
+    def update_index(self, keys, *args, plain=Cache.update_compressed_states, **more):
+        return plain(self, rounded(keys), *args, **more)
+
     monkeypatch.setattr(Cache, "update", update)
+    monkeypatch.setattr(Cache, "update_compressed_states", update_index)
     with torch.no_grad():
         wanted = reference_model(folder)(torch.tensor([IDS[:36]]), use_cache=True).logits[0].numpy()
     with open_model(folder, kv="mxint8") as llm:
@@ -131,7 +135,9 @@ def test_an_exported_adapter_and_its_base_both_match(folder, adapter, want, want
         each.recurrent or (each.attention and each.attention.query_growth) for each in layers
     )
     if target == "qaic" and lacking:
-        with pytest.raises(UnsupportedError, match=r"(Convolve|ScaleByPosition), which the qaic"):
+        with pytest.raises(
+            UnsupportedError, match=r"(Convolve|Repeat|ScaleByPosition), which the qaic"
+        ):
             open_model(folder, target)
         return
     with open_model(folder, target, adapters={"tuned": adapter}) as llm:

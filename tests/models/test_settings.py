@@ -48,6 +48,7 @@ SETTINGS = [
     case("glm4_moe", first_k_dense_replace=0, n_shared_experts=2, routed_scaling_factor=2.5),
     case("minicpm5_moe", mlp_layer_types=["sparse", "dense"], attention_bias=True),
     case("mellum", mlp_layer_types=["dense", "sparse"], norm_topk_prob=False),
+    case("bitnet", attention_bias=True, hidden_act="silu"),
     case("olmo2", attention_bias=True, num_key_value_heads=4),
     case("qwen2", {"sliding_window": 8, "max_window_layers": 1}, use_sliding_window=True),
     case("qwen2", QWEN_WINDOW, layer_types=[SLIDING, FULL]),

@@ -35,6 +35,22 @@ _QWEN3_5 = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 24,
 }
+_QWEN4 = {
+    **_QWEN3_5,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 8,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 64,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+}
+_NGRAMS = {
+    "shared_expert_intermediate_size": 32,
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 90,
+    "split_ngram_parts": 3,
+}
 _FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _GRANITE = {
@@ -131,6 +147,7 @@ TINY_CONFIGS = {
     },
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "mpt": {"d_model": 64, "n_layers": 2, "n_heads": 4, "max_seq_len": CONTEXT},
+    "muse_glimmer_text": {**_GROUPED, "head_dim": 32, "sliding_window": 8},
     "nemotron_h": {
         **_GROUPED,
         "num_hidden_layers": 4,
@@ -156,6 +173,9 @@ TINY_CONFIGS = {
     "qwen3_next": {**_QWEN3_5, **_FEW_EXPERTS, "shared_expert_intermediate_size": 32},
     "qwen3_vl_moe_text": {**_GROUPED, **_FEW_EXPERTS},
     "qwen3_vl_text": {**_UNTIED, "head_dim": 32},
+    "qwen4_exp_text": {**_QWEN4, **_FEW_EXPERTS, **_NGRAMS, "output_gate_type": "sigmoid"},
+    "qwen4_moe_text": {**_QWEN4, **_FEW_EXPERTS, **_NGRAMS},
+    "qwen4_text": _QWEN4,
     "smollm3": {**_GROUPED, "no_rope_layer_interval": 2},
 }
 
@@ -249,6 +269,8 @@ _TOWERS = {
     "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
     "lighton_ocr": {**_TOWER, "model_type": "pixtral", "head_dim": 8},
     "mistral3": {**_TOWER, "model_type": "pixtral", "head_dim": 8},
+    "muse_glimmer": {**_TOWER, "pos_emb_height": 2, "pos_emb_width": 2, "patch_size": 2},
+    **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), _QWEN_TOWER | {"out_hidden_size": 64}),
     **dict.fromkeys(
         ("qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
         _QWEN_TOWER | {"out_hidden_size": 64},
@@ -270,6 +292,7 @@ def tiny_multimodal(folder, wrapper, family=None, *, seed=0, tokenizer=True, **c
         text_config=text,
         vision_config=dict(_TOWERS.get(wrapper, _TOWER)),
         tie_word_embeddings=text.tie_word_embeddings,
+        **({"out_hidden_size": 64, "projector_hidden_size": 16} if "muse" in wrapper else {}),
     )
     randomised(AutoModelForImageTextToText.from_config(whole), seed).save_pretrained(folder)
     if tokenizer:

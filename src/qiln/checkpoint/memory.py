@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from qiln.checkpoint.generation import generation_settings
 from qiln.checkpoint.source import Checkpoint
 from qiln.checkpoint.tidying import tidied
-from qiln.checkpoint.weights import float_type, numpy_type
+from qiln.checkpoint.weights import HASH_CONSTANT, float_type, numpy_type
 from qiln.errors import CheckpointError, UnsupportedError
-from qiln.tensor import FloatType, Tensor
+from qiln.tensor import FloatType, Tensor, as_digits
 
 
 def from_transformers(model: Any) -> Checkpoint:
@@ -39,6 +39,9 @@ def from_transformers(model: Any) -> Checkpoint:
     for key, value in tidied(_as_saved(model, state), f"this {kind}").items():
         if value.is_meta:
             raise CheckpointError(f"{key} of this {kind} is not loaded; give its folder or hub id")
+        if HASH_CONSTANT.search(key):
+            tensors[key] = as_digits(key, value.tolist())
+            continue
         dtype = float_type(key, str(value.dtype).removeprefix("torch."), f"this {kind}")
         if dtype is not None:
             tensors[key] = Tensor(key, tuple(value.shape), dtype, partial(_values, value, dtype))

@@ -37,6 +37,8 @@ _TYPES = {
 }
 # Older checkpoints saved these constants, which are not weights, as booleans or integers.
 _CONSTANT = re.compile(r"(attn|attention)\.(bias|causal_mask)$|(position_ids|num_batches_tracked)$")
+# These are integers too, and the maths needs them.
+HASH_CONSTANT = re.compile(r"\.(layer_multipliers|ngram_heads_(vocab_sizes|offsets))$")
 
 
 @dataclass(eq=False, repr=False)
@@ -86,12 +88,14 @@ def read_shards(folder: Path, files: Collection[str]) -> dict[str, Stored]:
 
 
 def float_tensors(arrays: Mapping[str, Stored], holder: str) -> "dict[str, Tensor]":
-    from qiln.tensor import Tensor
+    from qiln.tensor import Tensor, as_digits
 
     tensors = {}
     for name, array in arrays.items():
         if array.dtype == "float64":
             tensors[name] = Tensor(name, array.shape, "float32", partial(_narrowed, array))
+        elif array.dtype == "int64" and HASH_CONSTANT.search(name):
+            tensors[name] = as_digits(name, array.read())
         elif dtype := float_type(name, array.dtype, holder):
             tensors[name] = Tensor(name, array.shape, dtype, array.read)
     return tensors

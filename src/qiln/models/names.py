@@ -135,6 +135,8 @@ class WeightNames:
     q_norm: str = "self_attn.q_norm"
     k_norm: str = "self_attn.k_norm"
     sinks: str = "self_attn.sinks"  # a tensor
+    attention_inner_norm: str = "self_attn.attn_sub_norm"
+    indexer: str = "self_attn.indexer"
     cross: CrossNames = CrossNames()
     relative: RelativeNames = RelativeNames()
     recurrent: RecurrentNames = RecurrentNames()
@@ -142,6 +144,7 @@ class WeightNames:
     gate: str = "mlp.gate_proj"
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
+    mlp_inner_norm: str = "mlp.ffn_sub_norm"
     experts: ExpertNames = ExpertNames()
     parallel_experts: ParallelExpertNames = ParallelExpertNames()
     layer_input: LayerInputNames = LayerInputNames()

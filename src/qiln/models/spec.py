@@ -54,6 +54,17 @@ class RelativeSpec:
 
 
 @dataclass(frozen=True)
+class IndexerSpec:
+    """A query sees only its best groups of positions. ops.ChooseGroups explains which."""
+
+    heads: int
+    head_dim: int
+    group: int  # the positions whose keys are averaged
+    count: int  # the groups that a query keeps
+    norm: NormSpec
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     heads: int
     kv_heads: int
@@ -71,6 +82,9 @@ class AttentionSpec:
     soft_cap: float | None = None
     sinks: bool = False
     output_gate: Literal["column", "head"] | None = None  # what each sigmoid covers
+    unbiased_gate: bool = False  # whatever `qkv_bias` says
+    inner_norm: NormSpec | None = None  # before the output projection
+    indexer: IndexerSpec | None = None
     v_norm: NormSpec | None = None
     v_from_k: bool = False  # the values are the keys, before their norm and RoPE
     kv_from: int | None = None  # the earlier layer whose keys and values it reads
@@ -102,6 +116,7 @@ class DeltaRuleSpec:
     kernel: int
     activation: Activation  # of the convolution
     norm: NormSpec
+    gate: Literal["silu", "sigmoid"] = "silu"
 
 
 @dataclass(frozen=True)
@@ -129,6 +144,7 @@ class MlpSpec:
     activation: Activation
     gated: bool
     bias: bool = False
+    inner_norm: NormSpec | None = None  # before the down projection
 
 
 @dataclass(frozen=True)
@@ -175,6 +191,27 @@ class LayerInputSpec:
 
 
 @dataclass(frozen=True)
+class StreamsSpec:
+    """Several residuals. A branch reads their mean, each normalised and gated by a low-rank MLP,
+    and adds to each with a weight from 0 to 2. One more such mean stands for the final norm."""
+
+    count: int
+    rank: int
+    norm: NormSpec
+
+
+@dataclass(frozen=True)
+class NgramSpec:
+    """Rows that hashes of the latest tokens pick are gated, convolved and added to the streams."""
+
+    length: int  # of the longest n-gram
+    heads: int
+    width: int  # of all the heads' rows
+    kernel: int
+    separator: int  # the token at which n-grams start again
+
+
+@dataclass(frozen=True)
 class BranchNorms:
     """Where the norms stand in x = on_sum(x + on_output(branch(on_input(x))))."""
 
@@ -196,6 +233,7 @@ class LayerSpec:
     layer_input: LayerInputSpec | None = None
     output_scale: bool = False  # one learned number multiplies the layer's output
     cross: AttentionSpec | None = None  # to the encoder's rows; after attention, with such norms
+    ngrams: NgramSpec | None = None  # before the branches, in a model with streams
 
 
 @dataclass(frozen=True)
@@ -284,6 +322,7 @@ class ModelSpec:
     deepstack: int = 0  # after each of so many first layers, a further part of a row is added
     frames: FramesSpec | None = None  # an encoder that takes these, and not tokens
     draft: DraftSpec | None = None  # without `layers`, it is all that the checkpoint holds
+    streams: StreamsSpec | None = None  # they take the place of the branches' norms
 
     @property
     def max_context(self) -> int | None:

@@ -52,6 +52,7 @@ def with_tower(names: WeightNames, tower: TowerSpec, used: Collection[str]) -> W
 _IDEFICS = "vision_model", "connector"
 _LIGHTON = "vision_encoder", "vision_projection"
 _LLAVA = "vision_tower", "multi_modal_projector"
+_MUSE = "vision_tower", "vision_adapter", "vision_projection"
 _QWEN = ("visual",)
 _GEMMA4 = "vision_tower", "embed_vision", "audio_tower", "embed_audio"
 _UNIFIED = "vision_embedder", "embed_vision", "embed_audio"
@@ -68,6 +69,7 @@ WRAPPERS = {
     "lighton_ocr": Wrapper("qwen3", _LIGHTON, tied=True, vision=pixtral.lighton_ocr),
     "llava": Wrapper("llama", _LLAVA, tied=False, vision=llava.llava),
     "mistral3": Wrapper("mistral", _LLAVA, tied=True, vision=pixtral.mistral3),
+    "muse_glimmer": Wrapper("muse_glimmer_text", _MUSE, tied=False),
     "qwen2_5_vl": Wrapper(
         "qwen2_5_vl_text", _QWEN, tied=False, vision=qwen_vl.qwen2_5_vl, flat=True
     ),
@@ -75,6 +77,9 @@ WRAPPERS = {
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", _QWEN, tied=False, vision=qwen_vl.qwen3_5),
     "qwen3_vl": Wrapper("qwen3_vl_text", _QWEN, tied=False, vision=qwen_vl.qwen3_vl),
     "qwen3_vl_moe": Wrapper("qwen3_vl_moe_text", _QWEN, tied=False, vision=qwen_vl.qwen3_vl),
+    "qwen4": Wrapper("qwen4_text", _QWEN, tied=False),
+    "qwen4_exp": Wrapper("qwen4_exp_text", _QWEN, tied=False),
+    "qwen4_moe": Wrapper("qwen4_moe_text", _QWEN, tied=False),
     "smolvlm": Wrapper("llama", _IDEFICS, tied=False, vision=idefics3.idefics3),
 }
 

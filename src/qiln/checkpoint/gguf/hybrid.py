@@ -95,7 +95,7 @@ _NEMOTRON_NAMES = {
     "ffn_latent_up": "mixer.fc2_latent_proj",
 }
 
-_as_convolution = reshaped(lambda shape: (shape[0], 1, *shape[1:]))
+as_convolution = reshaped(lambda shape: (shape[0], 1, *shape[1:]))
 _as_logarithm = mapped(lambda decay: np.log(-decay))  # the converter stores -exp(A_log)
 
 
@@ -161,7 +161,7 @@ def _restore_delta_rule(file: Conversion) -> None:
         for module in ("attn_qkv", "ssm_conv1d"):
             file.reorder(module, after_keys)
         file.change("ssm_out", by_column)
-    file.change("ssm_conv1d", _as_convolution)
+    file.change("ssm_conv1d", as_convolution)
     file.change("ssm_a", _as_logarithm)
 
 
@@ -198,7 +198,7 @@ def lfm3(file: Conversion) -> Config:
 
 def _convolutional(file: Conversion, family: str) -> Config:
     common.split_qkv(file)
-    file.change("shortconv.conv.weight", _as_convolution)
+    file.change("shortconv.conv.weight", as_convolution)
     return {
         **common.grouped(file, family),
         "norm_eps": file.get(RMS_EPS, float),
@@ -291,7 +291,7 @@ def _mamba(file: Conversion) -> tuple[int, ...]:
     for vector in ("ssm_a", "ssm_d", "ssm_norm"):
         file.change(vector, flattened)
     file.change("ssm_a", _as_logarithm)
-    file.change("ssm_conv1d.weight", _as_convolution)
+    file.change("ssm_conv1d.weight", as_convolution)
     heads = file.size("ssm.time_step_rank")
     rest = (file.size(f"ssm.{key}") for key in ("state_size", "group_count", "conv_kernel"))
     biases = file.has("ssm_conv1d.bias"), file.has("ssm_in.bias")

@@ -56,6 +56,14 @@ def qwen3_vl(file: Conversion) -> Config:
     return qwen3_moe(file) if file.has("ffn_gate_inp") else qwen3(file)
 
 
+def bitnet(file: Conversion) -> Config:
+    """The file names no activation. llama.cpp takes SiLU, which the first of these models have."""
+    config = {**common.llama_like(file, "bitnet"), "hidden_act": "silu"}
+    norms = {"attn_sub_norm": "self_attn.attn_sub_norm", "ffn_sub_norm": "mlp.ffn_sub_norm"}
+    file.rename(LAYERS, LLAMA_NAMES | norms)
+    return config
+
+
 def olmo2(file: Conversion) -> Config:
     """OLMo 3 is the one with windows."""
     config = common.llama_like(file, "olmo2")

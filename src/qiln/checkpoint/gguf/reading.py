@@ -6,7 +6,7 @@ from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
-from qiln.checkpoint.gguf import gemma, hybrid, layer_norm, llama, pooled, t5
+from qiln.checkpoint.gguf import gemma, hybrid, layer_norm, llama, muse, pooled, qwen4, t5
 from qiln.checkpoint.gguf.container import Container, read_container
 from qiln.checkpoint.gguf.conversion import Config, Conversion
 from qiln.checkpoint.gguf.ollama.text import restated
@@ -16,6 +16,7 @@ from qiln.tensor import Tensor
 
 ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "bert": pooled.bert,
+    "bitnet": llama.bitnet,
     "falcon": layer_norm.falcon,
     "gemma": gemma.gemma,
     "gemma-embedding": pooled.gemma_embedding,
@@ -35,6 +36,7 @@ ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "llama": llama.llama,
     "mistral3": llama.mistral3,
     "mpt": layer_norm.mpt,
+    "muse-glimmer": muse.muse_glimmer,
     "nemotron_h": hybrid.nemotron_h,
     "nemotron_h_moe": hybrid.nemotron_h,
     "nomic-bert": pooled.nomic_bert,
@@ -49,6 +51,7 @@ ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "qwen3moe": llama.qwen3_moe,
     "qwen3vl": llama.qwen3_vl,
     "qwen3vlmoe": llama.qwen3_vl,
+    "qwen4exp": qwen4.qwen4exp,
     "smollm3": llama.smollm3,
     "starcoder": layer_norm.starcoder,
     "starcoder2": layer_norm.starcoder2,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from qiln.checkpoint.quantised import compressed, floats, gptq, mlx
+from qiln.checkpoint.quantised import bitnet, compressed, floats, gptq, mlx
 from qiln.checkpoint.quantised.settings import Scheme, read_scheme
 from qiln.checkpoint.quantised.unpacking import Unpacker
 from qiln.checkpoint.weights import Stored
@@ -15,6 +15,7 @@ from qiln.tensor import Tensor
 _READERS: dict[str, tuple[Callable[[Unpacker], list[Tensor]], ...]] = {
     "gptq": (gptq.read_gptq,),
     "awq": (gptq.read_awq,),
+    "bitnet": (bitnet.read_bitnet,),
     "fp8": (floats.read_bytes,),
     "mxfp4": (floats.read_mxfp4,),
     "mlx": (mlx.read_mlx,),

@@ -17,7 +17,17 @@ _SYNONYMS = {
     "wbits": "bits",
     "q_group_size": "group_size",
 }
-METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "mlx", "modelopt", "auto-round")
+METHODS = (
+    "gptq",
+    "awq",
+    "compressed-tensors",
+    "fp8",
+    "mxfp4",
+    "mlx",
+    "modelopt",
+    "auto-round",
+    "bitnet",
+)
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",
@@ -45,6 +55,7 @@ class Scheme:
     needs_order: bool  # each module with several groups has a `g_idx`
     needs_zeros: bool
     by_module: Mapping[str, tuple[int, int]]  # MLX's bits and group sizes; "" has the usual ones
+    ternary: str = ""  # how BitNet stores its weights: as a class of layer does, or "online"
 
 
 @dataclass(frozen=True)
@@ -146,7 +157,24 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
         needs_order=_needs_order(stated, weights),
         needs_zeros=bool(weights) and all(each.symmetric is False for each in weights),
         by_module=stated.by_module or {},
+        ternary=_ternary_form(given, config) if method == "bitnet" else "",
     )
+
+
+def _ternary_form(given: Mapping[str, Any], config: Mapping[str, Any]) -> str:
+    kind, mode = given.get("linear_class", "bitlinear"), given.get("quantization_mode", "offline")
+    require("linear_class", kind, "bitlinear", "autobitlinear")
+    require("quantization_mode", mode, "offline", "online")
+    require("use_rms_norm", given.get("use_rms_norm") or None, None)
+    if kind == "bitlinear":  # it has no online mode
+        return "bitlinear"
+    if mode == "online":  # nothing in the file tells which matrices are to be rounded
+        require("modules_to_not_convert", given.get("modules_to_not_convert"), None, ["lm_head"])
+        require("model_type", config.get("model_type"), "bitnet", "llama")
+        return "online"
+    for key in ("attention_bias", "mlp_bias"):  # its scale would multiply them too
+        require(key, config.get(key) or None, None)
+    return "autobitlinear"
 
 
 def _given(config: Mapping[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from qiln.graph.assemble.encoder import Encoder, under_usual_names
 from qiln.graph.assemble.layer import add_layer
 from qiln.graph.assemble.logit_score import with_logit_score
 from qiln.graph.assemble.parts import Layer, Parts
+from qiln.graph.assemble.streams import add_stream_layer, merge_streams
 from qiln.graph.assemble.tower import Tower
 from qiln.graph.assemble.transducer import Transducer
 from qiln.graph.fields import with_float32_settings
@@ -122,8 +123,15 @@ class _Model(Parts):
         x = self._embed(table, table_print)
         x = embedded = self.add(ops.TakeRows("spans", x, self.width)) if takes_rows else x
         x = pooled.finish_embedding(self, x)
+        if streams := self.spec.streams:
+            x = self.add(ops.Repeat("streams", x, streams.count))
         for index, layer in enumerate(self.spec.layers):
-            x = add_layer(Layer(self, index), x, layer, embedded)
+            own = Layer(self, index)
+            x = (
+                add_stream_layer(own, x, layer, streams)
+                if streams
+                else add_layer(own, x, layer, embedded)
+            )
             if index < self.spec.deepstack:
                 x = self.add(ops.TakeRows(f"layers.{index}.deepstack", x, self.width, index + 1))
         if pooling := self.spec.pooling:
@@ -166,6 +174,8 @@ class _Model(Parts):
 
     def _last_state(self, x: str) -> str:
         spec = self.spec
+        if spec.streams:
+            x = merge_streams(self, x, spec.streams)
         module = self.under_root(self.names.final_norm)
         x = self.norm("final_norm", x, spec.final_norm, module, spec.width)
         shape = spec.embedding.width, spec.width

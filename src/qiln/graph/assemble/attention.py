@@ -1,13 +1,17 @@
 """Assembles an attention branch."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+
+import numpy as np
 
 from qiln.graph import ops
 from qiln.graph.assemble.parts import Layer
 from qiln.graph.assemble.pooled import distance_biases
 from qiln.graph.assemble.relative import add_relative_attention
 from qiln.info import KvShape
-from qiln.models.spec import AttentionSpec, RopeSpec
+from qiln.models.names import Fused
+from qiln.models.spec import AttentionSpec, IndexerSpec, RopeSpec
+from qiln.tensor import Tensor
 
 
 def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
@@ -17,6 +21,7 @@ def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
     if spec.relative is not None:
         y = add_relative_attention(layer, q, given["k"], given["v"], spec, spec.relative)
         return layer.linears(y, q_width, spec.out_bias, out=layer.width)[0]
+    chosen = _choose_groups(layer, x, spec.indexer, spec.rope) if spec.indexer else None
     q = _positioned(layer, "q", q, spec, spec.heads)
     if spec.query_growth is not None:
         q = add(ops.ScaleByPosition(layer.name("q_scaled"), q, *spec.query_growth))
@@ -48,10 +53,13 @@ def add_attention(layer: Layer, x: str, spec: AttentionSpec) -> str:
         two_way_spans=spec.two_way_spans,
         within_segments=spec.within_segments,
         relative_bias=distance_biases(layer.parts, spec) if spec.distance_buckets else None,
+        chosen=chosen,
+        group=spec.indexer.group if spec.indexer else None,
     )
     y = add(attention)
     if spec.output_gate is not None:
         y = add(ops.Gate(layer.name("attention_gated"), y, given["output_gate"]))
+    y = layer.norm("attention_inner_norm", y, spec.inner_norm, names.attention_inner_norm, q_width)
     return layer.linears(y, q_width, spec.out_bias, out=layer.width)[0]
 
 
@@ -80,7 +88,8 @@ def _project(layer: Layer, x: str, spec: AttentionSpec) -> dict[str, str]:
         sizes |= dict.fromkeys("k" if spec.v_from_k else "kv", spec.kv_heads * spec.head_dim)
     if spec.output_gate == "column":
         sizes["output_gate"] = sizes["q"]
-    biased = [part for part in sizes if spec.qkv_bias and not (spec.unbiased_keys and part == "k")]
+    unbiased = {"k": spec.unbiased_keys, "output_gate": spec.unbiased_gate}
+    biased = [part for part in sizes if spec.qkv_bias and not unbiased.get(part)]
     given = dict(zip(sizes, layer.linears(x, layer.width, biased, **sizes), strict=True))
     if spec.qkv_clip is not None:
         bounds = -spec.qkv_clip, spec.qkv_clip
@@ -90,6 +99,27 @@ def _project(layer: Layer, x: str, spec: AttentionSpec) -> dict[str, str]:
         part = "output_gate"
         (given[part],) = layer.linears(x, layer.width, False, (part,), output_gate=spec.heads)
     return given
+
+
+def _choose_groups(layer: Layer, x: str, spec: IndexerSpec, turns: RopeSpec | None) -> str:
+    """Each position's key is the mean of the group that would end there, turned as its first."""
+    block = layer.within("indexer", (Fused("index_qk_proj", ("q", "k")),), layer.names.indexer)
+    parts, size, shape = layer.parts, spec.head_dim, (spec.head_dim, spec.group)
+    q, k = block.linears(x, layer.width, False, q=spec.heads * size, k=size)
+    if spec.group > 1:
+        name = block.name("mean")
+        taps = Tensor(
+            f"{name}.weight", shape, "float32", lambda: np.full(shape, 1 / spec.group, "f")
+        )
+        k = parts.add(ops.Convolve(name, k, taps, len(parts.states)))
+    q = block.norm("q_norm", q, spec.norm, "q_layernorm", size)
+    k = block.norm("k_norm", k, spec.norm, "k_layernorm", size)
+    if turns is not None:
+        q = parts.add(_rope(block.name("q_rope"), q, size, turns))
+        k = parts.add(replace(_rope(block.name("k_rope"), k, size, turns), shift=1 - spec.group))
+    op = ops.ChooseGroups(block.name("chosen"), q, k, len(parts.kv), spec.group, spec.count)
+    parts.kv[~layer.index] = KvShape(1, size // 2)
+    return parts.add(op)
 
 
 def _positioned(layer: Layer, part: str, x: str, spec: AttentionSpec, heads: int) -> str:

@@ -16,7 +16,9 @@ def add_mlp(layer: Layer, x: str, spec: MlpSpec) -> str:
     else:
         (up,) = layer.linears(x, layer.width, spec.bias, up=spec.width)
         activate = ops.Activate(out, up, spec.activation)
-    return layer.linears(layer.parts.add(activate), spec.width, spec.bias, down=layer.width)[0]
+    y, module = layer.parts.add(activate), layer.names.mlp_inner_norm
+    y = layer.norm("mlp_inner_norm", y, spec.inner_norm, module, spec.width)
+    return layer.linears(y, spec.width, spec.bias, down=layer.width)[0]
 
 
 def add_experts(layer: Layer, x: str, spec: ExpertsSpec) -> str:

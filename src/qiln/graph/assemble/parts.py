@@ -32,7 +32,7 @@ class Parts:
         self.ops: list[ops.Op] = []
         self.sites: list[Site] = []
         self.norms: list[NormSite] = []
-        self.kv: dict[int, KvShape] = {}  # by the index of the layer that writes it
+        self.kv: dict[int, KvShape] = {}  # by the writing layer's index; ~index for its indexer
         self.cross: list[KvShape] = []
         self.alignment_heads = (
             translation.encoder.source.alignment_heads if translation.encoder else ()

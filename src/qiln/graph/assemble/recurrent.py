@@ -52,7 +52,10 @@ def _delta_rule(block: Layer, x: str, spec: DeltaRuleSpec) -> str:
         state=len(parts.states),
     )
     y = block.norm("norm", parts.add(rule), spec.norm, names.norm, spec.value_dim)
-    y = parts.add(ops.Activate(block.name("gated"), z, "silu", factor=y))
+    out = block.name("gated")
+    y = parts.add(
+        ops.Gate(out, y, z) if spec.gate == "sigmoid" else ops.Activate(out, z, "silu", y)
+    )
     return block.linears(y, values, False, out=block.width)[0]
 
 

@@ -8,7 +8,9 @@ from qiln.graph.ops.cross import CrossAttention, GiveKv, Unfold
 from qiln.graph.ops.edges import JoinColumns, SideOutput, TakeRows
 from qiln.graph.ops.encoder import AddTokenTypes, Pool, Tanh, UnitLength
 from qiln.graph.ops.experts import Clamp, Expert, Experts
+from qiln.graph.ops.indexer import ChooseGroups
 from qiln.graph.ops.linear import Embed, Linear, Projection
+from qiln.graph.ops.ngrams import EmbedNgrams, Shard, TokenNumber
 from qiln.graph.ops.patches import AddTableRows, MergeRows
 from qiln.graph.ops.recurrent import Convolve, DeltaRule, Mamba2
 from qiln.graph.ops.relative_attention import RelativeAttention
@@ -25,4 +27,5 @@ from qiln.graph.ops.rowwise import (
     ScaleByPosition,
     SelectRows,
 )
+from qiln.graph.ops.streams import Agreement, MeanOfStreams, Repeat
 from qiln.graph.settings import Alibi, LoraBank, Rotation, Rotations

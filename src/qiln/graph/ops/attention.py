@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
+from qiln.graph.ops.indexer import in_chosen_groups
 from qiln.graph.ops.rowwise import soft_cap
 from qiln.graph.settings import Alibi
 from qiln.info import KvShape
@@ -41,6 +42,9 @@ class Attention(Op):
     relative_bias: Tensor | None = None  # [heads, 2R + 1], at R + clamp(key - query, -R, R)
     two_way_spans: bool = False  # a causal query sees the keys up to its `visible_until`
     within_segments: bool = False  # a query sees only the keys that share its `segment_ids`
+    # From ChooseGroups. A query sees only these groups of positions, and the unfinished one.
+    chosen: Value | None = None
+    group: int | None = None
 
     @property
     def retained(self) -> tuple[str, ...]:
@@ -70,6 +74,10 @@ class Attention(Op):
             need(not self.by_distance, "has segments, which know no order or distance")
             need(claims.reads("segment_ids"), "cannot tell the segments apart")
         need(self.kv_heads > 0 and self.heads % self.kv_heads == 0, "has uneven groups of heads")
+        need((self.chosen is None) == (self.group is None), "has only one of chosen and group")
+        if self.group is not None:
+            need(self.group > 0 and self.causal and not self.soft_cap, "cannot choose groups")
+            inputs = inputs[:-1]
         need(inputs == [count * self.head_dim for count in heads], "does not fit its inputs")
         need(self.soft_cap is None or self.soft_cap > 0, "has a cap that is not positive")
         need(not self.alibi or len(self.alibi.slopes) == self.heads, "lacks a slope for each head")
@@ -101,6 +109,8 @@ class Attention(Op):
         if self.within_segments:
             bounds = [*positions, "segment_ids"]
         (inputs["visible"],) = context.shared("VisibleKeys", reach, bounds, self._visible)
+        if self.chosen is not None:
+            inputs |= context.pick(*positions)
         if alibi := self.alibi:
             (inputs["alibi_bias"],) = context.shared(
                 "AlibiBias", alibi, positions, partial(_alibi_bias, alibi)
@@ -172,7 +182,10 @@ class Attention(Op):
             scores = b.op("Add", scores, given["alibi_bias"])
         if self.relative_bias is not None:
             scores = b.op("Add", scores, _relative_bias(body, self.relative_bias))
-        scores = b.op("Where", given["visible"], scores, body.dialect.hidden_score)
+        visible = given["visible"]
+        if self.group is not None:
+            visible = b.op("And", visible, in_chosen_groups(body, self.group))
+        scores = b.op("Where", visible, scores, body.dialect.hidden_score)
         shares = in_groups(self._softmax(body, scores), self.kv_heads)
         mixed = b.transpose(in_groups(b.op("MatMul", shares, values), self.heads), 0, 2, 1, 3)
         return [b.reshape(mixed, 0, 0, self.heads * self.head_dim), *written]

@@ -25,6 +25,7 @@ class Rope(Op):
     long_beyond: int = 0
     axes: tuple[int, ...] | None = None  # by frequency: which of a token's positions it turns by
     runs: int = 1  # a head is so many equal runs, each with its own pairs and frequencies
+    shift: int = 0  # added to each position
 
     @property
     def rotations(self) -> Rotations:
@@ -42,12 +43,14 @@ class Rope(Op):
         return inputs[0]
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
-        variant, inputs = (self.rotations, self.axes), ["rotary_positions", "context"]
+        variant, inputs = (self.rotations, self.axes, self.shift), ["rotary_positions", "context"]
         cos, sin = context.shared("CosSin", variant, inputs, self._cos_sin)
         return {"cos": cos, "sin": sin}
 
     def _cos_sin(self, body: Body) -> Sequence[ir.Value]:
         b, positions, context = body.b, body["rotary_positions"], body["context"]
+        if self.shift:
+            positions = b.op("Add", positions, b.ints(self.shift))
         if not self.axes or not max(self.axes):
             return body.dialect.cos_sin(b, self.rotations, positions, context)
         tables: Sequence[ir.Value] = ()

@@ -2,6 +2,7 @@
 
 from qiln.models.families import (
     bert,
+    bitnet,
     deberta,
     falcon,
     gemma,
@@ -14,16 +15,19 @@ from qiln.models.families import (
     lfm,
     llama,
     mpt,
+    muse,
     nemotron,
     opt,
     phi,
     qwen,
     qwen3_5,
+    qwen4,
     starcoder2,
 )
 from qiln.models.parts import Family
 
 FAMILIES: dict[str, Family] = {
+    "bitnet": bitnet.bitnet,
     "codegen": gpt.codegen,
     "falcon": falcon.falcon,
     "gemma": gemma.gemma,
@@ -64,12 +68,16 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_text": qwen3_5.qwen3_5_text,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen3_5.qwen3_next,
+    "qwen4_exp_text": qwen4.qwen4_exp_text,
+    "qwen4_moe_text": qwen4.qwen4_moe_text,
+    "qwen4_text": qwen4.qwen4_text,
     "smollm3": llama.smollm3,
     "starcoder2": starcoder2.starcoder2,
 }
 
 # These are found only inside a multimodal checkpoint, and are tested through its wrapper.
 INNER_FAMILIES: dict[str, Family] = {
+    "muse_glimmer_text": muse.muse_glimmer_text,
     "qwen2_5_vl_text": qwen.qwen2_5_vl_text,
     "qwen3_vl_moe_text": qwen.qwen3_vl_moe_text,
     "qwen3_vl_text": qwen.qwen3_vl_text,

@@ -26,6 +26,7 @@ class Rotation(Record, frozen=True):
     frequencies: tuple[float, ...]
     scale: float
     axes: tuple[int, ...] | None = None
+    shift: int = 0
 
 
 class Rotations(Record, frozen=True):

@@ -10,6 +10,14 @@ from qiln.targets.torch.step import Step
 from qiln.targets.torch.weights import Weights
 
 
+def cached(step: Step, cache: Tensor, new: Tensor | None) -> Tensor:
+    """Writes [rows, length, heads, width], and gives each row's [heads, span, width]."""
+    if new is not None:
+        cache[step.row_slots()[:, None], :, step.positions] = new.to(cache.dtype)
+    seen = cache[:, :, : step.span]
+    return seen[: len(step.tokens)] if step.slots is None else seen[step.slots]
+
+
 class Attention(nn.Module):
     """The heads that share a KV head are run as extra queries of it, so KV is never repeated."""
 
@@ -20,7 +28,12 @@ class Attention(nn.Module):
         self.sinks, self.relative = weights.optional(op.sinks), weights.optional(op.relative_bias)
 
     def forward(
-        self, step: Step, q: Tensor, k: Tensor | None = None, v: Tensor | None = None
+        self,
+        step: Step,
+        q: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         op, (rows, length, _) = self.op, q.shape
         keys, values = (self._remember(step, side, x).to(q.dtype) for side, x in enumerate((k, v)))
@@ -31,6 +44,9 @@ class Attention(nn.Module):
         reach = op.window, op.causal, op.two_way_spans, op.within_segments
         kind = ("bias", *reach, op.alibi, op.relative_bias)
         bias = step.shared((*kind, self.group, dtype), lambda: self._bias(step, dtype))
+        if chosen is not None and op.group is not None:
+            hidden = _unchosen(step, chosen, op.group).repeat(1, self.group, 1)
+            bias = torch.where(hidden[:, None], torch.finfo(dtype).min / 2, bias)
         if fused:
             mixed = functional.scaled_dot_product_attention(
                 queries, keys, values, bias, scale=op.scale
@@ -57,11 +73,7 @@ class Attention(nn.Module):
                 heads = step.shared(("kv", op.layer, side), lambda: heads)
             assert heads is not None
             return heads.transpose(1, 2)
-        cache = step.caches[op.layer][side]
-        if heads is not None:
-            cache[step.row_slots()[:, None], :, step.positions] = heads.to(cache.dtype)
-        seen = cache[:, :, : step.span]
-        return seen[: len(step.tokens)] if step.slots is None else seen[step.slots]
+        return cached(step, step.caches[op.layer][side], heads)
 
     def _bias(self, step: Step, dtype: torch.dtype) -> Tensor:
         """What is added to the scores: [rows, 1 or kv_heads, group * length, span]."""
@@ -105,3 +117,39 @@ class Attention(nn.Module):
         if alibi.bfloat16:
             return (slopes.bfloat16() * keys.bfloat16()).float() * alibi.gain
         return slopes * alibi.gain * (keys - queries)
+
+
+class ChooseGroups(nn.Module):
+    """Gives integers, which a 16-bit type could not hold."""
+
+    def __init__(self, op: ops.ChooseGroups, weights: Weights) -> None:
+        super().__init__()
+        self.op = op
+
+    def forward(self, step: Step, q: Tensor, k: Tensor) -> Tensor:
+        op, places = self.op, _key_positions(step)
+        if step.caches is not None:
+            halves = zip(step.caches[op.layer], k[:, :, None].chunk(2, -1), strict=True)
+            k = torch.cat([cached(step, cache, half)[:, 0] for cache, half in halves], -1)
+        products = torch.unflatten(q, -1, (-1, k.shape[-1])).float() @ k[:, None].float().mT
+        is_last = (places >= 0) & (places % op.group == op.group - 1)
+        complete = is_last & (places <= step.positions[..., None])
+        scores = torch.where(complete, products.relu().sum(2), -1)
+        best = scores.argsort(dim=-1, descending=True, stable=True)[..., : op.count]
+        chosen = torch.where(complete, places // op.group, -1).gather(-1, best)
+        return functional.pad(chosen, (0, op.count - chosen.shape[-1]), value=-1)
+
+
+def _key_positions(step: Step) -> Tensor:
+    """[rows or 1, 1, span]."""
+    if step.caches is None:
+        return step.positions[:, None]
+    return torch.arange(step.span, device=step.positions.device)[None, None]
+
+
+def _unchosen(step: Step, chosen: Tensor, group: int) -> Tensor:
+    """[rows, length, span]."""
+    owners = _key_positions(step).clamp(min=0) // group
+    complete = owners < (step.positions[..., None] + 1) // group
+    marks = chosen.new_zeros(*chosen.shape[:2], owners.shape[-1] + 1).scatter_(-1, chosen + 1, 1)
+    return complete & (marks.gather(-1, owners.expand_as(complete) + 1) == 0)

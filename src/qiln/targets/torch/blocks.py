@@ -145,7 +145,7 @@ class Rope(nn.Module):
         axes = torch.zeros(op.head_dim, dtype=torch.int64)
         axes[first] = axes[second] = torch.tensor(op.axes or [0] * pairs)
         self.axes = weights.keep(axes, torch.int64)
-        self._kind = repr((op.head_dim, op.interleaved, op.runs, op.rotations, op.axes))
+        self._kind = repr((op.head_dim, op.interleaved, op.runs, op.rotations, op.axes, op.shift))
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
         row = int(self.op.rotations.rotation_for(step.ctx_len) is not self.op.rotation)
@@ -154,7 +154,7 @@ class Rope(nn.Module):
         return torch.addcmul(heads * cos, heads.index_select(-1, self.partners), sin).flatten(-2)
 
     def _tables(self, step: Step, row: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        positions = step.inputs.get("rotary_positions", step.positions)
+        positions = step.inputs.get("rotary_positions", step.positions) + self.op.shift
         by_column = positions[..., None] if positions.ndim == 2 else positions[..., self.axes]
         angles = by_column[:, :, None] * self.frequencies[row]
         gains = self.gains[row]

@@ -17,6 +17,7 @@ from qiln.targets.torch import (
     experts,
     recurrent,
     relative,
+    streams,
 )
 from qiln.targets.torch.step import Step
 from qiln.targets.torch.weights import Weights
@@ -24,7 +25,17 @@ from qiln.targets.torch.weights import Weights
 # A block has the name of its op.
 BLOCKS: dict[str, Callable[[Any, Weights], nn.Module]] = {
     name: block
-    for module in (blocks, attention, convolutions, cross, encoder, experts, recurrent, relative)
+    for module in (
+        blocks,
+        attention,
+        convolutions,
+        cross,
+        encoder,
+        experts,
+        recurrent,
+        relative,
+        streams,
+    )
     for name, block in vars(module).items()
     if getattr(block, "__module__", None) == module.__name__
 }

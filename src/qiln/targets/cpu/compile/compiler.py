@@ -106,6 +106,8 @@ class _Lowering:
             case ops.Embed():
                 rest["matrix"] = self._matrix(op.table, "embedding")
                 rest["site"], replaced = self._site(op.site, op.lora), ("table", "lora")
+            case ops.EmbedNgrams():
+                rest["shards"] = [self._matrix(each.table, "embedding") for each in op.shards]
             case ops.AddPositions(padding_id=int()):
                 self._padding_id = op.padding_id
                 rest |= {"is": "AddTableRows", "matrix": self._matrix(op.table, "positions")}
@@ -122,7 +124,7 @@ class _Lowering:
             case ops.Rope():
                 rest["rotation"], replaced = (
                     self._rotation(op),
-                    ("long_rotation", "long_beyond", "axes"),
+                    ("long_rotation", "long_beyond", "axes", "shift"),
                 )
             case ops.CrossAttention(aligned=tuple()):
                 rest["source_length"] = self._info.graph(ENCODER).length
@@ -178,8 +180,10 @@ class _Lowering:
     def _rotation(self, op: ops.Rope) -> int:
         long = op.long_rotation
         key = program.Rotations(
-            program.Rotation(op.rotation.frequencies, op.rotation.scale, op.axes),
-            None if long is None else program.Rotation(long.frequencies, long.scale, op.axes),
+            program.Rotation(op.rotation.frequencies, op.rotation.scale, op.axes, op.shift),
+            None
+            if long is None
+            else program.Rotation(long.frequencies, long.scale, op.axes, op.shift),
             op.long_beyond,
         )
         return self._rotations.setdefault(key, len(self._rotations))

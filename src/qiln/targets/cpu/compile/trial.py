@@ -5,7 +5,7 @@ Python, which reads the lazy weights a slab at a time. So no second copy of the 
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -80,14 +80,25 @@ def _with_memory(limits: Limits, chunks: Sequence[Chunk]) -> Iterator[Chunk]:
         yield replace(chunk, pages=pages, states=(index, index) if limits.state_slots else None)
 
 
+def _ngram_rows(graph: ops.BlockGraph, prompts: Sequence[Prompt]) -> Iterator[tuple[str, set[int]]]:
+    """What the prompts read of each shard."""
+    for op in graph.ops:
+        if isinstance(op, ops.EmbedNgrams):
+            rows = np.array([row for prompt in prompts for row in op.rows_for(prompt.tokens)])
+            for table in (shard.table for shard in op.shards):
+                yield table.name, set(rows[(rows >= 0) & (rows < table.shape[0])].tolist())
+                rows -= table.shape[0]
+
+
 class FloatModel:
     """It can run these prompts' tokens. `folder` gets its program, and its small tensors."""
 
-    def __init__(self, model: ops.BlockModel, prompts: Iterable[Prompt], folder: Path) -> None:
+    def __init__(self, model: ops.BlockModel, prompts: Sequence[Prompt], folder: Path) -> None:
         lookups = (op for each in model.ops.values() for op in each if isinstance(op, ops.Embed))
         self._tokens = {op.masked_token for op in lookups if op.masked_token is not None}
         for prompt in prompts:
             self._tokens.update(prompt.tokens, prompt.text_ids)
+        self._ngram_rows = dict(_ngram_rows(model.graph(), prompts))
         self._info, self._folder = model.info, folder
         self._uses: list[tuple[Tensor, str]] = []
         compile_model(model, "norms", folder, lambda *_: self)
@@ -106,6 +117,7 @@ class FloatModel:
     ) -> None:
         tensor, role = self._uses[fields["proxy"]]
         wanted = {"embedding": self._tokens, "positions": range(tensor.shape[0])}.get(role, ())
+        wanted = self._ngram_rows.get(tensor.name, wanted)
         read = tensor.row_reader() if wanted else None
         rows = {i: read(slice(i, i + 1))[0].astype(np.float32) for i in wanted if read}
         outputs, inputs = tensor.shape
