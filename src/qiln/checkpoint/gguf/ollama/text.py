@@ -89,6 +89,13 @@ def _gemma4(blob: Blob) -> None:
     blob.rename({"ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"})
 
 
+def _glm4_moe_lite(blob: Blob) -> None:
+    """The heads' true sizes and the latent's have each other's keys."""
+    for part in ("key", "value"):
+        blob.drop(f"attention.{part}_length_mla")
+        blob.move(f"attention.{part}_length", f"attention.{part}_length_mla")
+
+
 def _gpt_oss(blob: Blob) -> None:
     if blob.shape(
         "ffn_gate_up_exps.weight"
@@ -162,6 +169,7 @@ def _has_raised_gains(head: dict[str, Tensor], blob: Blob) -> bool:
 
 _FAMILIES: dict[str, Callable[[Blob], None]] = {
     "gemma4": _gemma4,
+    "glm4moelite": _glm4_moe_lite,
     "gptoss": _gpt_oss,
     "lfm2": _lfm2,
     "lfm2moe": _lfm2,
