@@ -56,6 +56,23 @@ def test_a_cached_prefix_gives_the_same_tokens(folder):
     assert again.cached_tokens > 0
 
 
+def test_guessed_tokens_change_nothing(folder):
+    prompt, greedy = TEXT[20:30] * 4, Sampling(max_tokens=60, temperature=0, ignore_eos=True)
+    replies = []
+    for speculate in (False, "lookup"):
+        with open_model(folder, ctx_len=256, speculate=speculate) as llm:
+            replies.append(llm.generate([prompt], greedy)[0].token_ids)
+    assert replies[0] == replies[1]
+
+
+def test_threads_and_chunks_change_no_bit(folder):
+    runs = []
+    for threads, chunk in ((1, 256), (3, 37)):
+        with open_model(folder, kv=None, ctx_len=256, threads=threads, prefill_chunk=chunk) as llm:
+            runs.append(llm.logits(TEXT))
+    np.testing.assert_array_equal(*runs)
+
+
 def test_a_model_in_memory_keeps_its_hashes(folder, want):
     with LLM(reference_model(folder), weights="exact", kv="float32", ctx_len=64) as llm:
         assert_logits_match(llm.logits(TEXT[:24]), want[:24])

@@ -7,6 +7,7 @@ import pytest
 
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.models import FAMILIES, WRAPPERS, translate
+from qiln.models.encoder_decoders import ENCODER_DECODERS
 from qiln.models.parts import ACTIVATIONS
 
 CUSTOM = {"AutoModelForCausalLM": "modeling_custom.CustomForCausalLM"}
@@ -20,7 +21,7 @@ def spec_of(family, **settings):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("mamba", {}, "'mamba' is not supported; the families are bert, .*codegen"),
+        ("mamba", {}, "'mamba' is not supported; the families are bart, .*codegen"),
         ("lama", {}, "nearest supported family is 'llama'"),
         ("gemma3n", {}, "nearest supported family is 'gemma3'"),
         ("RefinedWebModel", {"auto_map": CUSTOM}, "remote code; .*family is 'falcon'"),
@@ -118,4 +119,5 @@ def test_the_manual_lists_every_family():
         "model_type",
         *FAMILIES,
         *WRAPPERS,
+        *ENCODER_DECODERS,
     }
