@@ -3,6 +3,7 @@
 python -m benchmarks.packed FILE [--kl [ORIGINAL]] [--peer "PATH/llama-bench FLAGS"]...
 
 Peers read the same file. Engines take turns, and each figure is the median of the rounds.
+benchmarks.dense_gguf and benchmarks.sparse_gguf write files of random weights.
 """
 
 import argparse

@@ -18,11 +18,11 @@ constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, toge
 #define QILN_FLOAT_FORMATS(X) X(float32) X(float16) X(bfloat16)
 // Block formats have a scale for each block. Qiln fits floats to the first three, and the others
 // hold a quantised checkpoint's values as they are.
-#define QILN_BLOCK_FORMATS(X) \
-  X(int8)                     \
-  X(mxfp6)                    \
-  X(int4)                     \
-  X(q4_0) X(q5_0) X(q4_1) X(q5_1) X(q4_k) X(q5_k) X(q6_k) X(q8_0) X(zero32) X(zero128) X(mxfp4)
+// clang-format off
+#define QILN_BLOCK_FORMATS(X) X(int8) X(mxfp6) X(int4) \
+  X(q4_0) X(q5_0) X(q4_1) X(q5_1) X(q4_k) X(q5_k) X(q6_k) X(q8_0) X(zero32) X(zero128) X(mxfp4) \
+  X(q1_0) X(ternary) X(q2_k) X(q3_k) X(iq3_s) X(iq1) X(iq2) X(iq3_xxs) X(iq4_nl) X(iq4_xs)
+// clang-format on
 // See kernels/rotated/layout.h.
 #define QILN_ROTATED_FORMATS(X) X(q8) X(q6) X(q5) X(q4) X(q8_bounded) X(q6_bounded) X(q8_split)
 #define QILN_FORMATS(X) QILN_FLOAT_FORMATS(X) QILN_BLOCK_FORMATS(X) QILN_ROTATED_FORMATS(X)
@@ -107,6 +107,19 @@ struct Multipliers {  // of the head's
 struct HalfBlockMultipliers {
   int8_t scales[2][kGroup];
 };
+struct HalfBlockPairs {
+  uint8_t pairs[2][kGroup];  // multipliers of the head's scale, in the low four bits, and offset
+};
+struct Factors {
+  int8_t factors[kGroup];
+};
+struct OddFactors {
+  uint8_t factors[kGroup / 2];  // 2 * four bits + 1; the low ones serve the first 16 outputs
+};
+template <int kBytes>
+struct HighBitsAndFactors {
+  uint8_t high[kBytes][kGroup], factors[kGroup];
+};
 struct Exponents {
   uint8_t exponents[kGroup];  // E8M0; in mxfp4, at least 1
 };
@@ -115,6 +128,7 @@ template <Format kName, Operands kUsual, int kCodeBits, class Tail, class HeadOf
 struct LayoutOf {
   using Head = HeadOf;
   struct Tile : Planes<kCodeBits>, Tail {};
+  using Opened = const Tile&;  // what a decoder is given; traits may prepare something else
   static constexpr Format kFormat = kName;
   static constexpr Operands kOperands = kUsual;
   static constexpr int kBits = kCodeBits, kRun = kBlocks;
@@ -127,7 +141,7 @@ struct BlockLayout;
 #define QILN_LAYOUT(name, operands, ...) \
   template <>                            \
   struct BlockLayout<Format::name> : LayoutOf<Format::name, Operands::operands, __VA_ARGS__> {};
-// The names from q4_0 to q8_0 are those of the GGUF types with the same values.
+// Most names from q4_0 on are those of the GGUF types with the same values.
 // clang-format off
 //          format   operands    bits  tail                  head           run
 QILN_LAYOUT(int8,    int8_by_int8,  8, Scales,               Nothing,          1)
@@ -144,7 +158,33 @@ QILN_LAYOUT(q8_0,    uint8_by_int8, 8, Scales,               Nothing,          1
 QILN_LAYOUT(zero32,  uint6_by_int8, 4, ScalesAndZeros,       Nothing,          1)
 QILN_LAYOUT(zero128, uint6_by_int8, 4, Nothing,              ScalesAndZeros,   4)
 QILN_LAYOUT(mxfp4,   uint6_by_int8, 4, Exponents,            Nothing,          1)
+QILN_LAYOUT(q1_0,    uint6_by_int8, 1, Nothing,              Scales,           4)
+QILN_LAYOUT(ternary, uint6_by_int8, 2, Nothing,              Scales,           8)
+QILN_LAYOUT(q2_k,    uint6_by_int8, 2, HalfBlockPairs,       ScalesAndOffsets, 8)
+QILN_LAYOUT(q3_k,    uint6_by_int8, 3, HalfBlockMultipliers, Scales,           8)
+QILN_LAYOUT(iq3_s,   uint6_by_int8, 4, OddFactors,           Scales,           8)
+QILN_LAYOUT(iq1,     uint6_by_int8, 1, HighBitsAndFactors<2>, Scales,          8)
+QILN_LAYOUT(iq2,     uint8_by_int8, 2, HighBitsAndFactors<1>, Scales,          8)
+QILN_LAYOUT(iq3_xxs, uint8_by_int8, 3, Factors,              Scales,           8)
+QILN_LAYOUT(iq4_nl,  uint8_by_int8, 4, Scales,               Nothing,          1)
+QILN_LAYOUT(iq4_xs,  uint8_by_int8, 4, Factors,              Scales,           8)
 // clang-format on
+
+// What the codes of a matrix stand for, in the formats from iq1 on. It is a part of the package.
+struct Codebook {
+  int8_t levels[64];        // 16, four times over
+  uint32_t patterns[4096];  // of four-bit codes; only codebook_bytes() of all this are there
+};
+
+// Every index that a tile can hold lies within it.
+static constexpr size_t codebook_bytes(Format format) {
+  if (format < Format::iq1 || format > Format::iq4_xs) return 0;
+  const int patterns = format == Format::iq1       ? 4096
+                       : format == Format::iq2     ? 1024
+                       : format == Format::iq3_xxs ? 256
+                                                   : 0;
+  return sizeof(Codebook::levels) + patterns * sizeof(uint32_t);
+}
 
 // Calls `body` with the BlockLayout of a block format. Any other is the caller's mistake.
 template <class Body>

@@ -64,8 +64,8 @@ struct ProductKernels {
   // Matrix products. A float one takes int8 weights as plain bytes.
   // `x` of a block format's is [blocks][rows], and `totals` is [rows][kGroup].
   void (*float_product)(Format, const FloatProduct&);
-  void (*block_product)(Format, Operands, const uint8_t* group, int blocks, const void* x, int rows,
-                        float* totals);
+  void (*block_product)(Format, const Codebook*, Operands, const uint8_t* group, int blocks,
+                        const void* x, int rows, float* totals);
   // Writes every `block_stride`th block from `blocks` on.
   void (*quantize_row)(Operands, const float* x, const float* column_scales, int width,
                        void* blocks, size_t block_stride);
@@ -76,7 +76,8 @@ struct ProductKernels {
 
   // Packing: the tile that serves these input-major weights best; and one output of a group.
   void (*pack_tile)(Format, const float (*weights)[kGroup], void* tile);
-  void (*unpack_row)(Format, const uint8_t* group, int output, int inputs, float* out);
+  void (*unpack_row)(Format, const Codebook*, const uint8_t* group, int output, int inputs,
+                     float* out);
 
   // The rotated formats. Rotated rows are padded to whole blocks. A `band` has rotated_row_bytes
   // for each of its `rows`.

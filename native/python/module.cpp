@@ -59,7 +59,8 @@ bool pack(const std::string& isa, RawBytes plain, const std::string& plain_name,
   return true;
 }
 
-void unpack(RawBytes packed, const std::string& name, Array<float, 2> out) {
+void unpack(RawBytes packed, const std::string& name, Array<float, 2> out,
+            std::optional<RawBytes> codebook) {
   const Format format = named<Format>(name);
   require(out.size() > 0 && out.shape(0) <= kMaxWidth && out.shape(1) <= kMaxWidth,
           "the output has the wrong size");
@@ -68,11 +69,14 @@ void unpack(RawBytes packed, const std::string& name, Array<float, 2> out) {
               reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0,
           "the matrix has the wrong size");
   const Kernels& kernels = *usable_kernels()[0];
+  const Codebook* book =
+      as_codebook(format, codebook ? codebook->data() : nullptr, codebook ? codebook->size() : 0);
+  float* const values = scratch_row(inputs);
   for (int row = 0; row < outputs; ++row) {
-    (is_rotated(format) ? kernels.unpack_rotated_row : kernels.unpack_row)(
-        format, packed.data() + row / kGroup * group_bytes(format, inputs), row % kGroup, inputs,
-        scratch_row(inputs));
-    std::copy_n(scratch_row(inputs), inputs, &out(row, 0));
+    const uint8_t* group = packed.data() + row / kGroup * group_bytes(format, inputs);
+    if (is_rotated(format)) kernels.unpack_rotated_row(format, group, row % kGroup, inputs, values);
+    else kernels.unpack_row(format, book, group, row % kGroup, inputs, values);
+    std::copy_n(values, inputs, &out(row, 0));
   }
 }
 
@@ -125,7 +129,8 @@ NB_MODULE(_native, module) {
   module.def("packed_size", packed_size);
   module.def("pack", pack, "isa"_a, "plain"_a, "plain_format"_a, "outputs"_a, "inputs"_a,
              "column_scales"_a.none(), "format"_a, "out"_a.noconvert());
-  module.def("unpack", unpack, "packed"_a, "format"_a, "out"_a.noconvert());
+  module.def("unpack", unpack, "packed"_a, "format"_a, "out"_a.noconvert(),
+             "codebook"_a = nb::none());
   module.def("time_reads", time_reads);
   module.def(
       "sample",

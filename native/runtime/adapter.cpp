@@ -6,7 +6,7 @@
 namespace qiln {
 
 void OwnRows::read(const Kernels& kernels, size_t row, float* out) const {
-  kernels.unpack_row(format, groups[row / kGroup].data, row % kGroup, columns, out);
+  kernels.unpack_row(format, nullptr, groups[row / kGroup].data, row % kGroup, columns, out);
 }
 
 void Lora::apply(const Kernels& kernels, size_t group, const float* x, size_t x_stride,
@@ -51,8 +51,9 @@ void Adapter::add_to_embedding(const Kernels& kernels, int site, int token, floa
   if (!lora.active) return;
   if (lora.own && lora.own->has(token)) lora.own->read(kernels, token, out);
   float hidden[kMaxRank];
-  kernels.unpack_row(lora.format, lora.a + token / kGroup * group_bytes(lora.format, lora.rank),
-                     token % kGroup, lora.rank, hidden);
+  kernels.unpack_row(lora.format, nullptr,
+                     lora.a + token / kGroup * group_bytes(lora.format, lora.rank), token % kGroup,
+                     lora.rank, hidden);
   for (int r = 0; r < lora.rank; ++r) hidden[r] *= lora.scales[r];
   for (size_t group = 0; group < lora.groups; ++group)
     lora.expand(kernels, group, hidden, 1, out + group * kGroup, 0);

@@ -20,6 +20,18 @@ std::vector<int> as_permutation(const std::vector<float>& numbers, int count) {
 
 }  // namespace
 
+const Codebook* as_codebook(Format format, const uint8_t* data, size_t size) {
+  require(size == codebook_bytes(format) && reinterpret_cast<uintptr_t>(data) % 4 == 0,
+          "a codebook does not fit its matrix");
+  if (!size) return nullptr;
+  const auto* levels = reinterpret_cast<const int8_t*>(data);
+  const int reach = operands_of(format) == Operands::uint6_by_int8 ? 32 : 128;
+  for (size_t i = 0; i < sizeof(Codebook::levels); ++i)
+    require(levels[i] == levels[i % 16] && within<int>(levels[i], -reach, reach - 1),
+            "a codebook has levels that its format cannot multiply");
+  return reinterpret_cast<const Codebook*>(data);
+}
+
 float* scratch_row(int width) {
   thread_local std::vector<float> row;
   row.resize(std::max(row.size(), round_up(width, kBlock)));
@@ -71,6 +83,12 @@ Matrix::Matrix(const Field& f, Weights weights)
           "a matrix lies outside the weights");
   data = weights.data + offset;
   require(reinterpret_cast<uintptr_t>(data) % sizeof(float) == 0, "a matrix is not aligned");
+  const Field* book = f.find("codebook");
+  const size_t start = book ? book->get<size_t>("offset") : 0;
+  const size_t size = book ? book->get<size_t>("size") : 0;
+  require(start <= weights.size && size <= weights.size - start,
+          "a codebook lies outside the weights");
+  codebook = as_codebook(format, weights.data + start, size);
   slices = {{0, groups(), data}};
 }
 
@@ -92,8 +110,9 @@ void Matrix::read_row(const Kernels& kernels, int output, float* out) const {
   if (proxy) return proxy->read_row(output, out);
   const bool rotated = is_rotated(format), ordered = form && !form->column_order.empty();
   float* stored = rotated || ordered ? scratch_row(inputs) : out;
-  (rotated ? kernels.unpack_rotated_row : kernels.unpack_row)(format, group(output / kGroup),
-                                                              output % kGroup, inputs, stored);
+  const uint8_t* const from = group(output / kGroup);
+  if (rotated) kernels.unpack_rotated_row(format, from, output % kGroup, inputs, stored);
+  else kernels.unpack_row(format, codebook, from, output % kGroup, inputs, stored);
   for (size_t i = 0; form && i < form->column_scales.size(); ++i)
     stored[i] *= form->column_scales[i];
   for (int i = 0; stored != out && i < inputs; ++i)

@@ -39,6 +39,9 @@ struct Proxy {
   virtual void read_row(int output, float* out) const = 0;
 };
 
+// Checks that these bytes are a codebook of this format. Null if it has none.
+const Codebook* as_codebook(Format format, const uint8_t* data, size_t size);
+
 // This thread's room for one row, padded to whole blocks. The next call may move it.
 float* scratch_row(int width);
 
@@ -46,6 +49,7 @@ struct Matrix {
   Format format;
   int outputs, inputs;
   const uint8_t* data;
+  const Codebook* codebook = nullptr;  // if the format has one
   std::optional<InputForm> form;       // a float matrix reads floats
   std::shared_ptr<const Proxy> proxy;  // if any, there is no data
   std::vector<float> mean_row;         // if any, it was taken from every row that is stored

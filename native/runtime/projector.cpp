@@ -192,9 +192,10 @@ void Projector::multiply_base(const Job& job, const Product& product, TaskGroups
       std::copy_n(&product.from_proxy[(first_row + row) * outputs + first],
                   std::min<size_t>(kGroup, outputs - first), totals + row * kGroup);
   } else if (matrix.form) {
-    kernels_.block_product(
-        matrix.format, matrix.form->operands, matrix.group(group), steps_in(matrix.inputs, kBlock),
-        job.input.band(kernels_, product.projection->form, first_row), rows, totals);
+    kernels_.block_product(matrix.format, matrix.codebook, matrix.form->operands,
+                           matrix.group(group), steps_in(matrix.inputs, kBlock),
+                           job.input.band(kernels_, product.projection->form, first_row), rows,
+                           totals);
   } else {
     kernels_.float_product(matrix.format,
                            {matrix.group(group), matrix.inputs, job.input.x.row(first_row),

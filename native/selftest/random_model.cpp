@@ -63,6 +63,9 @@ int RandomModel::matrix(int outputs, int inputs, Format format, int terms) {
                                     : pack_group(kernels_, source, group, format, out),
                  "packing failed");
   }
+  const size_t book = used_, book_bytes = codebook_bytes(format);
+  require((used_ += book_bytes) <= kWeightBytes, "the weights do not fit");
+  if (book_bytes) fill_random_codebook(format, dice_, weights_.as<uint8_t>() + book);
   std::vector<float> order(is_from_checkpoint(format) && dice_.flip() ? inputs : 0);
   for (size_t i = 0; i < order.size(); ++i) {
     order[i] = i;
@@ -72,6 +75,7 @@ int RandomModel::matrix(int outputs, int inputs, Format format, int terms) {
   program_.add("Matrix", record("", {whole("offset", offset), whole("outputs", outputs),
       whole("inputs", inputs), whole("terms", terms),
       {"format", std::string(names_of(format)[int(format)])},
+      record("codebook", {whole("offset", book), whole("size", book_bytes)}),
       list("column_order", order), list("mean_row", mean_row),
       list("column_scales", dice_.floats(terms == 2 || is_rotated(format) ? inputs : 0, 2))}));
   return program_.matrices.size() - 1;

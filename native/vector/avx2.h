@@ -45,6 +45,16 @@ QILN_INLINE Words lookup16(Words table, Words indices) {
   return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
+// On Zen, loads and blends are faster than the gather instruction.
+#define QILN_HAS_GATHER
+template <int kStride, class Index>
+QILN_INLINE Words gather(const uint32_t* table, const Index* indices) {
+  const auto entry = [&](int lane) { return _mm256_set1_epi32(table[indices[lane * kStride]]); };
+  const auto two = [&](int lane) { return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xaa); };
+  const auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
+  return (Words)_mm256_blend_epi32(four(0), four(4), 0xf0);
+}
+
 #ifdef __AVXVNNI__
 constexpr int kDotTileRows = 4, kDotTileVectors = 1, kDotOffset = 128;
 constexpr int kRowDotRows = 6, kRowDotVectors = 2, kRowDotDirectRows = 4;

@@ -3,6 +3,7 @@
 //   kTileLookahead, the bytes by which quantised weights are prefetched ahead of their use;
 //   kStreams, the places in memory that one core should read side by side;
 //   fma, conversions from and to narrow types, and lookup16 (a 16-byte table, repeated);
+//   perhaps, with QILN_HAS_GATHER, a gather of its own;
 //   dot_bytes, which adds four byte products to each lane, of weights that have kDotOffset added;
 //   or, with QILN_LACKS_DOT_BYTES, the multiplications that kernels/blocks/short_dots.h uses;
 //   with QILN_HAS_BYTE_MATRICES, multiply_byte_matrices too.
@@ -43,6 +44,16 @@ QILN_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load_as<Ints>(kNumbers);
 }
+
+#ifndef QILN_HAS_GATHER
+// Lane i gets table[indices[i * kStride]].
+template <int kStride, class Index>
+QILN_INLINE Words gather(const uint32_t* table, const Index* indices) {
+  uint32_t found[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[indices[lane * kStride]];
+  return load_as<Words>(found);
+}
+#endif
 
 // Reads no more than `count` floats, which may be none; the other lanes get `fill`.
 QILN_INLINE Floats load_first(const float* from, int count, float fill = 0) {

@@ -32,7 +32,7 @@ def pack(
 ) -> bool:
     """Returns False if a weight is not finite, or too large for the format."""
 
-def unpack(packed: _Bytes, format: str, out: _Floats) -> None: ...
+def unpack(packed: _Bytes, format: str, out: _Floats, codebook: _Bytes | None = None) -> None: ...
 def kv_head_bytes(format: str, head_dim: int, /) -> int:
     """One head's keys and values in one page."""
 

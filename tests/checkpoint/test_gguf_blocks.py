@@ -5,11 +5,9 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
-from qiln import _native
 from qiln.checkpoint.gguf.container import read_container
 from qiln.checkpoint.gguf.joining import joined
 from qiln.errors import UnsupportedError
-from qiln.targets.cpu.compile.block_formats import choose_format, lay_out
 from tests.support.gguf_files import random_blocks, write_gguf
 
 KEPT = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
@@ -41,23 +39,15 @@ def test_rarer_types_keep_their_values_too(tmp_path, name):
     assert tensor.packing.bits <= 4
 
 
-@pytest.mark.parametrize(
-    ("name", "format", "error"),
-    [
-        ("TQ1_0", "zero128", 0),
-        ("TQ2_0", "zero128", 0),
-        ("IQ3_S", "q6_k", 0),
-        ("IQ1_S", "q5_0", 2**-11),
-        ("IQ2_XXS", "q8_0", 2**-11),
-        ("IQ3_XXS", "q8_0", 2**-11),
-    ],
-)
-def test_the_cpu_holds_their_codes_with_a_float16_scale(tmp_path, name, format, error):
-    (tensor,), (want,) = stored(tmp_path, (5, 512), name)
-    assert choose_format(tensor.packing, 512) == format
-    got = np.empty_like(want)
-    _native.unpack(lay_out(tensor.packing, format, slice(0, 5)), format, got)
-    np.testing.assert_allclose(got, want, rtol=error, atol=error * 2**-8)  # subnormal scales
+def test_one_bit_weights_are_their_scale_or_its_negative(tmp_path):
+    """The `gguf` package has no arithmetic for them. This is ggml's dequantize_row_q1_0."""
+    blocks = np.random.default_rng(0).integers(0, 256, (10, 18), np.uint8)
+    scales = np.linspace(-1, 2, 10, dtype=np.float16)[:, None]
+    blocks[:, :2] = scales.view(np.uint8)
+    tensors = {"w": (blocks.reshape(5, -1), Kind.Q1_0)}
+    path = write_gguf(tmp_path / "w.gguf", {"general.architecture": "llama"}, tensors)
+    want = np.where(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), scales, -scales)
+    assert np.array_equal(read_container([path]).tensors["w"].read(), want.reshape(5, 256))
 
 
 @pytest.mark.parametrize("second", ["Q4_K", "Q6_K"])

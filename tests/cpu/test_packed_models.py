@@ -2,16 +2,20 @@
 
 import json
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Kind
 
-from qiln import LLM
+from qiln import LLM, export
+from qiln.checkpoint.gguf.container import read_container
 from qiln.checkpoint.weights import float_tensors
 from qiln.errors import CheckpointError
 from qiln.targets.cpu.program import PROGRAM_FILE
 from qiln.tensor import Part, packed
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.gguf_files import random_blocks, write_gguf
 from tests.support.packed import SCHEMES, random_packed
 
 TOKENS = list(range(3, 73))
@@ -47,6 +51,24 @@ def logits_and_formats(folder, **options):
 
 def distance(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def test_a_model_of_low_bit_types_keeps_them_through_its_export(packed_model, tmp_path):
+    names = enumerate(cycle(["IQ2_XS", "IQ1_M", "Q2_K", "IQ3_XXS", "IQ3_S", "IQ4_XS"]))
+
+    def from_gguf(packing):
+        (index, name), (rows, columns) = next(names), packing.codes.read(slice(None)).shape
+        pool = random_blocks(Kind[name], (16, columns), limit=0.5)
+        tensors = {"w": (pool[np.random.default_rng(index).integers(0, 16, rows)], Kind[name])}
+        path = write_gguf(tmp_path / f"{index}.gguf", {"general.architecture": "llama"}, tensors)
+        return read_container([path]).tensors["w"].packing
+
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
+    folder = export(packed_model("llama", ["Q4_0"], from_gguf, **sizes))
+    exact, _ = logits_and_formats(folder, weights="exact", kv="float32")
+    own, formats = logits_and_formats(folder, weights="checkpoint")
+    assert formats >= {"iq1", "iq2", "q2_k", "iq3_xxs", "iq3_s", "iq4_xs"}
+    assert distance(own, exact) < 0.1
 
 
 def test_the_default_keeps_every_scheme_and_other_formats_can_be_chosen(packed_model):

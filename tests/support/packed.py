@@ -28,6 +28,8 @@ SCHEMES = {
     "GPTQ": (integer_levels(4), {"scales": [("float16", 64)], "zeros": [("uint8", 64)]}),
     "W4A16": (integer_levels(4, 8), {"scales": [("bfloat16", 128)]}),
     "FP8": (FP8, {"scales": [("float32", 128)]}),
+    "Q1_0": ((-1.0, 1.0), {"scales": [("float16", 128)]}),
+    "TQ2_0": (integer_levels(2, 1), {"scales": [("float16", 256)]}),
 }
 
 

@@ -91,17 +91,19 @@ void quantize_blocks(const float* x, const float* column_scales, int width, void
     QILN_UNROLL
     for (int term = 0; term < kTerms; ++term, gain = kSteps, scale *= 1 / kSteps) {
       Ints levels[kBlockVectors];
-      Words sums = {};
+      Words sums[2] = {};
       QILN_UNROLL
       for (int v = 0; v < kBlockVectors; ++v) {
         values[v] *= gain;
         levels[v] = round_to_ints(values[v]), values[v] -= round(values[v]);
-        sums += (Words)levels[v];
+        sums[2 * v / kBlockVectors] += (Words)levels[v];
       }
       Dots<kOperands>::fill(out[term], levels);
       out[term].scale = scale;
-      if constexpr (kOperands == Operands::uint6_by_int8)
-        out[term].sum = int32_t(total<uint32_t>(sums));
+      if constexpr (kOperands == Operands::uint6_by_int8) {
+        out[term].sum = int32_t(total<uint32_t>(sums[0] + sums[1]));
+        out[term].second_sum = int32_t(total<uint32_t>(sums[1]));
+      }
     }
   }
 }

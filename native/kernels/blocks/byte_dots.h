@@ -13,7 +13,7 @@ struct Dots {
   static constexpr bool kUnsigned = kOperands == Operands::uint6_by_int8;
   static constexpr int kOffset = kUnsigned ? 32 : kDotOffset;
   static constexpr int kTerms = kOperands == Operands::int8_by_int16 ? 2 : 1;
-  static constexpr int kCorrections = kUnsigned ? 2 : 1;  // Codes::half_blocks needs two
+  static constexpr int kCorrections = has_signed_weights(kOperands) ? 1 : 2;  // for half blocks
   static constexpr int kTileRows = steps_in(kDotTileRows, kTerms);
   static constexpr int kTileVectors = has_signed_weights(kOperands) ? kDotTileVectors : 2;
 
@@ -43,7 +43,7 @@ struct Dots {
   static QILN_INLINE void multiply(const Decoded* strip, const Block* x, Words (*dots)[kVectors]) {
     // There is a partial sum for each half block, or each term. A lone row with little to decode
     // would wait on one chain of dot instructions, so it gets two as well.
-    constexpr bool kHalves = kCodes == Codes::half_blocks;
+    constexpr bool kHalves = has_multipliers(kCodes);
     constexpr int kParts = kHalves || kTerms == 2 || (kRows == 1 && !kUnsigned) ? 2 : 1;
     Words sums[kRows][kVectors][kParts] = {};
     QILN_UNROLL
@@ -59,7 +59,7 @@ struct Dots {
           QILN_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             Words& sum = sums[r][v][part];
-            if (corrects) sum += x[r].corrections[part];
+            if (corrects) sum += x[r].corrections[q * kCorrections / kQuads];
             sum = dot_bytes(sum, strip[v].quads[q], inputs);
           }
         }

@@ -8,8 +8,8 @@ namespace qiln {
 namespace {
 
 // Plane p holds quad p in the low kBits of its bytes. The bits left over, from plane 0's lowest to
-// the last plane's highest, hold the other quads in order.
-template <int kBits>
+// the last plane's highest, hold the other quads in order. Codes come out shifted up by kUp.
+template <int kUp = 0, int kBits>
 QILN_INLINE void decode_planes(const Planes<kBits>& tile, int column, Words* quads) {
   constexpr int kSpare = 8 - kBits;
   constexpr uint32_t kMask = (1 << kBits) - 1, kSpareMask = 0xff - kMask;
@@ -17,7 +17,7 @@ QILN_INLINE void decode_planes(const Planes<kBits>& tile, int column, Words* qua
   QILN_UNROLL
   for (int p = 0; p < kBits; ++p) {
     planes[p] = load_plane(tile, p, column);
-    quads[p] = planes[p] & kMask * kEachByte;
+    quads[p] = planes[p] << kUp & (kMask << kUp) * kEachByte;
   }
   QILN_UNROLL
   for (int q = kBits; q < kQuads; ++q) {
@@ -26,7 +26,9 @@ QILN_INLINE void decode_planes(const Planes<kBits>& tile, int column, Words* qua
     for (int p = 0; p < kBits; ++p) {
       const int place = p * kSpare - (q - kBits) * kBits;  // in the code, of its lowest spare bit
       if (place <= -kSpare || place >= kBits) continue;
-      codes |= planes[p] >> (kBits - place) & (kSpareMask >> (kBits - place) & kMask) * kEachByte;
+      const int down = kBits - place - kUp;
+      const uint32_t mask = (kSpareMask >> (kBits - place) & kMask) << kUp;
+      codes |= (down < 0 ? planes[p] << -down : planes[p] >> down) & mask * kEachByte;
     }
     quads[q] = codes;
   }
@@ -39,7 +41,7 @@ QILN_INLINE Floats load_unsigned(const uint8_t* bytes) {
 // A weight is code * scale + offset. The formats differ in how they store those two.
 template <Format kFormat>
 struct Affine : BlockLayout<kFormat> {
-  static constexpr Codes kCodes = Affine::kBits == 4 ? Codes::four_bits : Codes::five_bits;
+  static constexpr Codes kCodes = Affine::kBits <= 4 ? Codes::four_bits : Codes::five_bits;
 
   static QILN_INLINE void read(Nothing, const Scales& tail, int column, Decoded& out) {
     out.scale = load(tail.scales + column);
@@ -54,6 +56,18 @@ struct Affine : BlockLayout<kFormat> {
   }
   static QILN_INLINE void read(const ScalesAndZeros& head, Nothing, int column, Decoded& out) {
     read(Nothing{}, head, column, out);
+  }
+  // Ternary's levels begin at -1, and q1_0's are -1 and 1.
+  static QILN_INLINE void read(const Scales& head, Nothing, int column, Decoded& out) {
+    const Floats scale = load(head.scales + column);
+    out.scale = Affine::kBits == 1 ? scale + scale : scale, out.offset = -scale;
+  }
+  // The levels are the odd numbers from -15 to 15.
+  static QILN_INLINE void read(const Scales& head, const OddFactors& tail, int column,
+                               Decoded& out) {
+    const Words halves = load_words(tail.factors + column % 16) >> column / 16 * 4 & 15;
+    const Floats scale = load(head.scales + column) * to_floats((Ints)(halves + halves + 1));
+    out.scale = scale + scale, out.offset = scale * -15.0f;
   }
   static QILN_INLINE void read(const ScalesAndOffsets& head, const Multipliers& tail, int column,
                                Decoded& out) {
@@ -77,17 +91,45 @@ template <> struct Traits<Format::q4_k> : Affine<Format::q4_k> {};
 template <> struct Traits<Format::q5_k> : Affine<Format::q5_k> {};
 template <> struct Traits<Format::zero32> : Affine<Format::zero32> {};
 template <> struct Traits<Format::zero128> : Affine<Format::zero128> {};
+template <> struct Traits<Format::q1_0> : Affine<Format::q1_0> {};
+template <> struct Traits<Format::ternary> : Affine<Format::ternary> {};
+template <> struct Traits<Format::iq3_s> : Affine<Format::iq3_s> {};
+// clang-format on
+
+// Narrower codes are shifted up to six bits, which centres them on the same number.
+template <Format kFormat>
+struct HalfBlocks : BlockLayout<kFormat> {
+  static constexpr Codes kCodes = Codes::half_blocks;
+
+  static QILN_INLINE void decode(const Scales& head, const typename HalfBlocks::Tile& tile,
+                                 int column, Decoded& out) {
+    constexpr int kUp = 6 - HalfBlocks::kBits;
+    decode_planes<kUp>(tile, column, out.quads);
+    out.scale = load(head.scales + column) * (1.0f / (1 << kUp));
+    for (int half = 0; half < 2; ++half)
+      out.multipliers[half] = multiplier(load_ints(tile.scales[half] + column));
+  }
+};
+
+// clang-format off
+template <> struct Traits<Format::q3_k> : HalfBlocks<Format::q3_k> {};
+template <> struct Traits<Format::q6_k> : HalfBlocks<Format::q6_k> {};
 // clang-format on
 
 template <>
-struct Traits<Format::q6_k> : BlockLayout<Format::q6_k> {
-  static constexpr Codes kCodes = Codes::half_blocks;
+struct Traits<Format::q2_k> : BlockLayout<Format::q2_k> {
+  static constexpr Codes kCodes = Codes::offset_halves;
 
   static QILN_INLINE void decode(const Head& head, const Tile& tile, int column, Decoded& out) {
     decode_planes(tile, column, out.quads);
-    out.scale = load(head.scales + column);
-    for (int half = 0; half < 2; ++half)
-      out.multipliers[half] = multiplier(load_ints(tile.scales[half] + column));
+    Ints offsets[2];
+    for (int half = 0; half < 2; ++half) {
+      const Ints pair = (Ints)load_words(tile.pairs[half] + column);
+      out.multipliers[half] = multiplier(pair & 15), offsets[half] = pair >> 4;
+    }
+    const Floats unit = load(head.offsets + column);
+    out.scale = load(head.scales + column), out.offset = unit * to_floats(offsets[0]);
+    out.offset_step = unit * to_floats(offsets[1] - offsets[0]);
   }
 };
 

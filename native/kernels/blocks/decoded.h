@@ -8,14 +8,18 @@ namespace {
 
 // How a decoded code stands for a weight.
 enum class Codes {
-  centered,     // (code - Dots::kOffset) * scale
-  four_bits,    // code * scale + offset, with codes below 16
-  five_bits,    // the same, with codes below 32
-  half_blocks,  // (code - Dots::kOffset) * a whole number for each half block * scale
+  centered,       // (code - Dots::kOffset) * scale
+  four_bits,      // code * scale + offset, with codes below 16
+  five_bits,      // the same, with codes below 32
+  half_blocks,    // (code - Dots::kOffset) * a whole number for each half block * scale
+  offset_halves,  // code * a whole number for each half block * scale + that half's offset
 };
 
 constexpr bool has_offset(Codes codes) {
-  return codes == Codes::four_bits || codes == Codes::five_bits;
+  return codes == Codes::four_bits || codes == Codes::five_bits || codes == Codes::offset_halves;
+}
+constexpr bool has_multipliers(Codes codes) {
+  return codes == Codes::half_blocks || codes == Codes::offset_halves;
 }
 
 // One block of kLanes outputs. A decoder fills only the members that its Codes use.
@@ -23,6 +27,7 @@ struct Decoded {
   Words quads[kQuads];
   Words multipliers[2];  // see multiplier()
   Floats scale, offset;
+  Floats offset_step;  // from the first half's offset to the second's
 };
 
 // How every block of activations begins.
@@ -33,6 +38,7 @@ struct BlockScale {
 template <>
 struct BlockScale<Operands::uint6_by_int8> {
   float scale, sum;  // the sum of the levels, which the weights' offset multiplies
+  float second_sum;  // of the second half's
 };
 
 // Each of byte_dots.h and short_dots.h defines this. It has:

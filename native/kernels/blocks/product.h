@@ -8,7 +8,7 @@
 // threads, biases and adapters (runtime/projector.h).
 #pragma once
 
-#include "kernels/blocks/checkpoint_formats.h"
+#include "kernels/blocks/codebook_formats.h"
 #include "kernels/blocks/int4.h"
 #include "kernels/blocks/int8.h"
 #include "kernels/blocks/mxfp6.h"
@@ -30,6 +30,14 @@ QILN_INLINE void each_tile(const uint8_t* next, int blocks, Visit visit) {
   }
 }
 
+template <class Weights>
+QILN_INLINE void decode_tile(const Codebook* book, const typename Weights::Head& head,
+                             const typename Weights::Opened& tile, int column, Decoded& out) {
+  if constexpr (codebook_bytes(Weights::kFormat) > 0)
+    Weights::decode(*book, head, tile, column, out);
+  else Weights::decode(head, tile, column, out);
+}
+
 // Adds one block's products to the totals of kRows rows.
 template <Operands kOperands, Codes kCodes, int kRows, int kVectors>
 QILN_INLINE void add_block(const Decoded (&strip)[kVectors], const BlockOf<kOperands>* x,
@@ -46,6 +54,8 @@ QILN_INLINE void add_block(const Decoded (&strip)[kVectors], const BlockOf<kOper
       if constexpr (has_signed_weights(kOperands)) factor = strip[v].scale * factor;
       else product *= strip[v].scale;
       if constexpr (has_offset(kCodes)) product = fma(strip[v].offset, splat(row.sum), product);
+      if constexpr (kCodes == Codes::offset_halves)
+        product = fma(strip[v].offset_step, splat(row.second_sum), product);
       float* to = totals + r * kGroup + v * kLanes;
       store(to, fma(product, factor, load(to)));
     }
@@ -70,8 +80,8 @@ constexpr bool kInRegisters = has_signed_weights(kOperands);
 
 // Takes kFirstRows rows, and then, if kMoreRows, the rest.
 template <class Weights, Operands kOperands, int kFirstRows, bool kMoreRows>
-void multiply_group(const uint8_t* group, int blocks, const void* __restrict activations, int rows,
-                    float* __restrict totals) {
+void multiply_group(const Codebook* book, const uint8_t* group, int blocks,
+                    const void* __restrict activations, int rows, float* __restrict totals) {
   constexpr Codes kCodes = Weights::kCodes;
   constexpr int kRows = Dots<kOperands>::kTileRows;
   constexpr int kVectors = kInRegisters<kOperands> || kMoreRows ? Dots<kOperands>::kTileVectors : 1;
@@ -83,11 +93,13 @@ void multiply_group(const uint8_t* group, int blocks, const void* __restrict act
   for (int i = 0; i < rows * kGroup; i += kLanes) store(totals + i, Floats{});
   uintptr_t ahead = reinterpret_cast<uintptr_t>(group) + kTileLookahead;
   each_tile<Weights>(group, blocks, [&](const auto& head, const auto& tile) QILN_INLINE_LAMBDA {
+    const typename Weights::Opened opened = tile;
     _Pragma("GCC unroll 1") for (int column = 0; column < kGroup; column += kColumns) {
       prefetch(ahead, kStripBytes), ahead += kStripBytes;  // a whole tile's at once would stall
       Decoded strip[kVectors];
       QILN_UNROLL
-      for (int v = 0; v < kVectors; ++v) Weights::decode(head, tile, column + v * kLanes, strip[v]);
+      for (int v = 0; v < kVectors; ++v)
+        decode_tile<Weights>(book, head, opened, column + v * kLanes, strip[v]);
       float* to = totals + column;
       if constexpr (kFirstRows > 0) add_block<kOperands, kCodes, kFirstRows>(strip, x, to);
       if constexpr (kMoreRows && kInRegisters<kOperands>) {
@@ -118,8 +130,8 @@ QILN_INLINE auto* loop_for(int rows) {
   }
 }
 
-void block_product(Format format, Operands operands, const uint8_t* group, int blocks,
-                   const void* x, int rows, float* totals) {
+void block_product(Format format, const Codebook* book, Operands operands, const uint8_t* group,
+                   int blocks, const void* x, int rows, float* totals) {
   const bool two_terms = operands == Operands::uint6_by_two_int8;  // each is a row of its own
   const int count = two_terms ? 2 * rows : rows;
   const auto multiply = with_block_format(format, [&](auto layout) {
@@ -129,9 +141,9 @@ void block_product(Format format, Operands operands, const uint8_t* group, int b
         return loop_for<Weights, Operands::int8_by_int16>(count);
     return loop_for<Weights, Weights::kOperands>(count);
   });
-  if (!two_terms) return multiply(group, blocks, x, count, totals);
+  if (!two_terms) return multiply(book, group, blocks, x, count, totals);
   alignas(64) float terms[kMaxProductRows][2][kGroup];
-  multiply(group, blocks, x, count, terms[0][0]);
+  multiply(book, group, blocks, x, count, terms[0][0]);
   for (int row = 0; row < rows; ++row)
     for (int i = 0; i < kGroup; i += kLanes)
       store(totals + row * kGroup + i, load(terms[row][0] + i) + load(terms[row][1] + i));
@@ -139,29 +151,37 @@ void block_product(Format format, Operands operands, const uint8_t* group, int b
 
 // One output's weights, by the product's own decoder.
 template <class Weights>
-void unpack_blocks(const uint8_t* group, int output, int inputs, float* out) {
+void unpack_blocks(const Codebook* book, const uint8_t* group, int output, int inputs, float* out) {
+  constexpr Codes kCodes = Weights::kCodes;
   const int lane = output % kLanes;
   each_tile<Weights>(group, steps_in(inputs, kBlock), [&](const auto& head, const auto& tile) {
     Decoded decoded;
-    Weights::decode(head, tile, output - lane, decoded);
+    decode_tile<Weights>(book, head, tile, output - lane, decoded);
     const float scale = decoded.scale[lane];
     uint32_t quads[kQuads];
     for (int q = 0; q < kQuads; ++q) quads[q] = decoded.quads[q][lane];
     const auto* codes = reinterpret_cast<const uint8_t*>(quads);
     for (int i = 0; i < min(kBlock, inputs); ++i) {
-      const int8_t level = codes[i] - Dots<Weights::kOperands>::kOffset;
-      if constexpr (has_offset(Weights::kCodes)) out[i] = codes[i] * scale + decoded.offset[lane];
-      else if constexpr (Weights::kCodes == Codes::centered) out[i] = level * scale;
-      else out[i] = level * (scale * int8_t(decoded.multipliers[2 * i / kBlock][lane]));
+      const int half = 2 * i / kBlock;
+      float step = scale;
+      if constexpr (has_multipliers(kCodes)) step *= int8_t(decoded.multipliers[half][lane]);
+      if constexpr (has_offset(kCodes)) {
+        float offset = decoded.offset[lane];
+        if (kCodes == Codes::offset_halves && half) offset += decoded.offset_step[lane];
+        out[i] = codes[i] * step + offset;
+      } else {
+        out[i] = int8_t(codes[i] - Dots<Weights::kOperands>::kOffset) * step;
+      }
     }
     out += min(kBlock, inputs), inputs -= kBlock;
   });
 }
 
-void unpack_row(Format format, const uint8_t* group, int output, int inputs, float* out) {
+void unpack_row(Format format, const Codebook* book, const uint8_t* group, int output, int inputs,
+                float* out) {
   if (is_quantized(format))
     return with_block_format(format, [&](auto layout) {
-      unpack_blocks<Traits<layout.kFormat>>(group, output, inputs, out);
+      unpack_blocks<Traits<layout.kFormat>>(book, group, output, inputs, out);
     });
   with_element(format, [&](auto element) {
     const auto* weights = reinterpret_cast<const decltype(element)*>(group);

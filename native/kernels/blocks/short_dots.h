@@ -11,7 +11,8 @@ constexpr uint32_t kEachShort = 0x00010001;
 QILN_INLINE Words multiplier(Ints values) { return ((Words)values & 0xffff) | (Words)values << 16; }
 
 // GCC would broadcast a few rows' inputs once for the whole tile, and spill them. Beside signed
-// weights it is faster to broadcast them where they are used, so this hides where they are.
+// weights, and for a lone row with much to decode, it is faster to broadcast them where they are
+// used, so this hides where they are.
 template <class Block>
 QILN_INLINE const Block* not_hoisted(const Block* x) {
   asm volatile("" : "+r"(x));
@@ -89,7 +90,7 @@ struct ShortSums {
   static QILN_INLINE void multiply(const Decoded* strip, const Block* x, Words (*dots)[kVectors]) {
     using Shorts = Vector<uint16_t, 2 * kLanes>;
     constexpr int kSums = kCodes == Codes::four_bits ? 1 : kParts, kSteps = kQuads / kSums;
-    if constexpr (has_signed_weights(kOperands)) x = not_hoisted(x);
+    if constexpr (has_signed_weights(kOperands) || (kRows == 1 && kSums > 1)) x = not_hoisted(x);
     Shorts sums[kRows][kVectors][kSums];
     QILN_UNROLL
     for (int q = 0; q < kQuads; ++q) {
@@ -104,9 +105,9 @@ struct ShortSums {
           if (step == 0) sum = (Shorts)(start + Words{});
           sum = settled(sum + (Shorts)multiply_bytes(strip[v].quads[q], inputs));
           if (step < kSteps - 1) continue;
-          const Words wide =
-              multiply_shorts((Words)sum, kCodes == Codes::half_blocks ? strip[v].multipliers[part]
-                                                                       : kEachShort + Words{});
+          const Words by = has_multipliers(kCodes) ? strip[v].multipliers[2 * part / kSums]
+                                                   : kEachShort + Words{};
+          const Words wide = multiply_shorts((Words)sum, by);
           dots[r][v] = part ? settled(dots[r][v] + wide) : wide;
         }
       }

@@ -1,6 +1,7 @@
 // All that is particular to a block format stands in one struct, over its BlockLayout (formats.h):
 //
 //   kCodes, decode     what its codes stand for, and those of the kLanes outputs from `column` on
+//                      (if the format has a Codebook, decode takes that first)
 //
 // A format that Qiln rounds floats into also has, for fitting.h:
 //

@@ -144,6 +144,7 @@ _IQ1_LEVELS = _signed(1, 7, 9)  # in eighths
 _IQ2_LEVELS = _signed(*quants.IQ2_XXS.grid_map)
 _IQ4_LEVELS = tuple(map(float, quants.IQ4_NL.kvalues))
 _LAYOUTS = {
+    "Q1_0": _Layout((-1.0, 1.0), lambda b: _bits(b, 2, 18, 1, 1), (_half(0, 128),)),
     "Q4_0": _Layout(integer_levels(4, 8), lambda b: _bits(b, 2, 18, 4, 16), (_half(0, 32),)),
     "Q4_1": _Layout(
         integer_levels(4), lambda b: _bits(b, 4, 20, 4, 16), (_half(0, 32),), (_half(2, 32),)

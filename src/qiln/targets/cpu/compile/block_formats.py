@@ -1,6 +1,6 @@
 """Lays a packed weight out in a native block format that holds its values as they are.
 
-native/formats.h and native/kernels/blocks/checkpoint_formats.h describe the layouts.
+native/formats.h and the decoders in native/kernels/blocks/ describe the layouts.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qiln._native import GROUP
+from qiln.targets.cpu.compile.codebooks import Codebook
 from qiln.tensor import E2M1, Packing, Part
 
 Bytes = NDArray[np.uint8]
@@ -29,7 +30,19 @@ _LAYOUTS = {
     "mxfp4": (4, 0, 1),
     "q8_0": (8, 128, 1),
     "int8": (8, 0, 1),
+    "q1_0": (1, 1, 4),
+    "ternary": (2, 1, 8),
+    "q2_k": (2, 0, 8),
+    "q3_k": (3, 4, 8),
+    "iq3_s": (4, 15, 8),
+    "iq1": (1, 0, 8),
+    "iq2": (2, 0, 8),
+    "iq3_xxs": (3, 0, 8),
+    "iq4_nl": (4, 0, 1),
+    "iq4_xs": (4, 0, 8),
 }
+_ODD_LEVELS = ("q1_0", "iq3_s")  # their codes count in twos
+_FACTOR_UNITS = {"iq1": 8, "iq2": 8, "iq3_xxs": 4, "iq3_s": 1}  # a factor is an odd number of these
 
 
 def choose_format(packing: Packing, columns: int, terms: int = 1) -> str | None:
@@ -46,8 +59,23 @@ def choose_format(packing: Packing, columns: int, terms: int = 1) -> str | None:
     def within(low: int, high: int) -> bool:
         return all(low <= level <= high and level % 1 == 0 for level in levels)
 
-    if not zeros and not offsets and within(-32, 31) and two_levels(scales, "int8", 16):
-        return "q6_k"
+    if not zeros and not offsets:
+        if set(levels) == {-1, 1} and covers(scales, 128):
+            return "q1_0"
+        if within(-1, 2) and covers(scales, 256):
+            return "ternary"
+        if set(levels) == set(range(-15, 16, 2)) and two_levels(scales, "int8", _BLOCK):
+            return "iq3_s"
+        if within(-32, 31) and two_levels(scales, "int8", 16):
+            return "q3_k" if within(-4, 3) else "q6_k"
+        if len(levels) <= 16 and columns % _BLOCK == 0 and two_levels(scales, "float16", 16):
+            if within(-15, 15):
+                return "iq1"
+            if within(-127, 127) and terms == 1:
+                return "iq3_xxs" if len(levels) == 16 and covers(scales, _BLOCK) else "iq2"
+    halves = two_levels(scales, "uint8", 16) and two_levels(offsets, "uint8", 16)
+    if halves and not zeros and within(0, 3):
+        return "q2_k"
     factors = [*scales, *offsets, *([zeros] if zeros else [])]
     if not covers(factors, _BLOCK):
         return None
@@ -64,12 +92,21 @@ def choose_format(packing: Packing, columns: int, terms: int = 1) -> str | None:
         return "mxfp4"
     if within(-8, 7):
         return "zero128" if covers(scales, 128) else "q4_0"
-    eight_bits = "q8_0" if terms == 1 else "int8"  # only int8 takes 16-bit activations
-    return "q5_0" if within(-16, 15) else eight_bits if within(-128, 127) else None
+    if within(-16, 15):
+        return "q5_0"
+    if not within(-128, 127):
+        return None
+    if terms > 1:  # beside such wide levels, only int8 takes 16-bit activations
+        return "int8"
+    if len(levels) > 16:
+        return "q8_0"
+    return "iq4_xs" if two_levels(scales, "int8", _BLOCK) else "iq4_nl"
 
 
-def lay_out(packing: Packing, format: str, rows: slice) -> Bytes | None:
-    """Whole groups of these rows. None if a scale is not finite, or is too large."""
+def lay_out(
+    packing: Packing, format: str, rows: slice, codebook: Codebook | None = None
+) -> Bytes | None:
+    """Whole groups of these rows. None if a scale is not finite, or does not fit."""
     bits, zero, run = _LAYOUTS[format]
     codes = packing.codes.read(rows)
     count, columns = codes.shape
@@ -90,9 +127,25 @@ def lay_out(packing: Packing, format: str, rows: slice) -> Bytes | None:
         if exponents.max() > 127 + 20:
             return None
         tails = [exponents[:, np.arange(blocks) * _BLOCK // scales[0].span].clip(min=1)]
-    elif format == "q6_k":
+    elif format in ("q3_k", "q6_k"):
         halves = every(_BLOCK // 2, scales[1], dtype=np.int8)
         heads, tails = [every(span, scales[0])], [halves[:, 0::2], halves[:, 1::2]]
+    elif format == "q2_k":
+        heads = [every(span, parts[0]) for parts in (scales, offsets)]
+        low, high = (every(_BLOCK // 2, parts[1], dtype=np.uint8) for parts in (scales, offsets))
+        if (low | high).max() > 15:
+            return None
+        tails = [(low | high << 4)[:, half::2] for half in (0, 1)]
+    elif format == "iq4_xs":
+        heads, tails = [every(span, scales[0])], [every(_BLOCK, scales[1], dtype=np.int8)]
+    elif unit := _FACTOR_UNITS.get(format):
+        factors = every(_BLOCK // 2, scales[1], dtype=np.float32) * unit
+        if not np.isin(factors, range(1, 32, 2)).all():
+            return None
+        odd = factors.astype(np.uint8)
+        first, second = odd[:, 0::2] >> 1, odd[:, 1::2] >> 1
+        tail = {"iq3_xxs": odd[:, 0::2], "iq3_s": first}.get(format, first | second << 4)
+        heads, tails = [every(span, scales[0])], [tail]
     elif format.endswith("_k"):
         heads = [every(span, parts[0]) for parts in (scales, offsets)]
         tails = [every(_BLOCK, parts[1], dtype=np.uint8) for parts in (scales, offsets)]
@@ -108,10 +161,17 @@ def lay_out(packing: Packing, format: str, rows: slice) -> Bytes | None:
     if not all(np.isfinite(values).all() for values in (*heads, *tails)):
         return None
 
-    if format != "mxfp4":
-        codes = _recoded(codes, np.array(packing.levels, np.int64) + zero)
-    codes = np.pad(codes, ((0, -count % GROUP), (0, -columns % _BLOCK)))
-    tiles = np.concatenate([_planes(codes, bits), *map(_by_group, tails)], axis=2)
+    if codebook and len(codebook.patterns):
+        planes = list(map(_by_group, codebook.encode(codes)))
+    else:
+        if format != "mxfp4" and not codebook:
+            table = np.array(packing.levels, np.int64) + zero
+            codes = _recoded(codes, table // 2 if format in _ODD_LEVELS else table)
+        planes = [_planes(np.pad(codes, ((0, -count % GROUP), (0, -columns % _BLOCK))), bits)]
+    tails = list(map(_by_group, tails))
+    if format == "iq3_s":  # two outputs share a byte
+        tails = [tails[0][..., : GROUP // 2] | tails[0][..., GROUP // 2 :] << 4]
+    tiles = np.concatenate([*planes, *tails], axis=2)
     if not heads:
         return tiles.reshape(-1)
     head = np.concatenate([_by_group(values) for values in heads], axis=2)

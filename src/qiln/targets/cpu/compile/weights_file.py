@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from qiln import _native
 from qiln.errors import CheckpointError
 from qiln.progress import warn
-from qiln.targets.cpu.compile import block_formats
+from qiln.targets.cpu.compile import block_formats, codebooks
 from qiln.targets.cpu.machine import instruction_set
 from qiln.targets.cpu.program import Fields, Span
 from qiln.tensor import Tensor, raw_bytes
@@ -44,6 +44,7 @@ class WeightsFile:
         self._size = 0
         self._rounded_again = False
         self._pending = bytearray()
+        self._codebooks: dict[bytes, Span] = {}  # shared, so that they stay in the caches
 
     def add_array(self, array: NDArray[Any]) -> Span:
         offset = self._align()
@@ -80,6 +81,10 @@ class WeightsFile:
         if packing is None:
             return None
         format = block_formats.choose_format(packing, inputs, terms)
+        runs, codebook = group_slabs(tensor, PACKED_SLAB_WEIGHTS), None
+        if format in codebooks.PATTERNS:
+            codebook = codebooks.make_codebook(packing, format, runs)
+            format = format if codebook else None
         if format is None:
             if not self._rounded_again:
                 warn(
@@ -90,7 +95,7 @@ class WeightsFile:
             return None
 
         def lay_out(rows: slice) -> NDArray[np.uint8]:
-            groups = block_formats.lay_out(packing, format, rows)
+            groups = block_formats.lay_out(packing, format, rows, codebook)
             if groups is None:
                 raise damaged(tensor)
             return groups
@@ -98,8 +103,12 @@ class WeightsFile:
         fields = {"format": format, "outputs": outputs, "inputs": inputs, "terms": terms}
         if packing.order is not None:
             fields["column_order"] = self.add_array(packing.order.astype(np.float32))
-        slabs = self.workers.map(lay_out, group_slabs(tensor, PACKED_SLAB_WEIGHTS))
-        return {"offset": self.add_packed(slabs), **fields}
+        if codebook:
+            data = codebook.data()
+            if (key := data.tobytes()) not in self._codebooks:
+                self._codebooks[key] = self.add_array(data)
+            fields["codebook"] = self._codebooks[key]
+        return {"offset": self.add_packed(self.workers.map(lay_out, runs)), **fields}
 
     def add_packed(self, slabs: Iterable[NDArray[np.uint8]]) -> int:
         """Writes them one after another, and returns where they begin."""
