@@ -1,4 +1,4 @@
-"""Qwen 3.5, Gemma 4 and a sparse Qwen 3.5 with random weights, beside llama.cpp and ik_llama.cpp.
+"""Qwen 3.5, Gemma 4 and GLM 4.7 Flash with random weights, beside llama.cpp and ik_llama.cpp.
 
 python -m benchmarks.families SHAPE --folder PLACE --peers LLAMA_CPP [IK_LLAMA_CPP] [--layers N]
 python -m benchmarks.families SHAPE --folder PLACE --caches
@@ -10,6 +10,7 @@ import argparse
 import re
 import statistics
 import sys
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -21,10 +22,13 @@ from qiln.measure import speed
 
 PROMPT, SHORT_PROMPT, NEW_TOKENS, SEQUENCES = 512, 16, 24, 8
 WORKLOADS = f"prefill {PROMPT}", "decode", f"{SEQUENCES} sequences"
+# Latent attention costs more for each position, so it is measured at two depths.
+LATENT, DEPTHS = "glm-4.7-flash", (512, 4096)
+DEEP_WORKLOADS = tuple(f"{phase} {depth}" for depth in DEPTHS for phase in ("prefill", "decode"))
 SAME_BITS = {"q8": "Q8_0", "int8": "Q8_0", "q6": "Q6_K", "q4": "Q4_0", "int4": "Q4_0"}
 LONG_CONTEXT, TURNS = 32768, 20
 
-# transformers' defaults are those of Qwen3.5-35B-A3B.
+# transformers' defaults are those of Qwen3.5-35B-A3B and GLM-4.7-Flash.
 SHAPES = {
     "qwen3.5-0.8b": {
         "model_type": "qwen3_5_text",
@@ -52,6 +56,13 @@ SHAPES = {
         "num_hidden_layers": 40,
         "vocab_size": 248320,
     },
+    LATENT: {
+        "model_type": "glm4_moe_lite",
+        "num_hidden_layers": 47,
+        "vocab_size": 154880,
+        "first_k_dense_replace": 1,  # the converter reads these two
+        "scoring_func": "sigmoid",
+    },
 }
 
 
@@ -76,6 +87,12 @@ def write_checkpoint(
     shapes = {name: tuple(values.shape) for name, values in model.state_dict().items()}
     if config.tie_word_embeddings:
         del shapes["lm_head.weight"]
+    if shape == LATENT:  # its converter takes the experts one by one
+        for name in [name for name in shapes if ".mlp.experts." in name]:
+            (count, rows, columns), (stem, _, stack) = shapes.pop(name), name.rpartition(".")
+            parts = stack.split("_")[:-1]
+            for expert, part in product(range(count), parts):
+                shapes[f"{stem}.{expert}.{part}_proj.weight"] = rows // len(parts), columns
     if draft_head:  # Qwen's, whose layer is like the first with full attention
         layer, width = "model.layers.3.", config.hidden_size
         shapes |= {k.replace(layer, "mtp.layers.0."): v for k, v in shapes.items() if layer in k}
@@ -100,14 +117,20 @@ def gguf_file(source: Path, checkpoint: Path, kind: str, *flags: str) -> Path:
     return file
 
 
-def peer_rates(source: Path, flags: tuple[str, ...], file: Path, threads: int) -> list[float]:
-    def table(prompt: int, new: int, sequences: str) -> list[list[float]]:
-        tool = source / "build/bin/llama-batched-bench", "-m", file, "-t", threads, "-c", 1024
-        text = run(*tool, *flags, "-npp", prompt, "-ntg", new, "-npl", sequences)
+def peer_rates(
+    source: Path, flags: tuple[str, ...], file: Path, threads: int, deep: bool = False
+) -> list[float]:
+    def table(prompt: int | str, new: int, sequences: str) -> list[list[float]]:
+        tool = source / "build/bin/llama-batched-bench", "-m", file, "-t", threads
+        context = "-c", DEPTHS[-1] + 256 if deep else 1024
+        text = run(*tool, *context, *flags, "-npp", prompt, "-ntg", new, "-npl", sequences)
         rows = re.findall(r"^\|\s+\d.*", text, re.MULTILINE)
         return [[float(cell) for cell in row.strip("| ").split("|")] for row in rows]
 
     prefill_column, decode_column = 5, 7
+    if deep:  # the short prompt maps the weights in
+        _, *rows = table(",".join(map(str, (64, *DEPTHS))), NEW_TOKENS, "1")
+        return [row[column] for row in rows for column in (prefill_column, decode_column)]
     # Decode goes first, so that the prompt meets weights that are already in memory.
     one, many = table(SHORT_PROMPT, NEW_TOKENS, f"1,{SEQUENCES}")
     (long,) = table(PROMPT, 1, "1")
@@ -120,6 +143,15 @@ def own_rates(llm: qiln.LLM) -> list[float]:
         speed.decode_rate(llm, NEW_TOKENS),
         speed.decode_rate(llm, NEW_TOKENS, SEQUENCES),
     ]
+
+
+def own_deep_rates(llm: qiln.LLM) -> list[float]:
+    rates, sampling = [], qiln.Sampling(max_tokens=NEW_TOKENS + 1, ignore_eos=True)
+    for depth in DEPTHS:
+        (result,) = llm.generate(speed.random_prompts(llm.info.vocab_size, 1, depth), sampling)
+        decode = result.timings.decode_rate
+        rates += [depth / (result.timings.total - NEW_TOKENS / decode), decode]
+    return rates
 
 
 def prepare_peers(checkpoint: Path, args: argparse.Namespace) -> dict[str, tuple]:
@@ -140,21 +172,23 @@ def prepare_peers(checkpoint: Path, args: argparse.Namespace) -> dict[str, tuple
 
 def compare(package: Path, peers: dict[str, tuple], args: argparse.Namespace) -> None:
     rounds: dict[str, list[list[float]]] = {name: [] for name in ("Qiln", *peers)}
+    deep = args.shape == LATENT
+    titles, own = (DEEP_WORKLOADS, own_deep_rates) if deep else (WORKLOADS, own_rates)
     with qiln.LLM(package, prefix_cache=False, threads=args.threads) as llm:
         speed.time_to_first_token(llm, 64)  # maps the weights in
         for _ in range(args.rounds):
             for name, rows in rounds.items():
-                own = name == "Qiln"
-                rows.append(own_rates(llm) if own else peer_rates(*peers[name], args.threads))
+                peer = peers.get(name)
+                rows.append(peer_rates(*peer, args.threads, deep) if peer else own(llm))
                 print(name, *(f"{rate:.1f}" for rate in rows[-1]), file=sys.stderr)
     rates = {
         name: list(map(statistics.median, zip(*rows, strict=True))) for name, rows in rounds.items()
     }
-    best = [max(rates[name][column] for name in peers) for column in range(len(WORKLOADS))]
+    best = [max(rates[name][column] for name in peers) for column in range(len(titles))]
     rates["Qiln / the best peer"] = [
         own / peer for own, peer in zip(rates["Qiln"], best, strict=True)
     ]
-    print(f"{'tokens a second':<24}" + "".join(f"{title:>14}" for title in WORKLOADS))
+    print(f"{'tokens a second':<24}" + "".join(f"{title:>14}" for title in titles))
     for name, row in rates.items():
         print(f"{name:<24}" + "".join(f"{value:14.2f}" for value in row))
 
@@ -194,7 +228,7 @@ def measure_caches(checkpoint: Path) -> None:
         positions = [
             min(kv.window or LONG_CONTEXT, runner.limits.ctx_len) for kv in llm.info.main.kv
         ]
-        sizes = [2 * 2 * kv.heads * kv.head_dim for kv in llm.info.main.kv]
+        sizes = [2 * kv.numbers for kv in llm.info.main.kv]
         need = sum(count * size for count, size in zip(positions, sizes, strict=True))
         used = sum(memoryview(runner.memory(*each)).nbytes for each in touched)
         print(
@@ -223,6 +257,8 @@ def main() -> None:
     if not (checkpoint / "config.json").exists():
         heads = SHAPES[args.shape].get("num_key_value_heads", 2)
         narrow = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": heads}
+        if args.shape == LATENT:
+            narrow |= {"num_key_value_heads": heads, "moe_intermediate_size": 32}
         changes = narrow | {"vocab_size": 512} if args.caches else {}
         write_checkpoint(checkpoint, args.shape, layers, **changes)
     if args.caches:

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/product_kernels.h"
-#include "kv_formats.h"
+#include "latent_rows.h"
 
 namespace qiln {
 
@@ -138,6 +138,14 @@ struct Kernels : ProductKernels {
                              int head_dim, float* range);
   void (*attend_shorts)(const ShortAttention&);
 
+  // Latent attention. Its partials are those of a head of `rank` columns.
+  bool (*store_latent)(const LatentPages&, int position, const float* latent, const float* key);
+  void (*read_latent)(const LatentPages&, int position, float* out);
+  void (*place_latent_query)(const LatentPages&, const float* latent, const float* rotated,
+                             float scale, int lane, LatentQueries&);
+  void (*attend_latent)(const LatentPages&, const LatentQueries&, int range, float* scratch,
+                        float* partials);
+
   // Sampling. The first returns false if a logit is NaN or +inf.
   bool (*block_peaks)(const float* logits, int count, float* peaks);
   void (*softmax_weights)(const float* logits, int count, float peak, float gain, float* weights);
@@ -152,6 +160,7 @@ struct Kernels : ProductKernels {
   X(dot) X(convolve) X(recur) X(quantize_queries) \
   X(store_kv) X(attend_range) X(merge_partials) X(finish_partial) \
   X(store_shorts_range) X(attend_shorts) \
+  X(store_latent) X(read_latent) X(place_latent_query) X(attend_latent) \
   X(block_peaks) X(softmax_weights) X(block_sums_above)
 // clang-format on
 

@@ -2,6 +2,7 @@
 // with external linkage (so no standard containers): the linker could hand it to other callers.
 #include "kernels/attention.h"
 #include "kernels/blocks/fitting.h"
+#include "kernels/latent_attention.h"
 #include "kernels/rotated/rounding.h"
 #include "kernels/rotated/screening.h"
 #include "kernels/short_attention.h"

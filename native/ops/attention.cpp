@@ -74,7 +74,8 @@ struct Attention : WideOp {
   void share_cache(const Program& p, int shared) {
     require(size_t(layer = shared) < p.kv_layers.size(), "attention reads a layer that is unknown");
     const KvLayer& owner = p.kv_layers[layer];
-    require(owner.heads == kv_heads && owner.head_dim == head_dim && owner.window >= rules.window,
+    require(owner.heads == kv_heads && owner.head_dim == head_dim && owner.window >= rules.window &&
+                !owner.rotary,
             "attention does not fit the cache that it shares");
   }
 

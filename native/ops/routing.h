@@ -23,6 +23,7 @@ class Router {
         top_k_(f.get<int>("top_k")),
         groups_(f.get("groups", 1)),
         top_groups_(f.get("top_groups", 1)),
+        group_best_(f.get("group_best", 2)),
         scoring_(f.get("scoring", Scoring::softmax)),
         renormalize_(f.get<bool>("renormalize")),
         eps_(f.get("renormalize_eps", 0.0f)),
@@ -30,6 +31,7 @@ class Router {
         bias_(p.floats(f, "selection_bias")),
         expert_scales_(p.floats(f, "expert_scales")) {
     require(within(groups_, 1, count) && count % groups_ == 0 && within(top_groups_, 1, groups_) &&
+                within(group_best_, 1, 2) &&
                 within(top_k_, 1, std::min(count / groups_ * top_groups_, 1024)),
             "the router does not fit its experts");
     for (const std::vector<float>* each : {&bias_, &expert_scales_})
@@ -79,21 +81,21 @@ class Router {
     return *best = kTaken, best - ranks;
   }
 
-  // A group is worth the sum of its two best experts.
+  // A group is worth its best expert, or the sum of its two best.
   void keep_best_groups(float* ranks, float* worth) const {
     const int size = count_ / groups_;
     for (int group = 0; group < groups_; ++group) {
       float two[2] = {};
       std::partial_sort_copy(ranks + group * size, ranks + (group + 1) * size, two, two + 2,
                              std::greater<>());
-      worth[group] = two[0] + two[1];
+      worth[group] = group_best_ == 1 ? two[0] : two[0] + two[1];
     }
     for (int kept = 0; kept < top_groups_; ++kept) take_best(worth, groups_);
     for (int group = 0; group < groups_; ++group)
       if (worth[group] != kTaken) std::fill_n(ranks + group * size, size, kOutOfGroup);
   }
 
-  int count_, top_k_, groups_, top_groups_;
+  int count_, top_k_, groups_, top_groups_, group_best_;
   Scoring scoring_;
   bool renormalize_;
   float eps_, scale_;

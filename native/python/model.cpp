@@ -111,10 +111,11 @@ std::vector<int> step(LoadedModel& self, std::vector<nb::handle> given,
 // Returns the number of positions.
 template <class T>
 int check_kv(LoadedModel& self, int layer, const Array<T, 3>& keys, const Array<T, 3>& values) {
-  const auto [heads, head_dim, window] = self.model.cache().layer_at(layer);
+  const auto [heads, head_dim, window, rotary] = self.model.cache().layer_at(layer);
   for (const Array<T, 3>* array : {&keys, &values})
     require(array->shape(0) == size_t(heads) && array->shape(1) == keys.shape(1) &&
-                keys.shape(1) <= kMaxPosition && array->shape(2) == size_t(head_dim),
+                keys.shape(1) <= kMaxPosition &&
+                array->shape(2) == size_t(rotary && array == &values ? rotary : head_dim),
             "keys and values must be [heads, length, head_dim]");
   return keys.shape(1);
 }
@@ -124,8 +125,8 @@ int check_kv(LoadedModel& self, int layer, const Array<T, 3>& keys, const Array<
 void bind_model(nb::module_& module) {
   using namespace nb::literals;
 
-  module.def("kv_head_bytes", [](const std::string& format, int head_dim) {
-    return kv_head_bytes(named<KvFormat>(format), head_dim);
+  module.def("kv_page_bytes", [](const std::string& format, int heads, int head_dim, int rotary) {
+    return page_bytes_of(named<KvFormat>(format), {heads, head_dim, kMaxPosition, rotary});
   });
 
   nb::class_<MappingGuard>(module, "MappingGuard")
@@ -192,8 +193,10 @@ void bind_model(nb::module_& module) {
           [](LoadedModel& self, int layer, std::vector<int32_t> pages, Array<float, 3> keys,
              Array<float, 3> values) {
             const int length = check_kv(self, layer, keys, values);
-            self.exclusively(
-                [&] { self.model.cache().read(layer, pages, length, keys.data(), values.data()); });
+            self.exclusively([&] {
+              self.model.cache().read(self.model.kernels(), layer, pages, length, keys.data(),
+                                      values.data());
+            });
           },
           "layer"_a, "pages"_a, "keys"_a.noconvert(), "values"_a.noconvert())
       .def("write_kv",

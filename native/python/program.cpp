@@ -45,9 +45,9 @@ void bind_program(nb::module_& module) {
       .def("bytes_per_token", [](ProgramBuilder& self) { return self.program.bytes_per_token; })
       .def("whole_inputs", [](ProgramBuilder& self) { return self.program.whole_inputs; })
       .def("kv_layers", [](ProgramBuilder& self) {
-        std::vector<std::tuple<int, int, int>> shapes;
-        for (const auto [heads, size, window] : self.program.kv_layers)
-          shapes.push_back({heads, size, window});
+        std::vector<std::tuple<int, int, int, int>> shapes;
+        for (const auto [heads, size, window, rotary] : self.program.kv_layers)
+          shapes.push_back({heads, size, window, rotary});
         return shapes;
       });
 }

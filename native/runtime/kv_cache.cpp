@@ -17,6 +17,11 @@ float read_element(KvFormat format, const uint8_t* tile, int index, int slot) {
 
 }  // namespace
 
+size_t page_bytes_of(KvFormat format, const KvLayer& layer) {
+  return layer.rotary ? kPage * LatentRow(format, layer.head_dim, layer.rotary).bytes
+                      : layer.heads * kv_head_bytes(format, layer.head_dim);
+}
+
 void read_position(KvFormat format, const KvHead& head, int position, float* key, float* value) {
   const int dim = head.head_dim, slot = position % kPage;
   const size_t tile_bytes = kv_tile_bytes(format),
@@ -40,7 +45,7 @@ KvCache::KvCache(const Program& program, KvFormat format, int pages, int state_s
   for (const KvLayer& layer : layers_) {
     size_t& bytes = pools_[int(kind_of(layer))].bytes;
     layer_offsets_.push_back(bytes);
-    bytes += layer.heads * kv_head_bytes(format, layer.head_dim);
+    bytes += page_bytes_of(format, layer);
     if (layer.window < kMaxPosition) window_ = std::max(window_, layer.window);
   }
   Items& states = pools_[int(MemoryKind::state)];
@@ -59,7 +64,8 @@ void KvCache::borrow(const KvCache& lender, const std::vector<int>& layers) {
           "borrowed KV has another format, or too few layers");
   for (size_t i = 0; i < layers.size(); ++i) {
     const KvLayer &own = layers_[i], &lent = lender.layer_at(layers[i]);
-    require(own.heads == lent.heads && own.head_dim == lent.head_dim && own.window == lent.window,
+    require(own.heads == lent.heads && own.head_dim == lent.head_dim && own.window == lent.window &&
+                own.rotary == lent.rotary,
             "borrowed KV has another shape");
   }
   for (size_t i = 0; i < layers.size(); ++i) layer_offsets_[i] = lender.layer_offsets_[layers[i]];
@@ -78,6 +84,11 @@ KvHead KvCache::head(int layer, int index, const Chunk& chunk) const {
   const bool own =
       kind_of(layers_[layer]) == MemoryKind::window_page && !chunk.window_pages.empty();
   return head(layer, index, (own ? chunk.window_pages : chunk.pages).data());
+}
+
+LatentPages KvCache::latent(int layer, const int32_t* pages) const {
+  const KvHead only = head(layer, 0, pages);
+  return {format_, only.memory, only.page_bytes, pages, only.head_dim, layers_[layer].rotary};
 }
 
 std::pair<uint8_t*, size_t> KvCache::item(MemoryKind kind, int index) const {
@@ -114,10 +125,20 @@ void KvCache::check_states(const Chunk& chunk) const {
           "settled tokens need a state before them, and further tokens in another slot");
 }
 
-void KvCache::read(int layer, const std::vector<int32_t>& pages, int length, float* keys,
-                   float* values) const {
+void KvCache::read(const Kernels& kernels, int layer, const std::vector<int32_t>& pages, int length,
+                   float* keys, float* values) const {
   const int heads = layer_at(layer).heads, dim = layers_[layer].head_dim;
   check(pages, 0, length);
+  if (const int rotary = layers_[layer].rotary) {
+    const LatentRow layout(format_, dim, rotary);
+    std::vector<float> row(layout.columns);
+    for (int position = 0; position < length; ++position) {
+      kernels.read_latent(latent(layer, pages.data()), position, row.data());
+      keys = std::copy_n(&row[0], dim, keys);
+      values = std::copy_n(&row[layout.latent], rotary, values);
+    }
+    return;
+  }
   for (int h = 0; h < heads; ++h)
     for (int position = 0; position < length; ++position, keys += dim, values += dim)
       read_position(format_, head(layer, h, pages.data()), position, keys, values);
@@ -127,6 +148,11 @@ void KvCache::write(const Kernels& kernels, int layer, const std::vector<int32_t
                     int length, const float* keys, const float* values) {
   const int heads = layer_at(layer).heads, dim = layers_[layer].head_dim;
   check(pages, 0, length);
+  if (const int rotary = layers_[layer].rotary) {
+    for (int position = 0; position < length; ++position, keys += dim, values += rotary)
+      kernels.store_latent(latent(layer, pages.data()), position, keys, values);
+    return;
+  }
   for (int h = 0; h < heads; ++h)
     for (int position = 0; position < length; ++position, keys += dim, values += dim)
       kernels.store_kv(format_, head(layer, h, pages.data()), position, keys, values);

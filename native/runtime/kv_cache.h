@@ -14,6 +14,7 @@ namespace qiln {
 #define QILN_MEMORY_KINDS(X) X(page) X(window_page) X(state)
 QILN_ENUM(MemoryKind, QILN_MEMORY_KINDS)
 
+size_t page_bytes_of(KvFormat format, const KvLayer& layer);
 void read_position(KvFormat format, const KvHead& head, int position, float* key, float* value);
 
 class KvCache {
@@ -26,6 +27,7 @@ class KvCache {
   KvFormat format() const { return format_; }
   KvHead head(int layer, int index, const int32_t* pages) const;
   KvHead head(int layer, int index, const Chunk& chunk) const;
+  LatentPages latent(int layer, const int32_t* pages) const;
   float* state(int slot) const {
     return reinterpret_cast<float*>(pool(MemoryKind::state).at(slot));
   }
@@ -34,9 +36,9 @@ class KvCache {
   void check_pages(const Chunk& chunk) const;
   void check_states(const Chunk& chunk) const;
 
-  // Both arrays are [heads][length][head_dim].
-  void read(int layer, const std::vector<int32_t>& pages, int length, float* keys,
-            float* values) const;
+  // Both arrays are [heads][length][head_dim]. A latent layer has its rotated columns as `values`.
+  void read(const Kernels& kernels, int layer, const std::vector<int32_t>& pages, int length,
+            float* keys, float* values) const;
   void write(const Kernels& kernels, int layer, const std::vector<int32_t>& pages, int length,
              const float* keys, const float* values);
 

@@ -16,7 +16,7 @@ const OpKinds& Program::kinds() {
         {"Project", [](Program& p, const Field& f) { p.add_project(f); }}};
     for (const OpKinds* more :
          {&kRowOps, &kStreamOps, &kIndexerOps, &kAttentionOps, &kExpertOps, &kRecurrentOps,
-          &kSelectionOps, &kSourceOps, &kConvolutionOps, &kRelativeAttentionOps})
+          &kSelectionOps, &kSourceOps, &kConvolutionOps, &kRelativeAttentionOps, &kLatentOps})
       kinds.insert(more->begin(), more->end());
     return kinds;
   }();

@@ -51,6 +51,7 @@ struct Site {
 };
 struct KvLayer {
   int heads, head_dim, window;
+  int rotary = 0;  // if any, it is latent: one row of `head_dim` columns, and so many rotated ones
 };
 
 class Program;

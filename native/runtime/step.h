@@ -57,7 +57,7 @@ void add_op(Program& program, const Field& fields) {
 
 // One table for each file of ops/.
 extern const OpKinds kRowOps, kAttentionOps, kExpertOps, kRecurrentOps, kSelectionOps;
-extern const OpKinds kSourceOps;
+extern const OpKinds kSourceOps, kLatentOps;
 extern const OpKinds kConvolutionOps, kRelativeAttentionOps;
 extern const OpKinds kIndexerOps, kStreamOps;
 

@@ -148,6 +148,28 @@ int RandomModel::attention(int x, int axes, Field::Items rules) {
   return back;
 }
 
+int RandomModel::latent_attention(int x) {
+  const int heads = dice_.between(1, 7), rank = dice_.between(1, 70), rotary = dice_.between(1, 40);
+  const int inner = dice_.between(1, 40), raw = buffer(heads * inner), latent = buffer(rank),
+            q_rotary = buffer(heads * rotary), k_rotary = buffer(rotary), back = buffer(width_);
+  project(x, {branch(raw, width_), branch(latent, width_), branch(q_rotary, width_),
+      branch(k_rotary, width_)});
+  const auto by_head = [&](int from, int outputs) {
+    Field::Items each;
+    for (int head = 0; head < heads; ++head)
+      each.push_back(projection("", outputs, program_.widths[from] / heads));
+    return add("LinearByHead", buffer(heads * outputs),
+        {whole("x", from), record("projections", each)});
+  };
+  const int q = by_head(raw, rank);
+  const int mixed = add("LatentAttention", buffer(heads * rank), {whole("q", q),
+      whole("q_rotary", q_rotary), whole("latent", latent), whole("k_rotary", k_rotary),
+      whole("layer", program_.kv_layers.size()), whole("heads", heads), {"scale", 0.1}});
+  const int values = by_head(mixed, inner);
+  project(values, {branch(back, heads * inner)});
+  return back;
+}
+
 int RandomModel::recurrent(int x) {
   const int groups = dice_.between(1, 2), heads = groups * dice_.between(1, 3);
   const int key_dim = dice_.between(1, 40), value_dim = dice_.between(1, 70);
@@ -283,6 +305,7 @@ void RandomModel::build_decoder() {
   join(x, attention(norm(x, width_), 1), 0.7);
   join(x, recurrent(norm(x, width_)));
   join(x, experts(norm(x, width_)));
+  join(x, latent_attention(norm(x, width_)));
   join(x, attention(norm(x, width_), 1));
   program_.add("SelectRows", record("", {record("buffers", {whole("", x)})}));
   join(x, mlp(norm(x, width_)));

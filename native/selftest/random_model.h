@@ -48,6 +48,7 @@ class RandomModel {
   void project(int x, Field::Items branches);
   int norm(int x, int size);
   int attention(int x, int axes, Field::Items rules = {});  // no rules: random causal ones
+  int latent_attention(int x);
   int recurrent(int x);
   int convolutions(int x);
   int relative_attention(int x);

@@ -33,8 +33,8 @@ def pack(
     """Returns False if a weight is not finite, or too large for the format."""
 
 def unpack(packed: _Bytes, format: str, out: _Floats, codebook: _Bytes | None = None) -> None: ...
-def kv_head_bytes(format: str, head_dim: int, /) -> int:
-    """One head's keys and values in one page."""
+def kv_page_bytes(format: str, heads: int, head_dim: int, rotary: int, /) -> int:
+    """One layer's keys and values in one page."""
 
 def multiply(
     isa: str,
@@ -98,7 +98,7 @@ class Program:
         """Adds an op, "Matrix", "Buffer" or "Rotation". An unknown field is refused by name."""
     def bytes_per_token(self) -> int:
         """The weights that decoding one token reads: no lookup tables, and top_k experts."""
-    def kv_layers(self) -> list[tuple[int, int, int]]:
+    def kv_layers(self) -> list[tuple[int, int, int, int]]:
         """Heads, their size, and the window, which is MAX_POSITION if there is none."""
     def whole_inputs(self) -> bool: ...
 

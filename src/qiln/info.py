@@ -37,6 +37,19 @@ class KvShape:
     heads: int
     head_dim: int
     window: int | None = None
+    # If any, the cache is latent: keys serve as values too, and so many rotated columns are kept
+    # in the values' place.
+    rotary: int = 0
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of one head, in `past_key` and in `past_value`."""
+        return self.head_dim, self.rotary or self.head_dim
+
+    @property
+    def numbers(self) -> int:
+        """For each position."""
+        return self.heads * sum(self.widths)
 
 
 @dataclass(frozen=True)

@@ -71,3 +71,10 @@ class Site:
     # Of the base weight, for the embedding and the head: PEFT often saves an unchanged copy.
     fingerprint: str = ""
     graph: str | None = None  # None: the main one
+    transposed: bool = False  # its product runs backwards, from the rows to the module's inputs
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The outputs and inputs of its product."""
+        rows = sum(stop - start for start, stop in self.rows)
+        return (self.inputs, rows) if self.transposed else (rows, self.inputs)

@@ -85,8 +85,9 @@ def test_sparse_qwen_guesses_as_in_transformers(monkeypatch, tmp_path):
     check_guesses(monkeypatch, model, mtp_oracle(model))
 
 
-def test_glm_guesses_as_in_transformers(monkeypatch, tmp_path):
-    model = add_last_layer_head(tiny_checkpoint(tmp_path / "model", "glm4_moe"), "glm4_moe")
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite", "deepseek_v3"])
+def test_a_head_after_the_last_layer_guesses_as_in_transformers(monkeypatch, tmp_path, family):
+    model = add_last_layer_head(tiny_checkpoint(tmp_path / "model", family), family)
     check_guesses(monkeypatch, model, mtp_oracle(model))
 
 

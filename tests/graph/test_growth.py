@@ -72,7 +72,7 @@ def test_both_languages_know_the_same_kinds():
         assert linear(one, one, "float32", "portable", activation=activation) > 0
     formats = set(CHOICES["weights"]) - {"exact", "checkpoint"}  # those two choose among others
     assert all(_native.packed_size(name, 1, 1) for name in formats)
-    assert all(_native.kv_head_bytes(name, 1) for name in CHOICES["kv"])
+    assert all(_native.kv_page_bytes(name, 1, 1, 0) for name in CHOICES["kv"])
 
 
 @pytest.mark.parametrize("isa", _native.instruction_sets())

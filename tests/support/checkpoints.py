@@ -53,6 +53,24 @@ _NGRAMS = {
 }
 _FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_LATENT = {
+    **_PLAIN,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 48,
+    "q_lora_rank": 40,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 32,
+}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 8}
+_DEEPSEEK = {
+    **_LATENT,
+    **_ROUTED,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "rope_parameters": {**_YARN, "rope_theta": 1e4, "mscale": 0.7, "mscale_all_dim": 0.3},
+}
 _GRANITE = {
     **_GROUPED,
     "embedding_multiplier": 3.0,
@@ -65,6 +83,8 @@ _GRANITE = {
 # A family that is not listed gets the grouped-query sizes, under their usual names.
 TINY_CONFIGS = {
     "codegen": {**_GPT, "n_head": 8, "n_embd": 128, "n_inner": 96, "rotary_dim": 8},
+    "deepseek_v2": {**_DEEPSEEK, "q_lora_rank": None},
+    "deepseek_v3": _DEEPSEEK,
     "falcon": _SIZES,
     "gemma": {**_GROUPED, "head_dim": 32},
     "gemma2": {**_GEMMA2, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 6.0},
@@ -90,6 +110,7 @@ TINY_CONFIGS = {
         "num_global_key_value_heads": 1,
     },
     "glm4_moe": {**_GROUPED, **_ROUTED},
+    "glm4_moe_lite": {**_LATENT, **_ROUTED},
     "gpt2": _GPT,
     "gpt_bigcode": _GPT,
     "gpt_neox": _PLAIN,
@@ -131,6 +152,7 @@ TINY_CONFIGS = {
         "layer_types": [_SLIDING, _FULL],
         "sliding_window": 8,
     },
+    "minicpm3": {**_LATENT, "scale_emb": 3, "dim_model_base": 48},
     "minicpm5_moe": {**_GROUPED, **_ROUTED, "head_dim": 32},
     "ministral3": {
         **_GROUPED,
@@ -144,6 +166,10 @@ TINY_CONFIGS = {
             "mscale_all_dim": 1.0,
             "llama_4_scaling_beta": 0.1,
         },
+    },
+    "mistral4": {
+        **_DEEPSEEK,
+        "rope_parameters": {**_DEEPSEEK["rope_parameters"], "llama_4_scaling_beta": 0.1},
     },
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "mpt": {"d_model": 64, "n_layers": 2, "n_heads": 4, "max_seq_len": CONTEXT},
@@ -177,6 +203,7 @@ TINY_CONFIGS = {
     "qwen4_moe_text": {**_QWEN4, **_FEW_EXPERTS, **_NGRAMS},
     "qwen4_text": _QWEN4,
     "smollm3": {**_GROUPED, "no_rope_layer_interval": 2},
+    "youtu": {**_LATENT, "pad_token_id": None},  # transformers blanks that row as it loads
 }
 
 
@@ -187,7 +214,7 @@ def tiny_config(family="llama", **config):
     ids = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
     if config.get("vocab_size", VOCAB) < VOCAB:
         ids = dict.fromkeys(ids)
-    settings = {**TINY_CONFIGS.get(family, _GROUPED), **ids, **config}
+    settings = {**ids, **TINY_CONFIGS.get(family, _GROUPED), **config}
     return AutoConfig.for_model(family, **copy.deepcopy(settings))
 
 

@@ -30,11 +30,11 @@ def add_mtp(folder, family="qwen3_5_text", change=lambda tensors: tensors):
     return folder
 
 
-def add_last_layer_head(folder, family):
+def add_last_layer_head(folder, family, change=lambda tensors: tensors):
     """GLM's and DeepSeek's way: the head is stored as one more layer."""
     from safetensors.numpy import load_file, save_file
 
-    tensors = load_file(add_mtp(folder, family) / "model.safetensors")
+    tensors = load_file(add_mtp(folder, family, change) / "model.safetensors")
     names = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "fc": "eh_proj"}
     for key in [key for key in tensors if key.startswith("mtp.")]:
         module, _, kind = key.removeprefix("mtp.").removeprefix("layers.0.").rpartition(".")
@@ -70,8 +70,10 @@ def mtp_oracle(folder):
     from transformers.modeling_layers import MtpModel
 
     model = _loaded(folder)
-    if model.config.model_type == "glm4_moe":  # transformers looks only at the published depths
+    if "qwen" not in model.config.model_type:  # transformers looks only at the published depths
         model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
+    if hasattr(model.config, "mlp_layer_types"):
+        model.config.mtp_mlp_layer_types = ["sparse"]
     head = MtpModel.from_pretrained(model)
 
     @torch.no_grad()

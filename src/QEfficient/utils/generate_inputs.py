@@ -51,9 +51,13 @@ class InputHandler:
         self._recurrent = any(layer.recurrent for layer in spec.layers)
         attentions = (layer.attention for layer in spec.layers if layer.attention)
         self._cache_shapes = {
-            name: (self._rows, each.kv_heads, ctx_len, each.head_dim)
+            name: (self._rows, each.kv_heads, ctx_len, width)
             for index, each in enumerate(each for each in attentions if each.kv_from is None)
-            for name in cache_names(index)
+            for name, width in zip(
+                cache_names(index),
+                (each.head_dim, each.latent.rotary if each.latent else each.head_dim),
+                strict=True,
+            )
         }
         self._encoder = encoder = wrap_tokenizer(tokenizer)
         size = spec.vocab_size  # a pad token that was added later lies beyond it

@@ -78,7 +78,14 @@ def _fit_module(
     if size:
         inputs, outputs = (size, outputs) if first.embedding else (inputs, size)
     _require_shapes(path, a, b, settings.rank_of(target), inputs, outputs)
-    return {site.name: LoraPair(a, share_of(site, b), settings.scale_of(target)) for site in sites}
+    return {site.name: _pair(site, a, b, settings.scale_of(target)) for site in sites}
+
+
+def _pair(site: Site, a: Array, b: Array, scale: float) -> LoraPair:
+    b = share_of(site, b)
+    if site.transposed:
+        return LoraPair(np.ascontiguousarray(b.T), np.ascontiguousarray(a.T), scale)
+    return LoraPair(a, b, scale)
 
 
 def _fit_stacked_experts(

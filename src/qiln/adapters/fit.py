@@ -118,8 +118,17 @@ def _fit_to_sites(
     present = {k: (field, values) for k, (field, values) in found.items() if values is not None}
     for site in sites if present else ():
         shares = {field: share_of(site, values) for field, values in present.values()}
+        if site.transposed:
+            if magnitudes is not None:
+                raise AdapterError(
+                    f"it has DoRA for {module.path}, which latent attention folds into its "
+                    f"queries; leave that module out of target_modules, or {MERGE_ADVICE}"
+                )
+            # These are keys, and a bias that all of them have changes no softmax.
+            shares = {field: values for field, values in shares.items() if field == "rows"}
         if "rows" in shares:
-            rows = np.ascontiguousarray(shares["rows"].T if site.embedding else shares["rows"])
+            turned = site.embedding or site.transposed
+            rows = np.ascontiguousarray(shares["rows"].T if turned else shares["rows"])
             shares |= {"rows": rows, "indices": np.arange(len(rows))}
         own[site.name] = replace(own.get(site.name, OwnWeights()), **shares)  # type: ignore[arg-type]
     return list(present)

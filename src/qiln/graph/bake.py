@@ -38,20 +38,16 @@ def bake_adapters(model: ops.BlockModel, adapters: Mapping[str, Adapter]) -> ops
     return ops.BlockModel(replace(model.info, adapters=baked), graphs)
 
 
-def _outputs(site: Site) -> int:
-    return sum(stop - start for start, stop in site.rows)
-
-
 def _fits(pair: LoraPair, site: Site) -> bool:
-    rank = len(pair.a)
-    return pair.a.shape == (rank, site.inputs) and pair.b.shape == (_outputs(site), rank)
+    rank, (outputs, inputs) = len(pair.a), site.shape
+    return pair.a.shape == (rank, inputs) and pair.b.shape == (outputs, rank)
 
 
 def _bank(site: Site, pairs: Sequence[LoraPair | None]) -> ops.LoraBank:
     rank = max(len(pair.a) for pair in pairs if pair)
     downs, ups = [p.a if p else None for p in pairs], [p.b if p else None for p in pairs]
-    a = _stack(f"{site.name}.lora_a", downs, (rank, site.inputs))
-    b = _stack(f"{site.name}.lora_b", ups, (_outputs(site), rank))
+    a = _stack(f"{site.name}.lora_a", downs, (rank, site.shape[1]))
+    b = _stack(f"{site.name}.lora_b", ups, (site.shape[0], rank))
     scales = tuple(float(pair.scale) if pair else 0.0 for pair in pairs)
     return with_float32_settings(ops.LoraBank(a, b, scales))
 

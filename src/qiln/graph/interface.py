@@ -39,8 +39,8 @@ def input_tensors(info: ModelInfo, graph: GraphInfo) -> dict[str, TensorType]:
     tensors["position_ids" if cached else "attention_mask"] = TensorType("int64", _EACH_TOKEN)
     slots = "full_batch_size" if graph.form == "slots" else "batch_size"
     for layer, kv in enumerate(graph.kv if cached else ()):
-        cache = TensorType("float32", (slots, kv.heads, "ctx_len", kv.head_dim))
-        tensors |= dict.fromkeys(cache_names(layer), cache)
+        for cache_name, width in zip(cache_names(layer), kv.widths, strict=True):
+            tensors[cache_name] = TensorType("float32", (slots, kv.heads, "ctx_len", width))
     for index, shape in enumerate(graph.states if cached else ()):
         tensors[state_name(index)] = TensorType("float32", (slots, *shape))
     for layer, kv in enumerate(graph.cross):

@@ -59,6 +59,19 @@ class RecurrentNames:
 
 
 @dataclass(frozen=True)
+class LatentNames:
+    narrow_q: str = "self_attn.q_a_proj"
+    q_norm: str = "self_attn.q_a_layernorm"
+    widen_q: str = "self_attn.q_b_proj"
+    narrow_kv: str = "self_attn.kv_a_proj_with_mqa"
+    kv_norm: str = "self_attn.kv_a_layernorm"
+    widen_kv: str = "self_attn.kv_b_proj"
+    # A GGUF file has that in two stacks, with a matrix for each head as Qiln multiplies by it.
+    stacked_keys: str = "self_attn.k_b_proj"
+    stacked_values: str = "self_attn.v_b_proj"
+
+
+@dataclass(frozen=True)
 class CrossNames:
     projections: tuple[Fused, ...] = ()  # "q", "k", "v" and "out"
     norms: NormNames = NormNames()
@@ -137,6 +150,7 @@ class WeightNames:
     sinks: str = "self_attn.sinks"  # a tensor
     attention_inner_norm: str = "self_attn.attn_sub_norm"
     indexer: str = "self_attn.indexer"
+    latent: LatentNames = LatentNames()
     cross: CrossNames = CrossNames()
     relative: RelativeNames = RelativeNames()
     recurrent: RecurrentNames = RecurrentNames()

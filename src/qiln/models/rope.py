@@ -72,6 +72,14 @@ def set_default_rope(config: Config, **parameters: Any) -> None:
         config.set_if_null("rope_parameters", parameters)
 
 
+def query_growth(config: Config) -> tuple[float, int] | None:
+    """Mistral keeps this among RoPE's settings."""
+    rope = config.section(rope_key(config))
+    if rope.get("llama_4_scaling_beta") == 0:
+        return None
+    return rope.number("llama_4_scaling_beta"), rope.size("original_max_position_embeddings")
+
+
 def read_typed_rope(config: Config, head_dim: int, layer_type: str) -> RopeSpec:
     """For a family that has only ever kept RoPE in `rope_parameters`, by the type of layer."""
     config.require("rope_scaling")

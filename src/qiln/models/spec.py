@@ -54,6 +54,18 @@ class RelativeSpec:
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    """All heads' keys and values are made from one normalised row, which is the only KV head. A
+    key also has rotated columns, which the heads share."""
+
+    unrotated: int  # columns of a head's query
+    rotary: int
+    value_dim: int
+    query_rank: int | None  # queries pass through a normalised row of this width
+    norm: NormSpec
+
+
+@dataclass(frozen=True)
 class IndexerSpec:
     """A query sees only its best groups of positions. ops.ChooseGroups explains which."""
 
@@ -95,6 +107,7 @@ class AttentionSpec:
     relative: RelativeSpec | None = None
     two_way_spans: bool = False  # though causal, it attends both ways within a picture
     within_segments: bool = False  # a patch sees only those of its own part of the picture
+    latent: LatentSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -163,6 +176,7 @@ class ExpertsSpec:
     selection_bias: bool = False
     groups: int = 1
     top_groups: int = 1
+    group_best: int = 2
     renormalize_eps: float = 0.0
     scale: float = 1.0
     shared: MlpSpec | None = None  # an expert that every token goes through

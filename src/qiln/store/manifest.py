@@ -199,7 +199,7 @@ def read_info(described: Any) -> ModelInfo:
         sizes += [len(graph.outputs), *graph.outputs.values(), graph.length]
         sizes += [graph.rotary_axes, graph.merge]
         sizes += [size for name in graph.inputs for size in graph.entry_shape(name)]
-        sizes += [size for shape in graph.kv for size in (shape.heads, shape.head_dim)]
+        sizes += [size for shape in graph.kv for size in (shape.heads, *shape.widths)]
         sizes += [size for shape in graph.states for size in shape]
     if not all(size is None or 0 < size < 2**31 for size in sizes):
         raise ValueError("it holds an impossible size")

@@ -97,13 +97,13 @@ def layer_types(flags: Iterable[object], kind: str = "sliding_attention") -> lis
     return [kind if flag else "full_attention" for flag in flags]
 
 
-def rope(file: Conversion, theta: float = 1e4) -> Config:
-    """As `rope_parameters`."""
+def rope(file: Conversion, theta: float = 1e4, size: int = 0) -> Config:
+    """As `rope_parameters`. `size` is that of a head, if the file's key length is not."""
     settings: Config = {
         "rope_type": "default",
         "rope_theta": file.get("rope.freq_base", float, theta),
     }
-    size = head_dim(file)
+    size = size or head_dim(file)
     if (columns := file.size("rope.dimension_count", size)) != size:
         settings["partial_rotary_factor"] = share_of(size, columns)
     file.ignore(ORIGINAL_CONTEXT, "rope.scaling.finetuned")

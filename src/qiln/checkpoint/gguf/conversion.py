@@ -110,6 +110,11 @@ class Conversion:
             self.reject(f"it lacks the tensor {name}")
         return self.tensors.pop(name)
 
+    def drop(self, *names: str) -> None:
+        """For tensors that only repeat others."""
+        for key in [key for name in names for key in self._matching(name)]:
+            del self.tensors[key]
+
     def shape(self, name: str) -> tuple[int, ...]:
         found = self._matching(name)
         if not found:

@@ -1,5 +1,7 @@
 """The architectures that have recurrent layers, and their relatives."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -101,6 +103,33 @@ _as_logarithm = mapped(lambda decay: np.log(-decay))  # the converter stores -ex
 
 def qwen35(file: Conversion) -> Config:
     file.include_draft_block()
+    _restore_delta_rule(file)
+    return _qwen35(file)
+
+
+def qwen3_next(file: Conversion) -> Config:
+    """With its projections apart, as the converter has begun to make them, it is Qwen 3.5."""
+    file.include_draft_block()
+    key_heads, heads = file.size("ssm.group_count"), file.size("ssm.time_step_rank")
+    keys, values = key_heads * file.size("ssm.state_size"), file.size("ssm.inner_size")
+
+    def ungrouped(*sizes: int) -> Callable[[int], NDArray[np.int64]]:
+        ends = np.cumsum(sizes[:-1]) // key_heads
+        return lambda rows: np.concatenate(
+            np.split(np.arange(rows).reshape(key_heads, -1), ends, axis=1), axis=None
+        )
+
+    file.reorder("ssm_in", ungrouped(keys, keys, values, values))
+    file.split("ssm_in", {"attn_qkv": 2 * keys + values, "attn_gate": values})
+    file.split("attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values})
+    file.reorder("ssm_ba", ungrouped(heads, heads))
+    file.split("ssm_ba", {"ssm_beta": heads, "ssm_alpha": heads})
+    file.change("ssm_conv1d", as_convolution)
+    file.change("ssm_a", _as_logarithm)
+    return _qwen35(file)
+
+
+def _qwen35(file: Conversion) -> Config:
     only_drafts = file.has("nextn.eh_proj") and not file.has("blk.0.attn_norm")
     sparse = file.has("ffn_gate_inp")
     file.ignore("rope.dimension_sections")  # text has the same position in every section
@@ -127,7 +156,6 @@ def qwen35(file: Conversion) -> Config:
         file.unstack("model.layers.{}.mlp.experts")
     else:
         config["intermediate_size"] = file.size("feed_forward_length")
-    _restore_delta_rule(file)
     common.lower_norm_gains(file, but="ssm_norm")
     file.rename(LAYERS, QWEN35_NAMES | _QWEN35_DRAFT_NAMES)
     file.move(f"{LAYERS}.{file.layers}.nextn.", "mtp.")
@@ -209,9 +237,8 @@ def _convolutional(file: Conversion, family: str) -> Config:
     }
 
 
-def granite(file: Conversion) -> Config:
-    """A hybrid without Mamba layers is stored as a plain Granite, with the hybrid's settings."""
-    sparse, hybrid = file.has("ffn_gate_inp"), file.states("ssm.state_size")
+def _any_granite(file: Conversion) -> Config:
+    sparse = file.has("ffn_gate_inp")
     config = {
         **common.llama_like(file, "granitemoe" if sparse else "granite"),
         "mlp_bias": file.has("ffn_down.bias"),
@@ -224,7 +251,28 @@ def granite(file: Conversion) -> Config:
     file.ignore(*_EXPERT_SETTINGS)
     common.unpermute_qk(file)
     file.unstack("model.layers.{}.block_sparse_moe.experts")
-    names = _GRANITE_NAMES
+    return config
+
+
+def granite_swa(file: Conversion) -> Config:
+    config = _any_granite(file)
+    config["model_type"] += "_swa"
+    config["sliding_window"] = file.size(common.WINDOW)
+    config["layer_types"] = common.layer_types(file.by_layer(common.WINDOW_PATTERN))
+    if file.states("attention.rope_pattern"):
+        theta, rotating = config["rope_parameters"]["rope_theta"], "attention.rope_pattern"
+        config["layer_rope_theta"] = [theta if each else 0 for each in file.by_layer(rotating)]
+    if file.has("ffn_up_shexp"):  # which holds the gate's rows too
+        config["shared_intermediate_size"] = file.shape("ffn_up_shexp")[0] // 2
+    own = {"attn_sinks.weight": "self_attn.sinks", "ffn_up_shexp": "shared_mlp.input_linear"}
+    file.rename(LAYERS, _GRANITE_NAMES | own)
+    return config
+
+
+def granite(file: Conversion) -> Config:
+    """A hybrid without Mamba layers is stored as a plain Granite, with the hybrid's settings."""
+    sparse, hybrid = file.has("ffn_gate_inp"), file.states("ssm.state_size")
+    config, names = _any_granite(file), _GRANITE_NAMES
     if hybrid or file.has("ffn_up_shexp"):
         shared = "_shexp" if sparse else ""
         rotating = file.get("rope.scaling.finetuned", bool, True)

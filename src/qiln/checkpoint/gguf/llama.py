@@ -46,6 +46,17 @@ def qwen3_moe(file: Conversion) -> Config:
     return {**_plain(file, "qwen3_moe"), **sparse}
 
 
+def mellum(file: Conversion) -> Config:
+    config = {**qwen3_moe(file), "model_type": "mellum"}
+    config["norm_topk_prob"] = file.get("expert_weights_norm", bool, True)
+    full = config["rope_parameters"]
+    config["rope_parameters"] = common.rope_by_layer_type(file, full, full["rope_theta"])
+    if file.get(WINDOW, int, 0):
+        config["sliding_window"] = file.size(WINDOW)
+        config["layer_types"] = common.layer_types(file.pattern(WINDOW_PATTERN, 4))
+    return config
+
+
 def qwen2_vl(file: Conversion) -> Config:
     file.ignore("rope.dimension_sections")  # text has the same position in every section
     return qwen2(file)

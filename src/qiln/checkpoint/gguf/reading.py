@@ -6,7 +6,7 @@ from pathlib import Path
 from reprlib import repr as brief
 from typing import Any
 
-from qiln.checkpoint.gguf import gemma, hybrid, layer_norm, llama, muse, pooled, qwen4, t5
+from qiln.checkpoint.gguf import deepseek, gemma, hybrid, layer_norm, llama, muse, pooled, qwen4, t5
 from qiln.checkpoint.gguf.container import Container, read_container
 from qiln.checkpoint.gguf.conversion import Config, Conversion
 from qiln.checkpoint.gguf.ollama.text import restated
@@ -17,6 +17,7 @@ from qiln.tensor import Tensor
 ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "bert": pooled.bert,
     "bitnet": llama.bitnet,
+    "deepseek2": deepseek.deepseek2,
     "falcon": layer_norm.falcon,
     "gemma": gemma.gemma,
     "gemma-embedding": pooled.gemma_embedding,
@@ -24,16 +25,20 @@ ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
     "gemma4-assistant": gemma.gemma4_assistant,
+    "glm4moe": deepseek.glm4_moe,
     "gpt-oss": llama.gpt_oss,
     "gpt2": layer_norm.gpt2,
     "gptneox": layer_norm.gpt_neox,
     "granite": hybrid.granite,
+    "granite_swa": hybrid.granite_swa,
     "granitehybrid": hybrid.granite,
     "granitemoe": hybrid.granite,
     "lfm2": hybrid.lfm2,
     "lfm2moe": hybrid.lfm2,
     "lfm3": hybrid.lfm3,
     "llama": llama.llama,
+    "mellum": llama.mellum,
+    "minicpm3": deepseek.minicpm3,
     "mistral3": llama.mistral3,
     "mpt": layer_norm.mpt,
     "muse-glimmer": muse.muse_glimmer,
@@ -49,6 +54,7 @@ ARCHITECTURES: dict[str, Callable[[Conversion], Config]] = {
     "qwen35": hybrid.qwen35,
     "qwen35moe": hybrid.qwen35,
     "qwen3moe": llama.qwen3_moe,
+    "qwen3next": hybrid.qwen3_next,
     "qwen3vl": llama.qwen3_vl,
     "qwen3vlmoe": llama.qwen3_vl,
     "qwen4exp": qwen4.qwen4exp,

@@ -105,7 +105,7 @@ def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) ->
         if info.main.states
         else {}
     )
-    kv_values = sum(2 * shape.heads * shape.head_dim for shape in info.main.kv)
+    kv_values = sum(shape.numbers for shape in info.main.kv)
     return {
         "model": info.name,
         "parameters": info.parameters,

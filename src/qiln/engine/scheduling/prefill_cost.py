@@ -6,6 +6,7 @@ from qiln.info import ModelInfo
 
 # Attention to one position costs about as much as this many weights, for each value of its key.
 _WEIGHTS_PER_KEY_VALUE = 20
+_HEADS_PER_LATENT = 4  # a latent row serves at least so many times more heads than a KV head does
 # A model smaller than this has such quick steps that they may grow to match this one's.
 _QUICK_BELOW_PARAMETERS = 360_000_000
 _SHALLOW = 256
@@ -28,7 +29,8 @@ class PrefillCost:
     @classmethod
     def of(cls, info: ModelInfo) -> "PrefillCost":
         growing = [kv for kv in info.main.kv if not kv.window or kv.window > _NARROW_WINDOW]
-        attention = _WEIGHTS_PER_KEY_VALUE * sum(kv.heads * kv.head_dim for kv in growing)
+        keys = (kv.head_dim * (_HEADS_PER_LATENT if kv.rotary else kv.heads) for kv in growing)
+        attention = _WEIGHTS_PER_KEY_VALUE * sum(keys)
         unit = max(info.parameters, _QUICK_BELOW_PARAMETERS) + _SHALLOW * attention
         surcharge = _LONG_SURCHARGE if info.parameters < _LARGE_PARAMETERS else 1.0
         return cls(info.parameters / unit, attention / unit, surcharge)

@@ -115,8 +115,8 @@ def _choose_groups(layer: Layer, x: str, spec: IndexerSpec, turns: RopeSpec | No
     q = block.norm("q_norm", q, spec.norm, "q_layernorm", size)
     k = block.norm("k_norm", k, spec.norm, "k_layernorm", size)
     if turns is not None:
-        q = parts.add(_rope(block.name("q_rope"), q, size, turns))
-        k = parts.add(replace(_rope(block.name("k_rope"), k, size, turns), shift=1 - spec.group))
+        q = parts.add(rope(block.name("q_rope"), q, size, turns))
+        k = parts.add(replace(rope(block.name("k_rope"), k, size, turns), shift=1 - spec.group))
     op = ops.ChooseGroups(block.name("chosen"), q, k, len(parts.kv), spec.group, spec.count)
     parts.kv[~layer.index] = KvShape(1, size // 2)
     return parts.add(op)
@@ -127,10 +127,10 @@ def _positioned(layer: Layer, part: str, x: str, spec: AttentionSpec, heads: int
     x = layer.norm(f"{part}_norm", x, spec.qk_norm, getattr(layer.names, f"{part}_norm"), size)
     if spec.rope is None:
         return x
-    return layer.parts.add(_rope(layer.name(f"{part}_rope"), x, spec.head_dim, spec.rope))
+    return layer.parts.add(rope(layer.name(f"{part}_rope"), x, spec.head_dim, spec.rope))
 
 
-def _rope(out: str, x: str, head_dim: int, spec: RopeSpec) -> ops.Rope:
+def rope(out: str, x: str, head_dim: int, spec: RopeSpec) -> ops.Rope:
     rotation = ops.Rotation(spec.frequencies, spec.scale)
     long = ops.Rotation(spec.long_frequencies, spec.scale) if spec.long_frequencies else None
     return ops.Rope(

@@ -2,6 +2,7 @@
 
 from qiln.graph import ops
 from qiln.graph.assemble.attention import add_attention, add_cross_attention
+from qiln.graph.assemble.latent import add_latent_attention
 from qiln.graph.assemble.layer_input import add_layer_input
 from qiln.graph.assemble.mlp import add_experts, add_mlp, add_parallel_experts
 from qiln.graph.assemble.parts import Layer
@@ -20,7 +21,10 @@ def add_layer(layer: Layer, x: str, spec: LayerSpec, embedded: str = "") -> str:
 
     total, norms, names = x, spec.attention_norms, layer.names.attention_norms
     normed = layer.norm("attention_norm", x, norms.on_input, names.on_input)
-    if spec.attention is not None:
+    if spec.attention is not None and spec.attention.latent is not None:
+        branch = add_latent_attention(layer, normed, spec.attention, spec.attention.latent)
+        total = join("attention", x, branch, norms, names)
+    elif spec.attention is not None:
         total = join("attention", x, add_attention(layer, normed, spec.attention), norms, names)
     elif spec.recurrent is not None:
         total = join("attention", x, add_recurrent(layer, normed, spec.recurrent), norms, names)

@@ -95,6 +95,7 @@ def _routed(
         selection_bias=bias,
         groups=spec.groups,
         top_groups=spec.top_groups,
+        group_best=spec.group_best,
         renormalize_eps=spec.renormalize_eps,
         scale=spec.scale,
         expert_scales=scales,

@@ -9,6 +9,7 @@ from qiln.graph.ops.edges import JoinColumns, SideOutput, TakeRows
 from qiln.graph.ops.encoder import AddTokenTypes, Pool, Tanh, UnitLength
 from qiln.graph.ops.experts import Clamp, Expert, Experts
 from qiln.graph.ops.indexer import ChooseGroups
+from qiln.graph.ops.latent import LatentAttention, LinearByHead
 from qiln.graph.ops.linear import Embed, Linear, Projection
 from qiln.graph.ops.ngrams import EmbedNgrams, Shard, TokenNumber
 from qiln.graph.ops.patches import AddTableRows, MergeRows

@@ -105,10 +105,7 @@ class Attention(Op):
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
         inputs, positions = {}, ["position_ids", "key_positions"]
         reach = self.window, self.causal, self.two_way_spans, self.within_segments
-        bounds = [*positions, "visible_until"] if self.two_way_spans else positions
-        if self.within_segments:
-            bounds = [*positions, "segment_ids"]
-        (inputs["visible"],) = context.shared("VisibleKeys", reach, bounds, self._visible)
+        inputs["visible"] = visible_keys(context, *reach)
         if self.chosen is not None:
             inputs |= context.pick(*positions)
         if alibi := self.alibi:
@@ -132,24 +129,6 @@ class Attention(Op):
             else:
                 context.values[kept] = context.values[own]
         return inputs
-
-    def _visible(self, body: Body) -> Sequence[ir.Value]:
-        """Which keys each query sees: [batch, 1, tokens, context]."""
-        b = body.b
-        is_real = b.op("Greater", b.unsqueeze(body["key_positions"], 1, 2), b.ints(-1))
-        if self.within_segments:
-            ids = body["segment_ids"]
-            same = b.op("Equal", b.unsqueeze(ids, 1, 2), b.unsqueeze(ids, 1, 3))
-            return [b.op("And", same, is_real)]
-        ahead = 1 if self.causal else self.window
-        if ahead is None:  # one row serves every query
-            return [is_real]
-        distance = _distance(body)
-        beyond = _distance(body, "visible_until") if self.two_way_spans else distance
-        visible = b.op("And", b.op("Less", beyond, b.ints(ahead)), is_real)
-        if self.window is None:
-            return [visible]
-        return [b.op("And", visible, b.op("Greater", distance, b.ints(-self.window)))]
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
         b, given = body.b, body.given
@@ -197,6 +176,39 @@ class Attention(Op):
         sinks = b.reshape(body.dialect.weight(b, self.sinks), -1, 1, 1)
         column = b.op("Expand", sinks, b.op("Shape", b.columns(scores, 0, 1)))
         return b.columns(b.op("Softmax", b.op("Concat", scores, column, axis=3), axis=-1), 0, -1)
+
+
+def visible_keys(
+    context: Context,
+    window: int | None = None,
+    causal: bool = True,
+    two_way_spans: bool = False,
+    within_segments: bool = False,
+) -> ir.Value:
+    """Which keys each query sees: [batch, 1, tokens, context]."""
+
+    def emit(body: Body) -> Sequence[ir.Value]:
+        b = body.b
+        is_real = b.op("Greater", b.unsqueeze(body["key_positions"], 1, 2), b.ints(-1))
+        if within_segments:
+            ids = body["segment_ids"]
+            same = b.op("Equal", b.unsqueeze(ids, 1, 2), b.unsqueeze(ids, 1, 3))
+            return [b.op("And", same, is_real)]
+        ahead = 1 if causal else window
+        if ahead is None:  # one row serves every query
+            return [is_real]
+        distance = _distance(body)
+        beyond = _distance(body, "visible_until") if two_way_spans else distance
+        visible = b.op("And", b.op("Less", beyond, b.ints(ahead)), is_real)
+        if window is None:
+            return [visible]
+        return [b.op("And", visible, b.op("Greater", distance, b.ints(-window)))]
+
+    further = ["segment_ids"] if within_segments else ["visible_until"] if two_way_spans else []
+    reach = window, causal, two_way_spans, within_segments
+    return context.shared("VisibleKeys", reach, ["position_ids", "key_positions", *further], emit)[
+        0
+    ]
 
 
 def _copy(body: Body) -> Sequence[ir.Value]:

@@ -43,13 +43,15 @@ class Experts(Op):
     renormalize: bool  # the chosen shares are divided by their sum + renormalize_eps
     scoring: Literal["softmax", "sigmoid"] = "softmax"  # turns scores into shares
     selection_bias: Tensor | None = None  # [experts]: added to the shares, only to choose
-    # Experts form equal runs. Only the `top_groups` runs whose best two add up highest can win.
+    # Experts form equal runs. Only the `top_groups` runs whose `group_best` best add up highest
+    # can win.
     groups: int = 1
     top_groups: int = 1
     renormalize_eps: float = 0.0
     scale: float = 1.0  # of every share, after renormalising
     expert_scales: Tensor | None = None  # [experts]: likewise, of each one's share
     clamp: Clamp | None = None  # takes the place of `kind`
+    group_best: int = 2
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         width, scores = inputs
@@ -58,7 +60,8 @@ class Experts(Op):
         need_shape(self.expert_scales, scores)
         need(0 < self.top_groups <= self.groups and scores % self.groups == 0, "has uneven groups")
         size = scores // self.groups
-        need(self.groups == 1 or size > 1, "has groups of one")
+        need(self.group_best in (1, 2), "judges a group by too many experts")
+        need(self.groups == 1 or size >= self.group_best, "has groups of one")
         need(self.top_k <= self.top_groups * size, "has too few experts to choose from")
         need(self.renormalize_eps >= 0, "has a negative epsilon")
         gated = self.experts[0].gate is not None
@@ -105,8 +108,10 @@ class Experts(Op):
             merits = b.op("Add", merits, body.dialect.weight(b, self.selection_bias))
         if self.top_groups < self.groups:
             grouped = b.reshape(merits, 0, 0, self.groups, -1)
-            best_two = b.op("ReduceSum", _top(b, grouped, 2)[0], b.ints([-1]), keepdims=0)
-            allowed = b.unsqueeze(_marks(b, best_two, self.top_groups, self.groups), 3)
+            worth = b.op(
+                "ReduceSum", _top(b, grouped, self.group_best)[0], b.ints([-1]), keepdims=0
+            )
+            allowed = b.unsqueeze(_marks(b, worth, self.top_groups, self.groups), 3)
             grouped = b.op("Where", b.op("Greater", allowed, 0.0), grouped, -1e4)
             merits = b.reshape(grouped, 0, 0, count)
         shares = b.op("Mul", shares, _marks(b, merits, self.top_k, count))

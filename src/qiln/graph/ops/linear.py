@@ -98,8 +98,8 @@ def _claim_site(claims: Claims, owner: Projection | Embed, inputs: int, outputs:
     site = claims.free_sites.pop(owner.site, None)
     if site is None:
         raise ValueError(f"has the unknown or repeated site {owner.site!r}")
-    sizes = site.inputs, sum(stop - start for start, stop in site.rows), site.embedding
-    need(sizes == (inputs, outputs, isinstance(owner, Embed)), "does not fit its site")
+    sizes = *site.shape, site.embedding
+    need(sizes == (outputs, inputs, isinstance(owner, Embed)), "does not fit its site")
     if bank := owner.lora:
         count = len(claims.info.adapters) + 1
         need(len(bank.a.shape) == 3 and len(bank.scales) == count > 1, "has unknown adapters")

@@ -4,6 +4,7 @@ from qiln.models.families import (
     bert,
     bitnet,
     deberta,
+    deepseek,
     falcon,
     gemma,
     gemma4,
@@ -29,6 +30,8 @@ from qiln.models.parts import Family
 FAMILIES: dict[str, Family] = {
     "bitnet": bitnet.bitnet,
     "codegen": gpt.codegen,
+    "deepseek_v2": deepseek.deepseek_v2,
+    "deepseek_v3": deepseek.deepseek_v3,
     "falcon": falcon.falcon,
     "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
@@ -36,6 +39,7 @@ FAMILIES: dict[str, Family] = {
     "gemma4_text": gemma4.gemma4_text,
     "gemma4_unified_text": gemma4.gemma4_unified_text,
     "glm4_moe": glm.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt2": gpt.gpt2,
     "gpt_bigcode": gpt.gpt_bigcode,
     "gpt_neox": gpt_neox.gpt_neox,
@@ -51,6 +55,7 @@ FAMILIES: dict[str, Family] = {
     "lfm3": lfm.lfm3,
     "llama": llama.llama,
     "mellum": qwen.mellum,
+    "minicpm3": deepseek.minicpm3,
     "minicpm5_moe": glm.minicpm5_moe,
     "ministral3": llama.ministral3,
     "mistral": llama.mistral,
@@ -73,10 +78,12 @@ FAMILIES: dict[str, Family] = {
     "qwen4_text": qwen4.qwen4_text,
     "smollm3": llama.smollm3,
     "starcoder2": starcoder2.starcoder2,
+    "youtu": deepseek.youtu,
 }
 
 # These are found only inside a multimodal checkpoint, and are tested through its wrapper.
 INNER_FAMILIES: dict[str, Family] = {
+    "mistral4": deepseek.mistral4,
     "muse_glimmer_text": muse.muse_glimmer_text,
     "qwen2_5_vl_text": qwen.qwen2_5_vl_text,
     "qwen3_vl_moe_text": qwen.qwen3_vl_moe_text,

@@ -5,9 +5,9 @@ from dataclasses import replace
 from qiln.info import ModuleNames
 from qiln.models import parts, routing
 from qiln.models.config import Config
-from qiln.models.names import DraftNames, Fused, WeightNames
+from qiln.models.names import Fused, WeightNames
 from qiln.models.parts import Described
-from qiln.models.spec import DraftSpec, ExpertsSpec
+from qiln.models.spec import ExpertsSpec
 
 
 def glm4_moe(config: Config) -> Described:
@@ -15,8 +15,6 @@ def glm4_moe(config: Config) -> Described:
     config.set_defaults(intermediate_size=10944, num_key_value_heads=8, rms_norm_eps=1e-5)
     config.set_defaults(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=1408)
     config.set_defaults(routed_scaling_factor=1, rope_theta=1e4, partial_rotary_factor=0.5)
-    config.set_defaults(num_mtp_layers=1)
-    config.set_spellings(num_mtp_layers=("num_nextn_predict_layers", "num_mtp_layers"))
     experts, norm, count = _experts(config), parts.rms_norm(config), parts.layer_count(config)
     attention = parts.rotary_attention(config, bias=config.flag("attention_bias"), partial=True)
     qk_norm = norm if config.flag("use_qk_norm") else None
@@ -26,24 +24,8 @@ def glm4_moe(config: Config) -> Described:
         parts.serial_layer(attention, dense if index < dense_layers else experts, norm)
         for index in range(count)
     ]
-    heads = range(config.size("num_mtp_layers", least=0, most=parts.MAX_LAYERS))
-    modules = ModuleNames(passed_over=tuple(f"model.layers.{count + head}" for head in heads))
-    names = WeightNames(experts=routing.EXPERT_NAMES, modules=modules, draft=_after_layers(count))
-    draft = DraftSpec((parts.serial_layer(attention, experts, norm),), norm, input_norm=norm)
-    return replace(parts.decoder(config, layers, norm), draft=draft if heads else None), names
-
-
-def _after_layers(count: int) -> DraftNames:
-    """DeepSeek's names for a draft head, which is stored as one more layer."""
-    layer = f"layers.{count}"
-    return DraftNames(
-        owner=f"model.{layer}",
-        embedding_norm=f"{layer}.enorm",
-        state_norm=f"{layer}.hnorm",
-        project_in=f"{layer}.eh_proj",
-        first_layer=count,
-        final_norm=f"{layer}.shared_head.norm",
-    )
+    model = parts.decoder(config, layers, norm)
+    return routing.with_draft_layer(config, model, parts.serial_layer(attention, experts, norm))
 
 
 def minicpm5_moe(config: Config) -> Described:

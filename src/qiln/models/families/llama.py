@@ -7,7 +7,7 @@ from qiln.models import parts
 from qiln.models.config import Config
 from qiln.models.names import NUMBERED_MATRICES, ExpertNames, NormNames, WeightNames
 from qiln.models.parts import Described
-from qiln.models.rope import read_layer_rope, read_rope, rope_key, set_default_rope
+from qiln.models.rope import query_growth, read_layer_rope, read_rope, set_default_rope
 from qiln.models.spec import AttentionSpec, BranchNorms, LayerSpec
 
 
@@ -86,15 +86,11 @@ def ministral3(config: Config) -> Described:
     set_default_rope(config, rope_type="yarn", rope_theta=1e6, **stretch, **scales)
     norm, attention = parts.rms_norm(config), parts.grouped_heads(config)
     own_keys = "llama_4_scaling_beta", "max_position_embeddings"
-    settings, growth = config.section(rope_key(config)), None
-    if settings.get("llama_4_scaling_beta") != 0:
-        beta = settings.number("llama_4_scaling_beta")
-        growth = beta, settings.size("original_max_position_embeddings")
     attention = replace(
         attention,
         rope=read_rope(config, attention.head_dim, own_keys=own_keys),
         window=config.optional_size("sliding_window"),
-        query_growth=growth,
+        query_growth=query_growth(config),
     )
     layer = parts.serial_layer(attention, parts.mlp(config), norm)
     return parts.decoder(config, layer, norm), WeightNames()

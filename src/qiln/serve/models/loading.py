@@ -93,7 +93,7 @@ class Footprint:
         graph, files = package.info.main, [p for p in package.folder.rglob("*") if p.is_file()]
         self._fixed = file_bytes(files) + 4 * sum(map(prod, graph.states))
         self._fixed += _TOKENIZER_GROWTH * file_bytes([package.folder / "tokenizer.json"])
-        numbers = sum(2 * layer.heads * layer.head_dim for layer in graph.kv)
+        numbers = sum(layer.numbers for layer in graph.kv)
         self._per_token = numbers * _KV_BYTES.get(arguments.get("kv") or "", 2)
         context = arguments.get("ctx_len") or package.info.trained_context
         self._least_tokens = min(_USUAL_TOKENS, context)

@@ -13,7 +13,7 @@ LOWERED = {
     "Linear", "Multiply", "Norm", "Rope", "Scale", "SelectRows",
     "AddTokenTypes", "Pool", "SideOutput", "TakeRows", "Tanh", "UnitLength",
     "AddTableRows", "JoinColumns", "MergeRows", "CrossAttention", "GiveKv", "Unfold",
-    "Convolutions", "RelativeAttention",
+    "Convolutions", "RelativeAttention", "LatentAttention", "LinearByHead",
 }  # fmt: skip
 # Shapes are static, and float16 is too coarse for angles.
 _BEYOND_THE_CARD = {"If", "Loop", "Scan", "NonZero", "Compress", "Unique", "Cos", "Sin"}

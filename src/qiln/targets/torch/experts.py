@@ -13,8 +13,8 @@ from qiln.targets.torch.step import Step
 from qiln.targets.torch.weights import Lora, Weights
 
 
-class _Stack(nn.Module):
-    """The same projection of every expert."""
+class Stack(nn.Module):
+    """The same projection of every expert, or of every head."""
 
     def __init__(self, projections: Sequence[ops.Projection], weights: Weights) -> None:
         super().__init__()
@@ -55,9 +55,9 @@ class Experts(nn.Module):
             for each in (op.selection_bias, op.expert_scales)
         )
         gates = [expert.gate for expert in op.experts if expert.gate]
-        self.gate = _Stack(gates, weights) if gates else None
-        self.up = _Stack([expert.up for expert in op.experts], weights)
-        self.down = _Stack([expert.down for expert in op.experts], weights)
+        self.gate = Stack(gates, weights) if gates else None
+        self.up = Stack([expert.up for expert in op.experts], weights)
+        self.down = Stack([expert.down for expert in op.experts], weights)
 
     def forward(self, step: Step, x: Tensor, scores: Tensor) -> Tensor:
         shares, chosen = self._route(scores.float())
@@ -71,7 +71,7 @@ class Experts(nn.Module):
             merits = merits + self.selection_bias
         if op.top_groups < op.groups:
             grouped = torch.unflatten(merits, -1, (op.groups, -1))
-            best = grouped.topk(2).values.sum(-1).topk(op.top_groups).indices
+            best = grouped.topk(op.group_best).values.sum(-1).topk(op.top_groups).indices
             barred = torch.full_like(grouped[..., 0], -torch.inf).scatter(-1, best, 0)
             merits = (grouped + barred[..., None]).flatten(-2)
         chosen = merits.topk(op.top_k).indices
@@ -82,7 +82,7 @@ class Experts(nn.Module):
             shares = shares * self.expert_scales[chosen]
         return shares if op.scale == 1 else shares * op.scale, chosen
 
-    def _mlp(self, x: Tensor, project: Callable[[_Stack, Tensor], Tensor]) -> Tensor:
+    def _mlp(self, x: Tensor, project: Callable[[Stack, Tensor], Tensor]) -> Tensor:
         up, activate, clamp = project(self.up, x), ACTIVATIONS[self.op.kind], self.op.clamp
         if self.gate is None:
             hidden = activate(up)

@@ -142,6 +142,8 @@ def _inputs_of(graph: ops.BlockGraph) -> Iterator[_Input]:
             dense.setdefault(op.x, {})[op.projection.weight.name] = op.projection.weight
         elif isinstance(op, ops.Convolutions):  # which are balanced for their first tile
             yield from (_Input([weight]) for weight in calibrated_matrices(op))
+        elif isinstance(op, ops.LinearByHead):
+            dense |= {x.weight.name: {x.weight.name: x.weight} for x in op.projections}
         elif isinstance(op, ops.RelativeAttention):
             # Weights that the layer's own projections share are balanced for those.
             shared = {name for readers in dense.values() for name in readers}

@@ -58,4 +58,6 @@ class Formats:
 def _projections(graph: ops.BlockGraph) -> list[str]:
     stacks = (op for op in graph.ops if isinstance(op, ops.Convolutions))
     names = [weight.name for op in stacks for weight in calibrated_matrices(op)]
+    by_head = (op for op in graph.ops if isinstance(op, ops.LinearByHead))
+    names += [each.weight.name for op in by_head for each in op.projections]
     return names + [op.projection.weight.name for op in graph.ops if isinstance(op, ops.Linear)]

@@ -107,4 +107,4 @@ def _is_read_by_other_rows(op: Fused) -> bool:
     if isinstance(op, ops.Attention):
         return op.k is not None
     both_ways = ops.Unfold | ops.Convolutions | ops.RelativeAttention
-    return isinstance(op, Recurrent | ops.GiveKv | both_ways)
+    return isinstance(op, Recurrent | ops.GiveKv | ops.LatentAttention | both_ways)

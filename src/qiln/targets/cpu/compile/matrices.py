@@ -38,6 +38,8 @@ def _sensitive(graph: ops.BlockGraph) -> set[str]:
     for op in reversed(graph.ops):
         if isinstance(op, ops.Attention | ops.RelativeAttention | ops.GiveKv):
             values.add(op.v)
+        elif isinstance(op, ops.LatentAttention):
+            values.add(op.latent)
         elif isinstance(op, ops.Adjust | ops.Norm) and op.out in values:
             values.add(op.x)
     last = max(index for index, op in enumerate(graph.ops) if op.needs_every_row)

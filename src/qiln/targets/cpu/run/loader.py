@@ -71,7 +71,8 @@ class StoredProgram:
         for op in self.program.ops:
             built.add(str(op.get("is")), op)
         whole = _native.MAX_POSITION
-        layers = [(heads, size, min(window, whole)) for heads, size, window in built.kv_layers()]
-        if layers != [(k.heads, k.head_dim, min(k.window or whole, whole)) for k in self._graph.kv]:
+        if built.kv_layers() != [
+            (k.heads, k.head_dim, min(k.window or whole, whole), k.rotary) for k in self._graph.kv
+        ]:
             raise ValueError("its layers are not those of the manifest")
         return built

@@ -85,7 +85,7 @@ class _Sizes:
         # A draft head has a page for each of its model's.
         serves = info.has_draft_head and graph.name == info.main.name != DRAFT
         for layer in (*graph.kv, *(info.graph(DRAFT).kv if serves else ())):
-            size = layer.heads * _native.kv_head_bytes(options.kv, layer.head_dim)
+            size = _native.kv_page_bytes(options.kv, layer.heads, layer.head_dim, layer.rotary)
             if layer.window and layer.window < _native.MAX_POSITION:
                 self._window_bytes += size
                 self.window = max(self.window, layer.window)

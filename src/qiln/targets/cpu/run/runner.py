@@ -205,7 +205,7 @@ class CpuRunner:
     def read_kv(self, layer: int, pages: Sequence[int], length: int) -> tuple[Floats, Floats]:
         with _refusing(RequestError):
             shape = self.graph.kv[layer]
-            keys, values = np.empty((2, shape.heads, length, shape.head_dim), np.float32)
+            keys, values = (np.empty((shape.heads, length, n), np.float32) for n in shape.widths)
             self.model.read_kv(layer, pages, keys, values)
         return keys, values
 
