@@ -46,7 +46,8 @@ def deepseek2(file: Conversion) -> Config:
 def minicpm3(file: Conversion) -> Config:
     """The file leaves out the three multipliers, which are those of the only published model."""
     config = {**_latent(file), "model_type": "minicpm3"}
-    config["rope_parameters"] = rope = {"rope_theta": file.get("rope.freq_base", float, 1e4)}
+    rope: Config = {"rope_theta": file.get("rope.freq_base", float, 1e4)}
+    config["rope_parameters"] = rope
     if file.has("rope_factors_long"):
         rope |= {f"{k}_factor": file.factors(f"rope_factors_{k}") for k in ("short", "long")}
         rope["rope_type"] = "longrope"
