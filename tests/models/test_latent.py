@@ -158,10 +158,11 @@ def test_whole_texts_are_embedded_side_by_side(folder):
     texts = [LONG[:150], LONG[150:190]]
     with torch.no_grad():
         model = reference_model(folder).model
-        want = np.array([model(torch.tensor([x])).last_hidden_state[0, -1] for x in texts])
-    with qiln.LLM(folder, weights="exact", config_overrides={"pooling": "lasttoken"}) as llm:
-        got = llm.embed(texts, normalize=False)
-    np.testing.assert_allclose(got, want, atol=2e-4)
+        want = np.array([model(torch.tensor([x])).last_hidden_state[0].mean(0) for x in texts])
+    with qiln.LLM(folder, weights="exact", config_overrides={"pooling": "mean"}) as llm:
+        got = llm.embed(texts)
+    got, want = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (np.asarray(got), want))
+    np.testing.assert_allclose(got, want, atol=2e-5)
 
 
 def test_an_older_gguf_file_has_the_matrix_whole(tmp_path):
