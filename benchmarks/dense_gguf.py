@@ -11,7 +11,7 @@ import sys
 import gguf
 import numpy as np
 
-from benchmarks.sparse_gguf import add_tokenizer
+from benchmarks.sparse_gguf import add_tokenizer, finish
 
 WIDTH, INNER, HEADS = 2048, 8192, 32
 VOCABULARY_PER_LAYER = 2048
@@ -54,10 +54,7 @@ def main(file: str, kind: str, layers: str = "8") -> None:
             matrix(f"{block}.attn_{name}", WIDTH, WIDTH)
         for name, *shape in (("gate", INNER, WIDTH), ("up", INNER, WIDTH), ("down", WIDTH, INNER)):
             matrix(f"{block}.ffn_{name}", *shape)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 if __name__ == "__main__":

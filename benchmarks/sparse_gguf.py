@@ -30,6 +30,13 @@ def add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_eos_token_id(size - 1)
 
 
+def finish(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def main(file: str, experts: str = "Q8_0", layers: str = "3") -> None:
     rng, writer = np.random.default_rng(0), gguf.GGUFWriter(file, "qwen3moe")
     vocabulary = VOCABULARY_PER_LAYER * int(layers)
@@ -72,10 +79,7 @@ def main(file: str, experts: str = "Q8_0", layers: str = "3") -> None:
         writer.add_tensor(f"{block}.ffn_gate_inp.weight", router)
         for name, *shape in (("gate", INNER, WIDTH), ("up", INNER, WIDTH), ("down", WIDTH, INNER)):
             matrix(f"{block}.ffn_{name}_exps", EXPERTS, *shape, kind=experts)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def _pairs(recoding: Bytes, codes: Bytes) -> Words:
     """A word for each two quads, with the first's codes in the low halves of its bytes."""
     recoded = codes.tobytes().translate(recoding.tobytes().ljust(256, b"\0"))
     quads = np.frombuffer(recoded, np.uint32).reshape(len(codes), -1)
-    return quads[:, 0::2] | quads[:, 1::2] << 4
+    return _merged([quads[:, 0::2], quads[:, 1::2]], 4)
 
 
 def _patterns(format: str, pairs: Words) -> Words:
@@ -87,4 +87,5 @@ def _patterns(format: str, pairs: Words) -> Words:
 
 def _merged(fields: list[NDArray[Any]], bits: int) -> NDArray[Any]:
     """The first field lowest."""
-    return reduce(np.bitwise_or, (field << bits * place for place, field in enumerate(fields)))
+    shifted = (field << bits * place for place, field in enumerate(fields))
+    return np.asarray(reduce(np.bitwise_or, shifted))
