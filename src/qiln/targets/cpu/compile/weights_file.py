@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -82,6 +83,9 @@ class WeightsFile:
             return None
         format = block_formats.choose_format(packing, inputs, terms)
         runs, codebook = group_slabs(tensor, PACKED_SLAB_WEIGHTS), None
+        if codebooks.PATTERNS.get(format or ""):  # these are needed twice, and are slow to read
+            codes = np.concatenate(list(self.workers.map(packing.codes.read, runs)))
+            packing = replace(packing, codes=replace(packing.codes, read=codes.__getitem__))
         if format in codebooks.PATTERNS:
             codebook = codebooks.make_codebook(packing, format, runs)
             format = format if codebook else None
