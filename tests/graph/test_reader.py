@@ -34,9 +34,7 @@ def assert_same(got, want):
 def adapter_everywhere(graph):
     rng = np.random.default_rng(0)
     pairs = {
-        site.name: LoraPair(
-            rng.random((2, site.inputs)), rng.random((sum(b - a for a, b in site.rows), 2)), 0.3
-        )
+        site.name: LoraPair(rng.random((2, site.shape[1])), rng.random((site.shape[0], 2)), 0.3)
         for site in graph.info.sites
     }
     return Adapter("digest", pairs)
