@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -10,6 +11,7 @@ from qiln.checkpoint.hub import Hub
 from qiln.cli import main
 from qiln.errors import OptionError
 from qiln.pipeline.library import from_url, full_name, name_hint
+from qiln.store.manifest import read_manifest, sealed
 from tests.support.files import contents
 from tests.support.gguf_files import converted
 from tests.support.serving import on_demand
@@ -76,6 +78,34 @@ def test_rm_of_one_gguf_file_leaves_the_other(hub, tmp_path, capsys):
     [row] = listed(capsys).values()
     assert row["file_bytes"] == (folder / "m-Q8_0.gguf").stat().st_size
     assert bytes_in(Hub().downloads()) < row["file_bytes"] + 1000
+
+
+def test_rm_leaves_a_file_that_has_another_name(hub, tmp_path, capsys):
+    (folder := tmp_path / "repository").mkdir()
+    file = converted("llama", folder).rename(folder / "m-F32.gguf")
+    hub.publish("owner/m", folder)
+    for name in ("owner/m:F32", "owner/m:m-F32.gguf"):
+        assert main(["pull", name, *EXACT]) == 0
+    assert main(["rm", "owner/m:F32"]) == 0
+    assert listed(capsys)["owner/m:m-F32.gguf"]["file_bytes"] == file.stat().st_size
+    assert main(["rm", "m"]) == 0 and not list(Hub().downloads().glob("models--*"))
+
+
+def test_a_hub_model_that_format_2_compiled_is_offered(hub, checkpoint, home, capsys):
+    earlier = Path(__file__).parents[1] / "fixtures/format-2/embedder/cpu-q8"
+    content = {**read_manifest(earlier, "package").content, "model": "owner/m"}
+    folder = shutil.copytree(earlier, home / "packages" / content["key"])
+    (folder / "qiln-package.json").write_text(sealed(content))
+    assert not listed(capsys)  # the package alone could be of any revision
+    hub.publish("owner/m", checkpoint)
+    for file in checkpoint.iterdir():
+        huggingface_hub.hf_hub_download("owner/m", file.name, cache_dir=Hub().downloads())
+    assert listed(capsys)["owner/m"]["compiled_bytes"]
+    hub.requests.clear()
+    with on_demand(flags={"weights": "exact"}) as server:
+        assert server.ollama.generate("m", "Hi", options={"num_predict": 2}).eval_count == 2
+    assert not hub.requests
+    assert main(["rm", "m"]) == 0 and not listed(capsys) and not folder.exists()
 
 
 def test_folders_of_one_name_are_told_apart(checkpoint, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """A server that is given no model."""
 
 import gc
+import queue
 import shutil
 import threading
 import weakref
@@ -13,6 +14,7 @@ import qiln
 import qiln.cli
 from qiln.serve.models import pool
 from qiln.serve.models.compiler import Compiler
+from qiln.serve.models.description import Abilities
 from tests.support import serving
 from tests.support.adapters import tiny_adapter
 from tests.support.files import edit_json
@@ -159,3 +161,78 @@ def test_flags_are_checked_at_the_start(flags, words, capsys, monkeypatch):
     monkeypatch.setattr("qiln.serve.process.bind", None)
     assert qiln.cli.main(["serve", "--port", "0", *flags.split()]) == 2
     assert words in capsys.readouterr().err
+
+
+HI = [{"role": "user", "content": "Hi"}]
+STREAMS = {
+    "/v1/completions": ({"prompt": "Hi", "max_tokens": 3}, ": waiting", "[DONE]"),
+    "/v1/chat/completions": ({"messages": HI, "max_tokens": 3}, ": waiting", "[DONE]"),
+    "/v1/messages": ({"messages": HI, "max_tokens": 3}, "event: ping", "message_stop"),
+    "/v1/responses": ({"input": HI, "max_output_tokens": 3}, "in_progress", "output_tokens"),
+    "/api/chat": ({"messages": HI, "options": {"num_predict": 3}}, '"done":false', '"done":true'),
+}
+
+
+@pytest.fixture
+def slow_loads(monkeypatch):
+    """Each load waits for one item of this queue, and raises it if it is an error."""
+    real, turns = pool.Pool._prepare, queue.Queue()
+
+    def prepare(*given):
+        if error := turns.get(timeout=30):
+            raise error
+        return real(*given)
+
+    monkeypatch.setattr(pool.Pool, "_prepare", prepare)
+    monkeypatch.setattr("qiln.serve.reply.HEARTBEAT_SECONDS", 0.01)
+    return turns
+
+
+def test_a_stream_that_waits_for_its_model_is_never_silent(pair, slow_loads):
+    with on_demand() as server:
+        for path, (body, beat, ending) in STREAMS.items():
+            for error in (qiln.errors.QilnError("no luck"), None):
+                asked = {**body, "model": "one", "stream": True}
+                with server.http.stream("POST", path, json=asked, timeout=10) as stream:
+                    lines = stream.iter_lines()
+                    assert all(any(beat in line for line in lines) for _ in range(3))
+                    slow_loads.put(error)
+                    rest = "".join(lines)
+                assert (
+                    ("no luck" in rest) if error else (ending in rest and '"error":{' not in rest)
+                )
+            server.ollama.generate("one", keep_alive=0)
+        with server.client.responses.stream(model="one", input=HI, max_output_tokens=3) as stream:
+            events = [next(stream) for _ in range(3)]
+            slow_loads.put(None)
+            events += stream
+        assert [event.sequence_number for event in events] == list(range(len(events)))
+        assert [event.type for event in events].count("response.created") == 1
+        assert events[0].response.id == events[-1].response.id
+
+
+def test_a_model_that_is_pulled_again_answers_with_its_new_weights(pair, sources, checkpoint):
+    qiln.compile(checkpoint, weights="exact")
+    with on_demand() as server:
+        assert ask(server, "tiny") == pair["one"]
+        shutil.copytree(sources / "two", checkpoint, dirs_exist_ok=True)
+        assert qiln.cli.main(["pull", str(checkpoint), "--weights", "exact"]) == 0
+        wait_until(lambda: ask(server, "tiny") == pair["two"], 5)
+
+
+def test_an_adapter_cannot_take_another_spelling_of_a_models_name(pair, sources, tmp_path):
+    tiny_adapter(sources / "one", tmp_path / "sql")
+    with on_demand(adapter_dir=tmp_path) as server:
+        body = {"lora_name": "two:latest", "lora_path": "sql", "model": "one"}
+        assert server.http.post("/v1/load_lora_adapter", json=body).status_code == 400
+        assert ask(server, "two:latest") == pair["two"]
+
+
+def test_a_missing_audio_decoder_is_named_at_the_start(pair, capsys, monkeypatch):
+    monkeypatch.setattr("qiln.media.audio.reading.find_spec", lambda name: None)
+    monkeypatch.setattr("qiln.serve.process.run_server", lambda *given: None)
+    for task in ("generate", "transcribe"):
+        able = Abilities((task,))
+        monkeypatch.setattr("qiln.serve.models.listing.abilities", lambda *given, able=able: able)
+        assert qiln.cli.main(["serve", "--port", "0"]) == 0
+        assert ("qiln[audio]" in capsys.readouterr().err) == (task == "transcribe")

@@ -51,6 +51,30 @@ def test_keys_and_salts_share_no_cached_prefix(keyed, path):
     assert keyed.http.post(path, json=CONVERSATIONS[path]).status_code == 401
 
 
+def test_ollamas_routes_need_a_key_except_for_its_greeting(keyed):
+    for route in ("tags", "ps", "version"):
+        assert keyed.http.get(f"/api/{route}").status_code == 401
+        assert keyed.http.get(f"/api/{route}", headers={"x-api-key": "key-a"}).status_code == 200
+    for route in ("chat", "generate", "embed", "embeddings", "show", "pull", "delete"):
+        reply = keyed.http.post(f"/api/{route}", json={"model": "fake"})
+        assert reply.status_code == 401 and "API key" in reply.json()["error"]
+    assert keyed.http.get("/").text == "Ollama is running" and keyed.http.head("/").is_success
+    assert "<title>" in keyed.http.get("/", headers={"Accept": "text/html,*/*"}).text
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [("/api/chat", {"messages": ASK}), ("/api/generate", {"prompt": "Hi there"})]
+)
+def test_keys_share_no_cached_prefix_on_ollamas_routes(keyed, path, body):
+    """They report no cached tokens, so OpenAI's route asks what they have left."""
+    keyed.llm.clear_prefix_cache()
+    body = {**body, "options": {"num_predict": 1}}
+    assert keyed.http.post(path, json=body, headers={"Authorization": "Bearer key-a"}).is_success
+    chat = "/v1/chat/completions"
+    found = [cached(keyed, chat, key, CONVERSATIONS[chat]) for key in ("key-b", "plain", "key-a")]
+    assert found[0] == found[1] == 0 < found[2]
+
+
 def test_keys_share_no_pages_and_no_rows_in_memory_or_on_disk(seeing_model, tmp_path, monkeypatch):
     from base64 import b64encode
     from io import BytesIO

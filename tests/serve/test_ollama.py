@@ -11,6 +11,7 @@ from PIL import Image
 
 from qiln import LLM, Sampling
 from tests.support.encoders import tiny_pooled
+from tests.support.fake_runner import fake_llm
 from tests.support.scripted import ANSWER, THOUGHT, WEATHER, Reciter
 from tests.support.serving import server_thread
 
@@ -118,6 +119,20 @@ def test_embeddings(tmp_path):
         assert server.ollama.show("embedder").capabilities == ["embedding"]
         with pytest.raises(ollama.ResponseError, match="tokens"):
             server.ollama.embed("embedder", texts, truncate=False)
+
+
+def test_an_option_that_has_no_effect_is_logged_once(tiny_llama, monkeypatch):
+    monkeypatch.setattr("qiln.serve.log._said", set())
+    monkeypatch.setattr("qiln.serve.log.notice", (said := []).append)
+    with server_thread(fake_llm(tiny_llama)) as server:
+        applied = {"num_ctx": server.llm.ctx_len, "repeat_last_n": 0}
+        server.ollama.generate("fake", "Hi", options=GREEDY | applied)
+        assert not said
+        for _ in range(2):
+            server.ollama.chat("fake", HI, options=GREEDY | {"num_ctx": 16, "repeat_last_n": 64})
+            server.ollama.embed("fake", options={"num_ctx": 16})
+    assert ["num_ctx" in line for line in said] == [False, True, True]
+    assert "repeat_last_n" in said[0]
 
 
 def test_filling_in_the_middle(tmp_path):

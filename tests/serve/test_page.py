@@ -119,6 +119,7 @@ def copied_by(page, name):
 def test_only_the_pages_files_need_no_key_and_it_can_be_switched_off(talker, serve):
     def statuses(url, **headers):
         paths = ("/", "/page/main.js", "/page/models", "/page/routes.py", "/page/..%2Froutes.py")
+        headers["accept"] = "text/html"
         with httpx.Client(base_url=url, headers=headers, trust_env=False) as http:
             return [http.get(path).status_code for path in paths]
 
@@ -126,7 +127,8 @@ def test_only_the_pages_files_need_no_key_and_it_can_be_switched_off(talker, ser
     url = serve(models, api_key="sesame")
     assert statuses(url) == [200, 200, 401, 401, 401]
     assert statuses(url, authorization="Bearer sesame") == [200, 200, 200, 404, 404]
-    policy = httpx.get(url, trust_env=False).headers["content-security-policy"]
+    shown = httpx.get(url, headers={"accept": "text/html"}, trust_env=False)
+    policy = shown.headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy
     assert statuses(serve(models, page=parse(["serve", "a", "--no-page"]).page)) == [404] * 5
 

@@ -14,7 +14,7 @@ from qiln.checkpoint.gguf.choosing import chosen_files
 from qiln.checkpoint.hub import Hub, as_downloaded, repository_root, split_selection
 from qiln.errors import CheckpointError, OptionError
 from qiln.store.disk import writing_to
-from qiln.store.entries import Entry, disk_use, list_entries, remove_entry
+from qiln.store.entries import Entry, disk_use, list_entries, remove_entry, unrecorded
 from qiln.store.library import Library, Record
 from qiln.wording import suggestion
 
@@ -63,7 +63,11 @@ class Stored:
     def entries(self) -> list[Entry]:
         """What was compiled from it, the latest last."""
         cache = Library().cache
-        return [entry for key in self.record.keys for entry in list_entries(cache, key)]
+        keys = self.record.keys
+        earlier = sorted(unrecorded(cache).get(self.record.source, set()).difference(keys))
+        # Their exports stay, as nothing tells whether the user has a use for the ONNX files.
+        found = [e for key in earlier for e in list_entries(cache, key) if e.kind != "export"]
+        return found + [entry for key in keys for entry in list_entries(cache, key)]
 
     @property
     def package(self) -> Entry | None:
@@ -77,18 +81,25 @@ class Stored:
             return place, options.get("target") == "cpu", asked == self.record.weights
 
         packages = (each for each in self.entries if each.kind == "package" and each.manifest)
-        return max(packages, key=rank, default=None)
+        # An unrecorded one may be a variant, such as another revision.
+        own = (each for each in packages if each.key.startswith(self.record.keys))
+        return max(own, key=rank, default=None)
 
     @property
     def compiled_bytes(self) -> int:
         return disk_use(self.entries)
 
 
+def _records(library: Library) -> list[Record]:
+    records = {name: Record(name) for name in unrecorded(library.cache)}
+    return list((records | {record.source: record for record in library.records()}).values())
+
+
 def stored_models() -> list[Stored]:
     """A folder or file goes by the end of its path: as much of it as tells it from the others."""
     library = Library()
     links = os.path.join(library.cache.root, LINKS, "")
-    found = (Stored(r.source, r) for r in library.records() if not r.source.startswith(links))
+    found = (Stored(r.source, r) for r in _records(library) if not r.source.startswith(links))
     models = [model for model in found if model.files or model.package]
     unnamed, depth = [model for model in models if model.is_local], 0
     while unnamed:
@@ -171,7 +182,7 @@ def stored_as(name: str) -> Stored | None:
 def remove_model(model: Stored) -> tuple[int, list[Path]]:
     """Returns the bytes that it frees, and the files of its source that stay."""
     library = Library()
-    others = [record for record in library.records() if record.source != model.record.source]
+    others = [record for record in _records(library) if record.source != model.record.source]
     shared = tuple(key for record in others for key in record.keys)
     entries = [entry for entry in model.entries if not entry.key.startswith(shared)]
     files, freed = model.files, disk_use(entries)
@@ -180,16 +191,21 @@ def remove_model(model: Stored) -> tuple[int, list[Path]]:
     if not model.is_local:
         hub_id = split_selection(model.record.source)[0]
         is_shared = any(split_selection(record.source)[0] == hub_id for record in others)
-        own = {path for path in files if path.suffix == ".gguf"} if is_shared else None
-        freed += _remove_downloads(library, repository_root(hub_id, model.hub).absolute(), own)
+        root = repository_root(hub_id, model.hub).absolute()
+        going = library.downloads(root)
+        if is_shared:
+            going &= {path.absolute() for path in files if path.suffix == ".gguf"}
+        # Another name, or a path into the snapshot, may stand for the same files.
+        going -= {path.absolute() for each in others for path in Stored("", each).files}
+        freed += _remove_downloads(library, root, going)
     library.forget(model.record.source)
     return freed, [path for path in files if path.exists()]
 
 
-def _remove_downloads(library: Library, root: Path, only: set[Path] | None) -> int:
+def _remove_downloads(library: Library, root: Path, only: set[Path]) -> int:
     """Other programs share that cache, so only files that Qiln fetched go, and empty folders."""
     fetched = {path for path in library.downloads(root) if path.is_relative_to(root / "snapshots")}
-    going = fetched if only is None else fetched & only
+    going = fetched & only
     if not going:
         return 0
     with writing_to(root):

@@ -14,7 +14,7 @@ from qiln.serve.messages.routes import message_routes
 from qiln.serve.middleware import Middleware
 from qiln.serve.model_list import model_routes
 from qiln.serve.models.pool import Models, Pool
-from qiln.serve.ollama.routes import OLLAMA_ROUTES
+from qiln.serve.ollama.routes import OLLAMA_ROUTES, Greeting
 from qiln.serve.page.routes import page_routes
 from qiln.serve.responses.routes import response_routes
 from qiln.serve.responses.store import Store
@@ -65,6 +65,7 @@ def create_app(
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    app.router.routes.append(Greeting())
     for routes in _PROTOCOLS:
         app.include_router(routes(service))
     app.include_router(response_routes(service, store or Store(service.settings.max_stored_bytes)))

@@ -24,7 +24,7 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-_TOO_LONG = "context_length_exceeded"
+TOO_LONG = "context_length_exceeded"
 _LONGEST_MESSAGE = 1000  # a message may quote the request
 _LONGEST_LOGGED = 300
 
@@ -61,7 +61,7 @@ class ApiError(QilnError):
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         # Its agents know this refusal by these words, and then shorten the conversation.
-        message = f"prompt is too long: {self}" if self.code == _TOO_LONG else str(self)
+        message = f"prompt is too long: {self}" if self.code == TOO_LONG else str(self)
         return {"type": "error", "error": {"type": kind, "message": message}}
 
 
@@ -78,11 +78,16 @@ def is_anthropic(scope: Scope) -> bool:
     return route_of(scope).startswith("/v1/messages") or b"anthropic-version" in headers
 
 
-def refusal(scope: Scope, error: Exception) -> JSONResponse:
-    """Logs it too."""
+def logged(scope: Scope, error: Exception) -> ApiError:
     refused = as_api_error(error)
     path, message = scope["path"][:_LONGEST_LOGGED], str(refused)[:_LONGEST_LOGGED]
     notice(f"refused {scope['method']} {path!r} with {refused.status}: {message!r}")
+    return refused
+
+
+def refusal(scope: Scope, error: Exception) -> JSONResponse:
+    """Logs it too."""
+    refused = logged(scope, error)
     body = refused.anthropic_body() if is_anthropic(scope) else refused.openai_body()
     if is_ollama(scope):
         body = {"error": str(refused)}
@@ -101,7 +106,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, TooLong):
         return ApiError(413, str(error), param="file", code="audio_too_long")
     if isinstance(error, QilnError):
-        code = _TOO_LONG if isinstance(error, PromptTooLong) else None
+        code = TOO_LONG if isinstance(error, PromptTooLong) else None
         return ApiError(400, str(error), code=code)
     return ApiError(500, "The server failed; its log has the details.")
 

@@ -1,6 +1,6 @@
 """The seam between a protocol, which reads and writes JSON, and the code that runs a request."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +9,8 @@ from qiln.engine.results import Piece
 from qiln.engine.sampling.settings import Sampling
 from qiln.serve.errors import ApiError
 from qiln.serve.service import ServedModel
+
+EVENT_STREAM = "text/event-stream; charset=utf-8"
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,16 @@ class Job:
     sampling: Sampling
     stream: bool
     n: int = 1
-    media_type: str = "text/event-stream; charset=utf-8"  # of a stream
+    media_type: str = EVENT_STREAM  # of a stream
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """What a stream can say before its model is loaded, and so before it has a `Writer`."""
+
+    heartbeat: Callable[[], str]
+    failure: Callable[[ApiError], str]
+    media_type: str = EVENT_STREAM
 
 
 class Writer(Protocol):

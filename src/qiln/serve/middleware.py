@@ -18,7 +18,7 @@ from qiln.serve.page.routes import PUBLIC_PATHS
 from qiln.serve.service import Service
 from qiln.serve.threads import LARGE_BYTES
 
-_OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers seldom carry a key
+_OPEN_PATHS = ("/", "/health", "/metrics")  # probes and scrapers seldom carry a key
 _CONVERSATIONS = (
     *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize"),
     *("/api/chat", "/api/generate"),

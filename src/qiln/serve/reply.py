@@ -39,6 +39,10 @@ SSE_COMMENT = ": waiting\n\n"
 encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
+def stream_headers(media_type: str) -> list[tuple[bytes, bytes]]:
+    return list({**dict(STREAM_HEADERS), b"content-type": media_type.encode()}.items())
+
+
 def named_event(kind: str, fields: JsonObject) -> str:
     return f"event: {kind}\ndata: {encode({'type': kind, **fields})}\n\n"
 
@@ -117,8 +121,7 @@ class Reply(Response):
         await send_json(outlet, self._service.lanes, sum(map(self._size, ends)), portions)
 
     async def _stream(self, outlet: Outlet) -> None:
-        headers = {**dict(STREAM_HEADERS), b"content-type": self._job.media_type.encode()}
-        await outlet.begin(list(headers.items()))
+        await outlet.begin(stream_headers(self._job.media_type))
         await outlet.write(self._opening)
         choices = range(len(self._generations))
         relays = [asyncio.ensure_future(self._relay(index, outlet)) for index in choices]

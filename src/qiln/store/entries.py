@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from qiln.errors import PackageError
@@ -61,6 +62,23 @@ def leftover_exports(cache: Cache, entries: Sequence[Entry]) -> list[Entry]:
         and entry.manifest
         and may_be_left_by_a_compile(entry.manifest.content)
     ]
+
+
+def unrecorded(cache: Cache) -> dict[str, set[str]]:
+    """By hub id, the recipes' keys of packages from before the library kept records."""
+    keys: dict[str, set[str]] = {}
+    for folder in cache.shelf("package").glob("*"):
+        with suppress(PackageError):
+            if re.fullmatch(_KEY, folder.name) and (hub_id := _unrecorded_source(folder)):
+                keys.setdefault(hub_id, set()).add(folder.name[:KEY_DIGITS])
+    return keys
+
+
+@lru_cache(4096)
+def _unrecorded_source(folder: Path) -> str | None:
+    from qiln.store.migrations import unrecorded_hub_id
+
+    return unrecorded_hub_id(read_manifest(folder, "package").content)
 
 
 def disk_use(entries: Iterable[Entry]) -> int:

@@ -24,7 +24,8 @@ def run(args: Namespace) -> int:
     offers, chosen = on_this_machine(), {}
     by_source = {offer.source: name for name, offer in offers.items()}
     for name in args.names:  # a wrong one stops them all
-        if (full := by_source.get(source_of(name)) or full_name(name, offers)) is None:
+        by_path = None if name in offers else by_source.get(source_of(name))
+        if (full := by_path or full_name(name, offers)) is None:
             hint = name_hint(name, offers) or "; `qiln list` shows what there is"
             raise OptionError(f"there is no model {name!r}{hint}")
         chosen[full] = offers[full]

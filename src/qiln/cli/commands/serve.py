@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from qiln.cli.flags import add_model_flags, duration, given, llm_arguments, size
 from qiln.cli.replies import add_format_flag
 from qiln.errors import OptionError, UnsupportedError
-from qiln.progress import notice
+from qiln.progress import notice, warn
 from qiln.serve.hosts import names_for
 from qiln.serve.settings import ServerSettings
 
 if TYPE_CHECKING:
     from qiln.serve.models.offer import Offer
+    from qiln.serve.models.pool import Pool
 
 _HOST, _PORT = "127.0.0.1", 8000
 _ON_DEMAND = ("keep_alive", "max_memory", "allow_pull")
@@ -146,8 +147,21 @@ def run(args: Namespace) -> int:
         models = open_models(sharing_encoders(offers), flags, opened)
         pool = Pool(settings, models, None if offers else catalogue)
         opened.callback(pool.close)
+        _mention_missing_decoder(pool)
         run_server(pool, settings, listener)
     return 0
+
+
+def _mention_missing_decoder(pool: "Pool") -> None:
+    from qiln.media.audio.reading import require_decoder
+
+    try:
+        require_decoder()
+    except UnsupportedError as error:
+        for listed in pool.listed():  # Ollama's models are slow to describe, and none hears
+            if not listed.offer.ollama and "transcribe" in listed.abilities.tasks:
+                warn(f"{listed.name} cannot take recordings; {error}")
+                return
 
 
 def _server(args: Namespace, configured: Mapping[str, Any]) -> tuple[str, int, ServerSettings]:

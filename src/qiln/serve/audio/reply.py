@@ -19,7 +19,7 @@ from qiln.media.audio.reading import Recording
 from qiln.progress import notice
 from qiln.serve.audio.form import Asked
 from qiln.serve.audio.writer import TranscriptWriter
-from qiln.serve.errors import as_api_error
+from qiln.serve.errors import ApiError, as_api_error
 from qiln.serve.outlet import Outlet
 from qiln.serve.reply import SSE_COMMENT, STREAM_HEADERS, encode, keeping_alive
 from qiln.serve.service import ServedModel, Service
@@ -27,6 +27,10 @@ from qiln.serve.threads import run_in
 from qiln.wording import clock_text
 
 _BYTES_A_SECOND = 100  # of a transcript, roughly
+
+
+def failure(error: ApiError) -> str:
+    return f"data: {encode(error.openai_body())}\n\n"
 
 
 class TranscriptReply(Response):
@@ -90,7 +94,7 @@ class TranscriptReply(Response):
         except Exception as error:  # the status has been sent, so the error travels as an event
             if not isinstance(error, QilnError):
                 logging.getLogger("qiln").exception("%s failed", self._id)
-            ending = f"data: {encode(as_api_error(error).openai_body())}\n\n"
+            ending = failure(as_api_error(error))
         await outlet.write(ending.encode(), last=True)
 
     async def _progress(self) -> AsyncGenerator[Progress | Transcript, None]:

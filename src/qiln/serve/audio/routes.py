@@ -10,10 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from qiln.media.audio.reading import Recording, require_decoder
 from qiln.serve.audio.form import Asked, read_form
-from qiln.serve.audio.reply import TranscriptReply
+from qiln.serve.audio.reply import TranscriptReply, failure
 from qiln.serve.audio.upload import UPLOAD_PATHS, Uploads
 from qiln.serve.errors import ApiError
 from qiln.serve.holding import with_model
+from qiln.serve.job import Waiting
+from qiln.serve.reply import SSE_COMMENT
 from qiln.serve.route import abandon
 from qiln.serve.service import ServedModel, Service
 
@@ -33,8 +35,9 @@ def audio_routes(service: Service) -> APIRouter:
         def reply(served: ServedModel) -> Response:
             return TranscriptReply(service, served, asked, recording, turns)
 
+        waiting = Waiting(lambda: SSE_COMMENT, failure) if asked.stream else None
         try:
-            return with_model(service, asked.model, "transcribe", reply)
+            return with_model(service, asked.model, "transcribe", reply, waiting=waiting)
         except ApiError as error:
             if (asked.model, error.code) != (_OPENAI_MODEL, "model_not_found"):
                 raise
@@ -42,7 +45,7 @@ def audio_routes(service: Service) -> APIRouter:
                 name = service.models.find(None, "transcribe").name
             except ApiError:  # there are several to choose from
                 raise error from None
-        return with_model(service, name, "transcribe", reply)
+        return with_model(service, name, "transcribe", reply, waiting=waiting)
 
     class Upload(Response):
         """Reads the body too, so that its file lasts until the reply has been sent."""

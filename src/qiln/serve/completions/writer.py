@@ -63,7 +63,8 @@ class ChoicesWriter:
         parts = self._choices[choice].parts(piece)
         return "".join([f"data: {self._head}{encode(part)}{tail}\n\n" for part in parts])
 
-    def heartbeat(self) -> str:
+    @staticmethod
+    def heartbeat() -> str:
         return SSE_COMMENT
 
     def closing(self, ends: Sequence[Piece]) -> str:
@@ -71,7 +72,8 @@ class ChoicesWriter:
             return _DONE
         return f'data: {self._head}],"usage":{encode(self._usage(ends))}}}\n\n{_DONE}'
 
-    def failure(self, error: ApiError) -> str:
+    @staticmethod
+    def failure(error: ApiError) -> str:
         return f"data: {encode(error.openai_body())}\n\n{_DONE}"
 
     def _usage(self, ends: Sequence[Piece]) -> JsonObject:

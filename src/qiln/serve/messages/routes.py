@@ -13,7 +13,7 @@ from qiln.serve.content import joined
 from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
 from qiln.serve.holding import uses_model
-from qiln.serve.job import Job
+from qiln.serve.job import Job, Waiting
 from qiln.serve.messages.bodies import ContentBlock, CountBody, CustomTool, MessageBody
 from qiln.serve.messages.writer import MessageWriter, thinking_in
 from qiln.serve.reply import Reply
@@ -26,7 +26,7 @@ def message_routes(service: Service) -> APIRouter:
     router = json_router(service)
 
     @router.post("/v1/messages")
-    @uses_model(service, "generate")
+    @uses_model(service, "generate", Waiting(MessageWriter.heartbeat, MessageWriter.failure))
     def create_message(body: MessageBody, served: ServedModel) -> Response:
         wanted = body.output_config.format or body.output_format
         sampling = read_sampling(

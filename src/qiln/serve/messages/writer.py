@@ -59,7 +59,8 @@ class MessageWriter:
         start = "" if self._started else self._start(piece)
         return start + self._events(self._blocks.follow(piece.parts))
 
-    def heartbeat(self) -> str:
+    @staticmethod
+    def heartbeat() -> str:
         return named_event("ping", {})
 
     def closing(self, ends: Sequence[Piece]) -> str:
@@ -67,7 +68,8 @@ class MessageWriter:
         last = named_event("message_delta", {"delta": ending, "usage": usage})
         return self._events(self._blocks.close()) + last + named_event("message_stop", {})
 
-    def failure(self, error: ApiError) -> str:
+    @staticmethod
+    def failure(error: ApiError) -> str:
         return named_event("error", error.anthropic_body())
 
     def _start(self, piece: Piece) -> str:

@@ -32,7 +32,8 @@ def _stored_offer(model: Stored) -> Offer:
         arguments |= {name: value for name, value in chosen.items() if value}
     else:  # the package has outlived its source
         arguments["model"] = str(package.folder)
-    return Offer(model.name, arguments, optional=frozenset({"weights"}), source=record.source)
+    key = record.keys[-1] if record.keys else ""
+    return Offer(model.name, arguments, frozenset({"weights"}), source=record.source, key=key)
 
 
 class Catalogue:

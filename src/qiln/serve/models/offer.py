@@ -20,6 +20,7 @@ class Offer:
     keep_alive: float | None = None  # seconds; None: the server's
     ollama: OllamaModel | None = None
     source: str = ""  # as the library knows it
+    key: str = field(default="", compare=False)  # of the latest recipe compiled from `source`
 
     @property
     def adapters(self) -> tuple[str, ...]:

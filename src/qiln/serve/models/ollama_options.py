@@ -22,7 +22,7 @@ def sampling_of(options: Mapping[str, Any]) -> dict[str, Any]:
     """Under `Sampling`'s names, and checked."""
     settings = {}
     for option, value in options.items():
-        if value is None or option == "num_ctx":
+        if value is None or option == "num_ctx" or (option, value) == ("repeat_last_n", 0):
             continue
         if (name := NAMES.get(option)) is None:
             if _NEUTRAL.get(option) != value:

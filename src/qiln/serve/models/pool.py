@@ -69,7 +69,9 @@ class _Slot:
     def is_outdated(self, offer: Offer) -> bool:
         if self.named or self.model is None:
             return False
-        return self.offer != offer or self.model.llm.stats().error is not None
+        llm = self.model.llm
+        is_remade = offer.key != self.offer.key and not llm.package.key.startswith(offer.key)
+        return self.offer != offer or is_remade or llm.stats().error is not None
 
 
 class Hold:
@@ -250,7 +252,8 @@ class Pool:
             if llm:
                 llm.close()
             with self._changed:
-                del self._slots[offer.name]
+                if self._slots.get(offer.name) is slot:
+                    del self._slots[offer.name]
                 self._changed.notify_all()
             if not isinstance(error, QilnError):
                 logging.getLogger("qiln").exception("loading %s failed", offer.name)
@@ -289,6 +292,7 @@ class Pool:
                         "bits with --weights"
                     )
                 if not slot.holds:
+                    del self._slots[slot.offer.name]  # now, or a new request would fail with it
                     raise EngineError("nobody is waiting for it any more")
                 if needed <= self._budget - sum(each.memory for each in self._all()):
                     slot.footprint = footprint

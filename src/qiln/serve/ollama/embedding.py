@@ -9,7 +9,8 @@ from qiln.llm.pooled import unit_length
 from qiln.runner import Floats
 from qiln.serve.bodies import JsonObject
 from qiln.serve.holding import Answer, with_model
-from qiln.serve.ollama.bodies import EmbedBody, EmbeddingBody
+from qiln.serve.log import passing_over
+from qiln.serve.ollama.bodies import EmbedBody, EmbeddingBody, Loading
 from qiln.serve.ollama.writer import nanoseconds
 from qiln.serve.retrieval.reply import PooledReply
 from qiln.serve.route import json_router
@@ -22,6 +23,7 @@ def embedding_routes(service: Service) -> APIRouter:
     @router.post("/api/embed")
     def embed(body: EmbedBody) -> Response:
         asked_at = time.monotonic()
+        _pass_over_options(body)
 
         def answer(served: ServedModel) -> Answer:
             head = {"model": body.model or served.name}
@@ -46,6 +48,8 @@ def embedding_routes(service: Service) -> APIRouter:
 
     @router.post("/api/embeddings")
     def embeddings(body: EmbeddingBody) -> Response:
+        _pass_over_options(body)
+
         def answer(served: ServedModel) -> Answer:
             if not body.prompt:
                 return {"embedding": []}
@@ -56,3 +60,9 @@ def embedding_routes(service: Service) -> APIRouter:
         return with_model(service, body.model, "embed", answer, body.keep_alive)
 
     return router
+
+
+def _pass_over_options(body: Loading) -> None:
+    for option, value in body.options.items():
+        if value is not None:
+            passing_over("Ollama's option for embeddings", option)

@@ -18,11 +18,11 @@ from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
 from qiln.serve.holding import Answer, with_model
 from qiln.serve.infill import infill_prompt, infill_stops
-from qiln.serve.job import Job
+from qiln.serve.job import Job, Waiting
 from qiln.serve.log import passing_over
 from qiln.serve.models.ollama_options import sampling_of
 from qiln.serve.ollama.bodies import GenerateBody, Generating, OllamaChatBody, OllamaMessage
-from qiln.serve.ollama.writer import MEDIA_TYPE, OllamaWriter, said
+from qiln.serve.ollama.writer import MEDIA_TYPE, OllamaWriter, line, said
 from qiln.serve.reply import Reply
 from qiln.serve.route import Slow, json_response, json_router
 from qiln.serve.sampling import sampling_for
@@ -68,12 +68,19 @@ class _Request:
             return {**said(body.model or "", self._is_chat), "done": True, "done_reason": reason}
 
         def answer(served: ServedModel) -> Answer:
+            if body.options.get("num_ctx") not in (None, served.model.llm.ctx_len):
+                passing_over("Ollama's num_ctx, for the whole context of", served.name)
             return start(self, body, served) if start else done("load")
+
+        def heartbeat() -> str:
+            return line(said(body.model or "", self._is_chat))
 
         if start is None and body.keep_alive == 0:
             self.service.models.unload(body.model)
             return json_response(done("unload"))
-        return with_model(self.service, body.model, "generate", answer, body.keep_alive)
+        streams = body.stream and start is not None  # a mere load is answered with one object
+        waiting = Waiting(heartbeat, OllamaWriter.failure, MEDIA_TYPE) if streams else None
+        return with_model(self.service, body.model, "generate", answer, body.keep_alive, waiting)
 
     def chat(self, messages: Sequence[JsonObject], tools: Sequence[JsonObject] = ()) -> Chat:
         think = self._body.think
@@ -89,9 +96,7 @@ class _Request:
     def reply(
         self, served: ServedModel, prompt: PromptLike, *, context: bool = False, **own: object
     ) -> Reply:
-        body, wanted = self._body, self._body.options.get("num_ctx")
-        if isinstance(wanted, int | float) and wanted > served.model.llm.ctx_len:
-            passing_over("a num_ctx beyond the context of", served.name)
+        body = self._body
         sampling = sampling_for(served, {**self._asked, **own}, _DEFAULTS)
         job = Job(served, [prompt], sampling, body.stream, media_type=MEDIA_TYPE)
         name = body.model or served.name

@@ -72,7 +72,8 @@ class OllamaWriter:
     def closing(self, ends: Sequence[Piece]) -> str:
         return line({**said(self._model, self._is_chat), **self._totals(ends[0])})
 
-    def failure(self, error: ApiError) -> str:
+    @staticmethod
+    def failure(error: ApiError) -> str:
         return line({"error": str(error)})
 
     def _said(self, piece: Piece) -> JsonObject:

@@ -8,14 +8,14 @@ from qiln.chat.conversation import Chat
 from qiln.serve.bodies import JsonObject, named_tool
 from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
-from qiln.serve.holding import uses_model
-from qiln.serve.job import Job
+from qiln.serve.holding import uses_model, with_model
+from qiln.serve.job import Job, Waiting
 from qiln.serve.reply import Reply, encode
 from qiln.serve.responses.bodies import Item, NamedTool, ResponseBody
 from qiln.serve.responses.items import messages_of, resolved
 from qiln.serve.responses.store import History, Store, Stored
 from qiln.serve.responses.tools import Offered, function_name, offered_tools
-from qiln.serve.responses.writer import ResponseWriter
+from qiln.serve.responses.writer import ResponseEvents, ResponseWriter
 from qiln.serve.route import json_response, json_router
 from qiln.serve.sampling import read_sampling
 from qiln.serve.service import ServedModel, Service
@@ -57,11 +57,17 @@ def response_routes(service: Service, store: Store) -> APIRouter:
         return read_in_turn(service, served, chat, count, stored)
 
     @router.post("/v1/responses")
-    @uses_model(service, "generate")
-    def create_response(body: ResponseBody, served: ServedModel) -> Response:
+    def create_response(body: ResponseBody) -> Response:
+        events = ResponseEvents(body)
+        waiting = Waiting(events.in_progress, events.failure) if body.stream else None
+        answer = partial(respond, body, events)
+        return with_model(service, body.model, "generate", answer, waiting=waiting)
+
+    def respond(body: ResponseBody, events: ResponseEvents, served: ServedModel) -> Response:
         wanted = body.text.format
         chat, history, tools, stored = read(body, served)
         body.store = body.store and history.size < service.settings.max_stored_bytes
+        events.head["store"] = body.store
         sampling = read_sampling(
             body,
             served,
@@ -77,7 +83,7 @@ def response_routes(service: Service, store: Store) -> APIRouter:
                 response["store"] = store.keep(response["id"], entry)
 
         job = Job(served, [chat], sampling, body.stream)
-        start = partial(Reply, service, job, ResponseWriter(body, job, tools, keep))
+        start = partial(Reply, service, job, ResponseWriter(events, job, tools, keep))
         return read_in_turn(service, served, chat, start, stored)
 
     @router.get("/v1/responses/{response_id}")

@@ -8,7 +8,7 @@ from itertools import count
 from qiln.engine.results import Piece, Result
 from qiln.serve.blocks import Block, Blocks, Change
 from qiln.serve.bodies import JsonObject
-from qiln.serve.errors import ApiError
+from qiln.serve.errors import TOO_LONG, ApiError
 from qiln.serve.job import Job
 from qiln.serve.reply import encode, named_event
 from qiln.serve.responses.bodies import ResponseBody
@@ -26,22 +26,17 @@ _STREAMS = {
 }
 
 
-class ResponseWriter:
-    def __init__(
-        self,
-        body: ResponseBody,
-        job: Job,
-        tools: Sequence[Offered],
-        keep: Callable[[JsonObject], None],
-    ) -> None:
-        """`keep` gets the finished response, before the client does, and may correct `store`."""
+class ResponseEvents:
+    """What needs no model, so that a stream can begin while that loads."""
+
+    def __init__(self, body: ResponseBody) -> None:
         self.id = f"resp_{uuid.uuid4().hex}"
         choice = body.tool_choice
-        self._head = {
+        self.head = {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": job.served.name,
+            "model": body.model,
             **body.model_dump(include=_ECHOED),
             "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
             "tool_choice": choice
@@ -49,18 +44,50 @@ class ResponseWriter:
             else choice.model_dump(exclude_unset=True),
             "text": {"format": body.text.format.model_dump(by_alias=True, exclude_unset=True)},
             "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "temperature": job.sampling.temperature,
-            "top_p": job.sampling.top_p,
+            "temperature": body.temperature,
+            "top_p": body.top_p,
             "status": "in_progress",
             "output": [],
             "usage": None,
             "error": None,
             "incomplete_details": None,
         }
+        self._sequence, self._is_created = count(), False
+
+    def event(self, kind: str, **fields: object) -> str:
+        return named_event(f"response.{kind}", {"sequence_number": next(self._sequence), **fields})
+
+    def in_progress(self) -> str:
+        """The first time, it is created too: clients take no event before that one."""
+        kinds = ["in_progress"] if self._is_created else ["created", "in_progress"]
+        self._is_created = True
+        return "".join(self.event(kind, response=self.head) for kind in kinds)
+
+    def failure(self, error: ApiError) -> str:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        if error.code == TOO_LONG:  # agents then shorten the conversation
+            code = TOO_LONG
+        failed = {**self.head, "status": "failed", "error": {"code": code, "message": str(error)}}
+        return self.event("failed", response=failed)
+
+
+class ResponseWriter:
+    def __init__(
+        self,
+        events: ResponseEvents,
+        job: Job,
+        tools: Sequence[Offered],
+        keep: Callable[[JsonObject], None],
+    ) -> None:
+        """`keep` gets the finished response, before the client does, and may correct `store`."""
+        self.id, self._head, self._stream = events.id, events.head, events
+        self._event, sampling = events.event, job.sampling
+        self._head.update(
+            model=job.served.name, temperature=sampling.temperature, top_p=sampling.top_p
+        )
         self._tokenizer, self._keep = job.served.need_tokenizer(), keep
         self._tools = {each.function_name: each for each in tools}
         self._blocks = Blocks()
-        self._sequence = count()
         self._index = -1
 
     def whole(self, prompts: Sequence[list[int]], ends: Sequence[Piece]) -> Iterable[str]:
@@ -68,7 +95,7 @@ class ResponseWriter:
         return [encode(self._finished(ends[0]))]
 
     def opening(self, prompts: Sequence[list[int]]) -> str:
-        return "".join(self._event(s, response=self._head) for s in ("created", "in_progress"))
+        return self._stream.in_progress()
 
     def events(self, choice: int, piece: Piece) -> str:
         changes = self._blocks.follow(piece.parts)
@@ -76,7 +103,7 @@ class ResponseWriter:
 
     def heartbeat(self) -> str:
         """Codex counts no comment as a sign of life."""
-        return self._event("in_progress", response=self._head)
+        return self._stream.in_progress()
 
     def closing(self, ends: Sequence[Piece]) -> str:
         status = "completed" if ends[0].finish_reason == "stop" else "incomplete"
@@ -84,12 +111,7 @@ class ResponseWriter:
         return "".join([*events, self._event(status, response=self._finished(ends[0]))])
 
     def failure(self, error: ApiError) -> str:
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        failed = {**self._head, "status": "failed", "error": {"code": code, "message": str(error)}}
-        return self._event("failed", response=failed)
-
-    def _event(self, kind: str, **fields: object) -> str:
-        return named_event(f"response.{kind}", {"sequence_number": next(self._sequence), **fields})
+        return self._stream.failure(error)
 
     def _changed(self, change: Change, block: Block, status: str = "completed") -> Iterator[str]:
         """A dropped call's item is never done, and the finished response lacks it."""

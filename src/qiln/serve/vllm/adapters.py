@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse
 from qiln.serve.bodies import Body
 from qiln.serve.errors import ApiError
 from qiln.serve.holding import with_model
-from qiln.serve.models.listing import Listed
+from qiln.serve.models.listing import Listed, find_name
 from qiln.serve.route import Slow, json_router
 from qiln.serve.service import ServedModel, Service
 
@@ -44,8 +44,9 @@ def adapter_routes(service: Service) -> APIRouter:
         folder, name = _folder_within(allowed_folder(), body.lora_path), body.lora_name
         model = served.model
         with one_at_a_time:
-            taken = named(name)
-            if name == model.offer.adapter or (taken and taken.adapter is None):
+            # Under a model's short name, it would answer those who ask for that model.
+            taken, meant = named(name), find_name(service.models.listed(), name)
+            if name == model.offer.adapter or (meant and meant.adapter is None):
                 raise ApiError(400, f"{name!r} is the base model's name.", param="lora_name")
             if taken and taken.offer.name != model.name:
                 message = f"{name!r} is an adapter of {taken.offer.name!r}. Choose another name."

@@ -38,6 +38,12 @@ def may_be_left_by_a_compile(export: Mapping[str, Any]) -> bool:
     return bool(export["version"] <= 2)
 
 
+def unrecorded_hub_id(package: Mapping[str, Any]) -> str | None:
+    """Up to format 2, only this name tells the source. A folder's has no owner, and no path."""
+    name = str(package["model"])
+    return name if package["version"] <= 2 and name.find("/") > 0 else None
+
+
 @contextmanager
 def _steps(version: int) -> Iterator[list[ModuleType]]:
     steps = [import_module(f"{__name__}.format_{n}") for n in range(version, FORMAT_VERSION)]
