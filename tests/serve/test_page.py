@@ -101,7 +101,7 @@ def send(page, text):
 
 
 def settle(page):
-    expect(button(page, "Send")).to_be_visible()
+    expect(button(page, "Send")).to_be_enabled()
 
 
 def ask(page, text):
@@ -175,7 +175,7 @@ def test_answers_stream_side_by_side_and_each_model_keeps_its_conversation(page,
 def test_replies_are_readable_and_never_markup(page, talker, serve):
     model, code = talker(), f"if a < b:\n\n    print('{MARKUP}')"
     plain = f"{MARKUP} [a](javascript:alert(3)) ![b](/x.png) 2*3*4, 2 * 3 * 4, __init__, *.py, *.js"
-    plain += "\n> 5\n1969. A year"
+    plain += "\n1969. A year"
     model.text = (
         f"<think>Hmm {MARKUP}</think># Title\n{plain}\n\n3. **one** `x*y*z`\n   - inner\n7. two\n\n"
         f"|h|\n|-|\n|c|extra|\n\n> quoted\n\n```python\n{code}\n```\n{'> ' * 20}deep"
@@ -201,6 +201,89 @@ def test_replies_are_readable_and_never_markup(page, talker, serve):
     assert "TrustedHTML" in page.evaluate(
         "try { document.body.innerHTML = '' } catch (e) { `${e}` }"
     )
+
+
+def test_nested_markdown_is_laid_out(page, talker, serve):
+    model = talker()
+    model.text = (
+        "````md\n```py\nx\n```\n````\n**use `a**b` here**\n\n- # Head\n- #1 fan\n\n"
+        "|code|means|\n|-|-|\n|`a || b`|or|\n|`a \\| b`|bits|"
+    )
+    visit(page, serve({"a": model}))
+    ask(page, "Go.")
+    shown = {"pre": ["```py\nx\n```"], "strong": ["use a**b here"], "strong code": ["a**b"]}
+    shown |= {"li h4": ["Head"], "li p": ["#1 fan"], "td": ["a || b", "or", "a | b", "bits"]}
+    for selector, texts in shown.items():
+        assert page.locator(".answer").locator(selector).all_text_contents() == texts
+
+
+def middle(locator):
+    place = locator.bounding_box()
+    return place["x"] + place["width"] / 2, place["y"] + place["height"] / 2
+
+
+def test_a_late_or_double_click_does_nothing_else(page, talker, serve):
+    model = talker()
+    visit(page, serve({"a": model}))
+    ask(page, "One")
+    model.text = f"Begun{PAUSE}, ended."
+    send(page, "Two")
+    expect(reply(page, "a")).to_contain_text("Begun")
+    box(page).fill("a draft")
+    places = [middle(button(page, name)) for name in ("Stop a", "Stop")]
+    button(page, "Stop a").dblclick()
+    for place in places:
+        page.mouse.click(*place)
+    expect(reply(page, "a")).to_contain_text(re.compile(r"Begun\s+Stopped"))
+    expect(box(page)).to_have_value("a draft")
+    assert len(model.prompts) == 2
+
+    for clicks in (1, 2):  # the second lands on the turn before
+        button(page, "Edit your last message").dispatch_event("click", {"detail": clicks})
+    expect(page.locator(".answer")).to_have_text(["Hello."])
+
+
+def test_answers_outlive_a_slip_and_a_failed_retry(page, talker, serve):
+    model = talker()
+    visit(page, serve({"a": model}))
+    ask(page, "One")
+    ask(page, "Two")
+    box(page).fill("a draft")
+    for name in ("Edit your last message", "New chat", "Undo new chat", "Undo edit"):
+        button(page, name).click()
+    expect(page.locator(".prompt p")).to_have_text(["One", "Two"])
+    expect(box(page)).to_have_value("a draft")
+
+    page.route("**/v1/chat/completions", lambda route: route.abort(), times=1)
+    button(page, "Retry a").click()
+    expect(reply(page, "a")).to_contain_text(re.compile(r"Hello.*earlier.*be reached", re.S))
+    ask(page, "Three")
+    assert model.prompts[-1].endswith("Two\nassistant: Hello.\nuser: Three\nassistant:")
+
+
+def test_each_columns_end_is_in_view_and_a_silence_is_told(page, talker, serve):
+    models = {name: talker() for name in ("long", "middling", "short")}
+    for (name, model), lines in zip(models.items(), (70, 30, 0), strict=True):
+        model.text = "x\n\n" * lines + f"{name} ends"
+    models["short"].text += f"{PAUSE}."
+    visit(page, serve(models))
+    send(page, "Go.")
+    for name in models:
+        expect(page.get_by_text(f"{name} ends")).to_be_in_viewport()
+    page.evaluate("const now = Date.now; Date.now = () => now() + 20_000")
+    expect(reply(page, "short").get_by_text("has sent nothing for")).to_be_in_viewport()
+
+
+def test_long_names_fit_a_short_screen(page, talker, serve):
+    page.set_viewport_size({"width": 340, "height": 400})
+    visit(page, serve({f"{number}{'long' * 30}": talker() for number in range(4)}))
+    ask(page, "Hi")
+    box(page).fill("line\n" * 20)
+    button(page, "Settings").click()
+    expect(button(page, "Send")).to_be_in_viewport(ratio=1)
+    size = "node => [node.scrollWidth, node.scrollHeight]"
+    assert page.locator("html").evaluate(size) == [340, 400]
+    assert page.locator("#models").evaluate("node => node.scrollWidth <= node.clientWidth")
 
 
 def test_settings_reach_the_request_and_a_bad_one_holds_it_back(page, talker, serve):
@@ -323,7 +406,7 @@ def test_a_full_context_has_a_way_on(page, talker, serve):
     expect(reply(page, "a")).to_contain_text(re.compile("The message is too long.*holds 80 tokens"))
     ask(page, "1" * 30)
     ask(page, "2" * 30)
-    expect(reply(page, "a")).to_contain_text("The conversation is too long")
+    expect(reply(page, "a")).to_contain_text(re.compile("conversation is too long.*Every earlier"))
     button(page, "Retry without earlier messages").click()
     settle(page)
     model.text = "3" * 64
@@ -394,6 +477,7 @@ def test_a_dropped_recording_is_transcribed(page, serve, tiny_llama, tmp_path):
     with Listener().llm(tiny_llama) as llm:
         page.goto(serve({"ears": llm}))
         expect(page.locator("#introduction")).to_contain_text("Drop a recording")
+        expect(page.locator("#models label")).to_have_text("ears hears")
         hand_over(page, "drop", talk, "audio/wav")
         expect(page.locator(".answer")).to_have_text("one <b>&--> two three four")
         expect(page.locator(".note")).to_contain_text("'talk.wav' is cut short")
@@ -416,6 +500,7 @@ def test_pictures_go_to_the_models_that_see(page, seeing, tiny_llama, tmp_path):
     page.on("request", lambda each: each.method == "POST" and sent.append(each.post_data_json))
     visit(page, seeing.url)
     attached = page.get_by_role("list", name="Pictures to send").get_by_role("img")
+    expect(page.locator("#models label").filter(has_text="eyes")).to_contain_text("sees")
     hand_over(page, "paste", pasted)
     expect(attached).to_have_count(1)
     hand_over(page, "drop", dropped)

@@ -50,10 +50,14 @@ export class Conversation {
   /** Starts a reply of the last turn, or starts it again. */
   generate(reply, settings) {
     const [path, body] = this.#request(reply, settings);
-    Object.assign(reply, { state: "queued", content: "", reasoning: "", tokens: 0 });
+    // An earlier answer stays until a new one begins. `kept` is the state in which it ended.
+    if (reply.content) reply.kept ??= reply.state;
+    else clear(reply);
+    Object.assign(reply, { state: "queued", tokens: 0, notice: null });
     Object.assign(reply, { error: null, finish: null, usage: null, wait: null, rate: null });
     const turnsSeen = this.#history(reply).length / 2;
     Object.assign(reply, { limit: body.max_tokens, turnsSeen, turnsBefore: this.turns.length - 1 });
+    reply.hasSystem = body.messages?.[0].role === "system";
     this.#queue.push({ reply, path, body });
     this.#startQueued();
   }
@@ -77,7 +81,7 @@ export class Conversation {
     for (const turn of forgets ? [] : this.turns.slice(0, -1)) {
       const own = turn.replies.find((reply) => reply.name === name);
       if (own?.forgets) messages = [];
-      if (!own?.content || own.state === "failed") continue;
+      if (!own?.content || (own.kept ?? own.state) === "failed") continue;
       const answer = {
         role: "assistant",
         content: own.content,
@@ -120,15 +124,20 @@ export class Conversation {
     const time = stopwatch(reply);
     this.#running.set(reply, controller);
     reply.state = "running";
+    reply.heardAt = Date.now();
     this.onChange(reply);
     try {
       if (body instanceof FormData && !body.has("file")) throw new Error(RECORDING_GONE);
       for await (const chunk of stream(path, body, controller.signal)) {
         if (controller.signal.aborted) return;
         const { choices: [choice] = [], usage, delta, notice } = chunk;
-        reply.content += delta ?? choice?.delta?.content ?? choice?.text ?? "";
+        const content = delta ?? choice?.delta?.content ?? choice?.text ?? "";
+        const reasoning = choice?.delta?.reasoning_content ?? "";
+        if (reply.kept && (content || reasoning)) clear(reply);
+        reply.heardAt = Date.now();
+        reply.content += content;
         reply.notice = notice;
-        reply.reasoning += choice?.delta?.reasoning_content ?? "";
+        reply.reasoning += reasoning;
         reply.finish ??= choice?.finish_reason;
         reply.usage = usage;
         if (choice?.token_ids?.length) time(choice.token_ids.length);
@@ -150,6 +159,8 @@ export class Conversation {
     this.onEnd(reply);
   }
 }
+
+const clear = (reply) => Object.assign(reply, { content: "", reasoning: "", kept: null });
 
 function question({ prompt, pictures }, reply) {
   if (!pictures?.length || reply.missesPictures) return { role: "user", content: prompt };

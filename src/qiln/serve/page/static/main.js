@@ -1,7 +1,7 @@
 // Joins the parts: the message box, the key, and what each button does.
 
 import { fetchModels, setKey } from "./api.js";
-import { Conversation } from "./conversation.js";
+import { Conversation, isActive } from "./conversation.js";
 import { $, announce } from "./dom.js";
 import { Picker } from "./picker.js";
 import { Attachments, NONE_SEES } from "./pictures.js";
@@ -14,6 +14,7 @@ const NONE_HEARS = "No model here hears speech. Start qiln serve with one, such 
 const message = $("#message");
 const dialog = $("#key-dialog");
 const saved = load("state") ?? {};
+const undoable = []; // what Edit and New chat have removed since the last message
 const picker = new Picker(saved.names);
 const attachments = new Attachments(showProblem, takeRecordings);
 const transcript = new Transcript({
@@ -79,6 +80,7 @@ function send() {
   const settings = readSettings();
   if (!settings) return;
   conversation.ask(message.value, pictures, picker.chosen, settings);
+  undoable.length = 0;
   attachments.show([]);
   showTurns("");
 }
@@ -95,6 +97,7 @@ function takeRecordings(files) {
     return [];
   }
   for (const file of recordings) conversation.transcribe(file, picker.listeners);
+  undoable.length = 0;
   showTurns(message.value);
   return files.filter((file) => !isRecording(file));
 }
@@ -113,9 +116,25 @@ function forget(reply) {
 }
 
 function edit() {
-  const [{ prompt, pictures = [] }] = conversation.truncate(-1);
+  const turns = conversation.truncate(-1);
+  const [{ prompt, pictures = [] }] = turns;
+  const [before, after] = [message.value, [prompt, message.value].filter(Boolean).join("\n\n")];
+  undoable.push({ label: "Undo edit", turns, pictures, before, after });
   attachments.show([...pictures, ...attachments.pictures]);
-  showTurns([prompt, message.value].filter(Boolean).join("\n\n"));
+  showTurns(after);
+}
+
+function newChat() {
+  const turns = conversation.truncate(0);
+  if (turns.length) undoable.push({ label: "Undo new chat", turns, pictures: [] });
+  showTurns(message.value);
+}
+
+function undo() {
+  const { turns, pictures, before, after } = undoable.pop();
+  conversation.turns.push(...turns);
+  attachments.show(attachments.pictures.filter((picture) => !pictures.includes(picture)));
+  showTurns(message.value === after ? before : message.value); // what was typed since stays
 }
 
 function ended(reply) {
@@ -129,13 +148,16 @@ function ended(reply) {
 function showTurns(draft) {
   message.value = draft;
   fitMessage();
+  $("#undo").hidden = !undoable.length;
+  $("#undo").textContent = undoable.at(-1)?.label ?? "";
   transcript.show(conversation.turns);
   showBusy();
   message.focus();
 }
 
 function showBusy() {
-  $("#send").textContent = conversation.isBusy ? "Stop" : "Send";
+  $("#send").disabled = conversation.isBusy;
+  $("#stop").hidden = !conversation.isBusy;
   showProblem("");
 }
 
@@ -161,20 +183,22 @@ message.onkeydown = (event) => {
 document.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing && !dialog.open) conversation.stop();
 };
-$("#send").onclick = ({ detail: clicks }) => {
-  if (clicks > 1) return; // a double click would stop what it has just sent
-  if (conversation.isBusy) conversation.stop();
-  else send();
-};
+// These move what is under the pointer, so the second of two clicks would land on something else.
+const MOVING = ".edit, .stop, .retry, .forget, #send, #undo";
+document.addEventListener(
+  "click",
+  (event) => event.detail > 1 && event.target.closest(MOVING) && event.stopPropagation(),
+  { capture: true },
+);
+$("#send").onclick = send;
+$("#stop").onclick = () => conversation.stop();
+$("#undo").onclick = undo;
 $("#attach-recording").onclick = () => $("#recording-files").click();
 $("#recording-files").onchange = ({ target }) => {
   takeRecordings([...target.files]);
   target.value = ""; // so that the same file can be chosen again
 };
-$("#new-chat").onclick = () => {
-  conversation.truncate(0);
-  showTurns(message.value);
-};
+$("#new-chat").onclick = newChat;
 $("#models").onchange = () => {
   attachments.offerFor(picker.chosen);
   if ([NONE_CHOSEN, NONE_SEES].includes($("#problem p").textContent)) showProblem("");
@@ -188,6 +212,10 @@ window.onbeforeunload = (event) => {
   if (!saveState() && conversation.turns.length) event.preventDefault();
 };
 
+// A silent server causes no redraw, and its silence is to be told.
+setInterval(() => conversation.replies.filter(isActive).forEach((reply) => transcript.update(reply)), 1000);
+
+$("#introduction").textContent = "Waiting for the server to list its models…";
 setUpSettings(saved.settings);
 attachments.show(saved.pictures ?? []);
 showTurns(message.value || (saved.draft ?? ""));

@@ -7,6 +7,7 @@ import { thumbnail } from "./pictures.js";
 
 const REDRAW_MS = 60; // the browser may share its cores with the model
 const NEAR_END_PIXELS = 8;
+const LONG_SILENCE_SECONDS = 10;
 const NO_ANSWER = "The model gave no answer.";
 
 export class Transcript {
@@ -14,6 +15,9 @@ export class Transcript {
   #changed = new Set();
   #follows = true;
   #top = 0;
+  #heights = new ResizeObserver((entries) => {
+    for (const { target } of entries) target.style.setProperty("--height", `${target.offsetHeight}px`);
+  });
 
   /** `actions` has edit(), stop(reply), retry(reply) and forget(reply). */
   constructor(actions) {
@@ -91,10 +95,14 @@ export class Transcript {
 
   #newReply(reply) {
     const node = fromTemplate("reply");
-    node.ariaLabel = $("h3", node).textContent = reply.name;
+    node.ariaLabel = $("h3", node).textContent = $("h3", node).title = reply.name;
     $(".copy", node).ariaLabel = `Copy the reply of ${reply.name}`;
     $(".copy", node).onclick = ({ target }) => copy(reply.content, target);
-    $(".action", node).onclick = () => this.actions[isActive(reply) ? "stop" : "retry"](reply);
+    for (const action of ["stop", "retry"]) {
+      const button = $(`.${action}`, node);
+      button.ariaLabel = `${button.textContent} ${reply.name}`;
+      button.onclick = () => this.actions[action](reply);
+    }
     $(".forget", node).onclick = () => this.actions.forget(reply);
     $(".answer", node).onclick = ({ target }) => {
       if (target.matches(".copy-code"))
@@ -103,19 +111,17 @@ export class Transcript {
     // Whoever unfolds the reasoning wants to read it from its start.
     $("summary", node).addEventListener("click", () => (this.#follows = false));
     this.#nodes.set(reply, node);
+    this.#heights.observe(node);
     draw(reply, node);
     return node;
   }
 }
 
 function draw(reply, node) {
-  const { name, content, reasoning, error } = reply;
+  const { content, reasoning, error } = reply;
   const active = isActive(reply);
   node.dataset.state = reply.state;
   node.ariaBusy = active;
-  const action = active ? "Stop" : "Retry";
-  patch($(".action", node), [action]);
-  $(".action", node).ariaLabel = `${action} ${name}`;
   $(".copy", node).hidden = !content;
 
   $("details", node).hidden = !reasoning;
@@ -145,12 +151,17 @@ function notes(reply) {
     usage?.completion_tokens >= limit
       ? `at ${limit} tokens; raise Max tokens in Settings`
       : "by the end of the context";
+  const silence = Math.floor((Date.now() - reply.heardAt) / 1000);
   return [
+    reply.kept && "This is the earlier answer.",
     state === "queued" && `Waiting its turn: a browser streams ${CONNECTIONS} replies at a time.`,
     state === "running" && !tokens && (hears ? "Listening…" : "Waiting for the first token…"),
+    state === "running" &&
+      silence >= LONG_SILENCE_SECONDS &&
+      `The server has sent nothing for ${silence} s. It may be loading the model, busy or stuck.`,
     state === "stopped" && "Stopped.",
     state === "done" && finish === "length" && `Cut off ${cause}.`,
-    state === "done" && !content.trim() && (hears ? "No speech was heard." : NO_ANSWER),
+    state === "done" && (reply.kept || !content.trim()) && (hears ? "No speech was heard." : NO_ANSWER),
     reply.notice && `Note: ${reply.notice}.`,
     reply.missesPictures && "It cannot see pictures, and got only your text.",
     kind === "text" && "With no chat template, it continues your message and sees nothing else.",
@@ -168,7 +179,12 @@ export function explain(reply) {
   if (code === "invalid_api_key") return "The server did not accept the key. Enter it, then retry.";
   if (code === "model_not_found") return "The server no longer has this model. Choose another.";
   if (!isTooLong(reply)) return message;
-  return `The ${canForget(reply) ? "conversation" : "message"} is too long for this model: ${message}.`;
+  const [subject, advice] = canForget(reply)
+    ? ["conversation", "Every earlier message and answer counts. Retry without them, or start a new chat."]
+    : reply.hasSystem
+      ? ["message, with the system prompt,", "Shorten one of them."]
+      : ["message", "Edit it to make it shorter."];
+  return `The ${subject} is too long for this model. ${advice} The server said: ${message}.`;
 }
 
 function figures({ usage, tokens, rate, wait }) {
