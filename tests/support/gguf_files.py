@@ -55,7 +55,9 @@ def write_gguf(path, metadata, tensors, **options):
     }
     writer = gguf.GGUFWriter(path, typed.pop("general.architecture")[0], **options)
     for key, (value, kind) in typed.items():
-        writer.add_key_value(key, value, kind)
+        # The writer takes a list of integers for 32-bit ones.
+        wide = isinstance(value, list) and any(type(x) is int and x >= 2**31 for x in value)
+        writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if wide else None)
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, data, raw_dtype=kind)
