@@ -101,7 +101,9 @@ def message(picture: object) -> list[dict]:
 def qiln_worker(model: str, place: Path):
     from qiln import LLM, Sampling
 
-    llm = LLM(model, max_image_pixels=MOST_PIXELS)
+    # Random weights magnify any rounding, so the default would leave them unrounded.
+    weights = None if place.name == "smolvlm" else "q8"
+    llm = LLM(model, weights=weights, max_image_pixels=MOST_PIXELS)
     return lambda path: llm.chat(message(path), Sampling(max_tokens=1)).prompt_tokens
 
 
