@@ -98,6 +98,16 @@ def _measured(details: Any) -> Facts:
     return {name: known[name] for name in ("formats", "accuracy") if known.get(name)}
 
 
+def _kv_bytes(info: "ModelInfo") -> dict[str, int]:
+    from qiln import _native
+
+    layers = info.main.kv
+    values = sum(each.numbers for each in layers)
+    q8 = sum(_native.kv_page_bytes("q8", each.heads, each.head_dim, each.rotary) for each in layers)
+    sizes = {name: round(values * size) for name, size in _KV_BYTES.items()}
+    return {**sizes, "q8": q8 // _native.PAGE}  # its scales are partly for a whole page
+
+
 def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) -> Facts:
     counts = (layer.get("count") for layer in _layers(spec))
     states = (
@@ -105,7 +115,6 @@ def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) ->
         if info.main.states
         else {}
     )
-    kv_values = sum(shape.numbers for shape in info.main.kv)
     return {
         "model": info.name,
         "parameters": info.parameters,
@@ -117,7 +126,7 @@ def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) ->
         "stop_ids": list(info.stop_ids),
         "tokenizer": tokenizer is not None,
         "chat_template": tokenizer is not None and tokenizer.has_chat_template,
-        "kv_bytes_per_token": {name: round(kv_values * size) for name, size in _KV_BYTES.items()},
+        "kv_bytes_per_token": _kv_bytes(info),
         **states,
         **({"draft_head": True} if info.has_draft_head else {}),
         "spec": spec,
