@@ -1,4 +1,4 @@
-"""Qiln compiles a Hugging Face language model once, and then runs it fast."""
+"""Qiln compiles a Hugging Face model once, and then runs it fast."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -176,7 +176,7 @@ def _overview() -> str:
     commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: qiln COMMAND [options]\n\n"
-        "Compile a Hugging Face language model once, then run it fast.\n\n"
+        "Compile a Hugging Face model once, then run it fast.\n\n"
         f"commands:\n{commands}\n\n"
         'example:\n  qiln run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"\n\n'
         "`qiln COMMAND --help` lists a command's options, and `qiln --version` the release."
