@@ -80,7 +80,7 @@ class Stepper:
             inputs[KEEP] = np.zeros((1, 1), np.int64)
         self.prefilled = inputs.get("batch_index")
         bindings = map(self._signature.binding, self._outputs)
-        outputs = {each.name: np.zeros(each.dims, each.dtype) for each in bindings}
+        outputs = {x.name: np.zeros(self._signature.dims(x.name), x.dtype) for x in bindings}
         if ACCEPTED in inputs:
             inputs[ACCEPTED] = np.full((rows, width), PADDING)
         for start in range(0, span, width):
