@@ -67,6 +67,7 @@ def add_file_flags(add: Callable[..., object]) -> None:
         metavar="FILE",
         help="write .jsonl, .csv, .tsv, .xlsx or .parquet here; saved results are kept",
     )
+    add("--ray", metavar="ADDRESS", help="share the prompts file out over a Ray cluster")
 
 
 @contextmanager

@@ -25,7 +25,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="embed the picture in this column: its path from the table's folder",
     )
-    add("--ray", metavar="ADDRESS", help="share the file out over a Ray cluster")
     add = parser.add_argument_group("the vectors").add_argument
     add("--use-adapter", metavar="NAME", help="which --adapter embeds (default: the only one)")
     add("--prompt", type=utf8, metavar="TEXT", help="put this before each text")

@@ -60,7 +60,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--logprobs", type=int, metavar="N", help="score each token, and N alternatives to it")
     add("--top-logprobs", type=int, metavar="N", help="the same, under OpenAI's name")
     add("--prompt-logprobs", type=int, metavar="N", help="the same for the prompt's tokens")
-    add("--ray", metavar="ADDRESS", help="share the prompts file out over a Ray cluster")
     parser.epilog = 'example: qiln run HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?"'
 
 

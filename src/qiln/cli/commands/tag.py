@@ -10,7 +10,6 @@ from qiln.llm.tag import AGGREGATIONS
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("input and output").add_argument
     add_file_flags(add)
-    add("--ray", metavar="ADDRESS", help="share the file out over a Ray cluster")
     add = parser.add_argument_group("the entities").add_argument
     add(
         "--aggregation",
