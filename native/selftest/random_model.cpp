@@ -39,9 +39,22 @@ std::vector<float> Dice::floats(size_t count, float reach) {
   return values;
 }
 
+std::vector<int32_t> Dice::numbers(size_t count, int highest) {
+  std::vector<int32_t> values(count);
+  for (int32_t& value : values) value = between(0, highest);
+  return values;
+}
+
+std::set<std::string> RandomModel::kinds_added;
+
 // clang-format off
+void RandomModel::declare(const char* kind, Field::Items fields) {
+  program_.add(kind, record("", fields));
+  kinds_added.insert(kind);
+}
+
 int RandomModel::buffer(int width) {
-  program_.add("Buffer", record("", {whole("width", width)}));
+  declare("Buffer", {whole("width", width)});
   return program_.widths.size() - 1;
 }
 
@@ -72,18 +85,18 @@ int RandomModel::matrix(int outputs, int inputs, Format format, int terms) {
     std::swap(order[i], order[dice_.between(0, i)]);
   }
   const std::vector<float> mean_row = dice_.floats(format == Format::q8_split ? inputs : 0, 0.1f);
-  program_.add("Matrix", record("", {whole("offset", offset), whole("outputs", outputs),
+  declare("Matrix", {whole("offset", offset), whole("outputs", outputs),
       whole("inputs", inputs), whole("terms", terms),
       {"format", std::string(names_of(format)[int(format)])},
       record("codebook", {whole("offset", book), whole("size", book_bytes)}),
       list("column_order", order), list("mean_row", mean_row),
-      list("column_scales", dice_.floats(terms == 2 || is_rotated(format) ? inputs : 0, 2))}));
+      list("column_scales", dice_.floats(terms == 2 || is_rotated(format) ? inputs : 0, 2))});
   return program_.matrices.size() - 1;
 }
 
 int RandomModel::add(const char* kind, int out, Field::Items fields) {
   fields.push_back(whole("out", out));
-  program_.add(kind, record("", fields));
+  declare(kind, fields);
   return out;
 }
 
@@ -106,7 +119,7 @@ Field RandomModel::branch(int out, int inputs, bool gated) {
 }
 
 void RandomModel::project(int x, Field::Items branches) {
-  program_.add("Project", record("", {whole("x", x), record("branches", branches)}));
+  declare("Project", {whole("x", x), record("branches", branches)});
 }
 
 int RandomModel::norm(int x, int size) {
@@ -124,27 +137,83 @@ int RandomModel::attention(int x, int axes, Field::Items rules) {
   const int raw = buffer(heads * dim), k = buffer(kv_heads * dim), v = buffer(kv_heads * dim);
   project(x, {branch(raw, width_), branch(k, width_), branch(v, width_)});
   const int q = norm(raw, dim), rotation = program_.rotations.size();
-  const int pairs = dice_.between(1, dim / 2);
+  const int runs = dim % 4 ? 1 : 2, pairs = runs > 1 ? dim / 2 : dice_.between(1, dim / 2);
   Field::Items axis_of_each;
   for (int pair = 0; pair < pairs; ++pair) axis_of_each.push_back(whole("", pair % axes));
-  program_.add("Rotation", record("", {list("frequencies", dice_.floats(pairs, 1)),
-      {"scale", 1.1}, record("axes", axis_of_each)}));
+  declare("Rotation", {list("frequencies", dice_.floats(pairs, 1)),
+      {"scale", 1.1}, record("axes", axis_of_each), whole("shift", dice_.between(0, 1))});
   const Field interleaved{"interleaved", dice_.flip()};
   for (int turned : {q, k})
     add("Rope", turned, {whole("x", turned), whole("rotation", rotation),
-        whole("head_dim", dim), interleaved});
+        whole("head_dim", dim), whole("runs", runs), interleaved});
+  add("ScaleByPosition", q, {whole("x", q), {"beta", 0.1}, whole("period", 50)});
   add("Adjust", v, {whole("x", v), {"scale", 0.9}, list("bounds", {-2, 3})});
-  if (rules.empty())
+  const bool any_rules = rules.empty();
+  if (any_rules)
     rules = {whole("window", dice_.flip() ? kMaxPosition : dice_.between(1, 200)),
         {"soft_cap", dice_.flip() ? 5.0 : 0.0}, {"alibi_gain", 0.5},
         {"alibi_bfloat16", dice_.flip()}, list("sinks", dice_.floats(dice_.flip() ? heads : 0, 2)),
         list("alibi_slopes", dice_.floats(dice_.flip() ? heads : 0, 0.1f)),
         {"two_way_spans", dice_.flip()}};
+  if (any_rules && dice_.flip()) rules.push_back(list("relative_bias", dice_.floats(heads * 41, 1)));
   rules.insert(rules.end(), {whole("q", q), whole("k", k), whole("v", v), whole("heads", heads),
       whole("kv_heads", kv_heads), whole("head_dim", dim), {"scale", 0.3}});
   const int out = add("Attention", buffer(heads * dim), rules);
   const int back = buffer(width_);
   project(out, {branch(back, heads * dim)});
+  return back;
+}
+
+// So few groups are chosen that whole pages and ranges are skipped.
+int RandomModel::sparse_attention(int x) {
+  const int dim = 2 * dice_.between(1, 20), q = buffer(dice_.between(1, 4) * dim), k = buffer(dim);
+  const int count = dice_.between(1, 6);
+  const Field group = whole("group", dice_.between(1, 5));
+  project(x, {branch(q, width_), branch(k, width_)});
+  const int chosen = add("ChooseGroups", buffer(count), {whole("q", q), whole("k", k), group,
+      whole("count", count), whole("layer", program_.kv_layers.size())});
+  return attention(x, 1, {whole("chosen", chosen), group});
+}
+
+int RandomModel::cross_attention(int x, bool aligned) {
+  const int width = source_heads_ * source_dim_, q = buffer(width), back = buffer(width_);
+  project(x, {branch(q, width_)});
+  Field::Items fields{whole("q", q), whole("heads", source_heads_), whole("head_dim", source_dim_),
+      whole("layer", 0), {"scale", 0.2}};
+  if (aligned)
+    fields.insert(fields.end(), {record("aligned", {whole("", source_heads_ - 1)}),
+        whole("source_length", kAlignedLength)});
+  const int mixed = add("CrossAttention", buffer(width), fields);
+  project(mixed, {branch(back, width)});
+  return back;
+}
+
+int RandomModel::streams(int x) {
+  const int count = dice_.between(1, 4), width = count * width_, keys = buffer(width);
+  const Field several = whole("count", count);
+  project(x, {branch(keys, width_)});
+  const int all = add("Repeat", buffer(width), {whole("x", x), several});
+  const int gate = add("Agreement", buffer(count), {whole("q", all), whole("k", keys), several});
+  add("Gate", all, {whole("x", all), whole("gate", gate)});
+  add("Tanh", keys, {whole("x", keys)});
+  add("Multiply", all, {whole("x", all), whole("factor", keys)});
+  return add("MeanOfStreams", buffer(width_), {whole("x", all), several});
+}
+
+// A convolution of two taps gives each token the number of the one before it.
+int RandomModel::ngrams(int vocabulary) {
+  const int own = add("TokenNumber", buffer(1), {});
+  const int before = add("Convolve", buffer(1), {whole("x", own), list("weight", {1, 0})});
+  const int both = add("JoinColumns", buffer(2), {whole("x", own), whole("y", before)});
+  const int width = dice_.between(1, 40), back = buffer(width_);
+  const int rows = add("EmbedNgrams", buffer(2 * width), {whole("x", both),
+      whole("separator", dice_.between(0, vocabulary - 1)),
+      record("multipliers", {whole("", 0x5851f42d4c957f2d), whole("", 0x14057b7ef767814f)}),
+      record("sizes", {whole("", 37), whole("", 41)}),
+      record("offsets", {whole("", 0), whole("", 37)}),
+      record("shards", {whole("", matrix(45, width, format_)),
+          whole("", matrix(33, width, format_))})});
+  project(rows, {branch(back, 2 * width)});
   return back;
 }
 
@@ -205,7 +274,8 @@ int RandomModel::mlp(int x) {
 }
 
 int RandomModel::experts(int x) {
-  const int count = dice_.between(1, 5), hidden = dice_.between(1, 50), scores = buffer(count);
+  const int groups = dice_.between(1, 2), each = dice_.between(groups, 5 / groups + 1);
+  const int count = groups * each, hidden = dice_.between(1, 50), scores = buffer(count);
   project(x, {branch(scores, width_)});
   Field::Items experts;
   for (int e = 0; e < count; ++e)
@@ -213,7 +283,8 @@ int RandomModel::experts(int x) {
         record("", {projection("gate", hidden, width_), projection("up", hidden, width_),
             projection("down", width_, hidden)}));
   return add("Experts", buffer(width_), {whole("x", x), whole("scores", scores),
-      record("experts", experts), activation(), whole("top_k", dice_.between(1, count)),
+      record("experts", experts), activation(), whole("top_k", dice_.between(1, each)),
+      whole("groups", groups), whole("group_best", dice_.between(1, 2)),
       {"renormalize", dice_.flip()}});
 }
 
@@ -227,7 +298,9 @@ RandomModel::RandomModel(const Kernels& kernels, uint32_t seed, Format format, K
       format_(format),
       weights_(kWeightBytes),
       program_(weights_.as<uint8_t>(), kWeightBytes),
-      width_(dice_.between(3, 140)) {
+      width_(dice_.between(3, 140)),
+      source_heads_(dice_.between(1, 3)),
+      source_dim_(dice_.between(1, 70)) {
   if (kind == Kind::tower) build_tower();
   else build_decoder();
 }
@@ -262,10 +335,12 @@ int RandomModel::relative_attention(int x) {
   const int rows = 2 * dice_.between(0, 60) + 1, q = buffer(width), k = buffer(width);
   project(x, {branch(q, width_), branch(k, width_)});
   const int mixed = buffer(width), out = buffer(width_);
+  Field::Items buckets;
+  for (int i = 0; i < 2 * rows - 1; ++i) buckets.push_back(whole("", i / 2));
   add("RelativeAttention", mixed, {whole("q", q), whole("k", k), whole("v", q), {"scale", 0.2},
       whole("heads", heads), whole("table", matrix(rows, 20, Format::float32)),
       projection("keys", width, 20), projection("queries", width, 20),
-      list("position_bias", dice_.floats(width, 1))});
+      list("position_bias", dice_.floats(width, 1)), record("buckets", buckets)});
   project(mixed, {branch(out, width)});
   return out;
 }
@@ -273,7 +348,13 @@ int RandomModel::relative_attention(int x) {
 void RandomModel::build_tower() {
   const int size = dice_.between(1, 100), patches = buffer(size), x = buffer(width_);
   add("TakeRows", patches, {whole("size", size)});
-  project(patches, {branch(x, size)});
+  const int before = dice_.between(0, size), after = dice_.between(0, size);
+  const int unfolded = add("Unfold", buffer(before + size + after),
+      {whole("x", patches), whole("before", before), whole("after", after)});
+  project(unfolded, {branch(x, before + size + after)});
+  add("AddTokenTypes", x, {whole("x", x), list("table", dice_.floats(2 * width_, 1))});
+  add("Scale", x, {whole("x", x), list("weight", dice_.floats(width_, 2)),
+      list("bias", dice_.floats(width_, 1))});
   add("AddTableRows", x, {whole("x", x), whole("matrix", matrix(50, width_, Format::bfloat16)),
       whole("taps", dice_.between(1, 4))});
   join(x, convolutions(x));
@@ -283,11 +364,18 @@ void RandomModel::build_tower() {
     join(x, attention(norm(x, width_), 2, {{"causal", false}, {"within_segments", segments},
         {"in_shorts", segments == segments_in_shorts}}));
   join(x, mlp(norm(x, width_)));
-  const int count = dice_.between(1, 4), kind = dice_.between(0, 2);
-  const char* kinds[] = {"mean", "join", "interleave"};
-  const int width = kind ? count * width_ : width_, merged = buffer(width), out = buffer(37);
-  add("MergeRows", merged, {whole("x", x), whole("count", count),
-      {"kind", std::string(kinds[kind])}});
+  const int last = norm(x, width_), source_width = source_heads_ * source_dim_;
+  const int k = buffer(source_width), v = buffer(source_width);
+  project(last, {branch(k, width_), branch(v, width_)});
+  declare("GiveKv", {whole("k", k), whole("v", v), whole("heads", source_heads_),
+      whole("head_dim", source_dim_)});
+  const int count = dice_.between(1, 4), kind = dice_.between(0, 4);
+  const char* kinds[] = {"join", "interleave", "mean", "mean", "max"};
+  const int width = kind < 2 ? count * width_ : width_, merged = buffer(width), out = buffer(37);
+  Field::Items fields{whole("x", x), {"kind", std::string(kinds[kind])}};
+  if (kind < 3) fields.push_back(whole("count", count));
+  add(kind < 3 ? "MergeRows" : "Pool", merged, fields);
+  declare("SideOutput", {whole("x", merged)});
   project(merged, {branch(out, width)});
   program_.finish(out);
 }
@@ -299,17 +387,26 @@ void RandomModel::build_decoder() {
       whole("matrix", is_quantized(format_) && !is_rotated(format_)
                           ? matrix(vocabulary, width_, Format::int8, 2)
                           : matrix(vocabulary, width_, format_));
-  add("Embed", tokens, {table, whole("site", sites_++), {"scale", 1.5}});
+  add("Embed", tokens, {table, whole("site", sites_++), {"scale", 1.5},
+      whole("masked_token", dice_.between(-1, 1))});
+  for (int part : {0, 1})
+    add("TakeRows", tokens, {whole("x", tokens), whole("size", width_), whole("part", part)});
   add("AddPositions", x, {whole("x", tokens),
       whole("matrix", matrix(kPositions + 2, width_, format_)), whole("offset", 2)});
+  const bool aligned = dice_.flip();  // a model has that output or gives its states
+  join(x, ngrams(vocabulary));
   join(x, attention(norm(x, width_), 1), 0.7);
+  join(x, streams(norm(x, width_)));
+  join(x, sparse_attention(norm(x, width_)));
+  join(x, cross_attention(norm(x, width_), aligned));
   join(x, recurrent(norm(x, width_)));
   join(x, experts(norm(x, width_)));
   join(x, latent_attention(norm(x, width_)));
   join(x, attention(norm(x, width_), 1));
-  program_.add("SelectRows", record("", {record("buffers", {whole("", x)})}));
+  declare("SelectRows", {record("buffers", {whole("", x)})});
   join(x, mlp(norm(x, width_)));
   const int last = norm(x, width_), logits = buffer(vocabulary);
+  if (!aligned) declare("GiveStates", {whole("x", last)});
   project(last,
           {record("", {whole("out", logits), record("first", {table, whole("site", sites_++)})})});
   add("Adjust", logits, {whole("x", logits), {"soft_cap", 30.0}});
