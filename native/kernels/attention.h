@@ -89,6 +89,7 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
   alignas(64) float scores[kMaxQueryRows][kRange];
 
   for (int page = start; page < end; page += kPage) {
+    if (queries.skips(page)) continue;
     const uint8_t* keys = page_at(head, page);
     const uintptr_t ahead = extent.twin(next, page);
     FloatProduct p{keys,   dim,  queries.values, size_t(dim), rows, scores[0] + page - start,
@@ -113,7 +114,9 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
     }
 
   // Positions outside [begin, end) are left out: their memory may hold anything, even NaN.
-  for (int page = start; page < end; page += kPage) {
+  for (int page = start, summed = 0; page < end; page += kPage) {
+    if (queries.skips(page)) continue;
+    const bool accumulate = summed++;
     const int first = max(begin - page, 0), inputs = min(end - page, kPage) - first;
     const uint8_t* values = page_at(head, page) + values_offset;
     const uintptr_t ahead = extent.twin(next, page) + values_offset;
@@ -125,7 +128,7 @@ void attend(const KvHead& head, const ScoreRules& rules, const Queries& queries,
                      rows,
                      partials + t * kGroup,
                      stride,
-                     page > start};
+                     accumulate};
       alignas(64) float scaled[kIsMx<Element> ? kMaxQueryRows : 1][kPage];
       if constexpr (kIsMx<Element>) {
         // A position's exponent is cheaper to apply to its one weight than to its 32 values.

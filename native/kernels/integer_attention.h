@@ -121,7 +121,7 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
   const int rows = queries.tokens * queries.heads;
   const size_t stride = partial_floats(dim), query_stride = query_shorts(dim);
   const Extent extent(rules, queries, range);
-  const int pages = extent.count / kPage;
+  int pages = 0, places[kRange / kPage];  // of the pages that are read
   alignas(64) float scores[kMaxQueryRows][kRange], value_scales[kRange], steps[kMaxQueryRows];
   alignas(64) int16_t weights[kMaxQueryRows][kRange];
   const int8_t* values[kRange / kPage];
@@ -130,15 +130,16 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
   for (int row = 0; row < rows; ++row)
     query_steps[row] = load_as<float>(queries.levels + row * query_stride + padded);
 
-  for (int p = 0; p < pages; ++p) {
+  for (int p = 0; p < extent.count / kPage; ++p) {
     uint8_t* memory = page_at(head, extent.start + p * kPage);
     const Q8Page page(memory, dim);
+    std::memcpy(value_scales + p * kPage, page.value_scales, sizeof(float) * kPage);
+    if (queries.skips(extent.start + p * kPage)) continue;
     const uintptr_t twin = extent.twin(next, extent.start + p * kPage);
     const size_t header = reinterpret_cast<uint8_t*>(page.keys) - memory;
     const uintptr_t keys_twin = twin + header;
     prefetch(twin, header);
-    values[p] = page.values, twins[p] = keys_twin + padded * kPage;
-    std::memcpy(value_scales + p * kPage, page.value_scales, sizeof(float) * kPage);
+    values[pages] = page.values, twins[pages] = keys_twin + padded * kPage, places[pages++] = p;
     float origins[kMaxQueryRows];
     for (int row = 0; row < rows; ++row) {
       const float* query = queries.values + row * dim;
@@ -184,6 +185,8 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
             (Ints)((Words)fma(weight, load(shares + i), splat(kRounder)) - (Words)splat(kRounder)));
         return weight;
       });
+      for (int p = 0; queries.hidden_pages && p < pages; ++p)
+        std::memmove(weights[row] + p * kPage, weights[row] + places[p] * kPage, 2 * kPage);
     }
   }
 

@@ -48,6 +48,11 @@ struct Queries {
   const int16_t* levels;     // [rows][query_shorts], for q8 pages
   const int* visible_until;  // [tokens]: the last key that each sees; null if that is its own
   const uint8_t* hidden;  // [tokens][kRange]: the keys of the range that were not chosen; or null
+  unsigned hidden_pages;  // a bit for each page of the range that is hidden from all of them
+
+  __attribute__((always_inline)) bool skips(int position) const {
+    return hidden_pages >> position % kRange / kPage & 1;
+  }
 
   // The position after the last key that any of them sees.
   __attribute__((always_inline)) int end(const ScoreRules& rules) const {

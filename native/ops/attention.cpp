@@ -1,5 +1,6 @@
 // Attention over the KV pages, and how one layer's is shared out across the pool.
 #include <algorithm>
+#include <cstring>
 #include <new>
 #include <numeric>
 
@@ -138,7 +139,7 @@ class Attender {
   KvHead head_of(const Chunk& chunk, int kv_head) const;
   void store(const Stretch& stretch) const;
   Queries gather(const Tile& tile, float* values) const;
-  NextPages pages_of(const Tile& tile, int range) const;
+  NextPages pages_of(const Tile& tile, int range, const Queries& queries = {}) const;
   const uint8_t* unchosen(const Tile& tile, int range, uint8_t* hidden) const;
   void attend(const Tile& tile, Queries queries, int range, int thread, float* partials);
   void attend_one_by_one(const KvHead& head, Queries queries, int range, const NextPages& next,
@@ -287,7 +288,7 @@ Queries Attender::gather(const Tile& tile, float* values) const {
   return queries;
 }
 
-NextPages Attender::pages_of(const Tile& tile, int range) const {
+NextPages Attender::pages_of(const Tile& tile, int range, const Queries& queries) const {
   const KvHead head = head_of(*tile.chunk, tile.kv_head);
   const int position = tile.chunk->start + tile.first_token;
   const int end = std::min(reach_of(*tile.chunk, tile.first_token, tile.tokens).end(op_->rules),
@@ -295,7 +296,8 @@ NextPages Attender::pages_of(const Tile& tile, int range) const {
   NextPages found{};
   for (int page = std::max(range * kRange, position - op_->rules.window + 1) / kPage;
        page * kPage < end; ++page)
-    found.pages[found.count++] = head.memory + head.pages[page] * head.page_bytes;
+    if (!queries.skips(page * kPage))
+      found.pages[found.count++] = head.memory + head.pages[page] * head.page_bytes;
   return found;
 }
 
@@ -319,13 +321,22 @@ const uint8_t* Attender::unchosen(const Tile& tile, int range, uint8_t* hidden) 
   return hidden;
 }
 
+void find_hidden_pages(Queries& queries) {
+  queries.hidden_pages = queries.hidden ? (1 << kRange / kPage) - 1 : 0;
+  for (int i = 0; queries.hidden_pages && i < queries.tokens * kRange; i += kPage)
+    if (std::memchr(queries.hidden + i, 0, kPage))
+      queries.hidden_pages &= ~(1 << i % kRange / kPage);
+}
+
 void Attender::attend(const Tile& tile, Queries queries, int range, int thread, float* partials) {
   uint8_t hidden[kTileRows * kRange];
   queries.hidden = unchosen(tile, range, hidden);
-  const NextPages own = pages_of(tile, range);
-  const NextPages next = range + 1 < tile.end_range ? pages_of(tile, range + 1)
-                         : &tile != &tiles_.back()  ? pages_of((&tile)[1], (&tile)[1].first_range)
-                                                    : own;
+  find_hidden_pages(queries);
+  const NextPages own = pages_of(tile, range, queries);
+  const NextPages next = queries.hidden_pages         ? own  // the next may well be skipped
+                         : range + 1 < tile.end_range ? pages_of(tile, range + 1)
+                         : &tile != &tiles_.back()    ? pages_of((&tile)[1], (&tile)[1].first_range)
+                                                      : own;
   Fetched& fetched = fetched_[thread];
   for (int i = fetched.first_page == own.pages[0] ? fetched.pages : 0; tile.stores && i < own.count;
        ++i)
@@ -334,13 +345,15 @@ void Attender::attend(const Tile& tile, Queries queries, int range, int thread, 
   if (tile.stores && op_->writes())
     store({tile.chunk, tile.kv_head, std::max(queries.first_position, range * kRange),
            std::min(queries.first_position + tile.tokens, (range + 1) * kRange)});
+  const int last = queries.first_position + tile.tokens - 1, dim = op_->head_dim;
+  if (!own.count)
+    return void(std::fill_n(partials, tile.tokens * tile.heads * partial_floats(dim), 0.0f));
   const KvHead head = head_of(*tile.chunk, tile.kv_head);
   kernels_.attend_range(format_, head, op_->rules, queries, range, next, partials);
   // A key that only some of the tile's tokens see has weight zero for the others, but zero times
   // infinity is NaN. Every row multiplies every key, so the first shows it. q8 pages hold only
   // integers.
-  const int last = queries.first_position + tile.tokens - 1, dim = op_->head_dim;
-  const bool partly_seen = queries.first_position < (range + 1) * kRange - 1 ||
+  const bool partly_seen = queries.hidden || queries.first_position < (range + 1) * kRange - 1 ||
                            last - op_->rules.window >= range * kRange;
   if (tile.tokens > 1 && partly_seen && op_->rules.causal && format_ != KvFormat::q8 &&
       !std::isfinite(kernels_.peak_of(partials, dim)))
@@ -352,6 +365,7 @@ void Attender::attend_one_by_one(const KvHead& head, Queries queries, int range,
   const size_t floats = queries.heads * partial_floats(op_->head_dim);
   for (int left = std::exchange(queries.tokens, 1); left > 0; --left, partials += floats) {
     const int position = queries.first_position;
+    find_hidden_pages(queries);
     if (queries.end(op_->rules) <= range * kRange ||
         position - op_->rules.window + 1 >= (range + 1) * kRange)
       std::fill_n(partials, floats, 0.0f);
