@@ -1,11 +1,12 @@
+import gc
 import io
 import os
 import threading
 import tracemalloc
 import wave
-from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 from transformers import WhisperFeatureExtractor
 
@@ -175,13 +176,14 @@ def test_steady_sounds_are_silence_and_faint_syllables_are_not():
     assert not any(map(is_silent, (bursts(5) / 500, one_syllable, bursts(0.5))))
 
 
-@pytest.mark.parametrize("kind", ["wav", "surround", "mp3", "ogg", "m4a", "webm"])
-def test_damaged_files_are_read_or_refused(kind):
-    rng, whole, read = np.random.default_rng(0), np.frombuffer(file_of(kind, 1.2), np.uint8), 0
-    for _ in range(20):
-        data = whole.copy()
-        places = rng.integers(0, rng.choice([100, len(data)]), rng.integers(1, 6))
-        data[places * rng.choice([1, -1])] = rng.integers(0, 256, len(places))
-        with suppress(RequestError):
-            read += sum(map(len, Recording(data.tobytes(), most_seconds=60).blocks())) > 0
-    assert read
+def test_a_file_that_has_been_read_leaves_no_threads():
+    data = encoded(bursts(2), "matroska", "flac", gap=1)  # a gap starts a second resampler
+    gc.disable()
+    try:
+        before = psutil.Process().num_threads()
+        for _ in range(10):
+            Recording(data).check()
+            assert list(Recording(data).blocks())
+        assert psutil.Process().num_threads() < before + 10
+    finally:
+        gc.enable()

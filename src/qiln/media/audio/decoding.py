@@ -1,10 +1,12 @@
 """Decodes and resamples one file with FFmpeg's libraries, and notices if it is cut or damaged."""
 
+import gc
 from collections.abc import Iterator
 from typing import IO
 
 import av
 import numpy as np
+from av.filter.graph import Graph
 from numpy.typing import NDArray
 
 from qiln.errors import RequestError
@@ -41,6 +43,7 @@ class Decoder:
     def __init__(self, file: IO[bytes], name: str, rate: int) -> None:
         self._name, self._rate = name, rate
         self._count = self._missing = self._faults = 0
+        self._resampler: av.AudioResampler | None = None
         head = _head_of(file)
         if head == b"":
             raise RequestError(f"{name} is empty; check the file")
@@ -96,30 +99,33 @@ class Decoder:
 
     def close(self) -> None:
         self._container.close()
+        _free(self._resampler)
+        self._resampler = None
 
     def _parts(self) -> Iterator[NDArray[np.float32]]:
         """Joined files can change their rate or channels, and a track can have gaps."""
-        resampler, form = None, None
+        form = None
         expected = (self._container.start_time or 0) / av.time_base
         for frame in self._frames():
             start = expected if frame.time is None else frame.time
             gap = start - expected if _LEAST_GAP < start - expected < _LONGEST_GAP else 0
             expected = start + frame.samples / frame.sample_rate
             new = frame.format.name, frame.layout.name, frame.sample_rate
-            if resampler is None or gap or form != new:
-                yield from _mono(resampler, None)
-                resampler, form = av.AudioResampler("flt", None, self._rate, self._rate), new
+            if gap or form != new:
+                yield from _mono(self._resampler, None)
+                _free(self._resampler)
+                self._resampler, form = av.AudioResampler("flt", None, self._rate, self._rate), new
             missing = round(gap * self._rate)  # silence keeps the later times in step with a video
             self._missing += missing
             for first in range(0, missing, self._rate):
                 yield np.zeros(min(self._rate, missing - first), np.float32)
             frame.pts = None
             try:
-                yield from _mono(resampler, frame)
+                yield from _mono(self._resampler, frame)
             except (av.FFmpegError, ValueError):
                 self._faults += 1
                 return
-        yield from _mono(resampler, None)
+        yield from _mono(self._resampler, None)
 
     def _frames(self) -> Iterator[av.AudioFrame]:
         in_a_row = 0
@@ -166,6 +172,18 @@ def _mono(
     for each in resampler.resample(frame) if resampler else ():
         channels = each.to_ndarray().reshape(each.samples, -1).T
         yield sum(channels[1:], channels[0]) / len(channels)
+
+
+def _free(resampler: av.AudioResampler | None) -> None:
+    """Parts its graph from its filters, since PyAV 18 has no call for that.
+
+    They refer to each other, so its buffers and a thread for each core would stay until a
+    collection, which may be thousands of files later.
+    """
+    graphs = [each for each in gc.get_referents(resampler) if isinstance(each, Graph)]
+    for filters in gc.get_referents(*graphs):
+        if isinstance(filters, dict | list):
+            filters.clear()
 
 
 def _seeks(file: IO[bytes]) -> bool:
