@@ -43,7 +43,8 @@ def read_lora(path: Path, base: Path) -> tuple[dict[str, Any], dict[str, NDArray
         common.unpermute_qk(file)
     for factors in (downs, file):
         factors.rename(common.LAYERS, common.LLAMA_NAMES)
-    alpha = float(settings.get("adapter.lora.alpha", 0))
+    if not isinstance(alpha := settings.get("adapter.lora.alpha", 0), int | float):
+        raise AdapterError(f"{path} has the alpha {brief(alpha)}; make it again")
     rank = max(tensor.shape[0] for tensor in downs.converted.values())
     tensors = {}
     for name, down in downs.converted.items():

@@ -1,18 +1,20 @@
 """Segments as the cues of SRT and WebVTT."""
 
+import re
 from collections.abc import Iterable
 from html import escape
 
 from qiln.llm.transcribe.results import Segment
 
 VTT_HEADER = "WEBVTT\n\n"
+_ARROW = re.compile("-{2,}>")  # which marks a line of times
 
 
 def srt(segments: Iterable[Segment], first: int = 1) -> str:
     # SRT has no escapes, and players take <b> and {\an8} for markup; a word joiner prevents that.
     inert = {ord("<"): "<\u2060", ord("{"): "{\u2060"}
     return "".join(
-        f"{number}\n{_times(each, ',')}\n{_line(each).translate(inert).replace('-->', '->')}\n\n"
+        f"{number}\n{_times(each, ',')}\n{_ARROW.sub('->', _line(each).translate(inert))}\n\n"
         for number, each in enumerate(segments, first)
     )
 

@@ -88,8 +88,8 @@ def _read(name: str, path: Path, modified: float) -> Offer:
     )
     params = decoded("params", dict[str, Any])
     arguments: dict[str, Any] = {"model": str(model.link)}
-    if params.get("num_ctx"):
-        arguments["ctx_len"] = params["num_ctx"]
+    if (context := msgspec.convert(params.get("num_ctx") or 0, int, strict=False)) > 0:
+        arguments["ctx_len"] = context
     if model.adapters:
         arguments["adapters"] = {_ADAPTER: str(model.adapter_folder)}
     return Offer(

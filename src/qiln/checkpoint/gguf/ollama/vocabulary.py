@@ -62,7 +62,7 @@ def restate_vocabulary(blob: Blob) -> None:
         stated["add_bos_token"] = True
     if is_gemma and "<start_of_turn>" in tokens:
         blob.template = _GEMMA_TEMPLATE
-    if is_gemma and stated["model"] == "llama":
+    if is_gemma and stated.get("model") == "llama":
         _mark_tags(blob)
     if shape := blob.shape("token_embd.weight"):  # a picture's placeholder may have no row
         for key in stated.keys() & {"tokens", "scores", "token_type"}:
