@@ -7,17 +7,24 @@ import json
 import mmap
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 
+import qiln
 from qiln.options import Options
 from qiln.pipeline import prepare
 from qiln.runner import Chunk
 from qiln.targets import get_target
 from qiln.targets.cpu import program
+from qiln.targets.cpu.run.loader import StoredProgram
 from tests.support.adapters import tiny_adapter
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.encoders import tiny_pooled
 from tests.support.fuzz import ODD_NUMBERS, fuzz, mutate_bytes, mutate_json
+from tests.support.gguf_files import POOLED_ARCHIVE, PROMPT, converted, converted_pair
+from tests.support.recognisers import sound, tiny_parakeet, tiny_wav2vec2
+from tests.vision.kits import asking, picture
 
 
 class HeapCopy(bytearray):
@@ -94,3 +101,68 @@ def test_damaged_programs_and_wild_steps(packages, tmp_path, monkeypatch):
 
     accepted, refused = fuzz(attempt, rounds=400)
     assert accepted > 20 and refused > 20
+
+
+def generate(llm):
+    return llm.generate([PROMPT, PROMPT[:3]], qiln.Sampling(max_tokens=3, ignore_eos=True))
+
+
+def see(llm):
+    return llm.chat(asking(picture(50, 30), "What?"), qiln.Sampling(max_tokens=2))
+
+
+def embed(llm):
+    return llm.embed(["A short text.", "And a somewhat longer one."])
+
+
+def hear(llm):
+    return llm.transcribe([sound(1)])
+
+
+def decoder(name):
+    return lambda folder: converted(name, folder), generate
+
+
+def seeing(name):
+    return lambda folder: converted_pair(name, folder)[0], see
+
+
+# Between them, these have the ops and fields that a plain decoder lacks.
+MODELS = {
+    **{name: decoder(name) for name in ("qwen4_exp", "deepseek_v3", "nemotron_h_moe", "lfm2")},
+    **{name: seeing(name) for name in ("gemma4-large", "qwen2_5_vl")},
+    "t5": (lambda folder: converted("t5", folder, POOLED_ARCHIVE), generate),
+    "deberta": (lambda folder: tiny_pooled(folder, "deberta-v2"), embed),
+    "wav2vec2": (lambda folder: tiny_wav2vec2(folder).folder, hear),
+    "parakeet": (lambda folder: tiny_parakeet(folder, "tdt").folder, hear),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_changed_op_of_any_graph(name, tmp_path, monkeypatch):
+    make, use = MODELS[name]
+    package = qiln.compile(make(tmp_path), weights="exact")
+    monkeypatch.setattr(mmap, "mmap", HeapCopy)
+    build = StoredProgram.build
+
+    def attempt(rng):
+        chosen = rng.choice(graphs)
+
+        def build_changed(stored, *arguments):
+            if stored._graph == chosen:
+                ops = list(stored.program.ops)
+                kind = rng.choice(sorted({op["is"] for op in ops}))  # so that rare ones count
+                at = rng.choice([n for n, op in enumerate(ops) if op["is"] == kind])
+                text = json.dumps(mutate_json(rng, ops[at]))
+                ops[at] = msgspec.json.decode(text, type=program.Fields)
+                stored.program = msgspec.structs.replace(stored.program, ops=tuple(ops))
+            return build(stored, *arguments)
+
+        monkeypatch.setattr(StoredProgram, "build", build_changed)
+        with qiln.LLM(package, threads=rng.randint(1, 2), max_batch=2) as llm:
+            assert use(llm) is not None
+
+    with qiln.LLM(package, threads=1) as llm:
+        graphs = llm.info.graphs
+        use(llm)
+    assert fuzz(attempt, rounds=15)[1]
