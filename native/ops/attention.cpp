@@ -391,8 +391,10 @@ void Attender::scatter(const Tile& tile, float* partials) const {
 // Rows lie too far apart for the processor to look ahead.
 void Attender::fetch_rows(int buffer, const Tile& tile) const {
   for (int token = tile.first_token; token < tile.first_token + tile.tokens; ++token)
-    fetch({row_of(buffer, tile.chunk->first_row + token) + tile.first_head * op_->head_dim,
-           sizeof(float) * tile.heads * op_->head_dim});
+    (buffer == op_->out ? fetch<true>
+                        : fetch<false>)({row_of(buffer, tile.chunk->first_row + token) +
+                                             tile.first_head * op_->head_dim,
+                                         sizeof(float) * tile.heads * op_->head_dim});
 }
 
 void Attender::run_whole_tiles() {

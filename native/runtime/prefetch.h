@@ -12,11 +12,13 @@ struct Region {
   size_t bytes;
 };
 
-// Into the second-level cache, which can have more misses in flight than the first.
+// Into the second-level cache, which can have more misses in flight than the first. A line that is
+// to be written is also taken from the other cores, or the store would wait for that.
+template <bool kToWrite = false>
 inline void fetch(Region region) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(region.start);
   for (uintptr_t line = start & ~uintptr_t{63}; line < start + region.bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(line), kToWrite, 2);
     asm volatile("");  // GCC deletes a loop of nothing but prefetches
   }
 }

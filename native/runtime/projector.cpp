@@ -78,15 +78,19 @@ Projector::Projector(const Kernels& kernels, const Program& program, ThreadPool&
       cursors_(pool.threads()),
       task_counts_(pool.devices()) {}
 
+// From three rows on, a stream's turn is longer, and so fewer of them fit the nearest cache.
+int Projector::streams_at(int rows) const {
+  return rows > kernels_.direct_rows() ? 1 : steps_in(reading.streams, rows > 2 ? 2 : 1);
+}
+
 int Projector::streams_for(const Projection& first, const Projection* second, int rows,
                            size_t groups) const {
-  if (rows > kernels_.direct_rows()) return 1;
   for (const Projection* projection : {&first, second}) {
     if (!projection) continue;
     const Format format = program_.matrices[projection->matrix].format;
     if (!is_rotated(format) || format == Format::q8_split) return 1;  // that is two streams itself
   }
-  return std::clamp<size_t>(groups / (kLeastTasks * pool_.threads()), 1, reading.streams);
+  return std::clamp<size_t>(groups / (kLeastTasks * pool_.threads()), 1, streams_at(rows));
 }
 
 PrefetchPlan Projector::prefetch_plan(const std::vector<Branch>& branches) const {
@@ -256,7 +260,7 @@ void Projector::compute(const Job& job, TaskGroups task, int first_row, Cursor& 
   cursor = {&job, task[0]};
   // The rows of the result have left this core's cache since they were last written.
   for (int row = 0; job.input.count > kernels_.direct_rows() && row < rows; ++row)
-    fetch({job.out.row(first_row + row) + task[0] * kGroup, sizeof(float) * kGroup});
+    fetch<true>({job.out.row(first_row + row) + task[0] * kGroup, sizeof(float) * kGroup});
   multiply(job, job.first, task, first_row, rows, first);
   if (job.second.projection) multiply(job, job.second, task, first_row, rows, second);
   if (job.kind)

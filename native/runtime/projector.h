@@ -53,6 +53,7 @@ class Projector {
   void discard() { jobs_.clear(), runs_.clear(), hidden_size_ = 0; }
 
   Reading reading;
+  int streams_at(int rows) const;  // the most that a thread reads side by side
   // If not empty, the only groups of the program's result that are worked out.
   std::vector<int32_t> shortlist;
 

@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kTaskGroups = 64;   // whose logits one task finishes
 constexpr size_t kFetchedAhead = 6;  // outputs
 
-constexpr float kPayingShare = 0.2f;  // of each further row's logits
+constexpr float kPayingShare = 0.02f;  // of each row's logits, as measured with 4 to 16 rows
 
 }  // namespace
 
@@ -82,7 +82,7 @@ bool HeadScreen::run(const ProjectionInput& input) {
 
 void HeadScreen::bound(const ProjectionInput& input) {
   const Reading reading = step_.projector.reading;
-  const int streams = input.count <= step_.kernels.direct_rows() ? reading.streams : 1;
+  const int streams = step_.projector.streams_at(input.count);
   for (size_t device = 0; device < task_counts_.size(); ++device)
     task_counts_[device] = TaskGroups::first(matrix_->slices[device], streams).step;
   const std::vector<float>& bias = branch_->first.bias;
@@ -95,8 +95,8 @@ void HeadScreen::bound(const ProjectionInput& input) {
     // Each row's results lie in places of their own, too many for the processor to follow.
     for (int i = 0; i < count; ++i)
       for (const ScreenedRow& row : rows_) {
-        fetch({row.logits + numbers[i] * kGroup, sizeof(float) * kGroup});
-        fetch({row.known + numbers[i] * kGroup, sizeof(uint32_t) * kGroup});
+        fetch<true>({row.logits + numbers[i] * kGroup, sizeof(float) * kGroup});
+        fetch<true>({row.known + numbers[i] * kGroup, sizeof(uint32_t) * kGroup});
       }
     step_.kernels.bound_logits(
         {groups, count, matrix_->inputs, input.blocks, input.count, reading.lookahead}, numbers,

@@ -73,6 +73,11 @@ QILN_INLINE Words multiply_shorts(Words a, Words b) {
   return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+// Narrows both to 16 bits, in an order that keeps each two neighbours in one word.
+QILN_INLINE Words pack_pairs(Ints a, Ints b) {
+  return (Words)_mm256_packs_epi32((__m256i)a, (__m256i)b);
+}
+
 QILN_INLINE uint32_t top_bits(Words bytes) { return _mm256_movemask_epi8((__m256i)bytes); }
 
 // Without this the compiler regroups long sums, and runs out of registers.

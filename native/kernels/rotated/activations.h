@@ -103,43 +103,70 @@ size_t rotated_row_bytes(Format format, int width) {
          (rotated_bits(format) == 8 ? Band::list_words(tiles) * sizeof(uint32_t) : 0);
 }
 
+using Quad = Vector<uint32_t, kQuad>;
+
+// A run's levels, summed in each of its two lanes: {first, first, second, second}. The sum of the
+// levels is in the low bits, and that of their squares above.
+constexpr int kSquaresShift = 13;
+
+QILN_INLINE Quad measure_run(const Ints* levels, int count) {
+#ifdef QILN_LACKS_DOT_BYTES
+  Words squares = {}, sums = {};
+  QILN_UNROLL
+  for (int v = 0; v < count; v += 2) {
+    const Words pairs = pack_pairs(levels[v], levels[v + 1]);
+    squares += multiply_shorts(pairs, pairs), sums += multiply_shorts(pairs, 0x00010001 + Words{});
+  }
+  const Words both = (squares << kSquaresShift) + sums;
+  constexpr int kFirst[] = {0, 2}, kSecond[] = {1, 3};
+#else
+  Words both = {};
+  QILN_UNROLL
+  for (int v = 0; v < count; ++v)
+    both += (Words)levels[v] * (((Words)levels[v] << kSquaresShift) + 1);
+  constexpr int kFirst[] = {0, 1}, kSecond[] = {2, 3};
+#endif
+  Quad quads[kLanes / kQuad];
+  std::memcpy(quads, &both, sizeof both);
+  QILN_UNROLL
+  for (int i = 1; i < kLanes / kQuad; ++i) quads[0] += quads[i];
+  const auto pick = [q = quads[0]](int a, int b) { return Quad{q[a], q[a], q[b], q[b]}; };
+  return pick(kFirst[0], kSecond[0]) + pick(kFirst[1], kSecond[1]);
+}
+
 // Returns the greatest squared length of a lane.
 template <class Rotated>
-uint32_t round_inputs(const float* x, float gain, const Band& band, int row) {
-  using Quad = Vector<uint32_t, kQuad>;
+uint32_t round_inputs(const float* x, float gain, const Band band, int row) {
   constexpr bool kJoinsTiles = Rotated::kRunInputs > kBlock;
-  constexpr int kRun = kJoinsTiles ? kBlock : Rotated::kRunInputs;
-  constexpr int kSquaresShift = 13, kSumBias = 127 * kRun / 2;
-  Quad longest = {}, row_sum = {}, sums_before = {}, squares_before = {};
-  Words both = {};  // the sum of the levels in the low bits, and of their squares above
-  const auto end_run = [&](InputSpan& span, int run) QILN_INLINE_LAMBDA {
-    Quad quads[kLanes / kQuad];
-    std::memcpy(quads, &both, sizeof both);
+  constexpr int kRun = kJoinsTiles ? kBlock : Rotated::kRunInputs, kSumBias = 127 * kRun / 2;
+  Quad longest = {}, row_sum = {};
+  InputSpan* span = band.spans + row;
+  for (int left = band.tiles; left > 0; left -= kSpanTiles, span += band.rows) {
+    Quad sums_before = {}, squares_before = {};
     QILN_UNROLL
-    for (int i = 1; i < kLanes / kQuad; ++i) quads[0] += quads[i];
-    const Quad lanes =
-        quads[0] + Quad{quads[0][1], quads[0][0], quads[0][3], quads[0][2]} + kSumBias;
-    const Quad sums = (lanes & ((1 << kSquaresShift) - 1)) - kSumBias;
-    Quad squares = lanes >> kSquaresShift;
-    span.correct(run, sums * -kUnsignedOffset<Rotated>);
-    if constexpr (kJoinsTiles) {
-      if (run % 2) sums_before += sums, squares += squares_before;
-      else sums_before = sums, squares_before = squares;
-      span.correct(kWholeSpan, sums_before * -kUnsignedOffset<Rotated>);
+    for (int tile = 0; tile < kSpanTiles; ++tile, x += kBlock) {
+      if (tile == left) break;
+      Ints levels[kBlockVectors];
+      QILN_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v)
+        levels[v] = round_to_ints(load(x + v * kLanes) * gain);
+      store_block(span->values + tile * kBlock, levels);
+      QILN_UNROLL
+      for (int first = 0; first < kBlock; first += kRun) {
+        const int run = (tile * kBlock + first) / kRun;
+        const Quad lanes = measure_run(levels + first / kLanes, kRun / kLanes) + kSumBias;
+        const Quad sums = (lanes & ((1 << kSquaresShift) - 1)) - kSumBias;
+        Quad squares = lanes >> kSquaresShift;
+        span->correct(run, sums * -kUnsignedOffset<Rotated>);
+        if constexpr (kJoinsTiles) {
+          if (run % 2) sums_before += sums, squares += squares_before;
+          else sums_before = sums, squares_before = squares;
+          if (run % 2 || tile + 1 == left)
+            span->correct(kWholeSpan, sums_before * -kUnsignedOffset<Rotated>);
+        }
+        row_sum += sums, longest = max(longest, squares);
+      }
     }
-    row_sum += sums, longest = max(longest, squares), both = Words{};
-  };
-  for (int tile = 0; tile < band.tiles; ++tile, x += kBlock) {
-    InputSpan& span = band.spans[tile / kSpanTiles * band.rows + row];
-    const int first = tile % kSpanTiles * kBlock;
-    Ints levels[kBlockVectors];
-    QILN_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      levels[v] = round_to_ints(load(x + v * kLanes) * gain);
-      both += (Words)levels[v] * (((Words)levels[v] << kSquaresShift) + 1);
-      if ((v + 1) * kLanes % kRun == 0) end_run(span, (first + v * kLanes) / kRun);
-    }
-    store_block(span.values + first, levels);
   }
   band.headers[row] = {1 / gain, row_sum[0] + row_sum[2]};
   return max(longest[0], longest[2]);
@@ -159,6 +186,10 @@ QILN_INLINE float row_peak(const float* x, int size) {
 void quantize_rotated(Format format, const float* rotated, int width, uint8_t* memory, int row,
                       int rows) {
   const Band band(memory, rows, width);
+  // Other cores have read these lines, and each store would wait for them to let go.
+  for (int span = 0; span < int(steps_in(band.tiles, kSpanTiles)); ++span)
+    for (size_t line = 0; line < sizeof(InputSpan); line += 64)
+      __builtin_prefetch(band.spans[span * rows + row].values + line, 1);
   const float gain = 127 / max(1e-20f, row_peak(rotated, band.tiles * kBlock));
   with_rotated(format, [&](auto layout) {
     using Rotated = RotatedLayout<input_format(layout.kFormat)>;

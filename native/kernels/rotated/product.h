@@ -18,7 +18,8 @@ void multiply_directly(const RotatedProduct& p, const InputSpan* __restrict span
   constexpr int kVectors = 2, kTurn = turn_tiles(kRows);
   constexpr int kStripLines = Decoder::kTileBytes / 64 * kVectors / kGroupVectors;
   const int tiles = steps_in(p.inputs, kBlock), streams = p.count;
-  const size_t lookahead = p.lookahead / streams;
+  // A long turn reads all of its tiles at once, so they must have been fetched in the one before.
+  const size_t lookahead = max(p.lookahead / streams, kTurn > 1 ? kTurn * Decoder::kTileBytes : 0);
   for (int first = 0; first < tiles; first += kTurn) {
     const InputSpan* x = spans + first / kSpanTiles * kRows;
     const int size = kTurn == 1 ? 1 : min(kTurn, tiles - first);
