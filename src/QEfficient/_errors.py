@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from qiln.errors import OptionError, QilnError, RequestError, UnsupportedError
+from qiln.wording import install_command
 
 
 class UsageError(QilnError, TypeError):
@@ -61,5 +62,5 @@ def optional_library(name: str, extra: str = "torch") -> Any:
         return import_module(name)
     except ImportError as error:
         raise MissingLibraryError(
-            f"this call needs {name} ({error}); run: pip install 'qiln[{extra}]'"
+            f"this call needs {name} ({error}); run: {install_command(extra)}"
         ) from error

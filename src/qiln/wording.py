@@ -1,5 +1,6 @@
 """Pieces of messages that several stages share."""
 
+import sys
 from collections.abc import Iterable
 
 
@@ -9,6 +10,13 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
     matches = get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f"; did you mean {matches[0]}?" if matches else ""
+
+
+def install_command(extra: str) -> str:
+    """Through this Python: another one's pip would not find Qiln, and ask an index for its name."""
+    from shlex import quote
+
+    return f"{quote(sys.executable)} -m pip install 'qiln[{extra}]'"
 
 
 def size_text(size: float) -> str:

@@ -19,6 +19,7 @@ from qiln.errors import OptionError, RequestError, UnsupportedError
 from qiln.llm import LLM
 from qiln.progress import notice
 from qiln.store.digests import digest_of
+from qiln.wording import install_command
 
 _LIMIT_NAMES = {
     "/v1/chat/completions": "max_completion_tokens",
@@ -37,7 +38,7 @@ def answer_openai_batch(
             "an OpenAI batch comes out in its own format; give --output a .jsonl file"
         )
     if find_spec("fastapi") is None:
-        raise UnsupportedError("an OpenAI batch file needs the server: pip install 'qiln[serve]'")
+        raise UnsupportedError(f"an OpenAI batch file needs the server: {install_command('serve')}")
     from qiln.serve.app import create_app
     from qiln.serve.settings import ServerSettings
 

@@ -96,12 +96,19 @@ def eos_ids(listed: Any, holder: str) -> list[int]:
     return ids
 
 
+def fetch_config(repository: Repository) -> dict[str, Any]:
+    """Of safetensors, as it would be for float weights."""
+    from qiln.checkpoint.quantised.settings import float_config
+
+    _refuse_other_repositories(repository)
+    repository.fetch([CONFIG, *_beside_config(repository)])
+    return float_config(_read_config(repository.folder))
+
+
 def fetch_checkpoint(repository: Repository, vet: Vet) -> list[str]:
     """Downloads the config, lets `vet` refuse it, then downloads the rest. Returns the names."""
     if not is_gguf(repository):
-        _refuse_other_repositories(repository)
-        repository.fetch([CONFIG, *_beside_config(repository)])
-        _vetted(repository.folder, vet)
+        vet(fetch_config(repository))
         repository.fetch(_index(repository))
     names = _needed(repository, vet)
     mmproj = mmproj_of(repository, names)

@@ -122,7 +122,12 @@ def sampling_from(args: Namespace, llm: "LLM | None" = None) -> Sampling:
         settings = {**llm.recommended_settings, **settings}
     if args.logit_bias:
         settings["logit_bias"] = dict(args.logit_bias)
-    return Sampling(**settings)
+    sampling = Sampling(**settings)
+    if sampling.is_structured:
+        from qiln.engine.sampling.grammar import require_llguidance
+
+        require_llguidance()
+    return sampling
 
 
 def chat_options(args: Namespace) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from qiln.errors import UnsupportedError
+from qiln.wording import install_command
 
 if find_spec("ray") is None:
-    raise UnsupportedError("Ray is not installed: pip install 'qiln[ray]'")
+    raise UnsupportedError(f"Ray is not installed: {install_command('ray')}")

@@ -100,6 +100,7 @@ def prepare_model(
             model, options, hub, others, config_overrides, tokenizer
         )
         return package, resolved, {**left, **heads}  # on every target
+    get_target(options.target).require_library()
     live = options.target == "cpu"
     package, resolved = prepare(
         model,

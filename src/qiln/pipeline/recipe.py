@@ -17,7 +17,7 @@ from qiln.checkpoint.hub import (
     open_repository,
     split_selection,
 )
-from qiln.checkpoint.layout import CONFIG, GENERATION, is_head
+from qiln.checkpoint.layout import CONFIG, GENERATION, is_head, pooling_files, tokenizer_files
 from qiln.checkpoint.overrides import LAYER_COUNT, checked_overrides, overridden
 from qiln.checkpoint.source import Checkpoint
 from qiln.errors import AdapterError, CheckpointError, OptionError, QilnError
@@ -180,10 +180,15 @@ class Recipe:
 
     @property
     def generates(self) -> bool:
-        """Known from the config, without assembling the model."""
+        """Known from the config: if that is a file by itself, without fetching the weights."""
         from qiln.pipeline.vetting import vetted_translation
 
-        return vetted_translation(self._stored.config, self._overrides).spec.pooling is None
+        hosted = None if self._in_memory or self._at_hand else self._repository
+        if hosted and not source.is_gguf(hosted) and not pooling_files(hosted.files):
+            config = source.fetch_config(hosted)
+        else:
+            config = self._stored.config
+        return vetted_translation(config, self._overrides).spec.pooling is None
 
     @property
     def folder(self) -> Path:
@@ -262,8 +267,19 @@ class Recipe:
     def _files(self) -> tuple[Repository, list[str]]:
         if self._at_hand:
             return self._at_hand
-        repository = open_repository(self._source, self.hub)
+        repository = self._repository
+        is_converted = not source.is_gguf(repository) and "tokenizer.json" not in repository.files
+        if is_converted and self._own_tokenizer is None:  # that may need an extra, so try it first
+            from qiln.tokenizer.tokenizer import load_tokenizer
+
+            self._vet(source.fetch_config(repository))
+            repository.fetch(tokenizer_files(repository.files))
+            load_tokenizer(repository.folder)
         return repository, source.fetch_checkpoint(repository, self._vet)
+
+    @cached_property
+    def _repository(self) -> Repository:
+        return open_repository(self._source, self.hub)
 
 
 def _checked_adapters(adapters: Mapping[str, Any] | None) -> dict[str, Any]:

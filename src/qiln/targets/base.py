@@ -45,10 +45,13 @@ class LinkPart(Protocol):
 
 
 class Target(Protocol):
-    """Importing a target is cheap: only `compile` and `open` import its libraries."""
+    """Importing a target is cheap: its libraries are imported only when they are needed."""
 
     # Options that do not change the compiled files, so that `open` may be given other values.
     run_options: frozenset[str]
+
+    def require_library(self) -> None:
+        """Refuses if the extra that `open` needs is missing, before a download is spent on it."""
 
     def graph_form(self, options: Options) -> GraphForm:
         """The form to build when the caller starts from a checkpoint."""

@@ -26,6 +26,7 @@ from qiln.tokenizer.encoders import encoder_tokenizer, text_ends
 from qiln.tokenizer.letters import has_letters, letter_tokenizer
 from qiln.tokenizer.older_files import read_merged
 from qiln.tokenizer.siglip import is_siglip
+from qiln.wording import install_command
 
 Config = dict[str, Any]
 
@@ -155,7 +156,7 @@ def _read_proto(path: Path) -> Any:
         message = import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
     except ImportError as error:
         raise UnsupportedError(
-            "this model has only a SentencePiece tokenizer; run: pip install 'qiln[sentencepiece]'"
+            f"this model has only a SentencePiece tokenizer: {install_command('sentencepiece')}"
         ) from error
     try:
         proto = message.FromString(read_bytes(path))

@@ -70,13 +70,13 @@ def train_adapter(
     chat: Mapping[str, Any],
 ) -> Trained:
     """`chat` has fields of `Chat`, as they will be in serving."""
+    from qiln.training import lora  # first, so that a missing library costs no download
+    from qiln.training.resuming import Resuming
+
     intake = _intake(recipe, options)
     read = TurnReader(intake, options.system, options.raw, chat).read_all(examples)
     seen, unseen = _split(read, options.seed)
     rows, held_out = ([asdict(t) for each in part for t in each] for part in (seen, unseen))
-    from qiln.training import lora
-    from qiln.training.resuming import Resuming
-
     device = lora.choose_device(options.torch_device)
     half = lora.in_bfloat16(device)
     lora.prepare(options.seed, options.threads)

@@ -12,7 +12,7 @@ from qiln.pipeline.recipe import Recipe
 from qiln.progress import notice
 from qiln.training.folder import portable_name
 from qiln.training.turns import NO_LOSS
-from qiln.wording import first_line
+from qiln.wording import first_line, install_command
 
 try:
     import peft
@@ -20,7 +20,7 @@ try:
     import transformers
 except ImportError as error:
     raise UnsupportedError(
-        f"training an adapter needs PEFT ({first_line(error)}): pip install 'qiln[torch]'"
+        f"training an adapter needs PEFT ({first_line(error)}): {install_command('torch')}"
     ) from error
 
 Row = Mapping[str, Any]  # input_ids and labels

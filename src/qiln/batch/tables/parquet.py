@@ -11,7 +11,7 @@ from qiln.batch.entry import Cells, Row
 from qiln.batch.lines import Lines
 from qiln.batch.tables.table import Table, cell_text, unique_names
 from qiln.errors import RequestError, UnsupportedError
-from qiln.wording import first_line
+from qiln.wording import first_line, install_command
 
 try:
     import pyarrow as pa  # type: ignore[import-untyped]
@@ -19,7 +19,7 @@ try:
 
     from qiln.batch.tables.arrow import cells_of
 except ImportError as error:
-    raise UnsupportedError("Parquet needs pyarrow: pip install 'qiln[tables]'") from error
+    raise UnsupportedError(f"Parquet needs pyarrow: {install_command('tables')}") from error
 
 _BATCH_ROWS = 256
 _ROWS_WITH_DICTIONARIES = 8192  # the reader copies a column's whole dictionary into each batch

@@ -15,6 +15,7 @@ from qiln.errors import OptionError, UnsupportedError
 from qiln.progress import notice, warn
 from qiln.serve.hosts import names_for
 from qiln.serve.settings import ServerSettings
+from qiln.wording import install_command
 
 if TYPE_CHECKING:
     from qiln.serve.models.offer import Offer
@@ -119,7 +120,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "python_multipart"))):
-        raise UnsupportedError("the server's libraries are missing: pip install 'qiln[serve]'")
+        raise UnsupportedError(f"the server's libraries are missing: {install_command('serve')}")
     from qiln.serve.models.catalogue import Catalogue
     from qiln.serve.models.config import check_arguments, read_config
 

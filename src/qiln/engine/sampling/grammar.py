@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from qiln.engine.sampling.token_table import TokenTable
 from qiln.errors import RequestError, UnsupportedError
 from qiln.runner import Floats
+from qiln.wording import install_command
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -194,16 +196,20 @@ class Grammars:
 
     def _load_vocabulary(self) -> LLTokenizer:
         table = self._load_table()
-        try:
-            from llguidance import LLTokenizer, TokenizerWrapper
-        except ImportError:
-            raise UnsupportedError(
-                "json_schema and regex need llguidance: pip install 'qiln[structured]'"
-            ) from None
+        require_llguidance()
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = LLTokenizer(TokenizerWrapper(table))
             return self._vocabulary
+
+
+def require_llguidance() -> None:
+    if find_spec("llguidance") is None:
+        raise UnsupportedError(
+            f"constraining a reply needs llguidance: {install_command('structured')}"
+        )
 
 
 def _source(

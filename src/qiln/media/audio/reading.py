@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qiln.errors import RequestError, UnsupportedError
-from qiln.wording import clock_text
+from qiln.wording import clock_text, install_command
 
 if TYPE_CHECKING:
     from qiln.media.audio.decoding import Decoder
@@ -31,7 +31,7 @@ class TooLong(RequestError):
 
 def require_decoder() -> None:
     if find_spec("av") is None:
-        raise UnsupportedError("reading audio files needs PyAV: pip install 'qiln[audio]'")
+        raise UnsupportedError(f"reading audio files needs PyAV: {install_command('audio')}")
 
 
 class Recording:

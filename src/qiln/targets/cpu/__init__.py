@@ -35,6 +35,9 @@ class CpuTarget:
         | {"max_image_pixels"}
     )
 
+    def require_library(self) -> None:
+        """It has none."""
+
     def graph_form(self, options: Options) -> GraphForm:
         return "slots" if options.continuous_batching else "plain"
 

@@ -2,13 +2,13 @@
 
 from dataclasses import fields, replace
 from importlib import import_module
-from types import ModuleType
 from typing import ClassVar
 
 from qiln.errors import OptionError, TargetError
 from qiln.info import GraphForm, ModelInfo
 from qiln.options import Options
 from qiln.targets.base import longest_picture
+from qiln.wording import install_command
 
 _SHARED_OPTIONS = frozenset(
     {"target", "weights", "kv", "ctx_len", "max_batch", "prefill_chunk", "continuous_batching"}
@@ -22,9 +22,20 @@ class FixedTarget:
     # The first of each is the default; None leaves it to the device.
     weight_formats: ClassVar[tuple[str, ...]] = ("exact",)
     kv_formats: ClassVar[tuple[str | None, ...]]
+    library: ClassVar[str | None] = None  # from the extra of the target's name
     default_batch: ClassVar[int] = 1
     default_context: ClassVar[int] = 1024
     default_chunk: ClassVar[int] = 64
+
+    def require_library(self) -> None:
+        try:
+            if self.library:
+                import_module(self.library)
+        except ImportError as error:
+            fix = install_command(self.name)
+            raise TargetError(
+                f"the {self.name} target needs {self.library} ({error}); run: {fix}"
+            ) from error
 
     def graph_form(self, options: Options) -> GraphForm:
         slots = options.continuous_batching
@@ -88,13 +99,3 @@ class FixedTarget:
         # A chunk is an upper limit, and no prompt is longer than the context.
         chunk = chunk or max(self.default_chunk, longest_picture(info, options))
         return ctx_len, min(chunk, ctx_len)
-
-
-def import_library(module: str, target: str) -> ModuleType:
-    """A target's library, which comes with the pip extra of the target's name."""
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise TargetError(
-            f"the {target} target needs {module} ({error}); run: pip install 'qiln[{target}]'"
-        ) from error

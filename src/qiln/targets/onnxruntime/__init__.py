@@ -11,12 +11,12 @@ from qiln.targets.base import Compilable, LinkPart, options_for
 from qiln.targets.fixed.cacheless import runner_for
 from qiln.targets.fixed.files import graph_file, link_graph
 from qiln.targets.fixed.signature import signature_for
-from qiln.targets.fixed.target import FixedTarget, import_library
+from qiln.targets.fixed.target import FixedTarget
 from qiln.targets.watch import WatchedFile
 
 
 class OnnxRuntimeTarget(FixedTarget):
-    name = "onnxruntime"
+    name = library = "onnxruntime"
     own_options = frozenset({"providers", "threads"})
     run_options = own_options | {"max_image_pixels"}
     kv_formats = ("float32",)
@@ -27,7 +27,7 @@ class OnnxRuntimeTarget(FixedTarget):
         return link_graph(source, link_part)
 
     def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:
-        import_library("onnxruntime", self.name)
+        self.require_library()
         from qiln.targets.onnxruntime.session import OrtSession
 
         declared = package.info.graph(graph)

@@ -10,11 +10,11 @@ from qiln.store.artifacts import Package
 from qiln.targets.base import Compilable, LinkPart, options_for
 from qiln.targets.fixed.cacheless import runner_for
 from qiln.targets.fixed.files import graph_file, link_graph
-from qiln.targets.fixed.target import FixedTarget, import_library
+from qiln.targets.fixed.target import FixedTarget
 
 
 class TorchTarget(FixedTarget):
-    name = "torch"
+    name = library = "torch"
     own_options = frozenset({"torch_device", "threads"})
     run_options = own_options | {"max_image_pixels"}
     kv_formats = (None, "float32", "float16")
@@ -29,7 +29,7 @@ class TorchTarget(FixedTarget):
         return link_graph(source, link_part)
 
     def open(self, package: Package, options: Options, graph: str | None = None) -> Runner:
-        import_library("torch", self.name)
+        self.require_library()
         from qiln.graph.reader import read_graph
         from qiln.targets.torch.session import TorchSession
 
