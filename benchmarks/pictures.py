@@ -14,11 +14,12 @@ import re
 import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from benchmarks.worker import Worker, run_program
 
 QUESTION = "What is in this picture?"
 SIZE = 640, 480
@@ -98,21 +99,21 @@ def message(picture: object) -> list[dict]:
     return [{"role": "user", "content": content}]
 
 
-def qiln_worker(model: str, place: Path):
+def qiln_worker(model: str, place: str):
     from qiln import LLM, Sampling
 
     # Random weights magnify any rounding, so the default would leave them unrounded.
-    weights = None if place.name == "smolvlm" else "q8"
+    weights = None if Path(place).name == "smolvlm" else "q8"
     llm = LLM(model, weights=weights, max_image_pixels=MOST_PIXELS)
     return lambda path: llm.chat(message(path), Sampling(max_tokens=1)).prompt_tokens
 
 
-def openvino_worker(model: str, place: Path):
+def openvino_worker(model: str, place: str):
     """With 8-bit weights, which is its converter's own choice for larger models."""
     from optimum.intel import OVModelForVisualCausalLM
     from transformers import AutoProcessor, AutoTokenizer
 
-    if not (converted := place / "openvino").exists():
+    if not (converted := Path(place, "openvino")).exists():
         loaded = OVModelForVisualCausalLM.from_pretrained(model, export=True, load_in_8bit=True)
         loaded.save_pretrained(converted)
     loaded = OVModelForVisualCausalLM.from_pretrained(converted)
@@ -144,35 +145,6 @@ def openvino_worker(model: str, place: Path):
     return answer
 
 
-WORKERS = {"Qiln": qiln_worker, "OpenVINO": openvino_worker}
-
-
-def serve(engine: str, model: str, place: str) -> None:
-    """Answers each picture's path with the seconds, the prompt's tokens and its peak of memory."""
-    replies, sys.stdout = sys.stdout, sys.stderr
-    answer = WORKERS[engine](model, Path(place))
-    for line in sys.stdin:
-        began = time.perf_counter()
-        tokens = answer(line.strip())
-        seconds, status = time.perf_counter() - began, Path("/proc/self/status").read_text()
-        peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024
-        print(json.dumps([seconds, tokens, peak]), file=replies, flush=True)
-
-
-class Library:
-    def __init__(self, engine: str, python: str, model: Path, place: Path) -> None:
-        command = [python, __file__, "--serve", engine, model, place]
-        # Converting goes first, in a process of its own, to keep it out of the peak.
-        subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-
-    def __call__(self, picture: Path) -> list[float]:
-        print(picture, file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
-
-
 class LlamaCpp:
     """Its tool loads the model each time. A run that stops at a missing picture times just that."""
 
@@ -191,21 +163,10 @@ class LlamaCpp:
 
     def __call__(self, picture: Path) -> list[float]:
         missing = picture.with_name("missing.png")
-        seconds, log, peak = self._run("-p", QUESTION, "--image", picture)
+        asking = [*self._command, "-p", QUESTION, "--image"]
+        seconds, log, peak = run_program(*asking, picture)
         tokens = int(re.search(r"prompt eval time.*/\s*(\d+) tokens", log)[1])
-        return [seconds - self._run("-p", QUESTION, "--image", missing)[0], tokens, peak]
-
-    def _run(self, *arguments: object) -> tuple[float, str, int]:
-        began = time.perf_counter()
-        with subprocess.Popen(
-            [*self._command, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        ) as job:
-            log = job.stdout.read().decode(errors="replace")
-            usage = os.wait4(job.pid, 0)[2]
-        return time.perf_counter() - began, log, usage.ru_maxrss * 1024
+        return [seconds - run_program(*asking, missing)[0], tokens, peak]
 
 
 def main() -> None:
@@ -220,9 +181,10 @@ def main() -> None:
     place = args.folder / args.model
     place.mkdir(parents=True, exist_ok=True)
     model = checkpoint(args.model, place)
-    engines = {"Qiln": Library("Qiln", sys.executable, model, place)}
+    shared = {"model": model, "place": place, "converts": True}
+    engines = {"Qiln": Worker(sys.executable, qiln_worker, **shared)}
     if args.openvino:
-        engines["OpenVINO int8"] = Library("OpenVINO", args.openvino, model, place)
+        engines["OpenVINO int8"] = Worker(args.openvino, openvino_worker, **shared)
     for engine in engines.values():  # a first picture pays for opening the tower
         engine(fresh_picture(place / "picture.png", 0))
     if args.llama_cpp:
@@ -240,4 +202,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main()
+    main()

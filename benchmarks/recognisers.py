@@ -13,8 +13,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.random_weights import write_random_checkpoint
-from benchmarks.speech import Library, compare
+from benchmarks.speech import compare, qiln_worker, transformers_worker
 from benchmarks.spoken import say, talk, write_wav
+from benchmarks.worker import Worker
 
 
 def random_parakeet(folder: Path, family: str, layers: int) -> Path:
@@ -61,11 +62,11 @@ def main() -> None:
             model = "facebook/wav2vec2-base-960h"
             if family != "wav2vec2":
                 model = str(random_parakeet(Path(folder, family), family, args.layers))
-            ours = {"model": model, "fallback": False}
+            ours = {"model": model, "fallback": False, "converts": True}
             engines = {
-                "Qiln q8": Library(sys.executable, "qiln", **ours, weights="q8"),
-                "Qiln float32": Library(sys.executable, "qiln", **ours, weights="exact"),
-                "transformers": Library(sys.executable, "transformers", model=model),
+                "Qiln q8": Worker(sys.executable, qiln_worker, **ours, weights="q8"),
+                "Qiln float32": Worker(sys.executable, qiln_worker, **ours, weights="exact"),
+                "transformers": Worker(sys.executable, transformers_worker, model=model),
             }
             for engine in engines.values():
                 engine(warm_up)

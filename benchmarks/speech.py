@@ -12,18 +12,17 @@ new speech, so that no cache can help, and the error rate is that of all rounds 
 """
 
 import argparse
-import json
 import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 import wave
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.worker import Worker, run_program
 
 THREADS = len(os.sched_getaffinity(0))
 TEMPERATURES = [0.0, 0.2, 0.4, 0.6, 0.8, 1.0]
@@ -88,35 +87,6 @@ def _samples(path: str) -> np.ndarray:
         return np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(2**15)
 
 
-def serve(worker: str, arguments: str) -> None:
-    """Answers each file's path with the seconds, the text and its peak of memory."""
-    replies, sys.stdout = sys.stdout, sys.stderr
-    transcribe = globals()[f"{worker}_worker"](**json.loads(arguments))
-    for line in sys.stdin:
-        began = time.perf_counter()
-        text = transcribe(line.strip())
-        seconds, status = time.perf_counter() - began, Path("/proc/self/status").read_text()
-        peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024
-        print(json.dumps([seconds, text, peak]), file=replies, flush=True)
-
-
-class Library:
-    def __init__(self, python: str, worker: str, **arguments: object) -> None:
-        command = [python, __file__, "--serve", worker, json.dumps(arguments)]
-        if worker == "qiln":  # compiling goes first, in a process of its own, and is in no peak
-            subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-
-    def __call__(self, path: Path) -> tuple[float, str, int]:
-        print(path, file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
-
-    def close(self) -> None:
-        self._process.communicate()
-
-
 class WhisperCpp:
     """Its program loads the model each time, and says how long that took."""
 
@@ -125,37 +95,33 @@ class WhisperCpp:
         self._command += ["-bo", "1", "-mc", "0", *([] if fallback else ["-nf"])]
 
     def __call__(self, path: Path) -> tuple[float, str, int]:
-        with subprocess.Popen(
-            [*self._command, "-f", path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        ) as job:
-            log = job.stdout.read().decode(errors="replace")
-            usage = os.wait4(job.pid, 0)[2]
+        _, log, peak = run_program(*self._command, "-f", path)
         total, load = (
             float(re.search(rf"{n} time =\s*([\d.]+)", log)[1]) for n in ("total", "load")
         )
         text = " ".join(re.findall(r"^\[[\d:.]+ --> [\d:.]+\](.*)$", log, re.MULTILINE))
         # It also writes what is not speech, as in [BLANK_AUDIO].
-        return (total - load) / 1000, re.sub(r"\[.*?\]", "", text), usage.ru_maxrss * 1024
+        return (total - load) / 1000, re.sub(r"\[.*?\]", "", text), peak
 
     def close(self) -> None:
         pass
 
 
-def engines_for(size: str, args: argparse.Namespace) -> dict[str, Library | WhisperCpp]:
+def engines_for(size: str, args: argparse.Namespace) -> dict[str, Worker | WhisperCpp]:
     shared = {"fallback": args.fallback}
-    ours = {"model": f"openai/whisper-{size}", **shared}
-    engines = {} if args.only_peers else {"Qiln": Library(sys.executable, "qiln", **ours)}
+    ours = {"model": f"openai/whisper-{size}", "converts": True, **shared}
+    engines = {} if args.only_peers else {"Qiln": Worker(sys.executable, qiln_worker, **ours)}
     if args.float32:
         exact = {"weights": "exact", "kv": "float32"}
-        engines["Qiln float32"] = Library(sys.executable, "qiln", **ours, **exact)
+        engines["Qiln float32"] = Worker(sys.executable, qiln_worker, **ours, **exact)
     ct2, openvino, ggml = (args.converted / size / n for n in ("ct2", "openvino", "ggml-q8_0.bin"))
     if (python := args.peers_python) and ct2.exists():
         for name, batched in (("faster-whisper int8", False), ("the same, batched", True)):
-            engines[name] = Library(
-                python, "faster_whisper", model=str(ct2), batched=batched, **shared
+            engines[name] = Worker(
+                python, faster_whisper_worker, model=str(ct2), batched=batched, **shared
             )
     if python and openvino.exists():
-        engines["OpenVINO int8"] = Library(python, "openvino", model=str(openvino), **shared)
+        engines["OpenVINO int8"] = Worker(python, openvino_worker, model=str(openvino), **shared)
     if args.whisper_cli and ggml.exists():
         engines["whisper.cpp q8_0"] = WhisperCpp(args.whisper_cli, ggml, args.fallback)
     return engines
@@ -209,7 +175,7 @@ def main() -> None:
         for size in args.models:
             engines = engines_for(size, args)
             for engine in engines.values():
-                if isinstance(engine, Library):
+                if isinstance(engine, Worker):
                     engine(warm_up)
             for length, recordings in work:
                 compare(f"whisper-{size}, {length}", engines, recordings)
@@ -218,4 +184,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main()
+    main()
