@@ -135,17 +135,22 @@ def test_results_that_wait_behind_a_slow_line_are_on_disk(tmp_path):
         assert [path.name for path in each.iterdir()] == ["out"]
 
 
-@pytest.mark.parametrize("flags", [[], ["--weights=mxfp6"]])
-def test_a_released_file_goes_on_in_the_format_that_it_began_in(tmp_path, capsys, flags):
-    run = FIXTURES / "format-1" / "run"
+@pytest.mark.parametrize("named", [0, 1, 2])
+@pytest.mark.parametrize(("version", "weights"), [(1, "mxfp6"), (2, "q6")])
+def test_a_released_file_goes_on_in_the_formats_that_it_began_in(
+    tmp_path, capsys, version, weights, named
+):
+    run = FIXTURES / f"format-{version}" / "run"
+    flags = [f"--weights={weights}", "--kv=float16"][:named]
     output = shutil.copyfile(run / "output.jsonl", tmp_path / "out")
     prompts = tmp_path / "p.jsonl"
     prompts.write_text((run / "prompts.jsonl").read_text() + '{"prompt": [5, 6], "logprobs": 0}\n')
     files = [f"--prompts-file={prompts}", f"--output={output}"]
     command = ["run", str(run.parent / "export"), "--max-tokens=4", "--threads=1", *files]
-    assert main([*command, "--weights=q6"]) == 2
+    assert main([*command, "--weights=q5"]) == main([*command, "--kv=q8"]) == 2
     assert main([*command, "--ctx-len=64", *flags]) == 0
-    with LLM(run.parent / "export", weights="mxfp6", threads=1) as llm:
+    assert ("kv=float16, so it goes on" in capsys.readouterr().err) == (named < 2)
+    with LLM(run.parent / "export", weights=weights, kv="float16", threads=1) as llm:
         wanted = llm.generate([[5, 6]], Sampling(max_tokens=4, logprobs=0))[0]
     assert records(output)[-1]["logprobs"] == wanted.logprobs
 
@@ -153,5 +158,5 @@ def test_a_released_file_goes_on_in_the_format_that_it_began_in(tmp_path, capsys
 def test_a_file_is_not_carried_on_under_another_default(refused, monkeypatch):
     command = [word for word in refused[0] if "weights" not in word]
     assert main(command) == 0
-    monkeypatch.setattr("qiln.batch.settings.DEFAULT_WEIGHTS", "another")
+    monkeypatch.setattr("qiln.batch.settings._CPU_DEFAULTS", "another")
     assert main(command) == 2

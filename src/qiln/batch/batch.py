@@ -1,7 +1,7 @@
 """One run over a file of prompts: its input, its output, and the model between them."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +30,7 @@ from qiln.errors import OptionError
 from qiln.llm.model import LLM
 from qiln.options import DEFAULT_IMAGE_PIXELS
 from qiln.progress import notice
-from qiln.store.migrations import results_1
+from qiln.store.migrations import results_1, run_settings
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Batch:
         self.write: Write | None = None  # for an output that is written whole, at the end
         self.as_json: Callable[[Item, Outcome], bytes] = lambda *both: json_line(record(*both))
         self._llm: LLM | None = None
-        self._uses_other_settings = self._packs = False
+        self._packs = False
         self._flags: Any = None  # those that make items of the rows
         self._is_table = self.file.format in TABLES
         self._is_table |= (options.prompt_template, options.adapter_column) != (None, None)
@@ -88,15 +88,7 @@ class Batch:
 
     def remaining_prompts(self, system: str | None, **defaults: Any) -> Iterator[Item]:
         """For generating. `defaults` are as for `read`."""
-        settings = RunSettings(self.llm_arguments, system)
-        entries = self.read(GENERATED, **defaults)
-        items = self.remaining(entries, settings.key, partial(results_1.settings_keys, settings))
-        if self._uses_other_settings:
-            for name, value in results_1.options_to_go_on_with(settings).items():
-                if self._llm:  # too late to change it
-                    raise OptionError(f"{self.options.output} needs --{name} {value}")
-                self.llm_arguments[name] = value
-        return items
+        return self.remaining(self.read(GENERATED, **defaults), system=system)
 
     def read(self, kind: ResultFields, **defaults: Any) -> Items:
         """`defaults` are the arguments of `PromptsFile.entries`, without the adapter."""
@@ -135,11 +127,11 @@ class Batch:
     def remaining(
         self,
         rows: Items,
-        key: Callable[[], str],
-        other_keys: Callable[[], Sequence[str]] = tuple,
+        key: Callable[[str], str] = str,
+        system: str | None = None,
         all_random: bool = False,
     ) -> Iterator[Item]:
-        """Opens the output. `key` gives whatever decides the results, besides the items."""
+        """Opens the output. `key` adds the command's own settings to the key of the model's."""
         source, path = self.options.prompts_file, self.options.output
         is_stream = not os.path.isfile(source) or source.startswith("/dev/")
         folder = "" if is_stream else os.path.dirname(source)
@@ -160,9 +152,13 @@ class Batch:
             lines.rewind()
             self._survey(items())
         pixels = self.llm_arguments.get("max_image_pixels") or DEFAULT_IMAGE_PIXELS
-        keys = [Keys(each, self._flags, pixels, all_random) for each in (key(), *other_keys())]
+        settings = RunSettings(self.llm_arguments, system)
+        own, older = settings.key(), run_settings.older_keys(settings)
+        versions = {key(own): None} | {key(each): older[each] for each in older if each != own}
+        keys = [Keys(each, self._flags, pixels, all_random) for each in versions]
         left, saved = output.remaining(items, keys), output.saved
-        self._uses_other_settings = saved.keys.settings != keys[0].settings
+        if version := versions[saved.keys.settings]:
+            self._go_on_with(run_settings.options_to_go_on_with(settings, version))
         self.items_left = self.items_left and self.items_left - saved.answered
         if saved.answered:
             where = "saved for" if self.write else "in"
@@ -192,6 +188,12 @@ class Batch:
             yield item, outcome
         if self.output:
             self.output.finish()
+
+    def _go_on_with(self, options: Mapping[str, str]) -> None:
+        if self._llm and options:  # too late to change them
+            flags = " ".join(f"--{name} {value}" for name, value in options.items())
+            raise OptionError(f"{self.options.output} needs {flags}")
+        self.llm_arguments |= options
 
     def _output_format(self) -> str:
         path = self.options.output

@@ -8,7 +8,6 @@ from qiln.batch.batch import Batch
 from qiln.batch.entry import Entry, Item
 from qiln.batch.pictures import ROWS_AHEAD, with_parts
 from qiln.batch.running import Outcomes, SaveEarly, in_order
-from qiln.batch.settings import RunSettings
 from qiln.batch.tables.results import EMBEDDED
 from qiln.engine.generation import Generation
 from qiln.engine.results import Result
@@ -30,9 +29,8 @@ class Embedding:
 
 
 def remaining_texts(batch: Batch, settings: Mapping[str, Any]) -> Iterator[Item]:
-    def key() -> str:
-        deciding = deciding_settings(batch, settings)
-        return digest_of(["embed", RunSettings(batch.llm_arguments).key(), deciding])
+    def key(model: str) -> str:
+        return digest_of(["embed", model, deciding_settings(batch, settings)])
 
     return batch.remaining(batch.read(EMBEDDED, sampling=NO_SAMPLING, raw=True), key)
 

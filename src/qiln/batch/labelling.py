@@ -10,7 +10,6 @@ from qiln.batch.embedding import NO_SAMPLING, deciding_settings
 from qiln.batch.entry import Entry, Item
 from qiln.batch.records import Outcome
 from qiln.batch.running import Outcomes, SaveEarly, in_order
-from qiln.batch.settings import RunSettings
 from qiln.batch.tables.results import ResultFields
 from qiln.errors import QilnError, RequestError
 from qiln.llm.classify import ClassifyJob
@@ -43,9 +42,8 @@ class Tagged:
 
 
 def remaining_rows(batch: Batch, kind: ResultFields, settings: Mapping[str, Any]) -> Iterator[Item]:
-    def key() -> str:
-        deciding = deciding_settings(batch, settings)
-        return digest_of([list(kind.always), RunSettings(batch.llm_arguments).key(), deciding])
+    def key(model: str) -> str:
+        return digest_of([list(kind.always), model, deciding_settings(batch, settings)])
 
     return batch.remaining(batch.read(kind, sampling=NO_SAMPLING, raw=True), key)
 

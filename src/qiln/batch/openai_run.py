@@ -14,7 +14,6 @@ from qiln.batch.lines import MAX_LINE_CHARACTERS
 from qiln.batch.openai import answer_requests, output_line, read_requests, write_responses
 from qiln.batch.records import Outcome, record
 from qiln.batch.running import no_outcomes, require_sight
-from qiln.batch.settings import RunSettings
 from qiln.errors import OptionError, RequestError, UnsupportedError
 from qiln.llm import LLM
 from qiln.progress import notice
@@ -48,7 +47,7 @@ def answer_openai_batch(
     deciding = [deciding_settings(batch, defaults), adapter, chat_format]
     items = batch.remaining(
         partial(read_requests, batch.file),
-        lambda: digest_of(["openai", RunSettings(batch.llm_arguments).key(), *deciding]),
+        lambda model: digest_of(["openai", model, *deciding]),
         all_random=True,  # the server samples by default, and each response has an id of its own
     )
     if batch.is_answered:

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from qiln.adapters.reader import adapter_content_key
 from qiln.checkpoint.hub import Hub
-from qiln.pipeline import content_key, stage_of
+from qiln.pipeline import content_key, recipe_for, stage_of
 from qiln.store.cache import Cache
 from qiln.store.digests import digest_of, file_digest
-from qiln.targets.cpu import DEFAULT_WEIGHTS
+from qiln.store.manifest import read_export
 
 # Without ctx_len, so that a prompt that was too long can be tried again in a larger context.
 _DECIDES_RESULTS = ("target", "weights", "kv", "system")
 _TEXT_OR_FILE = ("chat_template", "calibration")
+_CPU_DEFAULTS = "measured"  # a release that changes them changes this, and adds a migration
 
 
 class RunSettings:
@@ -24,8 +26,8 @@ class RunSettings:
         self._arguments = {**llm_arguments, "system": system}
 
     def key(self) -> str:
-        default = self.default_weights
-        return self.digest({**self.options, **({"default weights": default} if default else {})})
+        takes_one = self.has_cpu_defaults and not self.options.keys() >= {"weights", "kv"}
+        return self.digest({**self.options, **({"defaults": _CPU_DEFAULTS} if takes_one else {})})
 
     @property
     def options(self) -> dict[str, Any]:
@@ -38,20 +40,28 @@ class RunSettings:
         return options
 
     @property
-    def default_weights(self) -> str | None:
-        """The CPU's default format, if the run leaves the choice to it."""
+    def has_cpu_defaults(self) -> bool:
+        """Whether they decide the formats that the run does not name."""
         given = self._arguments.get
-        is_unchosen = given("target") in (None, "cpu") and given("weights") is None
-        return DEFAULT_WEIGHTS if is_unchosen and stage_of(given("model")) != "package" else None
+        return given("target") in (None, "cpu") and stage_of(given("model")) != "package"
+
+    def is_quantised(self) -> bool:
+        """This alone may download the model."""
+        model, hub = self._arguments["model"], model_hub(self._arguments)
+        source = read_export(model) if stage_of(model) else recipe_for(model, hub=hub).model
+        return bool(source.info.packed_bits)
 
     def digest(self, options: Mapping[str, Any], adapter_tokenizers: bool = True) -> str:
         arguments = self._arguments
-        model = content_key(arguments["model"], model_hub(arguments))
         adapters = {
             name: adapter_content_key(source, adapters_hub(arguments), adapter_tokenizers)
             for name, source in arguments.get("adapters", {}).items()
         }
-        return digest_of([model, adapters, arguments.get("config_overrides"), options])
+        return digest_of([self._model_key, adapters, arguments.get("config_overrides"), options])
+
+    @cached_property
+    def _model_key(self) -> str:
+        return content_key(self._arguments["model"], model_hub(self._arguments))
 
 
 def model_hub(llm_arguments: Mapping[str, Any]) -> Hub:
