@@ -143,8 +143,8 @@ def test_export_compile_inspect(checkpoint, tmp_path, cli):
     assert [each["kind"] for each in facts] == ["checkpoint", "export", "package"]
     for path, each in zip((checkpoint, onnx, package), facts, strict=True):
         assert each["spec"]["layers"][0]["attention"]["kv_heads"] == 2
-        assert each["kv_bytes_per_token"]["float16"] == 2 * 2 * 2 * 16 * 2
-        assert each["kv_bytes_per_token"]["q8"] == 2 * 2 * (2 * 32 + 12)  # heads padded to 32
+        assert each["kv_bytes_per_token"]["float16"] == 2 * 2 * 2 * 32 * 2  # heads padded to 32
+        assert each["kv_bytes_per_token"]["q8"] == 2 * 2 * (2 * 32 + 12)
         sizes = {name: os.path.getsize(f"{each['path']}/{name}") for name in each["files"]}
         assert each["files"] == sizes != {}
         assert "heads=4 kv_heads=2 head_dim=16" in cli("inspect", path)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from qiln.cli.flags import ANY_MODEL, HUB_NAMES, add_checkpoint_flags, given
 from qiln.errors import OptionError, PackageError
+from qiln.options import CHOICES
 from qiln.wording import size_text
 
 if TYPE_CHECKING:
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from qiln.tokenizer.tokenizer import Tokenizer
 
 Facts = dict[str, Any]
-
-_KV_BYTES = {"float32": 4, "float16": 2, "mxint8": 33 / 32}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -98,17 +97,9 @@ def _measured(details: Any) -> Facts:
     return {name: known[name] for name in ("formats", "accuracy") if known.get(name)}
 
 
-def _kv_bytes(info: "ModelInfo") -> dict[str, int]:
-    from qiln import _native
-
-    layers = info.main.kv
-    values = sum(each.numbers for each in layers)
-    q8 = sum(_native.kv_page_bytes("q8", each.heads, each.head_dim, each.rotary) for each in layers)
-    sizes = {name: round(values * size) for name, size in _KV_BYTES.items()}
-    return {**sizes, "q8": q8 // _native.PAGE}  # its scales are partly for a whole page
-
-
 def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) -> Facts:
+    from qiln.targets.cpu.run.resources import kv_bytes_per_token
+
     counts = (layer.get("count") for layer in _layers(spec))
     states = (
         {"state_bytes_per_sequence": 4 * sum(map(prod, info.main.states))}
@@ -126,7 +117,7 @@ def _model_facts(info: "ModelInfo", tokenizer: "Tokenizer | None", spec: Any) ->
         "stop_ids": list(info.stop_ids),
         "tokenizer": tokenizer is not None,
         "chat_template": tokenizer is not None and tokenizer.has_chat_template,
-        "kv_bytes_per_token": _kv_bytes(info),
+        "kv_bytes_per_token": {kv: kv_bytes_per_token(info.main, kv) for kv in CHOICES["kv"]},
         **states,
         **({"draft_head": True} if info.has_draft_head else {}),
         "spec": spec,

@@ -16,11 +16,11 @@ from qiln.progress import notice
 from qiln.serve.models.offer import Offer
 from qiln.store.artifacts import Package
 from qiln.store.library import Library
+from qiln.targets.cpu.run.resources import kv_bytes_per_token
 
 _T = TypeVar("_T")
 _GOES_WITH = {"prefix_cache_dir": "prefix_cache_size", "speculate": "draft_tokens"}
 _USUAL_TOKENS = 4096  # of KV, which is set aside for a model before it has used any
-_KV_BYTES = {"float32": 4, "q8": 1, "mxint8": 1}
 _TOKENIZER_GROWTH = 10  # in memory, over its file
 
 
@@ -93,8 +93,8 @@ class Footprint:
         graph, files = package.info.main, [p for p in package.folder.rglob("*") if p.is_file()]
         self._fixed = file_bytes(files) + 4 * sum(map(prod, graph.states))
         self._fixed += _TOKENIZER_GROWTH * file_bytes([package.folder / "tokenizer.json"])
-        numbers = sum(layer.numbers for layer in graph.kv)
-        self._per_token = numbers * _KV_BYTES.get(arguments.get("kv") or "", 2)
+        kv = arguments.get("kv") or package.options.kv or package.defaults.get("kv", "float16")
+        self._per_token = kv_bytes_per_token(graph, kv)
         context = arguments.get("ctx_len") or package.info.trained_context
         self._least_tokens = min(_USUAL_TOKENS, context)
 

@@ -75,6 +75,11 @@ def default_context(
     return min(longest, lengths[fitting - 1] if fitting else LEAST_CONTEXT)
 
 
+def kv_bytes_per_token(graph: GraphInfo, kv: str) -> int:
+    pages = (_native.kv_page_bytes(kv, each.heads, each.head_dim, each.rotary) for each in graph.kv)
+    return sum(pages) // _native.PAGE
+
+
 class _Sizes:
     """Of one sequence's memory."""
 
