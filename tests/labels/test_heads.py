@@ -179,11 +179,11 @@ def test_the_server_has_heads_labels_and_tags(encoder, teams, tagger, entailer, 
 
 
 def test_heads_join_their_encoder_if_the_server_names_it(encoder, teams):
-    from qiln.serve.models.heads import sharing_encoders
+    from qiln.serve.models.bases import on_their_bases
     from qiln.serve.models.offer import Offer
 
     named = {"a": teams, "base": encoder, "b": teams}
-    (offer,) = sharing_encoders([Offer(name, {"model": str(x)}) for name, x in named.items()])
+    (offer,) = on_their_bases([Offer(name, {"model": str(x)}) for name, x in named.items()])
     assert (offer.name, offer.adapter, offer.adapters) == ("base", None, ("a", "b"))
 
 

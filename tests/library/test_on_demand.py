@@ -1,6 +1,7 @@
 """A server that is given no model."""
 
 import gc
+import json
 import queue
 import shutil
 import threading
@@ -236,3 +237,34 @@ def test_a_missing_audio_decoder_is_named_at_the_start(pair, capsys, monkeypatch
         monkeypatch.setattr("qiln.serve.models.listing.abilities", lambda *given, able=able: able)
         assert qiln.cli.main(["serve", "--port", "0"]) == 0
         assert ("qiln[audio]" in capsys.readouterr().err) == (task == "transcribe")
+
+
+def test_a_folder_with_a_pulled_models_name_does_not_hide_it(
+    pair, sources, hub, tmp_path, monkeypatch, capsys
+):
+    hub.publish("owner/tiny", sources / "one")
+    assert qiln.cli.main(["pull", "owner/tiny", "--weights=exact"]) == 0
+    shutil.copytree(sources / "two", tmp_path / "work/owner/tiny")
+    (config := tmp_path / "qiln.toml").write_text('[models.mine]\nmodel = "owner/tiny"')
+    monkeypatch.chdir(tmp_path / "work")
+    with on_demand(config) as server:
+        assert ask(server, "owner/tiny") == ask(server, "mine") == pair["one"]
+    capsys.readouterr()
+    assert qiln.cli.main(["run", "tiny", "Hi", "--raw", "--max-tokens=8", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["text"] == pair["one"]
+
+
+def test_an_adapter_is_served_in_its_models_place(pair, sources, tmp_path, monkeypatch):
+    adapter = tiny_adapter(sources / "one", tmp_path / "sql")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(sources / "one"))
+    with qiln.LLM(sources / "one", weights="exact", adapters={"sql": adapter}) as llm:
+        wanted = llm.generate("Hi", qiln.Sampling(max_tokens=8), "sql")[0].text
+    answers = []
+
+    def serve(models, settings, listener):
+        with serving.server_thread(models) as server:
+            answers.extend(ask(server, name) for name in (None, str(adapter)))
+
+    monkeypatch.setattr("qiln.serve.process.run_server", serve)
+    assert qiln.cli.main(["serve", str(adapter), "--port=0", "--weights=exact"]) == 0
+    assert answers == [wanted] * 2 and wanted != pair["one"]

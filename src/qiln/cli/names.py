@@ -54,6 +54,8 @@ def spell_out_model(args: Namespace) -> None:
         package = model.package if model.is_local and not model.files else None
         args.model = str(package.folder) if package else model.record.source
         chosen = {"revision": model.record.revision, "cache_dir": model.record.cache_dir}
+        if stand_in := model.stand_in:
+            args.model, chosen = stand_in, {}
         if args.model != name:
             notice(f"{name} is {model.record.source}")
     for option, value in chosen.items():

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from qiln.checkpoint.gguf.choosing import chosen_files
-from qiln.checkpoint.hub import Hub, as_downloaded, repository_root, split_selection
+from qiln.checkpoint.hub import Hub, as_downloaded, is_local, repository_root, split_selection
 from qiln.errors import CheckpointError, OptionError
 from qiln.store.disk import writing_to
 from qiln.store.entries import Entry, disk_use, list_entries, remove_entry, unrecorded
@@ -84,6 +84,16 @@ class Stored:
         # An unrecorded one may be a variant, such as another revision.
         own = (each for each in packages if each.key.startswith(self.record.keys))
         return max(own, key=rank, default=None)
+
+    @property
+    def stand_in(self) -> str | None:
+        """What to load for a hub id that a folder or file in the working directory would hide."""
+        if self.is_local or not is_local(self.record.source):
+            return None
+        if package := self.package:
+            return str(package.folder)
+        snapshot = as_downloaded(self.record.source, self.hub)
+        return snapshot and ":".join(filter(None, [str(snapshot.folder), snapshot.selection]))
 
     @property
     def compiled_bytes(self) -> int:

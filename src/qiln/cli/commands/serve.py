@@ -139,13 +139,13 @@ def run(args: Namespace) -> int:
     if args.ray is not None:
         _serve_on_ray(args, host, port, settings, offers)
         return 0
-    from qiln.serve.models.heads import sharing_encoders
+    from qiln.serve.models.bases import on_their_bases
     from qiln.serve.models.loading import open_models
     from qiln.serve.models.pool import Pool
     from qiln.serve.process import bind, run_server
 
     with bind(host, port) as listener, ExitStack() as opened:
-        models = open_models(sharing_encoders(offers), flags, opened)
+        models = open_models(on_their_bases(offers), flags, opened)
         pool = Pool(settings, models, None if offers else catalogue)
         opened.callback(pool.close)
         _mention_missing_decoder(pool)

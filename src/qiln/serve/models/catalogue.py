@@ -9,6 +9,7 @@ from typing import Any
 from qiln.checkpoint.hub import is_local
 from qiln.errors import OptionError
 from qiln.pipeline.library import Stored, from_url, full_name, name_hint, stored_models
+from qiln.progress import notice
 from qiln.serve.models.config import Config, ModelConfig
 from qiln.serve.models.offer import Offer
 from qiln.serve.models.ollama_store import ollama_offers
@@ -27,7 +28,9 @@ def on_this_machine() -> dict[str, Offer]:
 def _stored_offer(model: Stored) -> Offer:
     record = model.record
     arguments: dict[str, Any] = {"model": record.source, "offline": True}
-    if model.files or not (package := model.package):
+    if stand_in := model.stand_in:
+        arguments["model"] = stand_in
+    elif model.files or not (package := model.package):
         chosen = {name: getattr(record, name) for name in ("cache_dir", "revision", "weights")}
         arguments |= {name: value for name, value in chosen.items() if value}
     else:  # the package has outlived its source
@@ -56,6 +59,8 @@ class Catalogue:
         offers = [] if revision else self.offers()
         if is_local(name):  # a path is itself, but the config file may have settings for it
             same = [offer for offer in offers if offer.source == source_of(name)]
+            if any(offer.name == name and offer not in same for offer in offers):
+                notice(f"serving the path ./{name}, and not the listed model of that name")
             # A table that names it as its `model` is a variant, which goes by its own name.
             tables = self._config.models.items()
             variants = {key for key, entry in tables if "model" in entry.arguments}
@@ -114,7 +119,7 @@ class Catalogue:
         arguments = dict(entry.arguments)
         source = arguments.pop("model", None)
         wanted = source or name
-        if not is_local(wanted) and (full := _meant(wanted, list(found))):
+        if not os.path.isabs(wanted) and (full := _meant(wanted, list(found))):
             offer = replace(self._downloadable(found[full]), name=name if source else full)
         elif is_local(wanted) or wanted.partition(":")[0].count("/") == 1:
             offer = Offer(name, {"model": source_of(wanted)}, source=source_of(wanted))
@@ -130,7 +135,7 @@ class Catalogue:
     def _downloadable(self, offer: Offer) -> Offer:
         """For a model that the operator has named."""
         arguments = {name: value for name, value in offer.arguments.items() if name != "offline"}
-        if not os.path.isabs(offer.source):
+        if not os.path.isabs(offer.source) and not is_local(offer.source):
             arguments["model"] = offer.source
         arguments |= {k: v for k, v in self._flags.items() if k in ("offline", "cache_dir")}
         return replace(offer, arguments=arguments)

@@ -1,20 +1,21 @@
-"""Trained heads that the operator names share one loaded encoder."""
+"""An adapter or a trained head that the operator names is served on its base model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from qiln.adapters.head import read_head
 from qiln.checkpoint.hub import Hub
 from qiln.checkpoint.layout import is_head
+from qiln.pipeline.adapter_as_model import adapter_and_base
 from qiln.serve.models.offer import Offer
 from qiln.store.library import source_of
 
 
-def sharing_encoders(offers: Sequence[Offer]) -> list[Offer]:
-    """A head becomes an adapter of its encoder if that is named, or else of the first such head."""
-    result = list(map(_on_its_encoder, offers))
-    for head in [offer for offer, given in zip(result, offers, strict=True) if offer is not given]:
+def on_their_bases(offers: Sequence[Offer]) -> list[Offer]:
+    """A head joins its encoder if that is named, or else the first head of that encoder."""
+    result = list(map(_on_its_base, offers))
+    pairs = zip(result, offers, strict=True)
+    for head in [new for new, old in pairs if new is not old and is_head(old.arguments["model"])]:
         same = [offer for offer in result if _loaded_as(offer) == _loaded_as(head)]
         host = min(same, key=lambda offer: offer.adapter is not None)
         if host.name != head.name and not head.aliases:
@@ -23,12 +24,12 @@ def sharing_encoders(offers: Sequence[Offer]) -> list[Offer]:
     return result
 
 
-def _on_its_encoder(offer: Offer) -> Offer:
-    arguments = offer.arguments
-    if not is_head(folder := arguments.get("model")) or arguments.get("revision"):
+def _on_its_base(offer: Offer) -> Offer:
+    hub = Hub(*map(offer.arguments.get, ("token", "revision", "cache_dir", "offline")))
+    if offer.ollama or not (found := adapter_and_base(offer.arguments["model"], hub)):
         return offer
-    encoder, revision = read_head(folder).encoder(Hub(cache_dir=arguments.get("cache_dir")))
-    own = {"model": encoder, "revision": revision, "adapters": {offer.name: folder}}
+    source, base, revision = found
+    own = {"model": base, "revision": revision, "adapters": {offer.name: source}}
     return replace(offer.given(own), adapter=offer.name)
 
 
