@@ -15,7 +15,7 @@ from qiln.prompt import Prompt
 from qiln.serve.budget import Budget
 from qiln.serve.errors import ApiError
 from qiln.serve.log import stamped_log
-from qiln.serve.responses.store import History, Store, Stored
+from qiln.serve.responses.store import History, Store, StoredResponse
 from qiln.serve.settings import ServerSettings
 from tests.support.fake_runner import FakeRunner, fake_llm
 from tests.support.serving import server_process, server_thread, wait_until
@@ -113,7 +113,7 @@ def test_a_response_is_its_keys_alone(keyed):
 
 
 def test_a_busy_key_pushes_out_only_its_own_responses():
-    entry = Stored(b"{}", History())
+    entry = StoredResponse(b"{}", History())
     store = Store(4 * entry.size)
     store.put("alice", "first", entry)
     assert all(store.put("bob", str(n), entry) for n in range(10))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ class RunSettings:
     """Files count by their content. No model is downloaded, since it may run elsewhere."""
 
     def __init__(self, llm_arguments: Mapping[str, Any], system: str | None = None) -> None:
-        self._arguments = {**llm_arguments, "system": system}
+        self._arguments, self._hub = {**llm_arguments, "system": system}, Hub.among(llm_arguments)
 
     def key(self) -> str:
         takes_one = self.has_cpu_defaults and not self.options.keys() >= {"weights", "kv"}
@@ -47,27 +48,18 @@ class RunSettings:
 
     def is_quantised(self) -> bool:
         """This alone may download the model."""
-        model, hub = self._arguments["model"], model_hub(self._arguments)
-        source = read_export(model) if stage_of(model) else recipe_for(model, hub=hub).model
+        model = self._arguments["model"]
+        source = read_export(model) if stage_of(model) else recipe_for(model, hub=self._hub).model
         return bool(source.info.packed_bits)
 
     def digest(self, options: Mapping[str, Any], adapter_tokenizers: bool = True) -> str:
-        arguments = self._arguments
+        arguments, hub = self._arguments, replace(self._hub, revision=None)  # that is the model's
         adapters = {
-            name: adapter_content_key(source, adapters_hub(arguments), adapter_tokenizers)
+            name: adapter_content_key(source, hub, adapter_tokenizers)
             for name, source in arguments.get("adapters", {}).items()
         }
         return digest_of([self._model_key, adapters, arguments.get("config_overrides"), options])
 
     @cached_property
     def _model_key(self) -> str:
-        return content_key(self._arguments["model"], model_hub(self._arguments))
-
-
-def model_hub(llm_arguments: Mapping[str, Any]) -> Hub:
-    return Hub(*map(llm_arguments.get, ("token", "revision", "cache_dir", "offline")))
-
-
-def adapters_hub(llm_arguments: Mapping[str, Any]) -> Hub:
-    """The revision is the model's alone."""
-    return model_hub({**llm_arguments, "revision": None})
+        return content_key(self._arguments["model"], self._hub)

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError
 
-from qiln.serve.responses.store import Store, Stored
+from qiln.serve.responses.store import Store, StoredResponse
 
 
 def store_name() -> str:
@@ -22,11 +22,11 @@ class SharedStore(Store):
         self._actors = actors.options(name=name, get_if_exists=True, num_cpus=0)
         self._actor: Any = None
 
-    def put(self, owner: str, response_id: str, entry: Stored) -> bool:
+    def put(self, owner: str, response_id: str, entry: StoredResponse) -> bool:
         return bool(self._call("put", owner, response_id, entry))
 
-    def find(self, owner: str, response_id: str, remove: bool) -> Stored | None:
-        entry: Stored | None = self._call("find", owner, response_id, remove)
+    def find(self, owner: str, response_id: str, remove: bool) -> StoredResponse | None:
+        entry: StoredResponse | None = self._call("find", owner, response_id, remove)
         return entry
 
     def _call(self, method: str, *arguments: object) -> Any:

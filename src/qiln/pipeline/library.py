@@ -92,8 +92,9 @@ class Stored:
             return None
         if package := self.package:
             return str(package.folder)
-        snapshot = as_downloaded(self.record.source, self.hub)
-        return snapshot and ":".join(filter(None, [str(snapshot.folder), snapshot.selection]))
+        if snapshot := as_downloaded(self.record.source, self.hub):
+            return ":".join(filter(None, [str(snapshot.folder), snapshot.selection]))
+        return None
 
     @property
     def compiled_bytes(self) -> int:

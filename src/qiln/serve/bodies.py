@@ -41,7 +41,7 @@ _SAYS_SOMETHING = frozenset(
 _T = TypeVar("_T")
 JsonObject = dict[str, Any]
 # Otherwise a list of a million bad items costs a million error reports.
-Listed = Annotated[list[_T], Field(fail_fast=True)]
+ListOf = Annotated[list[_T], Field(fail_fast=True)]
 
 
 def _finite(value: JsonObject) -> JsonObject:
@@ -58,7 +58,7 @@ def _effort(value: str) -> str:
 AnyObject = Annotated[JsonObject, AfterValidator(_finite)]
 Effort = Annotated[str, AfterValidator(_effort), Field(json_schema_extra={"enum": list(EFFORTS)})]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Stops = Annotated[Listed[Stop], Field(max_length=MAX_STOPS)]
+Stops = Annotated[ListOf[Stop], Field(max_length=MAX_STOPS)]
 ToolName = Annotated[str, Field(min_length=1, max_length=128)]
 
 

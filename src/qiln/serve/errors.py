@@ -1,5 +1,6 @@
 """Refusals: in the shape that each protocol's clients read, and in the log."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,11 +48,6 @@ class ApiError(QilnError):
     def full(cls, why: str) -> "ApiError":
         message = f"The server is full: {why}. Try again soon."
         return cls(429, message, code="queue_full", headers={"Retry-After": "1"})
-
-    @classmethod
-    def too_slow(cls, seconds: float) -> "ApiError":
-        message = f"The body came too slowly: each MiB has {seconds:g} seconds."
-        return cls(408, message, headers={"Connection": "close"})
 
     def openai_body(self) -> dict[str, Any]:
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
@@ -109,6 +105,13 @@ def as_api_error(error: Exception) -> ApiError:
         code = TOO_LONG if isinstance(error, PromptTooLong) else None
         return ApiError(400, str(error), code=code)
     return ApiError(500, "The server failed; its log has the details.")
+
+
+def in_a_stream(reply_id: str, error: Exception) -> ApiError:
+    """The status has been sent, so it travels as an event, and no handler logs a bug."""
+    if not isinstance(error, QilnError):
+        logging.getLogger("qiln").exception("%s failed", reply_id)
+    return as_api_error(error)
 
 
 def invalid_body(error: ValidationError) -> ApiError:

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -10,10 +9,9 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from qiln.errors import QilnError
 from qiln.serve import reply
 from qiln.serve.bodies import JsonObject
-from qiln.serve.errors import logged
+from qiln.serve.errors import in_a_stream, logged
 from qiln.serve.job import Waiting
 from qiln.serve.models.pool import Hold
 from qiln.serve.outlet import Outlet
@@ -112,9 +110,7 @@ class _Later(Slow):
         except Exception as error:
             if not (self._waiting and self._has_begun):
                 raise
-            if not isinstance(error, QilnError):
-                logging.getLogger("qiln").exception("a stream failed")
-            ending = self._waiting.failure(logged(scope, error))
+            ending = self._waiting.failure(logged(scope, in_a_stream("a stream", error)))
             await outlet.serve(outlet.write(ending.encode(), last=True))
 
     async def _wait(self, outlet: Outlet) -> None:

@@ -1,6 +1,5 @@
 """What every request passes first: its Host, the API key, and limits on its body."""
 
-import asyncio
 import hmac
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from qiln.serve.audio.upload import UPLOAD_PATHS
 from qiln.serve.budget import Budget
 from qiln.serve.errors import ApiError, is_anthropic, is_ollama, refusal, route_of, too_large
 from qiln.serve.hosts import answers_to, is_loopback
-from qiln.serve.outlet import SLICE_BYTES
+from qiln.serve.outlet import in_time
 from qiln.serve.page.routes import PUBLIC_PATHS
 from qiln.serve.service import Service
 from qiln.serve.threads import LARGE_BYTES
@@ -79,17 +78,12 @@ class Middleware:
         headers = Headers(scope=scope)
         if (declared := headers.get("content-length", "")).isdecimal():
             self._check_size(scope, int(declared))
-        body, loop = bytearray(), asyncio.get_running_loop()
+        body, receive = bytearray(), in_time(receive, self._settings.client_timeout_seconds)
         held = {self._bodies: 0, self._pictures: 0}
         for budget in held:
             at_end(lambda own: own.take(-held[own]), budget)
-        began, seconds = loop.time(), self._settings.client_timeout_seconds
         while True:
-            deadline = began + seconds * (1 + len(body) // SLICE_BYTES)
-            try:
-                message = await asyncio.wait_for(receive(), deadline - loop.time())
-            except asyncio.TimeoutError:
-                raise ApiError.too_slow(seconds) from None
+            message = await receive()
             if message["type"] != "http.request":
                 return []
             body += message.get("body", b"")

@@ -1,13 +1,33 @@
-"""Sends a reply for as long as its client is there, and reading."""
+"""Reads a body and sends a reply, for as long as the client is there and keeps up."""
 
 import asyncio
 import time
 from collections.abc import Coroutine
 from typing import Any
 
-from starlette.types import Receive, Send
+from starlette.types import Message, Receive, Send
+
+from qiln.serve.errors import ApiError
 
 SLICE_BYTES = 1024 * 1024
+
+
+def in_time(receive: Receive, patience: float) -> Receive:
+    """For a request's body, of which each slice has `patience` seconds to come."""
+    began, size = time.monotonic(), 0
+
+    async def limited() -> Message:
+        nonlocal size
+        deadline = began + patience * (1 + size // SLICE_BYTES)
+        try:
+            message = await asyncio.wait_for(receive(), deadline - time.monotonic())
+        except asyncio.TimeoutError:
+            fault = f"The body came too slowly: each MiB has {patience:g} seconds."
+            raise ApiError(408, fault, headers={"Connection": "close"}) from None
+        size += len(message.get("body", b""))
+        return message
+
+    return limited
 
 
 class Outlet:

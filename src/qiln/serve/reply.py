@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -14,11 +13,10 @@ from starlette.types import Receive, Scope, Send
 
 from qiln.engine.requests.intake import PromptTooLong
 from qiln.engine.results import Piece
-from qiln.errors import QilnError
 from qiln.progress import notice
 from qiln.serve.bodies import JsonObject
-from qiln.serve.errors import ApiError, as_api_error
-from qiln.serve.job import Job, Writer
+from qiln.serve.errors import ApiError, in_a_stream
+from qiln.serve.job import EVENT_STREAM, Job, Writer
 from qiln.serve.outlet import SLICE_BYTES, Outlet
 from qiln.serve.service import Service
 from qiln.serve.threads import Lanes
@@ -29,18 +27,14 @@ _TOKENS_ON_THE_LOOP = 32  # a larger piece is written in a thread
 _BYTES_PER_SCORE = 64
 _PICTURE = re.compile(r'("image_url":"data:)[^"]*"')  # which the log leaves out
 _JSON = (b"content-type", b"application/json")
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
 SSE_COMMENT = ": waiting\n\n"
 
 encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-def stream_headers(media_type: str) -> list[tuple[bytes, bytes]]:
-    return list({**dict(STREAM_HEADERS), b"content-type": media_type.encode()}.items())
+def stream_headers(media_type: str = EVENT_STREAM) -> list[tuple[bytes, bytes]]:
+    unbuffered = (b"x-accel-buffering", b"no")  # or nginx holds the events back
+    return [(b"content-type", media_type.encode()), (b"cache-control", b"no-cache"), unbuffered]
 
 
 def named_event(kind: str, fields: JsonObject) -> str:
@@ -129,10 +123,8 @@ class Reply(Response):
             with keeping_alive(outlet, self._writer.heartbeat):
                 await asyncio.gather(*relays)
             ending = partial(self._writer.closing, [self._ends[index] for index in choices])
-        except Exception as error:  # the status has been sent, so the error travels as an event
-            if not isinstance(error, QilnError):
-                logging.getLogger("qiln").exception("%s failed", self._writer.id)
-            ending = partial(self._writer.failure, as_api_error(error))
+        except Exception as error:
+            ending = partial(self._writer.failure, in_a_stream(self._writer.id, error))
         finally:
             for relay in relays:
                 relay.cancel()

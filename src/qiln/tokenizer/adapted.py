@@ -57,10 +57,6 @@ def require_base_text(adapter: Adapter, base: Tokenizer | None, info: ModelInfo)
         )
 
 
-def has_own_template(folder: Path) -> bool:
-    return "default" in read_templates(folder, read_settings(folder))
-
-
 def _own_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
     own = load_tokenizer(folder)
     if base is None:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from qiln.adapters.head import Head, HeadSettings
-from qiln.batch.settings import model_hub
 from qiln.batch.tables.table import folded
+from qiln.checkpoint.hub import Hub
 from qiln.errors import RequestError
 from qiln.llm import LLM
 from qiln.llm.embed import EmbedJob
@@ -81,7 +81,7 @@ def train_head(
     # An embedder may cut its vectors, and the head meets them whole.
     weight = np.pad(fitted.weight, [(0, 0), (0, llm.info.main.width - vectors.shape[1])])
     model = os.fspath(llm_arguments["model"])
-    key = content_key(model, model_hub(llm_arguments))
+    key = content_key(model, Hub.among(llm_arguments))
     settings = HeadSettings(portable_name(model), key, labels, prompt)
     folder.publish(Head(settings, weight, fitted.bias, probes).save)
     return score(labels, classes, fitted.held_out, fitted.logits, fitted.penalty)

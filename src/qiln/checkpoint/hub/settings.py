@@ -1,8 +1,10 @@
 """How to reach the hub, and where its downloads go."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,10 @@ class Hub:
     revision: str | None = None  # a branch, tag or commit
     cache_dir: str | os.PathLike[str] | None = None  # where downloads go
     offline: bool | None = None  # None follows HF_HUB_OFFLINE
+
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> "Hub":
+        return cls(*(keywords.get(each.name) for each in fields(cls)))
 
     def is_offline(self) -> bool:
         setting = os.environ.get("HF_HUB_OFFLINE", "").lower()

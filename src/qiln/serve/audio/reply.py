@@ -1,7 +1,6 @@
 """Runs one recording, and sends its transcript."""
 
 import asyncio
-import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator
@@ -19,9 +18,9 @@ from qiln.media.audio.reading import Recording
 from qiln.progress import notice
 from qiln.serve.audio.form import Asked
 from qiln.serve.audio.writer import TranscriptWriter
-from qiln.serve.errors import ApiError, as_api_error
+from qiln.serve.errors import ApiError, in_a_stream
 from qiln.serve.outlet import Outlet
-from qiln.serve.reply import SSE_COMMENT, STREAM_HEADERS, encode, keeping_alive
+from qiln.serve.reply import SSE_COMMENT, encode, keeping_alive, stream_headers
 from qiln.serve.service import ServedModel, Service
 from qiln.serve.threads import run_in
 from qiln.wording import clock_text
@@ -78,7 +77,7 @@ class TranscriptReply(Response):
         await outlet.write(body, last=True)
 
     async def _stream(self, outlet: Outlet) -> None:
-        await outlet.begin(STREAM_HEADERS)
+        await outlet.begin(stream_headers())
         await outlet.write(self._writer.opening().encode())
         try:
             with keeping_alive(outlet, lambda: SSE_COMMENT):
@@ -91,10 +90,8 @@ class TranscriptReply(Response):
             ending = await self._service.lanes.run(
                 self._size(transcript), lambda: self._writer.closing(transcript)
             )
-        except Exception as error:  # the status has been sent, so the error travels as an event
-            if not isinstance(error, QilnError):
-                logging.getLogger("qiln").exception("%s failed", self._id)
-            ending = failure(as_api_error(error))
+        except Exception as error:
+            ending = failure(in_a_stream(self._id, error))
         await outlet.write(ending.encode(), last=True)
 
     async def _progress(self) -> AsyncGenerator[Progress | Transcript, None]:

@@ -9,7 +9,7 @@ from starlette.types import Message, Receive, Scope
 
 from qiln.serve.budget import Budget
 from qiln.serve.errors import ApiError
-from qiln.serve.outlet import SLICE_BYTES
+from qiln.serve.outlet import in_time
 from qiln.serve.settings import ServerSettings
 
 UPLOAD_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
@@ -30,18 +30,13 @@ class Uploads:
             raise ApiError(415, "Send the recording as multipart/form-data, in the field 'file'.")
         if (declared := headers.get("content-length", "")).isdecimal():
             self._check_size(int(declared))
-        loop, size = asyncio.get_running_loop(), 0
-        began, seconds = loop.time(), self._settings.client_timeout_seconds
+        size, receive = 0, in_time(receive, self._settings.client_timeout_seconds)
         at_end.callback(lambda: self._held.take(-size))
 
         async def limited() -> Message:
             nonlocal size
             await asyncio.sleep(0)  # a fast upload must not keep the loop to itself
-            deadline = began + seconds * (1 + size // SLICE_BYTES)
-            try:
-                message = await asyncio.wait_for(receive(), deadline - loop.time())
-            except asyncio.TimeoutError:
-                raise ApiError.too_slow(seconds) from None
+            message = await receive()
             more = len(message.get("body", b""))
             self._check_size(size + more)
             self._held.take(more)

@@ -18,7 +18,7 @@ from qiln.serve.bodies import (
     Effort,
     GenerationBody,
     JsonObject,
-    Listed,
+    ListOf,
     OpenAiHints,
     Stop,
     Stops,
@@ -79,7 +79,7 @@ class StructuredOutputs(Body):
     json_: AnyObject | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Listed[str] | None = None
+    choice: ListOf[str] | None = None
 
 
 class ChoicesBody(GenerationBody):
@@ -94,15 +94,15 @@ class ChoicesBody(GenerationBody):
     user: str = ""
 
     # Beyond OpenAI's fields.
-    stop_token_ids: Listed[int] = []
+    stop_token_ids: ListOf[int] = []
     regex: str | None = None
-    choices: Listed[str] | None = None
+    choices: ListOf[str] | None = None
     return_token_ids: bool = False
     # vLLM's names for the same, and its older ones.
     structured_outputs: StructuredOutputs = StructuredOutputs.model_construct()
     guided_json: AnyObject | str | None = None
     guided_regex: str | None = None
-    guided_choice: Listed[str] | None = None
+    guided_choice: ListOf[str] | None = None
 
     def settings(self) -> JsonObject:
         """For `read_sampling`."""
@@ -123,7 +123,7 @@ class ChoicesBody(GenerationBody):
 
 class CompletionBody(ChoicesBody):
     prompt: Annotated[
-        str | Listed[int] | Listed[str] | Listed[Listed[int]],
+        str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]],
         expected("a string, a list of token ids, or a list of either"),
     ]
     max_tokens: int = Field(16, ge=0)
@@ -150,7 +150,7 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
-    tool_calls: Listed[ToolCall] = []
+    tool_calls: ListOf[ToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -185,7 +185,7 @@ class NamedTool(Body):
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"]
-    tools: Listed[Tool] = Field(max_length=MAX_TOOLS)
+    tools: ListOf[Tool] = Field(max_length=MAX_TOOLS)
 
 
 class AllowedToolChoice(Body):
@@ -196,8 +196,8 @@ class AllowedToolChoice(Body):
 class Conversation(Body):
     """The fields that decide a chat's prompt."""
 
-    messages: Listed[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Listed[Tool] = Field([], max_length=MAX_TOOLS)
+    messages: ListOf[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: ListOf[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | NamedTool | AllowedToolChoice,
         expected('"none", "auto", "required", a named function or allowed_tools'),
@@ -216,6 +216,6 @@ class ChatBody(ChoicesBody, Conversation, OpenAiHints):
     reasoning_budget: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    modalities: Listed[Literal["text"]] = []
+    modalities: ListOf[Literal["text"]] = []
     prediction: JsonObject = {}
     store: bool = False

@@ -1,6 +1,5 @@
 """/v1/chat/completions: its prompt, and the shape of its choices."""
 
-import secrets
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
@@ -9,9 +8,9 @@ from starlette.responses import Response
 
 from qiln.chat.conversation import Chat
 from qiln.engine.results import Piece
-from qiln.serve.bodies import JsonObject, tool_call
+from qiln.serve.bodies import JsonObject
 from qiln.serve.completions.bodies import ChatBody, Conversation
-from qiln.serve.completions.writer import ChoicesWriter, Names, finite
+from qiln.serve.completions.writer import ChoicesWriter, Names, new_call, scored_tokens
 from qiln.serve.conversations import read_in_turn
 from qiln.serve.errors import ApiError
 from qiln.serve.job import Job
@@ -64,11 +63,6 @@ def read_chat(service: Service, body: Conversation) -> Chat:
     )
 
 
-def _new_call(name: str, arguments: str) -> JsonObject:
-    # Mistral's templates take back only ids of nine letters and digits.
-    return tool_call(secrets.token_hex(5)[:9], name, arguments)
-
-
 def _reasoning(text: str) -> JsonObject:
     """OpenAI has no field for it, and other servers' clients read one or the other of these."""
     return {"reasoning_content": text, "reasoning": text}
@@ -88,7 +82,7 @@ class _Choice:
         message: JsonObject = {"role": "assistant", "content": content, "refusal": None}
         if reasoning:
             message.update(_reasoning(reasoning))
-        if calls := [_new_call(part.call.name, part.text) for part in end.parts if part.call]:
+        if calls := [new_call(part.call.name, part.text) for part in end.parts if part.call]:
             message.update(content=content or None, tool_calls=calls)
         return self._choice("message", message, end, _finish_reason(end))
 
@@ -113,7 +107,7 @@ class _Choice:
                 yield _reasoning(text)
             elif kind == "call":
                 self._calls += 1
-                yield {"tool_calls": [{"index": self._calls - 1, **_new_call(text, "")}]}
+                yield {"tool_calls": [{"index": self._calls - 1, **new_call(text, "")}]}
             elif kind == "arguments":
                 yield {"tool_calls": [{"index": self._calls - 1, "function": {"arguments": text}}]}
 
@@ -137,19 +131,7 @@ class _Choice:
     def _logprobs(self, part: Piece) -> JsonObject | None:
         if part.logprobs is None:
             return None
-        tops = part.top_logprobs or [{}] * len(part.token_ids)
-        content = [
-            {**self._entry(token, value), "top_logprobs": [self._entry(*t) for t in top.items()]}
-            for token, value, top in zip(part.token_ids, part.logprobs, tops, strict=True)
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token: int, logprob: float) -> JsonObject:
-        return {
-            "token": self._spelling.text(token),
-            "logprob": finite(logprob),
-            "bytes": list(self._spelling.raw(token)),
-        }
+        return {"content": scored_tokens(part, self._spelling), "refusal": None}
 
 
 def _finish_reason(end: Piece) -> str | None:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from qiln.engine.results import Piece
-from qiln.serve.bodies import JsonObject
+from qiln.serve.bodies import JsonObject, tool_call
 from qiln.serve.completions.bodies import ChoicesBody
 from qiln.serve.errors import ApiError
 from qiln.serve.reply import SSE_COMMENT, encode
+from qiln.tokenizer.spelling import Spelling
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 _DONE = "data: [DONE]\n\n"
@@ -18,6 +19,23 @@ _DONE = "data: [DONE]\n\n"
 
 def finite(logprob: float) -> float:
     return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+def scored_tokens(piece: Piece, spelling: Spelling) -> list[JsonObject]:
+    def entry(token: int, logprob: float) -> JsonObject:
+        spelt = {"token": spelling.text(token), "bytes": list(spelling.raw(token))}
+        return {**spelt, "logprob": finite(logprob)}
+
+    tops = piece.top_logprobs or [{}] * len(piece.token_ids)
+    return [
+        {**entry(token, value), "top_logprobs": [entry(*each) for each in top.items()]}
+        for token, value, top in zip(piece.token_ids, piece.logprobs or (), tops, strict=True)
+    ]
+
+
+def new_call(name: str, arguments: str | JsonObject) -> JsonObject:
+    # Mistral's templates take back only ids of nine letters and digits.
+    return tool_call(uuid.uuid4().hex[:9], name, arguments)
 
 
 class Choice(Protocol):

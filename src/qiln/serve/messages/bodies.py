@@ -14,7 +14,7 @@ from qiln.serve.bodies import (
     Effort,
     GenerationBody,
     JsonObject,
-    Listed,
+    ListOf,
     Stops,
     ToolName,
     TypedItem,
@@ -66,7 +66,7 @@ def _without_billing(system: str) -> str:
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        Listed[ContentBlock],
+        ListOf[ContentBlock],
         BeforeValidator(_blocks, json_schema_input_type=str | list[ContentBlock]),
     ]
 
@@ -76,7 +76,7 @@ class CustomTool(Body):
     name: ToolName
     description: str | None = None
     input_schema: AnyObject
-    input_examples: Listed[AnyObject] = []
+    input_examples: ListOf[AnyObject] = []
     strict: bool = False
     eager_input_streaming: bool = False
     cache_control: JsonObject = {}
@@ -112,9 +112,9 @@ class OutputConfig(Body):
 
 class CountBody(Body):
     model: str | None = None
-    messages: Listed[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: ListOf[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Annotated[Text, AfterValidator(_without_billing)] = ""
-    tools: Annotated[Listed[CustomTool], Field(max_length=MAX_TOOLS), only_tools("custom")] = []
+    tools: Annotated[ListOf[CustomTool], Field(max_length=MAX_TOOLS), only_tools("custom")] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

@@ -25,7 +25,7 @@ def on_their_bases(offers: Sequence[Offer]) -> list[Offer]:
 
 
 def _on_its_base(offer: Offer) -> Offer:
-    hub = Hub(*map(offer.arguments.get, ("token", "revision", "cache_dir", "offline")))
+    hub = Hub.among(offer.arguments)
     if offer.ollama or not (found := adapter_and_base(offer.arguments["model"], hub)):
         return offer
     source, base, revision = found

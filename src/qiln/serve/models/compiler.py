@@ -95,14 +95,14 @@ def main() -> None:
     logger.handlers = [Relay()]
     threading.Thread(target=end_with_server, daemon=True).start()
     from qiln.llm import LLM
-    from qiln.serve.models.loading import pull, suiting
+    from qiln.serve.models.loading import pull, with_suitable_options
 
     try:
         if "pull" in order:
             answer(source=pull(**order["pull"]).record.source)
             return
         arguments = order["arguments"]
-        with suiting(order["name"], arguments, order["optional"], LLM) as llm:
+        with with_suitable_options(order["name"], arguments, order["optional"], LLM) as llm:
             folder = str(llm.package.folder)
         answer(folder=folder, arguments=arguments)
     except QilnError as error:

@@ -24,7 +24,7 @@ _USUAL_TOKENS = 4096  # of KV, which is set aside for a model before it has used
 _TOKENIZER_GROWTH = 10  # in memory, over its file
 
 
-def suiting(
+def with_suitable_options(
     name: str, arguments: dict[str, Any], optional: Collection[str], use: Callable[..., _T]
 ) -> _T:
     """Calls `use` with the arguments. Optional ones that do not suit are changed in place."""
@@ -54,7 +54,12 @@ def open_models(
             offer.ollama.prepare()
         arguments = dict(offer.arguments)
         optional = [option for option in offer.optional if takers.get(option) != {offer.name}]
-        models.append((offer, opened.enter_context(suiting(offer.name, arguments, optional, LLM))))
+        models.append(
+            (
+                offer,
+                opened.enter_context(with_suitable_options(offer.name, arguments, optional, LLM)),
+            )
+        )
         for flag, names in takers.items():
             if arguments.get(flag) != offer.arguments.get(flag):
                 names.discard(offer.name)
@@ -65,12 +70,12 @@ def compiled(arguments: Mapping[str, Any]) -> Package | None:
     """The model's own package, if the cache has it."""
     with suppress(QilnError):  # compiling will say what is wrong
         options = Options.parse(**{k: v for k, v in arguments.items() if k in OPTION_NAMES})
-        hub = Hub(None, arguments.get("revision"), arguments.get("cache_dir"), offline=True)
+        hub = Hub.among({**arguments, "offline": True})
         return cached_package(arguments["model"], options, hub, arguments.get("config_overrides"))
     return None
 
 
-def keep_no_words(llm: LLM) -> None:
+def disable_word_cache(llm: LLM) -> None:
     """The tokenizer's library caches words in each thread, and keeps them after it has gone."""
     for tokenizer in filter(None, map(llm.tokenizer_for, (None, *llm.adapters))):
         if resize := getattr(tokenizer.backend.model, "_resize_cache", None):  # WordPiece has none

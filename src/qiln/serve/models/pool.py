@@ -21,7 +21,7 @@ from qiln.serve.errors import ApiError
 from qiln.serve.models.catalogue import Catalogue
 from qiln.serve.models.compiler import Compiler
 from qiln.serve.models.listing import Listed, find_name, names_of, not_found, suited_to
-from qiln.serve.models.loading import Footprint, compiled, keep_no_words, suiting
+from qiln.serve.models.loading import Footprint, compiled, disable_word_cache, with_suitable_options
 from qiln.serve.models.model import Model, ServedModel, check_engine
 from qiln.serve.models.offer import Offer
 from qiln.serve.settings import ServerSettings
@@ -241,8 +241,8 @@ class Pool:
             package, arguments = self._prepare(offer)
             with self._admission:  # in order, or small models could keep a large one out for ever
                 self._make_room(slot, Footprint(package, arguments))
-            llm = suiting(offer.name, arguments, offer.optional, LLM)
-            keep_no_words(llm)
+            llm = with_suitable_options(offer.name, arguments, offer.optional, LLM)
+            disable_word_cache(llm)
             model = self._model(offer, llm, shares_cores=True)
             with self._changed:
                 self._check_open()

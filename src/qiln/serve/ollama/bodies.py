@@ -16,7 +16,7 @@ from qiln.serve.bodies import (
     EchoedBody,
     Effort,
     JsonObject,
-    Listed,
+    ListOf,
     expected,
     only_tools,
 )
@@ -67,7 +67,7 @@ class Loading(Named):
 
 class EmbedBody(Loading):
     input: Annotated[
-        str | Annotated[Listed[str], Field(max_length=MAX_INPUTS)],
+        str | Annotated[ListOf[str], Field(max_length=MAX_INPUTS)],
         expected(f"a text, or a list of up to {MAX_INPUTS}"),
     ] = []
     dimensions: int | None = None
@@ -90,9 +90,9 @@ class GenerateBody(Generating):
     suffix: str = ""
     system: str = ""
     template: str = ""
-    context: Listed[int] = []
+    context: ListOf[int] = []
     raw: bool = False
-    images: Listed[Base64Picture] = []
+    images: ListOf[Base64Picture] = []
 
 
 class OllamaFunction(EchoedBody):
@@ -113,12 +113,12 @@ class OllamaMessage(EchoedBody):
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lower)]
     content: str = ""
     thinking: str = ""
-    images: Listed[Base64Picture] = []
-    tool_calls: Listed[Call] = []
+    images: ListOf[Base64Picture] = []
+    tool_calls: ListOf[Call] = []
     tool_name: str = ""
     tool_call_id: str = ""
 
 
 class OllamaChatBody(Generating):
-    messages: Listed[OllamaMessage] = Field([], max_length=MAX_MESSAGES)
-    tools: Annotated[Listed[AnyObject], Field(max_length=MAX_TOOLS), only_tools("function")] = []
+    messages: ListOf[OllamaMessage] = Field([], max_length=MAX_MESSAGES)
+    tools: Annotated[ListOf[AnyObject], Field(max_length=MAX_TOOLS), only_tools("function")] = []

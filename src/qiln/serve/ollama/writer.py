@@ -1,6 +1,5 @@
 """A reply as lines of JSON. Ollama's clients take no blank line, and a call only when whole."""
 
-import secrets
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from datetime import datetime, timezone
 from qiln.chat.conversation import Chat
 from qiln.engine.results import Piece
 from qiln.serve.bodies import JsonObject
-from qiln.serve.completions.writer import finite
+from qiln.serve.completions.writer import new_call, scored_tokens
 from qiln.serve.errors import ApiError
 from qiln.serve.job import Job
 from qiln.serve.reply import encode
@@ -82,27 +81,16 @@ class OllamaWriter:
 
         calls = []
         for call in filter(None, (part.call for part in piece.parts)):
-            function = {"index": self._calls, "name": call.name, "arguments": call.arguments}
-            calls.append({"id": secrets.token_hex(5)[:9], "function": function})
+            made = new_call(call.name, call.arguments)
+            calls.append({"id": made["id"], "function": {"index": self._calls, **made["function"]}})
             self._calls += 1
         content = text("content") if self._is_parsed else piece.text
         fields = said(
             self._model, self._is_chat, content, thinking=text("reasoning"), tool_calls=calls
         )
         if piece.logprobs:
-            tops = piece.top_logprobs or [{}] * len(piece.token_ids)
-            fields["logprobs"] = [
-                {
-                    **self._score(token, value),
-                    "top_logprobs": [self._score(*t) for t in top.items()],
-                }
-                for token, value, top in zip(piece.token_ids, piece.logprobs, tops, strict=True)
-            ]
+            fields["logprobs"] = scored_tokens(piece, self._spelling)
         return fields
-
-    def _score(self, token: int, logprob: float) -> JsonObject:
-        spelt = {"token": self._spelling.text(token), "bytes": list(self._spelling.raw(token))}
-        return {**spelt, "logprob": finite(logprob)}
 
     def _totals(self, end: Piece) -> JsonObject:
         assert end.result is not None

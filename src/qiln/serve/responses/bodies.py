@@ -14,7 +14,7 @@ from qiln.serve.bodies import (
     Effort,
     GenerationBody,
     JsonObject,
-    Listed,
+    ListOf,
     OpenAiHints,
     ToolName,
     TypedItem,
@@ -57,11 +57,11 @@ class Namespace(Body):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: Annotated[Listed[Tool], Field(max_length=MAX_TOOLS), only_tools("function", "custom")]
+    tools: Annotated[ListOf[Tool], Field(max_length=MAX_TOOLS), only_tools("function", "custom")]
 
 
 Tools = Annotated[
-    Listed[Annotated[Tool | Namespace, Field(discriminator="type")]],
+    ListOf[Annotated[Tool | Namespace, Field(discriminator="type")]],
     Field(max_length=MAX_TOOLS),
     only_tools("function", "custom", "namespace"),
 ]
@@ -94,7 +94,7 @@ class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Annotated[
-        Listed[NamedTool], Field(max_length=MAX_TOOLS), only_tools("function", "custom")
+        ListOf[NamedTool], Field(max_length=MAX_TOOLS), only_tools("function", "custom")
     ]
 
 
@@ -145,7 +145,7 @@ def _includable(name: str) -> str:
 
 class ResponseBody(GenerationBody, OpenAiHints):
     input: Annotated[
-        Listed[Item],
+        ListOf[Item],
         Field(max_length=MAX_MESSAGES),
         BeforeValidator(_items, json_schema_input_type=str | list[Item]),
     ] = []
@@ -163,7 +163,7 @@ class ResponseBody(GenerationBody, OpenAiHints):
     text: TextOptions = TextOptions()
 
     # Only the values that change nothing.
-    include: Listed[Annotated[str, AfterValidator(_includable)]] = []
+    include: ListOf[Annotated[str, AfterValidator(_includable)]] = []
     truncation: Literal["disabled", "auto"] = "disabled"  # a prompt that is too long is refused
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0

@@ -13,8 +13,8 @@ from qiln.serve.job import Job, Waiting
 from qiln.serve.reply import Reply, encode
 from qiln.serve.responses.bodies import Item, NamedTool, ResponseBody
 from qiln.serve.responses.items import messages_of, resolved
-from qiln.serve.responses.store import History, Store, Stored
-from qiln.serve.responses.tools import Offered, function_name, offered_tools
+from qiln.serve.responses.store import History, Store, StoredResponse
+from qiln.serve.responses.tools import OfferedTool, function_name, offered_tools
 from qiln.serve.responses.writer import ResponseEvents, ResponseWriter
 from qiln.serve.route import json_response, json_router
 from qiln.serve.sampling import read_sampling
@@ -24,7 +24,9 @@ from qiln.serve.service import ServedModel, Service
 def response_routes(service: Service, store: Store) -> APIRouter:
     router = json_router(service)
 
-    def read(body: ResponseBody, served: ServedModel) -> tuple[Chat, History, list[Offered], int]:
+    def read(
+        body: ResponseBody, served: ServedModel
+    ) -> tuple[Chat, History, list[OfferedTool], int]:
         """The last is how many of its bytes come from the store."""
         history = History()
         if body.previous_response_id is not None:
@@ -79,7 +81,7 @@ def response_routes(service: Service, store: Store) -> APIRouter:
         def keep(response: JsonObject) -> None:
             if body.store:
                 whole = history.extended(messages_of(map(Item.model_validate, response["output"])))
-                entry = Stored(encode(response).encode(), whole)
+                entry = StoredResponse(encode(response).encode(), whole)
                 response["store"] = store.keep(response["id"], entry)
 
         job = Job(served, [chat], sampling, body.stream)

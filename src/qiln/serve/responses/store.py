@@ -25,7 +25,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredResponse:
     response: bytes  # JSON
     history: History  # with the reply
 
@@ -40,10 +40,10 @@ class Store:
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
         self._bytes: Counter[str] = Counter()  # by the key's name, as are the entries
-        self._entries: defaultdict[str, OrderedDict[str, Stored]] = defaultdict(OrderedDict)
+        self._entries: defaultdict[str, OrderedDict[str, StoredResponse]] = defaultdict(OrderedDict)
         self._lock = threading.Lock()
 
-    def put(self, owner: str, response_id: str, entry: Stored) -> bool:
+    def put(self, owner: str, response_id: str, entry: StoredResponse) -> bool:
         """False if it is too large to keep."""
         if entry.size > self._most_bytes:
             return False
@@ -55,7 +55,7 @@ class Store:
                 self._bytes[largest] -= self._entries[largest].popitem(last=False)[1].size
             return response_id in self._entries[owner]
 
-    def find(self, owner: str, response_id: str, remove: bool) -> Stored | None:
+    def find(self, owner: str, response_id: str, remove: bool) -> StoredResponse | None:
         with self._lock:
             entry = self._entries[owner].pop(response_id, None)
             if entry and remove:
@@ -64,10 +64,12 @@ class Store:
                 self._entries[owner][response_id] = entry
             return entry
 
-    def keep(self, response_id: str, entry: Stored) -> bool:
+    def keep(self, response_id: str, entry: StoredResponse) -> bool:
         return self.put(current_tenant().name, response_id, entry)
 
-    def get(self, response_id: str, *, param: str | None = None, remove: bool = False) -> Stored:
+    def get(
+        self, response_id: str, *, param: str | None = None, remove: bool = False
+    ) -> StoredResponse:
         if (entry := self.find(current_tenant().name, response_id, remove)) is None:
             message = (
                 f"No response {response_id!r} is stored; it may have been too large, or made way "

@@ -22,7 +22,7 @@ def function_name(namespace: str | None, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Offered:
+class OfferedTool:
     tool: Tool
     namespace: str | None = None
     preface: str = ""  # the namespace's description, which its first tool carries
@@ -46,7 +46,7 @@ class Offered:
         )
 
 
-def offered_tools(body: ResponseBody) -> list[Offered]:
+def offered_tools(body: ResponseBody) -> list[OfferedTool]:
     """Those that the conversation adds come last, and replace any of the same name."""
     added = [tool for item in body.input for tool in item.tools]
     later = {each.function_name: each for each in _members(added)}
@@ -57,13 +57,13 @@ def offered_tools(body: ResponseBody) -> list[Offered]:
     return offered
 
 
-def _members(tools: Iterable[Tool | Namespace]) -> Iterator[Offered]:
+def _members(tools: Iterable[Tool | Namespace]) -> Iterator[OfferedTool]:
     for tool in tools:
         if isinstance(tool, Tool):
-            yield Offered(tool)
+            yield OfferedTool(tool)
         else:
             for place, member in enumerate(tool.tools):
-                yield Offered(member, tool.name, "" if place else tool.description)
+                yield OfferedTool(member, tool.name, "" if place else tool.description)
 
 
 def custom_input(call: ToolCall) -> str:

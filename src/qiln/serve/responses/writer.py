@@ -12,7 +12,7 @@ from qiln.serve.errors import TOO_LONG, ApiError
 from qiln.serve.job import Job
 from qiln.serve.reply import encode, named_event
 from qiln.serve.responses.bodies import ResponseBody
-from qiln.serve.responses.tools import Offered, custom_input
+from qiln.serve.responses.tools import OfferedTool, custom_input
 
 _ECHOED = {
     *("instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning"),
@@ -76,7 +76,7 @@ class ResponseWriter:
         self,
         events: ResponseEvents,
         job: Job,
-        tools: Sequence[Offered],
+        tools: Sequence[OfferedTool],
         keep: Callable[[JsonObject], None],
     ) -> None:
         """`keep` gets the finished response, before the client does, and may correct `store`."""

@@ -6,17 +6,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from qiln.serve.bodies import Body, Listed, Salted, expected
+from qiln.serve.bodies import Body, ListOf, Salted, expected
 
 MAX_INPUTS = 2048
 MAX_SCORED = 2**14  # texts times labels
 MAX_REPEATED = 2**22  # characters of the prompt and the query, counted once for each text
 
 Inputs = Annotated[
-    str | Listed[str] | Listed[int] | Listed[Listed[int]],
+    str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]],
     expected("a text, a list of token ids, or a list of either"),
 ]
-Pair = Annotated[Listed[str], Field(min_length=2, max_length=2)]
+Pair = Annotated[ListOf[str], Field(min_length=2, max_length=2)]
 
 
 class PooledBody(Salted):
@@ -51,13 +51,13 @@ class Document(Body):
 
 class RerankBody(PooledBody):
     query: str
-    documents: Listed[Annotated[str | Document, expected('a text, or {"text": ...}')]] = []
+    documents: ListOf[Annotated[str | Document, expected('a text, or {"text": ...}')]] = []
     max_tokens_per_doc: int | None = Field(None, ge=1)  # Cohere's
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = True
     raw_scores: bool = False
     # TEI's, which ask for its form of reply.
-    texts: Listed[str] | None = None
+    texts: ListOf[str] | None = None
     return_text: bool = False
 
     @model_validator(mode="after")
@@ -69,10 +69,10 @@ class RerankBody(PooledBody):
 
 class ClassifyBody(PooledBody):
     input: Annotated[
-        str | Listed[str | Pair] | Listed[int] | Listed[Listed[int]],
+        str | ListOf[str | Pair] | ListOf[int] | ListOf[ListOf[int]],
         expected("a text, a list of token ids, or a list of texts, pairs of texts or token ids"),
     ]
-    labels: Listed[str] | None = None
+    labels: ListOf[str] | None = None
     hypothesis_template: str | None = None
     multi_label: bool = False
 
@@ -80,6 +80,6 @@ class ClassifyBody(PooledBody):
 class TagBody(Body):
     model: str | None = None
     user: str = ""
-    input: Annotated[str | Listed[str], expected("a text, or a list of texts")]
+    input: Annotated[str | ListOf[str], expected("a text, or a list of texts")]
     aggregation: str | None = None
     stride: int | None = None

@@ -26,12 +26,12 @@ class PooledReply(Response):
 
     def __init__(self, service: Service, served: ServedModel, job: PooledJob, write: Write) -> None:
         super().__init__()
-        self._service, self._target, self._job, self._write = service, served, job, write
+        self._service, self._served, self._job, self._write = service, served, job, write
         self._id = f"pool-{uuid.uuid4().hex}"
         self._outcome = "aborted"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        model, began = self._target.model, time.monotonic()
+        model, began = self._served.model, time.monotonic()
         outlet = Outlet(receive, send, self._service.settings.client_timeout_seconds)
         # However many texts it has, a request gets one fair part of each batch.
         with model.admit(1):
@@ -40,11 +40,11 @@ class PooledReply(Response):
             finally:
                 seconds = time.monotonic() - began
                 asked = f" {encode(self._job.texts)}" if self._service.settings.log_prompts else ""
-                name = self._target.name
+                name = self._served.name
                 notice(f"{self._id} {name!r} {self._outcome} in {seconds:.2f} s{asked}")
 
     async def _answer(self, outlet: Outlet) -> None:
-        rows = await self._job.arun(self._target.model.llm)
+        rows = await self._job.arun(self._served.model.llm)
         size = sum(row.size for row in rows) * _BYTES_PER_NUMBER
         await send_json(outlet, self._service.lanes, size, lambda: self._portions(rows))
         self._outcome = f"{len(self._job)} texts, {self._job.tokens} tokens"
@@ -54,7 +54,7 @@ class PooledReply(Response):
             yield encode(answer)
             return
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self._job.tokens)
-        shared = {"id": self._id, "created": int(time.time()), "model": self._target.name}
+        shared = {"id": self._id, "created": int(time.time()), "model": self._served.name}
         *fields, (name, items) = answer.items()
         yield f'{encode({**shared, **dict(fields)})[:-1]},"{name}":['
         for index, item in enumerate(items):

@@ -5,7 +5,7 @@ from collections import Counter
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from qiln.serve.bodies import MAX_MESSAGES, Body, JsonObject, Listed
+from qiln.serve.bodies import MAX_MESSAGES, Body, JsonObject, ListOf
 from qiln.serve.completions.bodies import Conversation, Message
 from qiln.serve.completions.chat import read_chat
 from qiln.serve.conversations import read_in_turn
@@ -21,14 +21,14 @@ _TEXT_PER_BODY = 4  # an id of three digits can stand for a hundred characters
 class TokenizeBody(Conversation):
     model: str | None = None
     prompt: str | None = None
-    messages: Listed[Message] = Field([], max_length=MAX_MESSAGES)
+    messages: ListOf[Message] = Field([], max_length=MAX_MESSAGES)
     add_special_tokens: bool | None = None  # None: yes for a prompt; a template writes its own
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: Listed[int]
+    tokens: ListOf[int]
 
 
 def token_routes(service: Service) -> APIRouter:
