@@ -14,10 +14,10 @@ constexpr int kQuadBytes = kGroup * kQuad;
 constexpr int kSumLanes = 16;  // long sums have this many lanes on every instruction set
 constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, together
 
-// Each list stands here alone: its enum, its names and its dispatch are made from it.
+// Each list is written only here: its enum, its names and its dispatch are made from it.
 #define QILN_FLOAT_FORMATS(X) X(float32) X(float16) X(bfloat16)
-// Block formats have a scale for each block. Qiln fits floats to the first three, and the others
-// hold a quantised checkpoint's values as they are.
+// Block formats scale their codes block by block. Qiln rounds floats into the first three, and the
+// others hold a quantised checkpoint's values as they are. The tests below rely on this order.
 // clang-format off
 #define QILN_BLOCK_FORMATS(X) X(int8) X(mxfp6) X(int4) \
   X(q4_0) X(q5_0) X(q4_1) X(q5_1) X(q4_k) X(q5_k) X(q6_k) X(q8_0) X(zero32) X(zero128) X(mxfp4) \
@@ -56,7 +56,7 @@ enum class Operands {
   uint6_by_two_int8,  // the second is what the first one's rounding lost
   uint8_by_int8,
 };
-constexpr int kMaxProductRows = 64;  // of one call
+constexpr int kMaxProductRows = 64;  // of activations, in one call of a product
 
 // These are static so that no copy built for a wider instruction set can be linked elsewhere.
 static constexpr size_t steps_in(size_t count, size_t step) { return (count + step - 1) / step; }
@@ -83,13 +83,13 @@ static constexpr size_t element_bytes(Format format) {
 // A group of a float matrix is [inputs][kGroup] elements. In a block format it is a list of runs.
 // A run is its Head, if the format has one, and then the tiles of up to kRun blocks. A tile, of
 // kGroup outputs by kBlock inputs, is kBits planes of codes and then a tail. In a plane, byte
-// kQuad * output + i belongs to input i of a quad. Traits, in kernels/blocks/, say of which quad.
+// kQuad * output + i belongs to input i of a quad. Traits, in kernels/blocks/, say which quad.
 template <int kBits>
 struct Planes {
   uint8_t planes[kBits][kQuadBytes];
 };
 
-// Heads and tails.
+// The parts beside the codes: a head serves a whole run, and a tail one tile.
 struct Nothing {};
 struct Scales {
   Half scales[kGroup];
@@ -101,14 +101,14 @@ struct ScalesAndZeros {
   Half scales[kGroup];
   uint8_t zeros[kGroup];
 };
-struct Multipliers {  // of the head's
+struct Multipliers {  // of the head's scales and offsets
   uint8_t scales[kGroup], offsets[kGroup];
 };
 struct HalfBlockMultipliers {
   int8_t scales[2][kGroup];
 };
 struct HalfBlockPairs {
-  uint8_t pairs[2][kGroup];  // multipliers of the head's scale, in the low four bits, and offset
+  uint8_t pairs[2][kGroup];  // low four bits times the head's scale; high ones, its offset
 };
 struct Factors {
   int8_t factors[kGroup];
@@ -173,10 +173,10 @@ QILN_LAYOUT(iq4_xs,  uint8_by_int8, 4, Factors,              Scales,           8
 // What the codes of a matrix stand for, in the formats from iq1 on. It is a part of the package.
 struct Codebook {
   int8_t levels[64];        // 16, four times over
-  uint32_t patterns[4096];  // of four-bit codes; only codebook_bytes() of all this are there
+  uint32_t patterns[4096];  // of four-bit codes; a file holds only the first codebook_bytes()
 };
 
-// Every index that a tile can hold lies within it.
+// Large enough for every index that a tile can hold, so a damaged one cannot read past it.
 static constexpr size_t codebook_bytes(Format format) {
   if (format < Format::iq1 || format > Format::iq4_xs) return 0;
   const int patterns = format == Format::iq1       ? 4096
