@@ -54,12 +54,8 @@ def open_models(
             offer.ollama.prepare()
         arguments = dict(offer.arguments)
         optional = [option for option in offer.optional if takers.get(option) != {offer.name}]
-        models.append(
-            (
-                offer,
-                opened.enter_context(with_suitable_options(offer.name, arguments, optional, LLM)),
-            )
-        )
+        llm = with_suitable_options(offer.name, arguments, optional, LLM)
+        models.append((offer, opened.enter_context(llm)))
         for flag, names in takers.items():
             if arguments.get(flag) != offer.arguments.get(flag):
                 names.discard(offer.name)
