@@ -8,11 +8,14 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
+from starlette.testclient import TestClient
 
 import qiln
 import qiln.cli
+from qiln.serve.app import create_app
 from qiln.serve.models import pool
 from qiln.serve.models.compiler import Compiler
 from qiln.serve.models.description import Abilities
@@ -262,8 +265,8 @@ def test_an_adapter_is_served_in_its_models_place(pair, sources, tmp_path, monke
     answers = []
 
     def serve(models, settings, listener):
-        with serving.server_thread(models) as server:
-            answers.extend(ask(server, name) for name in (None, str(adapter)))
+        with TestClient(create_app(models), base_url="http://localhost") as http:
+            answers.extend(ask(SimpleNamespace(http=http), name) for name in (None, str(adapter)))
 
     monkeypatch.setattr("qiln.serve.process.run_server", serve)
     assert qiln.cli.main(["serve", str(adapter), "--port=0", "--weights=exact"]) == 0
