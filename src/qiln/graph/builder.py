@@ -69,6 +69,12 @@ class Builder:
     def to_float(self, x: ir.Value) -> ir.Value:
         return self.op("Cast", x, to=int(ir.DataType.FLOAT))
 
+    def to_int32(self, x: ir.Value) -> ir.Value:
+        return self.op("Cast", x, to=int(ir.DataType.INT32))
+
+    def to_int64(self, x: ir.Value) -> ir.Value:
+        return self.op("Cast", x, to=int(ir.DataType.INT64))
+
     def scaled(self, x: ir.Value, factor: float) -> ir.Value:
         return x if factor == 1 else self.op("Mul", x, float(factor))
 

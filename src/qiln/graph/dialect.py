@@ -9,16 +9,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
-from qiln.graph.builder import Builder
 from qiln.graph.settings import Alibi, LoraBank, Rotations
 from qiln.info import GraphForm
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from qiln.graph.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Body:
         return self.given[name]
 
 
-Emit = Callable[[Body], Sequence[ir.Value]]
+Emit = Callable[[Body], Sequence["ir.Value"]]
 
 
 class Context(Protocol):

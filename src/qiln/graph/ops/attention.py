@@ -1,11 +1,13 @@
 """Attention over a KV cache."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
@@ -14,6 +16,9 @@ from qiln.graph.ops.rowwise import soft_cap
 from qiln.graph.settings import Alibi
 from qiln.info import KvShape
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)

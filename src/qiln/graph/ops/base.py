@@ -5,17 +5,20 @@ token; in ONNX it is [batch, tokens, width]. A field that is added later needs a
 keeps the old maths, and an optional field's default is None.
 """
 
+from __future__ import annotations
+
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, ClassVar, get_type_hints
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING, Annotated, ClassVar, get_type_hints
 
 from qiln.errors import UnsupportedError
 from qiln.graph.dialect import Body, Context
 from qiln.info import GraphInfo, Input, KvShape, ModelInfo, Output
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 Value = Annotated[str, "names the `out` of an earlier op"]
 

@@ -1,17 +1,22 @@
 """Convolutions over a whole input, such as those that turn sound into rows."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, need, need_shape
 from qiln.graph.ops.rowwise import activate
 from qiln.models.spec import Activation
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)

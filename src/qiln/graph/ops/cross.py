@@ -1,15 +1,19 @@
 """The ops of encoder-decoders: the encoder gives keys and values, and the decoder reads them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.interface import cross_names
 from qiln.graph.ops.base import Claims, Op, Value, need
 from qiln.graph.ops.rowwise import last_rows
 from qiln.info import ENCODER, KvShape, Output
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)

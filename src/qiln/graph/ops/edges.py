@@ -1,13 +1,17 @@
 """The ops by which rows pass from one graph to another."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, need
 from qiln.info import Output
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)

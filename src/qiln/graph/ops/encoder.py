@@ -1,14 +1,18 @@
 """The ops that turn a text into one vector."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, need_shape
 from qiln.info import PoolKind
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Pool(Op):
             return [b.op("Identity", x)]
         if self.kind in ("first", "last"):
             merit = positions if self.kind == "last" else b.op("Equal", positions, b.ints(0))
-            row = b.op("ArgMax", b.op("Cast", merit, to=int(ir.DataType.INT32)), axis=1)
+            row = b.op("ArgMax", b.to_int32(merit), axis=1)
             return [b.op("GatherND", x, b.unsqueeze(row, 2), batch_dims=1)]
         counts = b.unsqueeze(b.op("GreaterOrEqual", positions, body["pool_from"]), 2)
         if self.kind == "max":

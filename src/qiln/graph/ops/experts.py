@@ -1,19 +1,24 @@
 """A mixture of experts."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import onnx_ir as ir
 
-from qiln.graph.builder import Builder
 from qiln.graph.dialect import Body
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
 from qiln.graph.ops.linear import Projection
 from qiln.graph.ops.rowwise import activate
 from qiln.models.spec import Activation
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from qiln.graph.builder import Builder
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,17 @@
 """The indexer of sparse attention, which chooses the groups of positions that a query sees."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, need
 from qiln.info import KvShape
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ def in_chosen_groups(body: Body, group: int) -> ir.Value:
     shape = b.op("Shape", unfinished)
     # One more column takes the -1s.
     marks = b.op("Expand", 0.0, b.op("Add", shape, b.ints([0, 0, 1])))
-    chosen = b.op("Cast", body["chosen"], to=int(ir.DataType.INT64))
+    chosen = b.to_int64(body["chosen"])
     marks = b.op("ScatterElements", marks, chosen, b.op("Add", body["chosen"], 1.0), axis=2)
     marked = b.op("GatherElements", marks, b.op("Expand", owners, shape), axis=2)
     return b.unsqueeze(b.op("Or", b.op("Greater", marked, 0.0), unfinished), 1)

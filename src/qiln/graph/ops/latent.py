@@ -3,16 +3,20 @@
 Expanding the rows would be cheaper for a long prompt, but would round differently from decoding.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.attention import visible_keys
 from qiln.graph.ops.base import Claims, Op, Value, need
 from qiln.graph.ops.linear import Projection
 from qiln.info import KvShape
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,8 @@ class LatentAttention(Op):
         return inputs | caches | context.pick("position_ids", "batch_index")
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
-        b, dialect, written = body.b, body.dialect, list[ir.Value]()
+        b, dialect = body.b, body.dialect
+        written: list[ir.Value] = []
         latent, keys = (b.unsqueeze(body[name], 1) for name in ("latent", "k_rotary"))
         if "past_key" in body.given:
             positions, slots = body["position_ids"], body.given.get("batch_index")

@@ -1,14 +1,19 @@
 """Embeddings of the latest few tokens, found by their hashes."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _HASH_BITS = 63
 
@@ -84,7 +89,7 @@ class EmbedNgrams(Op):
 
     def emit(self, body: Body) -> Sequence[ir.Value]:
         b, length, separator = body.b, len(self.multipliers), body.b.ints(self.separator)
-        tokens = b.op("Sub", b.op("Cast", body["x"], to=int(ir.DataType.INT64)), b.ints(1))
+        tokens = b.op("Sub", b.to_int64(body["x"]), b.ints(1))
         tokens = b.op("Where", b.op("Less", tokens, b.ints(0)), separator, tokens)
         ends = b.op(
             "Mul", b.to_float(b.op("Equal", tokens, separator)), b.floats(np.arange(length))

@@ -1,14 +1,18 @@
 """The ops that a tower has for its patches, beside those of a text encoder."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need
 from qiln.models.spec import MergeKind
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)

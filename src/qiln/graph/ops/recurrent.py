@@ -4,18 +4,24 @@
 as it is. In ONNX the real tokens of a row are one run, with padding before or after it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx_ir as ir
 
-from qiln.graph.builder import Builder
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
 from qiln.graph.ops.rowwise import activate
 from qiln.models.spec import Activation
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from qiln.graph.builder import Builder
 
 
 class Recurrent:
@@ -94,9 +100,9 @@ class Convolve(Recurrent, Op):
         b, tail = body.b, self.state_shape[0]
         rows = b.op("Concat", self._read(body), body["x"], axis=1)
         is_real = b.op("Greater", body["position_ids"], b.ints(-1))
-        real = b.op("Cast", is_real, to=int(ir.DataType.INT32))
+        real = b.to_int32(is_real)
         padding_before = b.unsqueeze(b.op("ArgMax", real, axis=1), 2)
-        real = b.op("Cast", real, to=int(ir.DataType.INT64))
+        real = b.to_int64(real)
         earlier = b.op("CumSum", real, b.ints(1), exclusive=1)
 
         def runs(starts: ir.Value, length: int) -> ir.Value:

@@ -1,14 +1,19 @@
 """Rotary positions."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx_ir as ir
 
 from qiln.graph.dialect import Body, Context
 from qiln.graph.ops.base import Claims, Op, Value, need
 from qiln.graph.settings import Rotation, Rotations
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,24 @@
 """The ops that look at one token at a time."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
-from qiln.graph.builder import Builder
 from qiln.graph.dialect import Body, Context, Dialect
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
 from qiln.models.spec import Activation
 from qiln.tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from qiln.graph.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -231,7 +236,7 @@ class SelectRows(Op):
 
 
 def last_rows(b: Builder, x: ir.Value, positions: ir.Value) -> ir.Value:
-    last = b.op("ArgMax", b.op("Cast", positions, to=int(ir.DataType.INT32)), axis=1)
+    last = b.op("ArgMax", b.to_int32(positions), axis=1)
     return b.op("GatherND", x, b.unsqueeze(last, 2), batch_dims=1)
 
 

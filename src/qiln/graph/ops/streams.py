@@ -1,12 +1,16 @@
 """The row ops of models that have several residual streams, side by side in one value."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING
 
 from qiln.graph.dialect import Body
 from qiln.graph.ops.base import Claims, Op, Value, need
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 def _stream_width(count: int, inputs: Sequence[int]) -> int:

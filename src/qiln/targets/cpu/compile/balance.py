@@ -25,11 +25,13 @@ DAMPING = 1  # the weight of plain error, beside the mean energy that the direct
 LONGEST_ROW = 2  # in typical rows
 _SLAB_ROWS = 192
 
+Directions = NDArray[np.float16]  # as RotatedPacker takes them
+
 
 @dataclass(frozen=True)
 class Balance:
     gains: Floats  # weight columns are multiplied by them, and inputs divided
-    directions: NDArray[np.float16] | None = None  # as RotatedPacker takes them
+    directions: Directions | None = None
 
 
 class Multiplier:
@@ -37,8 +39,9 @@ class Multiplier:
 
     def __init__(self, x: Floats) -> None:
         self._rows, width = x.shape
-        padded = np.pad(x, ((0, -len(x) % _native.GROUP), (0, 0)))
-        self._groups = np.ascontiguousarray(padded.reshape(-1, _native.GROUP, width).swapaxes(1, 2))
+        if missing := -len(x) % _native.GROUP:
+            x = np.concatenate([x, np.zeros((missing, width), np.float32)])
+        self._groups = np.ascontiguousarray(x.reshape(-1, _native.GROUP, width).swapaxes(1, 2))
         self._isa = instruction_set()
 
     def times(self, a: NDArray[Any]) -> tuple[Floats, Floats]:
@@ -84,7 +87,7 @@ def balancing_gains(input_squares: NDArray[Any], weight_squares: NDArray[Any]) -
     return np.clip(gains, 1 / LARGEST_GAIN, LARGEST_GAIN).astype(np.float32)
 
 
-def main_directions(x: Floats, gains: Floats) -> NDArray[np.float16] | None:
+def main_directions(x: Floats, gains: Floats) -> Directions | None:
     """A few rows U for which U.T @ U is most of the rotated inputs' second moment."""
     width = -(-x.shape[1] // _native.GROUP) * _native.GROUP
     rank = min(RANK, len(x) // 4, width // 4)

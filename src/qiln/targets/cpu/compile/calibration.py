@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -60,7 +60,7 @@ class _SeenAllError(Exception):
     """Ends the step before the head's product, the largest, which nothing would read."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Input:
     """What is known of the values that some matrices read. They share one Balance."""
 
@@ -70,7 +70,8 @@ class _Input:
     rows: int = 0
     squares: Floats = field(default_factory=lambda: np.zeros(1, np.float32))
     weight_squares: dict[str, Floats] = field(default_factory=dict)
-    result: Balance | None = None
+    gains: Floats | None = None
+    directions: Future[balance.Directions | None] | None = None
 
 
 class _Observer:
@@ -91,7 +92,7 @@ class _Observer:
         stops = is_head and self._stops_at_head
         product, squares = Multiplier(x[:0] if stops else x).times_tensor(tensor, self._workers)
         seen = self._input_of.get(tensor.name)
-        if seen and seen.result is None:
+        if seen and seen.gains is None:
             seen.weight_squares[tensor.name] = squares
             complete = not seen.routed and len(seen.weight_squares) == len(seen.readers)
             if seen.routed or complete:
@@ -100,21 +101,22 @@ class _Observer:
                     seen.squares + balance.column_squares(x),
                 )
             if complete:
-                gains = self._gains(seen)
+                seen.gains = self._gains(seen)
                 # A head's rows may also be looked up, where no error is cancelled.
-                directions = self._compensate and not is_head
-                seen.result = Balance(
-                    gains, balance.main_directions(x, gains) if directions else None
-                )
+                if self._compensate and not is_head:  # the step goes on meanwhile
+                    seen.directions = self._workers.submit(balance.main_directions, x, seen.gains)
                 next(self._progress, None)
         if stops:
             raise _SeenAllError
         return product
 
     def finish(self) -> dict[str, Balance]:
-        for each in self._input_of.values():
-            each.result = each.result or Balance(self._gains(each))
-        return {name: each.result for name, each in self._input_of.items() if each.result}
+        balances = {each: self._balance(each) for each in dict.fromkeys(self._input_of.values())}
+        return {name: balances[each] for name, each in self._input_of.items()}
+
+    def _balance(self, seen: _Input) -> Balance:
+        gains = self._gains(seen) if seen.gains is None else seen.gains
+        return Balance(gains, seen.directions.result() if seen.directions else None)
 
     def _gains(self, seen: _Input) -> Floats:
         width = seen.readers[0].shape[1]

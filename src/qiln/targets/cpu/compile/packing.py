@@ -1,8 +1,8 @@
 """From block ops to weights and a step program: calibrates, packs, and measures the result."""
 
-from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +15,7 @@ from qiln.progress import notice
 from qiln.targets.cpu import machine
 from qiln.targets.cpu.accuracy import describe_errors, describe_formats
 from qiln.targets.cpu.compile import samples
-from qiln.targets.cpu.compile.balance import Balance, Multiplier
+from qiln.targets.cpu.compile.balance import Multiplier
 from qiln.targets.cpu.compile.calibration import calibrate, uncalibrated
 from qiln.targets.cpu.compile.compiler import compile_model
 from qiln.targets.cpu.compile.formats import Formats
@@ -48,21 +48,33 @@ def pack_model(
     seen = samples.for_calibration(model.info, tokenizer, _own_text(options))
     unseen = samples.held_out(model.info, tokenizer)
     with (
-        ThreadPoolExecutor(machine.allowed_threads()) as workers,
         TemporaryDirectory(dir=folder) as scratch,
+        ThreadPoolExecutor(1) as beside,
+        # It closes first, so that an error or Ctrl-C ends the proof at its next product.
+        ThreadPoolExecutor(machine.allowed_threads()) as workers,
     ):
         floats = FloatModel(model, seen.prompts + unseen.prompts, Path(scratch))
         # In a short text's vector, few tokens' errors average out, so it needs this even at 8 bits.
         compensate = first != "q8" or not model.info.generates
-        packer = _Packer(model, floats, seen, unseen, workers, compensate, folder)
-        errors = packer.pack(formats)
+        calibrated = cache(partial(calibrate, model, floats, seen, workers, compensate))
+        # Calibrating and packing leave cores idle between their products, which this one takes.
+        trial = floats.trial(lambda w, x: Multiplier(x).times_tensor(w, workers)[0])
+        proof = beside.submit(Proof, trial, unseen)
+
+        def pack(formats: Formats) -> Errors:
+            balances = calibrated() if set(formats.parts.values()) & set(ROTATED) else {}
+            matrices = partial(Matrices, balances=balances, exceptions=formats.exceptions(model))
+            compile_model(model, formats.weights, folder, matrices)
+            return proof.result().measure(Trial(folder, model.info, machine.allowed_threads()))
+
+        errors = pack(formats)
         while options.weights is None and (finer := _finer(model, formats, errors)):
             notice(
                 f"{describe_formats(formats.parts)} is too coarse for {model.info.name} "
                 f"({describe_errors(errors.figures)}); taking more bits"
             )
-            formats, errors = finer, packer.pack(finer)
-        kv = packer.proof.q8_kv_error()
+            formats, errors = finer, pack(finer)
+    kv = proof.result().q8_kv_error
     too_coarse = errors.blame_main or errors.blame_tower
     details = {"formats": formats.parts, "accuracy": errors.figures, "within_limit": not too_coarse}
     return (
@@ -76,34 +88,6 @@ def _finer(model: BlockModel, formats: Formats, errors: Errors) -> Formats | Non
     finer = formats.finer_main(model) if errors.blame_main else None
     fits = finer and finer.least_bytes(model) <= MOST_OF_MEMORY * machine.total_memory()
     return finer if fits else None
-
-
-@dataclass(eq=False)
-class _Packer:
-    """The float model does not run again for each format that is tried."""
-
-    model: BlockModel
-    floats: FloatModel
-    seen: samples.Samples
-    unseen: samples.Samples
-    workers: Executor
-    compensate: bool
-    folder: Path
-
-    def pack(self, formats: Formats) -> Errors:
-        balances = self._balances if set(formats.parts.values()) & set(ROTATED) else {}
-        matrices = partial(Matrices, balances=balances, exceptions=formats.exceptions(self.model))
-        compile_model(self.model, formats.weights, self.folder, matrices)
-        return self.proof.measure(Trial(self.folder, self.model.info, machine.allowed_threads()))
-
-    @cached_property
-    def _balances(self) -> dict[str, Balance]:
-        return calibrate(self.model, self.floats, self.seen, self.workers, self.compensate)
-
-    @cached_property
-    def proof(self) -> Proof:
-        floats = self.floats.trial(lambda w, x: Multiplier(x).times_tensor(w, self.workers)[0])
-        return Proof(floats, self.unseen)
 
 
 def _own_text(options: Options) -> str | None:

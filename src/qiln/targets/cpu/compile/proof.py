@@ -67,11 +67,14 @@ class Errors:
 
 
 class Proof:
+    """Making one runs the float model. It then measures any number of packed ones."""
+
     def __init__(self, floats: Trial, samples: Samples) -> None:
-        self._info, self._samples, self._floats = floats.info, samples, floats
+        self._info, self._samples = floats.info, samples
         self._rows = floats.see(samples.tiles)
         self._chunks = [self._chunk(prompt, self._rows) for prompt in samples.prompts]
         self._wanted = floats.step(self._info.main, self._chunks)
+        self.q8_kv_error = self._q8_kv_error(floats)
 
     def measure(self, packed: Trial) -> Errors:
         info, errors = self._info, self._measure(packed)
@@ -81,13 +84,13 @@ class Proof:
             return replace(errors, samples=("speech", ""))
         return replace(errors, samples=("text" if info.generates else "decoding", "speech"))
 
-    def q8_kv_error(self) -> Error | None:
+    def _q8_kv_error(self, floats: Trial) -> Error | None:
         """In the float model, where no other rounding blurs it. None if it does not apply."""
         info = self._info
         if not (info.generates and info.main.kv) or info.source:
             return None
         count = min(KV_PASSAGES, len(self._samples.texts))
-        found = replace(self._floats, kv="q8").step(info.main, self._chunks[:count])
+        found = replace(floats, kv="q8").step(info.main, self._chunks[:count])
         return _error("kl", _token_kl, self._wanted[:count], found)
 
     def _measure(self, packed: Trial) -> Errors:
