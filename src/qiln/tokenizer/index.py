@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from qiln.store.digests import bytes_digest
 
@@ -19,10 +20,47 @@ _SEPARATOR = "\uffff"  # not a character, so hardly ever in a token
 _OTHER_RULES = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 
 
+class _Tokens:
+    """The vocabulary in one text. A list of its tokens is slow to make, to search and to free."""
+
+    def __init__(self, joined: str) -> None:
+        self._text = f"{_SEPARATOR}{joined}{_SEPARATOR}"
+        self._characters = _characters(self._text)
+        self._separators = np.flatnonzero(self._characters == ord(_SEPARATOR))
+
+    def __len__(self) -> int:
+        return len(self._separators) - 1
+
+    def __getitem__(self, token: int) -> str:
+        return self._text[self._separators.item(token) + 1 : self._separators.item(token + 1)]
+
+    def id_of(self, token: str) -> int | None:
+        at = -1 if _SEPARATOR in token else self._text.find(f"{_SEPARATOR}{token}{_SEPARATOR}")
+        return None if at < 0 else int(np.searchsorted(self._separators, at))
+
+    def within(self, text: str) -> list[int]:
+        """The ids of its substrings. Only tokens whose every pair of neighbours is in it can be."""
+        is_absent = np.ones(2**16, bool)
+        is_absent[_pair_hashes(_characters(text))] = False
+        absent = is_absent.take(_pair_hashes(self._characters))
+        absent[self._separators[:-1]] = absent[self._separators[1:] - 1] = False
+        ruled_out = np.logical_or.reduceat(absent, self._separators[:-1])
+        return [i for i in np.flatnonzero(~ruled_out).tolist() if self[i] in text]
+
+
+def _characters(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def _pair_hashes(characters: NDArray[np.uint32]) -> NDArray[np.uint16]:
+    low = characters.astype(np.uint16)
+    return low[:-1] * np.uint16(509) + low[1:]
+
+
 class TokenIndex:
     def __init__(self, content: dict[str, Any]) -> None:
         self._frame = content["frame"]  # tokenizer.json, without its vocabulary and merges
-        self._tokens: list[str] = content["tokens"].split(_SEPARATOR)  # by id
+        self._tokens = _Tokens(content["tokens"])
         # Each id's merges end with a semicolon. Finding semicolons is quicker than splitting.
         self._merges: bytes = f";{content['merges']};".encode()
         self._merge_ends = np.flatnonzero(np.frombuffer(self._merges, np.uint8) == ord(";"))
@@ -33,7 +71,7 @@ class TokenIndex:
     def tokenizer_for(self, text: str) -> tokenizers.Tokenizer:
         """A tokenizer that is right for this text alone."""
         spelt = "".join(self._speller.encode(text, add_special_tokens=False).tokens)
-        return self._model_of([i for i, token in enumerate(self._tokens) if token in spelt])
+        return self._model_of(self._tokens.within(spelt))
 
     def decode(self, ids: Sequence[int], skip_special: bool) -> str:
         tokens = [self._tokens[i] for i in ids if 0 <= i < len(self._tokens)]
@@ -50,7 +88,7 @@ class TokenIndex:
 
     def token_to_id(self, token: str) -> int | None:
         found: int | None = self._speller.token_to_id(token)
-        return self._tokens.index(token) if found is None and token in self._tokens else found
+        return self._tokens.id_of(token) if found is None else found
 
     def _merges_of(self, token: int) -> list[bytes]:
         return self._merges[self._merge_ends[token] + 1 : self._merge_ends[token + 1]].split()
