@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from qiln.errors import UnsuitedOption, UnsupportedError
-from qiln.lora import NormSite, Site
+from qiln.record import Record
 
 # "plain": one cache row per batch row. "slots": `batch_index` picks the cache row.
 # "cacheless": `input_ids` and a left-padded `attention_mask` in, no KV.
@@ -32,8 +32,8 @@ Output = Literal["logits", "hidden", "pooled", "memory", "alignment"]
 PoolKind = Literal["first", "last", "mean", "max", "none"]  # "none" keeps a row for each token
 
 
-@dataclass(frozen=True)
-class KvShape:
+@dataclass(frozen=True, eq=False, repr=False)
+class KvShape(Record):
     heads: int
     head_dim: int
     window: int | None = None
@@ -52,14 +52,50 @@ class KvShape:
         return self.heads * sum(self.widths)
 
 
-@dataclass(frozen=True)
-class BakedAdapter:
+@dataclass(frozen=True, eq=False, repr=False)
+class NormSite(Record):
+    """A norm whose weight or bias an adapter can replace."""
+
+    name: str  # `Norm.out`
+    module: str
+    size: int
+    offset: float = 0.0  # its gain is its weight plus this
+    graph: str | None = None  # None: the main one
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Site(Record):
+    """A projection or embedding that an adapter can change, and its place in the checkpoint.
+
+    A fused module (such as GPT-2's `c_attn`) has several sites, each with some of its rows.
+    """
+
+    name: str  # `Projection.site` or `Embed.site`
+    module: str  # the transformers module's full path, such as "model.layers.0.self_attn.q_proj"
+    inputs: int  # the vocabulary, for an embedding
+    module_outputs: int
+    rows: tuple[tuple[int, int], ...]  # [start, stop) runs of the module's outputs, in our order
+    embedding: bool = False
+    # Of the base weight, for the embedding and the head: PEFT often saves an unchanged copy.
+    fingerprint: str = ""
+    graph: str | None = None  # None: the main one
+    transposed: bool = False  # its product runs backwards, from the rows to the module's inputs
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The outputs and inputs of its product."""
+        rows = sum(stop - start for start, stop in self.rows)
+        return (self.inputs, rows) if self.transposed else (rows, self.inputs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BakedAdapter(Record):
     name: str
     digest: str
 
 
-@dataclass(frozen=True)
-class ModuleNames:
+@dataclass(frozen=True, eq=False, repr=False)
+class ModuleNames(Record):
     """How checkpoints and adapters may spell a model's modules."""
 
     # Paths are the same module if these replacements, in this order, make them equal. Expert 3 is
@@ -89,8 +125,8 @@ class ModuleNames:
         return next((x for x in inner if f"{self.canonical(path)}.".startswith(f"{x}.")), None)
 
 
-@dataclass(frozen=True)
-class PoolingInfo:
+@dataclass(frozen=True, eq=False, repr=False)
+class PoolingInfo(Record):
     """How an embedder or classifier takes its texts, and what its output means."""
 
     kind: PoolKind = "mean"
@@ -116,8 +152,8 @@ class PoolingInfo:
     template_settings: str = ""  # its variables, and its name as chat_template, in JSON
 
 
-@dataclass(frozen=True)
-class TokenRules:
+@dataclass(frozen=True, eq=False, repr=False)
+class TokenRules(Record):
     """What generation_config.json asks of every reply, under transformers' names."""
 
     suppress_tokens: tuple[int, ...] = ()
@@ -138,8 +174,8 @@ DRAFT = "draft"  # the graph of a draft head, which guesses tokens from the last
 VISION = "vision"  # the graph that makes rows of a picture
 
 
-@dataclass(frozen=True)
-class PictureInfo:
+@dataclass(frozen=True, eq=False, repr=False)
+class PictureInfo(Record):
     """How a picture becomes part of a prompt."""
 
     family: str  # the module of `qiln.media.families` that arranges it
@@ -151,8 +187,8 @@ class PictureInfo:
     guessed: bool = False  # no processor gave the settings, so only their geometry can be trusted
 
 
-@dataclass(frozen=True)
-class SpeechInfo:
+@dataclass(frozen=True, eq=False, repr=False)
+class SpeechInfo(Record):
     """How a model turns sound into text."""
 
     family: str  # the module of `qiln.llm.transcribe.families` that does it
@@ -162,16 +198,16 @@ class SpeechInfo:
 ENCODER = "encoder"  # the graph that reads an encoder-decoder's source, or a recogniser's sound
 
 
-@dataclass(frozen=True)
-class SourceInfo:
+@dataclass(frozen=True, eq=False, repr=False)
+class SourceInfo(Record):
     """Of an encoder-decoder, whose main graph attends across to what the encoder makes."""
 
     start: tuple[int, ...] = ()  # the decoder's first tokens, where the source is a text
     alignment_heads: tuple[tuple[int, int], ...] = ()  # layers and heads, in ascending order
 
 
-@dataclass(frozen=True)
-class GraphInfo:
+@dataclass(frozen=True, eq=False, repr=False)
+class GraphInfo(Record):
     """What one graph of a model takes, gives and remembers."""
 
     name: str  # such as "decoder", "encoder" or "vision"
@@ -211,8 +247,8 @@ class GraphInfo:
         return self.result == "logits"
 
 
-@dataclass(frozen=True)
-class ModelInfo:
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelInfo(Record):
     name: str
     vocab_size: int
     trained_context: int  # the length that the checkpoint advertises

@@ -1,11 +1,13 @@
 """An adapter, once it has been fitted to a model: nothing of PEFT is left in it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
+
+from qiln.info import ModelInfo
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,38 +45,15 @@ class Adapter:
     stop_ids: tuple[int, ...] | None = None  # in place of the base model's
     no_pictures: str = ""  # why its part for the tower was left out
 
+    def by_graph(self, info: ModelInfo) -> tuple["Adapter", dict[str, "Adapter"]]:
+        """Its part for the main graph, and those for the other graphs that it changes."""
+        graph_of = {site.name: site.graph for site in info.sites}
+        graph_of |= {norm.name: norm.graph for norm in info.norms}
 
-@dataclass(frozen=True)
-class NormSite:
-    """A norm whose weight or bias an adapter can replace."""
+        def part(graph: str | None, rest: Adapter) -> Adapter:
+            pairs = {name: x for name, x in self.pairs.items() if graph_of.get(name) == graph}
+            own = {name: x for name, x in self.own.items() if graph_of.get(name) == graph}
+            return replace(rest, pairs=pairs, own=own)
 
-    name: str  # `Norm.out`
-    module: str
-    size: int
-    offset: float = 0.0  # its gain is its weight plus this
-    graph: str | None = None  # None: the main one
-
-
-@dataclass(frozen=True)
-class Site:
-    """A projection or embedding that an adapter can change, and its place in the checkpoint.
-
-    A fused module (such as GPT-2's `c_attn`) has several sites, each with some of its rows.
-    """
-
-    name: str  # `Projection.site` or `Embed.site`
-    module: str  # the transformers module's full path, such as "model.layers.0.self_attn.q_proj"
-    inputs: int  # the vocabulary, for an embedding
-    module_outputs: int
-    rows: tuple[tuple[int, int], ...]  # [start, stop) runs of the module's outputs, in our order
-    embedding: bool = False
-    # Of the base weight, for the embedding and the head: PEFT often saves an unchanged copy.
-    fingerprint: str = ""
-    graph: str | None = None  # None: the main one
-    transposed: bool = False  # its product runs backwards, from the rows to the module's inputs
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The outputs and inputs of its product."""
-        rows = sum(stop - start for start, stop in self.rows)
-        return (self.inputs, rows) if self.transposed else (rows, self.inputs)
+        others = {graph for name in (*self.pairs, *self.own) if (graph := graph_of.get(name))}
+        return part(None, self), {name: part(name, Adapter(self.digest, {})) for name in others}

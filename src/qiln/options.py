@@ -7,6 +7,7 @@ from typing import Any
 
 from qiln.errors import OptionError
 from qiln.inputs import whole_number
+from qiln.record import Record
 from qiln.wording import suggestion
 
 ROTATED = ("q8", "q6", "q5", "q4")  # the weight formats that are calibrated
@@ -33,8 +34,8 @@ class _Unchosen(str):
     """The default target, which gives way to that of a package that is opened by its path."""
 
 
-@dataclass(frozen=True)
-class Options:
+@dataclass(frozen=True, eq=False, repr=False)
+class Options(Record):
     """None leaves the choice to the target. A target refuses, by name, what it cannot honour."""
 
     target: str = _Unchosen("cpu")  # cpu, onnxruntime, torch or qaic

@@ -17,7 +17,7 @@ from qiln.runner import BASE_MODEL, Chunk, Floats, SourceKv
 _MAX_POSITION = 2**29
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Source:
     """One run of another graph of the model. It makes a span's rows, or an encoder's memory."""
 
@@ -49,7 +49,7 @@ class Source:
 Made = Floats | SourceKv  # of a source: a span's rows, or an encoder's memory
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Span:
     """The tokens from `start` up to `end`."""
 
@@ -92,7 +92,7 @@ class Span:
         return [name for name, needed in needs.items() if needed]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Prompt:
     tokens: Sequence[int]
     spans: Sequence[Span] = ()  # in order, and none overlapping another
@@ -216,7 +216,7 @@ class Prompt:
         return digests
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class GivenRows(Prompt):
     """For a graph that takes whole inputs and caches nothing, with rows that the caller has."""
 

@@ -2,21 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qiln.errors import RequestError
 from qiln.info import GraphInfo, Input, Output
-from qiln.lora import Adapter
+from qiln.record import Record
+
+if TYPE_CHECKING:
+    from qiln.lora import Adapter
+
 
 Floats = NDArray[np.float32]
 
 BASE_MODEL = 0  # the adapter id that means "none"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class SourceKv:
     """An encoder's "memory" of one input, in its target's own form. It is never written again."""
 
@@ -28,8 +32,8 @@ class SourceKv:
         return self.data.nbytes
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Chunk(Record):
     """One sequence's part of a step. Prefill, a piece of prefill and decode all look like this."""
 
     tokens: Sequence[int]  # at least one; zeros, for a graph that takes only rows
@@ -67,8 +71,8 @@ class Chunk:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class StepResult:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StepResult(Record):
     # The wanted rows, in the order of the chunks. The caller owns them, and each row is contiguous.
     outputs: Mapping[Output, Floats]
     # For each chunk, the first position whose KV or state is not finite, as far as the runner sees.
@@ -80,8 +84,8 @@ class StepResult:
         return self.outputs["logits"]
 
 
-@dataclass(frozen=True)
-class Limits:
+@dataclass(frozen=True, eq=False, repr=False)
+class Limits(Record):
     vocab_size: int
     ctx_len: int  # positions 0 to ctx_len - 1 can be run
     max_chunks: int  # per step
@@ -117,7 +121,7 @@ class Runner(Protocol):
     def memory(self, kind: MemoryKind, index: int) -> NDArray[np.uint8]:
         """A page's or state slot's own bytes, to read or write. Only if it `shares_pages`."""
 
-    def load_adapter(self, adapter: Adapter) -> int:
+    def load_adapter(self, adapter: "Adapter") -> int:
         """Returns a new id. Adapters in the export are always there, with ids 1, 2, ..."""
 
     def unload_adapter(self, adapter_id: int) -> None: ...

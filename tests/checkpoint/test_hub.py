@@ -55,7 +55,8 @@ def test_a_warm_start_asks_nothing_and_imports_nothing_heavy(server, checkpoint)
     report = done.stderr.decode()
     assert "starting from the cached package" in report
     heavy = "huggingface_hub onnx onnx_ir ml_dtypes tqdm filelock asyncio torch transformers"
-    assert not {*heavy.split(), "safetensors", "qiln.models"} & set(report.split())
+    unused = "safetensors qiln.models qiln.graph qiln.lora qiln.llm.adapter_loading qiln.batch"
+    assert not {*heavy.split(), *unused.split()} & set(report.split())
     assert server.requests == []
 
 

@@ -159,6 +159,14 @@ def test_any_schedule_gives_each_request_its_solo_logits(monkeypatch, request, t
     assert counts.cached_tokens and batcher.scheduler.preemptions
 
 
+def test_true_asks_for_the_head_or_else_for_lookup(monkeypatch, qwen, gemma):
+    watch, sampling = Watch(monkeypatch), Sampling(max_tokens=12, logit_bias={5: 100})
+    for model, has_head in ((gemma[0], False), (qwen, True)):
+        with LLM(model, **EXACT, speculate=True) as llm:
+            llm.generate([PROMPT], sampling)
+            assert llm.stats().drafted_tokens and bool(watch.seen) == has_head
+
+
 def test_the_default_formats_guess_nearly_alike(monkeypatch, qwen, gemma):
     watch, sampling = Watch(monkeypatch), Sampling(max_tokens=4, logit_bias={5: 100})
     for model, speculate, oracle in (

@@ -10,6 +10,7 @@ import pytest
 from qiln import LLM, Sampling
 from qiln.adapters.reader import read_adapter
 from qiln.engine.batcher import Batcher
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.speculation.draft import ModelDrafter
 from qiln.engine.speculation.lookup import LookupDrafter
@@ -49,7 +50,7 @@ def check_schedules(model, rng, adapter=None, overflows=None, **options):
             batcher = Batcher(
                 runner,
                 prefill_chunk=rng.choice([17, 32, 256]),
-                prefix_tokens=1000,
+                memory=MemoryManager(runner.limits, 1000),
                 speculator=Speculator(drafter, limits, 8),
             )
             for warm in range(5):  # so few pages may have lost every prefix by its next turn

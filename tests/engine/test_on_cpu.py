@@ -13,6 +13,7 @@ import pytest
 from qiln import LLM, Sampling, export
 from qiln.adapters.reader import read_adapter
 from qiln.engine.batcher import Batcher
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.speculation.draft import ModelDrafter
 from qiln.engine.speculation.lookup import LookupDrafter
@@ -75,7 +76,7 @@ def test_any_schedule_gives_each_request_its_solo_logits(tiny_llama, adapters, w
             batcher = Batcher(
                 runner,
                 prefill_chunk=rng.choice([3, 17, 32, 256]),
-                prefix_tokens=1000,
+                memory=MemoryManager(runner.limits, 1000),
                 speculator=drafter and Speculator(drafter, runner.limits, 8),
             )
             for _cold_then_warm in range(2):

@@ -8,6 +8,7 @@ import pytest
 from qiln import Sampling
 from qiln.engine.batcher import Batcher
 from qiln.engine.memory.disk import DiskBackedManager
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.memory.pages import Pages
 from qiln.engine.memory.prefix_folder import PrefixFolder
 from qiln.engine.requests.request import LoadedAdapter, Request
@@ -87,7 +88,7 @@ def test_any_schedule_gives_each_request_its_solo_logits(kind, spans):
             runner,
             prefill_chunk=rng.choice([1, 4, 7, None]),
             prefill_cost=PrefillCost(1, rng.choice([0, 0.3])),
-            prefix_tokens=rng.choice([0, 8, 1000, 1000]),
+            memory=MemoryManager(runner.limits, rng.choice([0, 8, 1000, 1000])),
             speculator=drafter and Speculator(drafter, runner.limits, rng.randint(1, 8)),
             spans=FakeTower.span_rows(),
         )
@@ -170,7 +171,8 @@ def test_pages_that_were_used_go_out_before_untouched_ones():
 
 
 def test_the_prefix_cache_does_not_grow_to_the_whole_budget():
-    batcher = Batcher(FakeRunner(page_count=10_000), prefix_tokens=40)
+    runner = FakeRunner(page_count=10_000)
+    batcher = Batcher(runner, memory=MemoryManager(runner.limits, 40))
     for token in range(200):
         batcher.add(Request(Prompt([token] * 9), Sampling(max_tokens=2), ctx_len=64))
         while batcher.busy:

@@ -209,7 +209,7 @@ def test_cancelling_frees_pages_in_the_queue_in_prefill_and_in_decode(make_llm):
 
 
 def test_a_running_request_keeps_the_adapter_that_it_began_with(make_llm, monkeypatch):
-    monkeypatch.setattr("qiln.adapters.reader.read_adapter", lambda s, *_, **__: Adapter(s, {}))
+    monkeypatch.setattr("qiln.llm.adapter_loading.read_adapter", lambda s, *_, **__: Adapter(s, {}))
     llm = make_llm(runner := FakeRunner())
     runner.hold()
     llm.load_adapter("sql", "old")

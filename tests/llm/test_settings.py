@@ -92,7 +92,7 @@ def test_an_adapter_has_its_own_vocabulary_template_and_stops(make_llm, tokenize
         "wide": Adapter("wide", {}, vocab_size=VOCAB + 2, **own),
         "scores": Adapter("scores", {}, labels=2),
     }
-    monkeypatch.setattr("qiln.adapters.reader.read_adapter", lambda s, *_, **__: adapters[s])
+    monkeypatch.setattr("qiln.llm.adapter_loading.read_adapter", lambda s, *_, **__: adapters[s])
     for name in adapters:
         llm.load_adapter(name, name)
     base, wide = llm.generate([[1], [VOCAB]], few, [None, "wide"])

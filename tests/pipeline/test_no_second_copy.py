@@ -1,6 +1,8 @@
 """Compiling a checkpoint writes no export, and gives the package that its export would."""
 
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -48,6 +50,12 @@ def test_a_gguf_file(tmp_path):
 def test_two_graphs(checkpoint, tmp_path, options):
     with with_tower():
         assert_both_ways_agree(checkpoint, tmp_path, **options)
+
+
+def test_the_cpu_compiles_without_onnx(checkpoint):
+    script = f"import sys, qiln; qiln.compile({str(checkpoint)!r}); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "qiln.graph.ops" in modules and not {"onnx", "onnx_ir"} & set(modules)
 
 
 def test_baked_adapters(checkpoint, tmp_path):

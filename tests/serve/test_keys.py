@@ -7,6 +7,7 @@ import pytest
 
 from qiln import LLM, Sampling, progress
 from qiln.engine.batcher import Batcher
+from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.requests.request import Request
 from qiln.engine.source_runner import SourceRunner
 from qiln.engine.tenant import Tenant, acting_for
@@ -132,7 +133,8 @@ def test_a_key_that_fills_the_queue_leaves_another_its_share():
 
 
 def test_keys_get_equal_shares_of_the_batch_however_many_requests_they_send():
-    batcher = Batcher(FakeRunner(max_chunks=8, page_count=256), prefix_tokens=64)
+    runner = FakeRunner(max_chunks=8, page_count=256)
+    batcher = Batcher(runner, memory=MemoryManager(runner.limits, 64))
 
     def running_after(tenant, count):
         for number in range(count):

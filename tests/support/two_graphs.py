@@ -12,8 +12,7 @@ import pytest
 
 import qiln
 from qiln.graph import assemble, ops
-from qiln.info import GraphInfo
-from qiln.lora import Site
+from qiln.info import GraphInfo, Site
 from qiln.prompt import Source
 from qiln.tensor import Tensor
 

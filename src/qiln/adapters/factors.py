@@ -9,7 +9,8 @@ from qiln.adapters.config import LoraSettings
 from qiln.adapters.places import LAYER, Places, share_of
 from qiln.adapters.tensors import WRONG_BASE, Array, Module, checked_copy
 from qiln.errors import AdapterError
-from qiln.lora import LoraPair, Site
+from qiln.info import Site
+from qiln.lora import LoraPair
 
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj")
 # The parameters that hold all of a layer's experts, each with its parts.

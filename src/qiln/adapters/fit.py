@@ -13,7 +13,8 @@ from qiln.adapters.places import Places, layer_of, share_of
 from qiln.adapters.tables import fit_tables, missing_copy
 from qiln.adapters.tensors import WRONG_BASE, Array, Module, checked_copy, collect_modules
 from qiln.errors import AdapterError
-from qiln.lora import Adapter, LoraPair, NormSite, OwnWeights, Site
+from qiln.info import NormSite, Site
+from qiln.lora import Adapter, LoraPair, OwnWeights
 from qiln.progress import notice
 
 _SAVED = "fully trained modules (modules_to_save)"

@@ -5,8 +5,7 @@ import re
 import numpy as np
 
 from qiln.adapters.tensors import Array
-from qiln.info import ModelInfo
-from qiln.lora import NormSite, Site
+from qiln.info import ModelInfo, NormSite, Site
 
 LAYER = re.compile(r"\.(\d{1,9})\.")
 

@@ -10,7 +10,8 @@ from qiln.adapters.fingerprint import has_fingerprint
 from qiln.adapters.places import Places
 from qiln.adapters.tensors import WRONG_BASE, Array, Module, checked_copy, require_floats
 from qiln.errors import AdapterError
-from qiln.lora import OwnWeights, Site
+from qiln.info import Site
+from qiln.lora import OwnWeights
 
 _CLASSIFIER = "score"  # takes the place of the head in transformers' decoders that classify
 

@@ -6,6 +6,7 @@ from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any, Protocol
 
 from qiln.errors import RequestError
+from qiln.record import Record
 from qiln.wording import suggestion
 
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ class HasTemplates(Protocol):
     def has_chat_template(self) -> bool: ...
 
 
-@dataclass(frozen=True)
-class Chat:
+@dataclass(frozen=True, eq=False, repr=False)
+class Chat(Record):
     """A prompt. `messages`, `tools` and `tool_choice` have the shapes of OpenAI's chat API."""
 
     messages: Sequence[Mapping[str, Any]]

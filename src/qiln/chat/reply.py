@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from qiln.record import Record
+
 JsonObject = dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class ToolCall(Record):
     name: str
     arguments: JsonObject
 
 
-@dataclass(frozen=True)
-class Reasoning:
+@dataclass(frozen=True, eq=False, repr=False)
+class Reasoning(Record):
     """The markers round a model's reasoning."""
 
     opener: str
@@ -35,8 +37,8 @@ class Part(NamedTuple):
     call: ToolCall | None = None  # with `called`, whose text is all of the arguments' JSON
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Reply(Record):
     content: str
     reasoning: str | None
     tool_calls: list[ToolCall]

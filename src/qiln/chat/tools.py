@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from qiln.chat.reply import JsonObject
 from qiln.errors import RequestError
+from qiln.record import Record
 
 JSON_TYPES = {
     type(None): "null",
@@ -20,8 +21,8 @@ JSON_TYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Tool:
+@dataclass(frozen=True, eq=False, repr=False)
+class Tool(Record):
     name: str
     parameters: JsonObject  # a JSON schema
     strict: bool = False

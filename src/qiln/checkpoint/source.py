@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.files import read_json
-from qiln.checkpoint.gguf.choosing import chosen_files
-from qiln.checkpoint.gguf.pairing import Pairing, mmproj_for
 from qiln.checkpoint.hub import Repository
 from qiln.checkpoint.layout import (
     CONFIG,
@@ -36,6 +34,7 @@ from qiln.store.digests import bytes_digest, digest_of, file_digest
 from qiln.store.disk import read_or_empty, try_write
 
 if TYPE_CHECKING:
+    from qiln.checkpoint.gguf.pairing import Pairing
     from qiln.tensor import Tensor
 
 
@@ -145,10 +144,12 @@ def files_digest(repository: Repository, names: list[str], digest_cache: Path) -
     return digest_of(digests)
 
 
-def mmproj_of(repository: Repository, names: list[str]) -> Pairing | None:
+def mmproj_of(repository: Repository, names: list[str]) -> "Pairing | None":
     """`names` are the checkpoint's files."""
     if not is_gguf(repository):
         return None
+    from qiln.checkpoint.gguf.pairing import mmproj_for
+
     return mmproj_for(names[0], repository.files, published=repository.hub is not None)
 
 
@@ -232,6 +233,8 @@ def _needed(repository: Repository, vet: Vet) -> list[str]:
     offered = repository.files
     try:
         if is_gguf(repository):
+            from qiln.checkpoint.gguf.choosing import chosen_files
+
             parts = chosen_files(offered, repository.selection, repository.name)
             mmproj = mmproj_of(repository, parts)
             return [*parts, mmproj.file] if mmproj else parts

@@ -13,7 +13,6 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.files import read_json, refuse_lfs_pointer
-from qiln.checkpoint.unfinished import Extent, refuse_unfinished
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.wording import first_line
 
@@ -106,6 +105,8 @@ def _narrowed(array: Stored) -> "NDArray[Any]":
 
 
 def _read_file(path: Path) -> dict[str, Stored]:
+    from qiln.checkpoint.unfinished import Extent, refuse_unfinished
+
     mapping = _map_checked(path)
     start = 8 + int.from_bytes(mapping[:8], "little")
     arrays, extents = {}, []

@@ -2,17 +2,20 @@
 
 import threading
 import weakref
-from dataclasses import replace
 from functools import partial
 from reprlib import repr as brief
+from typing import TYPE_CHECKING
 
 from qiln.engine.requests.intake import Intake
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.worker import Worker
 from qiln.errors import AdapterError
 from qiln.info import ModelInfo, PoolingInfo
-from qiln.lora import Adapter
 from qiln.runner import Runner
+
+if TYPE_CHECKING:
+    from qiln.lora import Adapter
+
 
 _NAMES_LISTED = 10
 
@@ -46,13 +49,13 @@ class AdapterTable:
     def load(
         self,
         name: str,
-        adapter: Adapter,
+        adapter: "Adapter",
         intake: Intake | None = None,
         pooling: PoolingInfo | None = None,
     ) -> None:
         with self._loading:
             self._worker.check_alive()
-            main, parts = _by_graph(adapter, self._info)
+            main, parts = adapter.by_graph(self._info)
             id_ = self._runner.load_adapter(main)
             loaded = LoadedAdapter(id_, adapter.digest, intake, adapter.labels, pooling, parts)
             self._ids.add(loaded.id)
@@ -86,17 +89,3 @@ class AdapterTable:
         listed = ", ".join(names[:_NAMES_LISTED]) + (", ..." if names[_NAMES_LISTED:] else "")
         known = f"the loaded ones are {listed}" if names else "none is loaded"
         return AdapterError(f"unknown adapter {brief(name)}; {known}")
-
-
-def _by_graph(adapter: Adapter, info: ModelInfo) -> tuple[Adapter, dict[str, Adapter]]:
-    """Its part for the main graph, and those for the other graphs that it changes."""
-    graph_of = {site.name: site.graph for site in info.sites}
-    graph_of |= {norm.name: norm.graph for norm in info.norms}
-
-    def part(graph: str | None, rest: Adapter) -> Adapter:
-        pairs = {name: x for name, x in adapter.pairs.items() if graph_of.get(name) == graph}
-        own = {name: x for name, x in adapter.own.items() if graph_of.get(name) == graph}
-        return replace(rest, pairs=pairs, own=own)
-
-    others = {graph for name in (*adapter.pairs, *adapter.own) if (graph := graph_of.get(name))}
-    return part(None, adapter), {name: part(name, Adapter(adapter.digest, {})) for name in others}

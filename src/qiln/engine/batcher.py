@@ -38,19 +38,17 @@ class Batcher:
         *,
         prefill_chunk: int | None = None,
         prefill_cost: PrefillCost | None = None,
-        prefix_tokens: int = 0,
         memory: MemoryManager | None = None,
         speculator: "Speculator | None" = None,
         spans: "SpanRows | None" = None,
         repeatable: bool = True,
     ) -> None:
-        """The prefix cache keeps about `prefix_tokens` tokens that no request uses; 0 is off.
+        """Without `memory`, no prefix is kept. Without `spans`, no prompt may have a source.
 
-        That is not read if `memory` is given. Without `spans`, no prompt may have a source.
         Steps are not `repeatable` if the runner changes a recurrent state that it keeps to itself.
         """
         limits = runner.limits
-        self.memory = memory or MemoryManager(limits, prefix_tokens)
+        self.memory = memory or MemoryManager(limits)
         self.scheduler: Scheduler[Request] = Scheduler(
             limits,
             self.memory,

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from qiln.record import Record
+
 if TYPE_CHECKING:
     from qiln.chat.reply import Part, ToolCall
 
@@ -11,8 +13,8 @@ FinishReason = Literal["stop", "length", "cancelled"]
 Alternatives = dict[int, float]  # token id to log-probability, likeliest first
 
 
-@dataclass(frozen=True, slots=True)
-class Timings:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Timings(Record):
     """Seconds since the request was submitted."""
 
     queued: float  # until its first step began
@@ -21,8 +23,8 @@ class Timings:
     decode_rate: float  # tokens a second after the first; 0 if there were no more
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Result(Record):
     """Log-probabilities are the model's own, before temperature, penalties, bias and grammar."""
 
     text: str
@@ -42,8 +44,8 @@ class Result:
     tool_calls: "list[ToolCall]" = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Piece(Record):
     """What is new since the previous piece. Text can lag behind its tokens, and can be empty."""
 
     text: str
@@ -63,8 +65,8 @@ class Piece:
         return self.result.finish_reason if self.result else None
 
 
-@dataclass(frozen=True, slots=True)
-class Stats:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Stats(Record):
     """The engine's state now, and its counts since it started."""
 
     running: int

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from qiln.errors import AdapterError
 from qiln.graph import ops
 from qiln.graph.fields import rewrite, with_float32_settings
-from qiln.info import BakedAdapter
-from qiln.lora import Adapter, LoraPair, Site
+from qiln.info import BakedAdapter, Site
+from qiln.lora import Adapter, LoraPair
 from qiln.tensor import Tensor
 
 

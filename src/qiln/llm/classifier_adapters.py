@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from qiln.adapters.reader import fetch_adapter
 from qiln.checkpoint.files import read_json
 from qiln.checkpoint.hub import Hub
 from qiln.errors import AdapterError
@@ -16,10 +17,8 @@ AS_CLASSIFIER = {"labels": ["LABEL_0", "LABEL_1"]}
 
 def needs_classifier(info: ModelInfo, adapters: Mapping[str, Any], hub: Hub) -> bool:
     """Whether an embedder has been given only adapters that classify."""
-    if not adapters or info.generates or info.pooling.labels:
+    if info.generates or info.pooling.labels:
         return False
-    from qiln.adapters.reader import fetch_adapter
-
     hub = replace(hub, revision=None)  # the revision is the base model's
     configs = (fetch_adapter(source, hub=hub).config for source in adapters.values())
     return all(config.get("task_type") == "SEQ_CLS" for config in configs)

@@ -32,7 +32,7 @@ class _ScoringJob(PooledJob):
 
     def _template(self, adapter: LoadedAdapter | None) -> "PairTemplate | None":
         pooling = self._pooler.pooling_of(adapter)
-        tokenizer = self._pooler.intake_of(adapter).tokenizer
+        tokenizer = self._pooler.requests.intake_of(adapter).tokenizer
         saved = pooling.message_form not in ("", "none")
         # Where no file says, CrossEncoder uses a template, and transformers' pipeline does not.
         guessed = not pooling.message_form and self.task == "rerank"
@@ -95,7 +95,7 @@ class RerankJob(_ScoringJob):
     def _input(self, prompt: Prompt, adapter: LoadedAdapter | None) -> PooledInput:
         if not self._generates(adapter):
             return super()._input(prompt, adapter)
-        intake = self._pooler.intake_of(adapter)
+        intake = self._pooler.requests.intake_of(adapter)
         yes, no = map(intake.tokenizer_for("reranking").backend.token_to_id, ("yes", "no"))
         if yes is None or no is None:
             raise UnsupportedError(f"{self._pooler.info.name} has no tokens for yes and no")

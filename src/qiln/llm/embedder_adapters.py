@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qiln.adapters.reader import adapter_folder
 from qiln.checkpoint.hub import Hub
 from qiln.info import ModelInfo, PoolingInfo
 from qiln.lora import Adapter
@@ -20,10 +21,8 @@ def own_pooling(adapter: Adapter, info: ModelInfo) -> PoolingInfo | None:
 
 def pooling_overrides(info: ModelInfo, adapters: Mapping[str, Any], hub: Hub) -> dict[str, Any]:
     """What the model must be compiled with, for its adapters to pool as they were trained to."""
-    if not adapters or info.pooling.labels or info.pooling.dense:
+    if info.pooling.labels or info.pooling.dense:
         return {}
-    from qiln.adapters.reader import adapter_folder
-
     hub = replace(hub, revision=None)  # the revision is the base model's
     folders = [adapter_folder(source, hub) for source in adapters.values()]
     if not (all if info.generates else any)(map(_has_modules, folders)):

@@ -54,7 +54,7 @@ class PromptChecker:
             adapter = self._requests.adapters.get(names[index])
             if adapter and adapter.labels is not None:
                 raise RequestError(f"adapter {names[index]!r} is a classifier; use classify")
-            intake = (adapter and adapter.intake) or self._requests.intake_for(None)
+            intake = self._requests.intake_of(adapter)
             # The choices of one request repeat one prompt, which is read once.
             repeated = index and prompt is prompts[index - 1] and requests[-1].intake is intake
             try:

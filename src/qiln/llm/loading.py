@@ -1,7 +1,7 @@
-"""From `LLM`'s arguments to a package, and to an engine with its prefix cache and drafter."""
+"""From `LLM`'s arguments to a tokenizer, and to an engine with its prefix cache and drafter."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from functools import partial
@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from qiln import _native
 from qiln.checkpoint.hub import Hub
-from qiln.checkpoint.layout import is_head
 from qiln.engine.batcher import Batcher
 from qiln.engine.memory.manager import MemoryManager
+from qiln.engine.requests.intake import Intake, Sight
 from qiln.engine.scheduling.prefill_cost import PrefillCost
 from qiln.errors import OptionError, UnsuitedOption
+from qiln.info import ModelInfo
 from qiln.inputs import whole_number
-from qiln.llm.classifier_adapters import AS_CLASSIFIER, needs_classifier
-from qiln.llm.embedder_adapters import pooling_overrides
-from qiln.options import Options
+from qiln.options import DEFAULT_IMAGE_PIXELS, Options
 from qiln.runner import Limits, Runner
 from qiln.store.artifacts import Package
 from qiln.store.cache import cache_key
@@ -43,7 +42,8 @@ class EngineOptions:
     """The options that never change a result, and so have no part in the package."""
 
     prefix_cache: bool | None = None  # None: on, where the target can
-    speculate: Any = None  # "lookup", a draft model, or False; None: the model's head, if any
+    # "lookup", a draft model, or False. None: the model's head, if any. True: that, or else lookup.
+    speculate: Any = None
     draft_tokens: int | None = None
     prefix_cache_dir: str | os.PathLike[str] | None = None
     prefix_cache_size: int | None = None  # the most bytes in that folder
@@ -52,9 +52,9 @@ class EngineOptions:
         if not isinstance(self.prefix_cache, bool | None):
             raise OptionError(f"prefix_cache must be True or False, not {self.prefix_cache!r}")
         self._check_folder()
-        if self.speculate is True or self.speculate == "off":
-            object.__setattr__(self, "speculate", self.speculate is True and "lookup")
-        if isinstance(self.speculate, int | float) and self.speculate is not False:
+        if self.speculate == "off":
+            object.__setattr__(self, "speculate", False)
+        if isinstance(self.speculate, int | float) and not isinstance(self.speculate, bool):
             raise OptionError('speculate is "lookup" or a draft model; the number is draft_tokens')
         if self.draft_tokens is None:
             return
@@ -83,42 +83,13 @@ class EngineOptions:
                 raise OptionError(f"unknown option {name!r}{hint}")
 
 
-def prepare_model(
-    model: Any,
-    options: Options,
-    hub: Hub,
-    adapters: Mapping[str, Any],
-    config_overrides: Mapping[str, Any] | None,
-    tokenizer: Any,
-) -> tuple[Package, Options, Mapping[str, Any]]:
-    """The package, the options to open it with, and the adapters that are left to load live."""
-    from qiln.pipeline import prepare, stage_of
-
-    if heads := {name: source for name, source in adapters.items() if is_head(source)}:
-        others = {name: source for name, source in adapters.items() if name not in heads}
-        package, resolved, left = prepare_model(
-            model, options, hub, others, config_overrides, tokenizer
-        )
-        return package, resolved, {**left, **heads}  # on every target
-    get_target(options.target).require_library()
-    live = options.target == "cpu"
-    package, resolved = prepare(
-        model,
-        options,
-        hub=hub,
-        adapters=None if live or not adapters else adapters,
-        config_overrides=config_overrides,
-        tokenizer=tokenizer,
+def model_intake(
+    info: ModelInfo, tokenizer: Tokenizer | None, limits: Limits, options: Options
+) -> Intake:
+    sight = Sight(info.pictures, options.max_image_pixels or DEFAULT_IMAGE_PIXELS, info.no_pictures)
+    return Intake(
+        tokenizer, limits.ctx_len, limits.vocab_size, info.stop_ids, sight, info.token_rules
     )
-    package.info.require_whole_model()
-    if not stage_of(model) and needs_classifier(package.info, adapters, hub):
-        overrides = {**(config_overrides or {}), **AS_CLASSIFIER}
-        return prepare_model(model, options, hub, adapters, overrides, tokenizer)
-    if live and not stage_of(model) and (more := pooling_overrides(package.info, adapters, hub)):
-        overrides = {**(config_overrides or {}), **more}
-        if overrides != config_overrides:
-            return prepare_model(model, options, hub, adapters, overrides, tokenizer)
-    return package, resolved, adapters if live else {}
 
 
 def model_tokenizer(folder: Path, given: Any, template: Any) -> Tokenizer | None:
@@ -154,7 +125,8 @@ def build_batcher(
                 "leave it out, or use the cpu target"
             )
     has_head = package.info.has_draft_head and limits.state_width > 0
-    guesses = has_head if engine.speculate is None else engine.speculate is not False
+    speculate = (None if has_head else "lookup") if engine.speculate is True else engine.speculate
+    guesses = has_head if speculate is None else speculate is not False
     if engine.draft_tokens and not guesses:
         advice = 'draft_tokens needs a draft head, speculate="lookup", or a draft model'
         raise UnsuitedOption(advice, "draft_tokens")
@@ -182,7 +154,7 @@ def build_batcher(
         from qiln.llm.drafting import Served, open_drafter
 
         served = Served(package, runner, options, tokenizer, memory.pages)
-        drafter = open_drafter(engine.speculate, served, hub, opened)
+        drafter = open_drafter(speculate, served, hub, opened)
         speculator = Speculator(drafter, limits, engine.draft_tokens or _DEFAULT_DRAFT_TOKENS)
     return Batcher(
         runner,

@@ -4,26 +4,24 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
-from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from qiln.checkpoint.hub import Hub
-from qiln.checkpoint.layout import is_head
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
-from qiln.engine.requests.intake import Intake, Messages, PromptLike, Sight
+from qiln.engine.requests.intake import Messages, PromptLike
 from qiln.engine.results import Piece, Result, Stats
 from qiln.engine.sampling.settings import Sampling
 from qiln.engine.worker import Worker
-from qiln.errors import AdapterError, OptionError, RequestError, UnsupportedError
-from qiln.llm.adapter_loading import AdapterLoader
+from qiln.errors import OptionError, RequestError
 from qiln.llm.generate import PromptChecker, Samplings, allocate_logits, repeat
-from qiln.llm.loading import EngineOptions, build_batcher, model_tokenizer, prepare_model
+from qiln.llm.loading import EngineOptions, build_batcher, model_intake, model_tokenizer
 from qiln.llm.recommended import recommended_settings
-from qiln.llm.requests import BATCHES_AHEAD, AdapterNames, Requests
-from qiln.options import DEFAULT_IMAGE_PIXELS, LARGEST, Options
+from qiln.llm.requests import AdapterNames, Requests
+from qiln.options import LARGEST, Options
+from qiln.pipeline import prepare
 from qiln.runner import Floats, Runner
 from qiln.series import as_inputs, as_list
 from qiln.store.artifacts import Package
@@ -39,8 +37,6 @@ if TYPE_CHECKING:
     from qiln.llm.texts import Text
     from qiln.llm.transcribe.results import Transcript
     from qiln.llm.transcribe.transcriber import Transcriber
-
-__all__ = ["BATCHES_AHEAD", "LLM"]
 
 
 class LLM:
@@ -92,9 +88,18 @@ class LLM:
         if adapters is not None and not isinstance(adapters, Mapping):
             raise OptionError("adapters maps names to folders, as in {'sql': 'path/to/sql'}")
         hub = Hub(token, revision, cache_dir, offline)
-        package, options, live_adapters = prepare_model(
-            model, options, hub, adapters or {}, config_overrides, tokenizer
-        )
+        get_target(options.target).require_library()
+        if adapters:
+            from qiln.llm.adapter_loading import prepare_with_adapters
+
+            package, options, adapters = prepare_with_adapters(
+                model, options, hub, adapters, config_overrides, tokenizer
+            )
+        else:
+            package, options = prepare(
+                model, options, hub=hub, config_overrides=config_overrides, tokenizer=tokenizer
+            )
+        package.info.require_whole_model()
         runner = get_target(options.target).open(package, options)
         self._start(
             package,
@@ -108,7 +113,7 @@ class LLM:
             fixed_stops="eos_token_id" in (config_overrides or {}),
         )
         try:
-            for name, source in live_adapters.items():
+            for name, source in (adapters or {}).items():
                 self.load_adapter(name, source)
         except BaseException:
             self.close()
@@ -154,7 +159,7 @@ class LLM:
         self.package, self.runner, self.options = package, runner, options
         self.info, self.limits, self.ctx_len = package.info, runner.limits, runner.limits.ctx_len
         # A revision names a commit of the model, not of its adapters or its draft model.
-        hub = replace(hub, revision=None)
+        self._hub, self._template = replace(hub, revision=None), template
         with ExitStack() as opened:
             if own_runner:
                 opened.callback(runner.close)
@@ -163,23 +168,13 @@ class LLM:
                 stops = stop_ids(self.info.stop_ids, self.tokenizer, self.info.vocab_size)
                 self.info = replace(self.info, stop_ids=stops)
             self._batcher = build_batcher(
-                runner, package, options, self.tokenizer, engine, hub, opened
+                runner, package, options, self.tokenizer, engine, self._hub, opened
             )
             release = opened.pop_all()
         self._worker = Worker(self._batcher, release.close)
         self._adapters = AdapterTable(runner, self.info, self._worker)
         release.callback(self._adapters.close)
-        info, pixels = self.info, self.options.max_image_pixels or DEFAULT_IMAGE_PIXELS
-        sight = Sight(info.pictures, pixels, info.no_pictures)
-        intake = Intake(
-            self.tokenizer,
-            self.ctx_len,
-            self.limits.vocab_size,
-            info.stop_ids,
-            sight,
-            info.token_rules,
-        )
-        self._loader = AdapterLoader(self._adapters, self.info, intake, template, hub)
+        intake = model_intake(self.info, self.tokenizer, self.limits, options)
         self._requests = Requests(intake, self._adapters, self._worker, self.limits.max_chunks)
         self._prompts = PromptChecker(self.info, self._requests, self._batcher.memory.longest_chunk)
         self._close = weakref.finalize(self, self._worker.close)
@@ -359,8 +354,7 @@ class LLM:
 
     def tokenize(self, prompt: PromptLike, adapter: str | None = None) -> list[int]:
         """The token ids that the model would get, even if they do not fit its context."""
-        intake = copy(self._requests.intake_for(adapter))
-        intake.ctx_len = LARGEST["ctx_len"]
+        intake = self._requests.intake_for(adapter).with_context(LARGEST["ctx_len"])
         return list(intake.read_prompt(prompt).tokens)
 
     def submit(
@@ -396,19 +390,11 @@ class LLM:
         self, name: str, source: "AdapterSource", *, drop_missing_layers: bool = False
     ) -> None:
         """Adds or replaces a PEFT adapter or a head. Requests already made keep their weights."""
-        self._worker.check_alive()
-        if not isinstance(name, str) or not name:
-            raise AdapterError(f"an adapter's name must be a text that is not empty, not {name!r}")
-        if is_head(source):
-            from qiln.llm.heads import load_head
+        from qiln.llm.adapter_loading import AdapterLoader
 
-            return self._adapters.add(name, load_head(source, self.pooler, self))
-        if not self.limits.live_adapters:
-            raise UnsupportedError(
-                f"the {self.options.target} target cannot load adapters while it runs; "
-                "build them in, with LLM(checkpoint, target=..., adapters={name: source})"
-            )
-        self._loader.load(name, source, drop_missing_layers)
+        target, live = self.options.target, self.limits.live_adapters
+        loader = AdapterLoader(self.info, self._requests, target, live, self._template, self._hub)
+        loader.load(name, source, drop_missing_layers, self)
 
     def unload_adapter(self, name: str) -> None:
         """Frees the name now, and the memory when the last request that uses it ends."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
@@ -13,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from qiln.engine.generation import Generation
-from qiln.engine.requests.intake import Intake, one_each
+from qiln.engine.requests.intake import one_each
 from qiln.engine.requests.pooled import PooledInput, PooledResult
 from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.results import Result
@@ -174,15 +173,12 @@ class Pooler:
             )
         return adapter
 
-    def intake_of(self, adapter: LoadedAdapter | None) -> Intake:
-        return (adapter and adapter.intake) or self.requests.intake_for(None)
-
     def reader(self, adapter: LoadedAdapter | None) -> TextReader:
-        intake = self.intake_of(adapter)
+        intake = self.requests.intake_of(adapter)
         key, pooling = adapter if adapter and adapter.pooling else intake, self.pooling_of(adapter)
         if key not in self._readers:
-            intake = copy(intake)  # or the entry would keep its own key alive
-            intake.ctx_len = min(intake.ctx_len, pooling.longest or intake.ctx_len)
+            # Always a copy, or the entry would keep its own key alive.
+            intake = intake.with_context(min(intake.ctx_len, pooling.longest or intake.ctx_len))
             self._readers[key] = TextReader(intake, self.info, pooling)
         return self._readers[key]
 

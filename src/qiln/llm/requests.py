@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from qiln.engine.adapters import AdapterTable
 from qiln.engine.generation import Generation, cancelling
 from qiln.engine.requests.intake import Intake
+from qiln.engine.requests.request import LoadedAdapter
 from qiln.engine.requests.validated import ValidatedRequest
 from qiln.engine.tenant import current_tenant
 from qiln.engine.worker import Worker
@@ -34,8 +35,10 @@ class Requests:
         self._batch = batch
 
     def intake_for(self, adapter: str | None) -> Intake:
-        loaded = self.adapters.get(adapter)
-        return (loaded and loaded.intake) or self._intake
+        return self.intake_of(self.adapters.get(adapter))
+
+    def intake_of(self, adapter: LoadedAdapter | None) -> Intake:
+        return (adapter and adapter.intake) or self._intake
 
     def submit(
         self,

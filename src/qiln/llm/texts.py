@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from copy import copy
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from reprlib import repr as brief
@@ -49,8 +48,7 @@ class TextReader:
         if longest is None or longest >= self._intake.ctx_len:
             return self
         if (lower := self._lower) is None or lower._intake.ctx_len != longest:
-            intake = copy(self._intake)
-            intake.ctx_len = longest
+            intake = self._intake.with_context(longest)
             lower = self._lower = TextReader(intake, self._info, self._pooling)
         return lower
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from qiln.info import ModelInfo
 from qiln.options import Options
+from qiln.record import Record
 
 
-@dataclass(frozen=True)
-class Export:
+@dataclass(frozen=True, eq=False, repr=False)
+class Export(Record):
     folder: Path
     onnx: Path
     key: str  # covers everything that the export was made from
@@ -19,8 +20,8 @@ class Export:
     generation_config: Mapping[str, Any] | None = None
 
 
-@dataclass(frozen=True)
-class Package:
+@dataclass(frozen=True, eq=False, repr=False)
+class Package(Record):
     folder: Path
     key: str
     info: ModelInfo

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from qiln.checkpoint.hub.settings import Hub as Hub
 from qiln.errors import CheckpointError, OptionError
+from qiln.record import Record
 from qiln.store.cache import Cache
 from qiln.store.digests import digest_of
 from qiln.store.disk import try_write
@@ -25,8 +26,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _IN_SUBFOLDERS = ("additional_chat_templates/*.jinja", "*/*.gguf", "[0-9]*_*/*")
 
 
-@dataclass(frozen=True)
-class Repository:
+@dataclass(frozen=True, eq=False, repr=False)
+class Repository(Record):
     """A local folder, or one commit of a hub repository that may be only partly downloaded."""
 
     name: str

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from qiln.record import Record
 
-@dataclass(frozen=True)
-class Hub:
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hub(Record):
     token: str | None = field(default=None, repr=False)  # else HF_TOKEN, or the saved login
     revision: str | None = None  # a branch, tag or commit
     cache_dir: str | os.PathLike[str] | None = None  # where downloads go

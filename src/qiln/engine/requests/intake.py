@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import index
@@ -41,7 +42,7 @@ class _ChatPrompt(Prompt):
         self.turn = turn
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Sight:
     """Whether a model takes pictures, and how."""
 
@@ -85,6 +86,11 @@ class Intake:
         from qiln.engine.sampling.rules import Rulebook
 
         return Rulebook(self.rules, self.vocab_size)
+
+    def with_context(self, ctx_len: int) -> "Intake":
+        changed = copy(self)
+        changed.ctx_len = ctx_len
+        return changed
 
     def with_own_stop_strings(self, sampling: Sampling, prompt: Prompt) -> Sampling:
         """Adds the model's, unless they could cut a structured reply short."""

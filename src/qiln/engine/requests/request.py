@@ -16,7 +16,6 @@ from qiln.engine.sampling.token_sets import StopTokens
 from qiln.engine.sequence import SequenceState
 from qiln.errors import RequestError
 from qiln.info import PoolingInfo
-from qiln.lora import Adapter
 from qiln.prompt import Made, Prompt, Source
 from qiln.runner import BASE_MODEL, Chunk, Floats
 
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from qiln.engine.requests.taps import Taps
     from qiln.engine.sampling.grammar import Guide
     from qiln.engine.sampling.rules import Rulebook
+    from qiln.lora import Adapter
     from qiln.tokenizer.tokenizer import Tokenizer
 
 _List = TypeVar("_List", bound=list[Any])
@@ -33,7 +33,7 @@ _List = TypeVar("_List", bound=list[Any])
 MAX_UNREAD_PIECES = 128
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class LoadedAdapter:
     """The weights stay in the runner for as long as a name or a request refers to this."""
 
@@ -43,7 +43,7 @@ class LoadedAdapter:
     labels: int | None = None  # if it is a classifier
     pooling: PoolingInfo | None = None  # in place of the model's, for its labels or its prompts
     # What it has for the model's other graphs, by name. None: it is in the package, under `id`.
-    parts: Mapping[str, Adapter] | None = None
+    parts: "Mapping[str, Adapter] | None" = None
     head: Callable[[Floats], Floats] | None = None  # makes its labels' scores of the base's vector
 
 

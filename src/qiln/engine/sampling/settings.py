@@ -11,6 +11,7 @@ from typing import Any
 from qiln.engine.sampling.token_sets import LogitBias, StopTokens
 from qiln.errors import RequestError
 from qiln.inputs import whole_number
+from qiln.record import Record
 from qiln.series import as_list
 from qiln.wording import suggestion
 
@@ -32,8 +33,8 @@ _REAL_RANGES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Sampling(Record):
     """How to choose tokens and when to stop. The default is greedy."""
 
     max_tokens: int | None = None  # None: DEFAULT_MAX_TOKENS

@@ -6,14 +6,17 @@ from collections.abc import Mapping
 from functools import cached_property
 from numbers import Real
 from reprlib import repr as brief
-from typing import Any, NoReturn
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from qiln.errors import RequestError
 from qiln.inputs import whole_number
-from qiln.runner import Floats
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from qiln.runner import Floats
+
 
 _MAX_BIAS = 1e9  # keeps every adjusted logit finite in float32
 
@@ -46,7 +49,9 @@ class LogitBias(dict[int, float]):
         return cls((_token(key), _amount(amount)) for key, amount in value.items())
 
     @cached_property
-    def arrays(self) -> tuple[NDArray[np.intp], Floats]:
+    def arrays(self) -> "tuple[NDArray[np.intp], Floats]":
+        import numpy as np  # not for a command's --help
+
         return np.fromiter(self, np.intp), np.fromiter(self.values(), np.float32)
 
     @cached_property

@@ -6,8 +6,7 @@ from dataclasses import replace
 from qiln.graph import ops
 from qiln.graph.assemble.attention import rope
 from qiln.graph.assemble.parts import Layer
-from qiln.info import KvShape
-from qiln.lora import Site
+from qiln.info import KvShape, Site
 from qiln.models.names import Fused
 from qiln.models.spec import AttentionSpec, LatentSpec
 from qiln.tensor import take_matrix, take_rows, transposed

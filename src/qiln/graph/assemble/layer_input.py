@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from qiln.graph import ops
 from qiln.graph.assemble.parts import Layer
 from qiln.graph.weights import derived
-from qiln.lora import Site
+from qiln.info import Site
 from qiln.models.spec import LayerInputSpec
 from qiln.tensor import Part, Tensor, packed
 

@@ -10,8 +10,7 @@ from qiln.errors import CheckpointError
 from qiln.graph import ops
 from qiln.graph.ops.recurrent import Recurrent
 from qiln.graph.weights import Rows, Weights, pick_rows, transposed
-from qiln.info import Input, KvShape
-from qiln.lora import NormSite, Site
+from qiln.info import Input, KvShape, NormSite, Site
 from qiln.models import Translation
 from qiln.models.names import Fused, WeightNames
 from qiln.models.spec import NormSpec

@@ -8,8 +8,7 @@ import numpy as np
 from qiln.graph import ops
 from qiln.graph.assemble.parts import Parts
 from qiln.graph.weights import derived
-from qiln.info import Input, ModelInfo
-from qiln.lora import Site
+from qiln.info import Input, ModelInfo, Site
 from qiln.models import Translation
 from qiln.models.spec import AttentionSpec, DenseSpec, PoolingSpec
 from qiln.progress import notice

@@ -12,8 +12,7 @@ import numpy as np
 from qiln.adapters.fingerprint import fingerprint
 from qiln.graph import ops
 from qiln.graph.assemble.steps import Steps
-from qiln.info import GraphInfo
-from qiln.lora import Site
+from qiln.info import GraphInfo, Site
 from qiln.models.speech.spec import TransducerSpec
 from qiln.models.towers.spec import Project
 from qiln.tensor import Tensor

@@ -173,7 +173,7 @@ class Run:
 
     def _start(self, draft: _Draft) -> Generator[_Started, None, None]:
         job = draft.job
-        intake = (job.adapter and job.adapter.intake) or self._requests.intake_for(None)
+        intake = self._requests.intake_of(job.adapter)
         draft.language.set_result(job.done[-1].language if job.done else job.settings.language)
         draft.segments += (segment for each in job.done for segment in each.segments)
         try:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 from qiln import _native
 from qiln.errors import AdapterError, CapacityError, EngineError, PackageError, RequestError
 from qiln.info import DRAFT, GraphInfo, ModelInfo, Output
-from qiln.lora import Adapter
 from qiln.options import ROTATED, Options
 from qiln.progress import warn
 from qiln.runner import (
@@ -31,6 +31,10 @@ from qiln.targets.cpu.run import resources
 from qiln.targets.cpu.run.loader import AddMatrix, StoredProgram, add_stored_matrix
 from qiln.targets.cpu.run.reading import fastest_reading
 from qiln.wording import first_line
+
+if TYPE_CHECKING:
+    from qiln.lora import Adapter
+
 
 _Lora = tuple[int, int, float, str, NDArray[np.uint8], NDArray[np.uint8]]
 
@@ -186,7 +190,7 @@ class CpuRunner:
         """A page's or state slot's own bytes, which are the same on every instruction set."""
         return self.model.memory(kind, index)
 
-    def load_adapter(self, adapter: Adapter) -> int:
+    def load_adapter(self, adapter: "Adapter") -> int:
         from qiln.targets.cpu.run.adapters import native_adapter  # most starts need none
 
         with _refusing(AdapterError):
