@@ -1,3 +1,3 @@
 """The release. It is part of every cache key, so an upgrade never serves an older one's work."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
