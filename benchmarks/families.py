@@ -175,10 +175,11 @@ def compare(package: Path, peers: dict[str, tuple], args: argparse.Namespace) ->
     deep = args.shape == LATENT
     titles, own = (DEEP_WORKLOADS, own_deep_rates) if deep else (WORKLOADS, own_rates)
     with qiln.LLM(package, prefix_cache=False, threads=args.threads) as llm:
-        speed.time_to_first_token(llm, 64)  # maps the weights in
         for _ in range(args.rounds):
             for name, rows in rounds.items():
                 peer = peers.get(name)
+                if not peer:  # maps the weights in, as the peers do when they start
+                    speed.time_to_first_token(llm, 256)
                 rows.append(peer_rates(*peer, args.threads, deep) if peer else own(llm))
                 print(name, *(f"{rate:.1f}" for rate in rows[-1]), file=sys.stderr)
     rates = {

@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmarks.charts import bars
 from benchmarks.worker import Worker, run_program
 
 QUESTION = "What is in this picture?"
@@ -177,6 +178,7 @@ def main() -> None:
     add("--llama-cpp", type=Path, metavar="SOURCE")
     add("--openvino", metavar="PYTHON")
     add("--rounds", type=int, default=3)
+    add("--chart", type=Path, help="write an SVG here")
     args = parser.parse_args()
     place = args.folder / args.model
     place.mkdir(parents=True, exist_ok=True)
@@ -194,11 +196,15 @@ def main() -> None:
         for name, engine in engines.items():
             found[name].append(engine(fresh_picture(place / "picture.png", seed)))
     print(f"| {args.model} | prompt tokens | seconds | against Qiln | peak MB |\n{'| --- ' * 5}|")
+    medians, most = {}, {}
     for name, rounds in found.items():
         seconds, tokens, peaks = zip(*rounds, strict=True)
         ratio = statistics.median(a / b[0] for a, b in zip(seconds, found["Qiln"], strict=True))
-        cells = f"{statistics.median(seconds):.1f} | {ratio:.2f} | {max(peaks) / 1e6:.0f}"
-        print(f"| {name} | {tokens[0]} | {cells} |")
+        medians[name], most[name] = statistics.median(seconds), max(peaks) / 1e6
+        print(f"| {name} | {tokens[0]} | {medians[name]:.1f} | {ratio:.2f} | {most[name]:.0f} |")
+    if args.chart:
+        panels = {"seconds to the first token": medians, "peak MB": most}
+        args.chart.write_text(bars(panels, f"{args.model}, one picture. Less is better."))
 
 
 if __name__ == "__main__":

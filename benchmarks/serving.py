@@ -145,7 +145,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    add("--weights", default="mxfp6")
+    add("--weights", default="q6")
     add("--threads", type=int, default=2)
     add("--clients", type=int, default=8)
     add("--requests", type=int, default=2, help="of each client, in each round")

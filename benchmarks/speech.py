@@ -22,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.charts import bars
 from benchmarks.worker import Worker, run_program
 
 THREADS = len(os.sched_getaffinity(0))
@@ -127,7 +128,8 @@ def engines_for(size: str, args: argparse.Namespace) -> dict[str, Worker | Whisp
     return engines
 
 
-def compare(title: str, engines: dict, recordings: list[tuple[Path, str]]) -> None:
+def compare(title: str, engines: dict, recordings: list[tuple[Path, str]]) -> dict[str, float]:
+    """Prints a table, and returns each engine's median seconds."""
     from benchmarks.spoken import word_error_rate
 
     found = {name: [] for name in engines}
@@ -142,6 +144,7 @@ def compare(title: str, engines: dict, recordings: list[tuple[Path, str]]) -> No
         errors = word_error_rate(" ".join(said for _, said in recordings), " ".join(texts))
         cells = f"{statistics.median(seconds):.2f} | {ratio:.2f} | {errors:.1%}"
         print(f"| {name} | {cells} | {max(peaks) / 1e6:.0f} |", flush=True)
+    return {name: statistics.median(row[0] for row in rounds) for name, rounds in found.items()}
 
 
 def main() -> None:
@@ -160,7 +163,8 @@ def main() -> None:
     add("--converted", type=Path, default=Path(), metavar="FOLDER")
     add("--peers-python", metavar="PYTHON")
     add("--whisper-cli", type=Path, metavar="PROGRAM")
-    args = parser.parse_args()
+    add("--chart", type=Path, help="write an SVG here")
+    args, panels = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as folder:
         write_wav(warm_up := Path(folder, "warm.wav"), say("The first one is not timed."))
         work = []
@@ -178,9 +182,12 @@ def main() -> None:
                 if isinstance(engine, Worker):
                     engine(warm_up)
             for length, recordings in work:
-                compare(f"whisper-{size}, {length}", engines, recordings)
+                title = f"whisper-{size}, {length}"
+                panels[title] = compare(title, engines, recordings)
             for engine in engines.values():
                 engine.close()
+    if args.chart:
+        args.chart.write_text(bars(panels, "Seconds to transcribe a recording. Less is better."))
 
 
 if __name__ == "__main__":

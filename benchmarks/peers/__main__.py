@@ -33,8 +33,8 @@ def parse() -> argparse.Namespace:
     add("--work", type=Path, required=True, help="where to keep the peers' converted models")
     add("--peer-python", type=Path, help="a Python that has the peers that are libraries")
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    add("--weights", nargs="+", default=["q6", "q8", "q4", "mxfp6", "exact"])
-    add("--gguf", nargs="+", default=["Q8_0", "Q4_0", "F16"], help="Q4_K_M+i: with an imatrix")
+    add("--weights", nargs="+", default=["q6", "q8", "q4"])
+    add("--gguf", nargs="+", default=["Q8_0", "Q4_0"], help="Q4_K_M+i: with an imatrix")
     add("--ik-gguf", nargs="+", default=["Q8_0", "Q6_0", "Q4_0"], help="likewise")
     add("--libraries", nargs="*", choices=LIBRARIES, default=list(LIBRARIES))
     add(
@@ -54,8 +54,6 @@ def open_engines(args: argparse.Namespace, opened: ExitStack) -> list[Engine]:
     checkpoint = locate(args.model, CHECKPOINT_FILES, Hub())
     stem = args.work / Path(args.model).name
     engines: list[Engine] = [Qiln(args.model, weights, args.threads) for weights in args.weights]
-    if "deep" in args.measure:
-        engines.insert(1, Qiln(args.model, "q6", args.threads, kv="q8"))
     engines += [LlamaCpp(args.llama_cpp, checkpoint, stem, f, args.threads) for f in args.gguf]
     for format in args.ik_gguf if args.ik_llama_cpp else ():
         engines.append(IkLlamaCpp(args.ik_llama_cpp, checkpoint, stem, format, args.threads))
@@ -78,9 +76,7 @@ def takes_part(engine: Engine, key: str) -> bool:
         return engine.name.startswith(near)
     if key == "start" and isinstance(engine, IkLlamaCpp):
         return False  # only its measuring tools are needed
-    if engine.name.startswith("transformers"):
-        return key in ("prefill", "start")
-    return "KV" not in engine.name  # a second KV format matters only there
+    return key in ("prefill", "start") or not engine.name.startswith("transformers")
 
 
 def measure(engine: Engine, key: str) -> float:

@@ -19,8 +19,8 @@ def mean_kl(passages: Passages, logits: np.ndarray) -> float:
 
 
 class Qiln:
-    def __init__(self, model: str, weights: str, threads: int, kv: str = "float16"):
-        self.name = f"Qiln {weights}" + ("" if kv == "float16" else f", {kv} KV")
+    def __init__(self, model: str, weights: str, threads: int, kv: str | None = None):
+        self.name = f"Qiln {weights}"
         self._options = {"weights": weights, "kv": kv, "threads": threads}
         self._model = model
         self.llm = LLM(model, prefix_cache=False, **self._options)
@@ -44,7 +44,7 @@ class Qiln:
         return mean_kl(passages, self.logits(passages.windows))
 
     def start_command(self) -> list[str | Path]:
-        flags = [f"--{name}={value}" for name, value in self._options.items()]
+        flags = [f"--{name}={value}" for name, value in self._options.items() if value]
         command = ["run", self._model, START_PROMPT, "--raw", "--max-tokens=1", *flags]
         return [sys.executable, "-m", "qiln", *command]
 

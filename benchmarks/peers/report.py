@@ -4,6 +4,7 @@ import math
 import statistics
 from html import escape
 
+from benchmarks.charts import OURS_COLOUR, bars
 from benchmarks.peers.work import WORKLOADS
 
 Q8, Q4, F16, Q6 = (f"llama.cpp {format}" for format in ("Q8_0", "Q4_0", "F16", "Q6_K"))
@@ -12,9 +13,8 @@ IK_Q8, IK_Q6, IK_Q4 = (f"ik_llama.cpp {format}" for format in ("Q8_0", "Q6_0", "
 # Each is a workload, our engine, and the peers of which the fastest counts.
 COMPARISONS = [
     *((work, OURS, [Q8]) for work in ("decode", "prefill", "batch8", "batch16")),
-    ("prefill", OURS, ["CTranslate2 int8"]),
-    *((work, OURS, ALL_PEERS) for work in ("prefill", "batch8", "batch16")),
-    ("deep", "Qiln q6, q8 KV", [Q8, IK_Q8]),
+    *((work, OURS, ALL_PEERS) for work in ("decode", "prefill", "batch8", "batch16")),
+    ("deep", OURS, [Q8, IK_Q8]),
     ("decode", "Qiln q8", [Q8, IK_Q8]),
     ("decode", "Qiln q4", [Q4, IK_Q4, "onnxruntime-genai int4"]),
     ("decode", "Qiln exact", [F16]),
@@ -72,31 +72,17 @@ def chart(results: dict[str, dict], caption: str) -> str:
     """An SVG with a panel of bars for each of three workloads."""
     works = [key for key in ("decode", "prefill", "batch16") if key in results[OURS]]
     names = [name for name, runs in results.items() if all(key in runs for key in works)]
-    left, panel, top, line = 230, 220, 48, 22
-    width, height = left + panel * len(works), top + line * len(names) + 30
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        'font-family="sans-serif" font-size="12" fill="#222">',
-        f'<rect width="{width}" height="{height}" fill="#fff"/>',
-        f'<text x="10" y="{height - 10}" fill="#666">{escape(caption)}</text>',
-    ]
-    for row, name in enumerate(names):
-        kl = f" (KL {results[name]['kl'][0]:.3f})" if "kl" in results[name] else ""
-        y = top + row * line + 12
-        parts.append(f'<text x="{left - 10}" y="{y}" text-anchor="end">{escape(name + kl)}</text>')
-    for column, key in enumerate(works):
-        x = left + column * panel
-        title = f"{WORKLOADS[key].title}, tokens/s"
-        parts.append(f'<text x="{x}" y="{top - 14}" font-weight="bold">{title}</text>')
-        rates = [statistics.median(results[name][key]) for name in names]
-        for row, (name, rate) in enumerate(zip(names, rates, strict=True)):
-            y, length = top + row * line, (panel - 50) * rate / max(rates)
-            colour = "#c2410c" if name.startswith("Qiln") else "#94a3b8"
-            parts.append(
-                f'<rect x="{x}" y="{y}" width="{length:.0f}" height="16" fill="{colour}"/>'
-            )
-            parts.append(f'<text x="{x + length + 5:.0f}" y="{y + 12}">{rate:.0f}</text>')
-    return "\n".join([*parts, "</svg>\n"])
+    labels = {
+        name: name + (f" (KL {results[name]['kl'][0]:.3f})" if "kl" in results[name] else "")
+        for name in names
+    }
+    panels = {
+        f"{WORKLOADS[key].title}, tokens/s": {
+            labels[name]: statistics.median(results[name][key]) for name in names
+        }
+        for key in works
+    }
+    return bars(panels, caption)
 
 
 def size_chart(results: dict[str, dict], caption: str) -> str:
@@ -129,7 +115,7 @@ def size_chart(results: dict[str, dict], caption: str) -> str:
         parts.append(f'<text x="{x}" y="400" text-anchor="middle">{size:.0f}</text>')
     labels: list[tuple[int, int]] = []
     for name, point in sorted(points.items(), key=lambda item: item[1][1]):
-        (x, y), colour = place(*point), "#c2410c" if name.startswith("Qiln") else "#64748b"
+        (x, y), colour = place(*point), OURS_COLOUR if name.startswith("Qiln") else "#64748b"
         # From the bottom up, each label rises clear of those below it.
         line = min([y, *(below - 14 for near, below in labels if abs(near - x) < 160)])
         labels.append((x, line))
