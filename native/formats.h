@@ -21,7 +21,7 @@ constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, toge
 // clang-format off
 #define QILN_BLOCK_FORMATS(X) X(int8) X(mxfp6) X(int4) \
   X(q4_0) X(q5_0) X(q4_1) X(q5_1) X(q4_k) X(q5_k) X(q6_k) X(q8_0) X(zero32) X(zero128) X(mxfp4) \
-  X(q1_0) X(ternary) X(q2_k) X(q3_k) X(iq3_s) X(iq1) X(iq2) X(iq3_xxs) X(iq4_nl) X(iq4_xs)
+  X(q1_0) X(ternary) X(q2_k) X(q3_k) X(iq3_s) X(iq3_xxs) X(iq1) X(iq2) X(iq4_nl) X(iq4_xs)
 // clang-format on
 // See kernels/rotated/layout.h.
 #define QILN_ROTATED_FORMATS(X) X(q8) X(q6) X(q5) X(q4) X(q8_bounded) X(q6_bounded) X(q8_split)
@@ -108,13 +108,17 @@ struct HalfBlockMultipliers {
   int8_t scales[2][kGroup];
 };
 struct HalfBlockPairs {
-  uint8_t pairs[2][kGroup];  // low four bits times the head's scale; high ones, its offset
+  int8_t pairs[kGroup][2];  // low four bits times the head's scale; high ones, its offset
 };
 struct Factors {
   int8_t factors[kGroup];
 };
 struct OddFactors {
   uint8_t factors[kGroup / 2];  // 2 * four bits + 1; the low ones serve the first 16 outputs
+};
+struct ThreeBytes {  // of each output's word in a fourth plane
+  int8_t even[kGroup][2];
+  uint8_t odd[kGroup];
 };
 template <int kBytes>
 struct HighBitsAndFactors {
@@ -163,9 +167,9 @@ QILN_LAYOUT(ternary, uint6_by_int8, 2, Nothing,              Scales,           8
 QILN_LAYOUT(q2_k,    uint6_by_int8, 2, HalfBlockPairs,       ScalesAndOffsets, 8)
 QILN_LAYOUT(q3_k,    uint6_by_int8, 3, HalfBlockMultipliers, Scales,           8)
 QILN_LAYOUT(iq3_s,   uint6_by_int8, 4, OddFactors,           Scales,           8)
+QILN_LAYOUT(iq3_xxs, uint6_by_int8, 3, ThreeBytes,           Scales,           8)
 QILN_LAYOUT(iq1,     uint6_by_int8, 1, HighBitsAndFactors<2>, Scales,          8)
 QILN_LAYOUT(iq2,     uint8_by_int8, 2, HighBitsAndFactors<1>, Scales,          8)
-QILN_LAYOUT(iq3_xxs, uint8_by_int8, 3, Factors,              Scales,           8)
 QILN_LAYOUT(iq4_nl,  uint8_by_int8, 4, Scales,               Nothing,          1)
 QILN_LAYOUT(iq4_xs,  uint8_by_int8, 4, Factors,              Scales,           8)
 // clang-format on
@@ -173,16 +177,13 @@ QILN_LAYOUT(iq4_xs,  uint8_by_int8, 4, Factors,              Scales,           8
 // What the codes of a matrix stand for, in the formats from iq1 on. It is a part of the package.
 struct Codebook {
   int8_t levels[64];        // 16, four times over
-  uint32_t patterns[4096];  // of four-bit codes; a file holds only the first codebook_bytes()
+  uint32_t patterns[4096];  // of eight codes below 8; a file holds only the first codebook_bytes()
 };
 
 // Large enough for every index that a tile can hold, so a damaged one cannot read past it.
 static constexpr size_t codebook_bytes(Format format) {
   if (format < Format::iq1 || format > Format::iq4_xs) return 0;
-  const int patterns = format == Format::iq1       ? 4096
-                       : format == Format::iq2     ? 1024
-                       : format == Format::iq3_xxs ? 256
-                                                   : 0;
+  const int patterns = format == Format::iq1 ? 4096 : format == Format::iq2 ? 1024 : 0;
   return sizeof(Codebook::levels) + patterns * sizeof(uint32_t);
 }
 

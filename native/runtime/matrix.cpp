@@ -29,6 +29,9 @@ const Codebook* as_codebook(Format format, const uint8_t* data, size_t size) {
   for (size_t i = 0; i < sizeof(Codebook::levels); ++i)
     require(levels[i] == levels[i % 16] && within<int>(levels[i], -reach, reach - 1),
             "a codebook has levels that its format cannot multiply");
+  const auto in_range = [](uint8_t codes) { return (codes & 0x88) == 0; };
+  require(std::all_of(data + sizeof(Codebook::levels), data + size, in_range),
+          "a codebook has patterns that its format cannot look up");
   return reinterpret_cast<const Codebook*>(data);
 }
 

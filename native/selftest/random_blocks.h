@@ -30,7 +30,7 @@ inline void fill_random_blocks(Format format, size_t inputs, Dice& dice, uint8_t
 inline void fill_random_codebook(Format format, Dice& dice, uint8_t* out) {
   const int reach = operands_of(format) == Operands::uint6_by_int8 ? 32 : 128;
   for (size_t i = 0; i < codebook_bytes(format); ++i)
-    out[i] = i >= sizeof(Codebook::levels) ? dice.between(0, 255)
+    out[i] = i >= sizeof(Codebook::levels) ? dice.between(0, 255) & 0x77
              : i >= 16                     ? out[i - 16]
                                            : dice.between(-reach, reach - 1);
 }

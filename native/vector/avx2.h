@@ -41,6 +41,7 @@ QILN_INLINE void store_bytes(int8_t* to, Ints values) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
+#define QILN_HAS_LOOSE_LOOKUP
 QILN_INLINE Words lookup16(Words table, Words indices) {
   return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }

@@ -28,6 +28,7 @@ QILN_INLINE void store_bytes(int8_t* to, Ints values) {
   store(to, _mm512_cvtepi32_epi8((__m512i)values));
 }
 
+#define QILN_HAS_LOOSE_LOOKUP
 QILN_INLINE Words lookup16(Words table, Words indices) {
   return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }

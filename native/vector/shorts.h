@@ -39,6 +39,14 @@ QILN_INLINE Ints dot_pairs(Ints sums, ShortPairs pairs, const int16_t* pair) {
 #endif
 }
 
+QILN_INLINE Ints dot_pairs(ShortPairs pairs, const int16_t* pair) {
+#ifdef QILN_LACKS_DOT_BYTES
+  return (Ints)multiply_shorts((Words)pairs, load_as<uint32_t>(pair) + Words{});
+#else
+  return dot_pairs(Ints{}, pairs, pair);
+#endif
+}
+
 // The values must fit.
 QILN_INLINE void store_shorts(int16_t* to, Ints values) {
 #if defined(__AVXVNNI__) || defined(QILN_LACKS_DOT_BYTES)

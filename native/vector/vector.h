@@ -3,6 +3,7 @@
 //   kTileLookahead, the bytes by which quantised weights are prefetched ahead of their use;
 //   kStreams, the places in memory that one core should read side by side;
 //   fma, conversions from and to narrow types, and lookup16 (a 16-byte table, repeated);
+//   QILN_HAS_LOOSE_LOOKUP, if lookup16 ignores bits 4 to 6 of an index;
 //   perhaps, with QILN_HAS_GATHER, a gather of its own;
 //   dot_bytes, which adds four byte products to each lane, of weights that have kDotOffset added;
 //   or, with QILN_LACKS_DOT_BYTES, the multiplications that kernels/blocks/short_dots.h uses;
@@ -43,6 +44,14 @@ QILN_INLINE Floats with_sign_of(Floats magnitude, Floats sign) {
 QILN_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load_as<Ints>(kNumbers);
+}
+
+// By the low half of each byte. Its highest bit must be clear.
+QILN_INLINE Words lookup_low_halves(Words table, Words bytes) {
+#ifndef QILN_HAS_LOOSE_LOOKUP
+  bytes &= 0x0f0f0f0f;
+#endif
+  return lookup16(table, bytes);
 }
 
 #ifndef QILN_HAS_GATHER

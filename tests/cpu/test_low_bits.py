@@ -90,7 +90,7 @@ def test_products_have_the_same_bits_in_any_batch_and_instruction_set(weights, n
         assert np.array_equal(multiplied(x[:rows], data, fields, isa), want[:rows])
 
 
-@pytest.mark.parametrize("name", ["TQ2_0", "Q2_K", "Q3_K", "IQ1_S", "IQ3_S"])
+@pytest.mark.parametrize("name", ["TQ2_0", "Q2_K", "Q3_K", "IQ1_S", "IQ3_XXS", "IQ3_S"])
 def test_a_head_keeps_its_format_with_finer_activations(weights, name):
     tensor, values = weights[name]
     x = np.random.default_rng(0).standard_normal((3, SHAPE[1]), "f4")
@@ -123,12 +123,24 @@ def test_factors_that_the_type_cannot_have_are_refused(weights, name):
         written(packed("w", SHAPE, replace(packing, scales=(scale, wrong))))
 
 
+@pytest.mark.parametrize("bit", [1, 8])
+def test_codes_whose_parity_the_type_cannot_have_are_refused(weights, bit):
+    packing = weights["IQ3_XXS"][0].packing
+    codes = packing.codes.read(slice(None)).copy()
+    codes[39, 511] ^= bit
+    with pytest.raises(CheckpointError, match="damaged"):
+        written(packed("w", SHAPE, replace(packing, codes=Part("uint8", 1, codes.__getitem__))))
+
+
 def test_a_damaged_codebook_is_refused(weights):
     data, fields = written(weights["IQ1_S"][0])
     x, book = np.ones((1, SHAPE[1]), "f4"), fields["codebook"]
     for wrong in (None, type(book)(0, book.size - 4), type(book)(len(data) - 64, book.size)):
         with pytest.raises(ValueError, match="a codebook"):
             multiplied(x, data, {**fields, "codebook": wrong}, "portable")
+    data[64] |= 8
+    with pytest.raises(ValueError, match="cannot look up"):
+        multiplied(x, data, fields, "portable")
     data[:64:16] = 100
     with pytest.raises(ValueError, match="cannot multiply"):
         multiplied(x, data, fields, "portable")

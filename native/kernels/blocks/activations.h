@@ -101,8 +101,9 @@ void quantize_blocks(const float* x, const float* column_scales, int width, void
       Dots<kOperands>::fill(out[term], levels);
       out[term].scale = scale;
       if constexpr (kOperands == Operands::uint6_by_int8) {
-        out[term].sum = int32_t(total<uint32_t>(sums[0] + sums[1]));
-        out[term].second_sum = int32_t(total<uint32_t>(sums[1]));
+        const uint32_t first = total<uint32_t>(sums[0]), second = total<uint32_t>(sums[1]);
+        out[term].sum = int32_t(first + second);
+        out[term].half_sums[0] = first, out[term].half_sums[1] = second;
       }
     }
   }

@@ -8,6 +8,11 @@ namespace {
 
 QILN_INLINE Words multiplier(Ints values) { return (Words)values; }
 
+QILN_INLINE void set_multipliers(ShortPairs halves, Decoded& out) {
+  out.multipliers[0] = (Words)((Ints)((Words)halves << 16) >> 16);
+  out.multipliers[1] = (Words)((Ints)halves >> 16);
+}
+
 template <Operands kOperands>
 struct Dots {
   static constexpr bool kUnsigned = kOperands == Operands::uint6_by_int8;

@@ -121,15 +121,61 @@ struct Traits<Format::q2_k> : BlockLayout<Format::q2_k> {
   static constexpr Codes kCodes = Codes::offset_halves;
 
   static QILN_INLINE void decode(const Head& head, const Tile& tile, int column, Decoded& out) {
-    decode_planes(tile, column, out.quads);
-    Ints offsets[2];
-    for (int half = 0; half < 2; ++half) {
-      const Ints pair = (Ints)load_words(tile.pairs[half] + column);
-      out.multipliers[half] = multiplier(pair & 15), offsets[half] = pair >> 4;
+    // Each half byte holds a code of either half block. The second's stays four times too large,
+    // which saves its shift, and the first's multiplier makes up for that.
+    QILN_UNROLL
+    for (int q = 0; q < kQuads / 2; ++q) {
+      const Words codes = load_plane(tile, q % 2, column) >> q / 2 * 4;
+      out.quads[q] = codes & 3 * kEachByte, out.quads[q + kQuads / 2] = codes & 12 * kEachByte;
     }
-    const Floats unit = load(head.offsets + column);
-    out.scale = load(head.scales + column), out.offset = unit * to_floats(offsets[0]);
-    out.offset_step = unit * to_floats(offsets[1] - offsets[0]);
+    const ShortPairs pairs = load_pairs(tile.pairs[column]);
+    set_multipliers((pairs & 15) * (ShortPairs)(0x00010004 + Words{}), out);
+    out.offset_multipliers = pairs >> 4 & 15;
+    out.scale = load(head.scales + column) * 0.25f, out.offset = load(head.offsets + column);
+  }
+};
+
+// A weight is a sign and one of eight sizes. In GGUF's grid a quad's sizes add up to an even
+// number, and two quads have an even number of signs. Leaving out the bits that follow from that
+// makes room to spell the codes out, which is twice as fast as looking them up in the grid.
+template <>
+struct Traits<Format::iq3_xxs> : BlockLayout<Format::iq3_xxs> {
+  static constexpr Codes kCodes = Codes::centered;
+
+  // In each pair of quads, a code's bits lie where they are cheapest to put.
+  static constexpr ByteTable<64> table(int pair) {
+    constexpr int kPlaces[4][4] = {{2, 0, 1, 3}, {0, 2, 3, 1}, {3, 0, 1, 2}, {1, 2, 3, 0}};
+    constexpr int8_t kSizes[8] = {2, 6, 10, 14, 18, 22, 26, 31};  // half of GGUF's
+    int8_t levels[16] = {};
+    for (int code = 0; code < 16; ++code) {
+      int placed = 0;
+      for (int bit = 0; bit < 4; ++bit) placed |= (code >> bit & 1) << kPlaces[pair][bit];
+      levels[placed] = code < 8 ? kSizes[code] : -kSizes[code - 8];
+    }
+    return level_table(levels, 0, Dots<kOperands>::kOffset);
+  }
+
+  static QILN_INLINE void exchange(Words& a, Words& b, uint32_t mask) {
+    const Words difference = (a ^ b) & mask * kEachByte;
+    a ^= difference, b ^= difference;
+  }
+
+  // Planes 0 and 1 have the sizes' high bits. The tail has their lowest, each byte XORed with those
+  // before it. Plane 2 has the signs likewise, by half bytes, and the factor in the last.
+  static QILN_INLINE void decode(const Head& head, const Tile& tile, int column, Decoded& out) {
+    static constexpr ByteTable<64> kTables[] = {table(0), table(1), table(2), table(3)};
+    const Words last = load_plane(tile, 2, column);
+    const Words tail = (Words)(load_pairs(tile.even[column]) & 255) | load_words(tile.odd + column)
+                                                                          << 8;
+    Words pairs[] = {load_plane(tile, 0, column), tail ^ tail << 8, load_plane(tile, 1, column),
+                     (last & 0x0fffffff) ^ last << 4};
+    exchange(pairs[1], pairs[3], 0xaa);
+    exchange(pairs[0], pairs[1], 0xcc), exchange(pairs[2], pairs[3], 0xcc);
+    QILN_UNROLL
+    for (int q = 0; q < kQuads; ++q)
+      out.quads[q] =
+          lookup16(load_as<Words>(&kTables[q / 2]), pairs[q / 2] >> q % 2 * 4 & 15 * kEachByte);
+    out.scale = load(head.scales + column) * 0.5f * to_floats((Ints)(last >> 27 | 1));
   }
 };
 

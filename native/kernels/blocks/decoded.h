@@ -1,7 +1,7 @@
 // What a format's decoder hands to the dot products, whichever instructions those use.
 #pragma once
 
-#include "vector/vector.h"
+#include "vector/shorts.h"
 
 namespace qiln {
 namespace {
@@ -12,7 +12,7 @@ enum class Codes {
   four_bits,      // code * scale + offset, with codes below 16
   five_bits,      // the same, with codes below 32
   half_blocks,    // (code - Dots::kOffset) * a whole number for each half block * scale
-  offset_halves,  // code * a whole number for each half block * scale + that half's offset
+  offset_halves,  // for each half block, code * a whole number * scale + another * offset
 };
 
 constexpr bool has_offset(Codes codes) {
@@ -25,9 +25,9 @@ constexpr bool has_multipliers(Codes codes) {
 // One block of kLanes outputs. A decoder fills only the members that its Codes use.
 struct Decoded {
   Words quads[kQuads];
-  Words multipliers[2];  // see multiplier()
+  Words multipliers[2];  // of the scale; see multiplier()
+  ShortPairs offset_multipliers;
   Floats scale, offset;
-  Floats offset_step;  // from the first half's offset to the second's
 };
 
 // How every block of activations begins.
@@ -38,7 +38,7 @@ struct BlockScale {
 template <>
 struct BlockScale<Operands::uint6_by_int8> {
   float scale, sum;  // the sum of the levels, which the weights' offset multiplies
-  float second_sum;  // of the second half's
+  int16_t half_sums[2];
 };
 
 // Each of byte_dots.h and short_dots.h defines this. It has:

@@ -22,11 +22,13 @@ using BlockOf = typename Dots<kOperands>::Block;
 // Calls visit(head, tile) for each tile of a group.
 template <class Weights, class Visit>
 QILN_INLINE void each_tile(const uint8_t* next, int blocks, Visit visit) {
-  const uint8_t* head = next;
-  for (int block = 0; block < blocks; ++block, next += sizeof(typename Weights::Tile)) {
-    if (block % Weights::kRun == 0) head = next, next += Weights::kHeadBytes;
-    visit(*reinterpret_cast<const typename Weights::Head*>(head),
-          *reinterpret_cast<const typename Weights::Tile*>(next));
+  for (; blocks > 0; blocks -= Weights::kRun) {
+    const auto& head = *reinterpret_cast<const typename Weights::Head*>(next);
+    next += Weights::kHeadBytes;
+    _Pragma("GCC unroll 1") for (int left = min(blocks, Weights::kRun); left > 0; --left) {
+      visit(head, *reinterpret_cast<const typename Weights::Tile*>(next));
+      next += sizeof(typename Weights::Tile);
+    }
   }
 }
 
@@ -53,9 +55,12 @@ QILN_INLINE void add_block(const Decoded (&strip)[kVectors], const BlockOf<kOper
       // The two orders round differently, so changing either would change results.
       if constexpr (has_signed_weights(kOperands)) factor = strip[v].scale * factor;
       else product *= strip[v].scale;
-      if constexpr (has_offset(kCodes)) product = fma(strip[v].offset, splat(row.sum), product);
-      if constexpr (kCodes == Codes::offset_halves)
-        product = fma(strip[v].offset_step, splat(row.second_sum), product);
+      if constexpr (kCodes == Codes::offset_halves) {
+        const Ints sums = dot_pairs(strip[v].offset_multipliers, x[r].half_sums);
+        product = fma(strip[v].offset, to_floats(sums), product);
+      } else if constexpr (has_offset(kCodes)) {
+        product = fma(strip[v].offset, splat(row.sum), product);
+      }
       float* to = totals + r * kGroup + v * kLanes;
       store(to, fma(product, factor, load(to)));
     }
@@ -84,7 +89,7 @@ void multiply_group(const Codebook* book, const uint8_t* group, int blocks,
                     const void* __restrict activations, int rows, float* __restrict totals) {
   constexpr Codes kCodes = Weights::kCodes;
   constexpr int kRows = Dots<kOperands>::kTileRows;
-  constexpr int kVectors = kInRegisters<kOperands> || kMoreRows ? Dots<kOperands>::kTileVectors : 1;
+  constexpr int kVectors = Dots<kOperands>::kTileVectors;
   constexpr int kColumns = kVectors * kLanes;
   constexpr size_t kStripBytes =  // with its share of the head
       steps_in(bytes_of_blocks<Weights>(Weights::kRun) * kColumns, Weights::kRun * kGroup);
@@ -167,7 +172,7 @@ void unpack_blocks(const Codebook* book, const uint8_t* group, int output, int i
       if constexpr (has_multipliers(kCodes)) step *= int8_t(decoded.multipliers[half][lane]);
       if constexpr (has_offset(kCodes)) {
         float offset = decoded.offset[lane];
-        if (kCodes == Codes::offset_halves && half) offset += decoded.offset_step[lane];
+        if (kCodes == Codes::offset_halves) offset *= decoded.offset_multipliers[2 * lane + half];
         out[i] = codes[i] * step + offset;
       } else {
         out[i] = int8_t(codes[i] - Dots<Weights::kOperands>::kOffset) * step;

@@ -8,7 +8,15 @@ namespace {
 
 constexpr uint32_t kEachShort = 0x00010001;
 
-QILN_INLINE Words multiplier(Ints values) { return ((Words)values & 0xffff) | (Words)values << 16; }
+// One half of each lane, repeated for both of an output's 16-bit sums.
+QILN_INLINE Words multiplier(Ints values, uint32_t half = 0) {
+  const Words places = (Words)(lane_numbers() % 4) * 0x04040404 + 0x01000100;
+  return lookup16((Words)values, places + half * 0x02020202);
+}
+
+QILN_INLINE void set_multipliers(ShortPairs halves, Decoded& out) {
+  for (int half = 0; half < 2; ++half) out.multipliers[half] = multiplier((Ints)halves, half);
+}
 
 // GCC would broadcast a few rows' inputs once for the whole tile, and spill them. Beside signed
 // weights, and for a lone row with much to decode, it is faster to broadcast them where they are

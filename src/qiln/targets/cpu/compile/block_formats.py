@@ -16,6 +16,7 @@ from qiln.tensor import E2M1, Packing, Part
 
 Bytes = NDArray[np.uint8]
 _BLOCK, _QUAD = 32, 4
+_EACH_BYTE = 0x01010101
 # For each format: the bits of a code, what is added to a level to make one, and a run's blocks.
 _LAYOUTS = {
     "q4_0": (4, 8, 1),
@@ -42,6 +43,7 @@ _LAYOUTS = {
     "iq4_xs": (4, 0, 8),
 }
 _ODD_LEVELS = ("q1_0", "iq3_s")  # their codes count in twos
+_IQ3_XXS_LEVELS = tuple(sign * size for sign in (1, -1) for size in (4, 12, 20, 28, 36, 44, 52, 62))
 _FACTOR_UNITS = {"iq1": 8, "iq2": 8, "iq3_xxs": 4, "iq3_s": 1}  # a factor is an odd number of these
 
 
@@ -69,10 +71,12 @@ def choose_format(packing: Packing, columns: int, terms: int = 1) -> str | None:
         if within(-32, 31) and two_levels(scales, "int8", 16):
             return "q3_k" if within(-4, 3) else "q6_k"
         if len(levels) <= 16 and columns % _BLOCK == 0 and two_levels(scales, "float16", 16):
+            if levels == _IQ3_XXS_LEVELS and covers(scales, _BLOCK):
+                return "iq3_xxs"
             if within(-15, 15):
                 return "iq1"
             if within(-127, 127) and terms == 1:
-                return "iq3_xxs" if len(levels) == 16 and covers(scales, _BLOCK) else "iq2"
+                return "iq2"
     halves = two_levels(scales, "uint8", 16) and two_levels(offsets, "uint8", 16)
     if halves and not zeros and within(0, 3):
         return "q2_k"
@@ -135,16 +139,15 @@ def lay_out(
         low, high = (every(_BLOCK // 2, parts[1], dtype=np.uint8) for parts in (scales, offsets))
         if (low | high).max() > 15:
             return None
-        tails = [(low | high << 4)[:, half::2] for half in (0, 1)]
+        tails = [np.ascontiguousarray(low | high << 4).view(np.uint16)]  # a block's two together
     elif format == "iq4_xs":
         heads, tails = [every(span, scales[0])], [every(_BLOCK, scales[1], dtype=np.int8)]
     elif unit := _FACTOR_UNITS.get(format):
         factors = every(_BLOCK // 2, scales[1], dtype=np.float32) * unit
         if not np.isin(factors, range(1, 32, 2)).all():
             return None
-        odd = factors.astype(np.uint8)
-        first, second = odd[:, 0::2] >> 1, odd[:, 1::2] >> 1
-        tail = {"iq3_xxs": odd[:, 0::2], "iq3_s": first}.get(format, first | second << 4)
+        first, second = (factors[:, half::2].astype(np.uint8) >> 1 for half in (0, 1))
+        tail = first | second << 4 if codebook else first
         heads, tails = [every(span, scales[0])], [tail]
     elif format.endswith("_k"):
         heads = [every(span, parts[0]) for parts in (scales, offsets)]
@@ -163,11 +166,16 @@ def lay_out(
 
     if codebook and len(codebook.patterns):
         planes = list(map(_by_group, codebook.encode(codes)))
+    elif format == "iq3_xxs":
+        if (fields := _without_parities(codes, tails.pop())) is None:
+            return None
+        planes = list(map(_by_group, fields))
     else:
         if format != "mxfp4" and not codebook:
             table = np.array(packing.levels, np.int64) + zero
             codes = _recoded(codes, table // 2 if format in _ODD_LEVELS else table)
-        planes = [_planes(np.pad(codes, ((0, -count % GROUP), (0, -columns % _BLOCK))), bits)]
+        padded = np.pad(codes, ((0, -count % GROUP), (0, -columns % _BLOCK)))
+        planes = [_planes(padded, bits, halves_together=format == "q2_k")]
     tails = list(map(_by_group, tails))
     if format == "iq3_s":  # two outputs share a byte
         tails = [tails[0][..., : GROUP // 2] | tails[0][..., GROUP // 2 :] << 4]
@@ -190,6 +198,27 @@ def _recoded(codes: Bytes, table: NDArray[np.int64]) -> Bytes:
     return wrapped[codes]
 
 
+def _without_parities(codes: Bytes, factors: Bytes) -> list[NDArray[Any]] | None:
+    """iq3_xxs's planes and tail, each [rows, blocks]. None if a parity is odd."""
+    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(len(codes), -1, 4, 2)
+    pairs: list[Any] = []
+    for pair, places in enumerate([(2, 0, 1, 3), (0, 2, 3, 1), (3, 0, 1, 2), (1, 2, 3, 0)]):
+        both = quads[..., pair, 0] | quads[..., pair, 1] << 4
+        pairs.append(sum((both >> bit & 0x11111111) << place for bit, place in enumerate(places)))
+    for first, second, mask in (0, 1, 0xCC), (2, 3, 0xCC), (1, 3, 0xAA):
+        difference = (pairs[first] ^ pairs[second]) & mask * _EACH_BYTE
+        pairs[first] ^= difference
+        pairs[second] ^= difference
+    lowest, signs = pairs[1], pairs[3] ^ pairs[3] << 4
+    for shift in (8, 16):
+        lowest, signs = lowest ^ lowest << shift, signs ^ signs << shift
+    if (lowest >> 24).any() or (signs >> 28).any():
+        return None
+    even = (lowest & 0xFF | lowest >> 8 & 0xFF00).astype(np.uint16)
+    last = signs | factors.astype(np.uint32) << 28
+    return [pairs[0], pairs[2], last, even, (lowest >> 8).astype(np.uint8)]
+
+
 def _by_group(values: NDArray[Any]) -> Bytes:
     """From [rows, entries] to [groups, entries, the bytes of a group's values]."""
     padded = np.pad(values, ((0, -len(values) % GROUP), (0, 0)))
@@ -198,15 +227,17 @@ def _by_group(values: NDArray[Any]) -> Bytes:
     )
 
 
-def _planes(codes: Bytes, bits: int) -> Bytes:
+def _planes(codes: Bytes, bits: int, halves_together: bool) -> Bytes:
     """[groups, blocks, the bytes of a tile's planes]."""
     groups, blocks = len(codes) // GROUP, codes.shape[1] // _BLOCK
     # A quad's four codes move, and are shifted, as one word.
     words = np.ascontiguousarray(codes).view(np.uint32)
     quads = words.reshape(groups, GROUP, blocks, _BLOCK // _QUAD).transpose(3, 0, 2, 1).copy()
+    if halves_together:  # quads q and q + 4 then share a half byte
+        quads = quads[[0, 1, 4, 2, 6, 5, 3, 7]]
     spare = 8 - bits
     for bit in range(bits * spare):
         quad, plane = bits + bit // bits, bit // spare
-        quads[plane] |= (quads[quad] >> bit % bits & 0x01010101) << bits + bit % spare
+        quads[plane] |= (quads[quad] >> bit % bits & _EACH_BYTE) << bits + bit % spare
     planes = np.ascontiguousarray(quads[:bits].transpose(1, 2, 0, 3))
     return planes.reshape(groups, blocks, -1).view(np.uint8)

@@ -17,9 +17,8 @@ from qiln.tensor import Packing, raw_bytes
 Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
 # For each format, the patterns that it can name.
-PATTERNS = {"iq1": 4096, "iq2": 1024, "iq3_xxs": 256, "iq4_nl": 0, "iq4_xs": 0}
-_SIGNED = ("iq2", "iq3_xxs")  # a code's highest bit is its sign, which is stored apart
-_SIZES, _SIGNS = 0x77777777, 0x88888888
+PATTERNS = {"iq1": 4096, "iq2": 1024, "iq4_nl": 0, "iq4_xs": 0}
+_SIZES, _SIGNS = 0x33333333, 0x44444444  # in iq2, whose signs are stored apart
 
 
 @dataclass(frozen=True)
@@ -39,29 +38,27 @@ class Codebook:
         pairs = _pairs(self.recoding, codes)
         indices = np.searchsorted(self.patterns, _patterns(self.format, pairs)).astype(np.uint16)
         indices = indices.reshape(len(codes), pairs.shape[1] // 4, -1)
-        low = indices.astype(np.uint8).view(np.uint32)
-        arrays: list[Words | Bytes] = [low[..., plane] for plane in range(low.shape[2])]
-        if self.format in _SIGNED:
-            arrays.append(_merged([(pairs[:, i::4] & _SIGNS) >> 3 for i in range(4)], 1))
+        low = indices.astype(np.uint8).view(np.uint32)[..., 0]
         high = [(indices[..., i] >> 8).astype(np.uint8) for i in range(4)]
         if self.format == "iq1":
-            arrays += [_merged(high[:2], 4), _merged(high[2:], 4)]
-        elif self.format == "iq2":
-            arrays.append(_merged(high, 2))
-        return arrays
+            return [low, _merged(high[:2], 4), _merged(high[2:], 4)]
+        return [
+            low,
+            _merged([(pairs[:, i::4] & _SIGNS) >> 2 for i in range(4)], 1),
+            _merged(high, 2),
+        ]
 
 
 def make_codebook(packing: Packing, format: str, slabs: Iterable[slice]) -> Codebook | None:
     """None if the weight has more levels or patterns than the format can name."""
     values = np.array(packing.levels, np.int8)
-    if format in _SIGNED:
+    levels, recoding = values, np.arange(len(values))
+    if format == "iq2":
         sizes, places = np.unique(np.abs(values), return_inverse=True)
-        if len(sizes) > 8:
-            return None
-        sizes = np.pad(sizes, (0, 8 - len(sizes)))
-        levels, recoding = np.concatenate([sizes, -sizes]), places + 8 * (values < 0)
-    else:
-        levels, recoding = np.pad(values, (0, 16 - len(values))), np.arange(len(values))
+        sizes = np.pad(sizes, (0, max(0, 4 - len(sizes))))
+        levels, recoding = np.concatenate([sizes, -sizes]), places + 4 * (values < 0)
+    if PATTERNS[format] and len(levels) > 8:
+        return None
     table, patterns = recoding.astype(np.uint8), np.empty(0, np.uint32)
     for rows in slabs if PATTERNS[format] else ():
         found = _patterns(format, _pairs(table, packing.codes.read(rows)))
@@ -69,7 +66,7 @@ def make_codebook(packing: Packing, format: str, slabs: Iterable[slice]) -> Code
         patterns = ordered[np.append(True, ordered[1:] != ordered[:-1])]
         if len(patterns) > PATTERNS[format]:
             return None
-    return Codebook(format, levels, table, patterns)
+    return Codebook(format, np.pad(levels, (0, 16 - len(levels))), table, patterns)
 
 
 def _pairs(recoding: Bytes, codes: Bytes) -> Words:
@@ -80,9 +77,7 @@ def _pairs(recoding: Bytes, codes: Bytes) -> Words:
 
 
 def _patterns(format: str, pairs: Words) -> Words:
-    if format == "iq3_xxs":
-        return np.stack([pairs, pairs >> 4], axis=-1) & np.uint32(0x07070707)
-    return pairs & np.uint32(_SIZES) if format in _SIGNED else pairs
+    return pairs & np.uint32(_SIZES) if format == "iq2" else pairs
 
 
 def _merged(fields: list[NDArray[Any]], bits: int) -> NDArray[Any]:
