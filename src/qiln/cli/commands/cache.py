@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from qiln.cli.table import print_table
 from qiln.errors import OptionError
 from qiln.progress import notice
 from qiln.store import entries
@@ -119,6 +120,4 @@ def _print(chosen: list[Entry], as_json: bool) -> None:
         purpose = " ".join(filter(None, map(facts["options"].get, ("target", "weights"))))
         model = facts["model"] or "(unreadable)"
         rows.append([model, facts["kind"], purpose, size_text(facts["size"]), facts["key"]])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print_table(rows, left=range(5))
