@@ -8,19 +8,22 @@ namespace {  // as in kv_formats.h
 
 // A row is blocks of the latent, blocks of the rotated key, and for the formats of bytes a tail.
 // That has a byte for each block: in mxint8 its exponent, and in q8 its step, as a multiple of its
-// part's unit. The two units follow, as floats.
+// part's unit. In q8 and float16 the two units follow, as floats. A unit is the size of one level
+// when attention widens the part to 16-bit integers.
 struct LatentRow {
   static constexpr int kMostUnits = 16;
 
   int latent, columns;  // both padded to whole blocks
+  bool in_integers;
   size_t steps, units, bytes;
 
   constexpr LatentRow(KvFormat format, int rank, int rotary)
       : latent(round_up(rank, kBlock)),
         columns(latent + round_up(rotary, kBlock)),
+        in_integers(format == KvFormat::q8 || format == KvFormat::float16),
         steps(columns * (kv_tile_bytes(format) / (kBlock * kGroup))),
         units(steps + (steps == size_t(columns) ? round_up(columns / kBlock, sizeof(float)) : 0)),
-        bytes(units + (format == KvFormat::q8 ? 2 * sizeof(float) : 0)) {}
+        bytes(units + (in_integers ? 2 * sizeof(float) : 0)) {}
 };
 
 }  // namespace
@@ -40,8 +43,8 @@ constexpr int kLatentStride = 112;  // an odd number of cache lines, so that row
 struct LatentQueries {
   int count;
   int32_t positions[kLatentQueries];
-  float steps[2][kLatentQueries];  // over q8 pages: the size of one level, in each part
-  float* columns;                  // [column][kLatentStride]; for q8, pairs of 16-bit integers
+  float steps[2][kLatentQueries];  // in integers: the size of one level, in each part
+  float* columns;                  // [column][kLatentStride]; floats, or pairs of integers
 };
 
 // A range's rows as the products read them, and its scores.

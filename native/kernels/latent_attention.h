@@ -16,6 +16,32 @@ QILN_INLINE uint8_t* latent_at(const LatentPages& cache, const LatentRow& layout
          position % kPage * layout.bytes;
 }
 
+// Bounds on a widened part, which keep every sum within 32 bits.
+constexpr float kLatentRms = 127 * LatentRow::kMostUnits, kLatentPeak = 4 * kLatentRms;
+
+// A term of the scores is two columns, half a block apart. So no lane has to change its place.
+constexpr int kHalfBlock = kBlock / 2;
+QILN_INLINE Words paired(Words low, Words high) { return (low & 0xffffu) | high << 16; }
+// Only the low 16 bits count.
+QILN_INLINE Words levels_of(Floats values, float gain) {
+  return (Words)fma(values, splat(gain), splat(kRounder));
+}
+
+// In units of the peak, so that no square overflows.
+float length_of(const float* from, int count, float peak) {
+  return __builtin_sqrtf(sum_over(count, [&, inverse = 1 / peak](int i) {
+    const Floats shrunk = load_first(from + i, count - i) * inverse;
+    return shrunk * shrunk;
+  }));
+}
+
+// As fine as the bounds allow, which is about as fine as float16 itself.
+float unit_of_halves(const float* from, int count) {
+  const float peak = max(peak_of(from, count), 1e-4f);  // smaller halves are not normal
+  return peak *
+         max(1 / kLatentPeak, length_of(from, count, peak) / (kLatentRms * __builtin_sqrtf(count)));
+}
+
 // Returns the unit.
 float round_latent_part(const float* from, int count, int8_t* to, uint8_t* steps) {
   const float unit = max(peak_of(from, count), 1e-30f) / (127 * LatentRow::kMostUnits);
@@ -38,6 +64,7 @@ bool store_latent(const LatentPages& cache, int position, const float* latent, c
   if (!(peak_of(latent, cache.rank) < limit && peak_of(key, cache.rotary) < limit)) {
     std::memset(row, 0, layout.bytes);
     std::memset(row + layout.bytes - sizeof(float), 0xff, sizeof(float));
+    if (cache.format == KvFormat::float16) std::memset(row + layout.units - 2, 0xff, 2);
     if (cache.format == KvFormat::mxint8) {
       std::memset(row + layout.steps, 127, layout.bytes - layout.steps);
       row[layout.steps + layout.latent / kBlock] = kMxNan;
@@ -54,6 +81,8 @@ bool store_latent(const LatentPages& cache, int position, const float* latent, c
             round_latent_part(from, count, bytes, steps));
       continue;
     }
+    if (cache.format == KvFormat::float16)
+      store(row + layout.units + part * sizeof(float), unit_of_halves(from, count));
     for (int i = 0; i < count; i += kBlock) {
       if (cache.format == KvFormat::mxint8) *steps++ = encode_block(from + i, count - i, bytes + i);
       else if (cache.format == KvFormat::float16)
@@ -86,8 +115,6 @@ void read_latent(const LatentPages& cache, int position, float* out) {
   }
 }
 
-constexpr float kLatentTop = 127 * LatentRow::kMostUnits;  // the largest of a widened q8 row
-
 // Puts a query into its lane. As integers, each part is as long as its sums allow.
 void place_latent_query(const LatentPages& cache, const float* latent, const float* rotated,
                         float scale, int lane, LatentQueries& queries) {
@@ -95,23 +122,23 @@ void place_latent_query(const LatentPages& cache, const float* latent, const flo
   for (int part = 0; part < 2; ++part) {
     const float* from = part ? rotated : latent;
     const int count = part ? cache.rotary : cache.rank, padded = round_up(count, kBlock);
-    if (cache.format != KvFormat::q8) {
+    if (!LatentRow(cache.format, cache.rank, cache.rotary).in_integers) {
       for (int i = 0; i < padded; ++i, to += kLatentStride) *to = i < count ? from[i] * scale : 0;
       continue;
     }
     const float peak = max(1e-30f, peak_of(from, count)), inverse = 1 / peak;
-    const auto shrunk = [&](int i) { return load_first(from + i, count - i) * inverse; };
-    const float length =
-        __builtin_sqrtf(sum_over(count, [&](int i) { return shrunk(i) * shrunk(i); }));
-    const float root = __builtin_sqrtf(count);
-    const float gain = min(32767.0f, (2.1e9f / (kLatentTop * root) - root) / max(length, 1.0f));
+    const float length = length_of(from, count, peak), root = __builtin_sqrtf(count);
+    const float gain = min(32767.0f, (2.1e9f / (kLatentRms * root) - root) / max(length, 1.0f));
     const bool finite = peak < kInfinity;
     queries.steps[part][lane] = finite ? peak / gain * scale : __builtin_nanf("");
-    for (int i = 0; i < padded; i += kLanes) {
-      int16_t levels[kLanes];
-      store_shorts(levels, finite ? round_to_ints(shrunk(i) * gain) : Ints{});
-      for (int j = 0; j < kLanes; j += 2, to += kLatentStride) std::memcpy(to, levels + j, 4);
-    }
+    const auto levels = [&](int i) {
+      return finite ? levels_of(load_first(from + i, count - i) * inverse, gain) : Words{};
+    };
+    for (int block = 0; block < padded; block += kBlock)
+      for (int i = block; i < block + kHalfBlock; i += kLanes) {
+        const Words terms = paired(levels(i), levels(i + kHalfBlock));
+        for (int j = 0; j < kLanes; ++j, to += kLatentStride) store(to, uint32_t(terms[j]));
+      }
   }
 }
 
@@ -157,16 +184,16 @@ QILN_INLINE void term_tiles(const TermProduct& p, int column, Put put, int row =
     }
   }
   if constexpr (kRows > 1)
-    if (row < p.rows) term_tiles<kPairs, kRows / 3 + (kRows == 2), kVectors>(p, column, put, row);
+    if (row < p.rows) term_tiles<kPairs, kRows / 2, kVectors>(p, column, put, row);
 }
 
-// Calls put(row, column, sums).
-template <bool kPairs, class Put>
-QILN_INLINE void term_product(const TermProduct& p, Put put) {
-  int column = 0;
-  for (; column + kLanes < p.columns; column += 2 * kLanes)
-    term_tiles<kPairs, 6, 2>(p, column, put);
-  if (column < p.columns) term_tiles<kPairs, 6, 1>(p, column, put);
+// Calls put(row, column, sums). Without a dot instruction, a product of pairs takes a register.
+template <bool kPairs, int kVectors = 2 + kPairs, class Put>
+QILN_INLINE void term_product(const TermProduct& p, Put put, int column = 0) {
+  constexpr int kRows = kPairs && kVectors == 3 ? 3 : 6 - 2 * kPairs;
+  for (; column + (kVectors - 1) * kLanes < p.columns; column += kVectors * kLanes)
+    term_tiles<kPairs, kRows, kVectors>(p, column, put);
+  if constexpr (kVectors > 1) term_product<kPairs, kVectors - 1>(p, put, column);
 }
 
 // One range, for some queries.
@@ -232,50 +259,57 @@ struct LatentRange {
     }
     weigh();
     round_weights(units[0], steps);
-    widen_values(value_width);
+    float* const values = rows + kRange * key_width;
+    pair_values(values, value_width);
     term_product<true>(
-        {weights, rows, 1, kLatentStride, value_width, (count + 1) / 2, queries.count,
+        {weights, values, 1, kLatentStride, value_width, (count + 1) / 2, queries.count,
          layout.latent},
         [&steps, out = partials, stride = stride](int query, int column, Floats sums) {
           store(out + query * stride + column, sums * steps[query]);
         });
   }
 
-  // A term is two neighbouring columns.
   void widen_keys(float (*units)[kRange]) const {
+    const bool halves = cache.format == KvFormat::float16;
+    const int ends[] = {layout.latent / kBlock, layout.columns / kBlock};
     float* to = rows;
-    for (int i = 0, blocks = layout.columns / kBlock; i < count; ++i) {
-      const uint8_t* row = latent_at(cache, layout, begin + i);
-      const uint8_t* steps = row + layout.steps;
-      for (int part = 0; part < 2; ++part)
-        units[part][i] = load_as<float>(row + layout.units + part * sizeof(float));
-      const int8_t* from = reinterpret_cast<const int8_t*>(row);
+    for (int i = 0; i < count; ++i) {
+      const uint8_t *row = latent_at(cache, layout, begin + i), *steps = row + layout.steps;
       const auto ahead =
           reinterpret_cast<uintptr_t>(latent_at(cache, layout, begin + min(i + 8, count - 1)));
-      for (int block = 0; block < blocks; ++block) {
-        prefetch(ahead + block * kBlock, 1);
-        const int16_t step = steps[block];
-        QILN_UNROLL
-        for (int v = 0; v < kBlockVectors; v += 2, from += 2 * kLanes, to += kLanes)
-          store(to, load_pairs(from) * step);
+      for (int part = 0, block = 0; part < 2; ++part) {
+        const float unit = units[part][i] = load_as<float>(row + layout.units + part * sizeof unit);
+        const float gain = unit > 0 ? 1 / unit : 0;
+        for (; block < ends[part]; ++block) {
+          prefetch(ahead + (block * kBlock << halves), 1);
+          QILN_UNROLL
+          for (int j = 0; j < kHalfBlock; j += kLanes, to += kLanes) {
+            if (halves) {
+              const Half* from = reinterpret_cast<const Half*>(row) + block * kBlock + j;
+              store(to,
+                    paired(levels_of(load(from), gain), levels_of(load(from + kHalfBlock), gain)));
+            } else {
+              const int8_t* from = reinterpret_cast<const int8_t*>(row) + block * kBlock + j;
+              store(to, (ShortPairs)paired((Words)load_ints(from),
+                                           (Words)load_ints(from + kHalfBlock)) *
+                            int16_t(steps[block]));
+            }
+          }
+        }
       }
     }
   }
 
   // A term is one column of two neighbouring positions. A last odd one pairs with itself.
-  void widen_values(size_t width) const {
-    for (int i = 0, blocks = layout.latent / kBlock; i < count; i += 2) {
-      const uint8_t* first = latent_at(cache, layout, begin + i);
-      const uint8_t* second = i + 1 < count ? first + layout.bytes : first;
-      const uint8_t *first_steps = first + layout.steps, *second_steps = second + layout.steps;
-      float* to = rows + i / 2 * width;
-      for (int block = 0; block < blocks; ++block) {
-        const auto steps = (ShortPairs)(Ints{} + (first_steps[block] | second_steps[block] << 16));
+  void pair_values(float* values, size_t width) const {
+    const int latent = layout.latent, key_width = layout.columns / 2;
+    for (int i = 0; i < count; i += 2) {
+      const float *first = rows + i * key_width, *second = first + (i + 1 < count) * key_width;
+      for (float *to = values + i / 2 * width, *end = to + latent; to < end; to += kBlock) {
         QILN_UNROLL
-        for (int v = 0; v < kBlockVectors; ++v, first += kLanes, second += kLanes, to += kLanes) {
-          const auto low = (Words)load_ints(reinterpret_cast<const int8_t*>(first));
-          const auto high = (Words)load_ints(reinterpret_cast<const int8_t*>(second));
-          store(to, (ShortPairs)((low & 0xffffu) | high << 16) * steps);
+        for (int j = 0; j < kHalfBlock; j += kLanes, first += kLanes, second += kLanes) {
+          const Words a = load_as<Words>(first), b = load_as<Words>(second);
+          store(to + j, paired(a, b)), store(to + j + kHalfBlock, a >> 16 | (b & 0xffff0000u));
         }
       }
     }
@@ -290,7 +324,7 @@ struct LatentRange {
       };
       Floats peaks = splat(1e-30f), sums = {};
       for (int i = 0; i < count; ++i) peaks = max(share(i), peaks), sums += share(i);
-      const Floats step = max(peaks * (1.0f / 32767), sums * (kLatentTop / 2.1e9f));
+      const Floats step = max(peaks * (1.0f / 32767), sums * (kLatentPeak / 2.1e9f));
       const Floats gain = 1.0f / step;
       store(steps + lane, step);
       for (int i = 0; i < count; i += 2) {
@@ -317,7 +351,7 @@ void attend_latent(const LatentPages& cache, const LatentQueries& queries, int r
                          scratch + 2 * kScores,
                          partials,
                          partial_floats(cache.rank)};
-  cache.format == KvFormat::q8 ? work.in_integers() : work.in_floats();
+  work.layout.in_integers ? work.in_integers() : work.in_floats();
 }
 
 }  // namespace
