@@ -24,7 +24,8 @@ constexpr int kRankStep = 4;   // LoRA ranks that are stored, and computed, toge
   X(q1_0) X(ternary) X(q2_k) X(q3_k) X(iq3_s) X(iq3_xxs) X(iq1) X(iq2) X(iq4_nl) X(iq4_xs)
 // clang-format on
 // See kernels/rotated/layout.h.
-#define QILN_ROTATED_FORMATS(X) X(q8) X(q6) X(q5) X(q4) X(q8_bounded) X(q6_bounded) X(q8_split)
+#define QILN_ROTATED_FORMATS(X) \
+  X(q8) X(q6) X(q5) X(q4) X(q3) X(q8_bounded) X(q6_bounded) X(q8_split)
 #define QILN_FORMATS(X) QILN_FLOAT_FORMATS(X) QILN_BLOCK_FORMATS(X) QILN_ROTATED_FORMATS(X)
 #define QILN_ACTIVATIONS(X) X(silu) X(gelu) X(gelu_tanh) X(quick_gelu) X(relu) X(relu2)
 
@@ -74,7 +75,7 @@ static constexpr bool has_signed_weights(Operands operands) {
 }
 static constexpr int rotated_bits(Format format) {
   if (format == Format::q6 || format == Format::q6_bounded) return 6;
-  return format == Format::q5 ? 5 : format == Format::q4 ? 4 : 8;
+  return format == Format::q5 ? 5 : format == Format::q4 ? 4 : format == Format::q3 ? 3 : 8;
 }
 static constexpr size_t element_bytes(Format format) {
   return format == Format::float32 ? 4 : is_quantized(format) ? 1 : 2;

@@ -32,7 +32,7 @@ def test_the_default_target_is_not_a_choice():
     [
         ({"ctx_length": 8}, "did you mean ctx_len"),
         ({"zzz": None}, "unknown option 'zzz'; choose from target"),
-        ({"weights": "fp6"}, "choose from exact, q8, q6, q5, q4, int8, mxfp6, int4"),
+        ({"weights": "fp6"}, "choose from exact, q8, q6, q5, q4, q3, int8, mxfp6, int4"),
         ({"target": "gpu"}, "unknown target 'gpu'"),
         ({"ctx_len": 0}, "ctx_len must be a whole number from 1"),
         ({"ctx_len": "64"}, "ctx_len must be a whole number"),

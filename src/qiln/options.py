@@ -10,7 +10,7 @@ from qiln.inputs import whole_number
 from qiln.record import Record
 from qiln.wording import suggestion
 
-ROTATED = ("q8", "q6", "q5", "q4")  # the weight formats that are calibrated
+ROTATED = ("q8", "q6", "q5", "q4", "q3")  # the weight formats that are calibrated
 CHOICES = {
     "target": ("cpu", "onnxruntime", "torch", "qaic"),
     "weights": ("exact", *ROTATED, "int8", "mxfp6", "int4", "checkpoint"),
@@ -39,7 +39,7 @@ class Options(Record):
     """None leaves the choice to the target. A target refuses, by name, what it cannot honour."""
 
     target: str = _Unchosen("cpu")  # cpu, onnxruntime, torch or qaic
-    weights: str | None = None  # exact, q8, q6, q5, q4, int8, mxfp6, int4 or checkpoint
+    weights: str | None = None  # exact, q8, q6, q5, q4, q3, int8, mxfp6, int4 or checkpoint
     kv: str | None = None  # float32, float16, q8 or mxint8
     ctx_len: int | None = None
     max_batch: int | None = None

@@ -7,7 +7,7 @@ from qiln import _native
 from qiln.runner import Chunk
 from qiln.tensor import raw_bytes
 
-ROTATED = ("q8", "q6", "q5", "q4", "q8_bounded", "q6_bounded", "q8_split")  # as they are stored
+ROTATED = ("q8", "q6", "q5", "q4", "q8_bounded", "q6_bounded", "q8_split", "q3")  # as stored
 ISAS = _native.instruction_sets()
 every_isa = pytest.mark.parametrize("isa", ISAS)
 

@@ -48,7 +48,9 @@ def edited(model, folder, edit):
 
 
 def test_each_bit_lowers_the_error_and_q6_beats_mxfp6(odd_llama):
-    kl = {w: divergence(odd_llama, weights=w) for w in ("q8", "q6", "q5", "q4", "mxfp6", "int4")}
+    formats = "q8", "q6", "q5", "q4", "q3", "mxfp6", "int4"
+    kl = {w: divergence(odd_llama, weights=w) for w in formats}
+    assert 2 * kl["q4"] < kl["q3"] < 5 * kl["q4"]
     assert 2 * kl["q8"] < kl["q6"] < kl["q5"] < kl["q4"] / 2 < kl["int4"]
     assert kl["q6"] < kl["mxfp6"]
 

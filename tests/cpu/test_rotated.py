@@ -9,8 +9,8 @@ from qiln import _native
 from tests.cpu.native import ISAS, ROTATED, every_isa, linear, pack, stored
 
 every_format = pytest.mark.parametrize("format", ROTATED)
-# Of a Gaussian, in its variance. Lloyd's unconstrained levels give 0.00064, 0.0025 and 0.0095.
-SQUARED_ERRORS = {"q8": 0.00008, "q6": 0.00078, "q5": 0.0027, "q4": 0.0098}
+# Of a Gaussian, in its variance. Lloyd's unconstrained levels give 0.00064, 0.0025, 0.0095, 0.0345.
+SQUARED_ERRORS = {"q8": 0.00008, "q6": 0.00078, "q5": 0.0027, "q4": 0.0098, "q3": 0.035}
 SQUARED_ERRORS |= {"q8_bounded": 0.00008, "q8_split": 0.00008, "q6_bounded": 0.00078}
 # A run's inputs, a lane's greatest length, and what rounding may add to it.
 LANES = {"q8_bounded": (16, 181, 2), "q8_split": (16, 181, 2), "q6_bounded": (64, 255, 3)}
@@ -77,8 +77,13 @@ def test_rounding_is_near_the_best_whatever_the_weights_are_like(format):
 
 def test_the_formats_never_change():
     weights = (np.arange(40 * 200).reshape(40, 200) ** 2 % 1009 - 504).astype("f4")
+    digests = {
+        "f5b33fd13dc019d3": ROTATED[:4],
+        "8e2d34bd581d4078": ROTATED[4:7],
+        "fdfda1f7627dd79f": ["q3"],
+    }
     for isa in ISAS:
-        for formats, digest in (ROTATED[:4], "f5b33fd13dc019d3"), (ROTATED[4:], "8e2d34bd581d4078"):
+        for digest, formats in digests.items():
             packed = b"".join(pack(weights, format, isa).tobytes() for format in formats)
             assert hashlib.sha256(packed).hexdigest()[:16] == digest
 

@@ -35,7 +35,7 @@ struct TileDecoder {
   using Dot = RowDots<kRunInputs, kBits == 8 ? 128 : 64>;
   static constexpr size_t kTileBytes = sizeof(RotatedTile<kBits>);
   static constexpr bool kSpilled = kSpills && kBits == 8, kFitsRegisters = true;
-  static constexpr int kHighBits = kBits - 4;
+  static constexpr int kHighBits = kBits > 4 ? kBits - 4 : 0;
 
   const RotatedTile<kBits>* tiles;
 
@@ -63,10 +63,12 @@ struct TileDecoder {
       return plane(q) ^ (Dot::kOffset * 0x01010101u);
     } else {
       const int high_plane = 4 + q * kHighBits / 8, high_shift = q * kHighBits % 8;
-      const Words low = plane(q / 2) >> 4 * (q % 2);
+      const auto top_bits = [&](int i) { return plane(i) >> (3 - i) & 0x11111111u << i; };
+      const Words both = q / 2 < kBits ? plane(q / 2) : top_bits(0) | top_bits(1) | top_bits(2);
+      const Words low = both >> 4 * (q % 2);
 #ifdef QILN_HAS_LOOKUP64
       static constexpr ShuffleTable kLevels = shuffle_table(stored);
-      if constexpr (kBits == 4) return lookup64(load_as<Table64>(&kLevels), low);
+      if constexpr (kBits <= 4) return lookup64(load_as<Table64>(&kLevels), low);
       const Words high = high_shift < 4 ? plane(high_plane) << (4 - high_shift)
                                         : plane(high_plane) >> (high_shift - 4);
       return lookup64(load_as<Table64>(&kLevels), high ^ ((low ^ high) & kNibbles));
@@ -74,7 +76,7 @@ struct TileDecoder {
       static constexpr ShuffleTable kBase = shuffle_table([](int i) { return stored(i % 16); });
       static constexpr ShuffleTable kFlips[] = {flips(0), flips(1), flips(2), flips(3)};
       const Words base = lookup16(load_as<Words>(&kBase), low & kNibbles);
-      if constexpr (kBits == 4) return base;
+      if constexpr (kBits <= 4) return base;
       else
         return base ^ lookup16(load_as<Words>(&kFlips[high_shift % 4 / kHighBits]),
                                plane(high_plane) >> (high_shift & 4) & kNibbles);

@@ -31,6 +31,7 @@ QILN_ROTATED_LAYOUT(q8,          32,    234,       0)
 QILN_ROTATED_LAYOUT(q6,          32,    234,     140)
 QILN_ROTATED_LAYOUT(q5,          32,    234,     140)
 QILN_ROTATED_LAYOUT(q4,          32,    234,     140)
+QILN_ROTATED_LAYOUT(q3,          32,    234,     140)
 QILN_ROTATED_LAYOUT(q8_bounded,  16,    181,     181)
 QILN_ROTATED_LAYOUT(q6_bounded,  64,    255,     128)
 QILN_ROTATED_LAYOUT(q8_split,    16,    181,     181)
@@ -47,14 +48,14 @@ static inline auto with_rotated(Format format, Body body) {
 
 // Formats for which this is the same can read one rounded input.
 static constexpr Format input_format(Format format) {
-  return format == Format::q5 || format == Format::q4 ? Format::q6
-         : format == Format::q8_split                 ? Format::q8_bounded
-                                                      : format;
+  if (rotated_bits(format) < 6) return Format::q6;
+  return format == Format::q8_split ? Format::q8_bounded : format;
 }
 
 // A group is kGroup float scales and then its tiles, each of as many planes as a weight has bits.
 // At eight bits a plane is a quad of levels. Otherwise four planes hold each code's low four bits,
-// two quads to a plane, and the rest hold the high bits, quad after quad from bit 0 up.
+// two quads to a plane, and the rest hold the high bits, quad after quad from bit 0 up. At three
+// bits, the top bits of plane p's half bytes are bit p of the last two quads' codes.
 template <int kBits>
 struct RotatedTile {
   uint8_t planes[kBits][kQuadBytes];
@@ -85,6 +86,13 @@ struct RotatedLevels<4> {
                                        ~2, ~7, ~12, ~18, ~24, ~31, ~39, ~52};
   static constexpr int8_t kFlips[1] = {0};
   static constexpr float kDeviation = 19;
+};
+
+template <>
+struct RotatedLevels<3> {
+  static constexpr int8_t kBase[16] = {5, 15, 27, 43, -5, -15, -27, -43};
+  static constexpr int8_t kFlips[1] = {0};
+  static constexpr float kDeviation = 20;
 };
 
 template <int kBits>

@@ -69,7 +69,9 @@ void encode_tile(const uint8_t (*codes)[kQuadBytes], uint8_t* group, int tiles, 
     tile = {};
     for (int q = 0; q < kQuads; ++q)
       for (int byte = 0; byte < kQuadBytes; ++byte) {
-        tile.planes[q / 2][byte] |= (codes[q][byte] & 15) << 4 * (q % 2);
+        if (q / 2 < kBits) tile.planes[q / 2][byte] |= (codes[q][byte] & 15) << 4 * (q % 2);
+        for (int bit = 0; q / 2 == kBits && bit < kBits; ++bit)
+          tile.planes[bit][byte] |= (codes[q][byte] >> bit & 1) << (3 + 4 * (q % 2));
         if constexpr (kHighBits > 0)
           tile.planes[4 + q * kHighBits / 8][byte] |= codes[q][byte] >> 4 << q * kHighBits % 8;
       }
@@ -90,7 +92,9 @@ int level_at(const uint8_t* group, int tiles, int output, int input) {
   } else if constexpr (kBits == 8) {
     return int8_t(tile.planes[q][byte]);
   } else {
-    int code = tile.planes[q / 2][byte] >> 4 * (q % 2) & 15;
+    const auto half_byte = [&](int plane) { return tile.planes[plane][byte] >> 4 * (q % 2) & 15; };
+    int code = q / 2 < kBits ? half_byte(q / 2) : 0;
+    for (int bit = 0; q / 2 == kBits && bit < kBits; ++bit) code |= half_byte(bit) >> 3 << bit;
     if constexpr (kHighBits > 0)
       code |= tile.planes[4 + q * kHighBits / 8][byte] >> q * kHighBits % 8 << 4;
     return level_of<kBits>(code % (1 << kBits));

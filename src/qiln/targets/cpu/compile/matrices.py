@@ -16,7 +16,7 @@ from qiln.tensor import Tensor
 
 # What the sensitive matrices get. It lowers the error by more than the same bytes would elsewhere.
 # These are stored formats that read the same rounded input as their neighbours.
-FINER = {"q4": "q5", "q5": "q6"}
+FINER = {"q3": "q4", "q4": "q5", "q5": "q6"}
 
 
 def _head_gains(graph: ops.BlockGraph, head: ops.Linear) -> Floats | None:

@@ -15,7 +15,7 @@ from qiln.targets.cpu.program import Fields, Span
 from qiln.tensor import Tensor, raw_bytes
 
 # As which format each is stored. Packages may also hold plain q8 and q6, which AVX2 sums slower.
-STORED = {"q8": "q8_bounded", "q6": "q6_bounded", "q5": "q5", "q4": "q4"}
+STORED = {"q8": "q8_bounded", "q6": "q6_bounded", "q5": "q5", "q4": "q4", "q3": "q3"}
 SPLIT_HEAD = "q8_split"
 
 
