@@ -26,6 +26,9 @@ WORKLOADS = f"prefill {PROMPT}", "decode", f"{SEQUENCES} sequences"
 LATENT, DEPTHS = "glm-4.7-flash", (512, 4096)
 DEEP_WORKLOADS = tuple(f"{phase} {depth}" for depth in DEPTHS for phase in ("prefill", "decode"))
 SAME_BITS = {"q8": "Q8_0", "int8": "Q8_0", "q6": "Q6_K", "q4": "Q4_0", "int4": "Q4_0"}
+SETTINGS = {"llama.cpp": ("-fa on", "-fa off"), "ik_llama.cpp": ("", "-rtr")}
+# ik_llama.cpp has flash attention and `-mla 3` by default.
+LATENT_SETTINGS = {"llama.cpp": ("-fa on",), "ik_llama.cpp": ("-rtr", "-rtr -ctk q8_0")}
 LONG_CONTEXT, TURNS = 32768, 20
 
 # transformers' defaults are those of Qwen3.5-35B-A3B and GLM-4.7-Flash.
@@ -118,7 +121,7 @@ def gguf_file(source: Path, checkpoint: Path, kind: str, *flags: str) -> Path:
 
 
 def peer_rates(
-    source: Path, flags: tuple[str, ...], file: Path, threads: int, deep: bool = False
+    source: Path, flags: list[str], file: Path, threads: int, deep: bool = False
 ) -> list[float]:
     def table(prompt: int | str, new: int, sequences: str) -> list[list[float]]:
         tool = source / "build/bin/llama-batched-bench", "-m", file, "-t", threads
@@ -161,12 +164,9 @@ def prepare_peers(checkpoint: Path, args: argparse.Namespace) -> dict[str, tuple
         repacks = "--run-time-repack" in (source / "common/common.cpp").read_text()
         layout = ["--unmerged"] if repacks and args.shape.startswith("qwen") else []
         file = gguf_file(args.peers[0], checkpoint, SAME_BITS[args.weights], *layout)
-        for flags in [(), ("-rtr",)] if repacks else [("-fa", "on"), ("-fa", "off")]:
-            peers[" ".join(("ik_llama.cpp" if repacks else "llama.cpp", *flags))] = (
-                source,
-                flags,
-                file,
-            )
+        name = "ik_llama.cpp" if repacks else "llama.cpp"
+        for flags in (LATENT_SETTINGS if args.shape == LATENT else SETTINGS)[name]:
+            peers[f"{name} {flags}".strip()] = source, flags.split(), file
     return peers
 
 
