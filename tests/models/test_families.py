@@ -5,6 +5,7 @@ from itertools import zip_longest
 import numpy as np
 import pytest
 
+from qiln import Sampling
 from qiln.errors import UnsupportedError
 from qiln.models import FAMILIES, translate
 from tests.models.editing import read_config
@@ -16,7 +17,7 @@ from tests.models.stepping import (
     chunk_of,
     open_model,
 )
-from tests.support.checkpoints import BOS, tiny_checkpoint
+from tests.support.checkpoints import BOS, tiny_checkpoint, tiny_multimodal
 from tests.support.oracle import (
     assert_logits_differ,
     assert_logits_match,
@@ -26,16 +27,25 @@ from tests.support.oracle import (
 )
 
 TEXTS = np.random.default_rng(3).integers(0, BOS, (6, 60)).tolist()
+# Families that are found only inside a wrapper. The other two are qwen2 and qwen3, renamed.
+WRAPPED = {
+    "mistral4": "mistral3",
+    "muse_glimmer_text": "muse_glimmer",
+    "qwen3_vl_moe_text": "qwen3_vl_moe",
+}
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[*FAMILIES, *WRAPPED])
 def family(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
 def folder(family, tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp(family), family, tokenizer=False)
+    place = tmp_path_factory.mktemp(family)
+    if family in WRAPPED:
+        return tiny_multimodal(place, WRAPPED[family], family, tokenizer=False)
+    return tiny_checkpoint(place, family, tokenizer=False)
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +130,14 @@ def test_a_mixed_batch_gives_each_sequence_the_bits_of_its_solo_run(folder, weig
             np.testing.assert_array_equal(rows, runner.step([whole]).logits)
 
 
+def test_a_cached_prefix_changes_nothing(folder):
+    sampling = Sampling(max_tokens=3, temperature=0, ignore_eos=True, logprobs=0)
+    with open_model(folder, prefill_chunk=32) as llm:
+        first, again = (llm.generate([IDS[:40]], sampling)[0] for _ in range(2))
+    assert (first.cached_tokens, again.cached_tokens) == (0, 32)
+    assert (again.token_ids, again.logprobs) == (first.token_ids, first.logprobs)
+
+
 def test_a_live_adapter_matches_peft(folder, adapter, want_adapted):
     with open_model(folder) as llm:
         llm.load_adapter("tuned", adapter)
@@ -150,4 +168,9 @@ def test_settings_left_out_take_the_defaults_of_transformers(family):
 
     given = {"head_dim": 128} if family == "glm4_moe" else {}  # its default would rotate 21 columns
     spelt_out = AutoConfig.for_model(family, **given).to_dict()
-    assert translate({"model_type": family, **given}).spec == translate(spelt_out).spec
+    configs = {"model_type": family, **given}, spelt_out
+    if family in WRAPPED:
+        wrapper = {"model_type": WRAPPED[family], "tie_word_embeddings": True}  # it decides that
+        configs = ({**wrapper, "text_config": each} for each in configs)
+    left_out, stated = (translate(config).spec for config in configs)
+    assert left_out == stated

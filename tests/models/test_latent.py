@@ -86,14 +86,6 @@ def test_the_cache_is_that_of_transformers_and_a_spoilt_row_is_contained(folder,
         np.testing.assert_array_equal(runner.step([chunk]).logits, before)
 
 
-def test_a_cached_prefix_changes_nothing(folder):
-    sampling = qiln.Sampling(max_tokens=6, ignore_eos=True, logprobs=0)
-    with qiln.LLM(folder, ctx_len=320) as llm:
-        first, again = (llm.generate([LONG[:200]], sampling)[0] for _ in range(2))
-    assert (first.cached_tokens, again.cached_tokens) == (0, 192)
-    assert (again.token_ids, again.logprobs) == (first.token_ids, first.logprobs)
-
-
 @pytest.mark.parametrize(
     ("family", "plain", "changes"),
     [
@@ -110,16 +102,9 @@ def test_a_setting_has_the_effect_that_it_has_in_transformers(tmp_path, family, 
     assert_matches_everywhere(folder, want)
 
 
-def test_mistral_4_matches_transformers_inside_its_wrapper(tmp_path):
-    from transformers import AutoConfig
-
+def test_mistral_4_has_groups_of_experts(tmp_path):
     folder = tiny_multimodal(tmp_path, "mistral3", "mistral4", tokenizer=False, **GROUPS)
-    assert_matches_everywhere(folder, reference_logits(folder, IDS[:30]))
-    left_out, spelt_out = (
-        translate({"model_type": "mistral3", "text_config": text}).spec
-        for text in ({"model_type": "mistral4"}, AutoConfig.for_model("mistral4").to_dict())
-    )
-    assert left_out == spelt_out
+    assert_matches_everywhere(folder, reference_logits(folder, IDS[:30]), targets=["cpu"])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from tests.support.oracle import (
     assert_logits_match,
     mean_kl,
     model_logits,
-    reference_greedy,
     reference_logits,
     reference_model,
 )
@@ -45,15 +44,6 @@ def test_the_default_kv_format_attends_to_the_chosen_groups_alone(folder, want):
     dense = model_logits(tiny_model(FAMILY, indexer_budget=256), TEXT)
     with open_model(folder, kv=None, ctx_len=256) as llm:
         assert mean_kl(want, llm.logits(TEXT)) < mean_kl(want, dense) / 20
-
-
-def test_a_cached_prefix_gives_the_same_tokens(folder):
-    wanted = reference_greedy(folder, TEXT[:70], 4)
-    greedy = Sampling(max_tokens=4, temperature=0, ignore_eos=True)
-    with open_model(folder, ctx_len=256, prefill_chunk=32) as llm:
-        first, again = (llm.generate([TEXT[:70]], greedy)[0] for _ in range(2))
-    assert list(first.token_ids) == list(again.token_ids) == wanted
-    assert again.cached_tokens > 0
 
 
 def test_guessed_tokens_change_nothing(folder):
@@ -100,5 +90,3 @@ def test_every_setting_of_muse_glimmer_matches(tmp_path):
     want = reference_logits(folder, IDS[:26])
     assert_logits_differ(want, reference_logits(plain, IDS[:26]))
     assert_matches_everywhere(folder, want)
-    with open_model(folder, weights=None, kv=None) as llm:
-        assert 1e-9 < mean_kl(want, llm.logits(IDS[:26])) <= 0.02

@@ -3,6 +3,8 @@
 import warnings
 from pathlib import Path
 
+from tests.support.oracle import auto_class
+
 
 def tiny_adapter(base_folder, folder, *, seed=0, dtype="float32", **lora_config):
     """Saves a random LoRA adapter for a checkpoint. Keywords go to `LoraConfig`."""
@@ -22,9 +24,8 @@ def random_peft_model(base_folder, *, seed=0, vocab_size=None, **lora_config):
     """`vocab_size` resizes the model first, as a trainer does after adding tokens."""
     import torch
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM
 
-    base = AutoModelForCausalLM.from_pretrained(base_folder, dtype=torch.float32)
+    base = auto_class(base_folder).from_pretrained(base_folder, dtype=torch.float32)
     if vocab_size:
         torch.manual_seed(seed)
         base.resize_token_embeddings(vocab_size, mean_resizing=False)

@@ -21,18 +21,23 @@ def _file_versions(folder):
     return tuple(sorted((file.name, file.stat().st_ctime_ns) for file in Path(folder).iterdir()))
 
 
+def auto_class(folder):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    is_multimodal = "text_config" in AutoConfig.from_pretrained(folder).sub_configs
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+
+
 @functools.lru_cache(maxsize=3)
 def _load(folder, adapter, *_versions):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    is_multimodal = "text_config" in AutoConfig.from_pretrained(folder).sub_configs
     # Only eager attention applies every setting, such as the soft cap.
-    model = (
-        AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-    ).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = auto_class(folder).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     if adapter is not None:
         from peft import PeftModel
 
