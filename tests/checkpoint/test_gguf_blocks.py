@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
+from qiln.checkpoint.changes import joined
 from qiln.checkpoint.gguf.container import read_container
-from qiln.checkpoint.gguf.joining import joined
 from qiln.errors import UnsupportedError
 from tests.support.gguf_files import random_blocks, write_gguf
 

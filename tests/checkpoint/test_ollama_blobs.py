@@ -12,11 +12,13 @@ from qiln.errors import UnsupportedError
 from qiln.tokenizer.gguf import gguf_tokenizer
 from tests.fixtures.make_draft_fixtures import coarse_head
 from tests.fixtures.make_mmproj_fixtures import LAST, messages_for
-from tests.fixtures.make_ollama_fixtures import MODELS, SEEING
+from tests.fixtures.make_ollama_fixtures import EMBEDDERS, MODELS, SEEING
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.draft_heads import add_mtp
+from tests.support.encoders import TEXTS, assert_close
 from tests.support.gguf_files import (
     OLLAMA_ARCHIVE,
+    POOLED_ARCHIVE,
     PROMPT,
     SCORED,
     archived,
@@ -31,8 +33,8 @@ from tests.vision.kits import every_kit, save_seeing_tokenizer
 EXACT = {"weights": "exact", "kv": "float32"}
 
 
-def recorded(name):
-    return np.load(io.BytesIO(archived(OLLAMA_ARCHIVE)[f"{name}.npy"]))
+def recorded(name, archive=OLLAMA_ARCHIVE):
+    return np.load(io.BytesIO(archived(archive)[f"{name}.npy"]))
 
 
 def changed(name, folder, changes, renames=()):
@@ -55,6 +57,27 @@ def error_of(path, name, tokenizer):
 def test_a_blob_has_the_logits_of_its_original(tmp_path, tiny_llama, name):
     path = converted(name, tmp_path, OLLAMA_ARCHIVE)
     assert error_of(path, name, tiny_llama) <= TOLERANCE
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_a_blob_has_the_embeddings_of_its_original(tmp_path, name):
+    with qiln.LLM(converted(name, tmp_path, OLLAMA_ARCHIVE), **EXACT) as llm:
+        assert_close(llm.embed(TEXTS), recorded(name))
+
+
+def test_embedding_gemma_as_the_library_has_it(tmp_path):
+    """No release's converter writes this layout, so llama.cpp's file is put into it."""
+    metadata, tensors = read_parts(converted("gemma-embedding", tmp_path, POOLED_ARCHIVE))
+    metadata = {
+        key.replace("gemma-embedding", "gemma3"): value
+        for key, value in metadata.items()
+        if "dense_" not in key
+    }
+    metadata |= {"general.architecture": "gemma3", "gemma3.attention.causal": False}
+    for old, new in (("dense_2", "dense.0"), ("dense_3", "dense.1"), ("output_norm", "norm")):
+        tensors[f"{new}.weight"] = tensors.pop(f"{old}.weight")
+    with qiln.LLM(write_gguf(tmp_path / "blob", metadata, tensors), **EXACT) as llm:
+        assert_close(llm.embed(TEXTS), recorded("gemma-embedding", POOLED_ARCHIVE))
 
 
 @pytest.mark.parametrize("name", SEEING)

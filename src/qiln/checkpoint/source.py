@@ -165,8 +165,8 @@ def is_gguf(repository: Repository) -> bool:
 def read_checkpoint(name: str, folder: Path, files: Collection[str], vet: Vet) -> Checkpoint:
     """Reads a folder of safetensors, but not its tokenizer."""
     from qiln.checkpoint.generation import generation_settings
+    from qiln.checkpoint.mlx_layout import as_transformers
     from qiln.checkpoint.quantised import unpack
-    from qiln.checkpoint.quantised.mlx import as_transformers
     from qiln.checkpoint.quantised.settings import float_config
     from qiln.checkpoint.sentence import read_modules
 

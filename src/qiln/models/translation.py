@@ -28,6 +28,7 @@ _TASK = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
 _RELATIVES = {
     "RefinedWeb": "falcon",
     "RefinedWebModel": "falcon",
+    "kimi_k2": "deepseek_v3",
     "mixformer-sequential": "phi",
     "phi-msft": "phi",
     "qwen2_moe": "qwen3_moe",

@@ -6,7 +6,8 @@ from math import log
 import numpy as np
 from numpy.typing import NDArray
 
-from qiln.checkpoint.gguf.conversion import Config, Conversion, mapped
+from qiln.checkpoint.changes import less_one, mapped
+from qiln.checkpoint.gguf.conversion import Config, Conversion
 
 HEADS = "attention.head_count"
 KV_HEADS = "attention.head_count_kv"
@@ -39,6 +40,9 @@ SANDWICH_NAMES = {
     "post_ffw_norm": "post_feedforward_layernorm",
 }
 LAYERS = "model.layers"
+SOFTMAX, SIGMOID = 1, 2  # as `expert_gating_func`
+
+as_logarithm = mapped(lambda decay: np.log(-decay))  # the converter stores -exp(A_log)
 
 
 def sizes(file: Conversion, family: str) -> Config:
@@ -199,7 +203,6 @@ def unpermute_qk(file: Conversion) -> None:
 
 def lower_norm_gains(file: Conversion, *, but: str = "") -> None:
     """These families add 1 to each gain as they run, and the converter has added it already."""
-    less_one = mapped(lambda gains: gains - 1)
     for name, tensor in file.tensors.items():
         if name.endswith("norm.weight") and not name.endswith(f".{but}.weight"):
             file.tensors[name] = less_one(tensor)

@@ -3,22 +3,20 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from math import prod
 from reprlib import repr as brief
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qiln.checkpoint.changes import Change, joined
 from qiln.checkpoint.gguf.container import Container
-from qiln.checkpoint.gguf.joining import joined
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.progress import notice
 from qiln.tensor import Tensor, take_matrix, take_rows, transposed
 
 T = TypeVar("T")
 Config = dict[str, Any]
-Change = Callable[[Tensor], Tensor]
 
 MOST_LAYERS = 1024
 MOST_EXPERTS = 1024
@@ -233,24 +231,3 @@ class Conversion:
 
     def reject_shape(self, tensor: Tensor) -> NoReturn:
         self.reject(f"the shape {list(tensor.shape)} of {tensor.name} does not fit its settings")
-
-
-def mapped(change: Callable[[NDArray[np.float32]], NDArray[Any]]) -> Change:
-    """A change to the values of a small tensor."""
-
-    def read(tensor: Tensor) -> NDArray[np.float32]:
-        with np.errstate(all="ignore"):  # compiling reports what is not finite by name
-            return change(tensor.as_float32())
-
-    return lambda tensor: Tensor(tensor.name, tensor.shape, "float32", lambda: read(tensor))
-
-
-def reshaped(shape_of: Callable[[tuple[int, ...]], tuple[int, ...]]) -> Change:
-    def change(tensor: Tensor) -> Tensor:
-        shape = shape_of(tensor.shape)
-        return Tensor(tensor.name, shape, tensor.dtype, lambda: tensor.read().reshape(shape))
-
-    return change
-
-
-flattened = reshaped(lambda shape: (prod(shape),))

@@ -4,7 +4,8 @@ from qiln.checkpoint.gguf import common
 from qiln.checkpoint.gguf.common import HEADS, KV_HEADS, LAYERS, LLAMA_NAMES, RMS_EPS
 from qiln.checkpoint.gguf.conversion import Config, Conversion
 
-_SOFTMAX, _SIGMOID = 1, 2  # as `expert_gating_func`
+# Ollama's blobs and older files leave out the router's groups. V2's and V3's, by their experts:
+_GROUPS = {160: {"n_group": 8, "topk_group": 3}, 256: {"n_group": 8, "topk_group": 4}}
 
 _NAMES = {
     **LLAMA_NAMES,
@@ -24,23 +25,35 @@ _NAMES = {
 def deepseek2(file: Conversion) -> Config:
     """V2, V3, GLM 4.7 Flash and Youtu. Only V3's router has biases, and Youtu has no router."""
     file.include_draft_block()
-    file.require("rope.scaling.attn_factor", 1.0)
-    config = _latent(file)
-    config["rope_parameters"] = rope = common.rope(file, size=config["qk_rope_head_dim"])
-    if "mscale_all_dim" in rope:  # the converter stores a tenth of it, and no mscale
-        rope["mscale"] = rope["mscale_all_dim"] = 10 * rope["mscale_all_dim"]
+    config = _latent_with_yarn(file)
     if not file.has("ffn_gate_inp"):
         file.ignore("leading_dense_block_count", "expert_feed_forward_length")
         file.require("expert_shared_count", 0)
         config["model_type"] = "youtu"
     elif file.has("exp_probs_b"):
-        config |= {"model_type": "deepseek_v3", **_experts(file, _SIGMOID)}
+        config |= {"model_type": "deepseek_v3", **_experts(file, common.SIGMOID)}
     else:
         file.require("expert_weights_norm", False)
-        config |= _experts(file, _SOFTMAX)
+        config |= _experts(file, common.SOFTMAX)
+    if not file.states("expert_group_count"):
+        config |= _GROUPS.get(config.get("n_routed_experts", 0), {})
+    if config["model_type"] == "deepseek_v2":
         config["topk_method"] = "group_limited_greedy" if config["n_group"] > 1 else "greedy"
     file.rename(LAYERS, _NAMES)
     return config
+
+
+def mistral4(file: Conversion) -> Config:
+    """The converter leaves out how queries grow, which is as in the only published model."""
+    config = {**_latent_with_yarn(file), **_experts(file, common.SOFTMAX), "model_type": "mistral4"}
+    beta = file.get("attention.temperature_scale", float, 0.1)
+    config["rope_parameters"]["llama_4_scaling_beta"] = beta
+    file.rename(LAYERS, _NAMES)
+    return {
+        "model_type": "mistral3",
+        "tie_word_embeddings": config["tie_word_embeddings"],
+        "text_config": config,
+    }
 
 
 def minicpm3(file: Conversion) -> Config:
@@ -58,11 +71,20 @@ def minicpm3(file: Conversion) -> Config:
 def glm4_moe(file: Conversion) -> Config:
     file.include_draft_block()
     file.ignore("rope.dimension_sections")  # text has the same position in every section
-    config = {**common.llama_like(file, "glm4_moe"), **_experts(file, _SIGMOID)}
+    config = {**common.llama_like(file, "glm4_moe"), **_experts(file, common.SIGMOID)}
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     config |= {"attention_bias": file.has("attn_q.bias"), "use_qk_norm": file.has("attn_q_norm")}
     file.rename(LAYERS, _NAMES)
     return config
+
+
+def _latent_with_yarn(file: Conversion) -> Config:
+    file.require("rope.scaling.attn_factor", 1.0)
+    config = _latent(file)
+    rope = common.rope(file, size=config["qk_rope_head_dim"])
+    if "mscale_all_dim" in rope:  # the converter stores a tenth of it, and no mscale
+        rope["mscale"] = rope["mscale_all_dim"] = 10 * rope["mscale_all_dim"]
+    return {**config, "rope_parameters": rope}
 
 
 def _latent(file: Conversion) -> Config:

@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from qiln.checkpoint.changes import reshaped
 from qiln.checkpoint.gguf import common, gemma
 from qiln.checkpoint.gguf.common import LAYER_EPS
-from qiln.checkpoint.gguf.conversion import Config, Conversion, reshaped
+from qiln.checkpoint.gguf.conversion import Config, Conversion
 from qiln.errors import UnsupportedError
 from qiln.tensor import Tensor
 

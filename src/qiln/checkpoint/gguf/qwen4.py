@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from qiln.checkpoint.gguf import hybrid
+from qiln.checkpoint.changes import as_convolution, joined, less_one
+from qiln.checkpoint.gguf import qwen3_5
 from qiln.checkpoint.gguf.common import LAYERS
-from qiln.checkpoint.gguf.conversion import Config, Conversion, mapped
-from qiln.checkpoint.gguf.joining import joined
+from qiln.checkpoint.gguf.conversion import Config, Conversion
 from qiln.tensor import as_digits, take_rows
 
 _MIXER = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
@@ -41,9 +41,9 @@ def qwen4exp(file: Conversion) -> Config:
         **(_ngrams(file) if file.states("ple.layers") else {}),
     }
     for name in (name for name in _NAMES if "norm" in name):
-        file.change(name, mapped(lambda gains: gains - 1))
+        file.change(name, less_one)
     file.rename(LAYERS, _NAMES)
-    config = hybrid.qwen35(file)
+    config = qwen3_5.qwen35(file)
     return {**config.get("text_config", config), **own}
 
 
@@ -74,7 +74,7 @@ def _ngrams(file: Conversion) -> Config:
             file.refuse(f"ple.{key}")
         file.put(f"{module}.{name}", as_digits(name, values))
     file.put(f"{module}.ngram_embedding.weight", file.take("per_layer_token_embd.weight"))
-    file.change("ple_conv1d", hybrid.as_convolution)
+    file.change("ple_conv1d", as_convolution)
     file.ignore("ple.image_token_id", "embedding_length_per_layer_input")
     return {
         "ple_layer_ids": [layers[0] + 1],

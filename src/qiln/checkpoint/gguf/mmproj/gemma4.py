@@ -4,7 +4,8 @@ from math import isqrt
 
 import numpy as np
 
-from qiln.checkpoint.gguf.conversion import Config, reshaped
+from qiln.checkpoint.changes import reshaped
+from qiln.checkpoint.gguf.conversion import Config
 from qiln.checkpoint.gguf.mmproj.conversion import EPS, PATCH, SCALE_FACTOR, Mmproj
 from qiln.checkpoint.gguf.mmproj.vit import under
 from qiln.tensor import Tensor, permute_columns

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from qiln.checkpoint.changes import joined
 from qiln.checkpoint.gguf.conversion import Config
-from qiln.checkpoint.gguf.joining import joined
 from qiln.checkpoint.gguf.mmproj.conversion import EPS, MERGE, Mmproj
 from qiln.checkpoint.gguf.mmproj.vit import under
 from qiln.tensor import Tensor

@@ -1,6 +1,7 @@
 """The projector types whose tower is SigLIP or CLIP."""
 
-from qiln.checkpoint.gguf.conversion import Config, mapped
+from qiln.checkpoint.changes import less_one
+from qiln.checkpoint.gguf.conversion import Config
 from qiln.checkpoint.gguf.mmproj.conversion import EPS, SCALE_FACTOR, Mmproj
 from qiln.progress import notice
 
@@ -40,7 +41,7 @@ def gemma3(file: Mmproj) -> Config:
     file.goes_with("gemma3", last="mm.input_projection", axis=1)
     vision = _tower(file, TOWER)
     side = vision["image_size"]
-    file.change("mm.soft_emb_norm", mapped(lambda gains: gains - 1))
+    file.change("mm.soft_emb_norm", less_one)
     names = {
         "mm.soft_emb_norm": f"{PROJECTOR}.mm_soft_emb_norm",
         "mm.input_projection.weight": f"{PROJECTOR}.mm_input_projection_weight",

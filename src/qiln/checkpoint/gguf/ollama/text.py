@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from qiln.checkpoint.changes import less_one
 from qiln.checkpoint.gguf.container import Container
-from qiln.checkpoint.gguf.conversion import mapped
-from qiln.checkpoint.gguf.hybrid import QWEN35_NAMES
 from qiln.checkpoint.gguf.ollama.blob import Blob, renamed, taken
 from qiln.checkpoint.gguf.ollama.towers import Towers, take_towers
 from qiln.checkpoint.gguf.ollama.vocabulary import restate_vocabulary
+from qiln.checkpoint.gguf.qwen3_5 import QWEN35_NAMES
 from qiln.errors import UnsupportedError
 from qiln.progress import notice
 from qiln.tensor import Tensor
@@ -124,6 +124,8 @@ def _qwen3_vl(blob: Blob) -> None:
 
 
 def _qwen_hybrid(blob: Blob) -> None:
+    if blob.shape(".ssm_ba.weight"):  # Qwen3-Next, which later converters name as Qwen 3.5
+        blob.architecture = "qwen3next"
     blob.rename({"ssm_dt$": "ssm_dt.bias"})
     blob.drop("ssm.v_head_reordered", blob.architecture != "qwen3next")
     if isinstance(heads := blob.settings.get("attention.head_count_kv"), list) and 0 in heads:
@@ -152,7 +154,7 @@ def _take_draft_head(blob: Blob) -> dict[str, Tensor]:
         return {}
     if _has_raised_gains(head, blob):
         for name in [name for name in head if name.endswith("_norm.weight")]:
-            head[name] = mapped(lambda gains: gains - 1)(head[name])
+            head[name] = less_one(head[name])
     stacks = {f"ffn_{x}_exps.weight": f"mlp.experts.{x}_proj" for x in ("gate_up", "down")}
     return renamed(head, stacks | QWEN35_NAMES)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from qiln.checkpoint.changes import joined
 from qiln.checkpoint.gguf.container import Container
 from qiln.checkpoint.gguf.conversion import Config
-from qiln.checkpoint.gguf.joining import joined
 from qiln.checkpoint.gguf.ollama.blob import Blob, renamed, taken
 from qiln.errors import CheckpointError, UnsupportedError
 from qiln.tensor import Tensor, take_rows

@@ -1,5 +1,7 @@
-"""Fuses matrices that the converter parted, and keeps them packed."""
+"""Lazy changes to tensors, which undo what a converter did to them."""
 
+from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -7,9 +9,34 @@ from numpy.typing import NDArray
 
 from qiln.tensor import Packing, Part, Tensor, packed
 
+Change = Callable[[Tensor], Tensor]
+
+
+def mapped(change: Callable[[NDArray[np.float32]], NDArray[Any]]) -> Change:
+    """A change to the values of a small tensor."""
+
+    def read(tensor: Tensor) -> NDArray[np.float32]:
+        with np.errstate(all="ignore"):  # compiling reports what is not finite by name
+            return change(tensor.as_float32())
+
+    return lambda tensor: Tensor(tensor.name, tensor.shape, "float32", lambda: read(tensor))
+
+
+def reshaped(shape_of: Callable[[tuple[int, ...]], tuple[int, ...]]) -> Change:
+    def change(tensor: Tensor) -> Tensor:
+        shape = shape_of(tensor.shape)
+        return Tensor(tensor.name, shape, tensor.dtype, lambda: tensor.read().reshape(shape))
+
+    return change
+
+
+flattened = reshaped(lambda shape: (prod(shape),))
+as_convolution = reshaped(lambda shape: (shape[0], 1, prod(shape[1:])))
+less_one = mapped(lambda gains: gains - 1)  # for families that add 1 to each gain as they run
+
 
 def joined(*tensors: Tensor) -> Tensor:
-    """The rows of one after those of another. All have the same shape."""
+    """The rows of one after those of another, still packed. All have the same shape."""
     first, height = tensors[0], tensors[0].shape[0]
     shape = (len(tensors) * height, *first.shape[1:])
     packings = [t.packing for t in tensors if t.packing and len(shape) > 1]
