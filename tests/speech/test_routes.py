@@ -2,12 +2,15 @@
 
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from qiln.engine.tenant import current_tenant
+from qiln.media.audio import decoding
+from qiln.media.audio.decoding import Decoder
 from tests.support.audio import RATE, encoded
 from tests.support.fake_runner import fake_llm
 from tests.support.listener import WORDS, Listener, spoken
@@ -149,6 +152,26 @@ def test_a_long_recording_and_a_stalled_upload_hold_up_nobody(server):
         assert server.transcribe().text == " ".join(SAID) and not held.done()
         go_on.set()
         assert held.result().text == " ".join(SAID * 8)
+
+
+def test_a_file_stays_open_while_it_is_decoded(server, monkeypatch):
+    blocks, left, closed = Decoder.blocks, threading.Event(), []
+
+    def slow_blocks(decoder, size):
+        if size > RATE:  # and so not the check of its start
+            left.wait(30)
+            time.sleep(0.3)  # for the server to notice
+            closed.append(files[-1].closed)
+        yield from blocks(decoder, size)
+
+    files, head_of = [], decoding._head_of
+    monkeypatch.setattr(decoding, "_head_of", lambda file: files.append(file) or head_of(file))
+    monkeypatch.setattr(Decoder, "blocks", slow_blocks)
+    with server.transcribe(("a.wav", encoded(spoken("zero"))), stream=True):
+        wait_until(lambda: len(files) == 2)
+    left.set()
+    assert wait_until(lambda: closed) == [False]
+    wait_until(lambda: files[-1].closed)
 
 
 def test_a_client_that_leaves_ends_its_work(server):

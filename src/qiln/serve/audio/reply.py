@@ -107,8 +107,9 @@ class TranscriptReply(Response):
                 self._outcome = f"{clock_text(self._job.recording.seconds)} of sound"
             finally:
                 run.cancel()
-                thread.submit(run.close)
+                closed = thread.submit(run.close)
                 thread.shutdown(wait=False)
+                await asyncio.wait([asyncio.wrap_future(closed)])  # as the file is closed next
 
     def _size(self, transcript: Transcript) -> int:
         return int(transcript.duration * _BYTES_A_SECOND)
