@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from qiln.checkpoint.gguf.choosing import chosen_files
 from qiln.checkpoint.hub import Hub, as_downloaded, is_local, repository_root, split_selection
 from qiln.errors import CheckpointError, OptionError
+from qiln.store.cache import Cache
 from qiln.store.disk import writing_to
 from qiln.store.entries import Entry, disk_use, list_entries, remove_entry, unrecorded
 from qiln.store.library import Library, Record
@@ -67,7 +68,11 @@ class Stored:
         earlier = sorted(unrecorded(cache).get(self.record.source, set()).difference(keys))
         # Their exports stay, as nothing tells whether the user has a use for the ONNX files.
         found = [e for key in earlier for e in list_entries(cache, key) if e.kind != "export"]
-        return found + [entry for key in keys for entry in list_entries(cache, key)]
+        return found + self._recorded
+
+    @cached_property
+    def _recorded(self) -> list[Entry]:
+        return [entry for key in self.record.keys for entry in list_entries(Cache(), key)]
 
     @property
     def package(self) -> Entry | None:
@@ -80,8 +85,8 @@ class Stored:
             place = self.record.keys.index(entry.key.partition("-")[0])
             return place, options.get("target") == "cpu", asked == self.record.weights
 
-        packages = (each for each in self.entries if each.kind == "package" and each.manifest)
         # An unrecorded one may be a variant, such as another revision.
+        packages = (each for each in self._recorded if each.kind == "package" and each.manifest)
         own = (each for each in packages if each.key.startswith(self.record.keys))
         return max(own, key=rank, default=None)
 

@@ -1,5 +1,6 @@
 """Lists and removes what the cache holds."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterable, Sequence
@@ -33,10 +34,10 @@ class Entry:
 def list_entries(cache: Cache, key: str = "") -> list[Entry]:
     """With the `key` of a recipe, only what the shelves hold of that."""
     found = [
-        _entry(kind, folder)
+        _entry(kind, cache.shelf(kind) / name)
         for kind in KINDS
-        for folder in cache.shelf(kind).glob(f"{key}*")
-        if re.fullmatch(_KEY, folder.name)
+        for name in _names_in(cache.shelf(kind))
+        if name.startswith(key) and re.fullmatch(_KEY, name)
     ]
     # QEfficient's classes export to <root>/<class>-<hash>, and compile into that folder.
     for folder in () if key else cache.root.glob("QE*-" + "[0-9a-f]" * KEY_DIGITS):
@@ -105,6 +106,14 @@ def sweep_staging(cache: Cache) -> None:
             with cache.lock(match[1], wait=False) as abandoned:
                 if abandoned:
                     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _names_in(shelf: Path) -> list[str]:
+    """A server asks for each of its models, and a glob would compile a pattern every time."""
+    try:
+        return os.listdir(shelf)
+    except OSError:
+        return []
 
 
 def _entry(kind: Kind, folder: Path) -> Entry:
