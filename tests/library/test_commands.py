@@ -1,5 +1,6 @@
 """pull, list, ps and rm, and the names that they take."""
 
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -172,3 +173,13 @@ def test_short_names_and_suggestions():
 )
 def test_a_wrong_word_gets_a_sensible_suggestion(words, hint, capsys):
     assert main(words.split()) == 2 and hint in capsys.readouterr().err
+
+
+def test_a_pull_that_cannot_be_noted_fails(checkpoint, capsys, monkeypatch):
+    def full(*given):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert main(["pull", str(checkpoint), "--weights=exact"]) == 0
+    monkeypatch.setattr("qiln.store.library.write_atomically", full)
+    assert main(["pull", str(checkpoint), "--weights=int8"]) == 2
+    assert "free some space" in capsys.readouterr().err

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from qiln.errors import StorageError
 from qiln.store.cache import KEY_DIGITS, Cache
 from qiln.store.digests import digest_of
-from qiln.store.disk import read_or_empty, try_write, writing_to
+from qiln.store.disk import read_or_empty, try_write, write_atomically, writing_to
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -32,15 +34,22 @@ class Library:
     def record(self, source: str) -> Record | None:
         return _read(self._path(source))
 
-    def note(self, model: str | os.PathLike[str], key: str, **changes: str | None) -> Record:
+    def note(self, model: str | os.PathLike[str], key: str, **changes: str | None) -> None:
         """`key` is that of a package that was made from it. A read-only cache is no failure."""
+        with suppress(StorageError):
+            self.save(model, key, **changes)
+
+    def save(self, model: str | os.PathLike[str], key: str, **changes: str | None) -> Record:
+        """As `note`, for a record that must not be lost."""
         source = source_of(model)
         before = self.record(source)
         record, key = before or Record(source), key[:KEY_DIGITS]
         keys = (*(other for other in record.keys if other != key), key)
         record = msgspec.structs.replace(record, keys=keys, **changes)
         if record != before:
-            try_write(self._path(source), msgspec.json.encode(record).decode())
+            with writing_to(self.cache.root):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                write_atomically(self._path(source), msgspec.json.encode(record).decode())
         return record
 
     def forget(self, source: str) -> None:

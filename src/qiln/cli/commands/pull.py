@@ -20,14 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from qiln.pipeline.library import file_bytes, stored_models
     from qiln.serve.models.loading import pull
-    from qiln.store.disk import writing_to
-    from qiln.store.library import Library
 
     source = pull(args.model, **given(args, "weights", *HUB_NAMES)).record.source
-    model = next((each for each in stored_models() if each.record.source == source), None)
-    if model is None:
-        with writing_to(Library().cache.root):
-            raise OSError("the model cannot be noted there")
+    model = next(each for each in stored_models() if each.record.source == source)
     sizes = size_text(file_bytes(model.files)), size_text(model.compiled_bytes)
     notice("{} is ready: {} of files, and {} compiled".format(model.name, *sizes))
     print(model.name)

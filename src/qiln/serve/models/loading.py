@@ -84,7 +84,7 @@ def pull(model: str, **arguments: Any) -> Stored:
         chosen = {name: arguments.get(name) for name in ("revision", "weights", "cache_dir")}
         if chosen["cache_dir"]:
             chosen["cache_dir"] = os.path.abspath(os.path.expanduser(chosen["cache_dir"]))
-        return Stored(model, Library().note(model, llm.package.key, **chosen))
+        return Stored(model, Library().save(model, llm.package.key, **chosen))
 
 
 class Footprint:
