@@ -2,14 +2,16 @@
 
 python -m benchmarks.low_bits FOLDER --ik-llama-cpp SOURCE [--types IQ2_XS ...]
 
-FOLDER keeps the files, which benchmarks.dense_gguf writes. The peer runs with and without
+FOLDER keeps benchmarks.dense_gguf's files, and their packages. The peer runs with and without
 repacking, and its faster median counts. It cannot read TQ1_0 and TQ2_0, so it is given its own
 ternary types of those sizes. Run it on an otherwise idle machine.
 """
 
 import argparse
+import os
 import shlex
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from benchmarks.packed import folder_size, peer_rates
 from benchmarks.peers.work import run
 from qiln import LLM
 from qiln.measure import speed
+from qiln.targets.cpu.compile import packing
 
 TYPES = "TQ1_0 TQ2_0 Q2_K Q3_K IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS"
 PEERS_TYPES = {"TQ1_0": "IQ1_BN", "TQ2_0": "IQ2_BN"}
@@ -36,6 +39,13 @@ def file_of(kind: str, args: argparse.Namespace) -> Path:
     return partial.rename(file)
 
 
+def pack_unmeasured(model, weights: str, options, folder: Path, tokenizer_folder: Path) -> dict:
+    """Random weights' accuracy means nothing, and measuring it is most of compiling."""
+    packing.compile_model(model, weights, folder)
+    return {"formats": {"weights": weights}}
+
+
+@patch.object(packing, "pack_model", pack_unmeasured)
 def measure(kind: str, args: argparse.Namespace) -> str:
     file, peers_file = file_of(kind, args), file_of(PEERS_TYPES.get(kind, kind), args)
     size, bench = file.stat().st_size, shlex.quote(str(args.tools / "llama-bench"))
@@ -68,6 +78,7 @@ def main() -> None:
     args = parser.parse_args()
     args.tools = args.ik_llama_cpp / "build" / "bin"
     args.folder.mkdir(parents=True, exist_ok=True)
+    os.environ["QILN_HOME"] = str(args.folder / "cache")  # no other run takes unmeasured packages
     print("| type | MB | package, against the file | decode | the peer's | repacked | ratio |")
     print("|---" * 7 + "|")
     for kind in args.types:
