@@ -179,7 +179,8 @@ def compare(package: Path, peers: dict[str, tuple], args: argparse.Namespace) ->
             for name, rows in rounds.items():
                 peer = peers.get(name)
                 if not peer:  # maps the weights in, as the peers do when they start
-                    speed.time_to_first_token(llm, 256)
+                    # Only rows that want logits reach the last layer's experts.
+                    llm.logits(speed.random_prompts(llm.info.vocab_size, 1, 256)[0])
                 rows.append(peer_rates(*peer, args.threads, deep) if peer else own(llm))
                 print(name, *(f"{rate:.1f}" for rate in rows[-1]), file=sys.stderr)
     rates = {
