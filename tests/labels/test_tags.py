@@ -6,6 +6,7 @@ from qiln import LLM, QilnError
 from qiln.llm.tag import AGGREGATIONS
 from tests.labels.conftest import json_lines, tiny_tagger, write_csv
 from tests.support.encoders import TEXTS
+from tests.support.qaic import stand_in_sdk
 
 LONG = "Anna 😀 went to the old town, and Bob ran far off: 12 cats sat! " * 5
 
@@ -50,6 +51,13 @@ def test_other_families_and_the_defaults(tmp_path, family, target):
         (got,) = llm.tag(LONG)
     assert got
     assert_same(got, reference(model, 62)(LONG, "first", 15), LONG)
+
+
+def test_a_card_takes_token_ids_beyond_the_number_of_labels(tagger, tmp_path):
+    with stand_in_sdk(tmp_path), LLM(tagger, target="qaic", weights="exact", ctx_len=66) as llm:
+        (got,) = llm.tag(TEXTS[2])
+    assert got
+    assert_same(got, reference(tagger, 66)(TEXTS[2], "first", 16), TEXTS[2], tolerance=5e-3)
 
 
 def test_an_adapter_with_its_own_classifier(tagger, tmp_path):

@@ -127,7 +127,9 @@ def _check_interface(graph):
         require(outputs.pop("memory")[1][:2] == outputs["output"][1][:2], "memory's form")
     if not states and len(outputs) == 1:  # an embedder's vectors, or a classifier's or CTC's scores
         ((name, (kind, dims)),) = outputs.items()
-        if name == "output" or (name == "logits" and (len(dims) == 2 or given_rows)):
+        vocab = [each.dims[0] for each in graph.initializer if each.name == "embed.weight"]
+        tags = vocab and dims[1] == "seq_len" and dims[-1] < vocab[0]  # labels of each token
+        if name == "output" or (name == "logits" and (len(dims) == 2 or given_rows or tags)):
             require((kind, dims[0]) == (TensorProto.FLOAT, "batch_size"), f"{name}'s form")
             return
     known = ["logits"], ["logits", "hidden"], ["logits", "alignment"]

@@ -63,8 +63,9 @@ class QaicTarget(FixedTarget):
         folder = package.folder / _subfolder(package.info, declared)
         if package.options.emit_only:
             folder = _scripted_program(package, folder)
-        session = QaicSession(folder, options.devices, len(package.info.adapters))
-        return runner_for(engine_view(session), package.info, declared)
+        info = package.info
+        session = QaicSession(folder, options.devices, len(info.adapters), info.vocab_size)
+        return runner_for(engine_view(session), info, declared)
 
 
 def _subfolder(info: ModelInfo, graph: GraphInfo) -> Path:

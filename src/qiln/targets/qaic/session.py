@@ -51,6 +51,7 @@ class QaicSession(Session):
         folder: Path | str,
         devices: Sequence[int] | None = None,
         adapters: int | None = None,
+        vocab_size: int | None = None,
         *,
         activate: bool = True,
     ) -> None:
@@ -66,7 +67,8 @@ class QaicSession(Session):
             self._qpc = runtime.Qpc(str(folder))
             status, descriptor = self._qpc.getIoDescriptor()
             self._check(status, "reading the program's tensors")
-            super().__init__(_read_signature(api, bytes(descriptor), adapters))
+            signature = _read_signature(api, bytes(descriptor))
+            super().__init__(replace(signature, adapters=adapters, vocab_size=vocab_size))
             self._active = False
             self._program = self._new_program(ids)
             self._check(self._program.load(), "loading the program")
@@ -182,7 +184,7 @@ def _require_devices(wanted: Sequence[int] | None) -> None:
         raise OptionError(f"devices lists {missing}, but this machine's cards are {present}")
 
 
-def _read_signature(api: Any, descriptor: bytes, adapters: int | None) -> Signature:
+def _read_signature(api: Any, descriptor: bytes) -> Signature:
     described = api.IoDesc()
     described.ParseFromString(descriptor)
     types = {getattr(api, name): dtype for name, dtype in _TYPES.items() if hasattr(api, name)}
@@ -205,7 +207,7 @@ def _read_signature(api: Any, descriptor: bytes, adapters: int | None) -> Signat
         )
         for shapes in choices
     )
-    return _prefill_first(Signature(bindings, allowed, adapters))
+    return _prefill_first(Signature(bindings, allowed))
 
 
 def _prefill_first(signature: Signature) -> Signature:
