@@ -105,3 +105,12 @@ def _claiming(width, height):
 def test_a_bad_picture_is_refused_by_name(given, message):
     with pytest.raises(RequestError, match=message):
         open_picture(given)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("int32", 255), ("int32", 65535), ("float32", 1), ("float32", 255)]
+)
+def test_grey_of_32_bits_keeps_its_levels(dtype, white):
+    levels = np.arange(256).reshape(16, 16)
+    picture = open_picture(Image.fromarray((levels * white / 255).astype(dtype)))
+    assert (np.asarray(picture) == levels[..., None]).all()

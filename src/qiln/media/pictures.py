@@ -90,15 +90,26 @@ def _in_rgb_by_bands(picture: Image.Image) -> Image.Image:
     if picture.mode == "RGB" and not picture.has_transparency_data:
         return picture
     whole, rows = Image.new("RGB", picture.size), _BAND_PIXELS // picture.width
+    white = _white_level(picture)
     for top in range(0, picture.height, rows):
         band = picture.crop((0, top, picture.width, min(top + rows, picture.height)))
-        whole.paste(_in_rgb(band), (0, top))
+        whole.paste(_in_rgb(band, white), (0, top))
     return whole
 
 
-def _in_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
-        levels = np.clip(np.asarray(picture), 0, 65535) / 257
+def _white_level(picture: Image.Image) -> int:
+    """Grey of 32 bits states no range, so it gets a usual one. Filters may overshoot it."""
+    if picture.mode not in ("I", "F"):
+        return 65535 if picture.mode.startswith("I") else 255
+    brightest = np.max(picture.getextrema())
+    if picture.mode == "F" and brightest < 2:
+        return 1
+    return 255 if brightest < 512 else 65535
+
+
+def _in_rgb(picture: Image.Image, white_level: int) -> Image.Image:
+    if picture.mode.startswith(("I", "F")):  # grey that Pillow would clip at 255, and not scale
+        levels = np.clip(np.nan_to_num(np.asarray(picture)) / white_level, 0, 1) * 255
         picture = Image.fromarray(levels.round().astype(np.uint8))
     if not picture.has_transparency_data:
         return picture.convert("RGB")
