@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from QEfficient._finetune.settings import read_settings
 from QEfficient.cloud import finetune
-from qiln import LLM
+from qiln import LLM, QilnError
 from tests.support.encoders import TEXTS, assert_close, reference_scores, scores, tiny_pooled
 
 OUT = Path("training_results_node_rank_0")
@@ -113,3 +114,23 @@ def test_a_folder_of_upstreams_is_kept(custom):
     (OUT / "complete_epoch_1/adapter_config.json").write_text("{}")
     with pytest.raises(Exception, match="Qiln did not write"):
         finetune.main(**custom)
+
+
+def test_a_negative_context_length_is_refused():
+    with pytest.raises(QilnError, match="context_length"):
+        read_settings({"context_length": -1})
+
+
+@pytest.mark.parametrize(
+    ("keywords", "idle"),
+    [
+        ({"use_peft": False, "r": 4}, "r"),
+        ({"from_peft_checkpoint": "earlier", "lora_alpha": 4}, "lora_alpha"),
+        ({"custom_dataset_config": "data.yaml"}, "custom_dataset_config"),
+        ({"dataset": "gsm8k_dataset", "data_path": "own.json"}, "data_path"),
+        ({"train_split": "all", "data_path": "own.json", "r": 4}, "train_split"),
+    ],
+)
+def test_a_setting_that_others_make_idle_is_named(keywords, idle, capsys):
+    read_settings(keywords)
+    assert capsys.readouterr().err.endswith(f": {idle}\n")

@@ -88,6 +88,8 @@ class Settings:
                 raise OptionError(f"{name} is {' or '.join(choices)}, not {getattr(self, name)!r}")
         for name in (*_COUNTS, "max_train_step", "max_eval_step", "seed"):
             whole_number(name, getattr(self, name), OptionError, int(name in _COUNTS))
+        if self.context_length is not None:
+            whole_number("context_length", self.context_length, OptionError, 0)
         if not (self.lr > 0 and self.gamma > 0 and self.weight_decay >= 0):
             raise OptionError("lr and gamma must be above 0, and weight_decay must not be below it")
         if self.enable_ddp and self.device == "cpu":
@@ -120,6 +122,8 @@ def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, Any], d
         return {name: given[name] for name in names if given.get(name) is not None}
 
     settings, lora, dataset = Settings(**picked(own)), {}, {}
+    if idle := picked(_unread_keywords(settings)):
+        notice(f"no effect beside the other settings: {', '.join(idle)}")
     if settings.peft_config_file:
         lora = _read_config(settings.peft_config_file)
         if missing := [name for name in list(LORA)[:3] if name not in lora]:
@@ -131,6 +135,17 @@ def read_settings(given: Mapping[str, Any]) -> tuple[Settings, dict[str, Any], d
             )
         dataset = _read_config(settings.custom_dataset_config)
     return settings, lora | picked(_LORA_KEYWORDS), dataset | picked(_DATASET_KEYWORDS)
+
+
+def _unread_keywords(settings: Settings) -> list[str]:
+    names = [] if settings.classifies or settings.dataset == "custom_dataset" else ["num_labels"]
+    if settings.from_peft_checkpoint or not settings.use_peft:  # no new adapter is made
+        names += ["peft_config_file", *_LORA_KEYWORDS]
+    if settings.dataset in ("alpaca_dataset", "grammar_dataset"):  # one file, which is split here
+        names += ["custom_dataset_config", "train_split", "test_split"]
+    elif settings.dataset != "custom_dataset":
+        names += ["custom_dataset_config", "data_path"]
+    return names
 
 
 def _read_config(name: str) -> dict[str, Any]:
