@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from QEfficient._keywords import is_on
 from qiln.errors import EngineError, OptionError, RequestError
 from qiln.inputs import whole_number
 from qiln.progress import notice
@@ -50,7 +51,7 @@ class SamplerSettings:
 def take_sampler(qaic_config: dict[str, Any]) -> SamplerSettings | None:
     """Removes the sampler's keys."""
     popped = {each.name: qaic_config.pop(each.name, None) for each in fields(SamplerSettings)}
-    given = {name: x for name, x in popped.items() if x is not None and x is not False}
+    given = {name: x for name, x in popped.items() if is_on(x)}
     if qaic_config.pop("include_sampler", None):
         return SamplerSettings(**given)
     if given:

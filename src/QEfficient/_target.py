@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from QEfficient._errors import NotOfferedError
-from QEfficient._keywords import sift
+from QEfficient._keywords import is_on, sift
 from QEfficient._sampler import SamplerSettings
 from qiln.errors import OptionError, UnsupportedError
 from qiln.inputs import whole_number
@@ -117,7 +117,7 @@ class CompileSettings:
 
     def used_card_options(self) -> dict[str, Any]:
         """Without those that are at their "off" value."""
-        used = {k: v for k, v in self.card_options.items() if v is not None and v is not False}
+        used = {k: v for k, v in self.card_options.items() if is_on(v)}
         return {k: v for k, v in used.items() if k != "mos" or v not in (-1, 0)}
 
     def idle_options(self, target: str) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class CompileSettings:
         idle = {} if target == "qaic" else self.used_card_options()
         if target not in ("cpu", "qaic"):
             formats = {"mxfp6": self.mxfp6, "mxint8": self.kv == "mxint8"}
-            idle.update({name: True for name, is_on in formats.items() if is_on})
+            idle.update({name: True for name, asked in formats.items() if asked})
         return idle
 
     def options(self, target: str) -> Options:

@@ -1,1 +1,1 @@
-"""The commands: `python -m QEfficient.cloud.infer`, `export`, `compile` and `execute`."""
+"""The commands: `python -m QEfficient.cloud.infer`, `export`, `compile`, `execute`, `finetune`."""

@@ -146,20 +146,17 @@ def _emit(
 ) -> ir.Value:
     columns, factors, every_byte = shape[1], _factors(packing), np.arange(256, dtype=np.uint8)
 
-    def indices(x: ir.Value) -> ir.Value:
-        return b.op("Cast", x, to=int(ir.DataType.INT32))
-
     def plane(index: int, low: int, size: int) -> ir.Value:
         table = np.stack([every_byte >> at & (2**size - 1) for at in range(0, 8, size)]) << low
         pieces = b.constant(table.astype(np.int32))
-        runs = b.op("Gather", pieces, indices(given[f"codes.{index}"]), axis=1)
+        runs = b.op("Gather", pieces, b.to_int32(given[f"codes.{index}"]), axis=1)
         return b.columns(b.reshape(b.transpose(runs, 1, 0, 2), 0, -1), 0, columns)
 
     def spread(role: str) -> ir.Value:
         part, values = factors[role], given[role]
         if part.dtype == _E8M0:
             powers = b.floats(every_byte.view(ml_dtypes.float8_e8m0fnu))
-            values = b.op("Gather", powers, indices(values))
+            values = b.op("Gather", powers, b.to_int32(values))
         entries = b.op("Div", b.count_to(b.ints(columns)), b.ints(part.span))
         return b.op("Gather", b.to_float(values), entries, axis=1)
 

@@ -13,7 +13,6 @@ from qiln.errors import CheckpointError
 from qiln.models.names import WeightNames
 from qiln.progress import notice
 from qiln.tensor import Tensor, slabs, take_rows
-from qiln.tensor import transposed as transposed
 
 Rows = tuple[tuple[int, int], ...]
 

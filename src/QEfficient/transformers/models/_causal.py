@@ -183,8 +183,8 @@ class QEFFAutoModelForCausalLM(Generator):
             sampler=self._sampler,
             last_window=last_window,
         )
-        onnx = self.export(self._export_dir) if onnx_path is None else Path(onnx_path).absolute()
-        return self._compile(onnx, compile_dir, settings, target)
+        onnx = self.export(self._export_dir) if onnx_path is None else Path(onnx_path)
+        return self._compile(onnx.expanduser().absolute(), compile_dir, settings, target)
 
     def _hands_over_last_window(self, options: dict[str, Any]) -> bool:
         """Takes `prefill_only`. Scripts for GPT-OSS turn its unchunked windows into rings."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from QEfficient._errors import NotOfferedError, ProcessorOutputError, UsageError
-from QEfficient._keywords import also_named, sift, sift_all
+from QEfficient._keywords import also_named, sift_all
 from QEfficient._target import (
     CompileSettings,
     PathLike,
@@ -101,7 +101,7 @@ class QEFFAutoModelForSpeechSeq2Seq(Generator):
             min(_CONTEXT_LEN, self._info.trained_context) if ctx_len is None else ctx_len,
             mxfp6_matmul,
             "float16",
-            card_options=sift(options),
+            card_options=options,
         )
         onnx = Path(onnx_path or self.onnx_path or self.export()).expanduser().absolute()
         return self._compile(onnx, compile_dir, settings, target)

@@ -166,11 +166,7 @@ class _Model(Parts):
         return self.add_positions(self._resize("project_in", x, self.names.project_in, shape))
 
     def _resize(self, out: str, x: str, module: str, shape: tuple[int, int]) -> str:
-        if shape[0] == shape[1]:
-            return x
-        module = self.under_root(module)
-        weight = self.weights.take(f"{module}.weight", shape)
-        return self.add(ops.Linear(out, x, self.projection(out, module, weight)))
+        return x if shape[0] == shape[1] else self.linear(out, x, module, shape)
 
     def _last_state(self, x: str) -> str:
         spec = self.spec

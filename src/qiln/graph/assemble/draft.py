@@ -74,7 +74,7 @@ class _Head(Parts):
         x = self.add(ops.TakeRows("draft.rows", None, 2 * served))
         if spec.input_norm:
             x = self._norm_each_half(x, spec.input_norm, served)
-        x = self._project("draft.project_in", x, names.project_in, (self.width, 2 * served))
+        x = self.linear("draft.project_in", x, names.project_in, (self.width, 2 * served))
         for index, each in enumerate(spec.layers):
             if spec.borrows_kv and (own := each.attention) and own.kv_from == index:
                 self.kv[index] = KvShape(own.kv_heads, own.head_dim, own.window)
@@ -88,7 +88,7 @@ class _Head(Parts):
             # Products of one value are fused, and the scores must be the last op alone.
             state = self.add(ops.Adjust("draft.last_state", x))
             shape = served, self.width
-            state = self._project("draft.project_out", state, names.project_out, shape)
+            state = self.linear("draft.project_out", state, names.project_out, shape)
         self.add(ops.SideOutput("draft.state", state, "hidden"))
         self.add(ops.Linear("draft.head", x, ops.Projection("draft.head", scores), role="head"))
         self.sites, self.norms = [], []  # adapters leave a head as it is
@@ -117,8 +117,3 @@ class _Head(Parts):
         )
         x = self.norm("draft.input_norm", x, replace(spec, gain=False), "", size)
         return self.add(ops.Scale("draft.input_gains", x, gains))
-
-    def _project(self, out: str, x: str, module: str, shape: tuple[int, int]) -> str:
-        module = self.under_root(module)
-        weight = self.weights.take(f"{module}.weight", shape)
-        return self.add(ops.Linear(out, x, self.projection(out, module, weight)))

@@ -9,12 +9,12 @@ from qiln.adapters.fingerprint import fingerprint
 from qiln.errors import CheckpointError
 from qiln.graph import ops
 from qiln.graph.ops.recurrent import Recurrent
-from qiln.graph.weights import Rows, Weights, pick_rows, transposed
+from qiln.graph.weights import Rows, Weights, pick_rows
 from qiln.info import Input, KvShape, NormSite, Site
 from qiln.models import Translation
 from qiln.models.names import Fused, WeightNames
 from qiln.models.spec import NormSpec
-from qiln.tensor import Tensor
+from qiln.tensor import Tensor, transposed
 
 
 class Parts:
@@ -113,6 +113,12 @@ class Parts:
             bounds = max(low, -1e38), min(high, 1e38)  # a graph's settings are finite
             self._clamped[x, low, high] = self.add(ops.Adjust(out, x, bounds=bounds))
         return self._clamped[x, low, high]
+
+    def linear(self, out: str, x: str, module: str, shape: tuple[int, int]) -> str:
+        """By a module under the root, which has no bias."""
+        module = self.under_root(module)
+        weight = self.weights.take(f"{module}.weight", shape)
+        return self.add(ops.Linear(out, x, self.projection(out, module, weight)))
 
     def projection(
         self, site: str, module: str, weight: Tensor, bias: bool = False, rows: Rows | None = None

@@ -8,7 +8,7 @@ import numpy as np
 from qiln.graph import ops
 from qiln.graph.assemble.parts import Parts
 from qiln.graph.assemble.query_pool import add_query_pool
-from qiln.graph.weights import derived, transposed
+from qiln.graph.weights import derived
 from qiln.models.towers.spec import (
     AddPositions,
     FirstRow,
@@ -20,7 +20,7 @@ from qiln.models.towers.spec import (
     Step,
     UnitLength,
 )
-from qiln.tensor import Tensor
+from qiln.tensor import Tensor, transposed
 
 
 class Steps(Parts):

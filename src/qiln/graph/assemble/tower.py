@@ -7,10 +7,7 @@ from qiln.graph.assemble.steps import Steps
 from qiln.graph.weights import Weights
 from qiln.info import VISION, GraphInfo
 from qiln.models import Translation
-from qiln.models.towers.spec import (
-    Step,
-    TowerSpec,
-)
+from qiln.models.towers.spec import Step, TowerSpec
 
 
 class Tower(Steps):

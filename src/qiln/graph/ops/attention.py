@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qiln.graph.dialect import Body, Context
+from qiln.graph.interface import cache_names
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
 from qiln.graph.ops.indexer import in_chosen_groups
 from qiln.graph.ops.rowwise import soft_cap
@@ -54,7 +55,7 @@ class Attention(Op):
     @property
     def retained(self) -> tuple[str, ...]:
         writes = self.causal and self.k is not None
-        return (f"past_key.{self.layer}", f"past_value.{self.layer}") if writes else ()
+        return cache_names(self.layer) if writes else ()
 
     @property
     def by_distance(self) -> bool:
@@ -211,9 +212,8 @@ def visible_keys(
 
     further = ["segment_ids"] if within_segments else ["visible_until"] if two_way_spans else []
     reach = window, causal, two_way_spans, within_segments
-    return context.shared("VisibleKeys", reach, ["position_ids", "key_positions", *further], emit)[
-        0
-    ]
+    inputs = ["position_ids", "key_positions", *further]
+    return context.shared("VisibleKeys", reach, inputs, emit)[0]
 
 
 def _copy(body: Body) -> Sequence[ir.Value]:

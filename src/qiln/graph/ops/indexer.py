@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qiln.graph.dialect import Body, Context
+from qiln.graph.interface import cache_names
 from qiln.graph.ops.base import Claims, Op, Value, need
 from qiln.info import KvShape
 
@@ -33,7 +34,7 @@ class ChooseGroups(Op):
 
     @property
     def retained(self) -> tuple[str, ...]:
-        return f"past_key.{self.layer}", f"past_value.{self.layer}"
+        return cache_names(self.layer)
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         caches = claims.graph.kv

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qiln.graph.dialect import Body, Context
+from qiln.graph.interface import cache_names
 from qiln.graph.ops.attention import visible_keys
 from qiln.graph.ops.base import Claims, Op, Value, need
 from qiln.graph.ops.linear import Projection
@@ -59,7 +60,7 @@ class LatentAttention(Op):
 
     @property
     def retained(self) -> tuple[str, ...]:
-        return f"past_key.{self.layer}", f"past_value.{self.layer}"
+        return cache_names(self.layer)
 
     def width(self, claims: Claims, inputs: Sequence[int]) -> int:
         q, q_rotary, rank, rotary = inputs

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qiln.graph.dialect import Body, Context
+from qiln.graph.interface import state_name
 from qiln.graph.ops.base import Claims, Op, Value, matrix_shape, need, need_shape
 from qiln.graph.ops.rowwise import activate
 from qiln.models.spec import Activation
@@ -36,7 +37,7 @@ class Recurrent:
 
     @property
     def retained(self) -> tuple[str, ...]:
-        return (f"past_state.{self.state}",)
+        return (state_name(self.state),)
 
     def implicit_inputs(self, context: Context) -> dict[str, ir.Value]:
         inputs = context.pick("position_ids")

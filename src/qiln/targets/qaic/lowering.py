@@ -141,7 +141,7 @@ class _KeepRows(ops.SelectRows):
     def emit(self, body: Body) -> Sequence[ir.Value]:
         assert isinstance(body.dialect, CardDialect)
         b, count = body.b, body.b.size(body.dialect.keep, 0)
-        positions = b.op("Cast", body["position_ids"], to=int(ir.DataType.INT32))
+        positions = b.to_int32(body["position_ids"])
         first = b.op("Sub", b.op("ArgMax", positions, axis=1), b.op("Sub", count, b.ints(1)))
         first = b.op("Where", b.op("Less", first, b.ints(0)), b.ints(0), first)
         columns = b.unsqueeze(b.op("Add", first, b.count_to(count)), 2)

@@ -27,10 +27,7 @@ def require_static(graph: ops.BlockGraph, nodes: Iterable[ir.Node]) -> None:
     """Catches a field that has brought into a known op's body something that the card lacks."""
     for node in nodes:
         if node.op_type in _BEYOND_THE_CARD:
-            raise _refusal(graph, f"ONNX's {node.op_type} (at {node.name})")
-
-
-def _refusal(graph: ops.BlockGraph, what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{graph.info.name} needs {what}, which the qaic target lacks; choose another target"
-    )
+            raise UnsupportedError(
+                f"{graph.info.name} needs ONNX's {node.op_type} (at {node.name}), which the qaic "
+                "target lacks; choose another target"
+            )

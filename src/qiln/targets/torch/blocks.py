@@ -96,9 +96,7 @@ class Norm(nn.Module):
         self.kind, self.size, self.eps = op.kind, op.size, op.eps
         # 1 + weight has more digits than a 16-bit type holds, so such a norm works in float32.
         dtype = torch.float32 if op.weight_offset else weights.dtype
-        gain = op.weight.as_float32() if op.weight else torch.ones(op.size).numpy()
-        offset = op.weight_offset if op.weight else 0.0
-        self.weight = weights.keep(gain + offset, dtype)
+        self.weight = weights.keep(op.gain(), dtype)
         self.bias = weights.keep(op.bias.as_float32().copy(), dtype) if op.bias else None
 
     def forward(self, step: Step, x: Tensor) -> Tensor:
