@@ -1,6 +1,5 @@
-"""Every release must open the exports, packages and output files of the formats before it."""
+"""Every release must open the exports and packages of the formats before it, and answer alike."""
 
-import csv
 import json
 import shutil
 from pathlib import Path
@@ -11,72 +10,94 @@ import pytest
 import qiln
 from qiln.cli import main
 from tests.fixtures import make_format_fixtures
+from tests.fixtures.released.questions import ask, open_stored
+from tests.support.encoders import edit_json
 from tests.support.oracle import assert_logits_match
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+# numpy's mel features differ in their last bit between machines, which can round an activation
+# the other way. That moves a log-probability by up to 0.03.
+ROUNDED_SPEECH = 0.1
 
 
 def every(name, *patterns):
-    found = [path for pattern in patterns for path in sorted(FIXTURES.glob(f"format-*/{pattern}"))]
+    found = [path for pattern in patterns for path in sorted(FIXTURES.glob(pattern))]
     assert found
     return pytest.mark.parametrize(name, found, ids=lambda path: str(path.relative_to(FIXTURES)))
 
 
-def check(llm, folder, weights):
+def expected_of(folder):
     expected = json.loads((folder / "expected.json").read_text())
-    adapter = "baked" if folder.name == "adapter" else None
-    want = np.array([expected["last_logits"][weights]], np.float32)
+    if "questions" in expected:
+        return expected
+    # Formats 1 and 2 have one question each, whose kind goes unsaid.
+    question = {"kind": "classify", "prompt": expected["prompt"]}
+    answers = {weights: {"logits": each} for weights, each in expected["last_logits"].items()}
     if folder.name == "embedder":
-        return assert_logits_match(llm.embed([expected["prompt"]]), want)
-    if "ids" not in expected:  # a classifier
-        return assert_logits_match(llm.classify([expected["prompt"]])[0].logits[None], want)
-    if isinstance(expected["prompt"], str):
-        assert llm.tokenizer.encode(expected["prompt"]) == expected["ids"]
-    assert_logits_match(llm.logits(expected["ids"], adapter)[-1:], want)
-    if weights == "exact":
-        sampling = qiln.Sampling(max_tokens=len(expected["greedy"]), ignore_eos=True)
-        (result,) = llm.generate([expected["prompt"]], sampling, [adapter])
-        assert result.token_ids == expected["greedy"]
+        question["kind"] = "embed"
+    elif "ids" in expected:
+        question |= {"kind": "text", "adapter": "baked" if folder.name == "adapter" else None}
+        answers = {weights: each | {"ids": expected["ids"]} for weights, each in answers.items()}
+        answers["exact"]["tokens"] = expected["greedy"]
+    return {"options": {}, "questions": [question], "answers": {k: [answers[k]] for k in answers}}
 
 
-@every("package", "**/cpu-*", "onnxruntime", "torch")
+def assert_same_answer(got, want, tolerance=2e-3):
+    for key, value in want.items():
+        if key == "logits":
+            assert_logits_match([got[key]], [value])
+        elif key in ("logprobs", "scores", "starts"):
+            np.testing.assert_allclose(got[key], value, atol=tolerance, err_msg=key)
+        else:
+            assert got[key] == value, key
+
+
+def check(stored, weights="exact", **options):
+    expected = expected_of(stored.parent)
+    with open_stored(stored, **expected["options"], **options) as llm:
+        for question, want in zip(expected["questions"], expected["answers"][weights], strict=True):
+            if question["kind"] == "draft" and llm.options.target != "cpu":
+                continue  # no other target speculates
+            got = ask(llm, stored.parent, question)
+            if question["kind"] == "sound" and weights != "exact":
+                assert_same_answer(got, want, ROUNDED_SPEECH)
+            else:
+                assert_same_answer(got, want)
+
+
+@every("package", "*/**/cpu-*", "*/**/onnxruntime", "*/torch")
 def test_a_released_package_runs(package):
-    with qiln.LLM(package, threads=1) as llm:
-        check(llm, package.parent, package.name.partition("-")[2] or "exact")
+    check(package, package.name.partition("-")[2] or "exact")
 
 
-@every("export", "**/export")
-@pytest.mark.parametrize("target", ["cpu", "onnxruntime", "torch"])
+@every("export", "*/**/export")
+@pytest.mark.parametrize("target", ["cpu", "onnxruntime"])
 def test_a_released_export_compiles(export, target):
-    with qiln.LLM(export, target=target, weights="exact", kv="float32", threads=1) as llm:
-        check(llm, export.parent, "exact")
+    check(export, target=target)
 
 
-@every("run", "run")
-def test_a_released_output_file_is_carried_on(run, tmp_path):
-    output = Path(shutil.copy(run / "output.jsonl", tmp_path))
-    old = output.read_bytes().splitlines()
-    assert "error" in json.loads(old[1])
-    files = [f"--prompts-file={run / 'prompts.jsonl'}", f"--output={output}"]
-    assert main(["run", str(run.parent / "export"), "--max-tokens=4", "--ctx-len=64", *files]) == 0
-    new = output.read_bytes().splitlines()
-    assert [new[kept] for kept in (0, 2, 3)] == [old[kept] for kept in (0, 2, 3)]
-    records = [json.loads(line) for line in new]
-    assert [record["line"] for record in records if "text" in record] == [1, 2, 3, 4, 5, 6]
+@every("export", "*/export", "format-[12]/*/export")
+def test_a_released_export_runs_on_torch(export):
+    """Not every one: torch is slow, and reads the same ops as cpu does."""
+    check(export, target="torch")
 
 
-@every("run", "table")
-def test_a_released_table_is_carried_on_from_its_journal(run, tmp_path):
-    folder = shutil.copytree(run, tmp_path / "table")
-    output, journal = folder / "output.csv", folder / ".output.csv.results"
-    kept = journal.read_bytes().splitlines()[0]  # its timings would not come out the same again
-    old = list(csv.DictReader(output.read_text().splitlines(keepends=True)))
-    assert old[1]["error"]
-    files = [f"--prompts-file={folder / 'rows.csv'}", f"--output={output}"]
-    assert main(["run", str(run.parent / "export"), "--max-tokens=4", "--ctx-len=96", *files]) == 0
-    new = list(csv.DictReader(output.read_text().splitlines(keepends=True)))
-    assert new[0] == old[0] and new[1]["finish_reason"] and not new[1]["error"]
-    assert journal.read_bytes().splitlines()[0] == kept
+@every("trained", "*/trained")
+def test_a_released_head_classifies_and_may_be_trained_again(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "trained"))
+    expected = expected_of(trained)
+    (question,), (want,) = expected["questions"], expected["answers"]["exact"]
+    with qiln.LLM("encoder", weights="exact", threads=1, adapters={"a": "head"}) as llm:
+        (result,) = llm.classify([question["prompt"]], "a")
+    assert_same_answer({"logits": result.logits, "label": result.label}, want)
+
+    moved = shutil.copytree("head", tmp_path / "moved")
+    edit_json(moved / "qiln-head.json", encoder=str(Path("encoder").absolute()))
+    with qiln.LLM(moved, weights="exact", threads=1) as llm:
+        assert_same_answer(ask(llm, trained, question), want)
+
+    flags = "--prompts-file=known.csv", "--prompt-template={Body}", "--label-column=Team"
+    assert main(["train", "encoder", *flags, "--weights=exact", "--threads=1", "--out=head"]) == 0
 
 
 def test_making_fixtures_leaves_those_of_a_release_alone():

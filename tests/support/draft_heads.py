@@ -44,16 +44,16 @@ def add_last_layer_head(folder, family, change=lambda tensors: tensors):
     return folder
 
 
-def tiny_assistant(family="gemma4", **settings):
-    """For the tiny model of that family."""
+def tiny_assistant(family="gemma4", sizes=(), **settings):
+    """For the tiny model of that family. `sizes` change the assistant's own."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     own = {"hidden_size": 32, "num_hidden_layers": 3, "num_kv_shared_layers": 3}
     own["layer_types"] = ["sliding_attention", "sliding_attention", "full_attention"]
     own |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    text = tiny_config(f"{family}_text", enable_moe_block=False, **own)
+    text = tiny_config(f"{family}_text", enable_moe_block=False, **own | dict(sizes))
     config = AutoConfig.for_model(
-        f"{family}_assistant", text_config=text, backbone_hidden_size=64, **settings
+        f"{family}_assistant", text_config=text, **{"backbone_hidden_size": 64} | settings
     )
     return randomised(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), 2)
 
@@ -98,7 +98,7 @@ def assistant_oracle(folder, assistant):
         seen = model.model(torch.tensor([known[:-1]]), return_shared_kv_states=True)
         state, kv = seen.last_hidden_state[:, -1:], dict(seen.shared_kv_states)
         # What the model's cache holds while it decodes.
-        window = model.config.sliding_window
+        window = model.config.get_text_config().sliding_window
         kv["sliding_attention"] = tuple(x[:, :, -window:] for x in kv["sliding_attention"])
         for token in (known[-1], *guesses):
             rows = torch.cat([model.get_input_embeddings()(torch.tensor([[token]])), state], -1)
