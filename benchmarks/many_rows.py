@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from subprocess import run
 
 from qiln import Sampling
@@ -21,6 +22,8 @@ from qiln.batch.batch import Batch, BatchOptions
 from qiln.batch.tables.results import GENERATED
 
 _SHUFFLE = 7_919  # a prime, whose multiples go through every row
+
+MODEL = Path(__file__).parents[1] / "tests/fixtures/format-2/cpu-exact"  # only for its key
 
 
 @dataclass
@@ -42,9 +45,9 @@ def save(path, numbers):
 
 def answer(source, output, temperature):
     with ExitStack() as opened:
-        batch = Batch(BatchOptions(source, output=output), {}, opened)
+        batch = Batch(BatchOptions(source, output=output), {"model": MODEL}, opened)
         rows = batch.read(GENERATED, sampling=Sampling(temperature=temperature), raw=True)
-        items = batch.remaining(rows, lambda: "stub")
+        items = batch.remaining(rows)
         ran = sum(1 for _ in batch.save((item, Reply(item.prompt[:40])) for item in items))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     megabytes = peak / (1e6 if sys.platform == "darwin" else 1e3)

@@ -23,6 +23,7 @@ from qiln.cli import main
 from qiln.errors import RequestError, StorageError
 from tests.store.test_released_formats import FIXTURES
 
+MODEL = FIXTURES / "format-2" / "cpu-exact"  # only for its key
 OUTPUTS = ["out.jsonl", "out.jsonl.gz", "out.csv", "out.parquet"]
 
 
@@ -69,10 +70,10 @@ def answer(tmp_path, monkeypatch):
             return Answer(f"{item.prompt} {next(serial)}")
 
         with ExitStack() as opened:
-            batch = Batch(BatchOptions(source, output=output), {}, opened)
+            batch = Batch(BatchOptions(source, output=output), {"model": MODEL}, opened)
             items = batch.read(GENERATED, sampling=Sampling(**settings), raw=True)
             try:
-                list(batch.save(outcomes(batch.remaining(items, lambda: "model"))))
+                list(batch.save(outcomes(batch.remaining(items))))
             except Killed:
                 assert kill_after is not None
         return asked

@@ -10,6 +10,7 @@ from tests.library.test_ollama_store import store  # noqa: F401
 from tests.support.fuzz import fuzz, mutate_bytes, mutate_json
 from tests.support.gguf_files import converted
 from tests.support.serving import on_demand
+from tests.support.store_fixtures import home  # noqa: F401
 
 CONFIG = {
     "server": {"port": 1, "keep_alive": "1h", "max_memory": "12GB", "allowed_origins": ["*"]},

@@ -76,7 +76,7 @@ def test_a_server_follows_its_config_file(pair, sources, tmp_path):
         ("[api_keys]\na = ''", "api_keys.a is empty"),
         ("[models.one]\ncontext = 8", "models.one.context: unknown key; did you mean ctx_len?"),
         ("[models.one]\ntemperature = 0", "did you mean sampling.temperature?"),
-        ("[models.one]\nweights = 'q3'", "models.one.weights: unknown weights 'q3'"),
+        ("[models.one]\nweights = 'q7'", "models.one.weights: unknown weights 'q7'"),
         ("[models.one]\nctx_len = '8k'", "models.one.ctx_len: "),
         ("[models.one.sampling]\ntop_p = 7", "models.one.sampling.top_p: "),
         ("[models.one]\nadapters.a = './gone'", "models.one.adapters.a: there is no .*gone"),

@@ -55,6 +55,8 @@ class Scripted:
     def intake_for(self, adapter):
         return self.intake
 
+    intake_of = intake_for
+
     def submit(self, requests, *_):
         with self._lock:
             result = self._run(*requests)
