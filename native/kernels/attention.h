@@ -160,7 +160,13 @@ void attend_range(KvFormat format, const KvHead& head, const ScoreRules& rules,
 
 void merge_partials(const float* next, int rows, int head_dim, float* partials) {
   const size_t width = round_up(head_dim, kGroup), stride = partial_floats(head_dim);
+  float lessers[kLanes] = {};
   for (int row = 0; row < rows; ++row, next += stride, partials += stride) {
+    if (row % kLanes == 0) {  // so many rows share one exponential
+      for (int i = 0; i < min(kLanes, rows - row); ++i)
+        lessers[i] = next[i * stride + width] - partials[i * stride + width];
+      store(lessers, softmax_weight(-abs(load(lessers))));
+    }
     float* tail = partials + width;
     const float* next_tail = next + width;
     if (next_tail[1] == 0) continue;
@@ -168,13 +174,14 @@ void merge_partials(const float* next, int rows, int head_dim, float* partials) 
       std::memcpy(partials, next, sizeof(float) * (width + 2));
       continue;
     }
+    // Looked up, since a branch on it would often be mispredicted.
     const bool rises = next_tail[0] > tail[0];
-    const float lesser = softmax_weight(-abs(splat(next_tail[0] - tail[0])))[0];
-    const float keep = rises ? lesser : 1, add = rises ? 1 : lesser;
+    const float factors[] = {1, lessers[row % kLanes]}, keep = factors[rises],
+                add = factors[!rises];
     for (size_t i = 0; i < width; i += kLanes)
       store(partials + i, load(partials + i) * keep + load(next + i) * add);
     tail[1] = tail[1] * keep + next_tail[1] * add;
-    if (rises) tail[0] = next_tail[0];
+    tail[0] = max(next_tail[0], tail[0]);
   }
 }
 

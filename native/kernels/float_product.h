@@ -104,14 +104,21 @@ void lora_shrink(Format format, const void* a, int rank, int inputs, const float
   });
 }
 
+void spread_totals(const float* totals, int rows, float* out, size_t stride) {
+  for (int row = 0; row < rows; ++row, totals += kGroup, out += stride) {
+    QILN_UNROLL
+    for (int i = 0; i < kGroup; i += kLanes) store(out + i, load(totals + i));
+  }
+}
+
 uint32_t read_memory(const MemoryRead& read) {
   Words seen = {};
-  for (size_t at = 0; at + 256 <= read.bytes; at += 256)
+  for (size_t at = 0; at + 64 <= read.bytes; at += 64)
     for (int stream = 0; stream < read.streams; ++stream) {
       const uint8_t* memory = read.from + stream * read.stride + at;
-      if (read.lookahead) prefetch(reinterpret_cast<uintptr_t>(memory) + read.lookahead, 256);
+      if (read.lookahead) prefetch(reinterpret_cast<uintptr_t>(memory) + read.lookahead, 64);
       QILN_UNROLL
-      for (size_t i = 0; i < 256; i += sizeof seen) seen ^= load_as<Words>(memory + i);
+      for (size_t i = 0; i < 64; i += sizeof seen) seen ^= load_as<Words>(memory + i);
     }
   return total<uint32_t>(seen);
 }

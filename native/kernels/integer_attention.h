@@ -9,8 +9,6 @@
 namespace qiln {
 namespace {
 
-constexpr int kPairRows = 6;  // as many as the registers hold
-
 // Calls put(first column, levels) along a row, and returns the size of one level.
 template <class Read, class Put>
 QILN_INLINE float quantize_to(float top, int count, Read read, Put put) {
@@ -36,9 +34,13 @@ bool store_q8(const KvHead& head, int position, const float* key, const float* v
   page.value_scales[slot] = quantize_to(
       127, padded, [&](int i) { return load_first(value + i, dim - i); },
       [&](int i, Ints levels) {
-        int8_t bytes[kLanes], *to = page.value(slot, i);
-        store_bytes(bytes, levels);
-        for (int j = 0; j < kLanes; ++j) to[2 * j] = bytes[j];
+        // Every other byte is the neighbouring position's.
+        using Pairs = Vector<uint16_t>;
+        int16_t shorts[kLanes];
+        store_shorts(shorts, levels);
+        int8_t* to = page.value(slot & ~1, i);
+        const Pairs own = load_as<Pairs>(shorts), both = load_as<Pairs>(to);
+        store(to, slot % 2 ? (both & 0xff) | own << 8 : (both & 0xff00) | (own & 0xff));
       });
   return page.key_scales[slot] + page.value_scales[slot] < kInfinity;
 }
@@ -89,8 +91,8 @@ QILN_INLINE void multiply_runs(const Number* const* runs, const uintptr_t* twins
 template <class Put>
 QILN_INLINE void multiply_pairs(const int8_t* const* runs, const uintptr_t* twins, int count,
                                 int pairs, const int16_t* x, size_t stride, int rows, Put put) {
-  constexpr int kMostPairs = 128;
-  if (rows < 2 * kPairRows || count * pairs > kMostPairs)
+  constexpr int kMostPairs = 128, kManyRows = 12;
+  if (rows < kManyRows || count * pairs > kMostPairs)
     return multiply_runs<4>(runs, twins, count, pairs, x, stride, rows, put);
   alignas(64) int16_t widened[kMostPairs * kGroup * 2];
   int16_t* to = widened;
@@ -115,6 +117,29 @@ void quantize_queries(const float* queries, int rows, int dim, int16_t* out) {
                             [&](int i, Ints levels) { store_shorts(out + i, levels); }));
 }
 
+// By page and row, the score of the key that the page's others are differences from. The pages take
+// turns within a few rows, so that the queries are read into the nearest cache only once.
+QILN_INLINE void score_origins(const KvHead& head, const Queries& queries, const Extent& extent,
+                               float (*out)[kMaxQueryRows]) {
+  const int dim = head.head_dim, rows = queries.tokens * queries.heads;
+  for (int first = 0; first < rows; first += kLanes)
+    for (int p = 0, count = min(kLanes, rows - first); p < extent.count / kPage; ++p) {
+      if (queries.skips(extent.start + p * kPage)) continue;
+      const float* origin = Q8Page(page_at(head, extent.start + p * kPage), dim).origin;
+      Floats lanes[kLanes];
+      const auto each_row = [&](int size, auto read) QILN_INLINE_LAMBDA {
+        const float* query = queries.values + first * size;
+        for (int row = 0; row < count; ++row, query += size)
+          lanes[row] = lane_sums(size, [&](int i) { return read(query, i) * read(origin, i); });
+      };
+      const auto whole = [](const float* x, int i) { return load(x + i); };
+      if (dim == 64) each_row(64, whole);  // the usual size, unrolled
+      else if (dim % kBlock == 0) each_row(dim, whole);
+      else each_row(dim, [dim](const float* x, int i) { return load_first(x + i, dim - i); });
+      total_rows(lanes, count, out[p] + first);
+    }
+}
+
 void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queries, int range,
                const NextPages& next, float* partials) {
   const int dim = head.head_dim, padded = round_up(dim, kBlock);
@@ -126,7 +151,10 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
   alignas(64) int16_t weights[kMaxQueryRows][kRange];
   const int8_t* values[kRange / kPage];
   uintptr_t twins[kRange / kPage];
-  float query_steps[kMaxQueryRows];
+  float query_steps[kMaxQueryRows], peaks[kMaxQueryRows], totals[kMaxQueryRows];
+  Floats lanes[kMaxQueryRows];  // each row's, until they are folded together
+  float origins[kRange / kPage][kMaxQueryRows];
+  score_origins(head, queries, extent, origins);
   for (int row = 0; row < rows; ++row)
     query_steps[row] = load_as<float>(queries.levels + row * query_stride + padded);
 
@@ -140,20 +168,23 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
     const uintptr_t keys_twin = twin + header;
     prefetch(twin, header);
     values[pages] = page.values, twins[pages] = keys_twin + padded * kPage, places[pages++] = p;
-    float origins[kMaxQueryRows];
-    for (int row = 0; row < rows; ++row) {
-      const float* query = queries.values + row * dim;
-      const auto whole = [&](int i) { return load(query + i) * load(page.origin + i); };
-      origins[row] = dim == padded ? sum_over(dim, whole) : dot(query, page.origin, dim);
-    }
     const int8_t* keys = page.keys;
-    multiply_pairs(
-        &keys, &keys_twin, 1, padded / 2, queries.levels, query_stride, rows,
-        [&](int row, int column, Floats sums) QILN_INLINE_LAMBDA {
-          store(scores[row] + p * kPage + column,
-                fma(sums * query_steps[row], load(page.key_scales + column), splat(origins[row])));
-        });
+    multiply_pairs(&keys, &keys_twin, 1, padded / 2, queries.levels, query_stride, rows,
+                   [&](int row, int column, Floats sums) QILN_INLINE_LAMBDA {
+                     store(scores[row] + p * kPage + column,
+                           fma(sums * query_steps[row], load(page.key_scales + column),
+                               splat(origins[p][row])));
+                   });
   }
+
+  for (int token = 0, row = 0; token < queries.tokens; ++token) {
+    const Sight sight(rules, queries, token);
+    for (int h = 0; h < queries.heads; ++h, ++row) {
+      hide_unchosen(queries, token, extent, scores[row]);
+      lanes[row] = finish_scores(rules, queries, sight, h, extent, scores[row]);
+    }
+  }
+  fold_rows(lanes, rows, peaks, [](auto a, auto b) { return max(a, b); });
 
   // A weight takes in its value's scale, as a share of the greatest that the query sees. A position
   // that it does not see may hold any scale, even NaN.
@@ -172,11 +203,9 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
       step = peak / kTopWeight, covered = sight.covers(extent);
     }
     for (int h = 0; h < queries.heads; ++h, ++row) {
-      float* tail = partials + row * stride + padded;
-      hide_unchosen(queries, token, extent, scores[row]);
-      const float peak = finish_scores(rules, queries, sight, h, extent, scores[row]);
-      steps[row] = step, tail[0] = peak;
-      tail[1] = sum_over(extent.count, [&](int i) {
+      const float peak = peaks[row] = max(peaks[row], kLowestPeak);
+      steps[row] = step;
+      const auto weigh = [&](int i) QILN_INLINE_LAMBDA {
         const CoarsePower parts =
             coarse_power(max(splat(-88), load(scores[row] + i) - peak), splat(1.44269504f));
         const Floats weight = parts.series * parts.power;
@@ -184,10 +213,18 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
             weights[row] + i,
             (Ints)((Words)fma(weight, load(shares + i), splat(kRounder)) - (Words)splat(kRounder)));
         return weight;
-      });
+      };
+      lanes[row] =
+          extent.count == kRange ? lane_sums(kRange, weigh) : lane_sums(extent.count, weigh);
       for (int p = 0; queries.hidden_pages && p < pages; ++p)
         std::memmove(weights[row] + p * kPage, weights[row] + places[p] * kPage, 2 * kPage);
     }
+  }
+
+  total_rows(lanes, rows, totals);
+  for (int row = 0; row < rows; ++row) {
+    float* tail = partials + row * stride + padded;
+    tail[0] = peaks[row], tail[1] = totals[row];
   }
 
   for (int first = 0; first < padded; first += kGroup) {

@@ -101,12 +101,14 @@ struct ShortAttention {
 // error in what the key recalls; Mamba-2, which has no beta, writes dt times the value.
 struct Recurrence {
   const float *query, *key, *value;
+  float* out;
   int key_dim, value_dim;
   float step, log_rate;
   const float* beta = nullptr;
   float low = 0, high = __builtin_inff();
   float skip = 0;  // how much of the value goes straight to the output
 };
+constexpr int kRecurredTokens = 16;  // the most in one call
 
 constexpr int kSampleBlock = 128;  // logits whose maximum, or whose sum of weights, is kept
 
@@ -130,7 +132,7 @@ struct Kernels : ProductKernels {
   // [value_dim / kGroup][key_dim][kGroup], and `to` may be `from`.
   void (*convolve)(const float* const* taps, const float* weights, int count, int width,
                    float* out);
-  void (*recur)(const Recurrence&, const float* from, float* to, float* out);
+  void (*recur)(const Recurrence* tokens, int count, const float* from, float* to);
 
   // Attention. `store_kv` returns false if what it has stored is not finite.
   void (*quantize_queries)(const float* queries, int rows, int head_dim, int16_t* levels);

@@ -20,7 +20,8 @@ struct FloatProduct {
 // How far ahead of their reading the float products prefetch: a busy server's memory is that slow.
 constexpr size_t kPrefetchDistance = 8192;
 
-constexpr int kMaxStreams = 8;
+constexpr int kMaxStreams = 16;
+constexpr int kMaxProductTotals = 2 * kMaxProductRows;  // rows times groups, in one product
 
 // Groups of a rotated matrix, which are read side by side, and a band of rows.
 struct RotatedProduct {
@@ -29,12 +30,22 @@ struct RotatedProduct {
   const uint8_t* band;
   int rows;
   size_t lookahead;  // the bytes that are prefetched ahead, over all the groups
+  // By group, if given: where its first row's results will be copied to, which is prefetched.
+  float* const* results = nullptr;
+  size_t result_stride = 0;
 };
 
 // How a thread reads weights that few rows meet. Processors differ in the fastest way.
 struct Reading {
   int streams;
-  size_t lookahead;
+  size_t lookahead;  // over all of them
+
+  // For a task that has only `count` streams. Fewer than four must look further to keep memory
+  // busy.
+  __attribute__((always_inline)) size_t lookahead_of(int count) const {
+    return count >= streams || streams <= 4 ? lookahead
+                                            : lookahead * (count > 4 ? count : 4) / streams;
+  }
 };
 
 // One row of a step, while its logits are screened.
@@ -46,6 +57,7 @@ struct ScreenedRow {
   int8_t* levels;    // of the even quads, and then of the odd ones
   float offset, scale = 0, length = 0;
 };
+constexpr int kLowStreams = 8;
 static constexpr size_t screened_half_bytes(int width) {
   return round_up(round_up(width, kBlock) / 2, kSplitPadding);
 }
@@ -73,6 +85,7 @@ struct ProductKernels {
   // `a` is [rank / kRankStep][inputs / kSumLanes][kRankStep][kSumLanes], zero-padded.
   void (*lora_shrink)(Format, const void* a, int rank, int inputs, const float* scales,
                       const float* x, float* out);
+  void (*spread_totals)(const float* totals, int rows, float* out, size_t stride);
 
   // Packing: the tile that serves these input-major weights best; and one output of a group.
   void (*pack_tile)(Format, const float (*weights)[kGroup], void* tile);
@@ -85,20 +98,23 @@ struct ProductKernels {
   void (*quantize_rotated)(Format, const float* rotated, int width, uint8_t* band, int row,
                            int rows);
   size_t (*rotated_row_bytes)(Format, int width);
-  // `totals` is [count][rows][kGroup]. Several groups are of use only up to direct_rows().
+  // `totals` is [count][rows][kGroup].
   void (*rotated_product)(Format, const RotatedProduct&, float* totals);
-  int (*direct_rows)();
+  int (*direct_rows)();  // up to which weights are decoded into registers
+  int (*streams_at)(Format, int rows, int wanted);  // the groups that one product should take
   void (*round_rotated)(Format, const float (*weights)[kGroup], int inputs, const Compensation&,
                         uint8_t* group);
   void (*unpack_rotated_row)(Format, const uint8_t* group, int output, int inputs, float* out);
 
   // Screening a q8_split head. The first fills in a row's levels, scale and length. `numbers` are
   // those of the groups, and `bias` may be null.
+  int (*screened_rows)();  // the most for which it can pay
   void (*begin_screening)(const uint8_t* band, int rows, int width, int row, ScreenedRow&);
   void (*bound_logits)(const RotatedProduct&, const size_t* numbers, int outputs, const float* bias,
                        const ScreenedRow* rows);
-  uint32_t (*low_product)(const uint8_t* halves, const int8_t* levels, int width,
-                          const uint8_t* prefetched);
+  // Of up to kLowStreams outputs, side by side. As many `later` ones are prefetched meanwhile.
+  void (*low_products)(const uint8_t* const* halves, const uint8_t* const* later, int count,
+                       const int8_t* levels, int width, uint32_t* out);
 
   // Reads memory and does nothing else, to measure what decoding is up against.
   uint32_t (*read_memory)(const MemoryRead&);
@@ -107,9 +123,10 @@ struct ProductKernels {
 // clang-format off
 #define QILN_PRODUCT_KERNELS(X) \
   X(float_product) X(block_product) X(quantize_row) X(block_bytes) X(lora_shrink) \
-  X(pack_tile) X(unpack_row) X(read_memory) \
+  X(pack_tile) X(unpack_row) X(read_memory) X(spread_totals) \
   X(rotate_row) X(quantize_rotated) X(rotated_row_bytes) X(rotated_product) X(round_rotated) \
-  X(direct_rows) X(unpack_rotated_row) X(begin_screening) X(bound_logits) X(low_product)
+  X(direct_rows) X(streams_at) X(screened_rows) \
+  X(unpack_rotated_row) X(begin_screening) X(bound_logits) X(low_products)
 // clang-format on
 
 }  // namespace qiln

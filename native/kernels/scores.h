@@ -51,9 +51,10 @@ struct Sight {
   }
 };
 
-// Caps, biases and masks the scores in place, and returns their peak.
-QILN_INLINE float finish_scores(const ScoreRules& rules, const Queries& queries, const Sight& sight,
-                                int head, const Extent& extent, float* scores) {
+// Caps, biases and masks the scores in place, and returns each lane's peak.
+QILN_INLINE Floats finish_scores(const ScoreRules& rules, const Queries& queries,
+                                 const Sight& sight, int head, const Extent& extent,
+                                 float* scores) {
   const int query = sight.query, start = extent.start, count = extent.count;
   const float* slope = queries.slopes ? queries.slopes + head : nullptr;
   const bool plain = !slope && !queries.biases && rules.soft_cap == 0;
@@ -82,13 +83,16 @@ QILN_INLINE float finish_scores(const ScoreRules& rules, const Queries& queries,
       peaks = max(score, peaks);
     }
   }
-  return max(largest<float>(peaks), -3e38f);
+  return peaks;
 }
+
+constexpr float kLowestPeak = -3e38f;  // of a query that sees nothing
 
 // Works in place, and writes the peak and the sum to `tail`.
 QILN_INLINE void weigh_scores(const ScoreRules& rules, const Queries& queries, int token, int head,
                               const Extent& extent, float* scores, float* tail) {
-  const float peak = finish_scores(rules, queries, {rules, queries, token}, head, extent, scores);
+  const Floats peaks = finish_scores(rules, queries, {rules, queries, token}, head, extent, scores);
+  const float peak = max(largest<float>(peaks), kLowestPeak);
   tail[0] = peak;
   tail[1] = sum_over(extent.count, [&](int i) {
     const Floats weights = softmax_weight(load(scores + i) - peak);

@@ -12,7 +12,6 @@ namespace qiln {
 namespace {
 
 constexpr int kStripVectors = 2, kStrip = kStripVectors * kLanes;  // queries in a register tile
-constexpr int kStripRows = kFloatTileRows;
 static_assert(kMaxQueryRows % kStrip == 0);
 
 // Every sum fits 32 bits. Queries and keys are scaled to this Euclidean length;
@@ -80,7 +79,7 @@ void store_shorts_range(const float* const* keys, const float* const* values, in
 }
 
 // Multiplies a strip, which is [pairs][kStrip], by rows of `x`, and calls put(row, vector, sums).
-template <int kRows = kStripRows, class Put>
+template <int kRows = kPairRows, class Put>
 QILN_INLINE void multiply_strip(const float* strip, int pairs, const float* x, size_t row_stride,
                                 size_t pair_stride, int rows, Put put, int row = 0) {
   for (; row + kRows <= rows; row += kRows) {

@@ -11,7 +11,7 @@
 namespace qiln {
 
 extern constexpr Kernels QILN_ISA_TABLE = [] {
-  Kernels table{{{kStreams, kTileLookahead * 3 / 2}}, QILN_ISA_NAME};
+  Kernels table{{{kStreams, kStreamsLookahead}}, QILN_ISA_NAME};
 #define QILN_FILL(name) table.name = name;
   QILN_KERNELS(QILN_FILL)
   return table;

@@ -145,6 +145,7 @@ class Attender {
   void attend_one_by_one(const KvHead& head, Queries queries, int range, const NextPages& next,
                          float* partials) const;
   void scatter(const Tile& tile, float* partials) const;
+  template <bool kToWrite>
   void fetch_rows(int buffer, const Tile& tile) const;
   void run_whole_tiles();
   void run_split_tiles();
@@ -389,12 +390,12 @@ void Attender::scatter(const Tile& tile, float* partials) const {
 }
 
 // Rows lie too far apart for the processor to look ahead.
+template <bool kToWrite>
 void Attender::fetch_rows(int buffer, const Tile& tile) const {
   for (int token = tile.first_token; token < tile.first_token + tile.tokens; ++token)
-    (buffer == op_->out ? fetch<true>
-                        : fetch<false>)({row_of(buffer, tile.chunk->first_row + token) +
-                                             tile.first_head * op_->head_dim,
-                                         sizeof(float) * tile.heads * op_->head_dim});
+    fetch<kToWrite>(
+        {row_of(buffer, tile.chunk->first_row + token) + tile.first_head * op_->head_dim,
+         sizeof(float) * tile.heads * op_->head_dim});
 }
 
 void Attender::run_whole_tiles() {
@@ -403,8 +404,8 @@ void Attender::run_whole_tiles() {
     const Tile& tile = tiles_[index];
     float *merged = scratch + thread * 3 * tile_floats_, *next = merged + tile_floats_;
     const Queries queries = gather(tile, next + tile_floats_);
-    fetch_rows(op_->out, tile);
-    if (index + 1 < tiles_.size()) fetch_rows(op_->q, tiles_[index + 1]);
+    fetch_rows<true>(op_->out, tile);
+    if (index + 1 < tiles_.size()) fetch_rows<false>(op_->q, tiles_[index + 1]);
     attend(tile, queries, tile.first_range, thread, merged);
     for (int range = tile.first_range + 1; range < tile.end_range; ++range) {
       attend(tile, queries, range, thread, next);

@@ -105,25 +105,34 @@ struct MatrixState : WideOp {
                        float* scratch) const = 0;
 
   void run_head(Step& s, Chunk& chunk, int head) const {
-    float scratch[2 * kMaxKeyDim];
+    constexpr int kRowsAhead = 4;  // rows lie too far apart for the processor to look ahead
+    alignas(64) float scratch[4 * 2 * kMaxKeyDim];
+    const int most = std::min(kRecurredTokens, 4 * kMaxKeyDim / key_dim);
+    Recurrence batch[kRecurredTokens];
     const auto in_slot = [&](int slot) { return s.cache.state(slot) + state + head * head_floats; };
     float* from = in_slot(chunk.start ? chunk.state_in : chunk.state_out);
     if (chunk.start == 0) std::fill_n(from, head_floats, 0.0f);
     const int column = head / (heads / key_heads) * key_dim, count = chunk.tokens.size();
-    for (int token = 0; token < count; ++token) {
+    for (int token = 0, size = 0; token < count; ++token) {
       const size_t row = chunk.first_row + token;
-      Recurrence r{s.row(query, row) + column,
-                   s.row(key, row) + column,
-                   s.row(value, row) + head * value_dim,
-                   key_dim,
-                   value_dim,
-                   s.row(step, row)[head] + step_biases[head],
-                   log_rates[head]};
-      prepare(s, row, head, r, scratch);
-      float* to = in_slot(token < chunk.settled ? chunk.state_in : chunk.state_out);
       float* result = s.row(out, row) + head * value_dim;
-      s.kernels.recur(r, std::exchange(from, to), to, result);
+      for (int buffer : {query, key})
+        if (token + kRowsAhead < count)
+          fetch({s.row(buffer, row + kRowsAhead) + column, sizeof(float) * key_dim});
+      Recurrence& r = batch[size] = {s.row(query, row) + column,
+                                     s.row(key, row) + column,
+                                     s.row(value, row) + head * value_dim,
+                                     result,
+                                     key_dim,
+                                     value_dim,
+                                     s.row(step, row)[head] + step_biases[head],
+                                     log_rates[head]};
+      fetch({r.value, sizeof(float) * value_dim}), fetch<true>({result, sizeof(float) * value_dim});
+      prepare(s, row, head, r, scratch + size++ * 2 * key_dim);
       const bool stays = token + 1 == count || token + 1 == chunk.settled;
+      if (size < most && !stays) continue;
+      float* to = in_slot(token < chunk.settled ? chunk.state_in : chunk.state_out);
+      s.kernels.recur(batch, std::exchange(size, 0), std::exchange(from, to), to);
       if (stays && !std::isfinite(s.kernels.peak_of(result, value_dim)))
         chunk.note_non_finite(chunk.start + token);
     }

@@ -66,7 +66,9 @@ std::vector<double> time_readings(const std::string& isa, RawBytes weights, int 
                                   size_t bytes, const std::vector<std::pair<int, size_t>>& ways) {
   constexpr Format kFormat = Format::q6_bounded;
   constexpr int kInputs = 2048;
-  const size_t each = group_bytes(kFormat, kInputs), groups = bytes / each;
+  const size_t each = group_bytes(kFormat, kInputs), round = size_t{kMaxStreams} * threads;
+  size_t groups = bytes / each;
+  if (threads > 0 && groups > round) groups -= groups % round;  // so that every way shares evenly
   require(groups > 0 && bytes <= weights.size() &&
               reinterpret_cast<uintptr_t>(weights.data()) % sizeof(float) == 0,
           "the weights are too few to time");

@@ -1,7 +1,7 @@
 #include "runtime/projector.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cmath>
 
 namespace qiln {
 namespace {
@@ -10,7 +10,6 @@ constexpr int kBand = 64;            // rows of one task: their totals stay in t
 constexpr uint32_t kPanelBands = 4;  // meet all of a matrix in turn, from the second-level cache
 constexpr size_t kPrefetchBytes = 192 << 10;  // well within any second-level cache
 constexpr int kShrinkRows = 16;               // rows of one LoRA task
-constexpr int kLeastTasks = 3;                // for each thread, before tasks take several groups
 
 size_t row_bytes(const Kernels& kernels, const SharedInput& shared, size_t form) {
   const InputForm& own = shared.forms[form];
@@ -78,30 +77,55 @@ Projector::Projector(const Kernels& kernels, const Program& program, ThreadPool&
       cursors_(pool.threads()),
       task_counts_(pool.devices()) {}
 
-// From three rows on, a stream's turn is longer, and so fewer of them fit the nearest cache.
-int Projector::streams_at(int rows) const {
-  return rows > kernels_.direct_rows() ? 1 : steps_in(reading.streams, rows > 2 ? 2 : 1);
-}
-
-int Projector::streams_for(const Projection& first, const Projection* second, int rows,
-                           size_t groups) const {
+int Projector::most_streams(const Projection& first, const Projection* second, int rows) const {
+  int streams = kMaxStreams;
   for (const Projection* projection : {&first, second}) {
     if (!projection) continue;
     const Format format = program_.matrices[projection->matrix].format;
-    if (!is_rotated(format) || format == Format::q8_split) return 1;  // that is two streams itself
+    if (!is_rotated(format)) return 1;
+    streams =
+        std::min(streams, kernels_.streams_at(format, std::min(rows, kBand), reading.streams));
   }
-  return std::clamp<size_t>(groups / (kLeastTasks * pool_.threads()), 1, streams_at(rows));
+  return streams;
+}
+
+// More streams are faster, but make fewer tasks, which the threads may then share unevenly.
+int Projector::best_streams(const std::vector<Work>& works) const {
+  int most = 1, best = 1;
+  for (const Work& work : works) most = std::max(most, work.most_streams);
+  float soonest = INFINITY;
+  for (int streams = most; streams > 0; --streams) {
+    float total = 0, longest = 0;
+    for (const Work& work : works) {
+      const uint32_t own = std::min(streams, work.most_streams);
+      const uint32_t tasks = (work.groups + own - 1) / own;
+      const uint32_t count = (work.groups + tasks - 1) / tasks;
+      // A task's time, in groups. Beyond direct rows, an odd group has a slower register tile.
+      const float extra = work.rows <= kernels_.direct_rows() ? 0.6f : count % 2 ? 0.3f : 0.1f;
+      const float each = count + extra;
+      total += each * tasks * steps_in(work.rows, kBand), longest = std::max(longest, each);
+    }
+    // The fifth is for threads that run at different speeds.
+    const float time = (std::ceil(total / (longest * pool_.threads()) - 0.01f) + 0.2f) * longest;
+    if (time < soonest) soonest = time, best = streams;
+  }
+  return best;
 }
 
 PrefetchPlan Projector::prefetch_plan(const std::vector<Branch>& branches) const {
   PrefetchPlan plan(pool_.threads());
-  size_t groups = 0;
-  for (const Branch& branch : branches) groups += program_.matrices[branch.first.matrix].groups();
+  const auto most = [&](const Branch& branch) {
+    return most_streams(branch.first, branch.second ? &*branch.second : nullptr, 1);
+  };
+  std::vector<Work> works;
+  for (const Branch& branch : branches)
+    works.push_back({uint32_t(program_.matrices[branch.first.matrix].groups()), 1, most(branch)});
+  const int streams = best_streams(works);
   for (int thread = 0; thread < pool_.threads(); ++thread) {
     const auto first_task = [&](const Branch& branch) {
       return TaskGroups::first(
           program_.matrices[branch.first.matrix].slices[pool_.device_of(thread)],
-          streams_for(branch.first, branch.second ? &*branch.second : nullptr, 1, groups));
+          std::min(streams, most(branch)));
     };
     size_t tasks = 0, bytes = 0;
     for (const Branch& branch : branches) tasks += first_task(branch).step;
@@ -180,15 +204,19 @@ void Projector::multiply_base(const Job& job, const Product& product, TaskGroups
   const size_t group = task[0];
   if (is_rotated(matrix.format)) {
     const uint8_t* groups[kMaxStreams];
-    for (size_t i = 0; i < task.count(); ++i) groups[i] = matrix.group(task[i]);
+    float* results[kMaxStreams];
+    for (size_t i = 0; i < task.count(); ++i)
+      groups[i] = matrix.group(task[i]), results[i] = job.out.row(first_row) + task[i] * kGroup;
     const uint8_t* band = job.input.band(kernels_, product.projection->form, first_row);
     kernels_.rotated_product(
-        matrix.format, {groups, int(task.count()), matrix.inputs, band, rows, reading.lookahead},
+        matrix.format,
+        {groups, int(task.count()), matrix.inputs, band, rows, reading.lookahead_of(task.count()),
+         &product == &job.first ? results : nullptr, job.out.stride},
         totals);
-    for (int row = 0; !product.offsets.empty() && row < rows; ++row, totals += kGroup)
-      for (float offset = product.offsets[first_row + row], *at = totals; at < totals + kGroup;
-           ++at)
-        *at += offset;
+    for (size_t i = 0; !product.offsets.empty() && i < task.count(); ++i)
+      for (int row = 0; row < rows; ++row)
+        for (float offset = product.offsets[first_row + row], *end = totals + kGroup; totals < end;)
+          *totals++ += offset;
   } else if (matrix.proxy) {
     const size_t outputs = matrix.outputs, first = group * kGroup;
     std::fill_n(totals, rows * kGroup, 0.0f);
@@ -246,7 +274,7 @@ void Projector::add_outputs(const Job& job) {
 }
 
 void Projector::compute(const Job& job, TaskGroups task, int first_row, Cursor& cursor) const {
-  alignas(64) float first[kBand * kGroup], second[kBand * kGroup];
+  alignas(64) float first[kMaxProductTotals * kGroup], second[kMaxProductTotals * kGroup];
   const int rows = std::min(kBand, job.input.count - first_row), count = task.count();
   // The kernels prefetch from a distance, which leaves a gap wherever a thread jumps.
   if (cursor.job != &job || task[0] - cursor.group > 1) {
@@ -255,11 +283,15 @@ void Projector::compute(const Job& job, TaskGroups task, int first_row, Cursor& 
              ProjectionInput::bytes_needed(kernels_, *job.input.shared, std::min(rows, 8))});
     for (const Projection* projection : {job.first.projection, job.second.projection})
       for (int i = 0; projection && i < count; ++i)
-        fetch({program_.matrices[projection->matrix].group(task[i]), kPrefetchDistance / count});
+        fetch({program_.matrices[projection->matrix].group(task[i]),
+               std::max<size_t>(kPrefetchDistance / count, 1024)});
   }
   cursor = {&job, task[0]};
-  // The rows of the result have left this core's cache since they were last written.
-  for (int row = 0; job.input.count > kernels_.direct_rows() && row < rows; ++row)
+  // The rows of the result have left this core's cache since they were last written. Rotated
+  // products fetch them as they go.
+  const bool fetches = job.input.count > kernels_.direct_rows() &&
+                       !is_rotated(program_.matrices[job.first.projection->matrix].format);
+  for (int row = 0; fetches && row < rows; ++row)
     fetch<true>({job.out.row(first_row + row) + task[0] * kGroup, sizeof(float) * kGroup});
   multiply(job, job.first, task, first_row, rows, first);
   if (job.second.projection) multiply(job, job.second, task, first_row, rows, second);
@@ -268,9 +300,7 @@ void Projector::compute(const Job& job, TaskGroups task, int first_row, Cursor& 
                       count * rows * kGroup, first);
   for (int i = 0; i < count; ++i) {
     const float* values = first + i * rows * kGroup;
-    for (int row = 0; row < rows; ++row)
-      std::memcpy(job.out.row(first_row + row) + task[i] * kGroup, values + row * kGroup,
-                  sizeof(float) * kGroup);
+    kernels_.spread_totals(values, rows, job.out.row(first_row) + task[i] * kGroup, job.out.stride);
     if (job.next) job.next->quantize_block(kernels_, values, task[i], first_row, rows);
   }
 }
@@ -288,11 +318,14 @@ void Projector::run() {
     task.list = shortlist.data();
     return task;
   };
-  size_t groups = 0;
-  for (const Job& job : jobs_) groups += matrix_of(job).groups();
-  for (Job& job : jobs_)
-    job.streams =
-        streams_for(*job.first.projection, job.second.projection, job.input.count, groups);
+  works_.clear();
+  for (Job& job : jobs_) {
+    job.streams = most_streams(*job.first.projection, job.second.projection, job.input.count);
+    const size_t groups = job.shortlisted ? shortlist.size() : matrix_of(job).groups();
+    works_.push_back({uint32_t(groups), job.input.count, job.streams});
+  }
+  const int streams = best_streams(works_);
+  for (Job& job : jobs_) job.streams = std::min(job.streams, streams);
   task_ends_.clear();
   for (int device = 0; device < pool_.devices(); ++device) {
     uint32_t tasks = 0;

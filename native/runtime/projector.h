@@ -53,7 +53,6 @@ class Projector {
   void discard() { jobs_.clear(), runs_.clear(), hidden_size_ = 0; }
 
   Reading reading;
-  int streams_at(int rows) const;  // the most that a thread reads side by side
   // If not empty, the only groups of the program's result that are worked out.
   std::vector<int32_t> shortlist;
 
@@ -82,6 +81,10 @@ class Projector {
     bool shortlisted;
     int streams = 1;
   };
+  struct Work {
+    uint32_t groups;
+    int rows, most_streams;
+  };
   struct alignas(64) Cursor {
     const Job* job;  // the thread's last task
     size_t group;
@@ -91,8 +94,8 @@ class Projector {
   void shrink();
   void adapt(const LoraRun& run, size_t group, Buffer totals) const;
   void add_outputs(const Job& job);
-  // `groups` are those of all the matrices that run together.
-  int streams_for(const Projection& first, const Projection* second, int rows, size_t groups) const;
+  int most_streams(const Projection& first, const Projection* second, int rows) const;
+  int best_streams(const std::vector<Work>& works) const;  // for jobs that run together
   void compute(const Job& job, TaskGroups task, int first_row, Cursor& cursor) const;
   // Both give [task.count()][rows][kGroup]; the second adds biases and adapters.
   void multiply_base(const Job& job, const Product& product, TaskGroups task, int first_row,
@@ -104,6 +107,7 @@ class Projector {
   const Program& program_;
   ThreadPool& pool_;
   std::vector<Job> jobs_;
+  std::vector<Work> works_;
   std::vector<Cursor> cursors_;
   std::vector<LoraRun> runs_;
   std::vector<const LoraRun*> shrink_order_;

@@ -6,8 +6,7 @@
 namespace qiln {
 namespace {
 
-constexpr size_t kTaskGroups = 64;   // whose logits one task finishes
-constexpr size_t kFetchedAhead = 6;  // outputs
+constexpr size_t kTaskGroups = 64;  // whose logits one task finishes
 
 constexpr float kPayingShare = 0.02f;  // of each row's logits, as measured with 4 to 16 rows
 
@@ -33,7 +32,8 @@ size_t HeadScreen::top_k_of(const Row& row) const {
 }
 
 bool HeadScreen::suits(const ProjectionInput& input) {
-  if (input.count > kMaxProductRows || !step_.projector.shortlist.empty()) return false;
+  if (input.count > step_.kernels.screened_rows() || !step_.projector.shortlist.empty())
+    return false;
   float finished = 0;
   for (const Row* row = input.rows; row < input.rows + input.count; ++row) {
     if (row->adapter && row->adapter->at(branch_->first.site).active) return false;
@@ -82,7 +82,8 @@ bool HeadScreen::run(const ProjectionInput& input) {
 
 void HeadScreen::bound(const ProjectionInput& input) {
   const Reading reading = step_.projector.reading;
-  const int streams = step_.projector.streams_at(input.count);
+  // The high halves are read as a four-bit matrix is.
+  const int streams = step_.kernels.streams_at(Format::q4, input.count, reading.streams);
   for (size_t device = 0; device < task_counts_.size(); ++device)
     task_counts_[device] = TaskGroups::first(matrix_->slices[device], streams).step;
   const std::vector<float>& bias = branch_->first.bias;
@@ -99,8 +100,8 @@ void HeadScreen::bound(const ProjectionInput& input) {
         fetch<true>({row.known + numbers[i] * kGroup, sizeof(uint32_t) * kGroup});
       }
     step_.kernels.bound_logits(
-        {groups, count, matrix_->inputs, input.blocks, input.count, reading.lookahead}, numbers,
-        matrix_->outputs, bias.empty() ? nullptr : bias.data(), rows_.data());
+        {groups, count, matrix_->inputs, input.blocks, input.count, reading.lookahead_of(count)},
+        numbers, matrix_->outputs, bias.empty() ? nullptr : bias.data(), rows_.data());
   });
 }
 
@@ -117,7 +118,9 @@ void HeadScreen::find_floor(size_t index, size_t top_k) {
   for (size_t i = 0; i < top_k; ++i) {
     const size_t group = uint32_t(ranks[i]);
     const Output best = output_of(group, row.guesses[group] & (kGroup - 1));
-    least = std::min(least, exact(row, best, best));
+    uint32_t low;
+    step_.kernels.low_products(&best.low, &best.low, 1, row.levels, matrix_->inputs, &low);
+    least = std::min(least, exact(row, best, low));
   }
   // What follows the head must not round a logit that is left unfinished up to one of the top k.
   least = std::min(least, reach_);
@@ -150,12 +153,24 @@ size_t HeadScreen::finish_above_floor(size_t index, size_t first_group, size_t e
   const auto fetch_rest = [&](const Output& output) {
     __builtin_prefetch(output.scale), __builtin_prefetch(row.known + output.number);
   };
-  for (size_t i = 0; i < std::min(count, kFetchedAhead); ++i)
+  if (!count) return 0;
+  // The list is cut into runs that are read side by side, as the projector's groups are.
+  const size_t run = steps_in(count, kLowStreams);
+  for (size_t i = 0; i < count; i += run)
     fetch({output_at(i).low, stride}), fetch_rest(output_at(i));
-  for (size_t i = 0; i < count; ++i) {
-    const Output output = output_at(i), later = output_at(i + kFetchedAhead);
-    fetch_rest(later);
-    row.logits[output.number] = exact(row, output, later);
+  for (size_t i = 0; i < run; ++i) {
+    Output outputs[kLowStreams];
+    const uint8_t *halves[kLowStreams], *later[kLowStreams];
+    int streams = 0;
+    for (size_t at = i; at < count; at += run, ++streams) {
+      const Output next = output_at(at + 1);
+      outputs[streams] = output_at(at), halves[streams] = outputs[streams].low;
+      later[streams] = next.low, fetch_rest(next);
+    }
+    uint32_t lows[kLowStreams];
+    step_.kernels.low_products(halves, later, streams, row.levels, matrix_->inputs, lows);
+    for (int s = 0; s < streams; ++s)
+      row.logits[outputs[s].number] = exact(row, outputs[s], lows[s]);
   }
   return count;
 }
@@ -166,11 +181,9 @@ HeadScreen::Output HeadScreen::output_of(size_t number, int index) const {
           group.low_row(index)};
 }
 
-// The same bits as the projector's. `later` is prefetched meanwhile.
-float HeadScreen::exact(const ScreenedRow& row, const Output& output, const Output& later) const {
-  const int32_t whole =
-      row.known[output.number] +
-      step_.kernels.low_product(output.low, row.levels, matrix_->inputs, later.low);
+// The same bits as the projector's.
+float HeadScreen::exact(const ScreenedRow& row, const Output& output, uint32_t low) const {
+  const int32_t whole = row.known[output.number] + low;
   const float plain = float(whole) * (*output.scale * row.scale) + row.offset;
   const std::vector<float>& bias = branch_->first.bias;
   return bias.empty() ? plain : plain + bias[output.number];

@@ -33,7 +33,7 @@ class HeadScreen {
   void find_floor(size_t row, size_t top_k);
   size_t finish_above_floor(size_t row, size_t first_group, size_t end_group) const;
   Output output_of(size_t group, int index) const;
-  float exact(const ScreenedRow& row, const Output& output, const Output& later) const;
+  float exact(const ScreenedRow& row, const Output& output, uint32_t low) const;
 
   Step& step_;
   const Branch* branch_ = nullptr;  // null if the program has no such head

@@ -9,6 +9,9 @@ namespace qiln {
 namespace {
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+// As those of vector.h. Beside a constant, GCC would compare and blend.
+QILN_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+QILN_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 QILN_INLINE Floats load(const Half* from) { return _mm512_cvtph_ps(load_as<__m256i>(from)); }
 
 QILN_INLINE void store_halves(Half* to, Floats values) {

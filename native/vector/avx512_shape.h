@@ -14,9 +14,11 @@ namespace {
 
 constexpr int kFloatTileRows = 8, kFloatTileVectors = 2;
 constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 128;
-constexpr int kRowDotRows = 8, kRowDotVectors = 2, kRowDotDirectRows = 8;
+// On Ice Lake, 8 rows by 2 vectors load so much that they reach only 88% of the dot instruction.
+constexpr int kRowDotRows = 6, kRowDotVectors = 4, kRowDotDirectRows = 8;
 constexpr size_t kTileLookahead = 8192;  // the fastest on Zen 4
-constexpr int kStreams = 8;              // the fastest in plain reads on Ice Lake
+constexpr int kStreams = 16;             // the fastest on Ice Lake
+constexpr size_t kStreamsLookahead = 16384;
 
 }  // namespace
 }  // namespace qiln

@@ -21,6 +21,23 @@ QILN_INLINE void store_block(int8_t* to, const Ints* values) {
 #endif
 }
 
+// Four vectors of values, which must fit a byte each.
+QILN_INLINE Words pack_bytes(const Ints* values) {
+#if defined(__AVX512BW__)
+  const __m512i mixed =
+      _mm512_packs_epi16(_mm512_packs_epi32((__m512i)values[0], (__m512i)values[1]),
+                         _mm512_packs_epi32((__m512i)values[2], (__m512i)values[3]));
+  return (Words)_mm512_permutexvar_epi32(
+      _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), mixed);
+#else
+  int8_t bytes[sizeof(Words)];
+  if constexpr (sizeof bytes == kBlock) store_block(bytes, values);
+  else
+    for (int v = 0; v < 4; ++v) store_bytes(bytes + v * kLanes, values[v]);
+  return load_as<Words>(bytes);
+#endif
+}
+
 // Sixteen bytes from each of kLanes / 4 places.
 QILN_INLINE Words load_pieces(const uint8_t* from, size_t stride) {
 #if defined(__AVX512F__)

@@ -17,7 +17,7 @@ namespace {
 constexpr int kFloatTileRows = 5, kFloatTileVectors = 4;
 constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 0;
 constexpr int kRowDotRows = 4, kRowDotVectors = 4, kRowDotDirectRows = 2;
-constexpr size_t kTileLookahead = 4096;
+constexpr size_t kTileLookahead = 4096, kStreamsLookahead = 6144;
 constexpr int kStreams = 4;
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) {

@@ -8,6 +8,9 @@ namespace {
 
 using ShortPairs = Vector<int16_t, 2 * kLanes>;
 
+// The rows of a register tile of two vectors. AVX-512 has twice the registers, and needs them.
+constexpr int kPairRows = kLanes == 16 ? 12 : 6;
+
 // Two neighbouring bytes to a lane.
 QILN_INLINE ShortPairs load_pairs(const int8_t* from) {
 #if defined(__AVX512BW__)
@@ -49,7 +52,9 @@ QILN_INLINE Ints dot_pairs(ShortPairs pairs, const int16_t* pair) {
 
 // The values must fit.
 QILN_INLINE void store_shorts(int16_t* to, Ints values) {
-#if defined(__AVXVNNI__) || defined(QILN_LACKS_DOT_BYTES)
+#if defined(__AVX512F__)
+  store(to, _mm512_cvtepi32_epi16((__m512i)values));
+#elif defined(__AVXVNNI__) || defined(QILN_LACKS_DOT_BYTES)
   store(to, _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
                             _mm256_extracti128_si256((__m256i)values, 1)));
 #else

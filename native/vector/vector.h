@@ -1,7 +1,8 @@
 // The vector layer. QILN_ISA_HEADER names one instruction set's header, which supplies:
 //   kLanes, and the register tiles of the float, the block and the whole-row products;
 //   kTileLookahead, the bytes by which quantised weights are prefetched ahead of their use;
-//   kStreams, the places in memory that one core should read side by side;
+//   kStreams, the places in memory that one core should read side by side, and
+//   kStreamsLookahead, the bytes by which it should prefetch them, all together;
 //   fma, conversions from and to narrow types, and lookup16 (a 16-byte table, repeated);
 //   QILN_HAS_LOOSE_LOOKUP, if lookup16 ignores bits 4 to 6 of an index;
 //   perhaps, with QILN_HAS_GATHER, a gather of its own;
@@ -10,6 +11,8 @@
 //   with QILN_HAS_BYTE_MATRICES, multiply_byte_matrices too.
 // Everything here follows from those, by steps that round alike on every instruction set.
 #pragma once
+
+#include <utility>
 
 #include QILN_ISA_HEADER
 
@@ -113,26 +116,64 @@ QILN_INLINE T total(Vector<T> lanes) {
   return fold<T>(lanes, [](auto a, auto b) { return a + b; });
 }
 
+// Folds kWidth vectors at once, in the same order: lane i of the first gets vector i's result.
+template <int kWidth, class Combine, int... kLane>
+QILN_INLINE Floats fold_each(Floats* v, Combine combine,
+                             std::integer_sequence<int, kLane...> lanes) {
+  constexpr int kHalf = kWidth / 2;
+  if constexpr (kWidth == 1) {
+    return v[0];
+  } else {
+    QILN_UNROLL
+    for (int i = 0; i < kHalf; ++i) {
+      const Floats a = v[i], b = v[i + kHalf];
+      v[i] = combine(Floats{(kLane & kHalf ? b : a)[kLane & ~kHalf]...},
+                     Floats{(kLane & kHalf ? b : a)[kLane | kHalf]...});
+    }
+    return fold_each<kHalf>(v, combine, lanes);
+  }
+}
+
+// out[row] = fold(rows[row], combine), with a third of the steps. The rows are overwritten.
+template <class Combine>
+QILN_INLINE void fold_rows(Floats* rows, int count, float* out, Combine combine) {
+  int row = 0;
+  for (; row + kLanes <= count; row += kLanes)
+    store(out + row,
+          fold_each<kLanes>(rows + row, combine, std::make_integer_sequence<int, kLanes>{}));
+  for (; row < count; ++row) out[row] = fold<float>(rows[row], combine);
+}
+
+inline void total_rows(Floats* rows, int count, float* out) {
+  fold_rows(rows, count, out, [](auto a, auto b) { return a + b; });
+}
+
 // A float sum in kSumLanes lanes, so that its order does not depend on the vector width.
 struct Sum {
   Floats partials[kSumVectors] = {};
 
-  QILN_INLINE float finish() {
+  QILN_INLINE Floats joined() {
     for (int half = kSumVectors / 2; half > 0; half /= 2)
       for (int v = 0; v < half; ++v) partials[v] += partials[v + half];
-    return total<float>(partials[0]);
+    return partials[0];
   }
+  QILN_INLINE float finish() { return total<float>(joined()); }
 };
 
 // Sums term(i), the vector for elements i onwards, which must be zero from `count` on.
 template <class Term>
-QILN_INLINE float sum_over(int count, Term term) {
+QILN_INLINE Floats lane_sums(int count, Term term) {
   Sum sum;
   for (int i = 0; i < count; i += kSumLanes) {
     QILN_UNROLL
     for (int v = 0; v < kSumVectors; ++v) sum.partials[v] += term(i + v * kLanes);
   }
-  return sum.finish();
+  return sum.joined();
+}
+
+template <class Term>
+QILN_INLINE float sum_over(int count, Term term) {
+  return total<float>(lane_sums(count, term));
 }
 
 // Within two units in the last place. The argument is clamped so that the result is a normal float.

@@ -58,7 +58,7 @@ def assert_product(x, weights, format, isa):
 
 
 @every_isa
-@pytest.mark.parametrize("width", [1, 32, 33, 96, 128, 200, 512, 576, 960, 1024])
+@pytest.mark.parametrize("width", [1, 32, 33, 96, 128, 200, 300, 512, 576, 960, 1024])
 def test_the_rotation_is_as_documented_and_spreads_every_column(width, isa):
     got = rotated(np.eye(width, dtype="f4"), isa)
     np.testing.assert_allclose(got, rotation(width), atol=1e-6)
@@ -101,9 +101,9 @@ def test_products_are_exact(format, isa):
 @every_format
 def test_any_number_of_rows_and_any_width_give_the_same_bits(format, isa):
     rng = np.random.default_rng(0)
-    x, weights = (rng.standard_normal((n, 301)).astype("f4") for n in (19, 1100))
+    x, weights = (rng.standard_normal((n, 301)).astype("f4") for n in (75, 1100))
     wanted = linear(x, weights, format, "portable")
-    for rows in (1, 2, 3, 4, 5, 8, 9, 19):
+    for rows in (1, 2, 3, 4, 5, 8, 9, 16, 19, 33, 75):
         assert np.array_equal(linear(x[:rows], weights, format, isa), wanted[:rows])
     error = ((wanted - x @ weights.T) ** 2).mean() / 301
     assert error <= 1.1 * (SQUARED_ERRORS[format] + SQUARED_ERRORS["q8"])

@@ -59,10 +59,13 @@ def test_the_top_logits_are_exact_and_most_others_are_not_finished(isa, width, a
     extras = (rng.standard_normal(n).tolist() for n in (OUTPUTS, width))
     logits = head(x, weights, isa, adjust, *extras)
     wanted = logits(range(9), 0)
-    for rows, k in (1, 1), (3, 2), (9, 1), (9, 16):
+    for rows, k in (1, 1), (3, 2), (5, 1), (9, 1), (9, 16):
         got = logits(range(rows), k)
         assert_same_top(got, wanted[:rows], k)
-        assert k > 2 or (got != wanted[:rows]).mean() > 0.5
+        if rows > 5 and isa.startswith("avx512"):  # where the whole head is faster
+            assert np.array_equal(got, wanted[:rows])
+        else:
+            assert k > 2 or (got != wanted[:rows]).mean() > 0.5
 
 
 @every_isa

@@ -24,8 +24,6 @@ constexpr int kSpanTiles = 8;
 
 struct InputSpan {
   int8_t values[kSpanTiles * kBlock];
-
-  QILN_INLINE void correct(int, Vector<uint32_t, kQuad>) {}
 };
 #endif
 
@@ -103,6 +101,7 @@ size_t rotated_row_bytes(Format format, int width) {
          (rotated_bits(format) == 8 ? Band::list_words(tiles) * sizeof(uint32_t) : 0);
 }
 
+#ifdef QILN_LACKS_DOT_BYTES
 using Quad = Vector<uint32_t, kQuad>;
 
 // A run's levels, summed in each of its two lanes: {first, first, second, second}. The sum of the
@@ -110,7 +109,6 @@ using Quad = Vector<uint32_t, kQuad>;
 constexpr int kSquaresShift = 13;
 
 QILN_INLINE Quad measure_run(const Ints* levels, int count) {
-#ifdef QILN_LACKS_DOT_BYTES
   Words squares = {}, sums = {};
   QILN_UNROLL
   for (int v = 0; v < count; v += 2) {
@@ -118,20 +116,12 @@ QILN_INLINE Quad measure_run(const Ints* levels, int count) {
     squares += multiply_shorts(pairs, pairs), sums += multiply_shorts(pairs, 0x00010001 + Words{});
   }
   const Words both = (squares << kSquaresShift) + sums;
-  constexpr int kFirst[] = {0, 2}, kSecond[] = {1, 3};
-#else
-  Words both = {};
-  QILN_UNROLL
-  for (int v = 0; v < count; ++v)
-    both += (Words)levels[v] * (((Words)levels[v] << kSquaresShift) + 1);
-  constexpr int kFirst[] = {0, 1}, kSecond[] = {2, 3};
-#endif
   Quad quads[kLanes / kQuad];
   std::memcpy(quads, &both, sizeof both);
   QILN_UNROLL
   for (int i = 1; i < kLanes / kQuad; ++i) quads[0] += quads[i];
   const auto pick = [q = quads[0]](int a, int b) { return Quad{q[a], q[a], q[b], q[b]}; };
-  return pick(kFirst[0], kSecond[0]) + pick(kFirst[1], kSecond[1]);
+  return pick(0, 1) + pick(2, 3);
 }
 
 // Returns the greatest squared length of a lane.
@@ -171,6 +161,61 @@ uint32_t round_inputs(const float* x, float gain, const Band band, int row) {
   band.headers[row] = {1 / gain, row_sum[0] + row_sum[2]};
   return max(longest[0], longest[2]);
 }
+#else
+// In kCount vectors, sums each kRun neighbouring lanes. Returns the greatest sums, in any lanes.
+template <int kRun, int kCount, int... kLane>
+QILN_INLINE Words greatest_sums(Words* v, std::integer_sequence<int, kLane...> lanes) {
+  constexpr int kHalf = kRun / 2, kLeft = steps_in(kCount, 2);
+  if constexpr (kRun == 1) {
+    QILN_UNROLL
+    for (int i = 1; i < kCount; ++i) v[0] = max(v[0], v[i]);
+    return v[0];
+  } else {
+    QILN_UNROLL
+    for (int i = 0; i < kLeft; ++i) {
+      const Words a = v[i], b = v[i + kCount / 2];
+      v[i] = Words{(kLane & kHalf ? b : a)[kLane & ~kHalf]...} +
+             Words{(kLane & kHalf ? b : a)[kLane | kHalf]...};
+    }
+    return greatest_sums<kHalf, kLeft>(v, lanes);
+  }
+}
+
+// The same, with the dot instruction. AVX2's limits hold here too, so that the bits are the same.
+template <class Rotated>
+uint32_t round_inputs(const float* x, float gain, const Band band, int row) {
+  using Levels = Vector<int8_t, 4 * kLanes>;
+  constexpr int kVectors = kSpanInputs / sizeof(Levels);
+  constexpr int kRunQuads = Rotated::kRunInputs / kQuad, kRunVectors = steps_in(kRunQuads, kLanes);
+  constexpr int kRuns = kVectors / kRunVectors;
+  Words longest = {}, sums = {};
+  InputSpan* span = band.spans + row;
+  for (int left = band.tiles * kBlock; left > 0; left -= kSpanInputs, span += band.rows) {
+    Words squares[2 * kRuns] = {};
+    QILN_UNROLL
+    for (int v = 0; v < kVectors; ++v, x += sizeof(Levels)) {
+      const int first = v * sizeof(Levels);
+      if (first >= left) break;
+      const bool whole = sizeof(Levels) <= kBlock || first + kBlock < left;
+      Ints levels[kQuad] = {};
+      QILN_UNROLL
+      for (int i = 0; i < kQuad; ++i)
+        if (i * kLanes < kBlock || whole) levels[i] = round_to_ints(load(x + i * kLanes) * gain);
+      const Levels bytes = (Levels)pack_bytes(levels);
+      store(span->values + first, bytes);
+      const Words sizes = (Words)(bytes < 0 ? -bytes : bytes);
+      sums = dot_bytes(sums, 0x01010101 + Words{}, (Words)bytes);
+      Words* pair = squares + v / kRunVectors * 2;
+      pair[0] = dot_bytes(pair[0], sizes & 0xffffu, sizes);
+      pair[1] = dot_bytes(pair[1], sizes & ~0xffffu, sizes);
+    }
+    longest = max(longest, greatest_sums<kRunQuads / kRunVectors, 2 * kRuns>(
+                               squares, std::make_integer_sequence<int, kLanes>{}));
+  }
+  band.headers[row] = {1 / gain, total<uint32_t>(sums)};
+  return largest<uint32_t>(longest);
+}
+#endif
 
 // Compared as integers, so that a NaN wins and reaches the result instead of vanishing.
 QILN_INLINE float row_peak(const float* x, int size) {

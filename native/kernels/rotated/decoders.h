@@ -1,6 +1,8 @@
 // From a group's bytes to vectors of levels. A decoder is made for one group. It gives
-// quad(tile, q, column), one quad of the kLanes outputs from `column` on; and fetch(at, lookahead,
-// bytes), which prefetches for the time when the tiles have been read `lookahead` past byte `at`.
+// quad(tile, q, column), one quad of the kLanes outputs from `column` on; place(at), where byte
+// `at` of the tiles lies, counted from the group's start and going on into the next group; and
+// fetch(start, at, lookahead), which prefetches a line of the group at `start`, for when its tiles
+// have been read that far past `at`.
 #pragma once
 
 #include "kernels/rotated/dots.h"
@@ -51,8 +53,9 @@ struct TileDecoder {
         [=](int i) { return stored(0) ^ stored(i % 16 >> field * kHighBits << 4); });
   }
 
-  QILN_INLINE void fetch(size_t at, size_t lookahead, size_t bytes) const {
-    prefetch(reinterpret_cast<uintptr_t>(tiles) + at + lookahead, bytes);
+  QILN_INLINE size_t place(size_t at) const { return kGroup * sizeof(float) + at; }
+  QILN_INLINE void fetch(uintptr_t start, size_t at, size_t lookahead) const {
+    prefetch(start + place(at + lookahead), 64);
   }
 
   QILN_INLINE Words quad(int tile, int q, int column) const {
@@ -96,10 +99,11 @@ struct HighDecoder {
 
   QILN_INLINE HighDecoder(const uint8_t* memory, int tiles) : group(memory, tiles) {}
 
-  QILN_INLINE void fetch(size_t at, size_t lookahead, size_t bytes) const {
-    const size_t ahead = at + lookahead;
-    const size_t skipped = ahead < group.high_bytes() ? 0 : group.end() - group.low;
-    prefetch(reinterpret_cast<uintptr_t>(group.high) + ahead + skipped, bytes);
+  QILN_INLINE size_t place(size_t at) const {
+    return group.high - group.scales + at + (at < group.high_bytes() ? 0 : group.end() - group.low);
+  }
+  QILN_INLINE void fetch(uintptr_t start, size_t at, size_t lookahead) const {
+    prefetch(start + place(at + lookahead), 64);
   }
 
   QILN_INLINE Words plane(int tile, int q, int column) const {
@@ -118,9 +122,9 @@ struct SplitDecoder : HighDecoder {
   using HighDecoder::HighDecoder;
 
   // Every tile reads from all of the low halves, so the next group's are fetched meanwhile.
-  QILN_INLINE void fetch(size_t at, size_t lookahead, size_t bytes) const {
-    HighDecoder::fetch(at, lookahead, bytes);
-    prefetch(reinterpret_cast<uintptr_t>(group.low) + (group.end() - group.scales) + at, bytes);
+  QILN_INLINE void fetch(uintptr_t start, size_t at, size_t lookahead) const {
+    HighDecoder::fetch(start, at, lookahead);
+    prefetch(start + (group.low - group.scales) + (group.end() - group.scales) + at, 64);
   }
 
   QILN_INLINE Words quad(int tile, int q, int column) const {

@@ -8,9 +8,19 @@ namespace {
 
 constexpr int kGroupVectors = kGroup / kLanes;
 
+// The sums of neighbouring rows. Vectors beyond a group's belong to the next, `apart` words on.
+struct Totals {
+  uint32_t* first;
+  size_t apart;
+
+  QILN_INLINE uint32_t* at(int row, int v) const {
+    return first + v / kGroupVectors * apart + row * kGroup + v % kGroupVectors * kLanes;
+  }
+};
+
 // In every kind of RowDots, `add` takes up to kSpanTiles tiles: weights(tile, quad, v) is a vector
 // of levels with kOffset added, and row r's inputs are those of x[r] from tile `first` on. It adds
-// its sums to totals[r][v]. `add_arranged` does the same for
+// its sums to totals.at(r, v). `add_arranged` does the same for
 // weights whose tiles have been through `arrange`.
 //
 // A decoder's kRunInputs are those over which AVX2 may sum in 16 bits, and its kOffset is what
@@ -31,7 +41,7 @@ struct PlainDots {
 
   template <int kRows, int kVectors, int kMostTiles, class Weights>
   static QILN_INLINE void add(Weights weights, int first, int tiles, const InputSpan* x,
-                              uint32_t* totals) {
+                              Totals totals) {
     using Shorts = Vector<uint16_t, 2 * kLanes>;
     constexpr int kRun =
         (kRunInputs < kMostTiles * kBlock ? kRunInputs : kMostTiles * kBlock) / kQuad;
@@ -41,7 +51,7 @@ struct PlainDots {
       QILN_UNROLL
       for (int r = 0; r < kRows; ++r) {
         QILN_UNROLL
-        for (int v = 0; v < kVectors; ++v) visit(sums[r][v], r, totals + r * kGroup + v * kLanes);
+        for (int v = 0; v < kVectors; ++v) visit(sums[r][v], r, totals.at(r, v));
       }
     };
     const auto begin_run = [&](int run) QILN_INLINE_LAMBDA {
@@ -98,10 +108,16 @@ struct PlainDots {
 
   template <int kRows, int kVectors, int kMostTiles, class Weights>
   static QILN_INLINE void add(Weights weights, int first, int tiles, const InputSpan* x,
-                              uint32_t* totals) {
+                              Totals totals) {
     // Few sums would wait on the dot instruction's latency, so each gets two chains.
     constexpr int kChains = kRows * kVectors <= 4 ? 2 : 1;
     Words sums[kRows][kVectors][kChains] = {};
+    // Loaded first: a load would wait for an earlier store that lies a multiple of 4 KB away.
+    QILN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      QILN_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v][0] = load_as<Words>(totals.at(r, v));
+    }
     for (int tile = 0; tile < tiles; ++tile) {
       QILN_UNROLL
       for (int q = 0; q < kQuads; ++q) {
@@ -122,9 +138,8 @@ struct PlainDots {
     for (int r = 0; r < kRows; ++r) {
       QILN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        uint32_t* to = totals + r * kGroup + v * kLanes;
         if constexpr (kChains == 2) sums[r][v][0] += sums[r][v][1];
-        store(to, load_as<Words>(to) + sums[r][v][0]);
+        store(totals.at(r, v), sums[r][v][0]);
       }
     }
   }
@@ -147,7 +162,7 @@ struct RowDots : PlainDots<kRunInputs, kUnsigned> {
 
   template <int kRows, int kVectors, class Weights>
   static QILN_INLINE void add_arranged(Weights weights, int tiles, const InputSpan* x,
-                                       uint32_t* totals) {
+                                       Totals totals) {
     constexpr std::make_integer_sequence<int, kLanes> kAll;
     constexpr int kPairs = (kRows + 1) / 2;
     Words sums[kPairs][kVectors][2] = {};
@@ -178,7 +193,7 @@ struct RowDots : PlainDots<kRunInputs, kUnsigned> {
       QILN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Words a = sums[r / 2][v][0], b = sums[r / 2][v][1];
-        uint32_t* to = totals + r * kGroup + v * kLanes;
+        uint32_t* to = totals.at(r, v);
         store(to, load_as<Words>(to) +
                       (r % 2 ? interleave<2, 1>(a, b, kAll) : interleave<2, 0>(a, b, kAll)));
       }
@@ -189,7 +204,7 @@ struct RowDots : PlainDots<kRunInputs, kUnsigned> {
 
   template <int kRows, int kVectors, class Weights>
   static QILN_INLINE void add_arranged(Weights weights, int tiles, const InputSpan* x,
-                                       uint32_t* totals) {
+                                       Totals totals) {
     RowDots::template add<kRows, kVectors, kSpanTiles>(weights, 0, tiles, x, totals);
   }
 #endif

@@ -2,8 +2,7 @@
 // row's and its column's scale, so no order of summing can change a bit.
 #pragma once
 
-#include "kernels/product_kernels.h"
-#include "kernels/rotated/decoders.h"
+#include "kernels/rotated/spans.h"
 
 namespace qiln {
 namespace {
@@ -17,79 +16,36 @@ void multiply_directly(const RotatedProduct& p, const InputSpan* __restrict span
     if (p.rows < kRows) return multiply_directly<Decoder, kRows - 1>(p, spans, totals);
   constexpr int kVectors = 2, kTurn = turn_tiles(kRows);
   constexpr int kStripLines = Decoder::kTileBytes / 64 * kVectors / kGroupVectors;
+  constexpr int kTurnLines = kTurn * Decoder::kTileBytes / 64;
   const int tiles = steps_in(p.inputs, kBlock), streams = p.count;
   // A long turn reads all of its tiles at once, so they must have been fetched in the one before.
   const size_t lookahead = max(p.lookahead / streams, kTurn > 1 ? kTurn * Decoder::kTileBytes : 0);
+  // Memory gives a tenth more when it is asked for one line of each stream in turn, and not for a
+  // tile of each. So every stream's turn prefetches for all of them.
+  uintptr_t order[kMaxStreams * kTurnLines];
+  for (int stream = 0; stream < streams; ++stream) {
+    QILN_UNROLL
+    for (int line = 0; line < kTurnLines; ++line)
+      order[line * streams + stream] = reinterpret_cast<uintptr_t>(p.groups[stream]) + 64 * line;
+  }
   for (int first = 0; first < tiles; first += kTurn) {
     const InputSpan* x = spans + first / kSpanTiles * kRows;
     const int size = kTurn == 1 ? 1 : min(kTurn, tiles - first);
+    const size_t ahead = Decoder(p.groups[0], tiles).place(first * Decoder::kTileBytes + lookahead);
+    const uintptr_t* next = order;
     for (int stream = 0; stream < streams; ++stream) {
       const Decoder decoder(p.groups[stream], tiles);
-      size_t at = first * Decoder::kTileBytes;
       for (int column = 0; column < kGroup; column += kVectors * kLanes)
         Decoder::Dot::template add<kRows, kVectors, kTurn>(
             [&](int tile, int q, int v) QILN_INLINE_LAMBDA {
               // Prefetches are spread over the quads, since a burst of them would stall.
               const int lines =
                   steps_in((q + 1) * kStripLines, kQuads) - steps_in(q * kStripLines, kQuads);
-              if (v == 0 && lines) decoder.fetch(at, lookahead, 64 * lines), at += 64 * lines;
+              for (int i = 0; v == 0 && i < lines; ++i) prefetch(*next++ + ahead, 64);
               return decoder.quad(first + tile, q, column + v * kLanes);
             },
-            first % kSpanTiles, size, x, totals + stream * kRows * kGroup + column);
+            first % kSpanTiles, size, x, {totals + stream * kRows * kGroup + column, 0});
     }
-  }
-}
-
-using DecodedSpan = Words[kSpanTiles][kQuads][kGroupVectors];
-
-template <class Dot, int kRows = Dot::kTileRows, class Fetch>
-QILN_INLINE void multiply_span(const DecodedSpan& span, int tiles, const InputSpan* x, int rows,
-                               Fetch fetch, uint32_t* totals) {
-  for (; rows >= kRows; rows -= kRows, x += kRows, totals += kRows * kGroup)
-    for (int first = 0; first < kGroupVectors; first += Dot::kTileVectors) {
-      // Or the compiler would copy the span to registers that it does not have.
-      asm volatile("" ::"r"(&span) : "memory");
-      Dot::template add_arranged<kRows, Dot::kTileVectors>(
-          [&](int tile, int q, int v) QILN_INLINE_LAMBDA {
-            if (q == 0 && v == 0 && tile % 2 == 0) fetch();
-            return span[tile][q][first + v];
-          },
-          tiles, x, totals + first * kLanes);
-    }
-  if constexpr (kRows > 1)
-    if (rows > 0) multiply_span<Dot, kRows / 2>(span, tiles, x, rows, fetch, totals);
-}
-
-// Many rows: a span of tiles is decoded into the first-level cache, and then meets them all. The
-// fetching of the next weights is spread over the arithmetic, which a burst would stall.
-template <class Decoder>
-void multiply_by_spans(const uint8_t* group, int tiles, const InputSpan* x, int rows,
-                       uint32_t* totals) {
-  using Dot = typename Decoder::Dot;
-  const Decoder decoder(group, tiles);
-  const int calls = max(1, rows / Dot::kTileRows) * (kGroupVectors / Dot::kTileVectors);
-  const size_t burst = round_up(steps_in(2 * Decoder::kTileBytes, calls), 64);
-  size_t at = 0;
-  DecodedSpan span;
-  for (int first = 0; first < tiles; first += kSpanTiles, x += rows) {
-    const int size = min(kSpanTiles, tiles - first);
-    const size_t end = (first + size) * Decoder::kTileBytes;
-    const auto fetch = [&]() QILN_INLINE_LAMBDA {
-      if (at >= end) return;
-      for (const size_t stop = at + burst; at < stop; at += 64)
-        decoder.fetch(at, kTileLookahead, 64);
-    };
-    for (int tile = 0; tile < size; ++tile)
-      for (int v = 0; v < kGroupVectors; ++v) {
-        Words quads[kQuads];
-        QILN_UNROLL
-        for (int q = 0; q < kQuads; ++q) quads[q] = decoder.quad(first + tile, q, v * kLanes);
-        Dot::arrange(quads);
-        QILN_UNROLL
-        for (int q = 0; q < kQuads; ++q) span[tile][q][v] = quads[q];
-      }
-    if (kSpanTiles == 2 && size == 2) multiply_span<Dot>(span, 2, x, rows, fetch, totals);
-    else multiply_span<Dot>(span, size, x, rows, fetch, totals);
   }
 }
 
@@ -129,15 +85,25 @@ void integer_product(const RotatedProduct& p, uint32_t* sums) {
   const bool directly = Decoder::kFitsRegisters && rows <= kDirectRows;
   if constexpr (Decoder::kFitsRegisters)
     if (directly) multiply_directly<Decoder, kDirectRows>(p, band.spans, sums);
-  for (int i = 0; i < count; ++i, sums += rows * kGroup) {
-    if (!directly) multiply_by_spans<Decoder>(p.groups[i], band.tiles, band.spans, rows, sums);
-    if constexpr (Decoder::kSpilled)
-      for (int row = 0; row < rows; ++row)
-        add_spilled(Decoder(p.groups[i], band.tiles), band.spilled(row), sums + row * kGroup);
+  for (int i = 0; !directly && i < count; i += kSpanStreams) {
+    RotatedProduct part = p;
+    part.groups += i, part.count = min(kSpanStreams, count - i);
+    if (part.results) part.results += i;
+    multiply_by_spans<Decoder>(part, band.spans, sums + i * rows * kGroup);
   }
+  if constexpr (Decoder::kSpilled)
+    for (int i = 0; i < count; ++i)
+      for (int row = 0; row < rows; ++row, sums += kGroup)
+        add_spilled(Decoder(p.groups[i], band.tiles), band.spilled(row), sums);
 }
 
 int direct_rows() { return kDirectRows; }
+
+int streams_at(Format format, int rows, int wanted) {
+  // From three rows on, a stream's turn is longer, and so fewer of them fit the nearest cache.
+  if (rows <= kDirectRows && format != Format::q8_split) return steps_in(wanted, rows > 2 ? 2 : 1);
+  return min(kSpanStreams, kMaxProductTotals / rows / kSpanGroups * kSpanGroups);
+}
 
 void rotated_product(Format format, const RotatedProduct& p, float* totals) {
   auto* sums = reinterpret_cast<uint32_t*>(totals);

@@ -84,6 +84,11 @@ QILN_INLINE void hadamard(float* x, int size, Read read) {
     return lane_butterflies<1>(read(i) * gain, std::make_integer_sequence<int, kLanes>{});
   };
   const bool is_long = size >= 8 * kLanes;
+  // AVX-512 has the registers to take one more stage, where that saves a pass.
+  if (kLanes == 16 && size >= 16 * kLanes && __builtin_ctz(size / kLanes) % 3 == 1) {
+    butterflies<16>(x, size, kLanes, within_lanes);
+    return wide_butterflies(x, size, 16 * kLanes);
+  }
   if (is_long) butterflies<8>(x, size, kLanes, within_lanes);
   else butterflies<1>(x, size, kLanes, within_lanes);
   wide_butterflies(x, size, is_long ? 8 * kLanes : kLanes);

@@ -6,6 +6,9 @@
 namespace qiln {
 namespace {
 
+// Under AVX-512 whole bytes cost no more arithmetic than their halves, so only reading is saved.
+int screened_rows() { return kSpanGroups > 1 ? 5 : kMaxProductRows; }
+
 void begin_screening(const uint8_t* memory, int rows, int width, int index, ScreenedRow& row) {
   const Band band(memory, rows, width);
   const size_t half = screened_half_bytes(width);
@@ -31,7 +34,7 @@ QILN_INLINE Ints as_ordered(Floats values) {
 
 void bound_logits(const RotatedProduct& p, const size_t* numbers, int outputs, const float* bias,
                   const ScreenedRow* rows) {
-  alignas(64) uint32_t sums[kMaxProductRows * kGroup];
+  alignas(64) uint32_t sums[kMaxProductTotals * kGroup];
   integer_product<HighDecoder>(p, sums);
   const Band band(p.band, p.rows, p.inputs);
   for (int i = 0; i < p.count; ++i) {
@@ -66,30 +69,38 @@ void bound_logits(const RotatedProduct& p, const size_t* numbers, int outputs, c
   }
 }
 
-uint32_t low_product(const uint8_t* halves, const int8_t* levels, int width,
-                     const uint8_t* prefetched) {
+void low_products(const uint8_t* const* halves, const uint8_t* const* later, int count,
+                  const int8_t* levels, int width, uint32_t* out) {
   const size_t half = screened_half_bytes(width);
-  Words sums = {};
+  Words sums[kLowStreams] = {};
   for (size_t line = 0; line < half; line += 64) {
-    prefetch(reinterpret_cast<uintptr_t>(prefetched) + line, 64);
     QILN_UNROLL
-    for (size_t within = 0; within < 64; within += sizeof sums) {
-      const size_t i = line + within;
-      const Words both = load_as<Words>(halves + i);
-      const Words even = both & kNibbles, odd = both >> 4 & kNibbles;
-      const Words first = load_as<Words>(levels + i), second = load_as<Words>(levels + half + i);
+    for (int stream = 0; stream < kLowStreams; ++stream) {
+      if (stream == count) break;
+      prefetch(reinterpret_cast<uintptr_t>(later[stream]) + line, 64);
+      QILN_UNROLL
+      for (size_t within = 0; within < 64; within += sizeof(Words)) {
+        const size_t i = line + within;
+        const Words both = load_as<Words>(halves[stream] + i);
+        const Words even = both & kNibbles, odd = both >> 4 & kNibbles;
+        const Words first = load_as<Words>(levels + i), second = load_as<Words>(levels + half + i);
 #ifdef QILN_LACKS_DOT_BYTES
-      using Shorts = Vector<uint16_t, 2 * kLanes>;
-      const Shorts pairs =
-          (Shorts)multiply_bytes(even, first) + (Shorts)multiply_bytes(odd, second);
-      sums += multiply_shorts((Words)pairs, 0x00010001 + Words{});
+        using Shorts = Vector<uint16_t, 2 * kLanes>;
+        const Shorts pairs =
+            (Shorts)multiply_bytes(even, first) + (Shorts)multiply_bytes(odd, second);
+        sums[stream] += multiply_shorts((Words)pairs, 0x00010001 + Words{});
 #else
-      sums += dot_bytes(dot_bytes(Words{}, even, first), odd, second);
+        sums[stream] = dot_bytes(dot_bytes(sums[stream], even, first), odd, second);
 #endif
+      }
     }
   }
-  prefetch(reinterpret_cast<uintptr_t>(prefetched) + half - 1, 1);
-  return total<uint32_t>(sums);
+  QILN_UNROLL
+  for (int stream = 0; stream < kLowStreams; ++stream) {
+    if (stream == count) break;
+    prefetch(reinterpret_cast<uintptr_t>(later[stream]) + half - 1, 1);
+    out[stream] = total<uint32_t>(sums[stream]);
+  }
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ from qiln.targets.cpu import machine
 
 Reading = tuple[int, int]  # the streams that a thread reads side by side, and its lookahead in all
 
-WAYS = ((1, 4096), (1, 8192), (2, 3072), (2, 8192), (4, 3072), (4, 8192), (8, 12288))
+WAYS = ((1, 4096), (1, 8192), (2, 3072), (2, 8192), (4, 4096), (4, 8192), (8, 8192), (16, 16384))
 LEAST_BYTES, MOST_BYTES = 2**27, 2**29  # fewer might stay in a processor's cache
 PART_BYTES = 2**22  # for each thread, in one trial
 ROUNDS = 9
