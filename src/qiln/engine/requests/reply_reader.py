@@ -37,8 +37,7 @@ class ReplyReader:
         self._markup_stops = _stop_strings([stop for stop in named if stop.strip()])
 
         answer = grammars.for_turn(turn, sampling)
-        formatted = sampling.json_schema is not None or bool(sampling.choices)
-        formatted = formatted or sampling.regex is not None
+        formatted = sampling.is_structured
         # A grammar leaves room for reasoning only if the template or the vocabulary shows it.
         known = [
             each
