@@ -41,6 +41,7 @@ PROCESSORS = {
 
 
 def dual_checkpoint(folder, family):
+    import torch
     from tokenizers import Tokenizer, processors
     from transformers import AutoConfig, AutoModel
 
@@ -49,6 +50,7 @@ def dual_checkpoint(folder, family):
     text |= {"bos_token_id": BOS, "eos_token_id": EOS, "projection_size": 48}
     vision = {**TOWER, "num_patches": 36}
     config = AutoConfig.for_model(family, text_config=text, vision_config=vision, projection_dim=40)
+    torch.manual_seed(0)  # CLIP's class embedding keeps its first values
     model = AutoModel.from_config(config)
     scale = model.logit_scale
     del model.logit_scale  # a lone number, which the random draw has no rule for

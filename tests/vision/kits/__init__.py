@@ -37,6 +37,7 @@ def every_kit():
 
 
 def seeing_checkpoint(folder, family, kit=None):
+    import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
     from transformers.utils import logging
 
@@ -46,6 +47,7 @@ def seeing_checkpoint(folder, family, kit=None):
     text = tiny_config(kit.text_family, **sizes | kit.text)
     settings = {"tie_word_embeddings": text.tie_word_embeddings, **copy.deepcopy(kit.config)}
     config = AutoConfig.for_model(family, text_config=text, **settings)
+    torch.manual_seed(0)  # CLIP's class embedding keeps its first values
     model = randomised(AutoModelForImageTextToText.from_config(config))
     kit.adjust(model)
     model.save_pretrained(folder)
