@@ -45,10 +45,42 @@ bool store_q8(const KvHead& head, int position, const float* key, const float* v
   return page.key_scales[slot] + page.value_scales[slot] < kInfinity;
 }
 
+// Prefetches the next range's pages, at the pace at which this one's are read. Memory is
+// faster when distant places take turns, so the halves of all the pages do.
+class PageFetcher {
+ public:
+  QILN_INLINE PageFetcher(const NextPages& next, int pages, int head_dim)
+      : streams_(2 * min(pages, next.count)),
+        half_(round_up(kv_head_bytes(KvFormat::q8, head_dim) / 2, 64)) {
+    for (int i = 0; i < streams_; ++i)
+      starts_[i] = reinterpret_cast<uintptr_t>(next.pages[i / 2]) + i % 2 * half_;
+    // The floats of a page are not read by the products, so their share goes first.
+    const size_t floats = half_ - round_up(head_dim, kBlock) * kPage;
+    while (at_ < floats) fetch_turn();
+  }
+
+  QILN_INLINE void pace(size_t bytes) {
+    if ((credit_ += bytes) < streams_ * 64u) return;
+    credit_ = 0;
+    if (at_ < half_) fetch_turn();
+  }
+
+ private:
+  QILN_INLINE void fetch_turn() {
+    for (int i = 0; i < streams_; ++i) prefetch(starts_[i] + at_, 64);
+    at_ += 64;
+  }
+
+  uintptr_t starts_[2 * kRange / kPage];
+  const int streams_;
+  const size_t half_;
+  size_t at_ = 0, credit_ = 0;
+};
+
 // Multiplies rows of `x` by `count` runs of [pairs][kGroup][2] numbers, and calls put(row, column,
-// sums). Bytes have twins, which are prefetched at the pace at which they are read.
+// sums).
 template <int kRows, class Number, class Put>
-QILN_INLINE void multiply_runs(const Number* const* runs, const uintptr_t* twins, int count,
+QILN_INLINE void multiply_runs(const Number* const* runs, PageFetcher& fetcher, int count,
                                int pairs, const int16_t* x, size_t stride, int rows, Put put,
                                int row = 0) {
   constexpr int kAll = kGroup / kLanes, kVectors = kRows * kAll <= 8 ? kAll : 2;
@@ -58,9 +90,8 @@ QILN_INLINE void multiply_runs(const Number* const* runs, const uintptr_t* twins
       const int16_t* inputs = x + row * stride;
       for (int run = 0; run < count; ++run) {
         const Number* at = runs[run] + 2 * column;
-        uintptr_t ahead = twins[run] + 2 * column * pairs;
-        for (int pair = 0; pair < pairs; pair += 2, ahead += 4 * kVectors * kLanes) {
-          if constexpr (sizeof(Number) == 1) prefetch(ahead, 4 * kVectors * kLanes);
+        for (int pair = 0; pair < pairs; pair += 2) {
+          if constexpr (sizeof(Number) == 1) fetcher.pace(4 * kVectors * kLanes);
           QILN_UNROLL
           for (int i = 0; i < 2; ++i, inputs += 2, at += 2 * kGroup) {
             ShortPairs numbers[kVectors];
@@ -83,28 +114,28 @@ QILN_INLINE void multiply_runs(const Number* const* runs, const uintptr_t* twins
     }
   if constexpr (kRows > 1)
     if (row < rows)
-      multiply_runs<(kRows > 4 ? 4 : kRows - 1)>(runs, twins, count, pairs, x, stride, rows, put,
+      multiply_runs<(kRows > 4 ? 4 : kRows - 1)>(runs, fetcher, count, pairs, x, stride, rows, put,
                                                  row);
 }
 
 // The same for runs of bytes. If many rows meet them, they are widened only once.
 template <class Put>
-QILN_INLINE void multiply_pairs(const int8_t* const* runs, const uintptr_t* twins, int count,
+QILN_INLINE void multiply_pairs(const int8_t* const* runs, PageFetcher& fetcher, int count,
                                 int pairs, const int16_t* x, size_t stride, int rows, Put put) {
   constexpr int kMostPairs = 128, kManyRows = 12;
   if (rows < kManyRows || count * pairs > kMostPairs)
-    return multiply_runs<4>(runs, twins, count, pairs, x, stride, rows, put);
+    return multiply_runs<4>(runs, fetcher, count, pairs, x, stride, rows, put);
   alignas(64) int16_t widened[kMostPairs * kGroup * 2];
   int16_t* to = widened;
   for (int run = 0; run < count; ++run)
     for (int at = 0; at < pairs * kGroup * 2; at += kGroup * 2) {
-      prefetch(twins[run] + at, kGroup * 2);
+      fetcher.pace(kGroup * 2);
       QILN_UNROLL
       for (int i = 0; i < 2 * kGroup; i += 2 * kLanes, to += 2 * kLanes)
         store(to, load_pairs(runs[run] + at + i));
     }
   const int16_t* whole = widened;
-  multiply_runs<kPairRows>(&whole, twins, 1, count * pairs, x, stride, rows, put);
+  multiply_runs<kPairRows>(&whole, fetcher, 1, count * pairs, x, stride, rows, put);
 }
 
 // Writes each row as round_up(head_dim, kBlock) integers, and then the size of one.
@@ -150,7 +181,7 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
   alignas(64) float scores[kMaxQueryRows][kRange], value_scales[kRange], steps[kMaxQueryRows];
   alignas(64) int16_t weights[kMaxQueryRows][kRange];
   const int8_t* values[kRange / kPage];
-  uintptr_t twins[kRange / kPage];
+  PageFetcher fetcher(next, extent.count / kPage, dim);
   float query_steps[kMaxQueryRows], peaks[kMaxQueryRows], totals[kMaxQueryRows];
   Floats lanes[kMaxQueryRows];  // each row's, until they are folded together
   float origins[kRange / kPage][kMaxQueryRows];
@@ -163,13 +194,9 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
     const Q8Page page(memory, dim);
     std::memcpy(value_scales + p * kPage, page.value_scales, sizeof(float) * kPage);
     if (queries.skips(extent.start + p * kPage)) continue;
-    const uintptr_t twin = extent.twin(next, extent.start + p * kPage);
-    const size_t header = reinterpret_cast<uint8_t*>(page.keys) - memory;
-    const uintptr_t keys_twin = twin + header;
-    prefetch(twin, header);
-    values[pages] = page.values, twins[pages] = keys_twin + padded * kPage, places[pages++] = p;
+    values[pages] = page.values, places[pages++] = p;
     const int8_t* keys = page.keys;
-    multiply_pairs(&keys, &keys_twin, 1, padded / 2, queries.levels, query_stride, rows,
+    multiply_pairs(&keys, fetcher, 1, padded / 2, queries.levels, query_stride, rows,
                    [&](int row, int column, Floats sums) QILN_INLINE_LAMBDA {
                      store(scores[row] + p * kPage + column,
                            fma(sums * query_steps[row], load(page.key_scales + column),
@@ -228,11 +255,11 @@ void attend_q8(const KvHead& head, const ScoreRules& rules, const Queries& queri
   }
 
   for (int first = 0; first < padded; first += kGroup) {
-    multiply_pairs(values, twins, pages, kPage / 2, weights[0], kRange, rows,
+    multiply_pairs(values, fetcher, pages, kPage / 2, weights[0], kRange, rows,
                    [&](int row, int column, Floats sums) QILN_INLINE_LAMBDA {
                      store(partials + row * stride + first + column, sums * steps[row]);
                    });
-    for (int p = 0; p < pages; ++p) values[p] += kGroup * kPage, twins[p] += kGroup * kPage;
+    for (int p = 0; p < pages; ++p) values[p] += kGroup * kPage;
   }
 }
 

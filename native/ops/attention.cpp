@@ -124,6 +124,10 @@ class Attender {
   struct alignas(64) Countdown {
     std::atomic<int> left;
   };
+  struct alignas(64) Gathered {
+    const Tile* tile;
+    Queries queries;
+  };
   struct alignas(64) Fetched {
     const uint8_t* first_page;  // of the range that a thread has prefetched
     int pages;
@@ -156,6 +160,7 @@ class Attender {
   KvCache& cache_;
   ThreadPool& pool_;
   std::vector<Fetched> fetched_;
+  std::vector<Gathered> gathered_;  // by thread
   const Attention* op_ = nullptr;
   const Buffer* buffers_ = nullptr;
   std::vector<Tile> tiles_;
@@ -435,11 +440,14 @@ void Attender::run_split_tiles() {
 
 void Attender::run_pieces(Countdown* countdowns) {
   float* scratch = scratch_.reserve<float>((pieces_.size() + pool_.threads()) * tile_floats_);
+  gathered_.assign(pool_.threads(), {});
   pool_.run(pieces_.size(), [&](size_t index, int thread) {
     const Piece& piece = pieces_[index];
     const Tile& tile = tiles_[piece.tile];
-    attend(tile, gather(tile, scratch + (pieces_.size() + thread) * tile_floats_), piece.range,
-           thread, scratch + index * tile_floats_);
+    Gathered& own = gathered_[thread];
+    if (std::exchange(own.tile, &tile) != &tile)
+      own.queries = gather(tile, scratch + (pieces_.size() + thread) * tile_floats_);
+    attend(tile, own.queries, piece.range, thread, scratch + index * tile_floats_);
     if (countdowns[piece.tile].left.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
     float* merged = scratch + piece.first_piece * tile_floats_;
     for (int i = 1; i < tile.end_range - tile.first_range; ++i)

@@ -83,7 +83,8 @@ void unpack(RawBytes packed, const std::string& name, Array<float, 2> out,
 // Processors differ in how they read fastest, so each way is tried. Gives the best one's seconds.
 std::vector<double> time_reads(RawBytes memory, int threads, int rounds) {
   constexpr size_t kTaskBytes = 1 << 18;
-  constexpr std::pair<int, size_t> kWays[] = {{1, 2048}, {2, 0}, {4, 0}, {4, 768}, {8, 1024}};
+  constexpr std::pair<int, size_t> kWays[] = {{1, 2048}, {2, 0},    {4, 0},
+                                              {4, 768},  {8, 1024}, {16, 1024}};
   nb::gil_scoped_release released;
   ThreadPool pool({{threads, {}}}, false);
   const ThreadPool::Visit visit(pool);

@@ -42,6 +42,13 @@ void bind_program(nb::module_& module) {
           "weights"_a.noconvert())
       .def("add", [](ProgramBuilder& self, const std::string& kind,
                      nb::dict fields) { self.program.add(kind, field_of("", fields)); })
+      .def("low_half_bytes",
+           [](ProgramBuilder& self) {
+             size_t bytes = 0;
+             for (const Matrix& matrix : self.program.matrices)
+               if (matrix.format == Format::q8_split) bytes += matrix.bytes() / 2;
+             return bytes;
+           })
       .def("bytes_per_token", [](ProgramBuilder& self) { return self.program.bytes_per_token; })
       .def("whole_inputs", [](ProgramBuilder& self) { return self.program.whole_inputs; })
       .def("kv_layers", [](ProgramBuilder& self) {

@@ -96,6 +96,8 @@ class Program:
     def __init__(self, weights: _Bytes) -> None: ...
     def add(self, kind: str, fields: dict[str, Any], /) -> None:
         """Adds an op, "Matrix", "Buffer" or "Rotation". An unknown field is refused by name."""
+    def low_half_bytes(self) -> int:
+        """What a greedy step may leave unread of a split head."""
     def bytes_per_token(self) -> int:
         """The weights that decoding one token reads: no lookup tables, and top_k experts."""
     def kv_layers(self) -> list[tuple[int, int, int, int]]:

@@ -43,7 +43,7 @@ def bandwidth(llm: LLM, runner: CpuRunner, tokens: int, turns: int = 5) -> tuple
     weights = np.memmap(llm.package.folder / WEIGHTS_FILE, np.uint8, mode="r")
     reads, shares = [], []
     for _ in range(turns):
-        decoded = runner.bytes_per_token * decode_rate(llm, tokens)
+        decoded = runner.least_bytes_per_token * decode_rate(llm, tokens)
         seconds = statistics.median(_native.time_reads(weights, runner.threads, 3))
         reads.append(len(weights) / seconds)
         shares.append(decoded / reads[-1])

@@ -96,6 +96,7 @@ class CpuRunner:
             )
         self.options, self.program = options, stored.program
         self.bytes_per_token = built.bytes_per_token()
+        self.least_bytes_per_token = self.bytes_per_token - built.low_half_bytes()
         self._sites = {name: site for site, name in enumerate(stored.program.sites)}
         self._adapter_ids = itertools.count(len(self._adapters))
         self._other_widths: dict[int, int] = {}  # of the adapters with their own tokens or labels
