@@ -3,6 +3,7 @@
 python -m benchmarks.families SHAPE --folder PLACE --peers LLAMA_CPP [IK_LLAMA_CPP] [--layers N]
 python -m benchmarks.families SHAPE --folder PLACE --caches
 
+LLAMA_CPP comes first, since its converter makes the GGUF file.
 With fewer layers, the vocabulary is cut in proportion. Files are kept in PLACE for the next run.
 """
 
