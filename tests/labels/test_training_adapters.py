@@ -115,6 +115,19 @@ def test_a_stopped_run_ends_with_the_same_weights(qiln, tiny_gpt2, monkeypatch):
     got, want = (load_file(f"{name}/adapter_model.safetensors") for name in ("out", "whole"))
     assert all(np.allclose(got[name], want[name], atol=1e-7) for name in want)
     assert not list(Path("out").rglob("checkpoint-*"))
+    assert len({file.stat().st_mode for file in Path("out").glob("adapter_*")}) == 1
+
+
+@pytest.mark.parametrize("save_seconds", [0, 1000], ids=["checkpoint", "result"])
+def test_a_disk_that_refuses_the_weights_is_named(qiln, tiny_gpt2, monkeypatch, save_seconds):
+    from peft import peft_model
+
+    save = peft_model.safe_save_file
+    monkeypatch.setattr(resuming, "SAVE_SECONDS", save_seconds)
+    monkeypatch.setattr(peft_model, "safe_save_file", lambda t, path, **_: save(t, f"{path}/no/x"))
+    write_csv("known.csv", tickets(30))
+    status, _, err = qiln("train", tiny_gpt2, *TABLE, "--epochs=1", "--out=out")
+    assert status and "cannot write to out" in err and "No such file" in err
 
 
 @pytest.mark.parametrize(

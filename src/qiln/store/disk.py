@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,8 @@ UNWRITABLE = (*_FULL, errno.EACCES, errno.EPERM, errno.EROFS)
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     try:
-        yield
+        with _as_os_errors():
+            yield
     except OSError as error:
         advice = "free some space" if error.errno in _FULL else "check the path and its permissions"
         about = f" ({error.filename})" if error.filename and error.errno not in _FULL else ""
@@ -23,6 +25,18 @@ def writing_to(folder: Path) -> Iterator[None]:
             f"cannot write to {folder}: {error.strerror or error}{about}; "
             f"{advice}, or choose another folder (QILN_HOME moves the cache)"
         ) from error
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """safetensors gives the system's error only in the text of its own."""
+    try:
+        yield
+    except Exception as error:
+        code = re.search(r"\(os error (\d+)\)", str(error))
+        if code and type(error).__name__ == "SafetensorError":
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
 
 
 def write_atomically(path: Path, text: str) -> None:

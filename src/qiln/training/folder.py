@@ -37,6 +37,8 @@ class TrainingFolder:
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             save(staging)
+            for file in staging.iterdir():  # safetensors leaves its files private
+                file.chmod(staging.stat().st_mode & 0o666)
             new, old = {file.name: _digest(file) for file in staging.iterdir()}, self.own_files()
             for name in sorted(new.keys() - old.keys()):
                 if os.path.lexists(self.path / name):

@@ -72,7 +72,7 @@ def _convert_adapter(adapter: Path, base: Path, folder: Path) -> None:
 
     config, tensors = read_lora(adapter, base)
     folder.mkdir(exist_ok=True)
-    with Cache().lock(folder.name):
+    with Cache().lock(folder.name), writing_to(folder):
         if not (folder / "adapter_config.json").exists():
             save_file(tensors, folder / "adapter_model.safetensors")
             write_atomically(folder / "adapter_config.json", json.dumps(config))
