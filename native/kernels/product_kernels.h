@@ -106,10 +106,11 @@ struct ProductKernels {
                         uint8_t* group);
   void (*unpack_rotated_row)(Format, const uint8_t* group, int output, int inputs, float* out);
 
-  // Screening a q8_split head. The first fills in a row's levels, scale and length. `numbers` are
-  // those of the groups, and `bias` may be null.
-  int (*screened_rows)();  // the most for which it can pay
-  void (*begin_screening)(const uint8_t* band, int rows, int width, int row, ScreenedRow&);
+  // Screening a q8_split head. `begin_screening` fills in a row's levels, scale and length, and
+  // leaves its band fit only for `bound_logits`. `numbers` are the groups', and `bias` may be null.
+  int (*screened_rows)();                         // the most for which it can pay
+  int (*screened_streams)(int rows, int wanted);  // as `streams_at`, for the high halves
+  void (*begin_screening)(uint8_t* band, int rows, int width, int row, ScreenedRow&);
   void (*bound_logits)(const RotatedProduct&, const size_t* numbers, int outputs, const float* bias,
                        const ScreenedRow* rows);
   // Of up to kLowStreams outputs, side by side. As many `later` ones are prefetched meanwhile.
@@ -125,7 +126,7 @@ struct ProductKernels {
   X(float_product) X(block_product) X(quantize_row) X(block_bytes) X(lora_shrink) \
   X(pack_tile) X(unpack_row) X(read_memory) X(spread_totals) \
   X(rotate_row) X(quantize_rotated) X(rotated_row_bytes) X(rotated_product) X(round_rotated) \
-  X(direct_rows) X(streams_at) X(screened_rows) \
+  X(direct_rows) X(streams_at) X(screened_rows) X(screened_streams) \
   X(unpack_rotated_row) X(begin_screening) X(bound_logits) X(low_products)
 // clang-format on
 

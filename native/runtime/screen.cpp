@@ -82,8 +82,7 @@ bool HeadScreen::run(const ProjectionInput& input) {
 
 void HeadScreen::bound(const ProjectionInput& input) {
   const Reading reading = step_.projector.reading;
-  // The high halves are read as a four-bit matrix is.
-  const int streams = step_.kernels.streams_at(Format::q4, input.count, reading.streams);
+  const int streams = step_.kernels.screened_streams(input.count, reading.streams);
   for (size_t device = 0; device < task_counts_.size(); ++device)
     task_counts_[device] = TaskGroups::first(matrix_->slices[device], streams).step;
   const std::vector<float>& bias = branch_->first.bias;

@@ -18,6 +18,7 @@ constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
 constexpr size_t kTileLookahead = 2048;  // the fastest on Zen 3
 constexpr int kStreams = 4;              // likewise
 constexpr size_t kStreamsLookahead = 4096;
+constexpr int kScreenedRows = 64;
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 QILN_INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }

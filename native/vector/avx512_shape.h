@@ -19,6 +19,7 @@ constexpr int kRowDotRows = 6, kRowDotVectors = 4, kRowDotDirectRows = 8;
 constexpr size_t kTileLookahead = 8192;  // the fastest on Zen 4
 constexpr int kStreams = 16;             // the fastest on Ice Lake
 constexpr size_t kStreamsLookahead = 16384;
+constexpr int kScreenedRows = 5;  // whole bytes cost no more arithmetic than their halves
 
 }  // namespace
 }  // namespace qiln

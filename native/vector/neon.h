@@ -18,7 +18,7 @@ constexpr int kFloatTileRows = 5, kFloatTileVectors = 4;
 constexpr int kDotTileRows = 4, kDotTileVectors = 2, kDotOffset = 0;
 constexpr int kRowDotRows = 4, kRowDotVectors = 4, kRowDotDirectRows = 2;
 constexpr size_t kTileLookahead = 4096, kStreamsLookahead = 6144;
-constexpr int kStreams = 4;
+constexpr int kStreams = 4, kScreenedRows = 64;
 
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);

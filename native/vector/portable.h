@@ -16,7 +16,7 @@ constexpr int kFloatTileRows = 4, kFloatTileVectors = 2;
 constexpr int kDotTileRows = 1, kDotTileVectors = 1, kDotOffset = 0;
 constexpr int kRowDotRows = 2, kRowDotVectors = 1, kRowDotDirectRows = 1;
 constexpr size_t kTileLookahead = 4096, kStreamsLookahead = 6144;
-constexpr int kStreams = 4;
+constexpr int kStreams = 4, kScreenedRows = 64;
 
 #if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
 QILN_INLINE Floats fma(Floats a, Floats b, Floats c) {

@@ -3,6 +3,7 @@
 //   kTileLookahead, the bytes by which quantised weights are prefetched ahead of their use;
 //   kStreams, the places in memory that one core should read side by side, and
 //   kStreamsLookahead, the bytes by which it should prefetch them, all together;
+//   kScreenedRows, the most rows for which it pays to read only half of the head;
 //   fma, conversions from and to narrow types, and lookup16 (a 16-byte table, repeated);
 //   QILN_HAS_LOOSE_LOOKUP, if lookup16 ignores bits 4 to 6 of an index;
 //   perhaps, with QILN_HAS_GATHER, a gather of its own;
@@ -116,21 +117,19 @@ QILN_INLINE T total(Vector<T> lanes) {
   return fold<T>(lanes, [](auto a, auto b) { return a + b; });
 }
 
-// Folds kWidth vectors at once, in the same order: lane i of the first gets vector i's result.
-template <int kWidth, class Combine, int... kLane>
-QILN_INLINE Floats fold_each(Floats* v, Combine combine,
-                             std::integer_sequence<int, kLane...> lanes) {
-  constexpr int kHalf = kWidth / 2;
-  if constexpr (kWidth == 1) {
-    return v[0];
-  } else {
+// Folds each run of kRun lanes, in kCount vectors at once and in `fold`'s order. The results fill
+// the first steps_in(kCount, kRun) vectors. If both are kLanes, lane i gets vector i's result.
+template <int kRun, int kCount, class V, class Combine, int... kLane>
+QILN_INLINE void fold_runs(V* v, Combine combine, std::integer_sequence<int, kLane...> lanes) {
+  constexpr int kHalf = kRun / 2, kLeft = steps_in(kCount, 2);
+  if constexpr (kRun > 1) {
     QILN_UNROLL
-    for (int i = 0; i < kHalf; ++i) {
-      const Floats a = v[i], b = v[i + kHalf];
-      v[i] = combine(Floats{(kLane & kHalf ? b : a)[kLane & ~kHalf]...},
-                     Floats{(kLane & kHalf ? b : a)[kLane | kHalf]...});
+    for (int i = 0; i < kLeft; ++i) {
+      const V a = v[i], b = v[i + kCount / 2];
+      v[i] = combine(V{(kLane & kHalf ? b : a)[kLane & ~kHalf]...},
+                     V{(kLane & kHalf ? b : a)[kLane | kHalf]...});
     }
-    return fold_each<kHalf>(v, combine, lanes);
+    fold_runs<kHalf, kLeft>(v, combine, lanes);
   }
 }
 
@@ -138,9 +137,10 @@ QILN_INLINE Floats fold_each(Floats* v, Combine combine,
 template <class Combine>
 QILN_INLINE void fold_rows(Floats* rows, int count, float* out, Combine combine) {
   int row = 0;
-  for (; row + kLanes <= count; row += kLanes)
-    store(out + row,
-          fold_each<kLanes>(rows + row, combine, std::make_integer_sequence<int, kLanes>{}));
+  for (; row + kLanes <= count; row += kLanes) {
+    fold_runs<kLanes, kLanes>(rows + row, combine, std::make_integer_sequence<int, kLanes>{});
+    store(out + row, rows[row]);
+  }
   for (; row < count; ++row) out[row] = fold<float>(rows[row], combine);
 }
 

@@ -163,25 +163,17 @@ uint32_t round_inputs(const float* x, float gain, const Band band, int row) {
 }
 #else
 // In kCount vectors, sums each kRun neighbouring lanes. Returns the greatest sums, in any lanes.
-template <int kRun, int kCount, int... kLane>
-QILN_INLINE Words greatest_sums(Words* v, std::integer_sequence<int, kLane...> lanes) {
-  constexpr int kHalf = kRun / 2, kLeft = steps_in(kCount, 2);
-  if constexpr (kRun == 1) {
-    QILN_UNROLL
-    for (int i = 1; i < kCount; ++i) v[0] = max(v[0], v[i]);
-    return v[0];
-  } else {
-    QILN_UNROLL
-    for (int i = 0; i < kLeft; ++i) {
-      const Words a = v[i], b = v[i + kCount / 2];
-      v[i] = Words{(kLane & kHalf ? b : a)[kLane & ~kHalf]...} +
-             Words{(kLane & kHalf ? b : a)[kLane | kHalf]...};
-    }
-    return greatest_sums<kHalf, kLeft>(v, lanes);
-  }
+template <int kRun, int kCount>
+QILN_INLINE Words greatest_sums(Words* v) {
+  constexpr int kLeft = steps_in(kCount, kRun);
+  const auto add = [](Words a, Words b) { return a + b; };
+  fold_runs<kRun, kCount>(v, add, std::make_integer_sequence<int, kLanes>{});
+  QILN_UNROLL
+  for (int i = 1; i < kLeft; ++i) v[0] = max(v[0], v[i]);
+  return v[0];
 }
 
-// The same, with the dot instruction. AVX2's limits hold here too, so that the bits are the same.
+// Returns the greatest squared length of a lane: AVX2's limits hold here too, for the same bits.
 template <class Rotated>
 uint32_t round_inputs(const float* x, float gain, const Band band, int row) {
   using Levels = Vector<int8_t, 4 * kLanes>;
@@ -209,8 +201,7 @@ uint32_t round_inputs(const float* x, float gain, const Band band, int row) {
       pair[0] = dot_bytes(pair[0], sizes & 0xffffu, sizes);
       pair[1] = dot_bytes(pair[1], sizes & ~0xffffu, sizes);
     }
-    longest = max(longest, greatest_sums<kRunQuads / kRunVectors, 2 * kRuns>(
-                               squares, std::make_integer_sequence<int, kLanes>{}));
+    longest = max(longest, greatest_sums<kRunQuads / kRunVectors, 2 * kRuns>(squares));
   }
   band.headers[row] = {1 / gain, total<uint32_t>(sums)};
   return largest<uint32_t>(longest);

@@ -93,7 +93,7 @@ struct HighDecoder {
   // Four lanes of activations, and these weights at their greatest, still sum within 16 bits.
   using Dot = RowDots<kSpills ? 2 * kBlock : 0, 0>;
   static constexpr size_t kTileBytes = sizeof(RotatedTile<4>);
-  static constexpr bool kSpilled = kSpills, kFitsRegisters = true;
+  static constexpr bool kSpilled = false, kFitsRegisters = true;
 
   SplitGroup<const uint8_t> group;
 
@@ -117,6 +117,7 @@ struct HighDecoder {
 // Both halves of q8_split.
 struct SplitDecoder : HighDecoder {
   using Dot = RowDots<kSummedInputs<RotatedLayout<Format::q8_split>>, 128>;
+  static constexpr bool kSpilled = kSpills;
   static constexpr bool kFitsRegisters = false;  // so even one row takes decoded spans
 
   using HighDecoder::HighDecoder;

@@ -99,10 +99,14 @@ void integer_product(const RotatedProduct& p, uint32_t* sums) {
 
 int direct_rows() { return kDirectRows; }
 
-int streams_at(Format format, int rows, int wanted) {
+QILN_INLINE int streams_for(bool directly, int rows, int wanted) {
   // From three rows on, a stream's turn is longer, and so fewer of them fit the nearest cache.
-  if (rows <= kDirectRows && format != Format::q8_split) return steps_in(wanted, rows > 2 ? 2 : 1);
+  if (directly) return steps_in(wanted, rows > 2 ? 2 : 1);
   return min(kSpanStreams, kMaxProductTotals / rows / kSpanGroups * kSpanGroups);
+}
+
+int streams_at(Format format, int rows, int wanted) {
+  return streams_for(rows <= kDirectRows && format != Format::q8_split, rows, wanted);
 }
 
 void rotated_product(Format format, const RotatedProduct& p, float* totals) {

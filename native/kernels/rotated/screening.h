@@ -6,22 +6,27 @@
 namespace qiln {
 namespace {
 
-// Under AVX-512 whole bytes cost no more arithmetic than their halves, so only reading is saved.
-int screened_rows() { return kSpanGroups > 1 ? 5 : kMaxProductRows; }
+static_assert(kScreenedRows <= kMaxProductRows);
 
-void begin_screening(const uint8_t* memory, int rows, int width, int index, ScreenedRow& row) {
+int screened_rows() { return kScreenedRows; }
+int screened_streams(int rows, int wanted) {
+  return streams_for(rows <= kDirectRows, rows, wanted);
+}
+
+void begin_screening(uint8_t* memory, int rows, int width, int index, ScreenedRow& row) {
   const Band band(memory, rows, width);
   const size_t half = screened_half_bytes(width);
   const auto place = [half](size_t column) {
     return column / kQuad % 2 * half + column / (2 * kQuad) * kQuad + column % kQuad;
   };
+  // Half bytes cannot saturate, so what was spilled for whole ones goes back.
+  if constexpr (kSpills)
+    for (const uint32_t *list = band.spilled(index), *at = list + list[0]; at > list; --at)
+      band.spans[(*at >> 8) / kSpanInputs * rows + index].values[(*at >> 8) % kSpanInputs] = *at;
   std::memset(row.levels, 0, 2 * half);
   for (int i = 0; i < band.tiles * kBlock; i += kQuad)
     std::memcpy(row.levels + place(i),
                 band.spans[i / kSpanInputs * rows + index].values + i % kSpanInputs, kQuad);
-  if constexpr (kSpills)
-    for (const uint32_t *list = band.spilled(index), *at = list + list[0]; at > list; --at)
-      row.levels[place(*at >> 8)] = int8_t(*at);
   uint32_t squares = 0;
   for (size_t i = 0; i < 2 * half; ++i) squares += row.levels[i] * row.levels[i];
   row.length = __builtin_sqrtf(squares) * 1.00002f, row.scale = band.headers[index].scale;
