@@ -75,6 +75,7 @@ def main() -> None:
     works = [
         (["prefill 512"], (512, 0), args.rounds),
         (["decode"], (16, 1), 2 * args.rounds),
+        (["8 sequences"], (16, 8), args.rounds),
         (["16 sequences"], (16, 16), args.rounds),
     ]
     if args.depth:

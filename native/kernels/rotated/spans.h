@@ -28,29 +28,39 @@ struct Results {
 
 #ifdef QILN_LACKS_DOT_BYTES
 // AVX2 has no room for another instruction in each quad, so each pass over a span fetches a run.
+// With few passes memory sets the pace, so it is kept busy while the span is decoded too.
 template <class Decoder>
 class Pacer {
  public:
   QILN_INLINE Pacer(const RotatedProduct& p, int tiles, int passes)
       : decoder_(p.groups[0], tiles),
         start_(reinterpret_cast<uintptr_t>(p.groups[0])),
-        run_(round_up(steps_in(kSpanTiles * Decoder::kTileBytes, passes), 64)) {
+        few_(passes <= kFewPasses),
+        run_(64 * steps_in(kSpanLines - few_ * kDecodingLines, passes - 1)) {
     for (int row = 0; p.results && row < p.rows; ++row)
       Results{p.results[0], p.result_stride}.fetch(row);
   }
 
   QILN_INLINE void begin_span(int first, int size) { end_ = (first + size) * Decoder::kTileBytes; }
-  QILN_INLINE void decoding(int) {}
+  QILN_INLINE void decoding(int q) {
+    if (q % 2 == 0 && few_) fetch_line();
+  }
   template <int kRows>
   QILN_INLINE void multiplying(int tile, int q, const InputSpan*, Results) {
     if (q != 0 || tile != 0 || at_ >= end_) return;
-    for (const size_t stop = at_ + run_; at_ < stop; at_ += 64)
-      decoder_.fetch(start_, at_, kTileLookahead);
+    for (const size_t stop = at_ + run_; at_ < stop;) fetch_line();
   }
 
  private:
+  static constexpr int kFewPasses = 7;  // 12 rows
+  static constexpr int kSpanLines = kSpanTiles * Decoder::kTileBytes / 64;
+  static constexpr int kDecodingLines = kSpanTiles * kQuads / 2;
+
+  QILN_INLINE void fetch_line() { decoder_.fetch(start_, at_, kStreamsLookahead), at_ += 64; }
+
   const Decoder decoder_;
   const uintptr_t start_;
+  const bool few_;
   const size_t run_;
   size_t at_ = 0, end_ = 0;
 };
@@ -144,7 +154,8 @@ struct SpanProduct {
         }
       }
     }
-    if (kSpanTiles == 2 && size == 2) multiply<kTileRows>(span, 2);
+    // The hint keeps the usual path's code together, which the cache of decoded instructions needs.
+    if (kSpanTiles == 2 && __builtin_expect(size == 2, 1)) multiply<kTileRows>(span, 2);
     else multiply<kTileRows>(span, size);
   }
 
