@@ -116,11 +116,12 @@ def main() -> None:
         print(
             f"the fastest read: {read / 1e9:.1f} GB/s; {report.OURS} decodes at {share:.0%} of that"
         )
-    caption = f"{Path(args.model).name}, {args.threads} threads. KL is from float32."
+    name = Path(args.model).name
     if args.chart:
+        caption = f"{name}, {args.threads} threads. KL is from float32."
         args.chart.write_text(report.chart(results, caption))
     if args.size_chart:
-        args.size_chart.write_text(report.size_chart(results, caption))
+        args.size_chart.write_text(report.size_chart(results, f"{name}. KL is from float32."))
 
 
 if __name__ == "__main__":
