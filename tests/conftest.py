@@ -1,10 +1,19 @@
 """Fixtures for the whole suite."""
 
+import gc
+import os
+
 import pytest
 
+# Or torch's idle threads spin, on cores that the other test processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.checkpoints import tiny_checkpoint  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through torch and every test module again
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -29,14 +29,15 @@ def divergence(model, weights, default="q6", **options):
     [
         (GPT2, "mxfp6", 0.03),
         (GPT2, "int8", 0.006),
+        (GPT2, "int4", 0.06),
         (GPT2, None, 0.0078),
         (SMOL, None, 0.007),
         pytest.param(SMOL, "q8", 0.002, marks=pytest.mark.slow),
         pytest.param(SMOL, "q5", 0.023, marks=pytest.mark.slow),
         pytest.param(SMOL, "q4", 0.075, marks=pytest.mark.slow),
-        (SMOL, "mxfp6", 0.03),
+        pytest.param(SMOL, "mxfp6", 0.03, marks=pytest.mark.slow),
         (SMOL, "int8", 0.006),
-        (SMOL, "int4", 0.11),
+        pytest.param(SMOL, "int4", 0.11, marks=pytest.mark.slow),
     ],
 )
 def test_weight_formats_stay_within_their_bounds(model, weights, bound):

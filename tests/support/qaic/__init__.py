@@ -8,7 +8,10 @@ import json
 import platform
 import shlex
 import shutil
+import socketserver
 import sys
+import tempfile
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,11 +24,11 @@ RUNTIME_MODULES = ("qaicrt", "QAicApi_pb2")
 class StandInSdk:
     """Laid out as the real one is. From 1.21.6 it has qaic-compile, and before that qaic-exec."""
 
-    def __init__(self, root, version):
+    def __init__(self, root, version, socket):
         self.root = root
         name = "qaic-compile" if version >= "1.21.6" else "qaic-exec"
         self.compiler = root / "exec" / name
-        words = [sys.executable, HERE / "compiler.py", root, name]
+        words = [sys.executable, "-IS", HERE / "forward.py", socket, name]
         self.write_script(self.compiler, f'exec {shlex.join(map(str, words))} "$@"')
         self._write("versions/apps.xml", f"<v><base_version>{version}</base_version></v>")
         folders = (f"dev/lib/{platform.machine()}", "dev/python")
@@ -71,10 +74,38 @@ def using_sdk(root):
 
 
 @contextmanager
+def compile_server(root):
+    """Does the compiles that `forward.py` sends. Yields its socket's path."""
+    from tests.support.qaic.compiler import compile_graph
+    from tests.support.qaic.graph_rules import Refusal
+
+    class Compile(socketserver.StreamRequestHandler):
+        def handle(self):
+            (folder, *arguments), complaint = json.loads(self.rfile.readline()), None
+            try:
+                with pytest.MonkeyPatch.context() as patch:
+                    patch.chdir(folder)
+                    compile_graph(root, *arguments)
+            except Refusal as refusal:
+                complaint = f"error: {refusal}"
+            self.wfile.write(json.dumps(complaint).encode())
+
+    with (
+        tempfile.TemporaryDirectory() as short,  # a socket's path may have about 100 bytes
+        socketserver.UnixStreamServer(f"{short}/socket", Compile) as server,
+    ):
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server.server_address
+        finally:
+            server.shutdown()
+
+
+@contextmanager
 def stand_in_sdk(folder, version="1.22"):
-    sdk = StandInSdk(Path(folder) / "qti-aic", version)
-    with using_sdk(sdk.root):
-        yield sdk
+    root = Path(folder) / "qti-aic"
+    with compile_server(root) as socket, using_sdk(root):
+        yield StandInSdk(root, version, socket)
 
 
 @pytest.fixture

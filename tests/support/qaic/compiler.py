@@ -1,14 +1,14 @@
-"""Stands in for qaic-compile and qaic-exec. Run as: compiler.py SDK_ROOT NAME FLAGS..."""
+"""Stands in for qaic-compile and qaic-exec."""
 
 import json
 import math
 import re
-import sys
 from pathlib import Path
 
 import onnx
 import yaml
-from graph_rules import KEEP, RETAINED, Refusal, check_graph, emulate_device, require
+
+from tests.support.qaic.graph_rules import KEEP, RETAINED, check_graph, emulate_device, require
 
 SWITCHES = {"aic-hw", "convert-to-fp16", "retained-state", "mxfp6-matmul", "aic-enable-depth-first"}
 SWITCHES |= {"allow-mxint8-mdp-io", "sub-functions"}
@@ -110,7 +110,7 @@ def describe(graph, specializations, precisions):
     return {"selected_set": {"bindings": bindings}, "allowed_shapes": allowed}
 
 
-def main(root, name, *arguments):
+def compile_graph(root, name, *arguments):
     with (Path(root) / "calls.jsonl").open("a") as log:
         log.write(json.dumps([name, *arguments]) + "\n")
     version = re.search(r"[0-9]+\.[0-9]+", (Path(root) / "versions" / "apps.xml").read_text())[0]
@@ -129,10 +129,3 @@ def main(root, name, *arguments):
     folder.mkdir()
     program = json.dumps(header).encode() + b"\n" + model.SerializeToString()
     (folder / "programqpc.bin").write_bytes(program)
-
-
-if __name__ == "__main__":
-    try:
-        main(*sys.argv[1:])
-    except Refusal as refusal:
-        sys.exit(f"error: {refusal}")
