@@ -38,6 +38,22 @@ QILN_INLINE Words pack_bytes(const Ints* values) {
 #endif
 }
 
+constexpr uint32_t kNibbles = 0x0f0f0f0f;
+
+// The low half of each byte, or the high half, as a number from 0 to 15.
+QILN_INLINE Words nibbles(Words bytes, bool high) {
+#if defined(QILN_LACKS_DOT_BYTES) && !defined(__clang__)
+  // A mask can read from memory and a shift cannot, so masking first saves a load. Without the asm,
+  // GCC shifts first. With it, Clang would pass the bytes through the stack.
+  Words masked;
+  if (high) asm("vpandn %2, %1, %0" : "=x"(masked) : "x"(kNibbles + Words{}), "xm"(bytes));
+  else asm("vpand %2, %1, %0" : "=x"(masked) : "x"(kNibbles + Words{}), "xm"(bytes));
+  return masked >> 4 * high;
+#else
+  return bytes >> 4 * high & kNibbles;
+#endif
+}
+
 // Sixteen bytes from each of kLanes / 4 places.
 QILN_INLINE Words load_pieces(const uint8_t* from, size_t stride) {
 #if defined(__AVX512F__)

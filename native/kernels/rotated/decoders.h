@@ -10,8 +10,6 @@
 namespace qiln {
 namespace {
 
-constexpr uint32_t kNibbles = 0x0f0f0f0f;
-
 struct ShuffleTable {
   uint8_t entries[64];
 };
@@ -68,8 +66,8 @@ struct TileDecoder {
       const int high_plane = 4 + q * kHighBits / 8, high_shift = q * kHighBits % 8;
       const auto top_bits = [&](int i) { return plane(i) >> (3 - i) & 0x11111111u << i; };
       const Words both = q / 2 < kBits ? plane(q / 2) : top_bits(0) | top_bits(1) | top_bits(2);
-      const Words low = both >> 4 * (q % 2);
 #ifdef QILN_HAS_LOOKUP64
+      const Words low = both >> 4 * (q % 2);
       static constexpr ShuffleTable kLevels = shuffle_table(stored);
       if constexpr (kBits <= 4) return lookup64(load_as<Table64>(&kLevels), low);
       const Words high = high_shift < 4 ? plane(high_plane) << (4 - high_shift)
@@ -78,11 +76,11 @@ struct TileDecoder {
 #else
       static constexpr ShuffleTable kBase = shuffle_table([](int i) { return stored(i % 16); });
       static constexpr ShuffleTable kFlips[] = {flips(0), flips(1), flips(2), flips(3)};
-      const Words base = lookup16(load_as<Words>(&kBase), low & kNibbles);
+      const Words base = lookup16(load_as<Words>(&kBase), nibbles(both, q % 2));
       if constexpr (kBits <= 4) return base;
       else
         return base ^ lookup16(load_as<Words>(&kFlips[high_shift % 4 / kHighBits]),
-                               plane(high_plane) >> (high_shift & 4) & kNibbles);
+                               nibbles(plane(high_plane), high_shift & 4));
 #endif
     }
   }
@@ -110,7 +108,7 @@ struct HighDecoder {
     return load_as<Words>(group.high + tile * kTileBytes + q / 2 * kQuadBytes + kQuad * column);
   }
   QILN_INLINE Words quad(int tile, int q, int column) const {
-    return plane(tile, q, column) >> 4 * (q % 2) & kNibbles;
+    return nibbles(plane(tile, q, column), q % 2);
   }
 };
 
