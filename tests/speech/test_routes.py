@@ -179,12 +179,15 @@ def test_a_client_that_leaves_ends_its_work(server):
 
     def before_each(window):
         if window.samples[:RATE].max() > 0.06 or not first.acquire(blocking=False):
-            go_on.wait(30)
+            go_on.wait(120)  # longer than `wait_until` does
 
     server.listener.before_each = before_each
     long = ("long.wav", encoded(spoken("zero", *["two"] * 90)))
     with server.transcribe(long, stream=True) as stream:
         assert next(stream).delta.startswith("zero")
-    wait_until(lambda: not any("qiln-recording" in each.name for each in threading.enumerate()))
-    go_on.set()
+        wait_until(lambda: len(server.listener.windows) > 1)
+    try:
+        wait_until(lambda: not any("qiln-recording" in t.name for t in threading.enumerate()))
+    finally:
+        go_on.set()
     assert len(server.listener.windows) < 12

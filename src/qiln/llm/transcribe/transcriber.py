@@ -216,9 +216,9 @@ class Run:
 
     def _collect(self, started: _Started) -> Iterator[Event]:
         draft, job = started.draft, started.draft.job
-        # A Ctrl-C that lands on another thread does not end a wait.
+        # Neither `cancel` nor a Ctrl-C that lands on another thread ends a wait.
         while started.heard and wait([started.heard], _SIGNAL_POLL_SECONDS).not_done:
-            pass
+            self._check_wanted()
         self._check_wanted()
         if started.heard is None:
             yield job, draft.outcome()
