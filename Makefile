@@ -13,7 +13,7 @@ DEV := .venv/bin
 CMAKE := PATH="$(CURDIR)/$(DEV):$$PATH" cmake
 SELFTEST := -G Ninja -S native -DQILN_SELFTEST=ON
 
-.PHONY: demo test lint sanitize cross-check fuzz
+.PHONY: demo test lint collect sanitize cross-check fuzz
 
 demo: .venv-demo/installed
 	.venv-demo/bin/qiln run "$$MODEL" "$$PROMPT"
@@ -36,7 +36,12 @@ lint: .venv/installed
 	$(DEV)/mypy
 	$(DEV)/lint-imports
 
-test: lint
+# Every test process would compile the same modules. Here that takes the core that mypy leaves idle.
+collect: .venv/installed
+	-$(DEV)/pytest --collect-only >/dev/null
+
+test:
+	$(MAKE) --jobs 2 lint collect
 	$(DEV)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --timeout 600
 
 # The self-test under all three sanitizers, then the kernel tests and the fuzzer under the first two.

@@ -36,7 +36,7 @@ def divergence(model, weights, default="q6", **options):
         pytest.param(SMOL, "q5", 0.023, marks=pytest.mark.slow),
         pytest.param(SMOL, "q4", 0.075, marks=pytest.mark.slow),
         pytest.param(SMOL, "mxfp6", 0.03, marks=pytest.mark.slow),
-        (SMOL, "int8", 0.006),
+        pytest.param(SMOL, "int8", 0.006, marks=pytest.mark.slow),
         pytest.param(SMOL, "int4", 0.11, marks=pytest.mark.slow),
     ],
 )
@@ -44,6 +44,7 @@ def test_weight_formats_stay_within_their_bounds(model, weights, bound):
     assert divergence(model, weights=weights) <= bound
 
 
+@pytest.mark.slow
 def test_mxint8_kv_adds_little():
     narrow, wide = (divergence(SMOL, weights="int8", kv=kv) for kv in ("mxint8", "float16"))
     assert 0 < narrow - wide <= 0.002

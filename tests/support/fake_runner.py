@@ -139,8 +139,8 @@ class FakeRunner:
 
     def _digests(self, chunk, tokens, digest=0):
         """For each token, a digest of it, of those before it and of the adapter."""
-        salt = repr(self.adapters[chunk.adapter])
-        return [digest := zlib.crc32(f"{salt} {token}".encode(), digest) for token in tokens]
+        salt = zlib.crc32(repr(self.adapters[chunk.adapter]).encode())
+        return [digest := zlib.crc32(b"%d" % token, digest ^ salt) for token in tokens]
 
     def _entry(self, kind, pages, at):
         size = self.limits.page_size
@@ -166,11 +166,15 @@ class FakeRunner:
 
     def _read(self, chunk):
         end, window = chunk.start + len(chunk.tokens), self.limits.window
-        entries = [self._entry("page", chunk.pages, at) for at in range(end)]
-        history = [token for token, _ in entries]
-        assert [digest for _, digest in entries] == self._digests(chunk, history)
+        size, history, digests = self.limits.page_size, [], []
+        for page in chunk.pages[: -(-end // size)]:
+            values = self._values("page", page)
+            history += values[:size]
+            digests += values[size:]
+        del history[end:], digests[end:]
+        assert len(history) == end and digests == self._digests(chunk, history)
         for at in range(max(chunk.start - window + 1, 0), end) if window else ():
-            assert self._entry("window_page", chunk.window_pages, at) == entries[at]
+            assert self._entry("window_page", chunk.window_pages, at) == (history[at], digests[at])
         return history
 
     def hold(self):
