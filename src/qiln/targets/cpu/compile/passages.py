@@ -2,6 +2,7 @@
 
 import hashlib
 from importlib.resources import files
+from itertools import cycle
 from pathlib import Path
 
 from qiln.errors import OptionError
@@ -15,6 +16,9 @@ HELD_OUT_COUNT, HELD_OUT_LENGTH = 3, 64  # more would add over a quarter to a co
 # An embedder or classifier also gets these spans of each passage (a start and a size) as whole
 # texts, since a query of a word or two is mostly special tokens.
 _SHORT = (5, 0), (10, 1), (20, 1), (30, 2), (40, 3), (50, 5)
+# And one text that says a few of its words over and over. The weights' errors are then the same in
+# every token, so they add up in the text's vector, where in prose they average out.
+_REPEATED_FROM, _REPEATED_SIZES = 7, (1, 2, 3, 4, 2, 3, 4, 5)
 FEWEST_TOKENS = 256  # in a user's text
 LARGEST_FILE = 2**26
 _LONGEST_TOKEN = 32  # characters, near enough: no more of a long text than this is tokenised
@@ -75,10 +79,16 @@ def _fitted(
     # The last token stays, because an encoder's is special.
     cut = [ids[:-1][: length - 1] + ids[-1:] for ids in found if ids]
     if not info.generates:
-        cut += [[ids[0], *ids[at : at + n], ids[-1]][:length] for ids in cut for at, n in _SHORT]
+        short = [[ids[0], *ids[at : at + n], ids[-1]][:length] for ids in cut for at, n in _SHORT]
+        cut += short + [_repeating(ids, n, length) for ids, n in zip(cut, cycle(_REPEATED_SIZES))]
     if info.pooling.padded_to and tokenizer is not None and tokenizer.pad_id is not None:
         cut = [ids + [tokenizer.pad_id] * (info.pooling.padded_to - len(ids)) for ids in cut]
     return [[token % info.vocab_size for token in ids] for ids in cut]
+
+
+def _repeating(ids: list[int], size: int, length: int) -> list[int]:
+    words = ids[_REPEATED_FROM : _REPEATED_FROM + size]
+    return [ids[0], *words * length][: length - 1] + ids[-1:]
 
 
 def builtin_passages(name: str = "calibration.txt") -> list[str]:
