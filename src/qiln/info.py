@@ -151,6 +151,12 @@ class PoolingInfo(Record):
     message_form: str = ""
     template_settings: str = ""  # its variables, and its name as chat_template, in JSON
 
+    @property
+    def entailment(self) -> int | None:
+        """Which label says that the first text of a pair implies the second."""
+        found = (n for n, label in enumerate(self.labels) if label.lower().startswith("entail"))
+        return next(found, None)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TokenRules(Record):

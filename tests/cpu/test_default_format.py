@@ -122,6 +122,29 @@ def test_a_classifier_is_judged_by_its_labels(tmp_path):
         assert mean_kl(reference_scores(model, TEXTS), scores(llm.classify(TEXTS))) < 1e-3
 
 
+def test_sure_answers_do_not_hide_a_classifiers_error(tmp_path):
+    plain = tiny_pooled(tmp_path / "plain", task="ForSequenceClassification", num_labels=2)
+
+    def make_sure(tensors):
+        tensors["classifier.weight"] *= 30
+        tensors["classifier.bias"][:] = 1000, -1000
+
+    model = edited(plain, tmp_path / "model", make_sure)
+    with LLM(model) as llm, LLM(model, weights="q8") as rounded:
+        want, got = reference_scores(model, TEXTS), scores(rounded.classify(TEXTS))
+        assert mean_kl(want, got) < 1e-6 and np.abs(got - want).max() > 0.1
+        assert llm.options.weights == "exact"
+
+
+def test_an_entailment_model_is_judged_on_pairs(tmp_path):
+    labels = dict(enumerate(["contradiction", "neutral", "entailment"]))
+    model = tiny_pooled(tmp_path, task="ForSequenceClassification", id2label=labels)
+    with LLM(model) as llm:
+        pairs = passages.held_out(llm.info, llm.tokenizer)
+        separator = llm.tokenizer.special_ids["[SEP]"]
+    assert len(pairs) == 16 and max(ids.count(separator) for ids in pairs) == 2
+
+
 def test_without_the_memory_for_more_bits_it_warns(sharp, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("QILN_HOME", str(tmp_path))
     monkeypatch.setattr(

@@ -178,11 +178,11 @@ class _Entailment:
         self._prompt = pooler.prompt(question.prompt, question.prompt_name, adapter)
         self._hypotheses = question.hypotheses("This example is {}.")
         self.rows = len(self._hypotheses)
-        own, name = pooler.pooling_of(adapter).labels, pooler.info.name
-        found = (n for n, label in enumerate(own) if label.lower().startswith("entail"))
-        self._entails = next(found, -1)
+        pooling, name = pooler.pooling_of(adapter), pooler.info.name
+        own, named = pooling.labels, pooling.entailment
+        self._entails = -1 if named is None else named
         self._contradicts = -1 if self._entails == 0 else 0
-        if self._entails < 0:
+        if named is None:
             is_unnamed = all(label.startswith("LABEL_") for label in own)
             if not is_unnamed or (len(own) == 1 and self._is_independent):
                 raise UnsupportedError(

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from importlib.resources import files
 
-from qiln.divergence import kl, log_softmax
+import numpy as np
+from numpy.typing import NDArray
+
 from qiln.runner import Floats
 
 ROWS_AT_ONCE = 64  # a whole window in float64 would take gigabytes with a large vocabulary
@@ -13,6 +15,13 @@ ROWS_AT_ONCE = 64  # a whole window in float64 would take gigabytes with a large
 def builtin_text() -> str:
     """About 1,100 tokens of English that were written for Qiln, so no model has learnt them."""
     return files("qiln.measure").joinpath("prose.txt").read_text(encoding="utf-8")
+
+
+def _log_softmax(logits: Floats) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64)
+    shifted -= shifted.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
 
 
 @dataclass
@@ -29,11 +38,11 @@ class Fidelity:
         """Row i of either array scores the token that follows tokens[i]."""
         for first in range(0, len(logits), ROWS_AT_ONCE):
             rows = slice(first, first + ROWS_AT_ONCE)
-            wanted, found = log_softmax(reference[rows]), log_softmax(logits[rows])
+            wanted, found = _log_softmax(reference[rows]), _log_softmax(logits[rows])
             following = tokens[first + 1 : first + 1 + len(found)]
             self.positions += len(found)
             self.predictions += len(following)
-            self.divergence += float(kl(wanted, found).sum())
+            self.divergence += float((np.exp(wanted) * (wanted - found)).sum())
             self.agreements += int((wanted.argmax(axis=1) == found.argmax(axis=1)).sum())
             self.surprise -= float(found[range(len(following)), following].sum())
 

@@ -8,6 +8,7 @@ _MEASURES = {
     "kl": "KL",
     "frame_kl": "KL",
     "transcript_kl": "KL",
+    "close_call_kl": "KL of a close call",
     "cosine_distance": "cosine distance",
 }
 

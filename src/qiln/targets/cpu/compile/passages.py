@@ -19,6 +19,7 @@ _SHORT = (5, 0), (10, 1), (20, 1), (30, 2), (40, 3), (50, 5)
 # And one text that says a few of its words over and over. The weights' errors are then the same in
 # every token, so they add up in the text's vector, where in prose they average out.
 _REPEATED_FROM, _REPEATED_SIZES = 7, (1, 2, 3, 4, 2, 3, 4, 5)
+_TOPICS = "travel", "money", "sport", "school"
 FEWEST_TOKENS = 256  # in a user's text
 LARGEST_FILE = 2**26
 _LONGEST_TOKEN = 32  # characters, near enough: no more of a long text than this is tokenised
@@ -59,9 +60,20 @@ def held_out(info: ModelInfo, tokenizer: Tokenizer | None) -> list[list[int]]:
     """Passages that share nothing with those of calibration."""
     if tokenizer is None:
         found = _scattered(COUNT * LENGTH, HELD_OUT_COUNT, HELD_OUT_LENGTH)
+    elif info.pooling.entailment is not None:
+        return _claims(info, tokenizer)
     else:
         found = [tokenizer.encode(part) for part in builtin_passages("held_out.txt")]
     return _fitted(info, tokenizer, found, HELD_OUT_LENGTH)
+
+
+def _claims(info: ModelInfo, tokenizer: Tokenizer) -> list[list[int]]:
+    """Pairs, as zero-shot labels make them. An entailment model errs far less on single texts."""
+    sentences = builtin_passages("held_out.txt")[0].split(". ")
+    pairs = [(each, f"This example is {topic}.") for each in sentences for topic in _TOPICS]
+    length = min(HELD_OUT_LENGTH, info.max_context or HELD_OUT_LENGTH)
+    found = (each.ids for each in tokenizer.backend.encode_batch_fast(pairs))
+    return [[token % info.vocab_size for token in _cut(ids, length)] for ids in found]
 
 
 def _scattered(start: int, count: int, length: int) -> list[list[int]]:
@@ -76,8 +88,7 @@ def _fitted(
         opening = opening_ids(tokenizer)
         found = [with_opening(opening, ids) for ids in found]
     length = min(length, info.max_context or length)
-    # The last token stays, because an encoder's is special.
-    cut = [ids[:-1][: length - 1] + ids[-1:] for ids in found if ids]
+    cut = [_cut(ids, length) for ids in found if ids]
     if not info.generates:
         short = [[ids[0], *ids[at : at + n], ids[-1]][:length] for ids in cut for at, n in _SHORT]
         cut += short + [_repeating(ids, n, length) for ids, n in zip(cut, cycle(_REPEATED_SIZES))]
@@ -86,9 +97,14 @@ def _fitted(
     return [[token % info.vocab_size for token in ids] for ids in cut]
 
 
+def _cut(ids: list[int], length: int) -> list[int]:
+    """The last token stays, because an encoder's is special."""
+    return ids[:-1][: length - 1] + ids[-1:]
+
+
 def _repeating(ids: list[int], size: int, length: int) -> list[int]:
     words = ids[_REPEATED_FROM : _REPEATED_FROM + size]
-    return [ids[0], *words * length][: length - 1] + ids[-1:]
+    return _cut([ids[0], *words * length, ids[-1]], length)
 
 
 def builtin_passages(name: str = "calibration.txt") -> list[str]:

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qiln import _native
-from qiln.divergence import Doubles, kl, log_softmax
 from qiln.info import ModelInfo
 from qiln.prompt import Prompt
 from qiln.runner import Chunk, Floats
@@ -18,11 +18,19 @@ from qiln.targets.cpu.compile.trial import TileRows, Trial, chunk_of
 # A transcript is wrong wherever one token is, so it has half the room that a reply has.
 # A few frames, at which CTC is torn between two letters, hold nearly all of its KL. So the doubt
 # about a short recording's mean is as large as the mean, and its limit leaves room for that.
-LIMITS = {"kl": 0.02, "frame_kl": 0.05, "transcript_kl": 0.01, "cosine_distance": 0.002}
+# A classifier's limit is that of a close call's probability moving by about 0.02.
+LIMITS = {
+    "kl": 0.02,
+    "frame_kl": 0.05,
+    "transcript_kl": 0.01,
+    "close_call_kl": 0.001,
+    "cosine_distance": 0.002,
+}
 KV_LIMIT = 0.0004  # the KL that q8 KV may add, to be the default
 KV_PASSAGES = 2
 MOST_LOGITS = 2**25  # with a large vocabulary, only the last rows of each passage are scored
 WORST = 100.0  # counts for a row that is not finite
+_RIVALS = 3  # the labels that may be in a close call
 _ROWS_AT_ONCE = 4  # so that they stay in the processor's cache
 
 
@@ -114,6 +122,7 @@ class Proof:
         return chunk_of(prompt, rows, 1 if main.result == "pooled" else min(scored, most))
 
 
+Doubles = NDArray[np.float64]
 ByRow = Callable[[Floats, Floats], Doubles]
 
 
@@ -124,7 +133,9 @@ def _measure_of(info: ModelInfo) -> tuple[str, ByRow]:
         return "kl", _token_kl
     if info.speech and len(info.graphs) == 1:
         return "frame_kl", _token_kl
-    return ("kl", _label_kl) if info.pooling.labels else ("cosine_distance", _cosine_distance)
+    if info.pooling.labels:
+        return "close_call_kl", _close_call_kl
+    return "cosine_distance", _cosine_distance
 
 
 def _token_kl(wanted: Floats, found: Floats) -> Doubles:
@@ -139,10 +150,16 @@ def _log_sums(logits: Floats) -> Floats:
     return np.array(sums, np.float32)[:, None]
 
 
-def _label_kl(wanted: Floats, found: Floats) -> Doubles:
-    """The worse of two readings: a softmax over the labels, or a sigmoid for each."""
-    each = kl(*(log_softmax(np.stack([x, np.zeros_like(x)], axis=-1)) for x in (wanted, found)))
-    worse: Doubles = np.maximum(_token_kl(wanted, found), each.mean(axis=1))
+def _close_call_kl(wanted: Floats, found: Floats) -> Doubles:
+    """The KL if two choices had been level, since a sure answer hides any error of its logits.
+
+    It is the worse of two readings: a softmax, between any two of the likeliest labels, or a
+    sigmoid for each label.
+    """
+    errors = found.astype(np.float64) - wanted
+    likeliest = np.take_along_axis(errors, np.argsort(-wanted, kind="stable")[:, :_RIVALS], axis=1)
+    between, each = (np.log(np.cosh(x / 2)) for x in (np.ptp(likeliest, axis=1), errors))
+    worse: Doubles = np.maximum(between, each.mean(axis=1))
     return worse
 
 
