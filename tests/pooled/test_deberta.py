@@ -63,9 +63,10 @@ def test_an_adapter_changes_the_distances_too(target, tmp_path):
     assert_close(got[[4, 1, 6, 3]], plain)
 
 
-@pytest.mark.parametrize("weights", [None, "q8"])
-def test_scores_are_the_same_in_any_company(tmp_path, weights):
+@pytest.mark.parametrize(("weights", "chosen"), [(None, "exact"), ("q8", "q8")])
+def test_scores_are_the_same_in_any_company(tmp_path, weights, chosen):
     with LLM(classifier(tmp_path), weights=weights) as llm:
+        assert llm.options.weights == chosen
         together = scores(llm.classify(PAIRS))
         assert (together == scores([llm.classify([pair])[0] for pair in PAIRS])).all()
     assert mean_kl(reference_scores(tmp_path, PAIRS), together) < 0.002
