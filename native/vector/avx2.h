@@ -48,14 +48,17 @@ QILN_INLINE Words lookup16(Words table, Words indices) {
   return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
-// On Zen, loads and blends are faster than the gather instruction.
+// On Zen, loads and blends are faster than the gather instruction. They are half as wide as a
+// vector, because Zen 1 splits wider ones in two, and of floats, which GCC broadcasts as it loads.
 #define QILN_HAS_GATHER
 template <int kStride, class Index>
 QILN_INLINE Words gather(const uint32_t* table, const Index* indices) {
-  const auto entry = [&](int lane) { return _mm256_set1_epi32(table[indices[lane * kStride]]); };
-  const auto two = [&](int lane) { return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xaa); };
-  const auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
-  return (Words)_mm256_blend_epi32(four(0), four(4), 0xf0);
+  const auto entry = [&](int lane) {
+    return _mm_broadcast_ss(reinterpret_cast<const float*>(table + indices[lane * kStride]));
+  };
+  const auto two = [&](int lane) { return _mm_blend_ps(entry(lane), entry(lane + 1), 0xa); };
+  const auto four = [&](int lane) { return _mm_blend_ps(two(lane), two(lane + 2), 0xc); };
+  return (Words)_mm256_set_m128(four(4), four(0));
 }
 
 #ifdef __AVXVNNI__
@@ -88,6 +91,14 @@ template <class V>
 QILN_INLINE V settled(V sums) {
   asm("" : "+x"(sums));
   return sums;
+}
+
+// GCC would broadcast a few rows' inputs before a loop, and spill them. It is often faster to
+// broadcast them where they are used, so this hides where they are.
+template <class Inputs>
+QILN_INLINE const Inputs* not_hoisted(const Inputs* x) {
+  asm volatile("" : "+r"(x));
+  return x;
 }
 #endif
 

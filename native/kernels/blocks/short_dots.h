@@ -18,15 +18,6 @@ QILN_INLINE void set_multipliers(ShortPairs halves, Decoded& out) {
   for (int half = 0; half < 2; ++half) out.multipliers[half] = multiplier((Ints)halves, half);
 }
 
-// GCC would broadcast a few rows' inputs once for the whole tile, and spill them. Beside signed
-// weights, and for a lone row with much to decode, it is faster to broadcast them where they are
-// used, so this hides where they are.
-template <class Block>
-QILN_INLINE const Block* not_hoisted(const Block* x) {
-  asm volatile("" : "+r"(x));
-  return x;
-}
-
 // For int8 weights, which would saturate a sum of two byte products: both sides are widened.
 template <Operands kOperands>
 struct Dots {

@@ -30,7 +30,8 @@ struct Totals {
 
 constexpr int kDirectRows = 4;
 // How many tiles a stream reads in its turn.
-constexpr int turn_tiles(int rows) { return rows <= 2 ? 1 : kSpanTiles; }
+constexpr int turn_tiles(int) { return kSpanTiles; }
+constexpr int direct_vectors(int rows) { return rows == 1 ? kGroupVectors : 2; }
 
 template <int kRunInputs, int kUnsigned>
 struct PlainDots {
@@ -46,6 +47,7 @@ struct PlainDots {
     constexpr int kRun =
         (kRunInputs < kMostTiles * kBlock ? kRunInputs : kMostTiles * kBlock) / kQuad;
     const Words ones = 0x00010001 + Words{};
+    if (kRows <= 2) x = not_hoisted(x);
     Words sums[kRows][kVectors];
     const auto each_sum = [&](auto visit) QILN_INLINE_LAMBDA {
       QILN_UNROLL
@@ -71,24 +73,32 @@ struct PlainDots {
     if (!kRunsInTile) begin_run(kWholeSpan);
     _Pragma("GCC unroll 2") for (int tile = 0; tile < tiles; ++tile) {
       const int at = (first + tile) * kQuads;
-      QILN_UNROLL
-      for (int q = 0; q < kQuads; ++q) {
-        if (kRunsInTile && q % kRun == 0) begin_run((at + q) / kRun);
+      const auto multiply = [&](int q, int first_vector, int end_vector) QILN_INLINE_LAMBDA {
         Words quads[kVectors];
         QILN_UNROLL
-        for (int v = 0; v < kVectors; ++v) quads[v] = weights(tile, q, v);
+        for (int v = first_vector; v < end_vector; ++v) quads[v] = weights(tile, q, v);
         QILN_UNROLL
         for (int r = 0; r < kRows; ++r) {
           const Words inputs = load_as<uint32_t>(x[r].values + kQuad * (at + q)) + Words{};
           QILN_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
+          for (int v = first_vector; v < end_vector; ++v) {
             const Words products = multiply_bytes(quads[v], inputs);
             // A lane's sum wraps around on the way, but its true value fits 16 bits.
             sums[r][v] = settled(kRun == 1 ? sums[r][v] + multiply_shorts(products, ones)
                                            : (Words)((Shorts)sums[r][v] + (Shorts)products));
           }
         }
-        if (kRunsInTile && (q + 1) % kRun == 0) end_run();
+      };
+      // Two quads are decoded from the same bytes. For few rows each vector takes both at once, so
+      // that those bytes need no register meanwhile.
+      constexpr int kTogether = kRows <= 2 ? 1 : kVectors;
+      QILN_UNROLL
+      for (int q = 0; q < kQuads; q += 2) {
+        if (kRunsInTile && q % kRun == 0) begin_run((at + q) / kRun);
+        QILN_UNROLL
+        for (int v = 0; v < kVectors; v += kTogether)
+          multiply(q, v, v + kTogether), multiply(q + 1, v, v + kTogether);
+        if (kRunsInTile && (q + 2) % kRun == 0) end_run();
       }
     }
     if (!kRunsInTile) end_run();
@@ -100,6 +110,7 @@ struct PlainDots {
 constexpr int kDirectRows = kRowDotDirectRows;
 // Each turn ends by adding the sums to memory, so more rows take longer turns.
 constexpr int turn_tiles(int rows) { return rows <= 2 ? 1 : rows <= 4 ? 2 : 4; }
+constexpr int direct_vectors(int) { return 2; }
 
 template <int kRunInputs, int kUnsigned>
 struct PlainDots {

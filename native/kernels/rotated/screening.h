@@ -87,7 +87,7 @@ void low_products(const uint8_t* const* halves, const uint8_t* const* later, int
       for (size_t within = 0; within < 64; within += sizeof(Words)) {
         const size_t i = line + within;
         const Words both = load_as<Words>(halves[stream] + i);
-        const Words even = both & kNibbles, odd = both >> 4 & kNibbles;
+        const Words even = nibbles(both, false), odd = nibbles(both, true);
         const Words first = load_as<Words>(levels + i), second = load_as<Words>(levels + half + i);
 #ifdef QILN_LACKS_DOT_BYTES
         using Shorts = Vector<uint16_t, 2 * kLanes>;
