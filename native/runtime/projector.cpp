@@ -112,6 +112,16 @@ int Projector::best_streams(const std::vector<Work>& works) const {
   return best;
 }
 
+TaskGroups Projector::first_task(const Matrix& matrix, bool shortlisted, int device,
+                                 int streams) const {
+  if (!shortlisted) return TaskGroups::first(matrix.slices[device], streams);
+  TaskGroups task = TaskGroups::first({pool_.share_start(device, shortlist.size()),
+                                       pool_.share_start(device + 1, shortlist.size()), nullptr},
+                                      streams);
+  task.list = shortlist.data();
+  return task;
+}
+
 PrefetchPlan Projector::prefetch_plan(const std::vector<Branch>& branches) const {
   PrefetchPlan plan(pool_.threads());
   const auto most = [&](const Branch& branch) {
@@ -122,13 +132,12 @@ PrefetchPlan Projector::prefetch_plan(const std::vector<Branch>& branches) const
     works.push_back({uint32_t(program_.matrices[branch.first.matrix].groups()), 1, most(branch)});
   const int streams = best_streams(works);
   for (int thread = 0; thread < pool_.threads(); ++thread) {
-    const auto first_task = [&](const Branch& branch) {
-      return TaskGroups::first(
-          program_.matrices[branch.first.matrix].slices[pool_.device_of(thread)],
-          std::min(streams, most(branch)));
+    const auto first_task_of = [&](const Branch& branch) {
+      return first_task(program_.matrices[branch.first.matrix], false, pool_.device_of(thread),
+                        std::min(streams, most(branch)));
     };
     size_t tasks = 0, bytes = 0;
-    for (const Branch& branch : branches) tasks += first_task(branch).step;
+    for (const Branch& branch : branches) tasks += first_task_of(branch).step;
     size_t skip = pool_.first_task(thread, tasks);
     const auto add = [&](const Projection& projection, TaskGroups task) {
       const Matrix& matrix = program_.matrices[projection.matrix];
@@ -139,7 +148,7 @@ PrefetchPlan Projector::prefetch_plan(const std::vector<Branch>& branches) const
       bytes = size ? bytes + count * size : kPrefetchBytes;
     };
     for (const Branch& branch : branches) {
-      const TaskGroups first = first_task(branch);
+      const TaskGroups first = first_task_of(branch);
       const size_t skipped = std::min(skip, first.step);
       skip -= skipped;
       for (size_t task = skipped; task < first.step && bytes < kPrefetchBytes; ++task) {
@@ -177,7 +186,7 @@ void Projector::queue(const ProjectionInput& input, const Branch& branch, Buffer
                       const ProjectionInput* next) {
   jobs_.push_back({input, plan(input, &branch.first),
                    plan(input, branch.second ? &*branch.second : nullptr), branch.kind, out, next,
-                   !shortlist.empty() && branch.out == program_.result});
+                   is_shortlisted(branch)});
 }
 
 void Projector::shrink() {
@@ -310,13 +319,8 @@ void Projector::run() {
   const auto matrix_of = [&](const Job& job) -> const Matrix& {
     return program_.matrices[job.first.projection->matrix];
   };
-  const auto first_task = [&](const Job& job, int device) {
-    if (!job.shortlisted) return TaskGroups::first(matrix_of(job).slices[device], job.streams);
-    TaskGroups task = TaskGroups::first({pool_.share_start(device, shortlist.size()),
-                                         pool_.share_start(device + 1, shortlist.size()), nullptr},
-                                        job.streams);
-    task.list = shortlist.data();
-    return task;
+  const auto first_task_of = [&](const Job& job, int device) {
+    return first_task(matrix_of(job), job.shortlisted, device, job.streams);
   };
   works_.clear();
   for (Job& job : jobs_) {
@@ -331,14 +335,14 @@ void Projector::run() {
     uint32_t tasks = 0;
     for (const Job& job : jobs_)
       task_ends_.push_back(tasks +=
-                           first_task(job, device).step * steps_in(job.input.count, kBand));
+                           first_task_of(job, device).step * steps_in(job.input.count, kBand));
     task_counts_[device] = tasks;
   }
   pool_.run_on_devices(task_counts_, [&](int device, uint32_t task, int thread) {
     const uint32_t* ends = &task_ends_[device * jobs_.size()];
     const size_t index = std::upper_bound(ends, ends + jobs_.size(), task) - ends;
     const Job& job = jobs_[index];
-    const TaskGroups first = first_task(job, device);
+    const TaskGroups first = first_task_of(job, device);
     const uint32_t local = task - (index ? ends[index - 1] : 0), panel = first.step * kPanelBands;
     const uint32_t first_band = local / panel * kPanelBands, within = local % panel;
     const uint32_t bands =

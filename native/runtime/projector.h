@@ -55,6 +55,10 @@ class Projector {
   Reading reading;
   // If not empty, the only groups of the program's result that are worked out.
   std::vector<int32_t> shortlist;
+  bool is_shortlisted(const Branch& branch) const {
+    return !shortlist.empty() && branch.out == program_.result;
+  }
+  TaskGroups first_task(const Matrix& matrix, bool shortlisted, int device, int streams) const;
 
   // The weights with which each thread will begin these branches, in a step of few rows.
   PrefetchPlan prefetch_plan(const std::vector<Branch>& branches) const;

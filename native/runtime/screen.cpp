@@ -28,12 +28,11 @@ HeadScreen::HeadScreen(Step& step) : step_(step), task_counts_(step.pool.devices
 // 0 if all must be finished.
 size_t HeadScreen::top_k_of(const Row& row) const {
   const int top_k = row.chunk ? row.chunk->top_k : 0;
-  return within<int64_t>(top_k, 1, matrix_->groups() / 2) ? top_k : 0;
+  return within<int64_t>(top_k, 1, scored() / 2) ? top_k : 0;
 }
 
 bool HeadScreen::suits(const ProjectionInput& input) {
-  if (input.count > step_.kernels.screened_rows() || !step_.projector.shortlist.empty())
-    return false;
+  if (input.count > step_.kernels.screened_rows()) return false;
   float finished = 0;
   for (const Row* row = input.rows; row < input.rows + input.count; ++row) {
     if (row->adapter && row->adapter->at(branch_->first.site).active) return false;
@@ -46,7 +45,9 @@ bool HeadScreen::suits(const ProjectionInput& input) {
 }
 
 bool HeadScreen::run(const ProjectionInput& input) {
-  if (!branch_ || !suits(input)) return false;
+  if (!branch_) return false;
+  listed_ = step_.projector.is_shortlisted(*branch_);
+  if (!suits(input)) return false;
   const size_t rows = input.count, groups = matrix_->groups();
   const size_t padded = round_up(groups, kSumLanes);
   const size_t level_bytes = 2 * screened_half_bytes(matrix_->inputs);
@@ -65,29 +66,32 @@ bool HeadScreen::run(const ProjectionInput& input) {
   bound(input);
   step_.pool.run(rows, [&](size_t row, int) { find_floor(row, top_k_of(input.rows[row])); });
   std::atomic<size_t> finished{0};
-  step_.pool.run(steps_in(groups, kTaskGroups), [&](size_t task, int) {
+  step_.pool.run(steps_in(scored(), kTaskGroups), [&](size_t task, int) {
     size_t count = 0;
     for (size_t row = 0; row < rows; ++row) {
       const size_t first = task * kTaskGroups;
-      const size_t own = finish_above_floor(row, first, std::min(groups, first + kTaskGroups));
+      const size_t own = finish_above_floor(row, first, std::min(scored(), first + kTaskGroups));
       if (top_k_of(input.rows[row])) count += own;
     }
     if (count) finished.fetch_add(count, std::memory_order_relaxed);
   });
   const size_t screened =
       std::count_if(input.rows, input.rows + rows, [&](const Row& row) { return top_k_of(row); });
-  if (screened) share_ += (float(finished) / (screened * matrix_->outputs) - share_) / 8;
+  if (screened) share_ += (float(finished) / (screened * scored() * kGroup) - share_) / 8;
   return true;
 }
 
 void HeadScreen::bound(const ProjectionInput& input) {
   const Reading reading = step_.projector.reading;
   const int streams = step_.kernels.screened_streams(input.count, reading.streams);
+  const auto first_task = [&](int device) {
+    return step_.projector.first_task(*matrix_, listed_, device, streams);
+  };
   for (size_t device = 0; device < task_counts_.size(); ++device)
-    task_counts_[device] = TaskGroups::first(matrix_->slices[device], streams).step;
+    task_counts_[device] = first_task(device).step;
   const std::vector<float>& bias = branch_->first.bias;
   step_.pool.run_on_devices(task_counts_, [&](int device, uint32_t index, int) {
-    const TaskGroups task = TaskGroups::first(matrix_->slices[device], streams).after(index);
+    const TaskGroups task = first_task(device).after(index);
     const uint8_t* groups[kMaxStreams];
     size_t numbers[kMaxStreams];
     const int count = task.count();
@@ -106,12 +110,12 @@ void HeadScreen::bound(const ProjectionInput& input) {
 
 void HeadScreen::find_floor(size_t index, size_t top_k) {
   const ScreenedRow& row = rows_[index];
-  const size_t groups = matrix_->groups();
+  const size_t groups = scored();
   floors_[index] = -INFINITY;
   if (!top_k) return;
   int64_t* ranks = ranks_.as<int64_t>() + index * groups;
-  for (size_t group = 0; group < groups; ++group)
-    ranks[group] = row.guesses[group] * (int64_t{1} << 32) + group;
+  for (size_t i = 0; i < groups; ++i)
+    ranks[i] = row.guesses[group_at(i)] * (int64_t{1} << 32) + group_at(i);
   std::partial_sort(ranks, ranks + top_k, ranks + groups, std::greater<int64_t>());
   float least = INFINITY;
   for (size_t i = 0; i < top_k; ++i) {
@@ -127,27 +131,28 @@ void HeadScreen::find_floor(size_t index, size_t top_k) {
   if (least >= -reach_ && least < INFINITY) floors_[index] = least - margin;
 }
 
-size_t HeadScreen::finish_above_floor(size_t index, size_t first_group, size_t end_group) const {
+size_t HeadScreen::finish_above_floor(size_t index, size_t first, size_t end) const {
   const ScreenedRow& row = rows_[index];
   const float floor = floors_[index];
   const size_t stride = split_stride(steps_in(matrix_->inputs, kBlock));
-  const size_t first = first_group * kGroup;
-  for (size_t group = first_group; group < end_group; ++group)
-    if (!(row.peaks[group] < floor)) fetch({row.logits + group * kGroup, sizeof(float) * kGroup});
+  for (size_t i = first; i < end; ++i)
+    if (const size_t group = group_at(i); !(row.peaks[group] < floor))
+      fetch({row.logits + group * kGroup, sizeof(float) * kGroup});
   Output firsts[kTaskGroups];
-  uint16_t places[kTaskGroups * kGroup];  // from `first`
+  uint16_t places[kTaskGroups * kGroup];  // in this task's groups
   size_t count = 0;
-  for (size_t group = first_group; group < end_group; ++group) {
+  for (size_t i = 0; i < end - first; ++i) {
+    const size_t group = group_at(first + i), start = group * kGroup;
     if (row.peaks[group] < floor) continue;
-    firsts[group - first_group] = output_of(group, 0);
-    const size_t end = std::min<size_t>((group + 1) * kGroup, matrix_->outputs);
-    for (size_t at = group * kGroup; at < end; ++at)
-      places[count] = at - first, count += !(row.logits[at] < floor);
+    firsts[i] = output_of(group, 0);
+    const size_t size = std::min<size_t>(kGroup, matrix_->outputs - start);
+    for (size_t at = 0; at < size; ++at)
+      places[count] = i * kGroup + at, count += !(row.logits[start + at] < floor);
   }
   const auto output_at = [&](size_t i) {
     const size_t place = places[std::min(i, count - 1)], within = place % kGroup;
     const Output& base = firsts[place / kGroup];
-    return Output{first + place, base.scale + within, base.low + within * stride};
+    return Output{base.number + within, base.scale + within, base.low + within * stride};
   };
   const auto fetch_rest = [&](const Output& output) {
     __builtin_prefetch(output.scale), __builtin_prefetch(row.known + output.number);

@@ -27,11 +27,14 @@ class HeadScreen {
     const uint8_t* low;
   };
 
+  // The groups that are scored: all of the head's, or those of the projector's shortlist.
+  size_t scored() const { return listed_ ? step_.projector.shortlist.size() : matrix_->groups(); }
+  size_t group_at(size_t index) const { return listed_ ? step_.projector.shortlist[index] : index; }
   size_t top_k_of(const Row& row) const;
   bool suits(const ProjectionInput& input);
   void bound(const ProjectionInput& input);
   void find_floor(size_t row, size_t top_k);
-  size_t finish_above_floor(size_t row, size_t first_group, size_t end_group) const;
+  size_t finish_above_floor(size_t row, size_t first, size_t end) const;  // of scored()
   Output output_of(size_t group, int index) const;
   float exact(const ScreenedRow& row, const Output& output, uint32_t low) const;
 
@@ -40,6 +43,7 @@ class HeadScreen {
   const Matrix* matrix_ = nullptr;
   float reach_ = INFINITY;  // of what follows the head, as `RowOp::rising_reach` gives it
   float share_ = 0;         // of the logits that had to be finished, of late
+  bool listed_ = false;
   std::vector<ScreenedRow> rows_;
   std::vector<float> floors_;
   std::vector<uint32_t> task_counts_;

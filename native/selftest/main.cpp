@@ -144,7 +144,10 @@ void run_decoder(const Kernels& kernels, uint32_t seed, Format format, const Sou
   Model model = open(kernels, random, seed, schedule);
   model.set_reading({schedule.between(1, kMaxStreams), size_t(schedule.between(0, 4096))});
   const bool screens = format == Format::q8_split;
-  if (!screens && seed % 4 == 0 && program.vocabulary > 2 * kGroup) model.set_shortlist({0, 2});
+  std::vector<int32_t> listed;
+  for (int group = 0; group * kGroup < program.vocabulary; ++group)
+    if (group % 3 != 1) listed.push_back(group);
+  if (seed % (screens ? 2 : 4) == 0) model.set_shortlist(listed);
 
   Dice dice(seed);
   Sequence sequences[kSequences];

@@ -33,8 +33,9 @@ def head(x, weights, isa, adjust=None, bias=None, mean_row=None):
     if adjust:
         program.add("Adjust", {"x": 1, "out": 1, **adjust})
 
-    def logits(rows, top_k):
+    def logits(rows, top_k, groups=()):
         model = _native.Model(program, 1, isa, [(2, [])], True, "float32", 1)
+        model.set_shortlist(np.array(groups, np.int32))
         result = np.empty((len(rows), 1024), np.float32)
         model.step([Chunk(rows, 0, [0], wanted=len(rows), top_k=top_k)], [None], [result])
         return result[:, :OUTPUTS]
@@ -66,6 +67,22 @@ def test_the_top_logits_are_exact_and_most_others_are_not_finished(isa, width, a
             assert np.array_equal(got, wanted[:rows])
         else:
             assert k > 2 or (got != wanted[:rows]).mean() > 0.5
+
+
+@every_isa
+def test_the_top_of_a_shortlist_is_exact_though_greater_logits_lie_outside_it(isa):
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((OUTPUTS, 512), "f4") * 4 / 512**0.5
+    x = np.stack([weights[[40, 100, 999]].T @ np.float32([9, 3, 4 - 2 * i]) for i in range(3)])
+    groups = [0, *range(3, 20, 2), 31]
+    listed = np.flatnonzero(np.isin(np.arange(OUTPUTS) // 32, groups))
+    logits = head(x, weights, isa)
+    wanted = logits(range(3), 0)
+    assert not np.isin(wanted.argmax(axis=1), listed).any()
+    for k in 1, 4:
+        got = logits(range(3), k, groups)[:, listed]
+        assert_same_top(got, wanted[:, listed], k)
+        assert k > 1 or (got != wanted[:, listed]).mean() > 0.5
 
 
 @every_isa

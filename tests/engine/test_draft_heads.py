@@ -194,6 +194,26 @@ def test_a_shortlist_has_the_same_logits_and_grows_with_the_text(monkeypatch, qw
     assert guesses == [listed[want[listed].argmax()]] != [want.argmax()]
 
 
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1, "top_k": 2, "seed": 1}])
+def test_a_head_guesses_the_same_from_half_of_its_scores(monkeypatch, qwen, settings):
+    monkeypatch.setattr(shortlist, "COMMON_TOKENS", 192)
+    monkeypatch.setattr(shortlist.Shortlist, "pays", lambda self, cost: True)
+    monkeypatch.setattr(HeadDrafter, "chances", lambda self, request, most: [1.0] * most)
+    watch, seen = Watch(monkeypatch), []
+    for logprobs in None, 0:  # they need every logit
+        with LLM(qwen, draft_tokens=3) as llm:
+            llm.generate([[1, 100, 2]], replace(REPLY, logprobs=logprobs, **settings))
+        seen.append(watch.seen.copy())
+        watch.seen.clear()
+    assert [each[:2] for each in seen[0]] == [each[:2] for each in seen[1]]
+    for depth in range(3):
+        assert any(
+            (half[:192] != whole[:192]).any()
+            for (_, guesses, half), (*_, whole) in zip(*seen, strict=True)
+            if len(guesses) == depth
+        )
+
+
 def test_a_text_that_the_shortlist_misses_gets_the_whole_vocabulary():
     listed = shortlist.Shortlist(2**18, 32, [1])
     assert listed.pays(0.1)

@@ -113,7 +113,8 @@ class HeadDrafter(Drafter):
             seq = self._requests[request]
             seq.guesses, seq.idle = drafts[request], False
             assert seq.trail
-            step[request] = self._catch_up(request, seq.trail, wanted=1)
+            top_k = request.top_k and request.top_k + len(self._banned)
+            step[request] = replace(self._catch_up(request, seq.trail, wanted=1), top_k=top_k)
         blocks, tokens = self._scored(lengths)
         while step:
             result = self._head.step(list(step.values()), blocks)
@@ -192,9 +193,8 @@ class HeadDrafter(Drafter):
         own = self._pages.held[request].pages
         pages = [*before.pages, *own[own.index(before.pages[-1]) + 1 :]]  # it may have grown
         start = before.start + len(before.tokens)
-        return Chunk(
-            [token], start, pages, inputs={"rows": state[None], "rotary_positions": turns + 1}
-        )
+        inputs = {"rows": state[None], "rotary_positions": turns + 1}
+        return replace(before, tokens=[token], start=start, pages=pages, inputs=inputs)
 
     def _pages_with_kv(self, trail: _Trail, current: int) -> list[int]:
         """Keys carry their positions, so pages without the head's KV can just be left out."""
