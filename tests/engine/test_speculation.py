@@ -3,11 +3,12 @@ import random
 import pytest
 
 from qiln import Sampling
+from qiln.engine import batcher as batching
 from qiln.engine.batcher import Batcher
 from qiln.engine.requests.request import Request
 from qiln.engine.speculation.draft import ModelDrafter
 from qiln.engine.speculation.lookup import LookupDrafter
-from qiln.engine.speculation.speculator import Speculator, choose_lengths
+from qiln.engine.speculation.speculator import Drafter, Speculator, choose_lengths
 from qiln.engine.speculation.step_cost import StepCost
 from qiln.errors import OptionError
 from qiln.prompt import Prompt
@@ -75,6 +76,89 @@ def test_a_useless_draft_model_is_soon_left_alone():
 
 def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_reply():
     assert run_with_draft(noise, Sampling(max_tokens=8), prompt=TEXT * 2)[1] == 0
+
+
+class Guesser(Drafter):
+    """Like a draft head: a guess is cheap, and right seven times in ten."""
+
+    cost = 0.1
+
+    def __init__(self, text):
+        self.text, self.rng, self.rounds = text, random.Random(0), 0
+
+    def chances(self, request, most):
+        return [0.7] * most
+
+    def guess(self, lengths):
+        self.rounds += max(lengths.values(), default=0)
+        return {
+            request: [
+                self.text[(len(request.tokens) + i) % len(self.text)] ^ (self.rng.random() > 0.7)
+                for i in range(length)
+            ]
+            for request, length in lengths.items()
+        }
+
+
+class Machine:
+    """An engine whose clock is what its steps would cost, if each further row cost `row_cost`."""
+
+    def __init__(self, monkeypatch, note, drafter, row_cost, **limits):
+        self.runner, self.row_cost = FakeRunner(reciting(TEXT), **LONG, **limits), row_cost
+        self.batcher = Batcher(self.runner, speculator=Speculator(drafter, self.runner.limits, 15))
+        self.clock, step = 0, self.runner.step
+
+        def costed(chunks):
+            self.clock += 1 + (len(chunks[0].tokens) - 1) * self.row_cost
+            return step(chunks)
+
+        monkeypatch.setattr(self.runner, "step", costed)
+        monkeypatch.setattr(batching, "perf_counter", lambda: self.clock)
+        monkeypatch.setattr(StepCost, "note", note)
+
+    def reply(self, tokens, prompt=1):
+        """Returns the rows of each step after the prompt."""
+        self.batcher.add(Request(Prompt(TEXT[:prompt]), Sampling(max_tokens=tokens), ctx_len=256))
+        self.batcher.step()
+        self.runner.steps.clear()
+        while self.batcher.busy:
+            self.batcher.step()
+        return [rows for (rows,) in self.runner.steps]
+
+
+@pytest.mark.parametrize("limits", [{}, HYBRID])
+def test_guessing_pays_from_the_first_reply_where_rows_are_dear(
+    monkeypatch, untimed_speculation, limits
+):
+    guesser = Guesser(TEXT)
+    machine = Machine(monkeypatch, untimed_speculation, guesser, 0.45, **limits)
+    steps = machine.reply(100)
+    assert max(steps[6:]) <= 3 and machine.clock + guesser.rounds * guesser.cost < 100
+
+
+def test_guessing_is_taken_up_again_when_rows_have_become_cheap(monkeypatch, untimed_speculation):
+    machine = Machine(monkeypatch, untimed_speculation, Guesser(TEXT), 0.8)
+    assert machine.reply(100).count(1) > 85
+    machine.row_cost = 0.1
+    replies = [machine.reply(200) for _ in range(3)]
+    assert len(replies[-1]) < 110
+
+
+def test_a_draft_model_reads_no_prompt_where_it_would_save_next_to_nothing(
+    monkeypatch, untimed_speculation
+):
+    draft = FakeRunner(reciting(TEXT), **LONG)
+    machine = Machine(monkeypatch, untimed_speculation, ModelDrafter(draft, 0.3, VOCAB), 0.4)
+    assert max(machine.reply(40)) > 1
+    draft.steps.clear()
+    for _ in range(5):
+        machine.reply(100, prompt=60)
+    assert not draft.steps
+
+
+def test_drafts_are_shorter_where_right_guesses_may_have_to_run_again():
+    plain, replayed = (choose_lengths([[0.8] * 15], StepCost(), 0, 256, r) for r in (False, True))
+    assert 1 < replayed[0] < plain[0]
 
 
 @pytest.mark.parametrize("row_cost", [0.05, 0.8])

@@ -7,13 +7,11 @@ from qiln.engine.memory.manager import MemoryManager
 from qiln.engine.requests.request import Request
 from qiln.engine.sequence import SequenceState
 from qiln.engine.speculation.speculator import Drafter, HitRate
-from qiln.engine.speculation.step_cost import TYPICAL_ROW_COST
 from qiln.errors import RequestError
 from qiln.prompt import Prompt
 from qiln.runner import Chunk, Runner
 
 _PRIOR = 0.7
-_LIKELY_SAVING = 0.25  # of a step per token, against which reading the prompt is weighed
 
 
 class _DraftSequence(SequenceState):
@@ -68,10 +66,10 @@ class ModelDrafter(Drafter):
                 self._memory.advance(seq, right, right)
             else:
                 self._memory.take_back(seq)
-        catching_up = (known - seq.cached - 1) * TYPICAL_ROW_COST * self.cost
-        if catching_up > (request.max_length - known) * _LIKELY_SAVING:
-            return []
         return [seq.rate.chance] * min(most, self._limits.ctx_len - known)
+
+    def unread(self, request: Request) -> int:
+        return len(request.tokens) - self._sequences[request].cached - 1
 
     def guess(self, lengths: Mapping[Request, int]) -> dict[Request, list[int]]:
         step = self._catch_up(lengths)

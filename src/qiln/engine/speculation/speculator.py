@@ -5,6 +5,8 @@ logits, so guessing can change the speed and nothing else.
 """
 
 from collections.abc import Mapping
+from itertools import accumulate
+from operator import mul
 from typing import Protocol
 
 from qiln.engine.memory.manager import MemoryManager
@@ -34,6 +36,10 @@ class Drafter(Protocol):
 
     def chances(self, request: Request, most: int) -> list[float]:
         """For up to `most` guesses, the chance that each is right if those before it are."""
+
+    def unread(self, request: Request) -> int:
+        """The tokens that it would have to read only in order to guess."""
+        return 0
 
     def guess(self, lengths: Mapping[Request, int]) -> dict[Request, list[int]]:
         """Guesses at most that many tokens for each request."""
@@ -66,40 +72,72 @@ class Speculator:
         self._until_plain -= 1
         if self._until_plain < 0 or not any(chances.values()):
             self._until_plain = _PLAIN_EVERY
-            return len(step)
-        max_rows = self._max_rows - sum(len(chunk.tokens) - 1 for chunk in step.values())
-        lengths = choose_lengths(list(chances.values()), self.cost, self._drafter.cost, max_rows)
-        wanted = {request: n for request, n in zip(chances, lengths, strict=True) if n}
+            return _rows(step)
+        max_rows = self._max_rows - (_rows(step) - len(step))
+        lengths = choose_lengths(
+            list(chances.values()), self.cost, self._drafter.cost, max_rows, not memory.cuts_back
+        )
+        wanted = {
+            request: length
+            for request, length in zip(chances, lengths, strict=True)
+            if length and self._reading(request) <= self._saving(request, chances[request][:length])
+        }
+        if not wanted:
+            self.cost.relax(min(self._reading(each) for each in chances if chances[each]))
         for request, draft in self._drafter.guess(wanted).items():
             tokens = [*step[request].tokens, *draft]
             if draft and (longer := memory.tentative_chunk(request, tokens, request.cached)):
                 step[request] = longer
-        return sum(chunk.wanted for chunk in step.values())
+        return _rows(step)
+
+    def _reading(self, request: Request) -> float:
+        """What the drafter must spend before it can guess."""
+        return self._drafter.cost * (self.cost(1 + self._drafter.unread(request)) - 1)
+
+    def _saving(self, request: Request, chances: list[float]) -> float:
+        """What drafts like this one would save, until the reply is as long as it may be."""
+        tokens, length = 1 + sum(accumulate(chances, mul)), len(chances)
+        each = 1 - (self.cost(1 + length) + length * self._drafter.cost) / tokens
+        return max(0.0, each) * (request.max_length - len(request.tokens))
+
+
+def _rows(step: Mapping[Request, Chunk]) -> int:
+    return sum(len(chunk.tokens) for chunk in step.values())
 
 
 def choose_lengths(
-    chances: list[list[float]], step_cost: StepCost, round_cost: float, max_rows: int
+    chances: list[list[float]],
+    step_cost: StepCost,
+    round_cost: float,
+    max_rows: int,
+    replays: bool = False,
 ) -> list[int]:
-    """Deepens the drafts, a round at a time, while that raises the expected tokens per second."""
+    """Deepens the drafts, a round at a time, while that raises the expected tokens per second.
+
+    With `replays`, the right guesses before a wrong one are rows of the next step too.
+    """
     rows = len(chances)
-    tokens, drafting_cost = float(rows), 0.0
+    tokens, drafting_cost, replayed = float(rows), 0.0, 0.0
     lengths = [0] * rows
     alive = dict.fromkeys(range(rows), 1.0)  # the chance that a draft is right so far
     for depth in range(max(map(len, chances))):
-        rate = tokens / (step_cost(rows) + drafting_cost)
+        rate = tokens / (step_cost(rows + replayed) + drafting_cost)
         worth_a_row = rate * (step_cost(rows + 1) - step_cost(rows))
-        alive = {
+        deeper = {
             index: chance
             for index, so_far in alive.items()
             if depth < len(chances[index])
             and (chance := so_far * chances[index][depth]) > worth_a_row
         }
-        if not alive or rows + len(alive) > max_rows:
+        if not deeper or rows + len(deeper) > max_rows:
             break
+        if replays:
+            replayed += depth * sum(alive[index] - chance for index, chance in deeper.items())
+        alive = deeper
         rows += len(alive)
         tokens += sum(alive.values())
         drafting_cost += round_cost * step_cost(len(alive))
-        if tokens / (step_cost(rows) + drafting_cost) <= rate:
+        if tokens / (step_cost(rows + replayed) + drafting_cost) <= rate:
             break
         for index in alive:
             lengths[index] += 1
