@@ -193,8 +193,8 @@ class HeadDrafter(Drafter):
         own = self._pages.held[request].pages
         pages = [*before.pages, *own[own.index(before.pages[-1]) + 1 :]]  # it may have grown
         start = before.start + len(before.tokens)
-        inputs = {"rows": state[None], "rotary_positions": turns + 1}
-        return replace(before, tokens=[token], start=start, pages=pages, inputs=inputs)
+        after = replace(before, tokens=[token], start=start, pages=pages)
+        return replace(after, inputs={"rows": state[None], "rotary_positions": turns + 1})
 
     def _pages_with_kv(self, trail: _Trail, current: int) -> list[int]:
         """Keys carry their positions, so pages without the head's KV can just be left out."""
