@@ -21,7 +21,8 @@ struct Totals {
 // In every kind of RowDots, `add` takes up to kSpanTiles tiles: weights(tile, quad, v) is a vector
 // of levels with kOffset added, and row r's inputs are those of x[r] from tile `first` on. It adds
 // its sums to totals.at(r, v). `add_arranged` does the same for
-// weights whose tiles have been through `arrange`.
+// weights whose tiles have been through `arrange`. With few rows, a stream reads `turn_tiles` tiles
+// in its turn, `turn_vectors` vectors at a time.
 //
 // A decoder's kRunInputs are those over which AVX2 may sum in 16 bits, and its kOffset is what
 // AVX2 needs added to its levels.
@@ -29,9 +30,6 @@ struct Totals {
 #ifdef QILN_LACKS_DOT_BYTES
 
 constexpr int kDirectRows = 4;
-// How many tiles a stream reads in its turn.
-constexpr int turn_tiles(int) { return kSpanTiles; }
-constexpr int direct_vectors(int rows) { return rows == 1 ? kGroupVectors : 2; }
 
 template <int kRunInputs, int kUnsigned>
 struct PlainDots {
@@ -40,6 +38,16 @@ struct PlainDots {
       kRunInputs == kQuad ? kOffset : 0;  // what the spans do not cancel
   static constexpr int kTileRows = 4, kTileVectors = 2;
 
+  // Where a run is a whole span, long and wide turns save few rows much widening and broadcasting.
+  // Elsewhere they gain nothing, and 8-bit weights are read more slowly.
+  static constexpr bool takes_spans(int rows) { return rows <= 2 && kRunInputs > kBlock; }
+  static constexpr int turn_tiles(int rows) {
+    return rows > 2 || takes_spans(rows) ? kSpanTiles : 1;
+  }
+  static constexpr int turn_vectors(int rows) {
+    return takes_spans(rows) ? kGroupVectors / rows : 2;
+  }
+
   template <int kRows, int kVectors, int kMostTiles, class Weights>
   static QILN_INLINE void add(Weights weights, int first, int tiles, const InputSpan* x,
                               Totals totals) {
@@ -47,7 +55,7 @@ struct PlainDots {
     constexpr int kRun =
         (kRunInputs < kMostTiles * kBlock ? kRunInputs : kMostTiles * kBlock) / kQuad;
     const Words ones = 0x00010001 + Words{};
-    if (kRows <= 2) x = not_hoisted(x);
+    if (takes_spans(kRows)) x = not_hoisted(x);
     Words sums[kRows][kVectors];
     const auto each_sum = [&](auto visit) QILN_INLINE_LAMBDA {
       QILN_UNROLL
@@ -91,7 +99,7 @@ struct PlainDots {
       };
       // Two quads are decoded from the same bytes. For few rows each vector takes both at once, so
       // that those bytes need no register meanwhile.
-      constexpr int kTogether = kRows <= 2 ? 1 : kVectors;
+      constexpr int kTogether = takes_spans(kRows) ? 1 : kVectors;
       QILN_UNROLL
       for (int q = 0; q < kQuads; q += 2) {
         if (kRunsInTile && q % kRun == 0) begin_run((at + q) / kRun);
@@ -108,14 +116,15 @@ struct PlainDots {
 #else
 
 constexpr int kDirectRows = kRowDotDirectRows;
-// Each turn ends by adding the sums to memory, so more rows take longer turns.
-constexpr int turn_tiles(int rows) { return rows <= 2 ? 1 : rows <= 4 ? 2 : 4; }
-constexpr int direct_vectors(int) { return 2; }
 
 template <int kRunInputs, int kUnsigned>
 struct PlainDots {
   static constexpr int kOffset = kUnsigned ? kDotOffset : 0, kRowOffset = kOffset;
   static constexpr int kTileRows = kRowDotRows, kTileVectors = kRowDotVectors;
+
+  // Each turn ends by adding the sums to memory, so more rows take longer turns.
+  static constexpr int turn_tiles(int rows) { return rows <= 2 ? 1 : rows <= 4 ? 2 : 4; }
+  static constexpr int turn_vectors(int) { return 2; }
 
   template <int kRows, int kVectors, int kMostTiles, class Weights>
   static QILN_INLINE void add(Weights weights, int first, int tiles, const InputSpan* x,

@@ -14,7 +14,8 @@ void multiply_directly(const RotatedProduct& p, const InputSpan* __restrict span
                        uint32_t* __restrict totals) {
   if constexpr (kRows > 1)
     if (p.rows < kRows) return multiply_directly<Decoder, kRows - 1>(p, spans, totals);
-  constexpr int kVectors = direct_vectors(kRows), kTurn = turn_tiles(kRows);
+  constexpr int kVectors = Decoder::Dot::turn_vectors(kRows),
+                kTurn = Decoder::Dot::turn_tiles(kRows);
   constexpr int kStripLines = Decoder::kTileBytes / 64 * kVectors / kGroupVectors;
   constexpr int kTurnLines = kTurn * Decoder::kTileBytes / 64;
   const int tiles = steps_in(p.inputs, kBlock), streams = p.count;
